@@ -1,0 +1,57 @@
+"""Argument checks whose errors give the value and the remedy."""
+
+import importlib
+import operator
+import reprlib
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def integer(name: str, value: Any, minimum: int | None = 1) -> int:
+    """Return `value` as an int of at least `minimum`."""
+    wanted = "an integer" if minimum is None else f"an integer of at least {minimum}"
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be {wanted}, not {number}")
+    return number
+
+
+def optional_integer(name: str, value: Any, minimum: int | None = 1) -> int | None:
+    return None if value is None else integer(name, value, minimum)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
+
+
+def choice(name: str, value: T, options: Collection[Any]) -> T:
+    if value not in tuple(options):
+        listed = ", ".join(map(repr, options))
+        raise ValueError(f"{name} must be one of {listed}, not {reprlib.repr(value)}")
+    return value
+
+
+def function(name: str, value: T) -> T:
+    if not callable(value):
+        raise TypeError(
+            f"{name} must be callable, not {reprlib.repr(value)}; "
+            "pass the function itself, not its result"
+        )
+    return value
+
+
+def optional_module(module: str, extra: str) -> ModuleType:
+    """Import a heavy dependency late, naming the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this needs {module}, which comes with the extra shardpipes[{extra}]"
+        ) from error

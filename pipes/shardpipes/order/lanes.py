@@ -1,0 +1,57 @@
+"""Lanes: contiguous stretches of a sequence, interleaved so that each consumer reads one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardpipes.order.keys import Positions, span
+from shardpipes.order.routing import edges_of
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """One lane for each consumer of a layout, holding the positions that the consumer takes.
+
+    `phase` is the number of positions that went before, as on a later lap of a cycle.
+    `Lanes(n)` is the plain interleaving of `n` lanes.
+    """
+
+    ranks: int = 1
+    workers: int = 1
+    batch: int = 1
+    phase: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.ranks * self.workers
+
+    def sizes(self, total: int) -> Positions:
+        lanes = span(0, self.count)
+        return self._held(lanes, total + self.phase) - self._held(lanes, self.phase)
+
+    def cuts(self, total: int) -> Positions:
+        """The edges of the lanes, laid end to end."""
+        return edges_of(self.sizes(total))
+
+    def locate(self, positions: Positions) -> tuple[Positions, Positions]:
+        """The lane of each position, and its offset in that lane."""
+        shifted = positions + self.phase
+        turn, rank = np.divmod(shifted, self.ranks)
+        lanes = rank * self.workers + turn // self.batch % self.workers
+        return lanes, self._held(lanes, shifted) - self._held(lanes, self.phase)
+
+    def position(self, lanes: Positions, offsets: Positions) -> Positions:
+        """The inverse of `locate`."""
+        rank, worker = np.divmod(lanes, self.workers)
+        batches, inside = np.divmod(offsets + self._held(lanes, self.phase), self.batch)
+        turn = (batches * self.workers + worker) * self.batch + inside
+        positions: Positions = turn * self.ranks + rank - self.phase
+        return positions
+
+    def _held(self, lanes: Positions, stop: Positions | int) -> Positions:
+        """How many positions below `stop` belong to each lane."""
+        rank, worker = np.divmod(lanes, self.workers)
+        of_rank = (stop - rank + self.ranks - 1) // self.ranks
+        rounds, rest = np.divmod(of_rank, self.batch * self.workers)
+        held: Positions = rounds * self.batch + np.clip(rest - worker * self.batch, 0, self.batch)
+        return held

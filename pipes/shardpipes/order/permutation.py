@@ -1,0 +1,68 @@
+"""Keyed permutations of `range(size)`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes.order.keys import Positions, derive, draws, span
+
+# A Feistel network is not uniform on tiny domains, and a table this small costs under 1 ms.
+TABLE_LIMIT = 1 << 16
+_ROUND_PAIRS = 3
+
+
+def shuffled(key: int, size: int) -> Positions:
+    """A whole uniform permutation, for sizes that fit in memory."""
+    indices = span(0, size).view(np.uint64)
+    mask = np.uint64((1 << size.bit_length()) - 1)
+    # With the index in the low bits no two values tie, so any sort gives the same result.
+    packed = (draws(key, indices) & ~mask) | indices
+    packed.sort()
+    return (packed & mask).view(np.int64)
+
+
+class Permutation:
+    """A permutation that is computed where it is asked for, in constant memory.
+
+    It is a Feistel network on (high, low) digits. The low digit is half of the bits, and the
+    high digit's radix is just large enough, so that cycle walking is rare.
+    """
+
+    def __init__(self, key: int, size: int) -> None:
+        self._size = size
+        self._table = shuffled(key, size) if size <= TABLE_LIMIT else None
+        if self._table is None:
+            self._low_bits = size.bit_length() // 2
+            self._radix = ((size - 1) >> self._low_bits) + 1
+            self._keys = [
+                (np.uint32(pair >> 32), np.uint32(pair & 0xFFFFFFFF))
+                for pair in (derive(key, number) for number in range(_ROUND_PAIRS))
+            ]
+
+    def __call__(self, positions: Positions) -> Positions:
+        if self._table is not None:
+            return self._table[positions]
+        values = self._encrypt(positions)
+        outside = np.flatnonzero(values >= self._size)
+        while outside.size:
+            values[outside] = self._encrypt(values[outside])
+            outside = outside[values[outside] >= self._size]
+        return values
+
+    def _encrypt(self, values: Positions) -> Positions:
+        radix, low_mask = np.uint32(self._radix), np.uint32((1 << self._low_bits) - 1)
+        high = (values >> self._low_bits).astype(np.uint32)
+        low = values.astype(np.uint32) & low_mask
+        for high_key, low_key in self._keys:
+            noise = _scramble(low ^ high_key)
+            high += noise - noise // radix * radix  # NumPy vectorises // but not %
+            np.minimum(high, high - radix, out=high)  # unsigned wrap-around makes this a modulo
+            low ^= _scramble(high ^ low_key) & low_mask
+        return (high.astype(np.int64) << self._low_bits) | low
+
+
+def _scramble(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    bits *= np.uint32(0x85EBCA6B)
+    bits ^= bits >> np.uint32(15)
+    bits *= np.uint32(0xC2B2AE35)
+    bits ^= bits >> np.uint32(16)
+    return bits

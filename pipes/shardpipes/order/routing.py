@@ -1,0 +1,39 @@
+"""Sending each position of an array to the piece that it falls in."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from shardpipes.order.keys import Positions, span
+
+
+def groups(labels: Positions) -> Iterator[tuple[int, Positions]]:
+    """Each distinct label, ascending, with the ascending places where it stands."""
+    if not labels.size:
+        return
+    if labels.min() == labels.max():
+        yield int(labels[0]), span(0, labels.size)
+        return
+    places = np.argsort(labels, kind="stable")
+    for chosen in np.split(places, np.flatnonzero(np.diff(labels[places])) + 1):
+        yield int(labels[chosen[0]]), chosen
+
+
+def piecewise(
+    labels: Positions, values: Positions, piece: Callable[[int, Positions], Positions]
+) -> Positions:
+    """Map each value through `piece(label, values)`, with one call per distinct label."""
+    result = np.empty_like(values)
+    for label, places in groups(labels):
+        result[places] = piece(label, values[places])
+    return result
+
+
+def edges_of(sizes: Positions) -> Positions:
+    """Where each of these consecutive pieces starts, and where the last one ends."""
+    return np.concatenate(([0], np.cumsum(sizes))).astype(np.int64)
+
+
+def piece_of(edges: Positions, positions: Positions) -> Positions:
+    """The piece that holds each position; empty pieces hold none."""
+    return np.searchsorted(edges, positions, side="right") - 1

@@ -1,0 +1,78 @@
+"""The Steps rule: which positions of the global order make each rank's batches."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from shardpipes.order.keys import Positions, span
+
+Remainder: TypeAlias = Literal["keep", "pad", "drop"]
+
+ENDLESS = 1 << 62
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Positions `start` to `total`, cut into steps of `ranks * batch`.
+
+    A rank takes every `ranks`-th position of a step. Where the last step would leave a rank
+    empty, the step before it gives up one position per rank. Batches are numbered
+    `step * ranks + rank`.
+    """
+
+    total: int
+    ranks: int = 1
+    batch: int = 1
+    start: int = 0
+    remainder: Remainder = "keep"
+    drop_last: bool = False
+
+    @cached_property
+    def size(self) -> int:
+        """The positions handed out, after padding or dropping."""
+        left = max(self.total - self.start, 0)
+        if self.drop_last:
+            return left - left % (self.ranks * self.batch)
+        if self.remainder == "pad":
+            return left + -left % self.ranks
+        return left - left % self.ranks if self.remainder == "drop" else left
+
+    @cached_property
+    def count(self) -> int:
+        """The number of steps."""
+        return -(-self.size // (self.ranks * self.batch))
+
+    @cached_property
+    def batches(self) -> int:
+        """The number of batches over all ranks."""
+        if not self.count:
+            return 0
+        in_last = self.size - (self.position(self.count - 1) - self.start)
+        return (self.count - 1) * self.ranks + min(self.ranks, in_last)
+
+    def of_rank(self, rank: int) -> int:
+        """The number of batches that `rank` gets."""
+        return len(range(rank, self.batches, self.ranks))
+
+    def position(self, step: int) -> int:
+        """The first position that is left once every rank has had `step` batches."""
+        return min(self.start + int(self._edges(np.array([step]))[0]), self.total)
+
+    def positions(self, batches: Positions) -> tuple[Positions, Positions]:
+        """The positions in `batches`, end to end, and the size of each batch."""
+        step, rank = np.divmod(batches, self.ranks)
+        first = self._edges(step) + rank
+        sizes = -((first - self._edges(step + 1)) // self.ranks)
+        before = np.cumsum(sizes) - sizes
+        flat = np.repeat(first - before * self.ranks + self.start, sizes)
+        flat += span(0, flat.size) * self.ranks
+        return (flat % self.total if self.remainder == "pad" else flat), sizes
+
+    def _edges(self, steps: Positions) -> Positions:
+        width = self.ranks * self.batch
+        edges = np.minimum(steps * width, self.size)
+        if self.batch > 1 and self.count > 1 and 0 < self.size % width < self.ranks:
+            edges[steps == self.count - 1] -= self.ranks
+        return edges

@@ -1,0 +1,1 @@
+"""Paths, downloads and the disk cache."""
