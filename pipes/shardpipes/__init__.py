@@ -1,0 +1,18 @@
+"""Chainable data pipes for PyTorch that shuffle, shard and resume correctly."""
+
+from shardpipes import datasets
+from shardpipes.errors import DataError, PipeOrderError, StateError
+from shardpipes.factories import from_arrays, source
+from shardpipes.pipe import Pipe
+from shardpipes.stages.ranks import configure
+
+__all__ = [
+    "DataError",
+    "Pipe",
+    "PipeOrderError",
+    "StateError",
+    "configure",
+    "datasets",
+    "from_arrays",
+    "source",
+]

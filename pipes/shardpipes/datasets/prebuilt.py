@@ -1,0 +1,38 @@
+"""The ending that every data set factory shares."""
+
+from dataclasses import replace
+from typing import Any, TypedDict, TypeVar, Unpack
+
+from shardpipes import checks
+from shardpipes.order.steps import Remainder
+from shardpipes.pipe import Pipe
+from shardpipes.stages.ranks import Distribution
+from shardpipes.stages.run import SplitBy
+from shardpipes.stages.shard import Shard
+
+T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    """What every factory takes: the shuffle's switch and seed, and `sharding_filter`'s options."""
+
+    shuffle: bool
+    seed: int | None
+    rank: int | None
+    world_size: int | None
+    group: Any
+    remainder: Remainder
+    by: SplitBy
+    distribution: Distribution | None
+
+
+def prebuilt(pipe: Pipe[T], **options: Unpack[Options]) -> Pipe[T]:
+    """Add the shuffle, off unless `shuffle=True`, and then the shard."""
+    sharding: dict[str, Any] = dict(options)
+    for name in sharding:
+        checks.choice("a data set's option", name, Options.__annotations__)
+    enabled = checks.flag("shuffle", sharding.pop("shuffle", False))
+    shuffled = pipe.shuffle(seed=sharding.pop("seed", None)).set_shuffle(enabled)
+    shard = shuffled.sharding_filter(**sharding)._graph
+    assert isinstance(shard, Shard)
+    return Pipe(replace(shard, prebuilt=True))

@@ -1,0 +1,1 @@
+"""`shardpipes demo`: a digit classifier trained on two ranks."""

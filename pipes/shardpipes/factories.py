@@ -1,0 +1,52 @@
+"""Pipes over what is in memory, or can be iterated."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Protocol, TypeVar
+
+from shardpipes.pipe import Pipe
+from shardpipes.sources.memory import Arrays
+from shardpipes.sources.recognise import recognise
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _MapStyle(Protocol[T_co]):
+    def __getitem__(self, index: int, /) -> T_co: ...
+
+
+def source(
+    data: Iterable[T] | _MapStyle[T] | Callable[[], Iterable[T]],
+    *,
+    part_sizes: Iterable[int] | None = None,
+    presharded: Literal["none", "workers", "all"] | None = None,
+) -> Pipe[T]:
+    """A pipe over a sequence, an array, a data set, a re-iterable or a generator function.
+
+    `part_sizes` cuts indexed data into parts, for the shuffles that keep locality. `presharded`
+    says what a stream already splits over by itself. Given a pipe, this returns a copy of it.
+
+    >>> list(sp.source([3, 1, 2]).map(str))
+    ['3', '1', '2']
+    """
+    if isinstance(data, Pipe):
+        if part_sizes is not None:
+            raise ValueError("part_sizes= can't be given for a pipe; give it to the pipe's source")
+        return data._then(data._graph)
+    return Pipe(recognise(data, part_sizes, presharded))
+
+
+def from_arrays(*arrays: Any, **named: Any) -> Pipe[Any]:
+    """A pipe over the rows of equally long arrays: tuples, or dicts if the arrays are named.
+
+    `.batch().collate()` then makes no rows, but one gather per array.
+
+    >>> next(iter(sp.from_arrays(x=torch.arange(4), y=[5, 6, 7, 8]).batch(2).collate()))
+    {'x': tensor([0, 1]), 'y': tensor([5, 6])}
+    """
+    if bool(arrays) == bool(named):
+        raise TypeError(
+            f"from_arrays got {len(arrays)} arrays by position and {len(named)} by name; "
+            "give at least one, and all in the same way"
+        )
+    return Pipe(Arrays((), arrays or tuple(named.values()), tuple(named) or None))

@@ -1,0 +1,1 @@
+"""Where pipes meet loaders: torch's hooks, epochs, saved state and trainers."""

@@ -1,0 +1,1 @@
+"""From a chain as written to the chain that runs: ordering rules, moving work, explain."""

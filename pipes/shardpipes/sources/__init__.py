@@ -1,0 +1,1 @@
+"""Stages with no parents: memory, streams and files."""

@@ -1,0 +1,64 @@
+"""Choosing the source that fits a user's object."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset, TensorDataset
+
+from shardpipes import checks
+from shardpipes.sources.memory import Arrays, Indexed
+from shardpipes.sources.stream import Stream
+from shardpipes.stages.base import Source
+
+_REFUSED: tuple[tuple[Any, str], ...] = (
+    (str | bytes | os.PathLike, "read files with sp.read_lines, read_jsonl or another reader"),
+    (set | frozenset, "its order differs between processes, so pass sorted(data)"),
+    (Mapping, "pass list(data.items()), or use sp.from_arrays(**data) for columns"),
+)
+
+
+def recognise(
+    data: Any, part_sizes: Iterable[int] | None = None, presharded: str | None = None
+) -> Source:
+    checks.choice("presharded", presharded, ("none", "workers", "all", None))
+    _refuse_unsafe(data)
+    if isinstance(data, IterableDataset) or not (
+        isinstance(data, Sized) and hasattr(data, "__getitem__")
+    ):
+        if part_sizes is not None:
+            raise ValueError(
+                "part_sizes= needs data with a length and indices; omit it for streams"
+            )
+        return Stream((), data, presharded)
+    if presharded not in (None, "none"):
+        raise ValueError(
+            f"presharded={presharded!r} is for streams. If this rank already holds only its own "
+            "samples, use .sharding_filter(rank=0, world_size=1)."
+        )
+    if part_sizes is None:
+        return Arrays((), data.tensors, None) if type(data) is TensorDataset else Indexed((), data)
+    sizes = tuple(checks.integer("each of part_sizes", size, 0) for size in part_sizes)
+    if sum(sizes) != len(data):
+        raise ValueError(f"part_sizes add up to {sum(sizes)}, but the data has {len(data)} samples")
+    return Indexed((), data, sizes)
+
+
+def _refuse_unsafe(data: Any) -> None:
+    def refuse(remedy: str) -> TypeError:
+        return TypeError(f"sp.source can't take {reprlib.repr(data)}: {remedy}")
+
+    for kinds, remedy in _REFUSED:
+        if isinstance(data, kinds):
+            raise refuse(remedy)
+    if hasattr(data, "iloc"):
+        raise refuse("it is indexed by label, so pass data.to_dict('records') or data.to_numpy()")
+    if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+        raise refuse(
+            "a one-shot iterator would be empty in the second epoch. "
+            "Pass the generator function itself, or a list."
+        )
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    if not (indexed or isinstance(data, Iterable) or callable(data)):
+        raise refuse("pass a sequence, an array, a data set, an iterable or a generator function")

@@ -1,0 +1,76 @@
+"""Stages that look at one item at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shardpipes.stages.base import Effect, Stage
+from shardpipes.stages.calling import blame, calls_user_code, label
+from shardpipes.stages.cursor import Cursor, State
+from shardpipes.stages.run import Run
+from shardpipes.stages.view import View
+
+
+@dataclass(frozen=True, eq=False)
+class OneToOne(Stage):
+    """A stage that yields one output for each item, in order."""
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.ONE_TO_ONE
+
+    @property
+    def keeps_count(self) -> bool:
+        return True
+
+    def transform(self, items: Iterator[Any]) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def view(self, run: Run) -> View:
+        return self.parent.view(run).transformed(self.transform)
+
+    def open(self, run: Run, state: State) -> Cursor:
+        return self.parent.cursor(run, state).through(self.transform)
+
+
+@dataclass(frozen=True, eq=False)
+class Map(OneToOne):
+    fn: Callable[[Any], Any]
+
+    name = "map"
+
+    # A generator, since the builtin map would take a StopIteration from `fn` for the end.
+    @calls_user_code
+    def transform(self, items: Iterator[Any]) -> Iterator[Any]:
+        fn = self.fn
+        for item in items:
+            try:
+                result = fn(item)
+            except Exception as error:
+                blame(error, label(self.name, fn))
+            yield result
+
+
+@dataclass(frozen=True, eq=False)
+class Filter(Stage):
+    fn: Callable[[Any], Any]
+
+    name = "filter"
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.FILTER
+
+    def open(self, run: Run, state: State) -> Cursor:
+        return self.parent.cursor(run, state).through(self._kept)
+
+    @calls_user_code
+    def _kept(self, items: Iterator[Any]) -> Iterator[Any]:
+        fn = self.fn
+        for item in items:
+            try:
+                if not fn(item):
+                    continue
+            except Exception as error:
+                blame(error, label(self.name, fn))
+            yield item

@@ -1,0 +1,114 @@
+"""Ways to run a pipe on a layout: simulated in this process, or on real gloo ranks."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from datetime import timedelta
+from itertools import chain, zip_longest
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardpipes.stages.ranks import World
+
+_GAP = object()
+
+
+def consumer(pipe, rank=0, ranks=1, worker=0, workers=1, epoch=0):
+    """What one worker of one rank yields."""
+    plan = pipe._driver.plan
+    world = World(rank, ranks, World.current().distribution)
+    return list(plan.open(plan.run(world, worker, workers, epoch=epoch)).items)
+
+
+def simulate(pipe, ranks=1, workers=1, epoch=0):
+    """Each rank's items, in the order in which a loader would poll its workers."""
+    shares = [
+        [consumer(pipe, rank, ranks, worker, workers, epoch) for worker in range(workers)]
+        for rank in range(ranks)
+    ]
+    return [
+        [item for item in chain(*zip_longest(*of_rank, fillvalue=_GAP)) if item is not _GAP]
+        for of_rank in shares
+    ]
+
+
+def flat(nested):
+    """The leaves of nested lists and tensors."""
+    if isinstance(nested, torch.Tensor):
+        return nested.flatten().tolist()
+    if isinstance(nested, list):
+        return [leaf for item in nested for leaf in flat(item)]
+    return [nested]
+
+
+def run_ranks(ranks, body, timeout=90):
+    """Call `body(rank)` in each process of a gloo group, and return what each returned."""
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            context.Process(target=_rank_main, args=(rank, ranks, body, Path(folder)))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            for process in processes:
+                process.join(timeout)
+            errors = [path.read_text() for path in sorted(Path(folder).glob("error*"))]
+            assert not errors, "\n".join(errors)
+            assert [process.exitcode for process in processes] == [0] * ranks
+        finally:
+            for process in processes:
+                process.kill()
+        return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(ranks)]
+
+
+def _rank_main(rank, ranks, body, folder):
+    try:
+        dist.init_process_group(
+            "gloo",
+            init_method=(folder / "store").as_uri(),
+            rank=rank,
+            world_size=ranks,
+            timeout=timedelta(seconds=60),
+        )
+        (folder / f"result{rank}").write_bytes(pickle.dumps(body(rank)))
+        dist.barrier()
+    except BaseException:
+        (folder / f"error{rank}").write_text(traceback.format_exc())
+        raise
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_command(ranks, *arguments):
+    return [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"),
+        *map(str, arguments),
+    ]
+
+
+def run(command, *, env=None, cwd=None, timeout=240):
+    """Run a command that must succeed, and return what it printed."""
+    done = subprocess.run(
+        list(map(str, command)),
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
