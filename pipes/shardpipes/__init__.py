@@ -1,13 +1,15 @@
 """Chainable data pipes for PyTorch that shuffle, shard and resume correctly."""
 
-from shardpipes import datasets
+from shardpipes import datasets, testing
 from shardpipes.errors import DataError, PipeOrderError, StateError
 from shardpipes.factories import from_arrays, source
+from shardpipes.loading.loader import DataLoader
 from shardpipes.pipe import Pipe
 from shardpipes.stages.ranks import configure
 
 __all__ = [
     "DataError",
+    "DataLoader",
     "Pipe",
     "PipeOrderError",
     "StateError",
@@ -15,4 +17,5 @@ __all__ = [
     "datasets",
     "from_arrays",
     "source",
+    "testing",
 ]

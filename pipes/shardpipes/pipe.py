@@ -1,12 +1,14 @@
 """`Pipe` and its chain methods."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from torch.utils.data import default_collate
 
 from shardpipes import checks
+from shardpipes.loading.driver import Driver
 from shardpipes.loading.hooks import TorchPipe
+from shardpipes.loading.stateful import PipeDataset
 from shardpipes.order.steps import Remainder
 from shardpipes.plan import rules, switching
 from shardpipes.plan.explain import explain
@@ -17,6 +19,9 @@ from shardpipes.stages.ranks import Distribution, Ranks
 from shardpipes.stages.run import SplitBy
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.stages.shuffle import Algorithm, LocalShuffle, Shuffle
+
+if TYPE_CHECKING:
+    from torchdata.nodes import BaseNode
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -127,3 +132,13 @@ class Pipe(TorchPipe[T_co]):
     def explain(self) -> str:
         """Say how the pipe runs, which promises it keeps, and what costs it the others."""
         return explain(self._driver.plan, self._driver.world())
+
+    def as_dataset(self) -> PipeDataset[T_co]:
+        """A plain `IterableDataset` with `state_dict` and `set_epoch`, for `StatefulDataLoader`."""
+        return PipeDataset(Driver(self._graph, self._driver.epochs.named))
+
+    def as_node(self) -> "BaseNode[T_co]":
+        """A `torchdata.nodes` node that resumes exactly."""
+        from shardpipes.loading.node import PipeNode
+
+        return PipeNode(self.as_dataset())

@@ -49,6 +49,9 @@ class Driver:
             return self._senders_world
         return World.current()
 
+    def length(self) -> int:
+        return self.plan.length(self.plan.run(self.world(), epoch=self.epochs.direct))
+
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)

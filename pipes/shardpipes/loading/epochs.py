@@ -30,13 +30,14 @@ class Epochs:
         self._armed = False
         self._journal: Path | None = None
         self._owner = os.getpid()
-        self._names_given = 0
+        self.names = 0  # calls of `name`
         self._names_seen = 0
 
     def name(self, epoch: int) -> None:
         self.named = self.direct = self._next_of_loader = epoch
         self._write(Pass(_BY_NAME, epoch, True))
-        self._names_seen = self._names_given = self._names_given + 1
+        self.names += 1
+        self._names_seen += 1
 
     def announce(self, loader_seed: int) -> None:
         """A loader of this process starts a pass."""
@@ -83,7 +84,7 @@ class Epochs:
         if self._journal is None or self._owner != os.getpid():
             descriptor, name = tempfile.mkstemp(prefix="shardpipes-epochs-")
             os.close(descriptor)
-            self._journal, self._owner, self._names_given = Path(name), os.getpid(), 0
+            self._journal, self._owner, self._names_seen = Path(name), os.getpid(), 0
             weakref.finalize(self, _remove, self._journal, self._owner)
         with self._journal.open("ab") as file:
             file.write(_ENTRY.pack(*entry))

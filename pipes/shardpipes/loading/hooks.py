@@ -88,8 +88,7 @@ class TorchPipe(_Iteration[T_co], IterDataPipe[T_co]):
         self._hooks = _Hooks(self._driver)
 
     def __len__(self) -> int:
-        plan = self._driver.plan
-        return plan.length(plan.run(self._driver.world(), epoch=self._driver.epochs.direct))
+        return self._driver.length()
 
     def __bool__(self) -> bool:
         return True

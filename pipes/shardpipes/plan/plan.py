@@ -14,8 +14,8 @@ from shardpipes.stages.batch import Batch
 from shardpipes.stages.cursor import Cursor, State
 from shardpipes.stages.ranks import World
 from shardpipes.stages.run import Run
-from shardpipes.stages.shard import WORKERS_ONLY
-from shardpipes.stages.shuffle import AnyShuffle, Shuffle
+from shardpipes.stages.shard import WORKERS_ONLY, Shard
+from shardpipes.stages.shuffle import AnyShuffle, LocalShuffle, Shuffle
 from shardpipes.stages.view import read_share
 
 
@@ -95,7 +95,13 @@ class Plan:
 
     def layout_shapes_order(self, run: Run) -> bool:
         """Whether the global order of a counted pipe depends on the layout of `run`."""
-        return _has_own_lanes(self.root, run)
+        local = any(isinstance(stage, LocalShuffle) for stage in self.stages)
+        return local or _has_own_lanes(self.root, run)
+
+    def split_needs_equal_workers(self, run: Run) -> bool:
+        """Whether ranks with different numbers of workers would lose samples."""
+        by_itself = any(source.split_already == "workers" for source in self.root.sources())
+        return by_itself or _has_own_lanes(self.root, run)
 
     def advice(self, world: World, run: Run) -> Iterator[str]:
         if not self.graph.sharded and world.size > 1:
@@ -132,10 +138,10 @@ def _mark_resuming_batch(root: Stage) -> Stage:
 
 
 def _has_own_lanes(stage: Stage, run: Run) -> bool:
-    if isinstance(stage, Shuffle):
+    if not stage.counted and (isinstance(stage, Shard) or not stage.parents):
+        return False
+    if isinstance(stage, Shuffle) and stage.counted:
         return stage.uses_lanes(run.by) and stage.lanes is None and run.by != "sample"
-    if isinstance(stage, AnyShuffle):
-        return True
     if not stage.parents:
         return stage.view(run).lanes is not None
     return any(_has_own_lanes(parent, run) for parent in stage.parents)

@@ -1,0 +1,99 @@
+"""Noticing ranks that would split different orders, without ever waiting for one.
+
+Each rank posts its facts to the process group's store, and looks at its two neighbours' posts
+now and then. The later of two ranks sees the earlier at once; the earlier sees it at a later step.
+"""
+
+import json
+import os
+import traceback
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from shardpipes.errors import StateError
+from shardpipes.order.keys import derive
+from shardpipes.plan.identity import differences, identity
+from shardpipes.plan.plan import Plan
+from shardpipes.stages.ranks import World, has_process_group
+from shardpipes.stages.run import Run
+
+_PACKAGE = str(Path(__file__).parent.parent)
+_REMEMBERED_PASSES = 8
+_made_at: Counter[str] = Counter()
+
+
+class Agreement:
+    def __init__(self) -> None:
+        # Loaders are matched by where they were made, as one rank may make a loader of its own.
+        callers = [frame for frame in traceback.extract_stack() if _PACKAGE not in frame.filename]
+        site = " ".join(f"{Path(one.filename).name}:{one.lineno}" for one in callers[-2:])
+        _made_at[site] += 1
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._name = f"shardpipes/{derive(attempt, site, _made_at[site]):016x}"
+        self._peers: dict[int, str] = {}
+        self._key = ""
+        self._facts: dict[str, Any] = {}
+        self._passes = 0
+        self._history: list[tuple[int, str]] = []
+        self._unposted: str | None = None
+
+    def begin(self, plan: Plan, world: World, run: Run) -> None:
+        if run.ranks == 1 or not has_process_group():
+            return
+        group = plan.options.ranks.group
+        members = derive(*dist.get_process_group_ranks(group)) if group is not None else "all"
+        self._key = f"{self._name}/{members}/{run.rank}"
+        neighbours = {(run.rank + 1) % run.ranks, (run.rank - 1) % run.ranks}
+        self._peers = {rank: f"{self._name}/{members}/{rank}" for rank in neighbours}
+        self._facts = identity(plan, world, batches=plan.counted and not plan.elastic) | {
+            "the number of ranks": run.ranks,
+            "the batch size": plan.batch.size if plan.batch else None,
+            "the number of workers": run.workers if plan.split_needs_equal_workers(run) else None,
+        }
+        varies = plan.varies or run.start
+        self._unposted = f"epoch {run.epoch} from position {run.start}" if varies else "any epoch"
+        self._exchange(post=True)
+
+    def step(self, delivered: int) -> None:
+        """Look again at steps 2, 4, 8 and so on. A peek at one batch is not a pass."""
+        if self._peers and delivered > 1 and delivered & (delivered - 1) == 0:
+            self.confirm()
+
+    def confirm(self) -> None:
+        if not self._peers:
+            return
+        place, self._unposted = self._unposted, None
+        if place is not None:
+            self._passes += 1
+            self._history = [*self._history[-_REMEMBERED_PASSES:], (self._passes, place)]
+        self._exchange(post=place is not None)
+
+    def _exchange(self, *, post: bool) -> None:
+        store = dist.distributed_c10d._get_default_store()
+        try:
+            if post:
+                store.set(self._key, json.dumps([self._facts, self._history, self._unposted]))
+            posts = {
+                rank: store.get(key) for rank, key in self._peers.items() if store.check([key])
+            }
+        except dist.DistError:  # the rank that holds the store has finished and left
+            return
+        for rank, text in posts.items():
+            self._compare(rank, *json.loads(text))
+
+    def _compare(self, rank: int, facts: Any, history: Any, unposted: str | None) -> None:
+        different = differences(self._facts, facts, f"on rank {rank}")
+        mine, theirs = dict(self._history), dict(history)
+        if not different and self._unposted is None and self._passes in theirs:
+            here, there = mine[self._passes], theirs[self._passes]
+            # A rank that once made a pass alone is one ahead for good, and that is no fault.
+            if here not in (*theirs.values(), unposted) and there not in mine.values():
+                different = f"this rank is in {here}, but rank {rank} in {there}"
+        if different:
+            raise StateError(
+                f"the ranks disagree, and would lose and repeat samples: {different}. Build the "
+                "same pipe and loader on every rank, and call set_epoch on all of them or none."
+            )

@@ -1,0 +1,113 @@
+"""Running a pass in torch's worker processes.
+
+To torch this is a map-style data set whose indices are requests. That lets the main process tell
+even persistent workers what to run, with no shared memory and no collective, and each batch
+brings its worker's state along.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain, cycle, repeat
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from shardpipes.loading.driver import Driver
+from shardpipes.order.keys import derive
+from shardpipes.stages.cursor import Cursor, State
+from shardpipes.stages.run import Run
+
+# Open this pass and take a batch; take the next batch; or do nothing, to let a turn go by.
+Request: TypeAlias = tuple[Run, State] | Literal["next", "wait"]
+# The worker, its batch, and its state after that batch.
+Delivery: TypeAlias = tuple[int, Any, State]
+
+
+class _Consumer(Dataset[Any]):
+    def __init__(self, driver: Driver) -> None:
+        self.pipe_driver = driver
+        self._open: tuple[Cursor, bool] | None = None
+
+    def __getitem__(self, request: Request) -> tuple[Any, State] | None:
+        if request == "wait":
+            return None
+        if not isinstance(request, str):
+            run, state = request
+            self._open = None
+            self._open = self.pipe_driver.plan.open(run, state), run.tracked
+        if self._open is None:
+            return None
+        cursor, tracked = self._open
+        for batch in cursor.items:
+            return batch, cursor.state() if tracked else None
+        self._open = None
+        return None
+
+
+class _Requests:
+    def __init__(self) -> None:
+        self.make: Callable[[], Iterator[Request]] = lambda: iter(())
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.make()
+
+
+class Workers:
+    """The processes of one loader. `options` are those of torch's `DataLoader`."""
+
+    def __init__(self, driver: Driver, options: dict[str, Any]) -> None:
+        self._driver = driver
+        self._requests = _Requests()
+        self._seeds = torch.Generator()
+        self._options: dict[str, Any] = options | {"generator": options["generator"] or self._seeds}
+        self._persistent = self._loader() if options["persistent_workers"] else None
+        self._passes = 0
+
+    def deliveries(self, run: Run, states: dict[int, State], turn: int) -> Iterator[Delivery]:
+        """The workers' batches in turn, beginning with worker `turn`, until all have ended."""
+        order = [(turn + offset) % run.workers for offset in range(run.workers)]
+        openers = [(replace(run, worker=worker), states.get(worker)) for worker in order]
+        replies = self._replies(run, openers, turn)
+        self._passes = this_pass = self._passes + 1
+        ended: set[int] = set()
+        try:
+            for worker in cycle(order):
+                if self._persistent is not None and self._passes != this_pass:
+                    raise RuntimeError("a newer iterator of this loader has taken its workers")
+                if (reply := next(replies)) is not None:
+                    yield worker, reply[0], reply[1]
+                    continue
+                ended.add(worker)
+                if len(ended) == run.workers:
+                    return
+        finally:
+            # After an error, torch leaves this to the garbage collector, and then waits seconds.
+            if self._persistent is None and self._options["num_workers"]:
+                replies._shutdown_workers()  # type: ignore[attr-defined]
+
+    def _replies(self, run: Run, openers: list[tuple[Run, State]], turn: int) -> Iterator[Any]:
+        def requests() -> Iterator[Request]:
+            waits: list[Request] = ["wait"] * turn
+            return chain(waits, openers, repeat("next"))
+
+        if not self._options["num_workers"] and not self._options["pin_memory"]:
+            return map(_Consumer(self._driver).__getitem__, requests())
+        # Drawing from the global generator would make a resumed run differ from an unbroken one.
+        place = (run.rank, run.seed_offset, run.epoch, run.start)
+        self._seeds.manual_seed(derive(torch.initial_seed(), *place))
+        self._requests.make = requests
+        replies = iter(self._loader() if self._persistent is None else self._persistent)
+        for _ in range(turn):
+            next(replies)
+        return replies
+
+    def _loader(self) -> DataLoader[Any]:
+        consumer = _Consumer(self._driver)
+        return DataLoader(
+            consumer, None, sampler=self._requests, collate_fn=_unchanged, **self._options
+        )
+
+
+def _unchanged(reply: Any) -> Any:
+    return reply
