@@ -1,0 +1,81 @@
+"""From what a user writes to a list of files, in the same order on every machine."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any, TypeAlias
+
+from braceexpand import braceexpand
+
+from shardpipes.errors import DataError
+from shardpipes.storage.files import File
+from shardpipes.storage.listing import remote_files
+from shardpipes.storage.local import local_files
+from shardpipes.storage.urls import is_url, public
+
+__all__ = ["File", "Paths", "expand"]
+
+Location: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = Location | Iterable[Location]
+
+MAX_BRACE_NAMES = 1_000_000
+
+
+def expand(
+    paths: Paths,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    suffixes: Sequence[str] = (),
+) -> tuple[File, ...]:
+    """The files of a path, folder, glob, brace range or URL, or of a list of them.
+
+    A folder gives only the files with one of `suffixes`, if there are any.
+    """
+    options, wanted = storage_options or {}, tuple(suffix.lower() for suffix in suffixes)
+    names = [name for location in _locations(paths) for name in _unbraced(location)]
+    found = remote_files([name for name in names if is_url(name)], options, wanted)
+    files: dict[str, File] = {}
+    for name in names:
+        for file in found[name] if name in found else local_files(name, wanted):
+            if file.url in files:
+                raise DataError(f"{file} is listed twice, which would repeat its samples")
+            files[file.url] = file
+    return tuple(files.values())
+
+
+def _locations(paths: Paths) -> list[str]:
+    if isinstance(paths, set | frozenset):
+        raise TypeError("paths can't be a set, whose order differs between processes; sort it")
+    single = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+    given: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
+    locations = []
+    for item in given:
+        if not isinstance(item, str | os.PathLike):
+            raise TypeError(f"a path must be a str or a Path, not {type(item).__name__}")
+        location = os.fsdecode(item)
+        if not location:
+            raise DataError("a path is empty; write '.' for the current folder")
+        if location.startswith("pipe:"):
+            raise DataError("a path can't be a shell command; give the URL itself")
+        locations.append(location.removeprefix("file://"))
+    if not locations:
+        raise DataError("the list of paths is empty")
+    return [name if is_url(name) else os.path.expanduser(name) for name in locations]
+
+
+def _unbraced(location: str) -> list[str]:
+    if "{" not in location or os.path.lexists(location):
+        return [location]
+    # The library spells a range out in memory before it yields anything.
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", location)
+    count = math.prod(abs(int(a) - int(b)) // (int(step or 1) or 1) + 1 for a, b, step in ranges)
+    if count <= MAX_BRACE_NAMES:
+        try:
+            names = list(islice(braceexpand(location, escape=False), MAX_BRACE_NAMES + 1))
+        except ValueError:  # unbalanced braces
+            return [location]
+        if len(names) <= MAX_BRACE_NAMES:
+            return names
+    raise DataError(f"{public(location)} stands for more than {MAX_BRACE_NAMES:,} names")

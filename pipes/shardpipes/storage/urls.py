@@ -1,0 +1,56 @@
+"""Showing locations and failures without their credentials."""
+
+import re
+from urllib.parse import unquote
+
+_SCHEME = re.compile(r"[A-Za-z][\w+.-]+(::|://)")
+# Up to the last "@" of the host part, or of a password that holds an unescaped "/".
+_USERINFO = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:\[]*:(?!\d+[/?#])[^?#]*)@")
+_QUERY = re.compile(r"[?#].*", re.DOTALL)
+_ANY_URL = re.compile(r"\w+://[^\s'\"]+")
+
+
+def is_url(location: str) -> bool:
+    return _SCHEME.match(location) is not None
+
+
+def is_web(location: str) -> bool:
+    return location[:8].lower().startswith(("http://", "https://"))
+
+
+def without_query(url: str) -> str:
+    # In an object store's key, "#" and "?" are ordinary characters, unless options follow.
+    return _QUERY.sub("", url) if is_web(url) else re.sub(r"\?[^/]*=.*", "", url)
+
+
+def without_userinfo(url: str) -> tuple[str, str]:
+    """The URL without `user:password@`, and that part without its `@`."""
+    found = _USERINFO.search(url)
+    return _USERINFO.sub("", url), found[0][:-1] if found else ""
+
+
+def public(location: str) -> str:
+    """A location that is safe to show.
+
+    >>> public("https://me:secret@host/a.tar?token=secret")
+    'https://host/a.tar'
+    """
+    return without_query(without_userinfo(location)[0]) if is_url(location) else location
+
+
+def describe(error: BaseException, url: str, options: object = None) -> str:
+    """A library's error as text, less what it quotes of the URL's secrets or of the options."""
+    text = _ANY_URL.sub(lambda found: public(found[0]), str(error))
+    bare, userinfo = without_userinfo(url)
+    secrets = [bare[len(without_query(bare)) :], *userinfo.split(":", 1), *_texts(options)]
+    for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
+        if len(secret) > 3:
+            # A header's value is quoted escaped.
+            text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, dict):
+        return [text for item in value.values() for text in _texts(item)]
+    return [value] if isinstance(value, str) else []

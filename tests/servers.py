@@ -1,0 +1,186 @@
+"""Loopback HTTP and S3 servers that count what they are asked for."""
+
+import logging
+import os
+import re
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest import mock
+from urllib.parse import unquote, urlsplit
+
+from helpers import free_port
+
+
+@dataclass
+class Served:
+    """A server's address and log. The faults can be changed while it runs."""
+
+    url: str = ""
+    requests: list = field(default_factory=list)  # (method, path without its query)
+    headers: list = field(default_factory=list)  # of each request
+    sent: int = 0  # bytes of file content
+    latency: float = 0  # seconds before each reply
+    bytes_per_second: float | None = None
+    cut_off: int = 0  # how many of the next GET replies end halfway
+    failures: int = 0  # how many of the next requests get 503
+    ranges: bool = True
+    head: bool = True
+    redirects: dict = field(default_factory=dict)  # path -> URL
+    hold_at: int | None = None  # replies wait at this byte of the file while it is set
+    options: dict = field(default_factory=dict)  # storage_options, for S3
+
+    def count(self, method="GET", path=None):
+        return sum(verb == method and path in (None, where) for verb, where in self.requests)
+
+    def reset(self):
+        self.requests.clear()
+        self.headers.clear()
+        self.sent = 0
+
+
+class _Handler(SimpleHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        with suppress(ConnectionError):
+            self._reply(self.server.served)
+
+    do_HEAD = do_GET
+
+    def _spend(self, fault):
+        with self.server.lock:
+            left = getattr(self.server.served, fault)
+            setattr(self.server.served, fault, max(left - 1, 0))
+        return left > 0
+
+    def _reply(self, served):
+        where, path = unquote(urlsplit(self.path).path), Path(self.translate_path(self.path))
+        served.requests.append((self.command, where))
+        served.headers.append(dict(self.headers))
+        time.sleep(served.latency)
+        if self._spend("failures"):
+            return self.send_error(503)
+        if self.command == "HEAD" and not served.head:
+            return self.send_error(403)
+        if where in served.redirects:
+            self.send_response(302)
+            self.send_header("Location", served.redirects[where])
+            return self.end_headers()
+        if not path.is_file():
+            return super().do_GET() if self.command == "GET" else super().do_HEAD()
+        status = path.stat()
+        start, stop = 0, status.st_size
+        wanted = served.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        if wanted:
+            start, stop = int(wanted[1]), min(int(wanted[2] or stop) + 1, stop)
+            if start >= stop:
+                return self.send_error(416)
+        self.send_response(206 if wanted else 200)
+        if wanted:
+            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{status.st_size}")
+        self.send_header("Content-Length", stop - start)
+        self.send_header("ETag", f'"{status.st_mtime_ns:x}"')
+        self.end_headers()
+        if self.command == "GET":
+            self._send(served, path, start, (start + stop) // 2 if self._spend("cut_off") else stop)
+
+    def _send(self, served, path, start, stop):
+        step = 1 << 16 if served.bytes_per_second or served.hold_at is not None else 1 << 20
+        with path.open("rb") as file:
+            file.seek(start)
+            for at in range(start, stop, step):
+                while served.hold_at is not None and at >= served.hold_at:
+                    time.sleep(0.01)
+                chunk = file.read(min(step, stop - at))
+                with self.server.lock:
+                    served.sent += len(chunk)
+                self.wfile.write(chunk)
+                if served.bytes_per_second:
+                    time.sleep(len(chunk) / served.bytes_per_second)
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
+@contextmanager
+def _running(server):
+    thread = threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True)
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{server.server_address[1]}"
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()
+
+
+@contextmanager
+def http_server(folder, **faults):
+    """Serve `folder`. `faults` are fields of `Served`, which this yields."""
+    server = _Server(("127.0.0.1", 0), lambda *args: _Handler(*args, directory=folder))
+    server.served, server.lock = Served(**faults), threading.Lock()
+    with _running(server) as server.served.url:
+        try:
+            yield server.served
+        finally:
+            server.served.hold_at = None
+
+
+def closed_url():
+    """A loopback address where nothing listens."""
+    return f"http://127.0.0.1:{free_port()}"
+
+
+@contextmanager
+def s3_server(folder, bucket="bucket"):
+    """A moto server with the files of `folder` under `.url`; pass `.options` as storage_options.
+
+    Listings are logged as the method "LIST".
+    """
+    import boto3
+    from moto.s3.models import s3_backends
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
+
+    served, moto, lock = Served(url=f"s3://{bucket}"), create_backend_app("s3"), threading.Lock()
+
+    def counted(request, respond):
+        method = "LIST" if "list-type" in request["QUERY_STRING"] else request["REQUEST_METHOD"]
+        served.requests.append((method, request["PATH_INFO"].removeprefix(f"/{bucket}")))
+        time.sleep(served.latency)
+        with lock:
+            body = b"".join(moto(request, respond))
+            served.sent += len(body) * (method == "GET")
+        return [body]
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    environment = {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ACCESS_KEY_ID": "dummy-key",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+    with (
+        _running(make_server("127.0.0.1", 0, counted, threaded=True)) as endpoint,
+        mock.patch.dict(os.environ, environment | {"AWS_ENDPOINT_URL": endpoint}),
+    ):
+        served.options = {"endpoint_url": endpoint, "key": "dummy-key", "secret": "dummy-secret"}
+        client = boto3.Session().client("s3", endpoint_url=endpoint)
+        client.create_bucket(Bucket=bucket)
+        for path in sorted(Path(folder).rglob("*")):
+            if path.is_file():
+                key = path.relative_to(folder).as_posix()
+                client.put_object(Bucket=bucket, Key=key, Body=path.read_bytes())
+        served.reset()
+        try:
+            yield served
+        finally:
+            s3_backends.reset()

@@ -1,0 +1,171 @@
+import os
+import pickle
+import traceback
+
+import pytest
+
+from servers import closed_url, http_server, s3_server
+from shardpipes import DataError
+from shardpipes.storage import transfer
+from shardpipes.storage.paths import File, expand
+from shardpipes.storage.urls import public
+
+
+def write(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+def names(*arguments, **options):
+    return [file.name for file in expand(*arguments, **options)]
+
+
+def test_a_file_knows_its_place_size_and_version(tmp_path, monkeypatch):
+    write(tmp_path, "a?b#c.txt")
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "a?b#c.txt"
+    (file,) = expand("a?b#c.txt")
+    assert file == File(str(path), 9, str(path.stat().st_mtime_ns))
+    assert (file.name, file.remote, str(file)) == (path.name, False, str(path))
+    assert pickle.loads(pickle.dumps(file)) == file
+    assert expand(f"file://{path}") == (file,)
+
+
+def test_lists_and_ranges_keep_their_order_and_the_rest_is_sorted(tmp_path):
+    write(tmp_path, "s-10", "s-09", "s-08", "deep/er/z")
+    assert names([tmp_path / "s-10", tmp_path / "s-08"]) == ["s-10", "s-08"]
+    assert names(f"{tmp_path}/s-{{10..08}}") == ["s-10", "s-09", "s-08"]
+    assert names(tmp_path / "s-*") == ["s-08", "s-09", "s-10"]
+    for everything in ("", "*", "**", "**/*"):
+        assert names(tmp_path / everything) == ["z", "s-08", "s-09", "s-10"]
+
+
+def test_existing_names_are_literal(tmp_path):
+    write(tmp_path, "a[1].txt", "a1.txt", "b{1,2}.txt", "c{.txt")
+    for name in ("a[1].txt", "b{1,2}.txt", "c{.txt"):
+        assert names(tmp_path / name) == [name]
+
+
+def test_a_folder_skips_litter_and_follows_links_but_not_loops(tmp_path):
+    write(tmp_path, "d/a.JSONL", "d/_b.jsonl.gz", "d/._a.jsonl", "d/_SUCCESS", "d/.git/c.jsonl")
+    write(tmp_path, "d/README.md", "d/_temporary/0.jsonl", "other/e.jsonl")
+    (tmp_path / "d/link").symlink_to(tmp_path / "other")
+    (tmp_path / "d/loop").symlink_to(tmp_path / "d")
+    assert names(tmp_path / "d", suffixes=[".jsonl"]) == ["_b.jsonl.gz", "a.JSONL", "e.jsonl"]
+
+
+def test_files_passed_over_are_reported(tmp_path):
+    write(tmp_path, "part-0")
+    with pytest.raises(DataError, match=r"no data files.*part-0"):
+        expand(tmp_path, suffixes=[".jsonl"])
+    write(tmp_path, "a.jsonl")
+    with pytest.warns(UserWarning, match="passed over.*part-0"):
+        assert names(tmp_path, suffixes=[".jsonl"]) == ["a.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        ("missing", "no file or folder"),
+        ("*.csv", "no file matches"),
+        ("s-{0..2}", "no file or folder .*s-2"),
+        (["s-0", "s-*"], "s-0 is listed twice"),
+        ([], "empty"),
+        ("", "empty"),
+        ("pipe:cat s-0", "shell command"),
+        ("s-{0..99999999999}", "more than 1,000,000"),
+        ("broken", "can't read .*broken"),
+        ("fifo", "not a regular file"),
+        ("nosuch://a/b", "not known"),
+        ("simplecache::memory://a", "chained"),
+    ],
+)
+def test_bad_paths(tmp_path, monkeypatch, paths, message):
+    write(tmp_path, "s-0", "s-1")
+    monkeypatch.chdir(tmp_path)
+    os.symlink("nowhere", "broken")
+    os.mkfifo("fifo")
+    with pytest.raises(DataError, match=message):
+        expand(paths)
+
+
+@pytest.mark.parametrize("paths", [None, 3, b"a", {"a"}, [None]])
+def test_wrong_types(paths):
+    with pytest.raises(TypeError, match="path"):
+        expand(paths)
+
+
+def test_http_takes_one_head_for_each_file(tmp_path):
+    write(tmp_path, *(f"s-{n}.txt" for n in range(20)), "with space.txt")
+    with http_server(tmp_path) as server:
+        files = expand(f"{server.url}/s-{{0..19}}.txt?token=x")
+        assert [(file.name, file.size) for file in files] == [
+            (f"s-{n}.txt", len(f"s-{n}.txt")) for n in range(20)
+        ]
+        assert server.count("HEAD") == len(server.requests) == 20
+        assert names(f"{server.url}/with space.txt") == ["with space.txt"]
+        server.head = False
+        assert expand(f"{server.url}/s-0.txt?token=x") == files[:1]
+        with pytest.raises(DataError, match=r"gone\.txt.*404"):
+            expand(f"{server.url}/gone.txt")
+
+
+def test_http_folders_and_globs_read_the_index_page(tmp_path):
+    write(tmp_path, "d/b.txt", "d/a.txt", "d/.hidden", "d/sub/c.txt")
+    with http_server(tmp_path) as server:
+        assert names(f"{server.url}/d/*.txt") == ["a.txt", "b.txt"]
+        found = expand(f"{server.url}/d/")
+        assert [(file.name, file.size) for file in found] == [
+            ("a.txt", 7),
+            ("b.txt", 7),
+            ("c.txt", 11),
+        ]
+        assert expand(f"{server.url}/d") == found
+
+
+def test_s3_lists_once(tmp_path):
+    shards = [f"s-{n}.txt" for n in range(10)]
+    write(tmp_path, *(f"d/{name}" for name in shards), "d/_SUCCESS", "e/a[1].txt", "e/f/b.txt")
+    with s3_server(tmp_path) as server:
+        for pattern in ("d/s-{0..9}.txt", "d/", "d/*.txt"):
+            server.reset()
+            files = expand(f"{server.url}/{pattern}", storage_options=server.options)
+            assert [file.url for file in files] == [f"{server.url}/d/{name}" for name in shards]
+            assert len(server.requests) == 1, pattern
+        for pattern in ("d", "d/*", "d/s-?.txt"):
+            assert expand(f"{server.url}/{pattern}", storage_options=server.options) == files
+        assert expand(files[0].url, storage_options=server.options) == files[:1]
+        assert names(f"{server.url}/e/a[1].txt", storage_options=server.options) == ["a[1].txt"]
+        assert names(f"{server.url}/e/*", storage_options=server.options) == ["a[1].txt", "b.txt"]
+        assert names(f"{server.url}/e/**", storage_options=server.options) == ["a[1].txt", "b.txt"]
+        for pattern in ("d/s-{8..10}.txt", "d/*.csv", "nothing", "nothing/"):
+            with pytest.raises(DataError, match="s3://bucket/"):
+                expand(f"{server.url}/{pattern}", storage_options=server.options)
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:pw@host/a?sig=1#x", "https://host/a"),
+        ("https://me:p@w@host/a@b", "https://host/a@b"),
+        ("s3://key:se/cret@bucket/a", "s3://bucket/a"),
+        ("http://host:80/a@b", "http://host:80/a@b"),
+        ("hf://datasets/a/b@main/c", "hf://datasets/a/b@main/c"),
+        ("az://box/a?sig=1", "az://box/a"),
+    ],
+)
+def test_what_is_shown_of_a_url(url, shown):
+    assert public(url) == repr(File(url, 0, "")) == shown
+
+
+@pytest.mark.parametrize("options", [None, {"ssl": False}, {"headers": {"Key": "hunter2\n\n"}}])
+def test_errors_hold_no_credentials(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(transfer, "BACKOFF_SECONDS", (0,))
+    with http_server(tmp_path) as server:
+        for base in (server.url, closed_url()):
+            url = base.replace("//", "//me:hunter2@") + "/a.txt?token=hunter2"
+            with pytest.raises(DataError, match=f"{base}/a.txt") as caught:
+                expand(url, storage_options=options)
+            assert caught.value.__context__ is None
+            assert "hunter2" not in "".join(traceback.format_exception(caught.value))
