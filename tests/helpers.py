@@ -48,7 +48,7 @@ def flat(nested):
     return [nested]
 
 
-def run_ranks(ranks, body, timeout=90):
+def run_ranks(ranks, body, timeout=60):
     """Call `body(rank)` in each process of a gloo group, and return what each returned."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:

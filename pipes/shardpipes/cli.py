@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from shardpipes import checks
+from shardpipes import checks, counting
 from shardpipes.demo.launch import launch
 
 
@@ -20,6 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--epochs", type=int, default=8)
     demo.set_defaults(run=_demo)
 
+    counting.add_command(commands)
     return parser
 
 

@@ -1,6 +1,7 @@
 """`Pipe` and its chain methods."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from torch.utils.data import default_collate
@@ -12,6 +13,7 @@ from shardpipes.loading.stateful import PipeDataset
 from shardpipes.order.steps import Remainder
 from shardpipes.plan import rules, switching
 from shardpipes.plan.explain import explain
+from shardpipes.sources.decode import Decode, decode_sample, naming_files
 from shardpipes.stages.base import Stage
 from shardpipes.stages.batch import Batch, Collate
 from shardpipes.stages.elementwise import Filter, Map
@@ -19,6 +21,7 @@ from shardpipes.stages.ranks import Distribution, Ranks
 from shardpipes.stages.run import SplitBy
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.stages.shuffle import Algorithm, LocalShuffle, Shuffle
+from shardpipes.stages.skipping import OnError, Skip, skips
 
 if TYPE_CHECKING:
     from torchdata.nodes import BaseNode
@@ -115,6 +118,19 @@ class Pipe(TorchPipe[T_co]):
     def filter(self, fn: Callable[[T_co], Any]) -> "Pipe[T_co]":
         """Keep the items for which `fn` is true. The pipe is then no longer counted."""
         return self._then(Filter((self._graph,), checks.function("fn", fn)))
+
+    def decode(
+        self, *, image_mode: str | None = None, on_error: OnError = "raise"
+    ) -> "Pipe[dict[str, Any]]":
+        """Decode the members of `read_tar`'s samples by extension. Others, pickles too, stay bytes.
+
+        Images become uint8 CHW tensors, with the file's channels unless `image_mode` is "RGB",
+        "RGBA" or "L". `json`, `txt`, `cls` and `npy` become values, and `wav` and `flac` become
+        (waveform, sample rate).
+        """
+        mode = checks.choice("image_mode", image_mode, (None, "L", "RGB", "RGBA"))
+        stage = Decode((naming_files(self._graph),), partial(decode_sample, mode), skips(on_error))
+        return self._then(Skip((stage,)) if stage.skips else stage)
 
     def unsharded(self) -> "Pipe[T_co]":
         """The whole data set on this rank, for building a vocabulary or statistics."""

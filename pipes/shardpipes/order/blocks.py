@@ -10,7 +10,7 @@ from shardpipes.order.permutation import Permutation, shuffled
 from shardpipes.order.routing import edges_of, piece_of, piecewise
 
 JITTER_GROUP = 16
-_KEY_SCALE = 256  # sort keys are fixed-point, so that small blocks have few ties
+KEY_SCALE = 256  # sort keys are fixed-point, so that small blocks have few ties
 
 
 def jitter(key: int, block: int, count: int = JITTER_GROUP) -> Positions:
@@ -23,9 +23,15 @@ def jitter(key: int, block: int, count: int = JITTER_GROUP) -> Positions:
 def spread(key: int, start: int, stop: int, window: int, end: int | None) -> Positions:
     """Sort keys that move each offset by up to half a window, bouncing off the lane's ends."""
     offsets = span(start, stop)
-    width = window * _KEY_SCALE
-    keys = np.abs(offsets * _KEY_SCALE + _KEY_SCALE // 2 + below(key, offsets, width) - width // 2)
-    return keys if end is None else np.minimum(keys, 2 * end * _KEY_SCALE - keys)
+    width = window * KEY_SCALE
+    keys = np.abs(offsets * KEY_SCALE + KEY_SCALE // 2 + below(key, offsets, width) - width // 2)
+    return keys if end is None else np.minimum(keys, 2 * end * KEY_SCALE - keys)
+
+
+def halves(keys: Positions) -> tuple[Positions, Positions]:
+    """The places of the smaller half of `keys` and of the larger, each in the keys' order."""
+    ranked = np.argsort(keys, kind="stable")
+    return ranked[: ranked.size // 2], ranked[ranked.size // 2 :]
 
 
 class PieceShuffle:
@@ -97,12 +103,13 @@ class SpreadShuffle:
         return piecewise(number + (offsets >= (start + stop) // 2), offsets, self._in_window)
 
     def _in_window(self, number: int, offsets: Positions) -> Positions:
-        if self._last is None or self._last[0] != number:
+        last = self._last
+        if last is None or last[0] != number:
             late, early = self._half(number - 1, late=True), self._half(number, late=False)
             keys, sources = np.concatenate((late, early), axis=1)
             start = int(self._blocks.edges(number, number)[0]) - late.shape[1]
-            self._last = (number, start, sources[np.argsort(keys, kind="stable")])
-        _, start, sources = self._last
+            self._last = last = (number, start, sources[np.argsort(keys, kind="stable")])
+        _, start, sources = last
         return sources[offsets - start]
 
     def _half(self, number: int, *, late: bool) -> Positions:
@@ -111,6 +118,5 @@ class SpreadShuffle:
             return np.empty((2, 0), dtype=np.int64)
         start, stop = self._blocks.edges(number, number + 1).tolist()
         keys = spread(self._key, start, stop, self._width, self._total)
-        ranked = np.argsort(keys, kind="stable")
-        chosen = ranked[ranked.size // 2 :] if late else ranked[: ranked.size // 2]
+        chosen = halves(keys)[late]
         return np.stack((keys[chosen], chosen + start))

@@ -40,7 +40,8 @@ class BufferOrder:
         return piecewise(starts, positions, lambda start, at: self._outputs(start)[at - start])
 
     def _outputs(self, start: int) -> Positions:
-        if self._last is None or self._last[0] != start:
+        last = self._last  # read once, as a prefetch thread may be here too
+        if last is None or last[0] != start:
             held = self._held_at(start)
             if start == self._swaps:
                 outputs = held[drain_order(self._key, self._size)]
@@ -50,12 +51,14 @@ class BufferOrder:
                 by_slot = np.argsort(chosen, kind="stable")
                 again = np.flatnonzero(np.diff(chosen[by_slot]) == 0)
                 outputs[by_slot[again + 1]] = by_slot[again] + start + self._size
-            self._last = (start, outputs)
-        return self._last[1]
+            self._last = last = (start, outputs)
+        return last[1]
 
     def _held_at(self, position: int) -> Positions:
         """The input in each slot, found by looking back until every slot was written."""
-        floor, earlier = self._known if self._known[0] <= position else (0, span(0, self._size))
+        floor, earlier = self._known
+        if floor > position:
+            floor, earlier = 0, span(0, self._size)
         held = np.full(self._size, -1, dtype=np.int64)
         stop = position
         while stop > floor and held.min() < 0:
@@ -63,5 +66,6 @@ class BufferOrder:
             chosen = slots(self._key, self._size, start, stop)
             np.maximum.at(held, chosen, span(start, stop) + self._size)
             stop = start
-        self._known = (position, np.where(held < 0, earlier, held))
-        return self._known[1]
+        held = np.where(held < 0, earlier, held)
+        self._known = (position, held)
+        return held

@@ -101,7 +101,11 @@ class Plan:
     def split_needs_equal_workers(self, run: Run) -> bool:
         """Whether ranks with different numbers of workers would lose samples."""
         by_itself = any(source.split_already == "workers" for source in self.root.sources())
-        return by_itself or _has_own_lanes(self.root, run)
+        return by_itself or self._deals_files or _has_own_lanes(self.root, run)
+
+    @property
+    def _deals_files(self) -> bool:
+        return any(source.sharded for source in self.root.sources())
 
     def advice(self, world: World, run: Run) -> Iterator[str]:
         if not self.graph.sharded and world.size > 1:
@@ -115,6 +119,11 @@ class Plan:
                 "with distribution 'random_seed_offset' and shuffling off, all ranks get the "
                 "same batches. Pass shuffle=True, or use distribution='shard'."
             )
+        if self._deals_files and run.ranks > 1 and not self.root.endless:
+            yield (
+                "the files are not counted, so the ranks will get different numbers of samples. "
+                "Run `shardpipes count` and pass counts=, or wrap the loader in sp.fullsync."
+            )
         if self.counted:
             # Also loads and indexes the sources, once, before any worker starts.
             extra = self.steps(run).batches % run.ranks
@@ -124,6 +133,10 @@ class Plan:
                     "collective on the last step may hang. Use sp.DataLoader or .batch() with a "
                     "batch size above 1, or sharding_filter(remainder='pad') or 'drop'."
                 )
+        else:
+            for source in self.root.sources():
+                if source.counted:
+                    source.view(run)  # likewise
         for stage in self.stages:
             yield from stage.advice(run)
 

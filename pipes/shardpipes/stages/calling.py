@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar
 
@@ -28,6 +29,8 @@ def inside_a_pipe() -> bool:
 
 
 def label(stage: str, function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
     return f"{stage}({getattr(function, '__name__', type(function).__name__)})"
 
 

@@ -8,6 +8,7 @@ from shardpipes.stages.base import Effect, Stage
 from shardpipes.stages.calling import blame, calls_user_code, label
 from shardpipes.stages.cursor import Cursor, State
 from shardpipes.stages.run import Run
+from shardpipes.stages.skipping import Failed
 from shardpipes.stages.view import View
 
 
@@ -36,6 +37,8 @@ class OneToOne(Stage):
 @dataclass(frozen=True, eq=False)
 class Map(OneToOne):
     fn: Callable[[Any], Any]
+    # If set, a `Skip` stage follows.
+    skips: bool = False
 
     name = "map"
 
@@ -47,8 +50,15 @@ class Map(OneToOne):
             try:
                 result = fn(item)
             except Exception as error:
-                blame(error, label(self.name, fn))
+                result = self._failed(error)
             yield result
+
+    def _failed(self, error: Exception) -> Failed:
+        stage = label(self.name, self.fn)
+        if not self.skips:
+            blame(error, stage)
+        reason = f"{stage} raised {error!r}"
+        return Failed(lambda: reason)
 
 
 @dataclass(frozen=True, eq=False)

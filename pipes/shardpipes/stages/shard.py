@@ -68,10 +68,10 @@ class Shard(Stage):
             wasteful = run.by == "sample" and any(source.sequential for source in sources)
         else:
             wasteful = bool(sources)
-        if wasteful and run.consumers > 1:
+        if wasteful and (run.consumers > 1 or self.options != WORKERS_ONLY):
             yield (
-                f"every consumer of {self.chain()} reads all the files, and keeps one sample in "
-                f"{run.consumers}. To split by file, chain {sources[0].name}(...).shuffle()"
+                f"every consumer of {self.chain()} reads all the files, only to keep its own "
+                f"samples. To split by file, chain {sources[0].name}(...).shuffle()"
                 ".sharding_filter() first, without by='sample', and the other stages after it."
             )
 

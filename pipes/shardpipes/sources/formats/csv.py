@@ -1,0 +1,158 @@
+"""CSV and its relatives, cut by record: a quoted line break ends nothing."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes import checks
+from shardpipes.order.keys import Positions
+from shardpipes.sources.formats.base import CHUNK_BYTES, Chunk, Malformed, Read, Record, Reject
+from shardpipes.sources.formats.csv_layout import TITLE_HINT, Layout, column_names, sniff
+from shardpipes.sources.formats.lines import CR, LF, Lines, not_utf8
+from shardpipes.storage.compression import strip_compression
+
+_QUOTE = ord('"')
+_SAMPLED_LINES = 50
+
+
+@dataclass(frozen=True)
+class Csv(Lines):
+    header: bool
+    delimiter: str | None
+    quoting: bool
+    skip_lines: int
+
+    reader = "read_csv"
+    suffixes = (".csv", ".tsv", ".psv", ".tab", ".txt")
+    has_layout = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.flag("header", self.header)
+        checks.flag("quoting", self.quoting)
+        checks.integer("skip_lines", self.skip_lines, 0)
+        given = self.delimiter
+        if given is not None and not (
+            isinstance(given, str) and len(given) == 1 and given.isascii() and given not in '"\r\n'
+        ):
+            raise ValueError(f"delimiter must be one ASCII character, such as ';', not {given!r}")
+
+    def options(self) -> dict[str, Any]:
+        names = ("header", "delimiter", "quoting", "skip_lines")
+        return super().options() | {name: getattr(self, name) for name in names}
+
+    def layout(self, read: Read, name: str) -> Layout:
+        top = bytearray()
+
+        def read_top(size: int) -> bytes:
+            top.extend(data := read(min(size, max(len(top), CHUNK_BYTES // 16))))
+            return data
+
+        chunks = Lines(self.max_record_bytes, "utf-8").scan(read_top, 0, None)
+        spans = (
+            (chunk.offset + start, chunk.offset + end)
+            for chunk in chunks
+            for start, end in zip(chunk.starts.tolist(), chunk.ends.tolist(), strict=True)
+        )
+        sample = list(islice(spans, self.skip_lines, self.skip_lines + _SAMPLED_LINES))
+        lines = [top[start:end].decode(errors="replace") for start, end in sample]
+        delimiter = self.delimiter
+        if lines and len(lines[0]) == 5 and lines[0].startswith("sep=") and lines[0].isascii():
+            delimiter, lines, sample = delimiter or lines[0][4], lines[1:], sample[1:]  # Excel's
+        if delimiter is None and strip_compression(name).lower().endswith(".tsv"):
+            delimiter = "\t"
+        delimiter = delimiter or sniff(lines, self.quoting, self.header)
+        layout = Layout(delimiter, sample[0][0] if sample else len(top))
+        return (
+            self._with_header(layout, bytes(top[layout.start :]), read) if self.header else layout
+        )
+
+    def _with_header(self, layout: Layout, top: bytes, read: Read) -> Layout:
+        pending = [top] if top else []
+        for chunk in super().scan(
+            lambda size: pending.pop() if pending else read(size), layout.start, layout
+        ):
+            offset = chunk.offset + int(chunk.starts[0])
+            try:
+                names = column_names(self._fields(chunk.records(slice(1))[0], layout))
+            except ValueError as error:
+                raise Malformed(str(error), offset) from None
+            return Layout(layout.delimiter, chunk.offset + int(chunk.ends[0]), names)
+        return layout
+
+    def scan(self, read: Read, offset: int, layout: Layout) -> Iterator[Chunk]:
+        while offset < layout.start and (passed := read(min(layout.start - offset, CHUNK_BYTES))):
+            offset += len(passed)
+        return super().scan(read, offset, layout)
+
+    def too_long(self, offset: int, hint: str = "") -> Malformed:
+        return super().too_long(offset, "; if quotes are plain text here, pass quoting=False")
+
+    def filler(self, layout: Layout) -> bytes:
+        return b" \t" + layout.delimiter.encode()  # spreadsheets save an empty row as ",,,"
+
+    def ending_records(
+        self, data: bytes, ends: Positions, layout: Layout
+    ) -> NDArray[np.bool_] | slice:
+        if not self.quoting or _QUOTE not in data:
+            return slice(None)
+        quotes = _real_quotes(np.frombuffer(data, np.uint8), ord(layout.delimiter))
+        outside: NDArray[np.bool_] = np.searchsorted(quotes, ends) % 2 == 0
+        return outside
+
+    def parse(
+        self, records: Iterator[Record], layouts: Iterator[Layout], reject: Reject
+    ) -> Iterator[Any]:
+        for record, layout in zip(records, layouts, strict=False):
+            try:
+                fields, names = self._fields(record, layout), layout.names
+                if names is not None and len(fields) != len(names):
+                    _check_ragged(fields, len(names), layout)
+                row: Any = fields if names is None else dict(zip(names, fields, strict=False))
+            except ValueError as error:
+                row = reject(str(error))
+            yield row
+
+    def _fields(self, record: Record, layout: Layout) -> list[str]:
+        try:
+            text = str(record, "utf-8")
+        except UnicodeDecodeError as error:
+            raise ValueError(not_utf8(error)) from None
+        if not self.quoting or '"' not in text:
+            return text.split(layout.delimiter)
+        if len(text) > csv.field_size_limit():
+            csv.field_size_limit(len(text))  # the csv module has only this process-wide limit
+        try:
+            return next(csv.reader((text,), delimiter=layout.delimiter, strict=True))
+        except csv.Error as error:
+            raise ValueError(
+                f"bad quoting ({error}). If quotes are plain text here, pass quoting=False"
+            ) from None
+
+
+def _check_ragged(fields: list[str], columns: int, layout: Layout) -> None:
+    if len(fields) < columns or any(fields[columns:]):
+        raise ValueError(
+            f"the row has {len(fields)} fields, split at {layout.delimiter!r}, but the header "
+            f"names {columns}. {TITLE_HINT}; otherwise check delimiter= and quoting=, or pass "
+            "header=False for rows of any length"
+        )
+
+
+def _real_quotes(array: NDArray[np.uint8], delimiter: int) -> Positions:
+    """The quotes that open or close a field, as the csv module sees them: not an inch mark."""
+    quotes = np.flatnonzero(array == _QUOTE)
+    before = np.where(quotes > 0, array[quotes - 1], LF)
+    starts_field = (before == delimiter) | (before == LF) | (before == CR)
+    if (starts_field | (before == _QUOTE))[::2].all():
+        return quotes
+    real: list[int] = []
+    for quote, at_start in zip(quotes.tolist(), starts_field.tolist(), strict=True):
+        if len(real) % 2 or at_start or (real and real[-1] == quote - 1):
+            real.append(quote)
+    return np.array(real, dtype=np.int64)

@@ -1,0 +1,158 @@
+"""Text that is cut at line ends: LF, CRLF or CR, and no other separator."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes.order.keys import Positions
+from shardpipes.sources.formats.base import (
+    CHUNK_BYTES,
+    Chunk,
+    Format,
+    Malformed,
+    Read,
+    Record,
+    Reject,
+)
+
+LF, CR = b"\n\r"
+
+
+def not_utf8(error: UnicodeDecodeError) -> str:
+    return (
+        f"byte {error.object[error.start]:#04x} is not valid {error.encoding}. "
+        "Name the file's encoding, as in encoding='cp1252' or encoding='utf-16'"
+    )
+
+
+def check_start(data: bytes) -> None:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
+        raise Malformed("the file is not UTF-8; it looks like it needs encoding='utf-16'")
+
+
+@dataclass(frozen=True)
+class Lines(Format):
+    encoding: str
+
+    reader = "read_lines"
+    has_lines = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "".encode(self.encoding)
+        except (LookupError, TypeError):
+            raise ValueError(
+                f"encoding={self.encoding!r} is not a text encoding; try 'utf-8' or 'cp1252'"
+            ) from None
+
+    def options(self) -> dict[str, Any]:
+        return {"encoding": codecs.lookup(self.encoding).name if self.recodes else "utf-8"}
+
+    @property
+    def recodes(self) -> bool:
+        return codecs.lookup(self.encoding).name not in ("utf-8", "utf-8-sig")
+
+    def reading(self, stream: BinaryIO, offset: int) -> Read:
+        if not self.recodes:
+            return super().reading(stream, offset)
+        text = io.TextIOWrapper(stream, self.encoding, newline="")
+        held = b""
+
+        def read(size: int) -> bytes:
+            nonlocal held
+            try:
+                held += text.read(max(size - len(held), 0)).encode()
+            except UnicodeError as error:
+                raise Malformed(f"encoding={self.encoding!r} does not fit: {error}") from None
+            data, held = held[:size], held[size:]
+            return data
+
+        while offset > 0 and (passed := read(min(offset, CHUNK_BYTES))):
+            offset -= len(passed)
+        return read
+
+    def scan(self, read: Read, offset: int, layout: Any) -> Iterator[Chunk]:
+        data, ended = b"", False
+        while not ended:
+            # Doubling keeps the rescans of one long record linear.
+            more = read(max(min(len(data), self.max_record_bytes - len(data)), CHUNK_BYTES))
+            data, ended = data + more, not more
+            if offset == 0:
+                check_start(data)
+                if data.startswith(codecs.BOM_UTF8):
+                    data, offset = data[3:], 3
+            starts, ends, used = self._spans(data, ended, layout)
+            if len(data) > self.max_record_bytes:
+                long = np.append(ends - starts, len(data) - used - 1) > self.max_record_bytes
+                if long.any():
+                    raise self.too_long(offset + int(np.append(starts, used)[long.argmax()]))
+            if ended and used < len(data):
+                raise Malformed(
+                    "a quote opens here and never closes. The file is cut off, or its quotes "
+                    "are plain text and it needs quoting=False",
+                    offset + used,
+                )
+            chunk = self.without_blanks(Chunk(offset, data, starts, ends), layout)
+            if chunk.starts.size:
+                yield chunk
+            data, offset = data[used:], offset + used
+
+    def _spans(self, data: bytes, ended: bool, layout: Any) -> tuple[Positions, Positions, int]:
+        """The whole records in `data`, and where the rest begins."""
+        array = np.frombuffer(data, np.uint8)
+        if CR in data:
+            ends = np.flatnonzero((array == LF) | (array == CR))
+            ends = ends[(array[ends] == CR) | (ends == 0) | (array[ends - 1] != CR)]
+            if not ended and data[-1] == CR:
+                ends = ends[:-1]  # an LF may follow
+            following = array[np.minimum(ends + 1, array.size - 1)]
+            nexts = ends + 1 + ((array[ends] == CR) & (following == LF))
+        else:
+            ends = np.flatnonzero(array == LF)
+            nexts = ends + 1
+        if ended and (nexts[-1] if nexts.size else 0) < len(data):
+            ends, nexts = np.append(ends, len(data)), np.append(nexts, len(data))
+        real = self.ending_records(data, ends, layout)
+        edges = np.append(0, nexts[real])
+        return edges[:-1], ends[real], int(edges[-1])
+
+    def ending_records(
+        self, data: bytes, ends: Positions, layout: Any
+    ) -> NDArray[np.bool_] | slice:
+        """Which of these line ends also end a record."""
+        return slice(None)
+
+    def filler(self, layout: Any) -> bytes | None:
+        """A line of nothing but these bytes is no record. None keeps even empty lines."""
+        return None
+
+    def without_blanks(self, chunk: Chunk, layout: Any) -> Chunk:
+        filler = self.filler(layout)
+        if filler is None or not chunk.starts.size:
+            return chunk
+        is_filler = np.zeros(256, dtype=bool)
+        is_filler[[*filler, LF, CR]] = True
+        suspects = np.flatnonzero(is_filler[np.frombuffer(chunk.data, np.uint8)[chunk.starts]])
+        blank = suspects[[not record.strip(filler) for record in chunk.records(suspects)]]
+        return chunk._replace(
+            starts=np.delete(chunk.starts, blank), ends=np.delete(chunk.ends, blank)
+        )
+
+    def parse(
+        self, records: Iterator[Record], layouts: Iterator[Any], reject: Reject
+    ) -> Iterator[Any]:
+        while True:
+            try:
+                yield from map(str, records, repeat("utf-8"))
+            except UnicodeDecodeError as error:
+                cause = not_utf8(error)
+            else:
+                return
+            yield reject(cause)

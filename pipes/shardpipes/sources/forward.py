@@ -1,0 +1,78 @@
+"""What the sources that can't read at random share: requests that are announced ahead."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain, count, islice
+from typing import Any
+
+import numpy as np
+
+from shardpipes.order.keys import Positions
+from shardpipes.sources.records import BLOCK_BYTES, RECORD_OVERHEAD
+from shardpipes.stages.run import Run
+from shardpipes.stages.view import DEFAULT_BLOCK_SIZE, REQUEST_SIZE, Take, View, source_lanes
+from shardpipes.storage.paths import File
+from shardpipes.storage.store import Store
+
+_FILES_AHEAD = 4
+
+
+def forward_view(run: Run, take: Take, sizes: Positions, data_bytes: int, **more: Any) -> View:
+    length = int(sizes.sum())
+    per_record = data_bytes // max(length, 1) + RECORD_OVERHEAD
+    block_size = max(min(BLOCK_BYTES // per_record, DEFAULT_BLOCK_SIZE), 1)
+    return View(
+        length,
+        take,
+        parts=sizes,
+        lanes=source_lanes(run, sizes.size, sequential=True),
+        lookahead=max(block_size // 2, 1),
+        request_size=max(min(block_size // 16, REQUEST_SIZE), 1),
+        block_size=block_size,
+        **more,
+    )
+
+
+class Announcements:
+    """The requests that were made and not yet served."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, Positions] = {}
+        self._tickets = count()
+
+    def add(self, positions: Positions, serve: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """The items of `serve()`, which runs on the first `next`, with `positions` still listed."""
+        ticket = next(self._tickets)
+        self._waiting[ticket] = positions
+
+        def served() -> Iterator[Iterator[Any]]:
+            items = serve()
+            del self._waiting[ticket]
+            yield items
+
+        return chain.from_iterable(served())
+
+    def all(self) -> Positions:
+        """Every position that is waited for, in the order of the requests."""
+        return np.concatenate(list(self._waiting.values()))
+
+
+class Prefetcher:
+    """Keeps the next few remote files coming in while one is read."""
+
+    def __init__(self, store: Store, files: tuple[File, ...]) -> None:
+        self._store, self._files = store, files
+        self._remote = any(file.remote for file in files)
+        self._known: set[int] = set()
+        self._expected: dict[int, None] = {}
+
+    def expect(self, files: Positions) -> None:
+        if self._remote:
+            new = [file for file in dict.fromkeys(files.tolist()) if file not in self._known]
+            self._known.update(new)
+            self._expected.update(dict.fromkeys(new))
+
+    def opening(self, file: int) -> None:
+        self._expected.pop(file, None)
+        if self._expected:
+            ahead = list(islice(self._expected, _FILES_AHEAD))
+            self._store.prefetch(self._files[one] for one in ahead)

@@ -1,0 +1,106 @@
+"""A set of files in one format: scanning them, parsing records, and saying where an error is."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+from shardpipes.errors import DataError
+from shardpipes.order.keys import Positions, derive
+from shardpipes.sources.formats.base import CHUNK_BYTES, Chunk, Format, Malformed, Read, Record
+from shardpipes.stages.cursor import tally
+from shardpipes.stages.skipping import Failed
+from shardpipes.storage.compression import damage_errors, decompressed
+from shardpipes.storage.paths import File
+from shardpipes.storage.store import Store
+
+# What a block of raw records may take, so that with its margins it stays under 256 MiB.
+BLOCK_BYTES = 96 << 20
+# What Python spends on holding one record, beside its bytes.
+RECORD_OVERHEAD = 160
+
+
+class Raw(NamedTuple):
+    """Unparsed records, each with its file and its number in that file."""
+
+    records: Iterable[Record]
+    files: Positions
+    numbers: Positions
+
+
+def fingerprint(files: tuple[File, ...]) -> str:
+    listing = derive(*(ascii((file.name, file.size)) for file in files))
+    return f"{len(files)} files of {sum(file.size for file in files)} bytes #{listing:016x}"
+
+
+@dataclass(frozen=True, eq=False)
+class RecordFiles:
+    files: tuple[File, ...]
+    format: Format
+    store: Store
+    skips: bool = False
+    _layouts: dict[int, Any] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.files)
+
+    def scan(self, index: int, offset: int = 0) -> Iterator[Chunk]:
+        layout = self._layout(index)
+        with self.reading(index, offset) as read:
+            yield from self.format.scan(read, offset, layout)
+
+    def parse(self, raw: Raw) -> Iterator[Any]:
+        records, taken = tally(raw.records)
+
+        def reject(cause: str) -> Failed:
+            last = taken() - 1
+            index, number = int(raw.files[last]), int(raw.numbers[last])
+            describe: Callable[[], str] = lambda: f"{self._record_place(index, number)}: {cause}"  # noqa: E731
+            if self.skips:
+                return Failed(describe)
+            raise DataError(describe()) from None
+
+        return self.format.parse(records, map(self._layout, raw.files.tolist()), reject)
+
+    @contextmanager
+    def reading(self, index: int, offset: int = 0) -> Iterator[Read]:
+        file = self.files[index]
+        with self.store.open(file) as stored:
+            try:
+                with decompressed(stored, file.name) as stream:
+                    yield self.format.reading(stream, offset)
+            except Malformed as error:
+                raise DataError(f"{self._place(index, error.offset)}: {error}") from None
+            except damage_errors() as error:
+                raise DataError(f"{file} is cut off or damaged: {error}") from error
+
+    def _layout(self, index: int) -> Any:
+        """What the format needs to parse a file's records; for most, just the file."""
+        if not self.format.has_layout:
+            return self.files[index]
+        if index not in self._layouts:
+            with self.reading(index) as read:
+                self._layouts[index] = self.format.layout(read, self.files[index].name)
+        return self._layouts[index]
+
+    def _record_place(self, index: int, number: int) -> str:
+        for chunk in self.scan(index):
+            if number < chunk.starts.size:
+                return self._place(index, chunk.offset + int(chunk.starts[number]))
+            number -= chunk.starts.size
+        return str(self.files[index])
+
+    def _place(self, index: int, offset: int | None) -> str:
+        """The file and line. Lines are counted only now, to keep that out of every read."""
+        if offset is None or not self.format.has_lines:
+            return str(self.files[index])
+        line, last = 1, b""
+        with self.reading(index) as read:
+            for size in chain(repeat(CHUNK_BYTES, offset // CHUNK_BYTES), [offset % CHUNK_BYTES]):
+                data = read(size)
+                line += data.count(b"\n") + data.count(b"\r") - (last + data).count(b"\r\n")
+                last = data[-1:]
+        return f"{self.files[index]}, line {line}"

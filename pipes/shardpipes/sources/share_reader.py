@@ -1,0 +1,101 @@
+"""Reading one consumer's shares of files from end to end, a block at a time."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes.order.dealing import Share
+from shardpipes.order.keys import Positions, span
+from shardpipes.sources.formats.base import Chunk
+from shardpipes.sources.forward import Prefetcher
+from shardpipes.sources.records import RECORD_OVERHEAD, RecordFiles
+from shardpipes.stages.cursor import State
+
+UNLIMITED = 1 << 60
+
+
+class Block(NamedTuple):
+    records: NDArray[Any]
+    files: Positions
+    numbers: Positions
+
+    @classmethod
+    def joined(cls, blocks: list["Block"]) -> "Block":
+        empty = cls(np.empty(0, dtype=object), span(0, 0), span(0, 0))
+        return cls(*(np.concatenate(column) for column in zip(empty, *blocks, strict=True)))
+
+    def pick(self, chosen: Positions) -> "Block":
+        return Block(self.records[chosen], self.files[chosen], self.numbers[chosen])
+
+
+class ShareReader:
+    def __init__(self, data: RecordFiles, shares: list[Share], place: State) -> None:
+        self._data, self._shares = data, shares
+        self._edges = [0, *accumulate(share.size for share in shares)]
+        # The share; the offset and number of a record in it; and the number of the next to read.
+        saved: list[int] = place or [0, 0, 0, 0]
+        self.share, self._offset, self._first, self._next = saved
+        self._chunks: Iterator[Chunk] | None = None
+        self._chunk: Chunk | None = None
+        self._prefetcher = Prefetcher(data.store, data.files)
+        self._prefetcher.expect(np.array([share.file for share in shares[self.share :]], np.int64))
+
+    def place(self) -> State:
+        return [self.share, self._offset, self._first, self._next]
+
+    def stored_bytes(self, start: int, stop: int | None) -> int:
+        return self._edges[-1 if stop is None else stop] - self._edges[start]
+
+    def at_end(self) -> bool:
+        while not (unread := self._unread().size) and self._load(one_file=False):
+            pass
+        return not unread
+
+    def read(self, most: int, budget: int, *, one_file: bool = False) -> Block:
+        """Up to `most` records, stopping with the one that uses up `budget` bytes."""
+        blocks: list[Block] = []
+        while most > 0 and budget > 0:
+            chosen = self._unread()[:most]
+            if self._chunk is None or not chosen.size:
+                if not self._load(one_file=one_file and bool(blocks)):
+                    break
+                continue
+            costs = np.cumsum(
+                self._chunk.ends[chosen] - self._chunk.starts[chosen] + RECORD_OVERHEAD
+            )
+            chosen = chosen[: np.searchsorted(costs, min(budget, UNLIMITED)) + 1]
+            records = np.fromiter(self._chunk.records(chosen), object, chosen.size)
+            file = np.full(chosen.size, self._shares[self.share].file)
+            blocks.append(Block(records, file, chosen + self._first))
+            self._next = self._first + int(chosen[-1]) + 1
+            most, budget = most - chosen.size, budget - int(costs[chosen.size - 1])
+        return Block.joined(blocks)
+
+    def _unread(self) -> Positions:
+        """This consumer's records in the current chunk that are still to be read."""
+        if self._chunk is None:
+            return span(0, 0)
+        _, _, first, stride = self._shares[self.share]
+        start = max(self._next, self._first)
+        return span(start + (first - start) % stride - self._first, self._chunk.starts.size, stride)
+
+    def _load(self, *, one_file: bool) -> bool:
+        """Go on to the next chunk or file. False at the end, of all or of the `one_file`."""
+        if self.share == len(self._shares):
+            return False
+        if self._chunks is None:
+            file = self._shares[self.share].file
+            self._prefetcher.opening(file)
+            self._chunks = self._data.scan(file, self._offset)
+        passed = 0 if self._chunk is None else self._chunk.starts.size
+        self._chunk = next(self._chunks, None)
+        if self._chunk is not None:
+            self._first += passed
+            self._offset = self._chunk.offset + int(self._chunk.starts[0])
+            return True
+        self.share, self._offset, self._first, self._next = self.share + 1, 0, 0, 0
+        self._chunks = None
+        return not one_file

@@ -1,0 +1,152 @@
+"""Compressed, remote or large files whose counts are unknown: dealt whole, shuffled in blocks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardpipes.order.blocks import JITTER_GROUP, KEY_SCALE, halves, jitter, spread
+from shardpipes.order.dealing import deal
+from shardpipes.order.keys import Positions, derive, span
+from shardpipes.order.parts import PARTS_ONLY
+from shardpipes.order.permutation import shuffled
+from shardpipes.sources.files import FileSource
+from shardpipes.sources.records import BLOCK_BYTES, Raw
+from shardpipes.sources.share_reader import UNLIMITED, Block, ShareReader
+from shardpipes.stages.base import Stage
+from shardpipes.stages.cursor import Cursor, Sample, State, tally
+from shardpipes.stages.run import Run
+from shardpipes.stages.shard import Shard
+from shardpipes.stages.shuffle import Shuffle
+from shardpipes.stages.view import DEFAULT_BLOCK_SIZE, REQUEST_SIZE
+
+_UNSHUFFLED_BYTES = 2 << 20
+
+
+class _Window(NamedTuple):
+    """Records in the order of delivery, and where to start reading to make them again."""
+
+    place: State
+    number: int
+    block: Block
+    order: Positions
+
+
+@dataclass(frozen=True, eq=False)
+class UncountedFiles(FileSource):
+    shuffle: Shuffle | None = None
+    split: bool = False
+
+    @property
+    def sequential(self) -> bool:
+        return True
+
+    @property
+    def varies(self) -> bool:
+        return self.shuffle is not None
+
+    @cached_property
+    def sharded(self) -> bool:
+        return self.split
+
+    def arguments(self) -> dict[str, Any]:
+        shuffling = self.shuffle.arguments() if self.shuffle else {}
+        return super().arguments() | shuffling | {"by": "file" if self.split else None}
+
+    def absorb(self, stage: Stage) -> Stage | None:
+        if isinstance(stage, Shard):
+            return replace(self, split=True)
+        if not isinstance(stage, Shuffle) or self.shuffle is not None:
+            return None
+        if stage.algo == "naive" or stage.lanes:
+            raise ValueError(
+                f"{stage.call()} needs to know the number of records in each file; "
+                "run `shardpipes count`, and give its file to the reader as counts="
+            )
+        if stage.algo == "buffer":
+            return stage.on(replace(self, shuffle=Shuffle((self,), PARTS_ONLY, seed=stage.seed)))
+        algo = "py1b" if stage.algo == "auto" else stage.algo
+        return replace(self, shuffle=replace(stage, parents=(self,), algo=algo))
+
+    def open(self, run: Run, state: State) -> Cursor:
+        place, number, done = state or (None, 0, 0)
+        key = self.shuffle.key(run) if self.shuffle else None
+        seat = (run.rank, run.ranks, run.worker, run.workers) if self.split else (0, 1, 0, 1)
+        shares = deal([file.size for file in self.data.files], key, *seat)
+        reader = ShareReader(self.data, shares, place)
+        windows = self._windows(reader, number, derive(key or 0, *seat))
+        files = numbers = span(0, 0)
+        taken: Callable[[], int] = lambda: done  # noqa: E731
+
+        def parsed(window: _Window) -> Iterator[Any]:
+            nonlocal place, number, done, taken, files, numbers
+            done = done if window.number == number else 0
+            place, number = window.place, window.number
+            files, numbers = window.block.files[window.order], window.block.numbers[window.order]
+            records, taken = tally(window.block.records[window.order[done:]].tolist(), done)
+            return self.data.parse(Raw(records, files[done:], numbers[done:]))
+
+        def sample() -> Sample:
+            return (int(files[taken() - 1]) << 40) + int(numbers[taken() - 1]), 0
+
+        items = chain.from_iterable(map(parsed, windows))
+        return Cursor(items, lambda: [place, number, taken()], sample)
+
+    def _windows(self, reader: ShareReader, first: int, key: int) -> Iterator[_Window]:
+        algo = self.shuffle.algo if self.shuffle else PARTS_ONLY
+        if algo == "py1e":
+            yield from self._spread_windows(reader, first, key)
+            return
+        for number in count(first):
+            place, block = reader.place(), self._block(reader, number, key)
+            if not (size := block.records.size):
+                return
+            order = span(0, size) if algo == PARTS_ONLY else shuffled(derive(key, number), size)
+            yield _Window(place, number, block, order)
+            del block  # before the next one is read
+
+    def _spread_windows(self, reader: ShareReader, first: int, key: int) -> Iterator[_Window]:
+        """Each window is the late half of one block and the early half of the next."""
+        earlier_place, late, late_keys = reader.place(), Block.joined([]), span(0, 0)
+        for number in count(max(first - 1, 0)):
+            place, block = reader.place(), self._block(reader, number, key)
+            size = block.records.size
+            if not size and not late_keys.size:
+                return
+            start = size if number else 0  # only the first block bounces off the lane's start
+            end = start + size if reader.at_end() else None
+            keys = spread(derive(key, number), start, start + size, max(size, 1), end)
+            keys -= start * KEY_SCALE
+            early, later = halves(keys)
+            if number >= first:
+                order = np.argsort(np.concatenate((late_keys, keys[early])), kind="stable")
+                yield _Window(earlier_place, number, Block.joined([late, block.pick(early)]), order)
+            earlier_place, late, late_keys = (
+                place,
+                block.pick(later),
+                keys[later] - size * KEY_SCALE,
+            )
+            del block
+
+    def _block(self, reader: ShareReader, number: int, key: int) -> Block:
+        if self.shuffle is None or self.shuffle.algo == PARTS_ONLY:
+            return reader.read(REQUEST_SIZE, _UNSHUFFLED_BYTES, one_file=True)
+        if self.shuffle.algo in ("py1s", "py2s"):
+            return reader.read(UNLIMITED, UNLIMITED, one_file=True)
+        size = self.shuffle.block_size or DEFAULT_BLOCK_SIZE
+        budget = UNLIMITED if self.shuffle.block_size else BLOCK_BYTES
+        if self.shuffle.algo == "py1br":
+            group, inside = divmod(number, JITTER_GROUP)
+            change = int(jitter(derive(key, "jitter", group), size)[inside])
+            size, budget = size + change, budget + budget * change // size
+        first = reader.share
+        block = reader.read(size, budget)
+        # A short last block would mix badly, so a short rest joins this one.
+        if 4 * reader.stored_bytes(reader.share, None) <= 3 * reader.stored_bytes(
+            first, reader.share
+        ):
+            return Block.joined([block, reader.read(size * 3 // 4, budget * 3 // 4)])
+        return block

@@ -1,0 +1,49 @@
+"""on_error="skip": a failed item travels as a marker, which a filter reports and removes."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
+
+from shardpipes import checks
+from shardpipes.stages.base import Effect, Stage
+from shardpipes.stages.cursor import Cursor, State
+from shardpipes.stages.run import Run
+
+OnError: TypeAlias = Literal["raise", "skip"]
+
+_REPORTED_ONE_BY_ONE = 10
+
+
+def skips(on_error: OnError) -> bool:
+    return checks.choice("on_error", on_error, get_args(OnError)) == "skip"
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Stands in an item's place. `reason` is lazy, as finding a line number reads the file."""
+
+    reason: Callable[[], object]
+
+
+@dataclass(frozen=True, eq=False)
+class Skip(Stage):
+    name = "skip_errors"
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.FILTER
+
+    def open(self, run: Run, state: State) -> Cursor:
+        return self.parent.cursor(run, state).through(_without_failures)
+
+
+def _without_failures(items: Iterator[Any]) -> Iterator[Any]:
+    skipped = 0
+    for item in items:
+        if type(item) is not Failed:
+            yield item
+        elif (skipped := skipped + 1) <= _REPORTED_ONE_BY_ONE:
+            warnings.warn(f"shardpipes: skipped a sample: {item.reason()}", stacklevel=1)
+    if skipped > _REPORTED_ONE_BY_ONE:
+        warnings.warn(f"shardpipes: this consumer skipped {skipped} samples in all", stacklevel=1)
