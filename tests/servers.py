@@ -13,6 +13,7 @@ from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 from helpers import free_port
+from shardpipes.storage import filesystems
 
 
 @dataclass
@@ -184,3 +185,4 @@ def s3_server(folder, bucket="bucket"):
             yield served
         finally:
             s3_backends.reset()
+            filesystems._instances.clear()  # one made without options keeps this endpoint

@@ -35,6 +35,7 @@ def retried(
     url: str,
     options: Mapping[str, Any],
     progress: Callable[[], int] = lambda: 0,
+    retries: int | None = None,
 ) -> T:
     """Call `attempt` until it works. One that raises `progress()` starts the backoff afresh."""
     failures, furthest = 0, progress()
@@ -47,7 +48,7 @@ def retried(
             if progress() > furthest:
                 failures, furthest = 0, progress()
             cause = describe(error, url, dict(options))
-            if _lasting(error) or failures == len(BACKOFF_SECONDS):
+            if _lasting(error) or failures == len(BACKOFF_SECONDS[:retries]):
                 break
         # SystemRandom leaves the user's seeded generator alone.
         time.sleep(BACKOFF_SECONDS[failures] * random.SystemRandom().uniform(0.75, 1.25))
@@ -73,6 +74,7 @@ def transfer(
     size: int | None = None,
     version: str = "",
     report: Callable[[int], object] = lambda held: None,
+    retries: int | None = None,
 ) -> None:
     """Complete `partial`, keeping the bytes that it has. The caller holds its lock."""
     source = remote(url, options)
@@ -91,9 +93,18 @@ def transfer(
             if size is not None and out.tell() < size:
                 raise ConnectionError(f"the reply was cut off at byte {out.tell()} of {size}")
 
+        def attempt_or_discard() -> None:
+            try:
+                attempt()
+            except Exception as error:
+                # Bytes of another version, or past the file's end, would fail every later try too.
+                if isinstance(error, Unusable) or getattr(error, "code", None) == 416:
+                    out.truncate(out.seek(0))
+                raise
+
         try:
-            retried(attempt, url, options, out.tell)
+            retried(attempt_or_discard, url, options, out.tell, retries)
         except DataError:
-            # The bytes may be of another version, and nothing would tell the next attempt.
-            partial.unlink()
+            if not out.tell():
+                partial.unlink()
             raise
