@@ -1,0 +1,76 @@
+"""What is known of each data set, read from catalogue.toml."""
+
+from importlib.resources import files
+
+import msgspec
+
+from shardpipes import checks
+
+
+class Download(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A published file. Those with the same role and split are alternatives, the best first."""
+
+    name: str
+    role: str = ""
+    splits: tuple[str, ...] = ()  # that it holds, if not all
+    urls: tuple[str, ...] = ()  # none: it is used if it is there, or on the mirror
+    checksum: str = ""  # algorithm:digest
+    size: int | None = None
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Which columns of a tab-separated file make an item."""
+
+    columns: tuple[int, ...]
+    types: tuple[str, ...]
+    header: bool = True
+    quoted: bool = False
+    no_label: str | None = None  # in the first column, marks a row that is no sample
+
+
+class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    format: str
+    item: str
+    splits: dict[str, int]  # published counts, for the default languages; 0 if there is none
+    files: tuple[Download, ...]
+    licence: str
+    citation: str
+    checked: str  # what the tests parse: real files, or archives built in the published layout
+    members: dict[str, str] = {}  # for each split, how the paths of its members end
+    classes: tuple[str, ...] = ()
+    first_label: int = 0
+    table: Table | None = None
+    test_table: Table | None = None
+    shape: tuple[int, ...] = ()
+    languages: tuple[str, ...] = ()
+    language_checksums: dict[str, str] = {}
+
+    def downloads(self, split: str, language: str = "") -> dict[str, list[Download]]:
+        """For each role, the files of which `split` needs one."""
+        roles: dict[str, list[Download]] = {}
+        for file in self.files:
+            if split in (file.splits or self.splits):
+                named = msgspec.structs.replace(
+                    file,
+                    name=file.name.replace("{language}", language),
+                    urls=tuple(url.replace("{language}", language) for url in file.urls),
+                    checksum=self.language_checksums.get(language, file.checksum),
+                )
+                roles.setdefault(file.role, []).append(named)
+        return roles
+
+
+CATALOGUE = msgspec.toml.decode(
+    (files(__package__) / "catalogue.toml").read_bytes(), type=dict[str, Entry]
+)
+
+
+def class_names(name: str) -> dict[int, str]:
+    """The name of each label of a data set.
+
+    >>> sp.datasets.class_names("IMDB")
+    {1: 'negative', 2: 'positive'}
+    """
+    named = [known for known, entry in CATALOGUE.items() if entry.classes]
+    entry = CATALOGUE[checks.choice("name", name, named)]
+    return dict(enumerate(entry.classes, entry.first_label))

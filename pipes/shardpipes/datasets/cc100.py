@@ -1,0 +1,50 @@
+"""CC-100, which is too large to index, and so is read from its compressed file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Unpack
+
+from shardpipes import checks
+from shardpipes.datasets.catalogue import CATALOGUE
+from shardpipes.datasets.download import Root, folder_for
+from shardpipes.datasets.prebuilt import Options, prebuilt
+from shardpipes.datasets.split import Split, text
+from shardpipes.errors import DataError
+from shardpipes.pipe import Pipe
+from shardpipes.sources.stream import Stream
+from shardpipes.storage.compression import damage_errors, decompressed
+
+
+@dataclass(frozen=True)
+class _Lines:
+    split: Split
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        path, (code,) = self.split.fetch()[""], self.split.languages
+        try:
+            with path.open("rb") as file:
+                for line in text(decompressed(file, path.name)):
+                    yield code, line.removesuffix("\n")
+        except damage_errors() + (UnicodeError,) as error:  # noqa: RUF005
+            raise DataError(f"{path} is damaged ({error}); delete it to fetch it again") from error
+
+
+@dataclass(frozen=True, eq=False)
+class _Corpus(Stream):
+    name = "CC100"
+
+    def fingerprint(self) -> str:
+        return str(self.data.split)
+
+
+def CC100(
+    root: Root = None, language_code: str = "en", **options: Unpack[Options]
+) -> Pipe[tuple[str, str]]:
+    """Web text in one of 115 languages, as (language code, line). A blank line ends a document.
+
+    The pipe is uncounted, and its shuffle is a buffer.
+    """
+    entry = CATALOGUE["CC100"]
+    code = checks.choice("language_code", language_code, entry.languages)
+    split = Split("CC100", "all", entry, folder_for("CC100", root), (code,))
+    return prebuilt(Pipe(_Corpus((), _Lines(split))), **options)

@@ -1,0 +1,129 @@
+"""Getting a published file into its folder: once, whole and verified."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from shardpipes.datasets.catalogue import Download
+from shardpipes.errors import DataError
+from shardpipes.storage.cache import cache_root, lock_for, partial_for
+from shardpipes.storage.transfer import transfer
+from shardpipes.storage.urls import is_url, public, without_query
+
+# Fewer than in mid-epoch, so that a machine with no network says so soon.
+_RETRIES = 3
+_QUIET_SECONDS = 0.5
+
+Root = str | os.PathLike[str] | None
+
+
+def folder_for(name: str, root: Root) -> Path:
+    if root is not None and not isinstance(root, str | os.PathLike):
+        raise TypeError(f"root must be a path, not {type(root).__name__}")
+    if root is not None and is_url(os.fspath(root)):
+        raise ValueError("root must be a local folder; for a URL, set SHARDPIPES_MIRROR")
+    return (
+        (cache_root() if root is None else Path(root).expanduser().absolute()) / "datasets" / name
+    )
+
+
+def fetch(folder: Path, choices: Sequence[Download]) -> Path:
+    """The path of one of `choices`, which is downloaded unless one is in `folder` already."""
+    if found := _present(folder, choices):
+        return found
+    try:
+        with lock_for(folder / choices[0].name):
+            if found := _present(folder, choices):
+                return found
+            problems = [
+                f"{folder / name} is there, but its checksum is not the published one"
+                for name in dict.fromkeys(file.name for file in choices)
+                if (folder / name).exists()
+            ]
+            for url, file in _addresses(folder.name, choices):
+                try:
+                    return _download(url, folder / file.name, file, choices)
+                except DataError as error:
+                    problems.append(str(error))
+    except OSError as error:
+        problems = [f"can't write in {folder}: {os.strerror(error.errno or 0)}"]
+    first = choices[0]
+    origin = f"Download {first.urls[0]}" if first.urls else "No public source is known. Get it"
+    raise DataError(
+        f"{folder.name} needs {first.name}. {origin} and put it at {folder / first.name}"
+        + (f" ({first.checksum})." if first.checksum else ".")
+        + "".join(f"\n  {problem}" for problem in problems)
+    )
+
+
+def _present(folder: Path, choices: Sequence[Download]) -> Path | None:
+    paths = (folder / name for name in dict.fromkeys(file.name for file in choices))
+    return next((path for path in paths if _verified(path, path.name, choices)), None)
+
+
+def _verified(path: Path, name: str, choices: Sequence[Download]) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    return any(_matches(path, file.checksum) for file in choices if file.name == name)
+
+
+def _matches(path: Path, checksum: str) -> bool:
+    if not checksum:
+        return True
+    algorithm, _, expected = checksum.partition(":")
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    return digest.hexdigest() == expected
+
+
+def _addresses(name: str, choices: Sequence[Download]) -> list[tuple[str, Download]]:
+    mirror = os.environ.get("SHARDPIPES_MIRROR")
+    if not mirror:
+        return [(url, file) for file in choices for url in file.urls]
+    if not is_url(mirror):
+        mirror = f"file://{os.path.abspath(mirror)}"
+    base = without_query(mirror)
+    urls = {f"{base.rstrip('/')}/{name}/{file.name}{mirror[len(base) :]}": file for file in choices}
+    return list(urls.items())
+
+
+def _download(url: str, target: Path, file: Download, choices: Sequence[Download]) -> Path:
+    partial = partial_for(target)
+    if partial.exists() and file.checksum:
+        # What a killed process left may be whole, or from another host; the checksum decides.
+        try:
+            if _verified(partial, target.name, choices):
+                return partial.replace(target)
+            return _complete(url, target, file, choices)
+        except DataError:
+            if partial.exists():
+                raise  # the host can't be reached, and the bytes are kept for the next try
+    partial.unlink(missing_ok=True)
+    return _complete(url, target, file, choices)
+
+
+def _complete(url: str, target: Path, file: Download, choices: Sequence[Download]) -> Path:
+    partial = partial_for(target)
+    with tqdm(
+        desc=f"{target.parent.name}/{target.name}",
+        total=file.size,
+        unit="B",
+        unit_scale=True,
+        mininterval=0.5,
+        delay=_QUIET_SECONDS,
+    ) as bar:
+
+        def report(held: int) -> None:
+            if file.size and held > 2 * file.size:
+                partial.unlink()
+                raise DataError(f"{public(url)} is far larger than the published {file.size} bytes")
+            bar.update(held - bar.n)
+
+        transfer(url, partial, {}, report=report, retries=_RETRIES)
+    if not _verified(partial, target.name, choices):
+        partial.unlink()
+        raise DataError(f"{public(url)} does not have the published checksum")
+    return partial.replace(target)

@@ -1,0 +1,86 @@
+"""Images in one folder for each class."""
+
+import hashlib
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+from torch import Tensor
+
+from shardpipes.datasets.prebuilt import Options, prebuilt
+from shardpipes.errors import DataError
+from shardpipes.pipe import Pipe
+from shardpipes.sources.codecs import decode_image
+from shardpipes.sources.memory import Indexed
+from shardpipes.storage.files import chosen, hidden
+from shardpipes.storage.local import walk
+from shardpipes.storage.urls import public
+
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+
+
+class _Images:
+    """The names are in one buffer, which forked workers share without copying."""
+
+    def __init__(self, folder: str, labelled: list[tuple[int, str]]) -> None:
+        names = [os.fsencode(name) for _, name in labelled]
+        self.folder, self.names = folder, b"".join(names)
+        self.offsets = np.cumsum([0, *map(len, names)])
+        self.labels = np.array([label for label, _ in labelled])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        name = os.fsdecode(self.names[self.offsets[index] : self.offsets[index + 1]])
+        path = Path(self.folder, name)
+        try:
+            return decode_image(path.read_bytes(), "RGB"), int(self.labels[index])
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # Pillow's formats raise many kinds
+            raise DataError(f"can't read the image {path}: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class _Folder(Indexed):
+    name = "ImageFolder"
+
+    def fingerprint(self) -> str:
+        return f"{len(self.data)} images #{hashlib.sha256(self.data.names).hexdigest()[:16]}"
+
+
+def ImageFolder(
+    path: str | os.PathLike[str], **options: Unpack[Options]
+) -> Pipe[tuple[Tensor, int]]:
+    """The images below `path`, as (uint8 RGB tensor, label).
+
+    A label is the position of the image's top folder among the sorted visible folders of `path`.
+    """
+    folder = os.path.abspath(os.path.expanduser(path))
+    if not os.path.isdir(folder):
+        raise DataError(f"there is no local folder {public(os.fspath(path))}")
+    names = [
+        file.url[len(folder) :].lstrip(os.sep) for file in chosen(walk(folder), folder, _SUFFIXES)
+    ]
+    classes = sorted(
+        one.name for one in os.scandir(folder) if one.is_dir() and not hidden(one.name)
+    )
+    if not classes:
+        raise DataError(f"{folder} has no class folders; put the images in one folder per class")
+    labels = {name: label for label, name in enumerate(classes)}
+    labelled = [(labels[name.partition(os.sep)[0]], name) for name in names if os.sep in name]
+    if empty := set(labels.values()) - {label for label, _ in labelled}:
+        raise DataError(
+            f"the class folder {os.path.join(folder, classes[min(empty)])} has no images"
+        )
+    if loose := len(names) - len(labelled):
+        warnings.warn(
+            f"shardpipes: {loose} images in {folder} are in no class folder, and are left out",
+            stacklevel=2,
+        )
+    labelled.sort(key=lambda image: (image[0], os.path.split(image[1])))
+    return prebuilt(Pipe(_Folder((), _Images(folder, labelled))), **options)

@@ -1,0 +1,1 @@
+"""One parser for each layout. A parser turns a `Reading` into the items of a split."""

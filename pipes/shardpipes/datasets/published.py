@@ -1,0 +1,101 @@
+"""The source of a published split. It downloads and parses when a pass first needs it."""
+
+import csv
+import hashlib
+import tarfile
+import warnings
+import zipfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
+
+from shardpipes.datasets.parsers import images, prose, speech, tables, translation
+from shardpipes.datasets.records import Records, Writer
+from shardpipes.datasets.split import Reading, Split
+from shardpipes.errors import DataError
+from shardpipes.stages.base import Source
+from shardpipes.stages.run import Run
+from shardpipes.stages.view import View
+from shardpipes.storage.cache import build_once, cache_root
+from shardpipes.storage.compression import damage_errors
+
+# Raise it when a parser's output or the layout of the record file changes.
+_REVISION = 1
+
+_FORMATS: dict[str, tuple[Callable[[Reading], Iterable[Any]], Callable[[Records], View]]] = {
+    "labelled_csv": (tables.labelled_csv, Records.tuples),
+    "table": (tables.table, Records.tuples),
+    "imdb": (prose.imdb, Records.tuples),
+    "lines": (prose.lines, Records.tuples),
+    "whole_lines": (Reading.lines, Records.tuples),
+    "stripped_lines": (prose.stripped_lines, Records.tuples),
+    "conll": (prose.conll, Records.lists),
+    "tabbed_conll": (partial(prose.conll, separator="\t"), Records.lists),
+    "squad": (prose.squad, Records.tuples),
+    "stories": (prose.stories, Records.tuples),
+    "parallel": (translation.parallel, Records.tuples),
+    "iwslt": (translation.iwslt, Records.tuples),
+    "idx": (images.idx, Records.images),
+    "cifar10": (images.cifar, Records.images),
+    "cifar100": (partial(images.cifar, labels=2), Records.images),
+    "speech_commands": (speech.speech_commands, Records.clips),
+    "librispeech": (speech.librispeech, Records.clips),
+}
+_MALFORMED: tuple[type[Exception], ...] = (
+    ValueError,
+    LookupError,
+    csv.Error,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    ParseError,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Published(Source):
+    split: Split
+
+    name = "dataset"
+
+    @property
+    def keeps_count(self) -> bool:
+        return True
+
+    def fingerprint(self) -> str:
+        return str(self.split)
+
+    def call(self) -> str:
+        return f"{self.name}({self.split})"
+
+    def view(self, run: Run) -> View:
+        split = self.split
+        origin = ascii((_REVISION, split.folder, split.downloads))
+        name = f"{split} {hashlib.sha256(origin.encode()).hexdigest()[:16]}".replace(" ", "-")
+        path = build_once(cache_root() / "records" / name, self._parse)
+        return _FORMATS[split.entry.format][1](Records(path, split.entry.shape))
+
+    def _parse(self, path: Path) -> None:
+        split = self.split
+        paths = split.fetch()
+        with path.open("wb") as out:
+            writer = Writer(out)
+            reading = Reading(split, paths, writer.keep)
+            try:
+                writer.write(_FORMATS[split.entry.format][0](reading))
+            except _MALFORMED + damage_errors() as error:
+                raise DataError(
+                    f"can't make {split} from {reading.place}, "
+                    f"after {writer.count} items: {type(error).__name__}: {error}"
+                ) from error
+        if not writer.count:
+            raise DataError(f"{reading.place} holds no items of {split}")
+        # IWSLT's counts depend on the languages.
+        published = 0 if split.entry.format == "iwslt" else split.entry.splits[split.name]
+        if published not in (0, writer.count):
+            warnings.warn(
+                f"shardpipes: {split} has {writer.count} items, where {published} are published",
+                stacklevel=2,
+            )
