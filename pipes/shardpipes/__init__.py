@@ -1,22 +1,36 @@
 """Chainable data pipes for PyTorch that shuffle, shard and resume correctly."""
 
 from shardpipes import datasets, testing
+from shardpipes.auditing.runner import audit
+from shardpipes.compat.sources import FileLister, IterableWrapper
 from shardpipes.errors import DataError, PipeOrderError, StateError
-from shardpipes.factories import from_arrays, source
+from shardpipes.factories import from_arrays, mix, source
+from shardpipes.loading.fullsync import fullsync
 from shardpipes.loading.loader import DataLoader
+from shardpipes.loading.prepare import prepare
 from shardpipes.pipe import Pipe
 from shardpipes.readers import read_csv, read_jsonl, read_lines, read_parquet, read_tar
+from shardpipes.stages.columns import pad_collate
+from shardpipes.stages.custom import ResumableStage
 from shardpipes.stages.ranks import configure
 
 __all__ = [
     "DataError",
     "DataLoader",
+    "FileLister",
+    "IterableWrapper",
     "Pipe",
     "PipeOrderError",
+    "ResumableStage",
     "StateError",
+    "audit",
     "configure",
     "datasets",
     "from_arrays",
+    "fullsync",
+    "mix",
+    "pad_collate",
+    "prepare",
     "read_csv",
     "read_jsonl",
     "read_lines",

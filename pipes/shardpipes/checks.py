@@ -1,6 +1,7 @@
 """Argument checks whose errors give the value and the remedy."""
 
 import importlib
+import math
 import operator
 import reprlib
 from collections.abc import Collection
@@ -55,3 +56,16 @@ def optional_module(module: str, extra: str) -> ModuleType:
         raise ImportError(
             f"this needs {module}, which comes with the extra shardpipes[{extra}]"
         ) from error
+
+
+def weights(values: Any) -> tuple[float, ...]:
+    """Finite numbers, none negative and not all zero."""
+    try:
+        numbers = tuple(map(float, values))
+    except (TypeError, ValueError):
+        numbers = ()
+    if not (any(numbers) and all(0 <= number < math.inf for number in numbers)):
+        raise ValueError(
+            f"weights must be numbers of at least 0, not all 0; got {reprlib.repr(values)}"
+        )
+    return numbers

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from shardpipes import checks, counting
+from shardpipes.auditing import command as audit_command
+from shardpipes.datasets import commands as dataset_commands
 from shardpipes.demo.launch import launch
 
 
@@ -21,6 +23,8 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_demo)
 
     counting.add_command(commands)
+    audit_command.add_command(commands)
+    dataset_commands.add_commands(commands)
     return parser
 
 

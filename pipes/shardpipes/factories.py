@@ -1,11 +1,15 @@
 """Pipes over what is in memory, or can be iterated."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import Any, Literal, Protocol, TypeVar, get_args
 
-from shardpipes.pipe import Pipe
+from shardpipes import checks
+from shardpipes.pipe import Pipe, inputs_of
 from shardpipes.sources.memory import Arrays
 from shardpipes.sources.recognise import recognise
+from shardpipes.stages.joins import Mix, Stop
+from shardpipes.stages.positional import Cycle
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -50,3 +54,30 @@ def from_arrays(*arrays: Any, **named: Any) -> Pipe[Any]:
             "give at least one, and all in the same way"
         )
     return Pipe(Arrays((), arrays or tuple(named.values()), tuple(named) or None))
+
+
+def mix(
+    pipes: Sequence[Pipe[T]],
+    weights: Sequence[float],
+    *,
+    seed: int | None = None,
+    stop: Stop = "first",
+) -> Pipe[T]:
+    """Interleave pipes at random, in proportion to `weights`. A weight of 0 leaves a pipe out.
+
+    `stop="first"` ends when one pipe is used up. `"all"` goes on with the others, so that every
+    sample comes once. `"never"` cycles each pipe.
+
+    >>> sorted(sp.mix([sp.source([1] * 9), sp.source([2])], [3, 1]))
+    [1, 1, 1, 2]
+    """
+    pipes, shares = list(pipes), checks.weights(weights)
+    if len(pipes) != len(shares):
+        raise ValueError(f"mix got {len(pipes)} pipes and {len(shares)} weights; give one for each")
+    checks.choice("stop", stop, get_args(Stop))
+    graphs = tuple(
+        Cycle((graph,), None) if stop == "never" else graph
+        for graph in compress(inputs_of("mix", pipes), shares)
+    )
+    seed = checks.optional_integer("seed", seed, None)
+    return pipes[0]._then(Mix(graphs, tuple(filter(None, shares)), seed, stop))

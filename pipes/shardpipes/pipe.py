@@ -1,27 +1,39 @@
 """`Pipe` and its chain methods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
+import numpy as np
 from torch.utils.data import default_collate
 
 from shardpipes import checks
+from shardpipes.compat.methods import FileIdiom
 from shardpipes.loading.driver import Driver
 from shardpipes.loading.hooks import TorchPipe
 from shardpipes.loading.stateful import PipeDataset
 from shardpipes.order.steps import Remainder
 from shardpipes.plan import rules, switching
 from shardpipes.plan.explain import explain
+from shardpipes.plan.subsets import add_split
 from shardpipes.sources.decode import Decode, decode_sample, naming_files
+from shardpipes.stages import columns, picking
 from shardpipes.stages.base import Stage
 from shardpipes.stages.batch import Batch, Collate
+from shardpipes.stages.buckets import GroupBy, Rebucket, TokenBuckets
+from shardpipes.stages.custom import Apply, ResumableStage
 from shardpipes.stages.elementwise import Filter, Map
+from shardpipes.stages.expand import FlatMap, itself, unbatched
+from shardpipes.stages.joins import Concat, Mux, Zip
+from shardpipes.stages.keyed import Cache, RandomMap
+from shardpipes.stages.pack import Pack
+from shardpipes.stages.positional import Cycle, Enumerate, Header
 from shardpipes.stages.ranks import Distribution, Ranks
 from shardpipes.stages.run import SplitBy
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.stages.shuffle import Algorithm, LocalShuffle, Shuffle
 from shardpipes.stages.skipping import OnError, Skip, skips
+from shardpipes.stages.threads import Prefetch, ThreadedMap
 
 if TYPE_CHECKING:
     from torchdata.nodes import BaseNode
@@ -30,7 +42,7 @@ T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
 
-class Pipe(TorchPipe[T_co]):
+class Pipe(FileIdiom[T_co]):
     """A description of a data set. Chaining returns a new pipe and leaves this one unchanged.
 
     Start one with `sp.source`, `sp.from_arrays`, a reader, or a factory in `sp.datasets`.
@@ -44,6 +56,9 @@ class Pipe(TorchPipe[T_co]):
         pipe: Pipe[Any] = Pipe(stage, self._driver.epochs.named)
         _ = pipe._driver.plan  # a chain that can't be planned fails here, where it is written
         return pipe
+
+    def _then_map(self, stage: Map) -> "Pipe[Any]":
+        return self._then(Skip((stage,)) if stage.skips else stage)
 
     def shuffle(
         self,
@@ -111,13 +126,241 @@ class Pipe(TorchPipe[T_co]):
         fn: Any = default_collate if collate_fn is None else collate_fn
         return self._then(Collate((self._graph,), checks.function("collate_fn", fn)))
 
-    def map(self, fn: Callable[[T_co], U]) -> "Pipe[U]":
-        """Yield `fn(item)`. It runs only on a consumer's own samples, so it must keep no state."""
-        return self._then(Map((self._graph,), checks.function("fn", fn)))
+    @overload
+    def map(
+        self, fn: Callable[[T_co], U], *, num_threads: int = 0, on_error: OnError = "raise"
+    ) -> "Pipe[U]": ...
 
-    def filter(self, fn: Callable[[T_co], Any]) -> "Pipe[T_co]":
+    @overload
+    def map(
+        self,
+        fn: Callable[..., Any],
+        input_col: Any,
+        output_col: Any = None,
+        *,
+        num_threads: int = 0,
+        on_error: OnError = "raise",
+    ) -> "Pipe[Any]": ...
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        input_col: Any = None,
+        output_col: Any = None,
+        *,
+        num_threads: int = 0,
+        on_error: OnError = "raise",
+    ) -> "Pipe[Any]":
+        """Yield `fn(item)`. It runs only on a consumer's own samples, so it must keep no state.
+
+        With `input_col` (one or a list), `fn` gets those columns, and its result replaces them or
+        goes to `output_col` (-1 appends). `num_threads` runs it in threads, keeping the order.
+
+        >>> list(sp.source([{"x": 2}]).map(str, "x", "text"))
+        [{'x': 2, 'text': '2'}]
+        """
+        fields = ((self._graph,), columns.updating(fn, input_col, output_col), skips(on_error))
+        threads = checks.integer("num_threads", num_threads, 0)
+        return self._then_map(ThreadedMap(*fields, threads) if threads else Map(*fields))
+
+    def random_map(self, fn: Callable[[T_co, np.random.Generator], U]) -> "Pipe[U]":
+        """Yield `fn(item, rng)`, with a generator keyed on the seed, epoch, lap and sample."""
+        return self._then(RandomMap((self._graph,), checks.function("fn", fn)))
+
+    def filter(self, fn: Callable[..., Any], input_col: Any = None) -> "Pipe[T_co]":
         """Keep the items for which `fn` is true. The pipe is then no longer counted."""
-        return self._then(Filter((self._graph,), checks.function("fn", fn)))
+        return self._then(Filter((self._graph,), columns.reading(fn, input_col)))
+
+    def flatmap(
+        self, fn: Callable[..., Iterable[U]] | None = None, input_col: Any = None
+    ) -> "Pipe[U]":
+        """Yield everything in `fn(item)`, or in the item itself.
+
+        >>> list(sp.source(["a b", "c"]).flatmap(str.split))
+        ['a', 'b', 'c']
+        """
+        return self._expand("flatmap", columns.reading(itself if fn is None else fn, input_col))
+
+    def map_batches(self, fn: Callable[[list[T_co]], Iterable[U]], batch_size: int) -> "Pipe[U]":
+        """Call `fn` on lists of items, and yield its results one by one. Their number is free."""
+        size = checks.integer("batch_size", batch_size)
+        return self._then(FlatMap((self._graph,), checks.function("fn", fn), "map_batches", size))
+
+    def unbatch(self, unbatch_level: int = 1) -> "Pipe[Any]":
+        """Undo this many levels of `batch`, or all of them with -1."""
+        levels = checks.integer("unbatch_level", unbatch_level, -1)
+        return self._expand("unbatch", partial(unbatched, levels))
+
+    def rows2columnar(
+        self, column_names: Sequence[str] | None = None
+    ) -> "Pipe[dict[Any, list[Any]]]":
+        """Turn each batch of dicts, or of rows with these `column_names`, into a dict of lists."""
+        return self._then(Map((self._graph,), partial(columns.rows_to_columns, column_names)))
+
+    def enumerate(self, starting_index: int = 0) -> "Pipe[tuple[int, T_co]]":
+        """Yield `(index, item)`. After the shard, no two consumers use the same index."""
+        start = checks.integer("starting_index", starting_index, None)
+        return self._then(Enumerate((self._graph,), start))
+
+    def header(self, limit: int = 10) -> "Pipe[T_co]":
+        """Stop after `limit` items, counted over all consumers."""
+        return self._then(Header((self._graph,), checks.integer("limit", limit, 0)))
+
+    def cycle(self, count: int | None = None) -> "Pipe[T_co]":
+        """Repeat the data `count` times or for ever, shuffled anew on each lap."""
+        return self._then(Cycle((self._graph,), checks.optional_integer("count", count, 0)))
+
+    def prefetch(self, buffer_size: int = 10) -> "Pipe[T_co]":
+        """Run the stages up to here in a thread, at most `buffer_size` items ahead."""
+        return self._then(Prefetch((self._graph,), checks.integer("buffer_size", buffer_size)))
+
+    def in_memory_cache(self) -> "Pipe[T_co]":
+        """Keep each sample in this process once it is made. Orders still change with the epoch."""
+        return self._then(Cache((self._graph,)))
+
+    def groupby(
+        self,
+        group_key_fn: Callable[[T_co], Any],
+        *,
+        keep_key: bool = False,
+        buffer_size: int = 10_000,
+        group_size: int | None = None,
+        guaranteed_group_size: int | None = None,
+        drop_remaining: bool = False,
+    ) -> "Pipe[Any]":
+        """Yield lists of items with one key: at `group_size`, or the largest if the buffer fills.
+
+        Such an early group is an error if it is below `guaranteed_group_size` (by default
+        `group_size`), unless `drop_remaining` lets it go.
+        """
+        buffer_size = checks.integer("buffer_size", buffer_size)
+        size = checks.optional_integer("group_size", group_size)
+        least = checks.optional_integer("guaranteed_group_size", guaranteed_group_size) or size
+        if not (least or 0) <= (size or buffer_size) <= buffer_size:
+            raise ValueError(
+                f"guaranteed_group_size={least}, group_size={size} and buffer_size={buffer_size} "
+                "must be in ascending order"
+            )
+        key_fn = checks.function("group_key_fn", group_key_fn)
+        return self._then(
+            GroupBy((self._graph,), key_fn, keep_key, buffer_size, size, least, drop_remaining)
+        )
+
+    def bucketbatch(
+        self,
+        batch_size: int,
+        drop_last: bool = False,
+        batch_num: int = 100,
+        bucket_num: int = 1,
+        sort_key: Callable[[list[T_co]], Iterable[T_co]] | None = None,
+    ) -> "Pipe[list[T_co]]":
+        """As `batch`, but `batch_num * bucket_num` batches are pooled, sorted and shuffled.
+
+        `sort_key` takes the pool and returns it sorted, as `partial(sorted, key=len)` does.
+        """
+        pool = checks.integer("batch_num", batch_num) * checks.integer("bucket_num", bucket_num)
+        sort = None if sort_key is None else checks.function("sort_key", sort_key)
+        return self._then(Rebucket((self.batch(batch_size, drop_last)._graph,), pool, sort))
+
+    def max_token_bucketize(
+        self,
+        max_token_count: int,
+        len_fn: Callable[[Any], int] = len,
+        min_len: int = 0,
+        max_len: int | None = None,
+        buffer_size: int = 1000,
+    ) -> "Pipe[list[T_co]]":
+        """Sort `buffer_size` items by length, and batch them so that rows x longest row fits.
+
+        >>> list(sp.source(["aaaa", "b", "cc", "d"]).max_token_bucketize(6))
+        [['b', 'd', 'cc'], ['aaaa']]
+        """
+        stage = TokenBuckets(
+            (self._graph,),
+            checks.integer("max_token_count", max_token_count),
+            checks.function("len_fn", len_fn),
+            checks.integer("min_len", min_len, 0),
+            checks.optional_integer("max_len", max_len, min_len),
+            checks.integer("buffer_size", buffer_size),
+        )
+        return self._then(stage)
+
+    def pack(
+        self, length: int, *, drop_last: bool = False, boundaries: bool = False
+    ) -> "Pipe[Any]":
+        """Lay lists, arrays or tensors of tokens end to end, and cut them every `length`.
+
+        With `boundaries`, yield `(tokens, ids)`, where `ids` numbers each token's document.
+
+        >>> list(sp.source([[1, 2], [3, 4, 5]]).pack(3, boundaries=True))
+        [([1, 2, 3], [0, 0, 1]), ([4, 5], [1, 1])]
+        """
+        flags = checks.flag("drop_last", drop_last), checks.flag("boundaries", boundaries)
+        return self._then(Pack((self._graph,), checks.integer("length", length), *flags))
+
+    def apply(
+        self, stage: Callable[[Iterator[T_co]], Iterable[U]] | ResumableStage[Any, U]
+    ) -> "Pipe[U]":
+        """Run the items through a generator function, or through a `sp.ResumableStage`.
+
+        A resume runs a generator function again from the start of the epoch.
+        """
+        fn = stage if isinstance(stage, ResumableStage) else checks.function("stage", stage)
+        return self._then(Apply((self._graph,), fn))
+
+    def concat(self, *others: "Pipe[U]") -> "Pipe[T_co | U]":
+        """This pipe's items, then each other's."""
+        return self._then(Concat(inputs_of("concat", (self, *others))))
+
+    def zip(self, *others: "Pipe[Any]") -> "Pipe[tuple[Any, ...]]":
+        """Tuples of one item of each pipe. The pipes must be shuffled and split alike."""
+        return self._then(Zip(inputs_of("zip", (self, *others))))
+
+    def mux(self, *others: "Pipe[U]") -> "Pipe[T_co | U]":
+        """One item of each pipe in turn, until the shortest ends."""
+        return self._then(Mux(inputs_of("mux", (self, *others))))
+
+    def zip_with_map(
+        self,
+        map_datapipe: Any,
+        key_fn: Callable[[T_co], Any],
+        merge_fn: Callable[[T_co, Any], Any] | None = None,
+        keep_key: bool = False,
+    ) -> "Pipe[Any]":
+        """Yield `(item, map_datapipe[key_fn(item)])`, or what `merge_fn` makes of the two."""
+        if isinstance(map_datapipe, TorchPipe) or not hasattr(map_datapipe, "__getitem__"):
+            raise TypeError(f"map_datapipe must be a dict or the like, not {map_datapipe!r}")
+        key_fn = checks.function("key_fn", key_fn)
+        return self.map(partial(picking.looked_up, map_datapipe, key_fn, merge_fn, keep_key))
+
+    def fork(self, num_instances: int) -> "list[Pipe[T_co]]":
+        """Copies of this pipe. Each reads the data for itself, so nothing is buffered."""
+        return [
+            self._then(self._graph) for _ in range(checks.integer("num_instances", num_instances))
+        ]
+
+    def demux(
+        self,
+        num_instances: int,
+        classifier_fn: Callable[[T_co], int | None],
+        drop_none: bool = False,
+    ) -> "list[Pipe[T_co]]":
+        """One pipe for each number that `classifier_fn` gives. Each reads the data for itself."""
+        count = checks.integer("num_instances", num_instances)
+        route = partial(picking.routed_to, checks.function("classifier_fn", classifier_fn))
+        return [self.filter(partial(route, which, count, drop_none)) for which in range(count)]
+
+    def random_split(
+        self, weights: Sequence[float] | Mapping[Any, float], seed: int
+    ) -> "list[Pipe[T_co]]":
+        """Disjoint subsets, one for each weight, the same in every epoch and on every rank.
+
+        >>> [len(part) for part in sp.source(range(100)).random_split([0.9, 0.1], seed=0)]
+        [90, 10]
+        """
+        shares = checks.weights(weights.values() if isinstance(weights, Mapping) else weights)
+        seed = checks.integer("seed", seed, None)
+        return [self._then(add_split(self._graph, shares, one, seed)) for one in range(len(shares))]
 
     def decode(
         self, *, image_mode: str | None = None, on_error: OnError = "raise"
@@ -129,8 +372,8 @@ class Pipe(TorchPipe[T_co]):
         (waveform, sample rate).
         """
         mode = checks.choice("image_mode", image_mode, (None, "L", "RGB", "RGBA"))
-        stage = Decode((naming_files(self._graph),), partial(decode_sample, mode), skips(on_error))
-        return self._then(Skip((stage,)) if stage.skips else stage)
+        graph, fn = naming_files(self._graph), partial(decode_sample, mode)
+        return self._then_map(Decode((graph,), fn, skips(on_error)))
 
     def unsharded(self) -> "Pipe[T_co]":
         """The whole data set on this rank, for building a vocabulary or statistics."""
@@ -158,3 +401,14 @@ class Pipe(TorchPipe[T_co]):
         from shardpipes.loading.node import PipeNode
 
         return PipeNode(self.as_dataset())
+
+
+def inputs_of(join: str, pipes: Sequence[Any]) -> tuple[Stage, ...]:
+    for pipe in pipes:
+        if not isinstance(pipe, Pipe):
+            raise TypeError(
+                f"{join} takes pipes, not a {type(pipe).__name__}; wrap it in sp.source"
+            )
+    graphs = tuple(pipe._graph for pipe in pipes)
+    rules.check_join(join, graphs)
+    return graphs

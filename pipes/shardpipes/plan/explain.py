@@ -3,6 +3,7 @@
 from shardpipes.plan.plan import Plan
 from shardpipes.stages.base import Effect, Source
 from shardpipes.stages.batch import Batch
+from shardpipes.stages.buckets import Rebucket
 from shardpipes.stages.ranks import World
 from shardpipes.stages.run import Run
 from shardpipes.stages.shard import Shard
@@ -56,7 +57,7 @@ def _waits(plan: Plan, run: Run) -> str | None:
     if not plan.counted:
         return f"{plan.why_uncounted()}; use sp.fullsync or cycle"
     stage = plan.root
-    while stage.effect is Effect.ONE_TO_ONE:
+    while stage.effect is Effect.ONE_TO_ONE or isinstance(stage, Rebucket):
         stage = stage.parent
     if not (isinstance(stage, Batch) and stage.sharded and (stage.size > 1 or stage.drop_last)):
         return "the pipe does not end in batches; use .batch(), sp.DataLoader or remainder="

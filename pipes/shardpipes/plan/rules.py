@@ -89,6 +89,7 @@ def check_join(name: str, inputs: Sequence[Stage]) -> None:
 def check_plan(planned: Stage, options: Sharding) -> None:
     """Refuse what the stages, once moved, can't honour."""
     for stage in planned.walk():
+        stage.check()
         if isinstance(stage, Shuffle):
             _check_algorithm(stage, options)
     if options.remainder != "keep" and (cause := _unlevels(planned)):

@@ -57,6 +57,9 @@ class Stage:
         """The arguments that decide the order or the count. Saved states are checked by them."""
         return {}
 
+    def check(self) -> None:
+        """Raise if this stage, once planned, can't keep its meaning."""
+
     def advice(self, run: Run) -> Iterator[str]:
         """Warnings about running this planned stage on the ranks of `run`."""
         return iter(())

@@ -1,5 +1,6 @@
 """Calling users' functions: their errors name the stage, and pipes inside them don't split."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NOTE = "raised in the shardpipes stage"
 _CALLERS: set[CodeType] = set()
 
 
@@ -29,6 +31,7 @@ def inside_a_pipe() -> bool:
 
 
 def label(stage: str, function: Any) -> str:
+    function = inspect.unwrap(function) if callable(function) else function
     while isinstance(function, partial):
         function = function.func
     return f"{stage}({getattr(function, '__name__', type(function).__name__)})"
@@ -41,7 +44,9 @@ def blame(error: Exception, stage: str) -> NoReturn:
             f"the shardpipes stage {stage} raised StopIteration, which would have cut the epoch "
             "short; catch it in your function, or give next() a default"
         ) from error
-    error.add_note(f"raised in the shardpipes stage {stage}")
+    # An error from further up passes through a generator function, which is not to blame.
+    if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+        error.add_note(f"{_NOTE} {stage}")
     raise error
 
 

@@ -48,7 +48,7 @@ def tally(items: Iterable[Any], start: int = 0) -> tuple[Iterator[Any], Callable
     return compress(items, ticks), lambda: start + maxsize - length_hint(ticks)
 
 
-def discard(items: Iterator[Any], count: int) -> None:
+def discard(items: Iterator[Any], count: int | None) -> None:
     deque(islice(items, count), maxlen=0)
 
 

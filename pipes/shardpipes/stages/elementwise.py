@@ -53,6 +53,9 @@ class Map(OneToOne):
                 result = self._failed(error)
             yield result
 
+    def of_one(self, item: Any) -> Any:
+        return next(Map.transform(self, iter((item,))))
+
     def _failed(self, error: Exception) -> Failed:
         stage = label(self.name, self.fn)
         if not self.skips:

@@ -15,13 +15,11 @@ from shardpipes.stages.base import Effect, Stage
 from shardpipes.stages.buffering import buffered
 from shardpipes.stages.cursor import Cursor, State
 from shardpipes.stages.run import Run
-from shardpipes.stages.view import LaneCount, View, lanes_for
+from shardpipes.stages.view import MOST_LOOKAHEAD, LaneCount, View, lanes_for
 
 Algorithm: TypeAlias = Literal["auto", "naive", "buffer", "py1s", "py2s", "py1b", "py1br", "py1e"]
 
 DEFAULT_BUFFER_SIZE = 10_000
-# Announcing a sample costs memory too, so a shuffle without locality is announced in stretches.
-_MOST_LOOKAHEAD = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +124,7 @@ class Shuffle(AnyShuffle):
         return source.reindexed(
             order,
             lanes=None,
-            lookahead=source.lookahead and min(source.length, _MOST_LOOKAHEAD),
+            lookahead=source.lookahead and min(source.length, MOST_LOOKAHEAD),
             ordering=(*source.ordering, (key, algo, self.buffer_size, source.length)),
         )
 

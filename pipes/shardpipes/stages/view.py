@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.lanes import Lanes
+from shardpipes.order.routing import groups
 from shardpipes.order.steps import Steps
 from shardpipes.stages.cursor import Cursor, Sample, Transform, tally
 from shardpipes.stages.run import Run
@@ -28,6 +29,8 @@ Take: TypeAlias = Callable[[Positions], Iterator[Any]]
 # Positions per NumPy call: enough to hide the call's cost.
 REQUEST_SIZE = 8192
 DEFAULT_BLOCK_SIZE = 1 << 18
+# Announcing a sample costs memory too.
+MOST_LOOKAHEAD = 1 << 22
 
 
 def by_position(positions: Positions) -> Samples:
@@ -115,6 +118,12 @@ class View:
     @property
     def items_per_request(self) -> int:
         return max(self.request_size // self.grain, 1)
+
+
+def routed(views: Callable[[int], View], which: Positions, inner: Positions) -> Iterator[Any]:
+    """Item `inner[i]` of view `which[i]`, for each i, with one request to each view."""
+    inputs = {one: views(one).take(inner[places]) for one, places in groups(which)}
+    return map(next, map(inputs.__getitem__, which.tolist()))
 
 
 def lanes_for(lanes: LaneCount, run: Run) -> Lanes:

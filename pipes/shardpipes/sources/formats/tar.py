@@ -35,6 +35,8 @@ _NO_DATA = (b"5", b"g", b"V")  # folders, and notes on the whole archive
 class Tar(Format):
     # Adds the file to each sample, for the errors of a `decode` that follows.
     names_file: bool = False
+    # Makes each member a record of its own, whatever its name.
+    by_member: bool = False
 
     reader = "read_tar"
     suffixes = (".tar",)
@@ -62,7 +64,8 @@ class Tar(Format):
                 break
             name, kind, start, size = member
             stop = start + size + -size % _BLOCK
-            if kind in _REGULAR and (split := _split(name)):
+            split = (str(at), "") if self.by_member else split_name(name)
+            if kind in _REGULAR and split:
                 if split[0] != key:
                     key = split[0]
                     spans.append([at, stop])
@@ -113,18 +116,26 @@ class Tar(Format):
     ) -> Iterator[Any]:
         for record, file in zip(records, layouts, strict=False):
             sample: Any = {"__key__": ""}
-            at, end, repeated = 0, len(record), None
-            while at < end:
-                name, kind, start, size = _member(record, at)
-                at = start + size + -size % _BLOCK
-                if kind in _REGULAR and (split := _split(name)):
+            repeated = None
+            for name, content in members(record):
+                if split := split_name(name):
                     sample["__key__"], extension = split
                     if extension in sample:
                         repeated = name
-                    sample[extension] = bytes(record[start : start + size])
+                    sample[extension] = content
             if self.names_file:
                 sample[FILE_KEY] = file
             yield sample if repeated is None else reject(f"member {repeated!r} appears twice")
+
+
+def members(record: Record) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each regular file in a record."""
+    at, end = 0, len(record)
+    while at < end:
+        name, kind, start, size = _member(record, at)
+        at = start + size + -size % _BLOCK
+        if kind in _REGULAR:
+            yield name, bytes(record[start : start + size])
 
 
 def _member(data: Record, at: int) -> tuple[str, bytes, int, int]:
@@ -167,7 +178,7 @@ def _number(field: bytes) -> int:
     return abs(int(field.rstrip(b"\0 ") or b"0", 8))
 
 
-def _split(name: str) -> tuple[str, str] | None:
+def split_name(name: str) -> tuple[str, str] | None:
     """The key, which ends at the base name's first dot, and the extension. None for no sample."""
     base = name.rfind("/") + 1
     dot = name.find(".", base)

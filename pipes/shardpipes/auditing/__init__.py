@@ -1,0 +1,1 @@
+"""`sp.audit`: run a pipe for every consumer of a layout, and say what they got."""

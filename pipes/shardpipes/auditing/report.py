@@ -1,0 +1,107 @@
+"""The result of an audit."""
+
+import html
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from shardpipes import checks
+
+_MOST_POINTS = 50_000
+
+
+@dataclass(frozen=True, repr=False)
+class AuditReport:
+    """The figures of the worst epoch. Consumers are keyed by `(rank, worker)`."""
+
+    samples: int
+    lost: int
+    duplicated: int
+    steps_per_rank: list[int]
+    epochs_differ: bool | None  # None if only one epoch was run
+    parts_opened: dict[tuple[int, int], int]
+    read_amplification: dict[tuple[int, int], float]  # 1 is reading only one's own samples
+    mixing: float  # 0 for the source's order, about 1 for a uniform shuffle
+    stage_seconds: dict[str, float]
+    _positions: list[list[list[int]]]
+    _labels: list[list[Any]]
+
+    @property
+    def would_hang(self) -> bool:
+        """Whether a collective in every step would leave some rank waiting."""
+        return len(set(self.steps_per_rank)) > 1
+
+    @property
+    def ok(self) -> bool:
+        return not (self.lost or self.duplicated or self.would_hang)
+
+    def _rows(self) -> list[tuple[str, str]]:
+        hang = " (uneven: a collective would hang)" if self.would_hang else ""
+        return [
+            ("result", "ok" if self.ok else "FAILED"),
+            ("samples", str(self.samples)),
+            ("lost", str(self.lost)),
+            ("duplicated", str(self.duplicated)),
+            ("steps per rank", _range(self.steps_per_rank, "d") + hang),
+            ("epochs differ", {True: "yes", False: "no", None: "not checked"}[self.epochs_differ]),
+            ("parts opened", _range(self.parts_opened.values(), "d") + " per consumer"),
+            (
+                "read amplification",
+                _range(self.read_amplification.values(), ".2f") + " per consumer",
+            ),
+            ("mixing", f"{self.mixing:.2f} of a uniform shuffle"),
+            *((f"time in {name}", f"{time:.3f} s") for name, time in self.stage_seconds.items()),
+        ]
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)
+
+    def _repr_html_(self) -> str:
+        cells = (map(html.escape, row) for row in self._rows())
+        return "<table>{}</table>".format(
+            "".join(f"<tr><th>{a}</th><td>{b}</td></tr>" for a, b in cells)
+        )
+
+    def plot(self) -> Any:
+        """A matplotlib figure of source position against step, and of rank 0's labels per step."""
+        pyplot = checks.optional_module("matplotlib.pyplot", "plot")
+        labelled = any(label is not None for step in self._labels for label in step)
+        figure, axes = pyplot.subplots(
+            1 + labelled, squeeze=False, sharex=True, layout="constrained"
+        )
+        stride = self.samples // _MOST_POINTS + 1
+        for rank, steps in enumerate(self._positions):
+            points = [(number, place) for number, step in enumerate(steps) for place in step]
+            if points:
+                axes[0, 0].scatter(*zip(*points[::stride], strict=True), s=3, label=f"rank {rank}")
+        axes[0, 0].set_ylabel("source position")
+        if 1 < len(self._positions) <= 8 and self.samples:
+            axes[0, 0].legend(loc="upper left", bbox_to_anchor=(1, 1), markerscale=3)
+        if labelled:
+            self._plot_labels(axes[1, 0])
+        axes[-1, 0].set_xlabel("step")
+        return figure
+
+    def _plot_labels(self, axes: Any) -> None:
+        counts = [Counter(map(str, step)) for step in self._labels]
+        names = sorted({name for step in counts for name in step})
+        heights = [[step[name] for step in counts] for name in names]
+        # An unescaped dollar sign would start matplotlib's math markup.
+        axes.stackplot(
+            range(len(counts)),
+            heights,
+            labels=[name.replace("$", r"\$") for name in names],
+            step="mid",
+        )
+        axes.set_ylabel("labels per batch (rank 0)")
+        if len(names) <= 10:
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
+
+
+def _range(values: Iterable[float], style: str) -> str:
+    ordered = sorted(values)
+    low, high = format(ordered[0], style), format(ordered[-1], style)
+    return low if low == high else f"{low} to {high}"

@@ -1,0 +1,173 @@
+"""Running every consumer of a layout, one after the other."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain, pairwise, product, zip_longest
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from torch.utils.data import Dataset
+from torch.utils.data._utils import worker as torch_worker
+from tqdm import tqdm
+
+from shardpipes import checks
+from shardpipes.auditing.report import AuditReport
+from shardpipes.auditing.taps import Origin, Trace, tapped
+from shardpipes.pipe import Pipe
+from shardpipes.plan.plan import Plan
+from shardpipes.stages.base import Stage
+from shardpipes.stages.cursor import discard
+from shardpipes.stages.ranks import Ranks, World
+from shardpipes.stages.run import Run
+from shardpipes.stages.shard import WORKERS_ONLY, Shard
+
+Label = Callable[[Any], Any] | None
+Steps = list[list[Origin]]
+
+
+def audit(
+    pipe: Pipe[Any], *, world_size: int, num_workers: int, epochs: int = 2, label: Label = None
+) -> AuditReport:
+    """Run the pipe for each consumer of a layout, in this process, and report what they got.
+
+    The measure is what one consumer alone gets. `label(sample)` adds labels to the plot.
+
+    >>> pipe = sp.source(range(100)).shuffle().sharding_filter().batch(8)
+    >>> report = sp.audit(pipe, world_size=4, num_workers=2)
+    >>> report.lost, report.duplicated, report.steps_per_rank
+    (0, 0, [4, 4, 4, 4])
+    """
+    return run_audit(pipe, world_size, num_workers, epochs, label, progress=False)
+
+
+def run_audit(
+    pipe: Pipe[Any], ranks: int, workers: int, epochs: int, label: Label, *, progress: bool
+) -> AuditReport:
+    if not isinstance(pipe, Pipe):
+        raise TypeError(f"audit takes a pipe, not a {type(pipe).__name__}")
+    ranks, epochs = checks.integer("world_size", ranks), checks.integer("epochs", epochs)
+    workers = max(checks.integer("num_workers", workers, 0), 1)
+    plan = Plan(pipe._graph.rewritten(_on_any_rank))
+    if plan.root.endless:
+        raise ValueError("the pipe never ends; audit it before cycle(), or add header(limit)")
+    whole = Plan(plan.graph.rewritten(_dropping_nothing))
+    distribution = World.current().distribution
+    copies = ranks if plan.distribution(World.current()) == "random_seed_offset" else 1
+    consumers = list(product(range(ranks), range(workers)))
+    results, orders = [], []
+    with tqdm(
+        total=epochs * (len(consumers) + 1), desc="auditing", disable=None if progress else True
+    ) as bar:
+        for epoch in range(epochs):
+            traces = {}
+            for rank, worker in consumers:
+                run = plan.run(World(rank, ranks, distribution), worker, workers, epoch=epoch)
+                with _as_consumer(rank, ranks, worker, workers):
+                    traces[rank, worker] = _trace(plan, run, label)
+                bar.update()
+            with _as_consumer(0, 1, 0, 1):
+                lone = whole.run(World(0, 1, distribution), epoch=epoch)
+                alone = _trace(whole, replace(lone, lanes=run.lanes), None)
+            bar.update()
+            by_rank = [
+                _polled([traces[rank, one].steps for one in range(workers)])
+                for rank in range(ranks)
+            ]
+            orders.append([[one.identity for one in chain(*steps)] for steps in by_rank])
+            results.append(_measure(plan, traces, by_rank, alone, copies))
+    worst = max(results, key=lambda result: (result.lost + result.duplicated, result.would_hang))
+    return replace(
+        worst,
+        lost=max(result.lost for result in results),
+        duplicated=max(result.duplicated for result in results),
+        steps_per_rank=max(results, key=lambda result: result.would_hang).steps_per_rank,
+        epochs_differ=all(one != other for one, other in pairwise(orders)) if epochs > 1 else None,
+    )
+
+
+def _on_any_rank(stage: Stage) -> Stage:
+    if isinstance(stage, Shard) and stage.options != WORKERS_ONLY:
+        return replace(stage, options=replace(stage.options, ranks=Ranks()))
+    return stage
+
+
+def _dropping_nothing(stage: Any) -> Any:
+    if isinstance(stage, Shard):
+        return replace(stage, options=replace(stage.options, remainder="keep"))
+    return replace(stage, drop_last=False) if getattr(stage, "drop_last", False) else stage
+
+
+@contextmanager
+def _as_consumer(rank: int, ranks: int, worker: int, workers: int) -> Iterator[None]:
+    """Let users' code see the rank and the worker that it would see in a real job."""
+    info = torch_worker.WorkerInfo(id=worker, num_workers=workers, seed=worker, dataset=Dataset())
+    with (
+        mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(ranks)),
+        mock.patch.object(torch_worker, "_worker_info", info),
+    ):
+        yield
+
+
+def _trace(plan: Plan, run: Run, label: Label) -> Trace:
+    trace, watched = Trace(), copy.copy(plan)
+    watched.root = tapped(plan.root, trace, label)
+    discard(watched.open(run).items, None)
+    return trace
+
+
+def _polled(by_worker: list[Steps]) -> Steps:
+    return [step for step in chain(*zip_longest(*by_worker)) if step is not None]
+
+
+def _measure(
+    plan: Plan,
+    traces: dict[tuple[int, int], Trace],
+    by_rank: list[Steps],
+    alone: Trace,
+    copies: int,
+) -> AuditReport:
+    everything = list(chain(*alone.steps))
+    expected = Counter(one.identity for one in everything * copies)
+    delivered = Counter(one.identity for steps in by_rank for one in chain(*steps))
+    lost = (expected - delivered).total()
+    duplicated = sum(max(times - max(expected[one], copies), 0) for one, times in delivered.items())
+    if any(stage.name in ("header", "mux", "mix") for stage in plan.stages):
+        # Which samples come before the end depends on the layout; how many should not.
+        lost = min(lost, max(expected.total() - delivered.total(), 0))
+    places = {
+        place: rank for rank, place in enumerate(sorted({one.position for one in everything}))
+    }
+    positions = [
+        [[places.get(one.position, 0) for one in step] for step in steps] for steps in by_rank
+    ]
+    usual_reads = alone.read.total() / max(len(everything), 1)
+    seconds: Counter[str] = Counter()
+    for trace in traces.values():
+        seconds.update(trace.seconds)
+    return AuditReport(
+        samples=len(everything),
+        lost=lost,
+        duplicated=duplicated,
+        steps_per_rank=list(map(len, by_rank)),
+        epochs_differ=None,
+        parts_opened={consumer: len(trace.parts) for consumer, trace in traces.items()},
+        read_amplification={
+            consumer: trace.read.total() / max(sum(map(len, trace.steps)) * usual_reads, 1)
+            for consumer, trace in traces.items()
+        },
+        mixing=_mixing(positions, len(places)),
+        stage_seconds=dict(sorted(seconds.items(), key=lambda entry: int(entry[0].split(".")[0]))),
+        _positions=positions,
+        _labels=[[one.label for one in step] for step in by_rank[0]],
+    )
+
+
+def _mixing(positions: list[list[list[int]]], size: int) -> float:
+    """The mean jump between a rank's consecutive samples, over that of a uniform shuffle."""
+    jumps = np.concatenate([np.abs(np.diff(list(chain(*steps)))) for steps in positions])
+    return float(jumps.mean() / ((size + 1) / 3)) if jumps.size else 0.0

@@ -1,0 +1,175 @@
+"""Batches of items that are alike: by a sort, by a token budget, or by a key."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from shardpipes.order.keys import Positions, derive, span
+from shardpipes.order.permutation import shuffled
+from shardpipes.stages.base import Effect, Stage
+from shardpipes.stages.calling import call, label
+from shardpipes.stages.cursor import Cursor, Replay, State
+from shardpipes.stages.run import Run
+from shardpipes.stages.view import View
+
+
+@dataclass(frozen=True, eq=False)
+class Rebucket(Stage):
+    """Follows a `Batch`: sorts a consumer's next batches as one pool, and cuts them again."""
+
+    pool_batches: int
+    sort: Callable[[list[Any]], Iterable[Any]] | None
+
+    name = "bucketbatch"
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.GROUP
+
+    @property
+    def keeps_count(self) -> bool:
+        return self.sharded  # a shuffle or a split above it would load a pool for every batch
+
+    @property
+    def varies(self) -> bool:
+        return True
+
+    def arguments(self) -> dict[str, Any]:
+        return {"batch_num": self.pool_batches}
+
+    def view(self, run: Run) -> View:
+        batches, stride = self.parent.view(run), run.ranks * run.lanes.workers
+        key, reach = run.key(None, self.name), stride * self.pool_batches
+        latest: dict[int, tuple[int, Callable[[], list[Any]]]] = {}
+
+        def pool(first: int) -> Callable[[], list[Any]]:
+            if latest.get(first % stride, (None,))[0] != first:
+                members = batches.take(span(first, min(first + reach, batches.length), stride))
+                latest[first % stride] = (
+                    first,
+                    cache(lambda: self._sorted(list(members), derive(key, first))),
+                )
+            return latest[first % stride][1]
+
+        def take(positions: Positions) -> Iterator[Any]:
+            pools = list(map(pool, (positions - positions % reach + positions % stride).tolist()))
+            turns = (positions % reach // stride).tolist()
+            return (batches()[turn] for batches, turn in zip(pools, turns, strict=True))
+
+        return batches.yielding(take)
+
+    def open(self, run: Run, state: State) -> Cursor:
+        replay = Replay(self.parent.cursor, run, state)
+        key = run.key(None, self.name, run.consumer if self.sharded else 0)
+        pools = replay.chunks(replay.parent.items, self.pool_batches)
+        return replay.cursor(
+            chain.from_iterable(self._sorted(pool, derive(key, replay.carry)) for pool in pools)
+        )
+
+    def _sorted(self, batches: list[list[Any]], key: int) -> list[list[Any]]:
+        pool = list(chain.from_iterable(batches))
+        size = len(pool)
+        if self.sort is not None:
+            result = call(label(self.name, self.sort), self.sort, pool)
+            if not isinstance(result, Iterable) or len(pool := list(result)) != size:
+                raise ValueError(
+                    "bucketbatch's sort_key takes a list of items and returns them all, sorted, "
+                    f"as in partial(sorted, key=len); it returned {reprlib.repr(result)}"
+                )
+        items = iter(pool)
+        cut = [list(islice(items, len(batch))) for batch in batches]
+        return [cut[place] for place in shuffled(key, len(cut)).tolist()]
+
+
+@dataclass(frozen=True, eq=False)
+class TokenBuckets(Stage):
+    budget: int
+    len_fn: Callable[[Any], int]
+    min_len: int
+    max_len: int | None
+    buffer_size: int
+
+    name = "max_token_bucketize"
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.GROUP
+
+    def arguments(self) -> dict[str, Any]:
+        names = ("min_len", "max_len", "buffer_size")
+        return {"max_token_count": self.budget} | {name: getattr(self, name) for name in names}
+
+    def open(self, run: Run, state: State) -> Cursor:
+        replay = Replay(self.parent.cursor, run, state)
+        pools = replay.chunks(replay.parent.items, self.buffer_size)
+        return replay.cursor(chain.from_iterable(map(self._batches, pools)))
+
+    def _batches(self, pool: list[Any]) -> Iterator[list[Any]]:
+        stage = label(self.name, self.len_fn)
+        lengths = [call(stage, self.len_fn, item) for item in pool]
+        batch: list[Any] = []
+        for place in np.argsort(lengths, kind="stable").tolist():
+            length = lengths[place]
+            if length < self.min_len or (self.max_len is not None and length > self.max_len):
+                continue
+            if length > self.budget:
+                raise ValueError(
+                    f"the item {reprlib.repr(pool[place])} has length {length}, which is more "
+                    f"than max_token_count={self.budget}; raise that, or leave such items out "
+                    "with max_len="
+                )
+            if (len(batch) + 1) * length > self.budget:
+                yield batch
+                batch = []
+            batch.append(pool[place])
+        if batch:
+            yield batch
+
+
+@dataclass(frozen=True, eq=False)
+class GroupBy(Stage):
+    key_fn: Callable[[Any], Any]
+    keep_key: bool
+    buffer_size: int
+    group_size: int | None
+    least_size: int | None
+    drop_remaining: bool
+
+    name = "groupby"
+
+    def arguments(self) -> dict[str, Any]:
+        return {"buffer_size": self.buffer_size, "group_size": self.group_size}
+
+    def open(self, run: Run, state: State) -> Cursor:
+        replay = Replay(self.parent.cursor, run, state)
+        groups = self._groups(replay)
+        return replay.cursor(groups if self.keep_key else (group for _, group in groups))
+
+    def _groups(self, replay: Replay) -> Iterator[tuple[Any, list[Any]]]:
+        groups: dict[Any, list[Any]] = {}
+        held, stage = 0, label(self.name, self.key_fn)
+        for item in replay.parent.items:
+            key = call(stage, self.key_fn, item)
+            groups.setdefault(key, []).append(item)
+            held += 1
+            if len(groups[key]) != self.group_size:
+                if held < self.buffer_size:
+                    continue
+                key = max(groups, key=lambda one: len(groups[one]))
+            held -= len(group := groups.pop(key))
+            if len(group) >= (self.least_size or 0):
+                yield key, group
+            elif not self.drop_remaining:
+                raise ValueError(
+                    f"groupby's buffer is full, and its largest group ({key!r}) has only "
+                    f"{len(group)} of {self.least_size} items; raise buffer_size, or pass "
+                    "drop_remaining=True"
+                )
+            if not held:
+                replay.mark()
+        yield from groups.items()

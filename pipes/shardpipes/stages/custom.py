@@ -1,0 +1,80 @@
+"""Users' own stages."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from shardpipes.order.keys import derive
+from shardpipes.stages.base import Stage
+from shardpipes.stages.calling import blame, calls_user_code, label
+from shardpipes.stages.cursor import Cursor, Foreign, Replay, Sample, State, tally
+from shardpipes.stages.run import Run
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class ResumableStage(ABC, Generic[T, U]):
+    """A stage for `pipe.apply` that resumes from a state of its own, with no replay.
+
+    >>> class RunningTotal(sp.ResumableStage):
+    ...     def process(self, items, state):
+    ...         for item in items:
+    ...             state["total"] = state.get("total", 0) + item
+    ...             yield state["total"]
+    >>> list(sp.source([1, 2, 3]).apply(RunningTotal()))
+    [1, 3, 6]
+    """
+
+    @abstractmethod
+    def process(self, items: Iterator[T], state: dict[str, Any]) -> Iterable[U]:
+        """Yield the outputs of one pass.
+
+        `state` is empty at the start of a pass. At each `yield` it must hold all that is needed
+        to go on from the next of `items`, as numbers, strings, tensors, lists and dicts.
+        """
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Stage):
+    fn: Callable[[Iterator[Any]], Iterable[Any]] | ResumableStage[Any, Any]
+
+    name = "apply"
+
+    def open(self, run: Run, state: State) -> Cursor:
+        if not isinstance(self.fn, ResumableStage):
+            replay = Replay(self.parent.cursor, run, state)
+            return replay.cursor(*self._running(replay.parent, self.fn))
+        upstream, saved = state or (None, Foreign({}))
+        parent, own, process = (
+            self.parent.cursor(run, upstream),
+            copy.deepcopy(saved.value),
+            self.fn.process,
+        )
+        items, sample = self._running(parent, lambda items: process(items, own))
+        return Cursor(items, lambda: [parent.state(), Foreign(copy.deepcopy(own))], sample)
+
+    def _running(
+        self, parent: Cursor, fn: Callable[[Iterator[Any]], Iterable[Any]]
+    ) -> tuple[Iterator[Any], Callable[[], Sample]]:
+        inputs, taken = tally(parent.items)
+        since_input = 0
+
+        @calls_user_code
+        def outputs() -> Iterator[Any]:
+            nonlocal since_input
+            seen = 0
+            try:
+                for item in fn(inputs):
+                    since_input, seen = since_input + 1 if seen == taken() else 0, taken()
+                    yield item
+            except Exception as error:
+                blame(error, label(self.name, self.fn))
+
+        def sample() -> Sample:
+            source, lap = parent.sample() if taken() else (0, 0)
+            return derive(source, since_input), lap
+
+        return outputs(), sample

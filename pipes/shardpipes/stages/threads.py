@@ -1,0 +1,105 @@
+"""Stages that work ahead in threads. The threads are daemons, and end with their iterator."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from itertools import repeat, takewhile
+from queue import SimpleQueue
+from typing import Any
+
+from shardpipes.stages.base import Stage
+from shardpipes.stages.cursor import Cursor, Sample, State, Transform
+from shardpipes.stages.elementwise import Map, OneToOne
+from shardpipes.stages.run import Run
+
+_END = object()
+_Job = tuple[Future[Any], Any]
+
+
+def _work(function: Callable[[Any], Any], jobs: "SimpleQueue[_Job | None]") -> None:
+    while (job := jobs.get()) is not None:
+        future, argument = job
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(argument))
+            except BaseException as error:
+                future.set_exception(error)
+
+
+def _in_threads(
+    function: Callable[[Any], Any], arguments: Iterable[Any], threads: int, ahead: int
+) -> Iterator[Any]:
+    """`map`, in order, with at most `ahead` results begun and not yet taken."""
+    jobs: SimpleQueue[_Job | None] = SimpleQueue()
+    pending: deque[Future[Any]] = deque()
+    for _ in range(threads):
+        threading.Thread(
+            target=_work, args=(function, jobs), name="shardpipes", daemon=True
+        ).start()
+    try:
+        for argument in arguments:
+            pending.append(Future())
+            jobs.put((pending[-1], argument))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+        for _ in range(threads):
+            jobs.put(None)
+
+
+def _ahead(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
+    """The state must be that of the last item delivered, not of the last one read."""
+    parent = stage.parent.cursor(run, state)
+    if not (run.tracked or run.identified):
+        return parent.through(transform)
+    notes: deque[tuple[State, Sample]] = deque()
+    current = (state, (0, 0))
+
+    def noted() -> Iterator[Any]:
+        for item in parent.items:
+            sample = parent.sample() if run.identified else (0, 0)
+            notes.append((parent.state() if run.tracked else None, sample))
+            yield item
+
+    def delivered() -> Iterator[Any]:
+        nonlocal current
+        for item in transform(noted()):
+            current = notes.popleft()
+            yield item
+
+    return Cursor(delivered(), lambda: current[0], lambda: current[1])
+
+
+@dataclass(frozen=True, eq=False)
+class ThreadedMap(Map):
+    threads: int = 1
+
+    def transform(self, items: Iterator[Any]) -> Iterator[Any]:
+        return _in_threads(self.of_one, items, self.threads, 2 * self.threads)
+
+    def open(self, run: Run, state: State) -> Cursor:
+        return _ahead(self, run, state, self.transform)
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(OneToOne):
+    size: int
+
+    name = "prefetch"
+
+    def transform(self, items: Iterator[Any]) -> Iterator[Any]:
+        results = _in_threads(partial(next, items), repeat(_END), 1, self.size)
+        try:
+            yield from takewhile(lambda item: item is not _END, results)
+        finally:
+            results.close()  # type: ignore[attr-defined]
+
+    def open(self, run: Run, state: State) -> Cursor:
+        return _ahead(self, run, state, self.transform)
