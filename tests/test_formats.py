@@ -153,6 +153,7 @@ def test_the_record_limit_is_exact(save):
         b'\xef\xbb\xbf"a","b"\r\n"1","x y"\r\n"2","z"',
         b"a;b\r1;x y\r2;z\r",
         b"a\tb\n1\tx y\n2\tz\n",
+        b'a , b\n1, "x y"\n2, z\n',
         b"a|b\n1|x y\n2|z\n",
         b"sep=;\r\na;b\r\n1;x y\r\n2;z\r\n",
         b"\n,,\na,b,,\n1,x y,,\n,,,\n\n2,z,,\n  \n,,,\n",
@@ -176,6 +177,11 @@ def test_csv_options(save):
         {"text": "three"},
     ]
     assert list(sp.read_csv([save("d.csv", b"a,b\n"), save("e.csv", b"")])) == []
+
+
+def test_a_space_after_the_delimiter_counts_only_if_the_header_has_none(save):
+    assert list(sp.read_csv(save("a.csv", b'a, b\n1, "x,\n""y"\n'))) == [{"a": "1", "b": 'x,\n"y'}]
+    assert list(sp.read_csv(save("b.csv", b"a,b\n1, x\n"))) == [{"a": "1", "b": " x"}]
 
 
 def test_each_csv_file_has_its_own_header_and_delimiter(save):

@@ -79,10 +79,14 @@ class Csv(Lines):
         ):
             offset = chunk.offset + int(chunk.starts[0])
             try:
-                names = column_names(self._fields(chunk.records(slice(1))[0], layout))
+                [header] = chunk.records(slice(1))
+                later = self._fields(header, layout)[1:]
+                spaced = bool(later) and all(name.startswith(" ") for name in later)
+                layout = layout._replace(spaced=spaced)
+                names = column_names(self._fields(header, layout))
             except ValueError as error:
                 raise Malformed(str(error), offset) from None
-            return Layout(layout.delimiter, chunk.offset + int(chunk.ends[0]), names)
+            return layout._replace(start=chunk.offset + int(chunk.ends[0]), names=names)
         return layout
 
     def scan(self, read: Read, offset: int, layout: Layout) -> Iterator[Chunk]:
@@ -101,7 +105,7 @@ class Csv(Lines):
     ) -> NDArray[np.bool_] | slice:
         if not self.quoting or _QUOTE not in data:
             return slice(None)
-        quotes = _real_quotes(np.frombuffer(data, np.uint8), ord(layout.delimiter))
+        quotes = _real_quotes(np.frombuffer(data, np.uint8), layout)
         outside: NDArray[np.bool_] = np.searchsorted(quotes, ends) % 2 == 0
         return outside
 
@@ -124,11 +128,15 @@ class Csv(Lines):
         except UnicodeDecodeError as error:
             raise ValueError(not_utf8(error)) from None
         if not self.quoting or '"' not in text:
-            return text.split(layout.delimiter)
+            fields = text.split(layout.delimiter)
+            return [field.lstrip(" ") for field in fields] if layout.spaced else fields
         if len(text) > csv.field_size_limit():
             csv.field_size_limit(len(text))  # the csv module has only this process-wide limit
         try:
-            return next(csv.reader((text,), delimiter=layout.delimiter, strict=True))
+            rows = csv.reader(
+                (text,), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True
+            )
+            return next(rows)
         except csv.Error as error:
             raise ValueError(
                 f"bad quoting ({error}). If quotes are plain text here, pass quoting=False"
@@ -144,12 +152,15 @@ def _check_ragged(fields: list[str], columns: int, layout: Layout) -> None:
         )
 
 
-def _real_quotes(array: NDArray[np.uint8], delimiter: int) -> Positions:
+def _real_quotes(array: NDArray[np.uint8], layout: Layout) -> Positions:
     """The quotes that open or close a field, as the csv module sees them: not an inch mark."""
     quotes = np.flatnonzero(array == _QUOTE)
-    before = np.where(quotes > 0, array[quotes - 1], LF)
-    starts_field = (before == delimiter) | (before == LF) | (before == CR)
-    if (starts_field | (before == _QUOTE))[::2].all():
+    earlier = quotes - 1
+    while layout.spaced and (spaces := (earlier >= 0) & (array[earlier] == ord(" "))).any():
+        earlier -= spaces
+    before = np.where(earlier >= 0, array[earlier], LF)
+    starts_field = (before == ord(layout.delimiter)) | (before == LF) | (before == CR)
+    if (starts_field | (np.diff(quotes, prepend=-2) == 1))[::2].all():
         return quotes
     real: list[int] = []
     for quote, at_start in zip(quotes.tolist(), starts_field.tolist(), strict=True):

@@ -16,6 +16,7 @@ class Layout(NamedTuple):
     delimiter: str
     start: int  # the offset after the skipped lines and the header
     names: tuple[str, ...] | None = None
+    spaced: bool = False  # typed as "a, b, c"
 
 
 def sniff(lines: list[str], quoting: bool, header: bool) -> str:
@@ -62,6 +63,7 @@ def _widths(lines: list[str], delimiter: str, quoting: bool) -> list[int]:
 
 def column_names(fields: list[str]) -> tuple[str, ...]:
     """The header's names, less the unnamed columns that spreadsheets leave at the right."""
+    fields = [field.strip() for field in fields]
     while len(fields) > 1 and not fields[-1]:
         fields.pop()
     name, uses = Counter(fields).most_common(1)[0]
