@@ -1,9 +1,11 @@
 """sp.DataLoader: exact and elastic resume, in one process."""
 
+import copy
 import gc
 import io
 import json
 import os
+import pickle
 import threading
 from itertools import islice
 from pathlib import Path
@@ -268,6 +270,50 @@ def test_naming_epochs():
     with pytest.warns(UserWarning, match="gives up the rest"):
         loader.set_epoch(0)
     assert flat(list(loader)) == order[0]
+
+
+@pytest.mark.parametrize("make", [counted, streamed])
+@pytest.mark.parametrize("held", [True, False])
+def test_a_named_epoch_outlasts_an_iterator_that_delivered_nothing(make, held):
+    loader = sp.DataLoader(make(), 8)
+    unused = iter(loader)
+    loader.set_epoch(4)
+    if not held:
+        del unused
+    assert [flat(list(loader)) for _ in "ab"] == [consumer(make(), epoch=one) for one in (4, 5)]
+
+
+def test_len_is_of_the_next_epoch_once_a_resumed_one_is_left():
+    loader = resumed(state_after(sp.DataLoader(counted(), 2), 10), counted(), 10)
+    assert len(loader) == 10 + 2
+    next(iter(loader))
+    assert len(loader) == len(list(loader)) == 4
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_attributes_set_on_a_finished_loader_take_effect(persistent):
+    pipe = counted().map(lambda x: (x, os.environ.get("INITIALISED")))
+    loader = sp.DataLoader(pipe, 4, num_workers=2, collate_fn=list, persistent_workers=persistent)
+    list(loader)
+    loader.num_workers = 3
+    loader.worker_init_fn = lambda worker: os.environ.update(INITIALISED=str(worker))
+    samples, workers = zip(*flat(list(loader)), strict=True)
+    assert (sorted(samples), set(workers)) == (list(range(40)), {"0", "1", "2"})
+    with pytest.raises(ValueError, match="collate_fn can't be set"):
+        loader.collate_fn = tuple
+    next(iter(loader))
+    with pytest.raises(ValueError, match="num_workers can't be set mid-epoch"):
+        loader.num_workers = 2
+
+
+@pytest.mark.parametrize("make", [counted, streamed])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
+def test_a_copy_keeps_a_loaded_state_and_shares_nothing(make, duplicate):
+    loader = resumed(state_after(sp.DataLoader(make(), 4), 3), make(), 4)
+    twin = duplicate(loader)
+    assert flat(list(twin)) == consumer(make())[12:]
+    twin.sampler.set_epoch(5)
+    assert (twin.epoch, flat(list(loader))) == (5, consumer(make())[12:])
 
 
 def test_the_loader_has_its_own_copy_of_the_pipe():

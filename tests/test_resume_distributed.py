@@ -68,6 +68,7 @@ def after_a_peek(loader, peek):
         (lambda rank: sp.DataLoader(numbers(60 + 2 * rank), 2), "data is"),
         (lambda rank: sp.DataLoader(["a", "b"][:: 1 - 2 * rank] * 20, 2), "data is"),
         (lambda rank: sp.DataLoader(numbers(), 2 + rank), "batch size"),
+        (lambda rank: sp.DataLoader(numbers(), 4, drop_last=bool(rank)), "remainder"),
         (lambda rank: at_epoch(sp.DataLoader(numbers(), 2), rank), "epoch 0"),
         (lambda rank: after_a_peek(sp.DataLoader(numbers(), 2), rank), "epoch 1"),
         (

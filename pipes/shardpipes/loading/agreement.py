@@ -22,11 +22,13 @@ from shardpipes.stages.run import Run
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _REMEMBERED_PASSES = 8
+_REMEDY = "Build the same pipe and loader on every rank, and call set_epoch on all of them or none."
 _made_at: Counter[str] = Counter()
 
 
 class Agreement:
-    def __init__(self) -> None:
+    def __init__(self, remedy: str = _REMEDY) -> None:
+        self._remedy = remedy
         # Loaders are matched by where they were made, as one rank may make a loader of its own.
         callers = [frame for frame in traceback.extract_stack() if _PACKAGE not in frame.filename]
         site = " ".join(f"{Path(one.filename).name}:{one.lineno}" for one in callers[-2:])
@@ -43,18 +45,24 @@ class Agreement:
     def begin(self, plan: Plan, world: World, run: Run) -> None:
         if run.ranks == 1 or not has_process_group():
             return
-        group = plan.options.ranks.group
-        members = derive(*dist.get_process_group_ranks(group)) if group is not None else "all"
-        self._key = f"{self._name}/{members}/{run.rank}"
-        neighbours = {(run.rank + 1) % run.ranks, (run.rank - 1) % run.ranks}
-        self._peers = {rank: f"{self._name}/{members}/{rank}" for rank in neighbours}
-        self._facts = identity(plan, world, batches=plan.counted and not plan.elastic) | {
-            "the number of ranks": run.ranks,
+        facts = identity(plan, world, batches=plan.counted and not plan.elastic) | {
+            "the remainder": "drop_last" if plan.batch and plan.batch.drop_last else run.remainder,
             "the batch size": plan.batch.size if plan.batch else None,
             "the number of workers": run.workers if plan.split_needs_equal_workers(run) else None,
         }
         varies = plan.varies or run.start
-        self._unposted = f"epoch {run.epoch} from position {run.start}" if varies else "any epoch"
+        place = f"epoch {run.epoch} from position {run.start}" if varies else "any epoch"
+        self.open(run.rank, run.ranks, plan.options.ranks.group, facts, place)
+
+    def open(self, rank: int, ranks: int, group: Any, facts: dict[str, Any], place: str) -> None:
+        """Begin a pass. `facts` hold for all passes, and `place` tells this one from others."""
+        if ranks == 1 or not has_process_group():
+            return
+        members = derive(*dist.get_process_group_ranks(group)) if group is not None else "all"
+        self._key = f"{self._name}/{members}/{rank}"
+        neighbours = {(rank + 1) % ranks, (rank - 1) % ranks}
+        self._peers = {peer: f"{self._name}/{members}/{peer}" for peer in neighbours}
+        self._facts, self._unposted = facts | {"the number of ranks": ranks}, place
         self._exchange(post=True)
 
     def step(self, delivered: int) -> None:
@@ -94,6 +102,6 @@ class Agreement:
                 different = f"this rank is in {here}, but rank {rank} in {there}"
         if different:
             raise StateError(
-                f"the ranks disagree, and would lose and repeat samples: {different}. Build the "
-                "same pipe and loader on every rank, and call set_epoch on all of them or none."
+                f"the ranks disagree, and would lose and repeat samples: {different}. "
+                + self._remedy
             )

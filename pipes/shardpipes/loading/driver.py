@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from shardpipes.errors import PipeOrderError
+from shardpipes.loading.callers import refuse_accelerate_split
 from shardpipes.loading.epochs import Epochs, Pass
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import with_shuffle
@@ -67,8 +68,14 @@ class Driver:
                     "sp.source(..., presharded='all')."
                 )
             return
+        self._refuse_second_split()
         for message in self.plan.advice(self.world(), run):
             self.warn(message)
+
+    def _refuse_second_split(self) -> None:
+        # A pipe that is whole on purpose, as after `unsharded`, is Accelerate's to split.
+        if not self.graph.sharded or self.plan.options.ranks.resolve(self.world())[1] > 1:
+            refuse_accelerate_split()
 
     def next_run(self, **settings: Any) -> tuple[Run, Callable[[], None]]:
         """The next pass of this process, and what to call if it reaches its end."""
@@ -111,6 +118,7 @@ class Driver:
         return guarded(self.plan.open(run).items, finish)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._refuse_second_split()  # a spawned worker can't see who started it
         state = {name: value for name, value in self.__dict__.items() if name != "plan"}
         return state | {"graph": cloudpickle.dumps(self.graph), "_senders_world": self.world()}
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from torch.utils.data import DataLoader, get_worker_info
 
 from shardpipes.errors import StateError
+from shardpipes.loading import callers
 from shardpipes.loading.driver import Driver
 from shardpipes.stages.base import Stage
 
@@ -53,7 +54,25 @@ class _Hooks(IterDataPipe[Any]):
                 "StatefulDataLoader can't see the state of a pipe, and would lose and repeat "
                 "samples. Use sp.DataLoader, or give it pipe.as_dataset()."
             )
+        callers.refuse_accelerate_skip()
         self.driver.announce(seed)
+        if "loader" in caller:
+            self._check_length(caller["loader"])
+
+    def _check_length(self, loader: DataLoader[Any]) -> None:
+        """Lightning stops at `len(loader)`, which ignores each worker's partial last batch."""
+        size, workers, plan = loader.batch_size, loader.num_workers, self.driver.plan
+        if not size or workers < 2 or loader.drop_last or not plan.counted or plan.root.endless:
+            return
+        if callers.caller(callers.LIGHTNING, "_DataFetcher.") is None:
+            return
+        items = self.driver.length()
+        batches = sum(-(-len(range(worker, items, workers)) // size) for worker in range(workers))
+        if batches > (announced := -(-items // size)):
+            self.driver.warn(
+                f"Lightning stops at len(loader), which is {announced}, but the workers make "
+                f"{batches} batches, so samples are lost. Use sp.DataLoader, whose len is exact."
+            )
 
     def apply_sharding(self, instances: int, instance: int) -> None:
         # The numbers are those of the default group, which need not be the shard's.
@@ -106,3 +125,10 @@ class TorchPipe(_Iteration[T_co], IterDataPipe[T_co]):
         def __getattr__(self, name):
             # torch's registry would supply stages that know nothing of the shard.
             raise AttributeError(f"'Pipe' object has no attribute {name!r}", name=name, obj=self)
+
+
+def pipe_of(dataset: Any) -> TorchPipe[Any] | None:
+    """The pipe that a loader's `dataset` is, seen through the wrapper that torch puts around it."""
+    while type(dataset).__name__ == "_IterDataPipeSerializationWrapper":
+        dataset = dataset._datapipe
+    return dataset if isinstance(dataset, TorchPipe) else None

@@ -1,10 +1,12 @@
 """`sp.DataLoader`."""
 
+import copy
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice, repeat
-from typing import Any, TypeVar
+from dataclasses import replace
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,11 +14,15 @@ from torch.utils.data import default_collate, default_convert
 
 from shardpipes import checks
 from shardpipes.loading.agreement import Agreement
+from shardpipes.loading.callers import caller_fetches_ahead
 from shardpipes.loading.checkpoint import Checkpoints, Progress
 from shardpipes.loading.device import on_device
 from shardpipes.loading.driver import Driver, guarded
+from shardpipes.loading.epoch_setter import EpochSetter
 from shardpipes.loading.hooks import TorchPipe
-from shardpipes.loading.workers import Workers
+from shardpipes.loading.lightning import FitLoop
+from shardpipes.loading.workers import OPTIONS, Workers
+from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import with_shuffle
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.base import Stage
@@ -26,6 +32,8 @@ from shardpipes.stages.run import Run
 from shardpipes.stages.shard import Shard, Sharding
 
 T_co = TypeVar("T_co", covariant=True)
+# Stands between the fetched batches and their delivery, and may end the epoch early.
+Gate: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -43,7 +51,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     [tensor([2, 3]), tensor([4, 5])]
     """
 
-    sampler: "_EpochSetter"
+    sampler: EpochSetter
+    # Makes `accelerator.prepare` return the loader as it is, rather than split it again.
+    _is_accelerate_prepared = True
 
     def __init__(
         self,
@@ -95,16 +105,45 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             graph = with_shuffle(graph, checks.flag("shuffle", shuffle))
         pipe = type(given)(graph, given._driver.epochs.named)
         super().__init__(pipe, batch_size, collate_fn=collate_fn, drop_last=drop_last, **options)
-        vars(self).update(dataset=pipe, sampler=_EpochSetter(self))  # torch forbids setting these
+        vars(self).update(dataset=pipe, sampler=EpochSetter(self))  # torch forbids setting these
 
         self._driver = Driver(_batched(graph, batch_size, drop_last, collate_fn))
-        self._plan = self._driver.plan
-        self._workers = Workers(self._driver, options)
+        self._workers: Workers | None = None
         self._agreement = Agreement()
         self._pipe_epochs = {one._driver.epochs: one._driver.epochs.names for one in (given, pipe)}
         self._progress = Progress(given._driver.epochs.named or 0)
         self._pass: weakref.ref[_Pass] | None = None
         self._following_epoch: int | None = None
+        # Whether the running pass's own epoch was named, and no batch was asked for since. A
+        # new iter() then takes the place of that pass.
+        self._named = False
+        # Whether `_progress` comes from a state.
+        self._loaded = False
+        # The progress before the last batch, while a trainer holds that batch in reserve.
+        self._before_reserve: Progress | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "collate_fn" and "_driver" in vars(self):
+            raise ValueError("collate_fn can't be set once an sp.DataLoader is made; pass it in")
+        if name == "num_workers" and "_progress" in vars(self) and self._progress.steps:
+            raise ValueError(
+                "num_workers can't be set mid-epoch, as the state depends on it; "
+                "load the state into a new sp.DataLoader"
+            )
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts its own workers, and goes on with the next pass."""
+        progress = copy.deepcopy(self._upcoming())
+        fresh = {"_pass": None, "_following_epoch": None, "_before_reserve": None, "_named": False}
+        return vars(self) | fresh | {"_progress": progress, "_workers": None, "sampler": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, sampler=EpochSetter(self))
+
+    @property
+    def _plan(self) -> Plan:
+        return self._driver.plan
 
     @property
     def epoch(self) -> int:
@@ -117,19 +156,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         epoch = checks.integer("epoch", epoch, 0)
         running = self._running()
         if running is not None and running.begun:
-            self._following_epoch = epoch
+            self._following_epoch, self._named = epoch, False
             return
-        spent = running is None and self._pass is not None
+        spent = running is None and self._pass is not None and not self._named
         if epoch != self._progress.epoch or spent:
-            if not spent and self._progress.steps and self._steps_left(self._progress):
+            unfinished = self._progress.steps and self._steps_left(self._progress)
+            if self._loaded and not spent and unfinished:
                 self._driver.warn(
                     f"set_epoch({epoch}) gives up the rest of the loaded epoch "
                     f"{self._progress.epoch}. To finish it, start your loop at loader.epoch."
                 )
-            self._progress = Progress(epoch)
-        if running is None:
-            self._pass = self._following_epoch = None
-        else:
+            self._move_to(Progress(epoch))
+        if running is not None:
+            self._pass, self._named = weakref.ref(running), True
             running.progress = self._progress
 
     def state_dict(self, *, gather: bool = False) -> dict[str, Any]:
@@ -139,7 +178,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         collective) collects the states of all ranks, for trainers that save only rank 0's.
         """
         self._follow_pipes()
-        state = self._checkpoints().save(self._progress)
+        state = self._checkpoints().save(self._before_reserve or self._progress)
         if gather and not self._plan.counted and has_process_group():
             states: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(states, state)
@@ -149,29 +188,56 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on where `state` was saved, or raise `sp.StateError`."""
         self._follow_pipes()
-        self._progress = self._checkpoints().load(state)
-        self._pass = self._following_epoch = None
+        self._move_to(self._checkpoints().load(state))
+        self._loaded = True
 
     def __len__(self) -> int:
         """The steps of this epoch on this rank: those delivered and those left."""
-        progress = self._progress
-        return progress.steps_before + self._plan.length(progress.aim(self._run()))
+        self._follow_pipes()
+        over = self._running() is None or self._following_epoch is not None
+        return self._length(self._upcoming() if over else self._progress)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._new_pass(iter)
+
+    def _new_pass(self, gate: Gate) -> Iterator[Any]:
         self._follow_pipes()
         if self._pass is not None:
-            self._advance()
-        running = _Pass(self, self._progress)
+            self._move_to(self._upcoming())
+        running = _Pass(self, self._progress, gate)
         self._pass = weakref.ref(running)
         return running
 
     def _running(self) -> "_Pass | None":
         return None if self._pass is None else self._pass()
 
-    def _advance(self) -> None:
+    def _upcoming(self) -> Progress:
+        """Where the next `iter()` would begin."""
+        if self._pass is None:
+            return self._progress
         following = self._following_epoch
-        self._progress = Progress(self._progress.epoch + 1 if following is None else following)
-        self._pass = self._following_epoch = None
+        if self._named and following is None:
+            return copy.deepcopy(self._progress)
+        return Progress(self._progress.epoch + 1 if following is None else following)
+
+    def _move_to(self, progress: Progress) -> None:
+        self._progress = progress
+        self._pass = self._following_epoch = self._before_reserve = None
+        self._named = self._loaded = False
+
+    def _length(self, progress: Progress) -> int:
+        return progress.steps_before + self._plan.length(progress.aim(self._run()))
+
+    @property
+    def _sized(self) -> bool:
+        return self._plan.counted and not self._plan.root.endless
+
+    def _started_workers(self) -> Workers:
+        # Trainers and users set attributes such as worker_init_fn on a finished loader.
+        options = {name: getattr(self, name) for name in OPTIONS}
+        if self._workers is None or self._workers.given != options:
+            self._workers = Workers(self._driver, options)
+        return self._workers
 
     def _follow_pipes(self) -> None:
         """Act on a `set_epoch` that was called on the pipe rather than on the loader."""
@@ -190,11 +256,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _steps_left(self, progress: Progress) -> bool:
         return not self._plan.counted or self._plan.steps(progress.aim(self._run())).count > 0
 
-    def _batches(self, progress: Progress) -> Iterator[Any]:
+    def _batches(self, progress: Progress, gate: Gate) -> Iterator[Any]:
         run = progress.aim(self._run())
         self._driver.advise(run)
         self._agreement.begin(self._plan, self._driver.world(), run)
-        deliveries = self._workers.deliveries(run, dict(progress.workers), progress.turn)
+        if self._sized and (fit := FitLoop.training_on(self.sampler)):
+            fit.end_epoch_at(fit.fetched + self._plan.length(run))
+        one_in_reserve = caller_fetches_ahead()
+        deliveries = self._started_workers().deliveries(run, dict(progress.workers), progress.turn)
         if self._plan.counted:
             deliveries = islice(deliveries, self._plan.steps(run).of_rank(run.rank))
         batches = ((batch, (worker, state)) for worker, batch, state in deliveries)
@@ -207,22 +276,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 record(*place)
             progress.replay = False
         moved = batches if self.device is None else on_device(batches, self.device)
-        for delivered, (batch, place) in enumerate(moved, 1):
+        for delivered, (batch, place) in enumerate(gate(moved), 1):
             self._agreement.step(delivered)
+            if one_in_reserve and self._progress is progress:
+                self._before_reserve = replace(progress, workers=dict(progress.workers))
             record(*place)
             progress.steps += 1
             yield batch
         self._agreement.confirm()
         if self._progress is progress:
-            self._advance()
+            self._move_to(self._upcoming())
 
 
 class _Pass:
     """One epoch. Nothing starts before the first batch, so that `set_epoch` can re-aim it."""
 
-    def __init__(self, loader: DataLoader[Any], progress: Progress) -> None:
+    def __init__(self, loader: DataLoader[Any], progress: Progress, gate: Gate) -> None:
         self.progress = progress
-        self._loader = loader
+        self._loader, self._gate = loader, gate
         self._batches: Iterator[Any] | None = None
 
     @property
@@ -233,29 +304,15 @@ class _Pass:
         return self
 
     def __next__(self) -> Any:
+        loader = self._loader
+        if loader._named and loader._progress is self.progress:
+            loader._named, loader._following_epoch = False, None
         if self._batches is None:
-            self._batches = guarded(self._loader._batches(self.progress))
+            self._batches = guarded(loader._batches(self.progress, self._gate))
         return next(self._batches)
 
     def __len__(self) -> int:
         return len(self._loader)
-
-
-class _EpochSetter:
-    """Stands where trainers look for a `DistributedSampler`."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        # Weak, so that dropping the loader stops its persistent workers at once.
-        self._loader = weakref.proxy(loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        running = self._loader._running()
-        # Lightning names the epoch after iter(), and may have fetched a batch by then.
-        if running is None or running.progress.epoch != epoch:
-            self._loader.set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[None]:
-        return repeat(None)
 
 
 def _as_pipe(dataset: Any) -> TorchPipe[Any]:

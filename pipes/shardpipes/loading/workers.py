@@ -23,6 +23,12 @@ Request: TypeAlias = tuple[Run, State] | Literal["next", "wait"]
 # The worker, its batch, and its state after that batch.
 Delivery: TypeAlias = tuple[int, Any, State]
 
+# The arguments of torch's `DataLoader` that concern its processes.
+OPTIONS = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device"),
+)
+
 
 class _Consumer(Dataset[Any]):
     def __init__(self, driver: Driver) -> None:
@@ -57,6 +63,7 @@ class Workers:
     """The processes of one loader. `options` are those of torch's `DataLoader`."""
 
     def __init__(self, driver: Driver, options: dict[str, Any]) -> None:
+        self.given = options
         self._driver = driver
         self._requests = _Requests()
         self._seeds = torch.Generator()

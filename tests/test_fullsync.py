@@ -1,0 +1,171 @@
+"""sp.fullsync on real gloo ranks."""
+
+import warnings
+from itertools import count, islice
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import shardpipes as sp
+from helpers import flat, run_ranks
+
+quietly = pytest.mark.filterwarnings("ignore:shardpipes. fullsync ended")
+
+
+def uneven(**sharding):
+    halves = sp.source(range(90), part_sizes=[45, 45]).shuffle(algo="py1s")
+    return halves.sharding_filter(**sharding).filter(lambda x: x < 45 or x % 2)
+
+
+def one_epoch(loader, group=None):
+    """The batches of a loop with a collective in each step, and its warnings."""
+    batches = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for batch in loader:
+            dist.all_reduce(torch.ones(1), group=group)
+            batches.append(flat(batch))
+    return batches, [str(one.message) for one in caught if "fullsync" in str(one.message)]
+
+
+@pytest.mark.parametrize("make", [sp.DataLoader, DataLoader])
+def test_a_filter_that_empties_a_rank(make):
+    def body(rank):
+        files = sp.source(range(40), part_sizes=[10] * 4).sharding_filter(by="file")
+        return one_epoch(sp.fullsync(make(files.filter(lambda x: x < 10), 2)))
+
+    for batches, (warning,) in run_ranks(2, body):
+        assert batches == []
+        assert "with 5 batches undelivered, on 1 of 2 ranks" in warning
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda pipe: sp.DataLoader(pipe, 2, num_workers=2, persistent_workers=True),
+        lambda pipe: DataLoader(pipe.set_epoch(0) or pipe, 2),
+        lambda pipe: StatefulDataLoader(pipe.as_dataset(), 2),
+        lambda pipe: pipe.batch(2),
+    ],
+)
+def test_ranks_stop_together_and_stay_in_the_same_epoch(make):
+    def lopsided(rank):
+        # Rank 0 has more left than is counted, so its pass is not read to the end.
+        pipe = sp.source(range(900)).shuffle().sharding_filter()
+        return pipe.filter(lambda x: rank == 0 or x < 20)
+
+    def body(rank):
+        synced, alone = sp.fullsync(make(lopsided(rank))), make(lopsided(rank))
+        epochs = [one_epoch(synced) for _ in range(3)]
+        for batches, (warning,) in epochs:
+            assert batches == [flat(batch) for batch in alone][: len(batches)] != []
+            assert "batches undelivered" in warning
+        return [len(batches) for batches, _ in epochs]
+
+    first, second = run_ranks(2, body)
+    assert first == second
+
+
+def test_level_ranks_lose_nothing_and_get_no_warning():
+    def body(rank):
+        return one_epoch(sp.fullsync(sp.DataLoader(range(21), 4)))
+
+    (first, warned), (second, warned_too) = run_ranks(2, body)
+    assert (sorted(flat(first + second)), warned + warned_too) == (list(range(21)), [])
+
+
+def test_an_endless_rank_is_not_counted_to_its_end():
+    def body(rank):
+        stream = sp.source(lambda: islice(count(), 3 if rank else None), presharded="all")
+        return one_epoch(sp.fullsync(sp.DataLoader(stream.sharding_filter(), 1)))
+
+    for batches, (warning,) in run_ranks(2, body):
+        assert batches == [[0], [1], [2]]
+        assert "at least 101 batches" in warning
+
+
+@quietly
+def test_the_state_counts_only_delivered_batches():
+    def body(rank):
+        loader = sp.fullsync(sp.DataLoader(uneven(), 4))
+        steps = [(flat(batch), loader.state_dict(gather=True)) for batch in loader]
+        states = [state for _, state in steps]
+        after_loop, epoch, second = loader.state_dict(), loader.epoch, flat(list(loader))
+        for step, state in enumerate(states, 1):
+            loader = sp.fullsync(sp.DataLoader(uneven(), 4))
+            loader.load_state_dict(state)
+            assert flat(list(loader)) == flat([batch for batch, _ in steps[step:]])
+            assert flat(list(loader)) == second
+        loader.load_state_dict(after_loop)
+        assert flat(list(loader)) == second
+        return len(steps), epoch, len(list(sp.DataLoader(uneven(), 4)))
+
+    (steps, epoch, alone), (other_steps, other_epoch, other_alone) = run_ranks(2, body)
+    assert alone != other_alone
+    assert (steps, epoch) == (other_steps, other_epoch) == (min(alone, other_alone), 1)
+
+
+def test_a_batch_lost_to_a_failed_collective_is_not_counted(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("a peer has died")
+
+    def body(rank):
+        loader = sp.fullsync(sp.DataLoader(uneven(), 4))
+        batches = iter(loader)
+        next(batches)
+        before = loader.state_dict()
+        monkeypatch.setattr(dist, "all_reduce", fail)
+        with pytest.raises(RuntimeError, match="a peer has died"):
+            next(batches)
+        return loader.state_dict() == before
+
+    assert run_ranks(2, body) == [True, True]
+
+
+def test_only_the_pipes_group_takes_part():
+    def body(rank):
+        group = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+        loader = sp.fullsync(sp.DataLoader(uneven(group=group), 4))
+        epochs = [one_epoch(loader, group)[0] for _ in range(1 + rank % 2)]
+        return epochs[0]
+
+    shares = run_ranks(4, body)
+    assert (shares[0], shares[2]) == (shares[1], shares[3])
+    assert len(shares[0]) == len(shares[2]) > 0
+    assert not set(flat(shares[0])) & set(flat(shares[2]))
+
+
+def test_a_backend_without_the_cpu_gets_a_tensor_on_its_device(monkeypatch):
+    def body(rank):
+        def report_device(tensor, group):
+            raise LookupError(tensor.device.type)
+
+        monkeypatch.setattr(dist, "all_reduce", report_device)
+        for config, device in [("meta:nccl", "meta"), ("meta:nccl,cpu:gloo", "cpu")]:
+            monkeypatch.setattr(dist, "get_backend_config", lambda _, config=config: config)
+            with pytest.raises(LookupError, match=device):
+                list(sp.fullsync([1]))
+
+    run_ranks(1, body)
+
+
+def test_one_process():
+    loader, plain = sp.fullsync(sp.DataLoader(uneven(), 4)), sp.DataLoader(uneven(), 4)
+    batches = iter(loader)
+    loader.sampler.set_epoch(3)
+    plain.set_epoch(3)
+    assert [flat(list(batches)), flat(list(loader))] == [flat(list(plain)), flat(list(plain))]
+    assert sp.fullsync(loader) is loader
+    assert not hasattr(sp.fullsync([1]), "state_dict")
+
+
+def test_bad_input(monkeypatch):
+    with pytest.raises(TypeError, match="iterated in every epoch"):
+        sp.fullsync(iter([1]))
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        list(sp.fullsync([1]))
