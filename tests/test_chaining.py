@@ -97,6 +97,7 @@ def failing_chains(fail):
         ("map", TEN.map(fail).filter(bool).batch(2)),
         ("map", stream.map(fail).shuffle().batch(2)),
         ("filter", TEN.filter(fail).map(str)),
+        ("filter", TEN.map(str).filter(fail)),
         ("collate", TEN.batch(2).collate(fail)),
         ("source", sp.source(MapStyle()).map(str)),
         ("source", sp.source(lambda: fail(0))),

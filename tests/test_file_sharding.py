@@ -20,7 +20,7 @@ from file_helpers import READERS, count, id_of, shards, write_shards
 from helpers import consumer, flat, run_ranks, simulate
 from shardpipes import readers
 from shardpipes.order.dealing import deal
-from shardpipes.sources import counts, offsets
+from shardpipes.sources import counts, offsets, parquet
 from shardpipes.sources.formats import lines
 from shardpipes.sources.records import RecordFiles
 from shardpipes.testing import assert_resumable
@@ -333,3 +333,22 @@ def test_real_ranks_get_a_new_order_in_each_epoch(tmp_path, mode):
     first, second = run_ranks(2, body)
     assert all(sorted(a + b) == list(range(64)) for a, b in zip(first, second, strict=True))
     assert len(set(map(frozenset, first))) == 3
+
+
+def test_a_parquet_files_row_groups_stay_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_SLAB_BYTES", 600)
+    source = shards(tmp_path, [100] * 4, "parquet").map(id_of)
+    for pipe in (source, source.header(200).concat(source.header(200).map(lambda x: x + 200))):
+        pipe = pipe.shuffle(seed=7, block_size=80).sharding_filter()
+        shares = [consumer(pipe, rank, 4) for rank in range(4)]
+        assert sorted(map(sorted, shares)) == [
+            list(range(at, at + 100)) for at in range(0, 400, 100)
+        ]
+    assert next(iter(source.shuffle(seed=7).sharding_filter(rank=1, world_size=3).batch(6))) == [
+        180,
+        366,
+        352,
+        138,
+        368,
+        369,
+    ]

@@ -27,9 +27,15 @@ def reach(algo: str, sizes: Positions, block: int) -> int:
 class PartOrder:
     """Maps offsets in the lanes, laid end to end between `cuts`, to sample indices."""
 
-    def __init__(self, key: int, algo: str, sizes: Positions, cuts: Positions, block: int) -> None:
+    def __init__(
+        self, key: int, algo: str, sizes: Positions, files: Positions, cuts: Positions, block: int
+    ) -> None:
         self._key, self._algo, self._cuts, self._block = key, algo, cuts, block
         sequence = shuffled(derive(key, "parts"), sizes.size)
+        if np.unique(files).size < files.size:
+            # A consumer that took row groups from everywhere would have to fetch every file.
+            turn = shuffled(derive(key, "files"), int(files[-1]) + 1)
+            sequence = sequence[np.argsort(turn[files[sequence]], kind="stable")]
         self._edges = edges_of(sizes[sequence])
         self._shift = edges_of(sizes)[sequence] - self._edges[:-1]
         self._lanes: dict[int, Callable[[Positions], Positions]] = {}

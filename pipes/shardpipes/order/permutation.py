@@ -1,5 +1,7 @@
 """Keyed permutations of `range(size)`."""
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,18 +30,21 @@ class Permutation:
     """
 
     def __init__(self, key: int, size: int) -> None:
-        self._size = size
-        self._table = shuffled(key, size) if size <= TABLE_LIMIT else None
-        if self._table is None:
-            self._low_bits = size.bit_length() // 2
-            self._radix = ((size - 1) >> self._low_bits) + 1
-            self._keys = [
-                (np.uint32(pair >> 32), np.uint32(pair & 0xFFFFFFFF))
-                for pair in (derive(key, number) for number in range(_ROUND_PAIRS))
-            ]
+        self._key, self._size = key, size
+        self._low_bits = size.bit_length() // 2
+        self._radix = ((size - 1) >> self._low_bits) + 1
+
+    @cached_property
+    def _table(self) -> Positions:
+        return shuffled(self._key, self._size)
+
+    @cached_property
+    def _keys(self) -> list[tuple[np.uint32, np.uint32]]:
+        pairs = (derive(self._key, number) for number in range(_ROUND_PAIRS))
+        return [(np.uint32(pair >> 32), np.uint32(pair & 0xFFFFFFFF)) for pair in pairs]
 
     def __call__(self, positions: Positions) -> Positions:
-        if self._table is not None:
+        if self._size <= TABLE_LIMIT:
             return self._table[positions]
         values = self._encrypt(positions)
         outside = np.flatnonzero(values >= self._size)

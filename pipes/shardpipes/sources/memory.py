@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class Indexed(Source):
         )
 
     def _gather(self, positions: Positions, sizes: list[int]) -> Iterator[Any]:
-        return (_column(self.data, batch) for batch in _cut(positions, sizes))
+        return _gathered(self.data, positions, sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,17 +99,14 @@ class Arrays(Source):
 
     def _take(self, positions: Positions) -> Iterator[Any]:
         rows = zip(*(_rows(array, positions) for array in self.arrays), strict=True)
-        names = self.names
-        return rows if names is None else (dict(zip(names, row, strict=True)) for row in rows)
+        return rows if self.names is None else self._named(rows)
 
     def _gather(self, positions: Positions, sizes: list[int]) -> Iterator[Any]:
-        for batch in _cut(positions, sizes):
-            columns = [_column(array, batch) for array in self.arrays]
-            yield columns if self.names is None else dict(zip(self.names, columns, strict=True))
+        batches = zip(*(_gathered(array, positions, sizes) for array in self.arrays), strict=True)
+        return map(list, batches) if self.names is None else self._named(batches)
 
-
-def _cut(positions: Positions, sizes: list[int]) -> Iterator[Positions]:
-    return (positions[start:stop] for start, stop in pairwise(np.cumsum([0, *sizes]).tolist()))
+    def _named(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[dict[str, Any]]:
+        return map(dict, map(zip, repeat(self.names), rows))  # type: ignore[arg-type]
 
 
 def _is_numeric_array(data: Any) -> bool:
@@ -118,13 +115,15 @@ def _is_numeric_array(data: Any) -> bool:
     return type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biufc"
 
 
-def _column(array: Any, positions: Positions) -> Any:
-    """What `default_collate` would make of these rows."""
-    if not _is_numeric_array(array):
-        return default_collate([(row,) for row in _rows(array, positions)])[0]
-    if isinstance(array, torch.Tensor):
-        return array.index_select(0, torch.from_numpy(positions).to(array.device))
-    return torch.from_numpy(array[positions])
+def _gathered(array: Any, positions: Positions, sizes: list[int]) -> Iterator[Any]:
+    """What `default_collate` would make of these rows, cut into batches of `sizes`."""
+    if isinstance(array, torch.Tensor) and _is_numeric_array(array):
+        indices = torch.from_numpy(positions).to(array.device).split(sizes)
+        return map(array.index_select, repeat(0), indices)
+    batches = np.split(positions, np.cumsum(sizes[:-1], dtype=int))
+    if _is_numeric_array(array):
+        return map(torch.from_numpy, map(array.__getitem__, batches))
+    return (default_collate([(row,) for row in _rows(array, batch)])[0] for batch in batches)
 
 
 def _rows(data: Any, positions: Positions) -> Iterator[Any]:

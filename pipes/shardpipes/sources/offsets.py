@@ -6,6 +6,7 @@ It is little-endian int64: a (start, end) pair for each record, then each file's
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,14 @@ from shardpipes.order.keys import Positions, derive
 from shardpipes.order.routing import edges_of
 from shardpipes.sources.formats.base import CHUNK_BYTES, Record
 from shardpipes.sources.records import RecordFiles
+from shardpipes.stages.cursor import chunks
 from shardpipes.storage.cache import build_once, cache_root
 
 _VERSION = 1
 # Linux lets a process have 65,530 maps by default.
 _MOST_MAPS = 16_384
+_SHORT_RECORD = 4096
+_WARMED_AT_ONCE = 64
 
 
 class OffsetIndex:
@@ -59,7 +63,12 @@ class OffsetIndex:
             for file in np.unique(files).tolist():
                 if self._maps[file] is None:
                     self._maps[file] = _mapped(self._path(file))
-        return map(getitem, map(self._maps.__getitem__, files.tolist()), map(slice, starts, ends))
+        views: Iterator[Any] = map(
+            getitem, map(self._maps.__getitem__, files.tolist()), map(slice, starts, ends)
+        )
+        if (spans[:, 1] - spans[:, 0]).max(initial=0) > _SHORT_RECORD:
+            return views
+        return chain.from_iterable(map(_warmed, chunks(views, _WARMED_AT_ONCE)))
 
     def _read(self, file: int, start: int, end: int) -> bytes:
         with open(self._path(file), "rb", buffering=0) as stream:
@@ -116,6 +125,12 @@ class OffsetIndex:
         for outdated in self._target.parent.glob(f"{which}-*"):
             if version not in outdated.name and outdated.suffix in (".index", ".utf8"):
                 outdated.unlink(missing_ok=True)
+
+
+def _warmed(records: list[Record]) -> list[Record]:
+    """Copying short records in one go overlaps their cache misses, which a parser takes singly."""
+    b"".join(records)
+    return records
 
 
 def _mapped(path: str | Path) -> memoryview:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import chain, pairwise, repeat
+from functools import cached_property
+from itertools import accumulate, chain, count, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 from shardpipes import checks
 from shardpipes.errors import DataError
-from shardpipes.order.keys import Positions
+from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, groups, piece_of
 from shardpipes.sources.forward import Announcements, Prefetcher, forward_view
 from shardpipes.sources.records import fingerprint
@@ -26,6 +26,7 @@ from shardpipes.storage.store import Store
 
 _FOOTER_THREADS = 16
 _ROWS_AT_ONCE = 1024
+_SLAB_BYTES = 16 << 20
 
 
 def _parquet() -> Any:
@@ -49,7 +50,7 @@ class _RowGroups(NamedTuple):
     files: Positions
     numbers: Positions
     sizes: Positions
-    data_bytes: int
+    data_bytes: Positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,14 @@ class Parquet(Source):
     def view(self, run: Run) -> View:
         parts = self._row_groups
         reader = _Reader(self, parts)
-        return forward_view(run, reader.take, parts.sizes, parts.data_bytes, gather=reader.gather)
+        return forward_view(
+            run,
+            reader.take,
+            parts.sizes,
+            int(parts.data_bytes.sum()),
+            gather=reader.gather,
+            files=parts.files,
+        )
 
     @cached_property
     def _row_groups(self) -> _RowGroups:
@@ -98,7 +106,7 @@ class Parquet(Source):
             for number, group in enumerate(row_groups)
         ]
         files, numbers, sizes, data_bytes = np.array(table, dtype=np.int64).reshape(-1, 4).T
-        return _RowGroups(columns, files, numbers, sizes, int(data_bytes.sum()))
+        return _RowGroups(columns, files, numbers, sizes, data_bytes)
 
     def _footer(self, file: File) -> tuple[list[str], list[tuple[int, int]]]:
         with self.store.open_ranges(file) as stream, _naming(file):
@@ -108,6 +116,13 @@ class Parquet(Source):
             return parquet.schema_arrow.names, sizes
 
 
+class _Slab(NamedTuple):
+    """Some row groups in one piece of memory, so that one `take` serves them all."""
+
+    table: Any
+    parts: list[int]
+
+
 class _Reader:
     """Keeps a row group, as Arrow buffers, for as long as an announced request needs it."""
 
@@ -115,84 +130,81 @@ class _Reader:
         self._source, self._parts, self._edges = source, parts, edges_of(parts.sizes)
         self._announced = Announcements()
         self._prefetcher = Prefetcher(source.store, source.files)
-        self._tables: dict[int, Any] = {}
-        self._footers: dict[int, Any] = {}
+        self._slabs: dict[int, _Slab] = {}
+        self._slab_numbers = count()
+        # For each part: its slab or -1, and what turns its positions into rows of the slab.
+        self._slab_of = np.full(parts.sizes.size, -1)
+        self._shift = np.zeros(parts.sizes.size, dtype=np.int64)
 
     def take(self, positions: Positions) -> Iterator[Any]:
-        return self._announce(positions, _rows)
+        edges = [*range(0, positions.size, _ROWS_AT_ONCE), positions.size]
+        return chain.from_iterable(table.to_pylist() for table in self._tables(positions, edges))
 
     def gather(self, positions: Positions, sizes: list[int]) -> Iterator[Any]:
-        return self._announce(positions, partial(_batches, sizes))
+        """What `default_collate` would make of the rows."""
+        return (
+            dict(zip(table.column_names, map(_collated, table.columns), strict=True))
+            for table in self._tables(positions, [0, *accumulate(sizes)])
+        )
 
-    def _announce(self, positions: Positions, convert: Any) -> Iterator[Any]:
+    def _tables(self, positions: Positions, edges: list[int]) -> Iterator[Any]:
         parts = piece_of(self._edges, positions)
         self._prefetcher.expect(self._parts.files[parts])
-        return self._announced.add(np.unique(parts), lambda: convert(self._table(positions, parts)))
+        distinct = np.unique(parts)
 
-    def _table(self, positions: Positions, parts: Positions) -> Any:
-        needed = set(self._announced.all().tolist())
-        self._tables = {part: table for part, table in self._tables.items() if part in needed}
-        chosen = list(groups(parts))
-        pieces = [self._part(part).take(positions[at] - self._edges[part]) for part, at in chosen]
-        if len(pieces) == 1:
-            return pieces[0]
+        def serve() -> Iterator[Any]:
+            self._load(distinct)
+            table, rows = self._rows(positions, parts)
+            return (table.take(rows[start:stop]) for start, stop in pairwise(edges))
+
+        return self._announced.add(distinct, serve)
+
+    def _rows(self, positions: Positions, parts: Positions) -> tuple[Any, Positions]:
+        """A table that holds these positions, and the row of each."""
+        rows, chosen = positions + self._shift[parts], list(groups(self._slab_of[parts]))
+        if len(chosen) == 1:
+            return self._slabs[chosen[0][0]].table, rows
+        pieces = [self._slabs[slab].table.take(rows[at]) for slab, at in chosen]
+        rows[np.concatenate([at for _, at in chosen])] = span(0, rows.size)
+        return self._joined(pieces, parts), rows
+
+    def _load(self, wanted: Positions) -> None:
+        for number in self._slabs.keys() - set(self._slab_of[self._announced.all()].tolist()):
+            self._slab_of[self._slabs.pop(number).parts] = -1
+        missing = wanted[self._slab_of[wanted] < 0]
+        for _, at in groups(np.cumsum(self._parts.data_bytes[missing]) // _SLAB_BYTES):
+            parts, number = missing[at], next(self._slab_numbers)
+            tables = [
+                self._read(file, parts[places]) for file, places in groups(self._parts.files[parts])
+            ]
+            self._slabs[number] = _Slab(self._joined(tables, parts), parts.tolist())
+            self._slab_of[parts] = number
+            self._shift[parts] = edges_of(self._parts.sizes[parts])[:-1] - self._edges[parts]
+
+    def _read(self, index: int, parts: Positions) -> Any:
+        file, columns = self._source.files[index], self._parts.columns
+        self._prefetcher.opening(index)
+        with self._source.store.open(file) as stream, _naming(file):
+            parquet = _parquet().ParquetFile(stream, pre_buffer=False)
+            numbers = self._parts.numbers[parts].tolist()
+            table = parquet.read_row_groups(numbers, columns, use_threads=False).select(columns)
+        if table.num_rows != self._parts.sizes[parts].sum():
+            raise DataError(f"{file} changed after its footer was read; build the pipe again")
+        return table
+
+    def _joined(self, tables: list[Any], parts: Positions) -> Any:
         try:
-            table = _arrow().concat_tables(pieces, promote_options="permissive")
+            return _arrow().concat_tables(tables, promote_options="permissive").combine_chunks()
         except _arrow().ArrowException as error:
-            files = {str(self._source.files[self._parts.files[part]]) for part, _ in chosen}
-            raise DataError(f"the column types of {sorted(files)} don't agree: {error}") from error
-        return table.take(np.argsort(np.concatenate([at for _, at in chosen])))
-
-    def _part(self, part: int) -> Any:
-        if part not in self._tables:
-            index, columns = int(self._parts.files[part]), self._parts.columns
-            file = self._source.files[index]
-            self._prefetcher.opening(index)
-            with self._source.store.open(file) as stream, _naming(file):
-                parquet = _parquet().ParquetFile(
-                    stream, metadata=self._footers.get(index), pre_buffer=False
-                )
-                self._footers = {index: parquet.metadata}
-                number = int(self._parts.numbers[part])
-                table = parquet.read_row_group(number, columns, use_threads=False).select(columns)
-            if table.num_rows != self._parts.sizes[part]:
-                raise DataError(f"{file} changed after its footer was read; build the pipe again")
-            self._tables[part] = table
-        return self._tables[part]
-
-
-def _is_plain_number(column: Any) -> bool:
-    types, kind = _arrow().types, column.type
-    numeric = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    return numeric and not column.null_count and not types.is_uint64(kind)
-
-
-def _values(column: Any) -> Any:
-    types, kind = _arrow().types, column.type
-    # The way through NumPy is several times as fast, and the same for these types.
-    if _is_plain_number(column) or types.is_string(kind) or types.is_binary(kind):
-        return column.to_numpy().tolist()
-    return column.to_pylist()
-
-
-def _rows(table: Any) -> Iterator[dict[str, Any]]:
-    def of_slice(start: int) -> Iterator[dict[str, Any]]:
-        columns = map(_values, table.slice(start, _ROWS_AT_ONCE).columns)
-        return map(dict, map(zip, repeat(table.column_names), zip(*columns, strict=True)))
-
-    return chain.from_iterable(map(of_slice, range(0, table.num_rows, _ROWS_AT_ONCE)))
-
-
-def _batches(sizes: list[int], table: Any) -> Iterator[dict[str, Any]]:
-    """What `default_collate` would make of the rows."""
-    for start, stop in pairwise(edges_of(np.array(sizes)).tolist()):
-        columns = map(_collated, table.slice(start, stop - start).columns)
-        yield dict(zip(table.column_names, columns, strict=True))
+            files = [str(self._source.files[one]) for one in np.unique(self._parts.files[parts])]
+            raise DataError(f"the column types of {files} don't agree: {error}") from error
 
 
 def _collated(column: Any) -> Any:
-    if not _is_plain_number(column):
-        return default_collate(_values(column))
+    types, kind = _arrow().types, column.type
+    numeric = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+    if not numeric or column.null_count or types.is_uint64(kind):
+        return default_collate(column.to_pylist())
     array = column.to_numpy()
     return torch.from_numpy(
         array.astype({"f": np.float64, "b": bool}.get(array.dtype.kind, np.int64))

@@ -63,7 +63,8 @@ class RecordFiles:
                 return Failed(describe)
             raise DataError(describe()) from None
 
-        return self.format.parse(records, map(self._layout, raw.files.tolist()), reject)
+        layout = self._layout if self.format.has_layout else self.files.__getitem__
+        return self.format.parse(records, map(layout, raw.files.tolist()), reject)
 
     @contextmanager
     def reading(self, index: int, offset: int = 0) -> Iterator[Read]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from shardpipes.stages.base import Effect, Stage
@@ -75,7 +76,26 @@ class Filter(Stage):
         return Effect.FILTER
 
     def open(self, run: Run, state: State) -> Cursor:
+        before = self.parent
+        if type(before) is Map and not before.skips:
+            return before.parent.cursor(run, state).through(partial(self._mapped_and_kept, before))
         return self.parent.cursor(run, state).through(self._kept)
+
+    @calls_user_code
+    def _mapped_and_kept(self, before: Map, items: Iterator[Any]) -> Iterator[Any]:
+        """This common pair in one frame, which saves a resumption for each item."""
+        convert, fn = before.fn, self.fn
+        for item in items:
+            try:
+                item = convert(item)
+            except Exception as error:
+                blame(error, label(before.name, convert))
+            try:
+                if not fn(item):
+                    continue
+            except Exception as error:
+                blame(error, label(self.name, fn))
+            yield item
 
     @calls_user_code
     def _kept(self, items: Iterator[Any]) -> Iterator[Any]:

@@ -95,15 +95,18 @@ class Concat(_Join):
         edges = np.array(
             [0, *(min(end, ENDLESS) for end in accumulate(one.length for one in views))]
         )
-        parts = [[view.length] if view.parts is None else view.parts for view in views]
+        sizes, files = zip(*(view.files_of_parts() for view in views), strict=True)
+        firsts = accumulate((int(one.max(initial=-1)) + 1 for one in files), initial=0)
+        parts = {
+            "parts": np.concatenate(sizes),
+            "files": np.concatenate(list(map(np.add, files, firsts))),
+        }
 
         def route(positions: Positions) -> tuple[Positions, Positions]:
             inputs = piece_of(edges, positions)
             return inputs, positions - edges[inputs]
 
-        return _joined(
-            views, int(edges[-1]), route, 1, parts=None if self.endless else np.concatenate(parts)
-        )
+        return _joined(views, int(edges[-1]), route, 1, **({} if self.endless else parts))
 
     def open(self, run: Run, state: State) -> Cursor:
         which, upstream = state or (0, None)

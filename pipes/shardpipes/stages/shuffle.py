@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias, get_args
 
-import numpy as np
-
 from shardpipes import checks
 from shardpipes.order import buffer, parts
 from shardpipes.order.keys import Positions, derive
@@ -129,7 +127,7 @@ class Shuffle(AnyShuffle):
         )
 
     def _in_lanes(self, source: View, run: Run, algo: str, key: int) -> View:
-        sizes = np.array([source.length]) if source.parts is None else source.parts
+        sizes, files = source.files_of_parts()
         lanes: LaneCount = self.lanes or (1 if run.by == "sample" else "per consumer")
         # One consumer may have to hold a block of every fixed lane.
         default_block = max(source.block_size // source.grain // (self.lanes or 1), 1)
@@ -137,9 +135,12 @@ class Shuffle(AnyShuffle):
         cuts = lanes_for(lanes, run).cuts(source.length)
         reach = min(parts.reach(algo, sizes, block), source.length) * source.grain
         view = source.reindexed(
-            parts.PartOrder(key, algo, sizes, cuts, block),
+            parts.PartOrder(key, algo, sizes, files, cuts, block),
             lanes=lanes,
-            ordering=(*source.ordering, (key, algo, block, lanes, sizes.tobytes())),
+            ordering=(
+                *source.ordering,
+                (key, algo, block, lanes, sizes.tobytes(), files.tobytes()),
+            ),
         )
         if not (source.lookahead and reach):
             return view

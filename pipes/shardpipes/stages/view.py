@@ -51,6 +51,8 @@ class View:
     collated: Take | None = None
     # The sizes of the parts, while positions still run through them in order.
     parts: Positions | None = None
+    # The file of each part, where files have several. A shuffle keeps a file's parts together.
+    files: Positions | None = None
     # Set while positions run lane after lane, and wait to be interleaved by `dealt`.
     lanes: LaneCount | None = None
     # For sources that only read forward: how many samples to announce before they are needed.
@@ -82,6 +84,12 @@ class View:
             "parts": None,
         }
         return self.yielding(lambda at: self.take(source(at)), **(moved | changes))
+
+    def files_of_parts(self) -> tuple[Positions, Positions]:
+        """The size and the file of each part. Without parts, the whole view is one."""
+        if self.parts is None:
+            return np.array([self.length]), span(0, 1)
+        return self.parts, span(0, self.parts.size) if self.files is None else self.files
 
     def dealt(self, run: Run) -> "View":
         """Interleave the lanes, so that a consumer's positions lie in few parts."""

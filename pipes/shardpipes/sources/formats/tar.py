@@ -116,13 +116,23 @@ class Tar(Format):
     ) -> Iterator[Any]:
         for record, file in zip(records, layouts, strict=False):
             sample: Any = {"__key__": ""}
-            repeated = None
-            for name, content in members(record):
-                if split := split_name(name):
-                    sample["__key__"], extension = split
+            at, end, repeated = 0, len(record), None
+            while at < end:
+                # `_member` and `split_name`, written out for the usual case: calls double the cost.
+                name, size, kind, has_prefix = _header(record, at)
+                key, _, extension = name.partition(b"\0")[0].decode("latin-1").partition(".")
+                usual = kind == b"0" and not has_prefix and size[:11].isdigit() and not size[11]
+                if usual and extension.isalnum() and key[-1:].isalnum() and name.isascii():
+                    start, size, extension = at + _BLOCK, int(size[:11], 8), extension.lower()
+                else:
+                    name, kind, start, size = _member(record, at)
+                    key, extension = (kind in _REGULAR and split_name(name)) or ("", "")
+                at = start + size + -size % _BLOCK
+                if key:
                     if extension in sample:
-                        repeated = name
-                    sample[extension] = content
+                        repeated = f"{key}.{extension}"
+                    sample["__key__"] = key
+                    sample[extension] = bytes(record[start : start + size])
             if self.names_file:
                 sample[FILE_KEY] = file
             yield sample if repeated is None else reject(f"member {repeated!r} appears twice")

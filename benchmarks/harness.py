@@ -1,0 +1,68 @@
+"""Timing contenders in turn, so that a noisy machine slows them all alike."""
+
+import gc
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+BATCH = 256
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def race(
+    contenders: Mapping[str, Callable[[], int]], expected: int, rounds: int = 7
+) -> dict[str, float]:
+    """The median seconds of each contender, after a warm-up. Each must deliver `expected`."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            gc.collect()
+            gc.freeze()  # or one contender's collections would walk the modules of all
+            start = time.perf_counter()
+            delivered = contender()
+            times[name].append(time.perf_counter() - start)
+            if delivered != expected:
+                raise AssertionError(f"{name} delivered {delivered}, not {expected}")
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+
+
+def batches(items: Iterable[Any], size: int = BATCH) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    return iter(lambda: list(islice(iterator, size)), [])
+
+
+def total(batched: Iterable[Any], size: Callable[[Any], int] = len) -> int:
+    return sum(map(size, batched))
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    print(
+        f"\n### {title}\n",
+        *(f"| {' | '.join(map(str, line))} |" for line in lines),
+        sep="\n",
+        flush=True,
+    )
+
+
+def rates(title: str, seconds: Mapping[str, float], count: int) -> None:
+    """Print each contender's rate, also relative to the first contender's."""
+    first, reference = next(iter(seconds.items()))
+    rows = (
+        [name, f"{count / taken:,.0f}", f"{reference / taken:.3f}"]
+        for name, taken in seconds.items()
+    )
+    table(title, ["", "per second", f"of {first}"], rows)
