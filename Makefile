@@ -17,6 +17,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
+	@# Without their dependencies: those are large, and conflict with a current `datasets`.
+	$(BIN)/pip install --quiet --no-deps litdata==0.2.76 mosaicml-streaming==0.13.0
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

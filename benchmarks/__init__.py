@@ -1,6 +1,11 @@
 """Benchmarks against other loaders. Run them with `make bench`."""
 
 import os
+import sys
+from pathlib import Path
+
+# For the loopback server and the memory probe of the tests.
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 # Nothing here may reach beyond loopback, or use more cores than it is given.
 os.environ.update(

@@ -11,11 +11,7 @@ import pyarrow.parquet as pq
 import shardpipes as sp
 from benchmarks import data
 from benchmarks.harness import BATCH, one_core, race, table, total
-
-
-def private_bytes() -> int:
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields["RssAnon"].split()[0]) << 10
+from helpers import private_bytes
 
 
 def worker_growth(pipe: Any) -> int:
@@ -25,7 +21,9 @@ def worker_growth(pipe: Any) -> int:
 
     def work() -> None:
         before = private_bytes()
-        result.value = max(private_bytes() for _ in pipe) - before
+        result.value = (
+            max(private_bytes() for step, _ in enumerate(pipe) if step % 50 == 0) - before
+        )
 
     process = context.Process(target=work)
     process.start()

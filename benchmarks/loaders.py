@@ -92,12 +92,13 @@ def compare(
 ) -> None:
     seconds = []
     for workers in (0, 2):
-        loaders = {"shardpipes": sp.DataLoader(pipe, num_workers=workers, **options)} | {
-            peer: DataLoader(Through(read, transform), num_workers=workers, **options)
+        options |= {"num_workers": workers, "persistent_workers": workers > 0}
+        loaders = {"shardpipes": sp.DataLoader(pipe, **options)} | {
+            peer: DataLoader(Through(read, transform), **options)
             for peer, read in records().items()
         }
         seconds.append(
-            race({peer: partial(total, one) for peer, one in loaders.items()}, expected, 5)
+            race({peer: partial(total, one) for peer, one in loaders.items()}, expected, 3)
         )
     native = ("shardpipes", "Hugging Face datasets", *["WebDataset"] * (name == "jpegs"))
     rows = [

@@ -51,9 +51,9 @@ def litdata_set(path: str) -> Any:
     return litdata.StreamingDataset(path, shuffle=True, drop_last=False)
 
 
-def mosaic_set(path: str, batch_size: int, **options: Any) -> Any:
+def mosaic_set(path: str, batch_size: int) -> Any:
     return mosaic("dataset").StreamingDataset(
-        local=path, shuffle=True, batch_size=batch_size, **options
+        local=path, shuffle=True, batch_size=batch_size, predownload=8192
     )
 
 
@@ -99,7 +99,6 @@ _CONVERTERS = {
 }
 _RECORDS: dict[str, Callable[[Path], Iterable[bytes]]] = {
     "jpegs": lambda folder: sp.read_tar(data.jpegs(folder)).map(lambda sample: sample["jpg"]),
-    "blobs": lambda folder: sp.read_tar(data.blobs(folder)[:16]).map(lambda sample: sample["bin"]),
     "documents": lambda folder: sp.read_jsonl(data.documents(folder)).map(
         lambda row: row["text"].encode()
     ),

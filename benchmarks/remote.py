@@ -2,7 +2,6 @@
 
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,9 +11,7 @@ import webdataset
 
 import shardpipes as sp
 from benchmarks import data, peers
-from benchmarks.harness import BATCH, batches, table, total
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from benchmarks.harness import batches, table, total
 from servers import http_server
 
 SAMPLES = 16_000
@@ -22,7 +19,6 @@ SAMPLES = 16_000
 
 def contenders(folder: Path, url: str) -> dict[str, Callable[[], Iterable[Any]]]:
     urls = [f"{url}/blobs/{Path(path).name}" for path in data.blobs(folder)[:16]]
-    mosaic = f"{url}/{Path(peers.converted(folder, 'blobs', 'MosaicML Streaming')[0]).name}"
 
     def ours(block_size: int | None) -> Iterable[Any]:
         os.environ["SHARDPIPES_CACHE"] = peers.scratch(folder)
@@ -37,14 +33,6 @@ def contenders(folder: Path, url: str) -> dict[str, Callable[[], Iterable[Any]]]
         "Hugging Face datasets, buffer of 1,000": lambda: peers.hugging_face(
             "webdataset", urls
         ).shuffle(seed=0, max_buffer_input_shards=1),
-        "MosaicML Streaming, block of 1,000": lambda: peers.mosaic_set(
-            peers.scratch(folder),
-            BATCH,
-            remote=mosaic,
-            shuffle_algo="py1br",
-            shuffle_block_size=1000,
-            num_canonical_nodes=1,
-        ),
     }
 
 

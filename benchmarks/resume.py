@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import datasets
 import grain
 import litdata
 
@@ -60,6 +61,7 @@ def with_grain(path: str) -> Callable[[], int]:
 
 
 def run(folder: Path) -> None:
+    datasets.logging.set_verbosity_error()  # it says at each resume that its buffer is lost
     files = data.documents(folder)
     zipped = data.shards(
         folder / "zipped",

@@ -112,3 +112,14 @@ def run(command, *, env=None, cwd=None, timeout=240):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def private_bytes():
+    """The memory that only this process has, copied-on-write pages included and files not."""
+    total, anonymous = 0, False
+    for fields in map(str.split, Path("/proc/self/smaps").read_text().splitlines()):
+        if not fields[0].endswith(":"):
+            anonymous = fields[4] == "0"
+        elif anonymous and fields[0] == "Private_Dirty:":
+            total += int(fields[1]) << 10
+    return total

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from file_helpers import READERS, count, id_of, shards, write_shards
-from helpers import consumer, flat, run_ranks, simulate
+from helpers import consumer, flat, private_bytes, run_ranks, simulate
 from shardpipes import readers
 from shardpipes.order.dealing import deal
 from shardpipes.sources import counts, offsets, parquet
@@ -306,14 +306,9 @@ def test_more_files_than_descriptors(tmp_path, monkeypatch, mode, most_maps):
     assert run_ranks(1, body) == [list(range(2400))]
 
 
-def private_bytes():
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields["RssAnon"].split()[0]) << 10
-
-
 def test_workers_share_the_index(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"x\n" * 2_000_000)
-    pipe = sp.read_lines(tmp_path).shuffle().batch(5000).map(lambda _: private_bytes())
+    pipe = sp.read_lines(tmp_path).shuffle().batch(25_000).map(lambda _: private_bytes())
     sizes = list(DataLoader(pipe, batch_size=None, num_workers=4))
     index_bytes = 16 * 2_000_000
     assert all(sizes[worker - 4] - sizes[worker + 8] < index_bytes / 10 for worker in range(4))
@@ -352,3 +347,12 @@ def test_a_parquet_files_row_groups_stay_together(tmp_path, monkeypatch):
         368,
         369,
     ]
+
+
+def test_a_state_of_the_same_files_read_in_another_way_is_refused(tmp_path, monkeypatch):
+    indexed = sp.DataLoader(shards(tmp_path, [9, 9], "txt").shuffle(), 2)
+    next(iter(indexed))
+    monkeypatch.setattr(readers, "MOST_INDEXED_BYTES", 0)
+    forward = sp.read_lines(tmp_path / "data", counts=count(tmp_path / "data", tmp_path / "c.json"))
+    with pytest.raises(sp.StateError, match=r"counted' here.*indexed' in the state"):
+        sp.DataLoader(forward.shuffle(), 2).load_state_dict(indexed.state_dict())

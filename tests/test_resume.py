@@ -182,6 +182,21 @@ def test_a_resume_late_in_a_vast_epoch_seeks():
     assert len(json.dumps(state)) < 1000
 
 
+def test_a_stream_that_keeps_its_loaded_state_starts_later_epochs_afresh():
+    class LikeHuggingFace(Counter):
+        _starting_state_dict = None
+
+        def load_state_dict(self, state):
+            self._starting_state_dict = state
+
+        def __iter__(self):
+            if self._starting_state_dict:
+                super().load_state_dict(self._starting_state_dict)
+            return super().__iter__()
+
+    assert_resumable(lambda: sp.source(LikeHuggingFace()))
+
+
 def test_a_stream_with_a_state_is_not_replayed():
     stream = Counter()
     state = state_after(sp.DataLoader(sp.source(Counter()), 5), 4)

@@ -180,3 +180,12 @@ def test_a_wrapped_pipe_is_not_split_twice(workers):
 def test_a_pipe_inside_a_function_is_not_split_over_workers():
     pipe = numbers(6).map(lambda size: len(list(numbers(size))))
     assert list(DataLoader(pipe, batch_size=None, num_workers=2)) == list(range(6))
+
+
+def test_an_unsharded_pipe_can_be_shuffled_joined_and_sharded_anew():
+    whole = (
+        numbers(6).shuffle().set_shuffle(False).sharding_filter(rank=1, world_size=3).unsharded()
+    )
+    assert sorted(whole.shuffle()) == list(range(6))
+    assert list(whole.concat(numbers(1))) == [*range(6), 0]
+    assert list(whole.sharding_filter(rank=1, world_size=2)) == [1, 3, 5]

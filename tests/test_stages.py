@@ -406,3 +406,17 @@ def test_a_resumable_stage_is_not_replayed():
     second.load_state_dict(first.state_dict())
     made.clear()
     assert (list(second), made) == ([(96, 97, 98), (97, 98, 99)], [98, 99])
+
+
+@pytest.mark.parametrize(
+    "stage", ["unbatch", "enumerate", "bucketbatch", "pack", "map_batches", "apply"]
+)
+def test_what_changes_with_the_order_is_never_served_from_a_cache(stage):
+    with pytest.raises(sp.PipeOrderError, match="in_memory_cache before"):
+        STAGES[stage](prebuilt(20, stream=True)).map(str).in_memory_cache()
+
+
+def test_cached_packs_of_files_can_be_shuffled(tmp_path):
+    packs = shards(tmp_path, [9, 9], "txt").map(lambda x: [int(x)] * 2).pack(3)
+    pipe = packs.in_memory_cache().shuffle()
+    assert sorted(pipe) == sorted(pipe) == sorted(packs)

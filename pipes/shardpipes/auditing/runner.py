@@ -24,7 +24,7 @@ from shardpipes.stages.base import Stage
 from shardpipes.stages.cursor import discard
 from shardpipes.stages.ranks import Ranks, World
 from shardpipes.stages.run import Run
-from shardpipes.stages.shard import WORKERS_ONLY, Shard
+from shardpipes.stages.shard import Shard
 
 Label = Callable[[Any], Any] | None
 Steps = list[list[Origin]]
@@ -91,7 +91,7 @@ def run_audit(
 
 
 def _on_any_rank(stage: Stage) -> Stage:
-    if isinstance(stage, Shard) and stage.options != WORKERS_ONLY:
+    if isinstance(stage, Shard):
         return replace(stage, options=replace(stage.options, ranks=Ranks()))
     return stage
 

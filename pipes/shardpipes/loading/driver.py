@@ -16,7 +16,7 @@ from shardpipes.errors import PipeOrderError
 from shardpipes.loading.callers import refuse_accelerate_split
 from shardpipes.loading.epochs import Epochs, Pass
 from shardpipes.plan.plan import Plan
-from shardpipes.plan.switching import with_shuffle
+from shardpipes.plan.switching import is_meant_whole, with_shuffle
 from shardpipes.stages.base import Stage
 from shardpipes.stages.calling import inside_a_pipe
 from shardpipes.stages.ranks import World, has_process_group
@@ -74,7 +74,8 @@ class Driver:
 
     def _refuse_second_split(self) -> None:
         # A pipe that is whole on purpose, as after `unsharded`, is Accelerate's to split.
-        if not self.graph.sharded or self.plan.options.ranks.resolve(self.world())[1] > 1:
+        unsaid = not (self.graph.sharded or is_meant_whole(self.graph))
+        if unsaid or self.plan.options.ranks.resolve(self.world())[1] > 1:
             refuse_accelerate_split()
 
     def next_run(self, **settings: Any) -> tuple[Run, Callable[[], None]]:

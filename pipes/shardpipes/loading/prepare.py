@@ -23,7 +23,7 @@ from shardpipes.loading.samplers import Share, ShareBatches, nested_samplers
 from shardpipes.loading.stateful import PipeDataset
 from shardpipes.loading.workers import OPTIONS
 from shardpipes.order.steps import Remainder
-from shardpipes.plan.switching import before_tail, unsharded, with_shuffle
+from shardpipes.plan.switching import before_tail, is_meant_whole, unsharded, with_shuffle
 from shardpipes.stages.ranks import Ranks
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.stages.shuffle import AnyShuffle
@@ -154,7 +154,7 @@ def _prepared_pipe(
     splitting: dict[str, bool],
 ) -> TorchPipe[Any]:
     graph, plan = pipe._driver.graph, pipe._driver.plan
-    if graph.sharded:
+    if graph.sharded or is_meant_whole(graph):
         asked, own = sharding or Sharding(), plan.options
         _ignore(
             "the pipe's sharding_filter",

@@ -9,7 +9,7 @@ from dataclasses import replace
 from shardpipes.order.parts import PARTS_ONLY
 from shardpipes.stages.base import Effect, Source, Stage
 from shardpipes.stages.batch import Batch
-from shardpipes.stages.shard import Shard
+from shardpipes.stages.shard import Shard, Unsharded
 from shardpipes.stages.shuffle import AnyShuffle, LocalShuffle, Shuffle
 
 _ITEMWISE = (Effect.ONE_TO_ONE, Effect.FILTER)
@@ -21,7 +21,7 @@ def move_work(graph: Stage) -> Stage:
 
 
 def _move(stage: Stage) -> Stage:
-    if isinstance(stage, AnyShuffle) and not stage.enabled:
+    if isinstance(stage, Unsharded) or (isinstance(stage, AnyShuffle) and not stage.enabled):
         return stage.parent
     if isinstance(stage, Shuffle):
         return _sink_shuffle(stage, stage.parent)

@@ -8,7 +8,7 @@ from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Steps
 from shardpipes.plan import rules
 from shardpipes.plan.moving import move_work
-from shardpipes.plan.switching import unsharded
+from shardpipes.plan.switching import is_meant_whole, split_over_workers
 from shardpipes.stages.base import Effect, Stage
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.cursor import Cursor, State
@@ -25,7 +25,7 @@ class Plan:
     def __init__(self, graph: Stage) -> None:
         self.graph = graph
         self.options = rules.sharding(graph) or WORKERS_ONLY
-        root = move_work(graph if graph.sharded else unsharded(graph))
+        root = move_work(graph if graph.sharded else split_over_workers(graph))
         rules.check_plan(root, self.options)
         self.counted = root.counted
         self.root = _mark_resuming_batch(root) if self.counted else root
@@ -108,7 +108,7 @@ class Plan:
         return any(source.sharded for source in self.root.sources())
 
     def advice(self, world: World, run: Run) -> Iterator[str]:
-        if not self.graph.sharded and world.size > 1:
+        if world.size > 1 and not (self.graph.sharded or is_meant_whole(self.graph)):
             yield (
                 f"the pipe has no .sharding_filter(), so each of the {world.size} ranks gets all "
                 "of its samples. Add one after .shuffle(), or .unsharded() if that is intended."

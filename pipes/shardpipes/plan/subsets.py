@@ -25,7 +25,8 @@ def add_split(graph: Stage, weights: Sequence[float], which: int, seed: int) -> 
 
 def _by_hash(graph: Stage, weights: Sequence[float], which: int, seed: int) -> Stage:
     for stage in graph.walk():
-        if stage.effect in (Effect.PACK, Effect.GROUP) or stage.name in ("map_batches", "groupby"):
+        # Users' own stages and numbered items are split by the sample that they come from.
+        if stage.regroups and stage.name not in ("apply", "enumerate"):
             raise PipeOrderError(
                 f"what {stage.name} puts together changes with the epoch and the layout, so the "
                 f"subsets would leak into each other. Call random_split before {stage.name}."

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shardpipes.stages.base import Effect, Stage
-from shardpipes.stages.shard import WORKERS_ONLY, Shard
+from shardpipes.stages.shard import WORKERS_ONLY, Shard, Unsharded
 from shardpipes.stages.shuffle import AnyShuffle, LocalShuffle, Shuffle
 
 _PER_CONSUMER = (Effect.ONE_TO_ONE, Effect.FILTER, Effect.EXPAND, Effect.PACK, Effect.GROUP)
@@ -36,9 +36,13 @@ def with_shuffle(graph: Stage, enabled: bool) -> Stage:
 
 
 def unsharded(graph: Stage) -> Stage:
-    """The whole data on this rank. The shard stays, over workers only, so nothing warns."""
-    if not graph.sharded:
-        return before_tail(graph, lambda stage: Shard((stage,), WORKERS_ONLY))
-    return graph.rewritten(
-        lambda stage: replace(stage, options=WORKERS_ONLY) if isinstance(stage, Shard) else stage
-    )
+    bare = graph.rewritten(lambda stage: stage.parent if isinstance(stage, Shard) else stage)
+    return Unsharded((bare,))
+
+
+def split_over_workers(graph: Stage) -> Stage:
+    return before_tail(graph, lambda stage: Shard((stage,), WORKERS_ONLY))
+
+
+def is_meant_whole(graph: Stage) -> bool:
+    return any(isinstance(stage, Unsharded) for stage in graph.walk())

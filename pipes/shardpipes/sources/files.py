@@ -29,4 +29,6 @@ class FileSource(Source):
         return {name: value for name, value in options.items() if value != usual.get(name)}
 
     def fingerprint(self) -> str:
-        return self.data.fingerprint
+        # The same files have another order when they are read in another way.
+        way = "uncounted" if not self.counted else "counted" if self.sequential else "indexed"
+        return f"{self.data.fingerprint}, {way}"

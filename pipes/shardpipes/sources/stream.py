@@ -34,6 +34,9 @@ class Stream(Source):
         stateful = _is_stateful(self.data)
         if stateful and saved is not None:
             self.data.load_state_dict(copy.deepcopy(saved.value))
+        elif stateful and getattr(self.data, "_starting_state_dict", None):
+            # Hugging Face's data sets would start every later epoch from a loaded state too.
+            self.data.load_state_dict(None)
         splits_itself = self.split_already in ("workers", "all")
         iterator = self._iterator() if splits_itself else _nested_iterator(self)
         keeper: Any = self.data if stateful else iterator if _is_stateful(iterator) else None

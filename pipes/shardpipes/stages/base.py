@@ -70,6 +70,11 @@ class Stage:
         return False
 
     @property
+    def regroups(self) -> bool:
+        """Whether an output depends on its neighbours, and so on the order and the split."""
+        return self.effect in (Effect.GROUP, Effect.PACK, Effect.OPAQUE)
+
+    @property
     def varies(self) -> bool:
         """Whether this stage's own output differs from epoch to epoch."""
         return False

@@ -25,6 +25,10 @@ class FlatMap(Stage):
     def effect(self) -> Effect:
         return Effect.EXPAND
 
+    @property
+    def regroups(self) -> bool:
+        return self.batch_size is not None
+
     def arguments(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}
 

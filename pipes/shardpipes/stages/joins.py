@@ -127,6 +127,10 @@ class Concat(_Join):
 class Mux(_Join):
     name = "mux"
 
+    @property
+    def regroups(self) -> bool:
+        return not self.counted
+
     @cached_property
     def endless(self) -> bool:
         return all(parent.endless for parent in self.parents)
@@ -147,6 +151,10 @@ class Mux(_Join):
 @dataclass(frozen=True, eq=False)
 class Zip(Mux):
     name = "zip"
+
+    @property
+    def regroups(self) -> bool:
+        return False
 
     @property
     def effect(self) -> Effect:

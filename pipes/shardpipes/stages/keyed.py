@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardpipes.errors import PipeOrderError
 from shardpipes.order import splitting
 from shardpipes.order.keys import Positions, derive
 from shardpipes.order.routing import edges_of
@@ -27,6 +28,10 @@ class Keyed(Stage):
     @property
     def keeps_count(self) -> bool:
         return True
+
+    @property
+    def regroups(self) -> bool:
+        return False
 
     @property
     def needs_samples(self) -> bool:
@@ -117,9 +122,18 @@ class Cache(Keyed):
 
     @property
     def effect(self) -> Effect:
-        # A stream is worth keeping whole, so nothing may reorder or split it first.
-        keeps_whole = not self.counted and not all(one.reads_files for one in self.sources())
-        return Effect.OPAQUE if keeps_whole else Effect.ONE_TO_ONE
+        # What can't be cached sample by sample is kept whole, so nothing may reorder it first.
+        of_files = all(one.reads_files for one in self.sources())
+        by_sample = self.counted or (of_files and not any(one.regroups for one in self.walk()))
+        return Effect.ONE_TO_ONE if by_sample else Effect.OPAQUE
+
+    def check(self) -> None:
+        for stage in self.walk():
+            if stage.regroups and any(one.varies for one in stage.walk()):
+                raise PipeOrderError(
+                    f"what {stage.name} yields changes with every epoch's order, so it can't be "
+                    f"cached. Call in_memory_cache before {stage.name}."
+                )
 
     def view(self, run: Run) -> View:
         source, held = self.parent.view(run), self.held

@@ -61,6 +61,10 @@ class Header(_Positional):
 
     name = "header"
 
+    @property
+    def regroups(self) -> bool:
+        return False
+
     @cached_property
     def endless(self) -> bool:
         return False

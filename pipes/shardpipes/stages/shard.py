@@ -10,7 +10,7 @@ from shardpipes import checks
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Remainder
-from shardpipes.stages.base import Stage
+from shardpipes.stages.base import Effect, Stage
 from shardpipes.stages.cursor import Cursor, Replay, State, holding, tally
 from shardpipes.stages.ranks import Distribution, Ranks
 from shardpipes.stages.run import Run, SplitBy
@@ -50,6 +50,10 @@ class Shard(Stage):
     @property
     def keeps_count(self) -> bool:
         return True
+
+    @property
+    def regroups(self) -> bool:
+        return False
 
     @cached_property
     def sharded(self) -> bool:
@@ -127,3 +131,18 @@ def _level(replay: Replay, unit: int, pad: bool, items: Iterator[Any]) -> Iterat
     for chunk in replay.chunks(items, unit):
         if pad or len(chunk) == unit:
             yield from islice(cycle(chunk), unit)
+
+
+@dataclass(frozen=True, eq=False)
+class Unsharded(Stage):
+    """Notes that every rank is meant to get everything. The planner takes it out."""
+
+    name = "unsharded"
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.ONE_TO_ONE
+
+    @property
+    def keeps_count(self) -> bool:
+        return True
