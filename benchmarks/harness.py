@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,8 +28,9 @@ def race(
 ) -> dict[str, float]:
     """The median seconds of each contender, after a warm-up. Each must deliver `expected`."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, contender in contenders.items():
+    for number in range(rounds + 1):
+        # A new order each round, as some contenders leave threads that slow the next one down.
+        for name, contender in random.Random(number).sample(list(contenders.items()), len(times)):
             gc.collect()
             gc.freeze()  # or one contender's collections would walk the modules of all
             start = time.perf_counter()

@@ -98,7 +98,7 @@ def compare(
             for peer, read in records().items()
         }
         seconds.append(
-            race({peer: partial(total, one) for peer, one in loaders.items()}, expected, 3)
+            race({peer: partial(total, one) for peer, one in loaders.items()}, expected, 5)
         )
     native = ("shardpipes", "Hugging Face datasets", *["WebDataset"] * (name == "jpegs"))
     rows = [

@@ -98,6 +98,6 @@ def run(folder: Path) -> None:
         "MosaicML Streaming": with_mosaic(own("MosaicML Streaming")),
     }
     with one_core():
-        seconds = race(contenders, BATCH, 5)
+        seconds = race(contenders, BATCH, 9)
     rows = ([name, f"{taken * 1e3:.1f} ms"] for name, taken in seconds.items())
     table("Resume at 90% of 40,000 documents", ["", "first batch"], rows)

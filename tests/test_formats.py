@@ -77,9 +77,10 @@ def test_compressed_files_whole_and_cut_off(tmp_path, kind, compression):
     path.write_bytes(data)
     assert list(map(id_of, READERS[kind](path))) == list(range(300))
     if compression or kind == "tar":
-        path.write_bytes(data[: len(data) // 2])
-        with pytest.raises(sp.DataError, match=f"a.{kind}.*cut off"):
-            list(READERS[kind](path))
+        for size in (len(data) // 2, 0):
+            path.write_bytes(data[:size])
+            with pytest.raises(sp.DataError, match=f"a.{kind}.*cut off"):
+                list(READERS[kind](path))
 
 
 def test_jsonl_reads_all_that_python_writes(save):

@@ -177,6 +177,17 @@ def test_a_wrapped_pipe_is_not_split_twice(workers):
     assert len(list(DataLoader(declared, num_workers=workers))) == 200
 
 
+def test_a_pipe_inside_a_map_style_data_set_is_not_split_over_workers():
+    class Lengths:
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, size):
+            return sum(1 for _ in numbers(size))
+
+    assert list(DataLoader(Lengths(), batch_size=None, num_workers=2)) == list(range(6))
+
+
 def test_a_pipe_inside_a_function_is_not_split_over_workers():
     pipe = numbers(6).map(lambda size: len(list(numbers(size))))
     assert list(DataLoader(pipe, batch_size=None, num_workers=2)) == list(range(6))

@@ -64,7 +64,7 @@ def _guess(files: tuple[File, ...]) -> str:
         if suffix == ".parquet":
             raise ValueError("Parquet files hold their own counts, and need no counts=")
         named = (name for name, format in _FORMATS.items() if suffix in format.suffixes)
-        kinds.add("lines" if suffix == ".txt" else next(named, "lines"))
+        kinds.add(next(named, "lines"))
     if len(kinds) != 1:
         raise ValueError(f"the files look like {sorted(kinds)}; say which with --format")
     return kinds.pop()

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import ChainDataset
 from torch.utils.data._utils import worker as torch_worker
 from tqdm import tqdm
 
@@ -105,7 +105,9 @@ def _dropping_nothing(stage: Any) -> Any:
 @contextmanager
 def _as_consumer(rank: int, ranks: int, worker: int, workers: int) -> Iterator[None]:
     """Let users' code see the rank and the worker that it would see in a real job."""
-    info = torch_worker.WorkerInfo(id=worker, num_workers=workers, seed=worker, dataset=Dataset())
+    info = torch_worker.WorkerInfo(
+        id=worker, num_workers=workers, seed=worker, dataset=ChainDataset([])
+    )
     with (
         mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(ranks)),
         mock.patch.object(torch_worker, "_worker_info", info),

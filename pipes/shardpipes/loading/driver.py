@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 import torch.distributed as dist
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes.errors import PipeOrderError
 from shardpipes.loading.callers import refuse_accelerate_split
@@ -80,7 +80,9 @@ class Driver:
 
     def next_run(self, **settings: Any) -> tuple[Run, Callable[[], None]]:
         """The next pass of this process, and what to call if it reaches its end."""
-        info = None if inside_a_pipe() else get_worker_info()
+        info = get_worker_info()
+        if info is not None and (inside_a_pipe() or not _splits_over_workers(info.dataset)):
+            info = None
         place = (info.id, info.num_workers) if info else (0, 1)
         if (announced := self.epochs.take_loader_pass()) is not None:
             settings |= {"epoch": announced.epoch, "loader_seed": self._usable_seed(announced)}
@@ -130,6 +132,11 @@ class Driver:
         twin = Driver(self.graph)
         twin.epochs = copy.deepcopy(self.epochs)
         return twin
+
+
+def _splits_over_workers(dataset: Any) -> bool:
+    """A map-style data set that reads a pipe in its `__getitem__` wants all of that pipe."""
+    return isinstance(dataset, IterableDataset) or hasattr(dataset, "pipe_driver")
 
 
 def _nothing() -> None:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
+from multiprocessing.context import get_spawning_popen
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ class OffsetIndex:
         self._maps: list[Any] = [None] * len(data.files)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OffsetIndex, (self._data,)
+        # A spawned worker must read the same version of the files as its parent counted.
+        same_version = get_spawning_popen() is not None
+        return OffsetIndex, (self._data,), {"_stamps": self._stamps} if same_version else None
 
     @cached_property
     def counts(self) -> Positions:

@@ -40,6 +40,11 @@ class UncountedFiles(FileSource):
     shuffle: Shuffle | None = None
     split: bool = False
 
+    def __post_init__(self) -> None:
+        for index, file in enumerate(self.data.files):
+            if not file.size:  # it is dealt to no one, so no one else would find it cut off
+                next(self.data.scan(index), None)
+
     @property
     def sequential(self) -> bool:
         return True

@@ -28,7 +28,7 @@ class Csv(Lines):
     skip_lines: int
 
     reader = "read_csv"
-    suffixes = (".csv", ".tsv", ".psv", ".tab", ".txt")
+    suffixes = (".csv", ".tsv", ".psv", ".tab")
     has_layout = True
 
     def __post_init__(self) -> None:
