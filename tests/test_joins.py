@@ -110,6 +110,13 @@ def test_a_mix_with_nothing_in_it_warns():
         assert list(sp.mix([corpus(0, 5), corpus(1, 0)], [1, 1])) == []
 
 
+def test_mux_of_unlike_files_loses_nothing(tmp_path):
+    (tmp_path / "b").mkdir()
+    one = shards(tmp_path, [2, 10], "txt", "uncounted")
+    other = shards(tmp_path / "b", [6, 6], "txt", "uncounted")
+    assert len(flat(simulate(one.mux(other).sharding_filter(), 2))) == 24
+
+
 def test_mixing_prebuilt_data_sets():
     pipe = sp.mix([sp.datasets.Digits("train"), sp.datasets.Digits("test")], [4, 1], stop="all")
     assert (

@@ -47,14 +47,14 @@ def _joined(views: Sequence[View], length: int, route: Route, stretch: float, **
 
 
 def _reading(views: Sequence[View], stretch: float) -> dict[str, Any]:
+    orderings = tuple(view.ordering for view in views)
     return {
         "lanes": next((view.lanes for view in views if view.lanes is not None), None),
         "lookahead": int(min(max(view.lookahead for view in views) * stretch, MOST_LOOKAHEAD)),
         "request_size": min(view.request_size for view in views),
         "block_size": min(view.block_size for view in views),
         "grain": max(view.grain for view in views),
-        "ordering": tuple(enumerate(view.ordering for view in views))
-        * any(view.ordering for view in views),
+        "ordering": orderings if any(orderings) else (),
     }
 
 
@@ -128,6 +128,10 @@ class Mux(_Join):
     name = "mux"
 
     @property
+    def effect(self) -> Effect:
+        return Effect.OPAQUE  # split earlier, each consumer would stop at its own shortest input
+
+    @property
     def regroups(self) -> bool:
         return not self.counted
 
@@ -155,10 +159,6 @@ class Zip(Mux):
     @property
     def regroups(self) -> bool:
         return False
-
-    @property
-    def effect(self) -> Effect:
-        return Effect.OPAQUE
 
     def check(self) -> None:
         shuffles = {

@@ -11,24 +11,16 @@ from shardpipes.errors import PipeOrderError
 from shardpipes.order import splitting
 from shardpipes.order.keys import Positions, derive
 from shardpipes.order.routing import edges_of
-from shardpipes.stages.base import Effect, Stage
+from shardpipes.stages.base import Effect
 from shardpipes.stages.calling import call, label
 from shardpipes.stages.cursor import Cursor, Sample, State
-from shardpipes.stages.elementwise import Map
+from shardpipes.stages.elementwise import Map, OneToOne
 from shardpipes.stages.run import Run
 from shardpipes.stages.view import View
 
 
 @dataclass(frozen=True, eq=False)
-class Keyed(Stage):
-    @property
-    def effect(self) -> Effect:
-        return Effect.ONE_TO_ONE
-
-    @property
-    def keeps_count(self) -> bool:
-        return True
-
+class Keyed(OneToOne):
     @property
     def regroups(self) -> bool:
         return False

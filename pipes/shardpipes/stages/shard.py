@@ -10,8 +10,9 @@ from shardpipes import checks
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Remainder
-from shardpipes.stages.base import Effect, Stage
+from shardpipes.stages.base import Stage
 from shardpipes.stages.cursor import Cursor, Replay, State, holding, tally
+from shardpipes.stages.elementwise import OneToOne
 from shardpipes.stages.ranks import Distribution, Ranks
 from shardpipes.stages.run import Run, SplitBy
 from shardpipes.stages.view import View
@@ -134,15 +135,7 @@ def _level(replay: Replay, unit: int, pad: bool, items: Iterator[Any]) -> Iterat
 
 
 @dataclass(frozen=True, eq=False)
-class Unsharded(Stage):
+class Unsharded(OneToOne):
     """Notes that every rank is meant to get everything. The planner takes it out."""
 
     name = "unsharded"
-
-    @property
-    def effect(self) -> Effect:
-        return Effect.ONE_TO_ONE
-
-    @property
-    def keeps_count(self) -> bool:
-        return True
