@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench run-bench
 
 demo: $(VENV)/.base
 	$(BIN)/shardpipes demo
@@ -16,7 +16,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
+# In an environment of its own, as the peers pin what the tests need too.
+bench:
+	$(MAKE) run-bench VENV=$(VENV)-bench
+
+run-bench: $(VENV)/.bench
 	@# Without their dependencies: those are large, and conflict with a current `datasets`.
 	$(BIN)/pip install --quiet --no-deps litdata==0.2.76 mosaicml-streaming==0.13.0
 	$(BIN)/python -m benchmarks $(ARGS)
