@@ -10,6 +10,7 @@ import torch
 
 from shardpipes.loading.loader import DataLoader
 from shardpipes.pipe import Pipe
+from shardpipes.stages.expand import itself
 
 __all__ = ["assert_resumable"]
 
@@ -26,7 +27,7 @@ def assert_resumable(
     """
 
     def make_loader() -> DataLoader[Any]:
-        return DataLoader(make_pipe(), None, num_workers=num_workers, collate_fn=_unchanged)
+        return DataLoader(make_pipe(), None, num_workers=num_workers, collate_fn=itself)
 
     loader = make_loader()
     states, expected = [json.dumps(loader.state_dict())], []
@@ -45,10 +46,6 @@ def assert_resumable(
             _compare(list(islice(resumed, max_steps)), following, f"the epoch after step {step}")
         if step and not _same(saved_again, json.loads(state)):
             raise AssertionError(f"loading and saving changed the state of step {step}")
-
-
-def _unchanged(item: Any) -> Any:
-    return item
 
 
 def _compare(got: list[Any], expected: list[Any], when: str) -> None:

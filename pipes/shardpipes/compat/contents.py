@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import IO, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from shardpipes.compat.handles import LazyFile
 from shardpipes.errors import DataError
 from shardpipes.order.keys import span
-from shardpipes.sources.formats.base import MAX_RECORD_BYTES
+from shardpipes.sources.formats.base import MAX_RECORD_BYTES, read_record
 from shardpipes.sources.formats.lines import Lines
 from shardpipes.sources.formats.tar import Tar, members, split_name
 from shardpipes.sources.records import Raw, RecordFiles
@@ -62,7 +62,7 @@ def rows(format: Lines, as_tuple: bool, with_path: bool, item: Item) -> Iterator
 def json_value(options: dict[str, Any], item: Item) -> Item:
     path, file = item[0], LazyFile.of(item[1])
     with _naming(path), file.open() as stored:
-        data = _limited(decompressed(stored, path))
+        data = read_record(decompressed(stored, path))
         recoded = file.text_encoding not in (None, "utf-8")
         return path, json.loads(
             data.decode(str(file.text_encoding)) if recoded else data, **options
@@ -82,18 +82,11 @@ def zip_members(item: Item) -> Iterator[Item]:
     with _naming(path), LazyFile.of(item[1]).open() as stored, zipfile.ZipFile(stored) as archive:
         for member in archive.infolist():
             if not member.is_dir():
-                yield _member(path, member.filename, _limited(archive.open(member)))
+                yield _member(path, member.filename, read_record(archive.open(member)))
 
 
 def _member(archive: str, name: str, content: bytes) -> Item:
     return f"{public(archive)}/{posixpath.normpath(name).lstrip('/')}", LazyFile.of(content)
-
-
-def _limited(stream: IO[bytes]) -> bytes:
-    content = stream.read(MAX_RECORD_BYTES + 1)
-    if len(content) > MAX_RECORD_BYTES:
-        raise ValueError(f"it holds a record of more than {MAX_RECORD_BYTES} bytes")
-    return content
 
 
 @contextmanager

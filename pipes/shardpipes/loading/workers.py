@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from shardpipes.loading.driver import Driver
 from shardpipes.order.keys import derive
 from shardpipes.stages.cursor import Cursor, State
+from shardpipes.stages.expand import itself
 from shardpipes.stages.run import Run
 
 # Open this pass and take a batch; take the next batch; or do nothing, to let a turn go by.
@@ -112,9 +113,5 @@ class Workers:
     def _loader(self) -> DataLoader[Any]:
         consumer = _Consumer(self._driver)
         return DataLoader(
-            consumer, None, sampler=self._requests, collate_fn=_unchanged, **self._options
+            consumer, None, sampler=self._requests, collate_fn=itself, **self._options
         )
-
-
-def _unchanged(reply: Any) -> Any:
-    return reply

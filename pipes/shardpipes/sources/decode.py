@@ -11,7 +11,7 @@ import numpy as np
 from shardpipes.errors import DataError
 from shardpipes.sources.codecs import decode_audio, decode_image
 from shardpipes.sources.files import FileSource
-from shardpipes.sources.formats.base import MAX_RECORD_BYTES
+from shardpipes.sources.formats.base import read_record
 from shardpipes.sources.formats.tar import FILE_KEY, Tar
 from shardpipes.stages.base import Effect, Stage
 from shardpipes.stages.elementwise import Map
@@ -67,7 +67,5 @@ def _decoded(name: str, data: bytes, image_mode: str | None) -> Any:
     if kind not in _IMAGES and kind not in _DECODERS:
         return data
     if compressed(name):
-        data = decompressed(io.BytesIO(data), name).read(MAX_RECORD_BYTES + 1)
-        if len(data) > MAX_RECORD_BYTES:
-            raise ValueError(f"it unpacks to more than {MAX_RECORD_BYTES} bytes")
+        data = read_record(decompressed(io.BytesIO(data), name))
     return decode_image(data, image_mode) if kind in _IMAGES else _DECODERS[kind](data)

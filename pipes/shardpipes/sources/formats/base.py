@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
+from typing import IO, Any, BinaryIO, ClassVar, NamedTuple, TypeAlias
 
 from shardpipes import checks
 from shardpipes.order.keys import Positions
@@ -14,6 +14,14 @@ Read: TypeAlias = Callable[[int], bytes]
 Record: TypeAlias = bytes | memoryview
 # Called with the cause when a record is bad. Raises, or returns what to yield in its place.
 Reject: TypeAlias = Callable[[str], Any]
+
+
+def read_record(stream: IO[bytes]) -> bytes:
+    """All of `stream`, which is refused as soon as it passes the limit for one record."""
+    content = stream.read(MAX_RECORD_BYTES + 1)
+    if len(content) > MAX_RECORD_BYTES:
+        raise ValueError(f"it holds a record of more than {MAX_RECORD_BYTES} bytes")
+    return content
 
 
 class Chunk(NamedTuple):
