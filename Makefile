@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench run-bench
+.PHONY: demo test quick fuzz lint bench run-bench
 
 demo: $(VENV)/.base
 	$(BIN)/shardpipes demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+quick: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --quick -q $(ARGS)
+
+fuzz: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/run_fuzz.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
 import os
+import subprocess
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import pytest
@@ -19,12 +21,37 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # tests fork, and OpenMP's threads don't survive that
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="skip the tests that need a trainer or a process"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        for item in items:
+            if item.get_closest_marker("frameworks"):
+                item.add_marker(pytest.mark.skip("needs a trainer"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_process_if_quick(request):
+    """A test is skipped as it starts a process, so that no list of such tests can go stale."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--quick"):
+            for owner, name in ((BaseProcess, "start"), (subprocess.Popen, "__init__"), (os, "fork")):
+                patch.setattr(owner, name, lambda *_, **__: pytest.skip("needs another process"))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path_factory, monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "SHARDPIPES_DATASET_DISTRIBUTION", "SHARDPIPES_MIRROR"):
+    launchers = ("RANK", "WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+    for name in (*launchers, "SHARDPIPES_DATASET_DISTRIBUTION", "SHARDPIPES_MIRROR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SHARDPIPES_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     yield
     sp.configure(dataset_distribution=None)

@@ -12,10 +12,11 @@ from datetime import timedelta
 from itertools import chain, zip_longest
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from shardpipes.stages.ranks import World
+from shardpipes.core.ranks import World
 
 _GAP = object()
 
@@ -123,3 +124,14 @@ def private_bytes():
         elif anonymous and fields[0] == "Private_Dirty:":
             total += int(fields[1]) << 10
     return total
+
+
+def most_open(samples, part_size):
+    """The most parts that were begun and not yet finished at any one time."""
+    parts = np.array(samples) // part_size
+    changes = np.zeros(len(parts) + 1, dtype=int)
+    for part in np.unique(parts):
+        places = np.flatnonzero(parts == part)
+        changes[places[0]] += 1
+        changes[places[-1] + 1] -= 1
+    return changes.cumsum().max()

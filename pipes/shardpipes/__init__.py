@@ -2,17 +2,17 @@
 
 from shardpipes import datasets, testing
 from shardpipes.auditing.runner import audit
-from shardpipes.compat.sources import FileLister, IterableWrapper
-from shardpipes.errors import DataError, PipeOrderError, StateError
+from shardpipes.core.ranks import configure
+from shardpipes.datapipes.sources import FileLister, IterableWrapper
+from shardpipes.errors import DataError, PipeOrderError, ShardpipesWarning, StateError
 from shardpipes.factories import from_arrays, mix, source
 from shardpipes.loading.fullsync import fullsync
 from shardpipes.loading.loader import DataLoader
 from shardpipes.loading.prepare import prepare
 from shardpipes.pipe import Pipe
 from shardpipes.readers import read_csv, read_jsonl, read_lines, read_parquet, read_tar
-from shardpipes.stages.columns import pad_collate
+from shardpipes.stages.collate import pad_collate
 from shardpipes.stages.custom import ResumableStage
-from shardpipes.stages.ranks import configure
 
 __all__ = [
     "DataError",
@@ -22,6 +22,7 @@ __all__ = [
     "Pipe",
     "PipeOrderError",
     "ResumableStage",
+    "ShardpipesWarning",
     "StateError",
     "audit",
     "configure",

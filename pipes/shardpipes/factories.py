@@ -8,8 +8,8 @@ from shardpipes import checks
 from shardpipes.pipe import Pipe, inputs_of
 from shardpipes.sources.memory import Arrays
 from shardpipes.sources.recognise import recognise
-from shardpipes.stages.joins import Mix, Stop
-from shardpipes.stages.positional import Cycle
+from shardpipes.stages.cycle import Cycle
+from shardpipes.stages.mix import Mix, Stop
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -24,20 +24,24 @@ def source(
     *,
     part_sizes: Iterable[int] | None = None,
     presharded: Literal["none", "workers", "all"] | None = None,
+    fingerprint: str | None = None,
 ) -> Pipe[T]:
     """A pipe over a sequence, an array, a data set, a re-iterable or a generator function.
 
     `part_sizes` cuts indexed data into parts, for the shuffles that keep locality. `presharded`
-    says what a stream already splits over by itself. Given a pipe, this returns a copy of it.
+    says what a stream already splits over by itself. `fingerprint` is a text, such as a version,
+    that tells this data from other data when a state is loaded; it stands in for the sample of
+    content that lists and arrays get. Given a pipe, this returns a copy of it.
 
     >>> list(sp.source([3, 1, 2]).map(str))
     ['3', '1', '2']
     """
     if isinstance(data, Pipe):
-        if part_sizes is not None:
-            raise ValueError("part_sizes= can't be given for a pipe; give it to the pipe's source")
+        for name, value in (("part_sizes", part_sizes), ("fingerprint", fingerprint)):
+            if value is not None:
+                raise ValueError(f"{name}= can't be given for a pipe; give it to the pipe's source")
         return data._then(data._graph)
-    return Pipe(recognise(data, part_sizes, presharded))
+    return Pipe(recognise(data, part_sizes, presharded, fingerprint))
 
 
 def from_arrays(*arrays: Any, **named: Any) -> Pipe[Any]:

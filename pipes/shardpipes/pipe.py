@@ -1,37 +1,44 @@
 """`Pipe` and its chain methods."""
 
+import csv
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import numpy as np
-from torch.utils.data import default_collate
 
 from shardpipes import checks
-from shardpipes.compat.methods import FileIdiom
+from shardpipes.core.ranks import Distribution, Ranks
+from shardpipes.core.run import SplitBy
+from shardpipes.core.stage import Stage
 from shardpipes.loading.driver import Driver
-from shardpipes.loading.hooks import TorchPipe
 from shardpipes.loading.stateful import PipeDataset
+from shardpipes.loading.stock import BasePipe
+from shardpipes.order.algorithms import AlgorithmName
 from shardpipes.order.steps import Remainder
 from shardpipes.plan import rules, switching
 from shardpipes.plan.explain import explain
 from shardpipes.plan.subsets import add_split
 from shardpipes.sources.decode import Decode, decode_sample, naming_files
-from shardpipes.stages import columns, picking
-from shardpipes.stages.base import Stage
-from shardpipes.stages.batch import Batch, Collate
+from shardpipes.sources.opened import contents, handles
+from shardpipes.sources.opened.webdataset import WebDataset
+from shardpipes.stages import fields, lookups
+from shardpipes.stages.batch import Batch
 from shardpipes.stages.buckets import GroupBy, Rebucket, TokenBuckets
+from shardpipes.stages.cache import Cache
+from shardpipes.stages.collate import Collate, rows_to_columns
+from shardpipes.stages.concat import Concat
 from shardpipes.stages.custom import Apply, ResumableStage
+from shardpipes.stages.cycle import Cycle
 from shardpipes.stages.elementwise import Filter, Map
 from shardpipes.stages.expand import FlatMap, itself, unbatched
-from shardpipes.stages.joins import Concat, Mux, Zip
-from shardpipes.stages.keyed import Cache, RandomMap
+from shardpipes.stages.lockstep import Mux, Zip
 from shardpipes.stages.pack import Pack
-from shardpipes.stages.positional import Cycle, Enumerate, Header
-from shardpipes.stages.ranks import Distribution, Ranks
-from shardpipes.stages.run import SplitBy
+from shardpipes.stages.positional import Enumerate, Header
+from shardpipes.stages.random_map import RandomMap
+from shardpipes.stages.random_split import SubsetByKey
 from shardpipes.stages.shard import Shard, Sharding
-from shardpipes.stages.shuffle import Algorithm, LocalShuffle, Shuffle
+from shardpipes.stages.shuffle import LocalShuffle, Shuffle
 from shardpipes.stages.skipping import OnError, Skip, skips
 from shardpipes.stages.threads import Prefetch, ThreadedMap
 
@@ -42,7 +49,7 @@ T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
 
-class Pipe(FileIdiom[T_co]):
+class Pipe(BasePipe[T_co]):
     """A description of a data set. Chaining returns a new pipe and leaves this one unchanged.
 
     Start one with `sp.source`, `sp.from_arrays`, a reader, or a factory in `sp.datasets`.
@@ -53,18 +60,21 @@ class Pipe(FileIdiom[T_co]):
         return self._driver.graph
 
     def _then(self, stage: Stage) -> "Pipe[Any]":
-        pipe: Pipe[Any] = Pipe(stage, self._driver.epochs.named)
+        pipe: Pipe[Any] = Pipe(stage, self._driver.clock.named)
         _ = pipe._driver.plan  # a chain that can't be planned fails here, where it is written
         return pipe
 
     def _then_map(self, stage: Map) -> "Pipe[Any]":
         return self._then(Skip((stage,)) if stage.skips else stage)
 
+    def _expand(self, method: str, fn: Any) -> "Pipe[Any]":
+        return self._then(FlatMap((self._graph,), fn, method))
+
     def shuffle(
         self,
         *,
         buffer_size: int | None = None,
-        algo: Algorithm = "auto",
+        algo: AlgorithmName = "auto",
         block_size: int | None = None,
         lanes: int | None = None,
         seed: int | None = None,
@@ -106,7 +116,7 @@ class Pipe(FileIdiom[T_co]):
     def local_shuffle(self, buffer_size: int) -> "Pipe[T_co]":
         """Mix each consumer's own share through a buffer, after the shard."""
         size = checks.integer("buffer_size", buffer_size)
-        return self._then(LocalShuffle((self._graph,), "buffer", size))
+        return self._then(LocalShuffle((self._graph,), buffer_size=size))
 
     def batch(self, batch_size: int, drop_last: bool = False) -> "Pipe[list[T_co]]":
         """Yield lists. After the shard of a counted pipe, all ranks get equally many.
@@ -123,8 +133,7 @@ class Pipe(FileIdiom[T_co]):
         >>> list(sp.source(range(3)).batch(2).collate())
         [tensor([0, 1]), tensor([2])]
         """
-        fn: Any = default_collate if collate_fn is None else collate_fn
-        return self._then(Collate((self._graph,), checks.function("collate_fn", fn)))
+        return self._then(Collate.checked(self._graph, collate_fn))
 
     @overload
     def map(
@@ -159,9 +168,9 @@ class Pipe(FileIdiom[T_co]):
         >>> list(sp.source([{"x": 2}]).map(str, "x", "text"))
         [{'x': 2, 'text': '2'}]
         """
-        fields = ((self._graph,), columns.updating(fn, input_col, output_col), skips(on_error))
+        given = ((self._graph,), fields.updating(fn, input_col, output_col), skips(on_error))
         threads = checks.integer("num_threads", num_threads, 0)
-        return self._then_map(ThreadedMap(*fields, threads) if threads else Map(*fields))
+        return self._then_map(ThreadedMap(*given, threads) if threads else Map(*given))
 
     def random_map(self, fn: Callable[[T_co, np.random.Generator], U]) -> "Pipe[U]":
         """Yield `fn(item, rng)`, with a generator keyed on the seed, epoch, lap and sample."""
@@ -169,7 +178,7 @@ class Pipe(FileIdiom[T_co]):
 
     def filter(self, fn: Callable[..., Any], input_col: Any = None) -> "Pipe[T_co]":
         """Keep the items for which `fn` is true. The pipe is then no longer counted."""
-        return self._then(Filter((self._graph,), columns.reading(fn, input_col)))
+        return self._then(Filter((self._graph,), fields.reading(fn, input_col)))
 
     def flatmap(
         self, fn: Callable[..., Iterable[U]] | None = None, input_col: Any = None
@@ -179,7 +188,7 @@ class Pipe(FileIdiom[T_co]):
         >>> list(sp.source(["a b", "c"]).flatmap(str.split))
         ['a', 'b', 'c']
         """
-        return self._expand("flatmap", columns.reading(itself if fn is None else fn, input_col))
+        return self._expand("flatmap", fields.reading(itself if fn is None else fn, input_col))
 
     def map_batches(self, fn: Callable[[list[T_co]], Iterable[U]], batch_size: int) -> "Pipe[U]":
         """Call `fn` on lists of items, and yield its results one by one. Their number is free."""
@@ -189,13 +198,15 @@ class Pipe(FileIdiom[T_co]):
     def unbatch(self, unbatch_level: int = 1) -> "Pipe[Any]":
         """Undo this many levels of `batch`, or all of them with -1."""
         levels = checks.integer("unbatch_level", unbatch_level, -1)
-        return self._expand("unbatch", partial(unbatched, levels))
+        return self._then(
+            FlatMap((self._graph,), partial(unbatched, levels), "unbatch", ungroups=True)
+        )
 
     def rows2columnar(
         self, column_names: Sequence[str] | None = None
     ) -> "Pipe[dict[Any, list[Any]]]":
         """Turn each batch of dicts, or of rows with these `column_names`, into a dict of lists."""
-        return self._then(Map((self._graph,), partial(columns.rows_to_columns, column_names)))
+        return self._then(Map((self._graph,), partial(rows_to_columns, column_names)))
 
     def enumerate(self, starting_index: int = 0) -> "Pipe[tuple[int, T_co]]":
         """Yield `(index, item)`. After the shard, no two consumers use the same index."""
@@ -310,7 +321,8 @@ class Pipe(FileIdiom[T_co]):
 
     def concat(self, *others: "Pipe[U]") -> "Pipe[T_co | U]":
         """This pipe's items, then each other's."""
-        return self._then(Concat(inputs_of("concat", (self, *others))))
+        # Not planned here: it can refuse nothing that its inputs did not, and chains get long.
+        return Pipe(Concat(inputs_of("concat", (self, *others))), self._driver.clock.named)
 
     def zip(self, *others: "Pipe[Any]") -> "Pipe[tuple[Any, ...]]":
         """Tuples of one item of each pipe. The pipes must be shuffled and split alike."""
@@ -328,10 +340,10 @@ class Pipe(FileIdiom[T_co]):
         keep_key: bool = False,
     ) -> "Pipe[Any]":
         """Yield `(item, map_datapipe[key_fn(item)])`, or what `merge_fn` makes of the two."""
-        if isinstance(map_datapipe, TorchPipe) or not hasattr(map_datapipe, "__getitem__"):
+        if isinstance(map_datapipe, BasePipe) or not hasattr(map_datapipe, "__getitem__"):
             raise TypeError(f"map_datapipe must be a dict or the like, not {map_datapipe!r}")
         key_fn = checks.function("key_fn", key_fn)
-        return self.map(partial(picking.looked_up, map_datapipe, key_fn, merge_fn, keep_key))
+        return self.map(partial(lookups.looked_up, map_datapipe, key_fn, merge_fn, keep_key))
 
     def fork(self, num_instances: int) -> "list[Pipe[T_co]]":
         """Copies of this pipe. Each reads the data for itself, so nothing is buffered."""
@@ -347,20 +359,30 @@ class Pipe(FileIdiom[T_co]):
     ) -> "list[Pipe[T_co]]":
         """One pipe for each number that `classifier_fn` gives. Each reads the data for itself."""
         count = checks.integer("num_instances", num_instances)
-        route = partial(picking.routed_to, checks.function("classifier_fn", classifier_fn))
+        route = partial(lookups.routed_to, checks.function("classifier_fn", classifier_fn))
         return [self.filter(partial(route, which, count, drop_none)) for which in range(count)]
 
     def random_split(
-        self, weights: Sequence[float] | Mapping[Any, float], seed: int
+        self,
+        weights: Sequence[float] | Mapping[Any, float],
+        seed: int,
+        *,
+        key: Callable[[T_co], Any] | None = None,
     ) -> "list[Pipe[T_co]]":
         """Disjoint subsets, one for each weight, the same in every epoch and on every rank.
+
+        They go by each sample's place, so they change when files are added or counted. With `key`
+        they go by a hash of `key(item)`, such as an id, and don't; they are then uncounted.
 
         >>> [len(part) for part in sp.source(range(100)).random_split([0.9, 0.1], seed=0)]
         [90, 10]
         """
         shares = checks.weights(weights.values() if isinstance(weights, Mapping) else weights)
-        seed = checks.integer("seed", seed, None)
-        return [self._then(add_split(self._graph, shares, one, seed)) for one in range(len(shares))]
+        seed, subsets = checks.integer("seed", seed, None), range(len(shares))
+        if key is None:
+            return [self._then(add_split(self._graph, shares, one, seed)) for one in subsets]
+        checks.function("key", key)
+        return [self._then(SubsetByKey((self._graph,), shares, one, seed, key)) for one in subsets]
 
     def decode(
         self, *, image_mode: str | None = None, on_error: OnError = "raise"
@@ -375,6 +397,53 @@ class Pipe(FileIdiom[T_co]):
         graph, fn = naming_files(self._graph), partial(decode_sample, mode)
         return self._then_map(Decode((graph,), fn, skips(on_error)))
 
+    def open_files(self, mode: str = "r", encoding: str | None = None) -> "Pipe[tuple[str, Any]]":
+        """Turn each path or URL into `(path, file)`. The file opens when it is first used."""
+        return self._then(Map((self._graph,), handles.opener(mode, encoding)))
+
+    def readlines(
+        self,
+        *,
+        skip_lines: int = 0,
+        strip_newline: bool = True,
+        decode: bool = False,
+        encoding: str = "utf-8",
+        return_path: bool = True,
+    ) -> "Pipe[Any]":
+        """Yield `(path, line)` for each file. Lines of a binary file are bytes unless `decode`."""
+        read = contents.line_reader(skip_lines, strip_newline, decode, encoding, return_path)
+        return self._expand("readlines", read)
+
+    def parse_csv(
+        self,
+        *,
+        skip_lines: int = 0,
+        encoding: str = "utf-8",
+        return_path: bool = False,
+        as_tuple: bool = False,
+        delimiter: str = ",",
+        quoting: int = csv.QUOTE_MINIMAL,
+    ) -> "Pipe[Any]":
+        """Yield the rows of each file, as lists of str."""
+        read = contents.row_reader(skip_lines, encoding, return_path, as_tuple, delimiter, quoting)
+        return self._expand("parse_csv", read)
+
+    def parse_json_files(self, **options: Any) -> "Pipe[tuple[str, Any]]":
+        """Yield `(path, value)` for each file. `options` go to `json.loads`."""
+        return self._then(Map((self._graph,), partial(contents.json_value, options)))
+
+    def load_from_tar(self) -> "Pipe[tuple[str, Any]]":
+        """Yield `(path/member, file)` for the members of each archive."""
+        return self._expand("load_from_tar", contents.tar_members)
+
+    def load_from_zip(self) -> "Pipe[tuple[str, Any]]":
+        """Yield `(path/member, file)` for the members of each archive."""
+        return self._expand("load_from_zip", contents.zip_members)
+
+    def webdataset(self) -> "Pipe[dict[str, Any]]":
+        """Group neighbouring `(path, content)` items into dicts of `__key__` and `.extension`."""
+        return self._then(WebDataset.checked(self._graph))
+
     def unsharded(self) -> "Pipe[T_co]":
         """The whole data set on this rank, for building a vocabulary or statistics."""
         return self._then(switching.unsharded(self._graph))
@@ -386,7 +455,7 @@ class Pipe(FileIdiom[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass. Counting goes on from there."""
-        self._driver.epochs.name(checks.integer("epoch", epoch, 0))
+        self._driver.set_epoch(checks.integer("epoch", epoch, 0))
 
     def explain(self) -> str:
         """Say how the pipe runs, which promises it keeps, and what costs it the others."""
@@ -394,11 +463,11 @@ class Pipe(FileIdiom[T_co]):
 
     def as_dataset(self) -> PipeDataset[T_co]:
         """A plain `IterableDataset` with `state_dict` and `set_epoch`, for `StatefulDataLoader`."""
-        return PipeDataset(Driver(self._graph, self._driver.epochs.named))
+        return PipeDataset(Driver(self._graph, self._driver.clock.named))
 
     def as_node(self) -> "BaseNode[T_co]":
         """A `torchdata.nodes` node that resumes exactly."""
-        from shardpipes.loading.node import PipeNode
+        from shardpipes.integrations.torchdata_nodes import PipeNode
 
         return PipeNode(self.as_dataset())
 

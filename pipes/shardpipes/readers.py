@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from shardpipes import checks
+from shardpipes.core.stage import Stage
 from shardpipes.pipe import Pipe
 from shardpipes.sources import counts
 from shardpipes.sources.counted_files import CountedFiles
@@ -17,7 +18,6 @@ from shardpipes.sources.indexed_files import IndexedFiles
 from shardpipes.sources.parquet import Parquet
 from shardpipes.sources.records import RecordFiles
 from shardpipes.sources.uncounted_files import UncountedFiles
-from shardpipes.stages.base import Stage
 from shardpipes.stages.skipping import OnError, Skip, skips
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.paths import Paths, expand

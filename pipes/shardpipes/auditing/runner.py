@@ -1,9 +1,8 @@
 """Running every consumer of a layout, one after the other."""
 
-import copy
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, pairwise, product, zip_longest
@@ -11,23 +10,22 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from torch.utils.data import ChainDataset
-from torch.utils.data._utils import worker as torch_worker
 from tqdm import tqdm
 
 from shardpipes import checks
+from shardpipes.auditing.meters import Label, Trace
+from shardpipes.auditing.origins import Memory, Origins
 from shardpipes.auditing.report import AuditReport
-from shardpipes.auditing.taps import Origin, Trace, tapped
+from shardpipes.core.graph import rewrite
+from shardpipes.core.ranks import Ranks, World
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
+from shardpipes.integrations.torch_internals import as_worker
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
-from shardpipes.stages.base import Stage
-from shardpipes.stages.cursor import discard
-from shardpipes.stages.ranks import Ranks, World
-from shardpipes.stages.run import Run
-from shardpipes.stages.shard import Shard
+from shardpipes.plan.roles import is_shard
 
-Label = Callable[[Any], Any] | None
-Steps = list[list[Origin]]
+Steps = list[Origins]
 
 
 def audit(
@@ -35,7 +33,8 @@ def audit(
 ) -> AuditReport:
     """Run the pipe for each consumer of a layout, in this process, and report what they got.
 
-    The measure is what one consumer alone gets. `label(sample)` adds labels to the plot.
+    The measure is what one consumer alone gets, with no cache or other shortcut.
+    `label(sample)` adds labels to the plot.
 
     >>> pipe = sp.source(range(100)).shuffle().sharding_filter().batch(8)
     >>> report = sp.audit(pipe, world_size=4, num_workers=2)
@@ -52,13 +51,16 @@ def run_audit(
         raise TypeError(f"audit takes a pipe, not a {type(pipe).__name__}")
     ranks, epochs = checks.integer("world_size", ranks), checks.integer("epochs", epochs)
     workers = max(checks.integer("num_workers", workers, 0), 1)
-    plan = Plan(pipe._graph.rewritten(_on_any_rank))
+    plan = Plan(rewrite(pipe._graph, _on_any_rank))
     if plan.root.endless:
         raise ValueError("the pipe never ends; audit it before cycle(), or add header(limit)")
-    whole = Plan(plan.graph.rewritten(_dropping_nothing))
+    whole = Plan(rewrite(plan.graph, _dropping_nothing))
     distribution = World.current().distribution
     copies = ranks if plan.distribution(World.current()) == "random_seed_offset" else 1
     consumers = list(product(range(ranks), range(workers)))
+    # Each consumer has caches of its own, which last from epoch to epoch.
+    plans = {consumer: Plan(rewrite(plan.graph, _with_empty_cache)) for consumer in consumers}
+    memories: defaultdict[tuple[int, int], Memory] = defaultdict(dict)
     results, orders = [], []
     with tqdm(
         total=epochs * (len(consumers) + 1), desc="auditing", disable=None if progress else True
@@ -67,12 +69,13 @@ def run_audit(
             traces = {}
             for rank, worker in consumers:
                 run = plan.run(World(rank, ranks, distribution), worker, workers, epoch=epoch)
-                with _as_consumer(rank, ranks, worker, workers):
-                    traces[rank, worker] = _trace(plan, run, label)
+                traces[rank, worker] = Trace(plans[rank, worker], label, memories[rank, worker])
+                with _as_consumer(rank, ranks, worker, workers, pipe):
+                    traces[rank, worker].record(run)
                 bar.update()
-            with _as_consumer(0, 1, 0, 1):
-                lone = whole.run(World(0, 1, distribution), epoch=epoch)
-                alone = _trace(whole, replace(lone, lanes=run.lanes), None)
+            lone = whole.run(World(0, 1, distribution), epoch=epoch).needing(plain=True)
+            with _as_consumer(0, 1, 0, 1, pipe):
+                (alone := Trace(whole, None, {})).record(replace(lone, lanes=run.lanes))
             bar.update()
             by_rank = [
                 _polled([traces[rank, one].steps for one in range(workers)])
@@ -91,35 +94,27 @@ def run_audit(
 
 
 def _on_any_rank(stage: Stage) -> Stage:
-    if isinstance(stage, Shard):
+    if is_shard(stage):
         return replace(stage, options=replace(stage.options, ranks=Ranks()))
     return stage
 
 
 def _dropping_nothing(stage: Any) -> Any:
-    if isinstance(stage, Shard):
+    if is_shard(stage):
         return replace(stage, options=replace(stage.options, remainder="keep"))
-    return replace(stage, drop_last=False) if getattr(stage, "drop_last", False) else stage
+    return replace(stage, drop_last=False) if Trait.DROPS_LAST in stage.traits else stage
+
+
+def _with_empty_cache(stage: Any) -> Any:
+    return replace(stage, held={}) if Trait.REMEMBERS in stage.traits else stage
 
 
 @contextmanager
-def _as_consumer(rank: int, ranks: int, worker: int, workers: int) -> Iterator[None]:
+def _as_consumer(rank: int, ranks: int, worker: int, workers: int, pipe: Any) -> Iterator[None]:
     """Let users' code see the rank and the worker that it would see in a real job."""
-    info = torch_worker.WorkerInfo(
-        id=worker, num_workers=workers, seed=worker, dataset=ChainDataset([])
-    )
-    with (
-        mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(ranks)),
-        mock.patch.object(torch_worker, "_worker_info", info),
-    ):
+    environment = mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(ranks))
+    with environment, as_worker(worker, workers, pipe):
         yield
-
-
-def _trace(plan: Plan, run: Run, label: Label) -> Trace:
-    trace, watched = Trace(), copy.copy(plan)
-    watched.root = tapped(plan.root, trace, label)
-    discard(watched.open(run).items, None)
-    return trace
 
 
 def _polled(by_worker: list[Steps]) -> Steps:
@@ -138,7 +133,7 @@ def _measure(
     delivered = Counter(one.identity for steps in by_rank for one in chain(*steps))
     lost = (expected - delivered).total()
     duplicated = sum(max(times - max(expected[one], copies), 0) for one, times in delivered.items())
-    if any(stage.name in ("header", "mux", "mix") for stage in plan.stages):
+    if Trait.CUTS_SHORT in plan.root.upstream:
         # Which samples come before the end depends on the layout; how many should not.
         lost = min(lost, max(expected.total() - delivered.total(), 0))
     places = {

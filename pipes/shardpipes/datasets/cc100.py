@@ -8,7 +8,7 @@ from shardpipes import checks
 from shardpipes.datasets.catalogue import CATALOGUE
 from shardpipes.datasets.download import Root, folder_for
 from shardpipes.datasets.prebuilt import Options, prebuilt
-from shardpipes.datasets.split import Split, text
+from shardpipes.datasets.split import DatasetSplit, text
 from shardpipes.errors import DataError
 from shardpipes.pipe import Pipe
 from shardpipes.sources.stream import Stream
@@ -17,7 +17,7 @@ from shardpipes.storage.compression import damage_errors, decompressed
 
 @dataclass(frozen=True)
 class _Lines:
-    split: Split
+    split: DatasetSplit
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         path, (code,) = self.split.fetch()[""], self.split.languages
@@ -33,7 +33,7 @@ class _Lines:
 class _Corpus(Stream):
     name = "CC100"
 
-    def fingerprint(self) -> str:
+    def outline(self) -> str:
         return str(self.data.split)
 
 
@@ -46,5 +46,5 @@ def CC100(
     """
     entry = CATALOGUE["CC100"]
     code = checks.choice("language_code", language_code, entry.languages)
-    split = Split("CC100", "all", entry, folder_for("CC100", root), (code,))
+    split = DatasetSplit("CC100", "all", entry, folder_for("CC100", root), (code,))
     return prebuilt(Pipe(_Corpus((), _Lines(split))), **options)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
@@ -11,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from shardpipes.datasets.prebuilt import Options, prebuilt
-from shardpipes.errors import DataError
+from shardpipes.errors import DataError, warn
 from shardpipes.pipe import Pipe
 from shardpipes.sources.codecs import decode_image
 from shardpipes.sources.memory import Indexed
@@ -49,8 +48,10 @@ class _Images:
 class _Folder(Indexed):
     name = "ImageFolder"
 
-    def fingerprint(self) -> str:
+    def outline(self) -> str:
         return f"{len(self.data)} images #{hashlib.sha256(self.data.names).hexdigest()[:16]}"
+
+    fingerprint = outline
 
 
 def ImageFolder(
@@ -78,9 +79,6 @@ def ImageFolder(
             f"the class folder {os.path.join(folder, classes[min(empty)])} has no images"
         )
     if loose := len(names) - len(labelled):
-        warnings.warn(
-            f"shardpipes: {loose} images in {folder} are in no class folder, and are left out",
-            stacklevel=2,
-        )
+        warn(f"{loose} images in {folder} are in no class folder, and are left out")
     labelled.sort(key=lambda image: (image[0], os.path.split(image[1])))
     return prebuilt(Pipe(_Folder((), _Images(folder, labelled))), **options)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shardpipes.datasets.making import Factory, factory
+from shardpipes.datasets.factory import Factory, factory
 
 MNIST: Factory[tuple[Tensor, int]] = factory("MNIST")
 FashionMNIST: Factory[tuple[Tensor, int]] = factory("FashionMNIST")

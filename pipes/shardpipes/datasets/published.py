@@ -3,7 +3,6 @@
 import csv
 import hashlib
 import tarfile
-import warnings
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,13 +11,13 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Source
+from shardpipes.core.view import View
 from shardpipes.datasets.parsers import images, prose, speech, tables, translation
 from shardpipes.datasets.records import Records, Writer
-from shardpipes.datasets.split import Reading, Split
-from shardpipes.errors import DataError
-from shardpipes.stages.base import Source
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import View
+from shardpipes.datasets.split import DatasetSplit, Reading
+from shardpipes.errors import DataError, warn
 from shardpipes.storage.cache import build_once, cache_root
 from shardpipes.storage.compression import damage_errors
 
@@ -56,21 +55,17 @@ _MALFORMED: tuple[type[Exception], ...] = (
 
 @dataclass(frozen=True, eq=False)
 class Published(Source):
-    split: Split
+    split: DatasetSplit
 
     name = "dataset"
 
-    @property
-    def keeps_count(self) -> bool:
-        return True
-
-    def fingerprint(self) -> str:
+    def outline(self) -> str:
         return str(self.split)
 
     def call(self) -> str:
         return f"{self.name}({self.split})"
 
-    def view(self, run: Run) -> View:
+    def open_view(self, run: Run) -> View:
         split = self.split
         origin = ascii((_REVISION, split.folder, split.downloads))
         name = f"{split} {hashlib.sha256(origin.encode()).hexdigest()[:16]}".replace(" ", "-")
@@ -95,7 +90,4 @@ class Published(Source):
         # IWSLT's counts depend on the languages.
         published = 0 if split.entry.format == "iwslt" else split.entry.splits[split.name]
         if published not in (0, writer.count):
-            warnings.warn(
-                f"shardpipes: {split} has {writer.count} items, where {published} are published",
-                stacklevel=2,
-            )
+            warn(f"{split} has {writer.count} items, where {published} are published")

@@ -15,10 +15,10 @@ import msgspec
 import numpy as np
 import torch
 
+from shardpipes.core.view import Shortcuts, View
 from shardpipes.errors import DataError
 from shardpipes.order.keys import Positions
 from shardpipes.sources.codecs import decode_audio
-from shardpipes.stages.view import View
 
 _WORD = 8
 
@@ -100,4 +100,4 @@ class Records:
                 batch, stop = positions[stop : stop + size], stop + size
                 yield [torch.from_numpy(images[batch]), torch.from_numpy(labels[batch]).long()]
 
-        return View(self._count, take, gather=gather)
+        return View(self._count, take, shortcuts=Shortcuts(gather))

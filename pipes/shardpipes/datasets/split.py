@@ -12,7 +12,7 @@ from shardpipes.datasets.download import fetch
 
 
 @dataclass(frozen=True)
-class Split:
+class DatasetSplit:
     dataset: str
     name: str
     entry: Entry
@@ -36,7 +36,7 @@ class Split:
 class Reading:
     """What a parser works with. `place` follows it, for error messages."""
 
-    split: Split
+    split: DatasetSplit
     paths: dict[str, Path]
     # Stores bytes ahead of the first item, and returns their start and stop.
     keep: Callable[[bytes], tuple[int, int]]

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from shardpipes import checks
 from shardpipes.datasets.catalogue import CATALOGUE
 from shardpipes.datasets.download import Root
-from shardpipes.datasets.making import Factory, factory, pipes
+from shardpipes.datasets.factory import Factory, factory, pipes
 from shardpipes.datasets.prebuilt import Options
 from shardpipes.pipe import Pipe
 

@@ -13,16 +13,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardpipes.errors import StateError
+from shardpipes.core.ranks import World, has_process_group
+from shardpipes.core.run import Run
+from shardpipes.errors import StateError, warn
+from shardpipes.integrations.torch_internals import default_store
 from shardpipes.order.keys import derive
 from shardpipes.plan.identity import differences, identity
 from shardpipes.plan.plan import Plan
-from shardpipes.stages.ranks import World, has_process_group
-from shardpipes.stages.run import Run
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _REMEMBERED_PASSES = 8
 _REMEDY = "Build the same pipe and loader on every rank, and call set_epoch on all of them or none."
+_CONTENT = "the content"
 _made_at: Counter[str] = Counter()
 
 
@@ -41,18 +43,27 @@ class Agreement:
         self._passes = 0
         self._history: list[tuple[int, str]] = []
         self._unposted: str | None = None
+        self._warned = False
 
     def begin(self, plan: Plan, world: World, run: Run) -> None:
-        if run.ranks == 1 or not has_process_group():
+        me = run.consumer
+        if me.ranks == 1 or not has_process_group():
             return
-        facts = identity(plan, world, batches=plan.counted and not plan.elastic) | {
+        facts = identity(plan, world, batches=plan.counted and not plan.elastic)
+        facts |= _workers(plan, run) | {
+            "data": identity(plan, world, batches=False, format=1)["data"],
+            _CONTENT: facts["data"],
             "the remainder": "drop_last" if plan.batch and plan.batch.drop_last else run.remainder,
             "the batch size": plan.batch.size if plan.batch else None,
-            "the number of workers": run.workers if plan.split_needs_equal_workers(run) else None,
         }
         varies = plan.varies or run.start
-        place = f"epoch {run.epoch} from position {run.start}" if varies else "any epoch"
-        self.open(run.rank, run.ranks, plan.options.ranks.group, facts, place)
+        place = f"epoch {run.seeds.epoch} from position {run.start}" if varies else "any epoch"
+        self.open(me.rank, me.ranks, plan.options.ranks.group, facts, place)
+
+    def compare_workers(self, plan: Plan, run: Run) -> None:
+        """For one pass of a stock loader. The later of two ranks sees a difference."""
+        if (me := run.consumer).ranks > 1 and has_process_group():
+            self.open(me.rank, me.ranks, plan.options.ranks.group, _workers(plan, run), "any epoch")
 
     def open(self, rank: int, ranks: int, group: Any, facts: dict[str, Any], place: str) -> None:
         """Begin a pass. `facts` hold for all passes, and `place` tells this one from others."""
@@ -80,7 +91,7 @@ class Agreement:
         self._exchange(post=place is not None)
 
     def _exchange(self, *, post: bool) -> None:
-        store = dist.distributed_c10d._get_default_store()
+        store = default_store()
         try:
             if post:
                 store.set(self._key, json.dumps([self._facts, self._history, self._unposted]))
@@ -93,7 +104,15 @@ class Agreement:
             self._compare(rank, *json.loads(text))
 
     def _compare(self, rank: int, facts: Any, history: Any, unposted: str | None) -> None:
-        different = differences(self._facts, facts, f"on rank {rank}")
+        binding = {name: value for name, value in self._facts.items() if name != _CONTENT}
+        different = differences(binding, facts, f"on rank {rank}")
+        # Only a warning, as each rank may have drawn random data of its own on purpose.
+        if not (different or self._warned) and self._facts.get(_CONTENT) != facts.get(_CONTENT):
+            self._warned = True
+            warn(
+                f"the data here and on rank {rank} differ in content or order. If they are meant "
+                "to be one data set, samples are lost and repeated: build it alike on every rank."
+            )
         mine, theirs = dict(self._history), dict(history)
         if not different and self._unposted is None and self._passes in theirs:
             here, there = mine[self._passes], theirs[self._passes]
@@ -105,3 +124,9 @@ class Agreement:
                 f"the ranks disagree, and would lose and repeat samples: {different}. "
                 + self._remedy
             )
+
+
+def _workers(plan: Plan, run: Run) -> dict[str, Any]:
+    return {
+        "the number of workers": run.consumer.workers if plan.needs_equal_workers(run) else None
+    }

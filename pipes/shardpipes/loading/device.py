@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+
+from shardpipes.integrations.torch_internals import tree_leaves, tree_map
 
 T = TypeVar("T")
 

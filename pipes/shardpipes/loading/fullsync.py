@@ -1,18 +1,20 @@
 """`sp.fullsync`."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from shardpipes.loading.hooks import pipe_of
+from shardpipes.core.ranks import World, has_process_group
+from shardpipes.errors import warn
+from shardpipes.integrations.torch_datapipe import unwrapped
+from shardpipes.loading.driver import Driver, driver_of
 from shardpipes.loading.loader import DataLoader
-from shardpipes.loading.samplers import Share
-from shardpipes.loading.stateful import PipeDataset
-from shardpipes.stages.ranks import World, has_process_group
+from shardpipes.loading.samplers import RankSampler
+from shardpipes.loading.stock import pipe_of
 
 T = TypeVar("T")
 
@@ -48,11 +50,24 @@ class FullSync(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         # A generator, since Lightning calls iter() once only to see whether it can.
-        if isinstance(self._loader, DataLoader):
-            # Inside the loader, a batch that is fetched but withheld never enters the state.
-            yield from self._loader._new_pass(self._together)
-        else:
-            yield from self._together(iter(self._loader))
+        with self._silencing_uneven():
+            if isinstance(self._loader, DataLoader):
+                # Inside the loader, a batch that is fetched but withheld never enters the state.
+                yield from self._loader._new_pass(self._together)
+            else:
+                yield from self._together(iter(self._loader))
+
+    @contextmanager
+    def _silencing_uneven(self) -> Iterator[None]:
+        warner = self._driver() or getattr(self._loader, "sampler", None)
+        if not isinstance(warner, Driver | RankSampler):
+            yield
+            return
+        warner.in_fullsync = True
+        try:
+            yield
+        finally:
+            warner.in_fullsync = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -78,23 +93,23 @@ class FullSync(Generic[T]):
         if ended < dist.get_world_size(group):
             self._report(0 if batch is _END else 1 + self._count(batches), group)
 
-    def _driver(self) -> Any:
-        dataset = getattr(self._loader, "dataset", self._loader)
-        pipe = dataset if isinstance(dataset, PipeDataset) else pipe_of(dataset)
-        return None if pipe is None else pipe._driver
+    def _driver(self) -> Driver | None:
+        if isinstance(self._loader, DataLoader):
+            return self._loader._feed.driver
+        return driver_of(unwrapped(getattr(self._loader, "dataset", self._loader)))
 
     def _group(self) -> Any:
         if (driver := self._driver()) is not None:
             return driver.plan.options.ranks.group
         sampler = getattr(self._loader, "sampler", None)
-        return sampler.ranks.group if isinstance(sampler, Share) else None
+        return sampler.ranks.group if isinstance(sampler, RankSampler) else None
 
     def _counts_passes(self) -> bool:
         """Whether the next epoch begins even if this one was not read to its end."""
         if isinstance(self._loader, DataLoader):
             return True
         sees_pipe = pipe_of(getattr(self._loader, "dataset", None)) is not None
-        return sees_pipe or isinstance(getattr(self._loader, "sampler", None), Share)
+        return sees_pipe or isinstance(getattr(self._loader, "sampler", None), RankSampler)
 
     def _count(self, batches: Iterator[Any]) -> int:
         return sum(1 for _ in islice(batches, self._most_counted()))
@@ -107,11 +122,16 @@ class FullSync(Generic[T]):
     def _report(self, left: int, group: Any) -> None:
         most = self._most_counted()
         total, ranks, capped = _sum([left, left > 0, most is not None and left > most], group)
-        warnings.warn(
-            f"shardpipes: fullsync ended the epoch with {'at least ' if capped else ''}{total} "
-            f"batches undelivered, on {ranks} of {dist.get_world_size(group)} ranks. A counted "
-            "pipe leaves none; pipe.explain() says why one is not counted.",
-            stacklevel=2,
+        driver = self._driver()
+        if driver is None:
+            remedy = ""
+        elif driver.plan.counted:
+            remedy = " Batches of two or more from sp.DataLoader, or remainder='pad', leave none."
+        else:
+            remedy = " A counted pipe leaves none; pipe.explain() says why this one is not counted."
+        warn(
+            f"fullsync ended the epoch with {'at least ' if capped else ''}{total} batches "
+            f"undelivered, on {ranks} of {dist.get_world_size(group)} ranks.{remedy}"
         )
 
 

@@ -1,39 +1,34 @@
 """`sp.DataLoader`."""
 
 import copy
-import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from itertools import islice
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import default_convert
 
 from shardpipes import checks
-from shardpipes.loading.agreement import Agreement
-from shardpipes.loading.callers import caller_fetches_ahead
-from shardpipes.loading.checkpoint import Checkpoints, Progress
+from shardpipes.core.ranks import has_process_group
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.errors import warn
+from shardpipes.integrations.torch_internals import set_fixed
+from shardpipes.integrations.trainers import EpochSampler, mark_prepared
+from shardpipes.loading.clock import EpochClock
 from shardpipes.loading.device import on_device
-from shardpipes.loading.driver import Driver, guarded
-from shardpipes.loading.epoch_setter import EpochSetter
-from shardpipes.loading.hooks import TorchPipe
-from shardpipes.loading.lightning import FitLoop
-from shardpipes.loading.workers import OPTIONS, Workers
-from shardpipes.plan.plan import Plan
+from shardpipes.loading.driver import Driver
+from shardpipes.loading.feed import Feed, Route
+from shardpipes.loading.progress import Progress
+from shardpipes.loading.stock import BasePipe
+from shardpipes.loading.workers import OPTIONS, Delivery, Workers
 from shardpipes.plan.switching import with_shuffle
 from shardpipes.sources.recognise import recognise
-from shardpipes.stages.base import Stage
-from shardpipes.stages.batch import Batch, Collate
-from shardpipes.stages.ranks import has_process_group
-from shardpipes.stages.run import Run
+from shardpipes.stages.batch import Batch
+from shardpipes.stages.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
 
 T_co = TypeVar("T_co", covariant=True)
-# Stands between the fetched batches and their delivery, and may end the epoch early.
-Gate: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
@@ -51,9 +46,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     [tensor([2, 3]), tensor([4, 5])]
     """
 
-    sampler: EpochSetter
-    # Makes `accelerator.prepare` return the loader as it is, rather than split it again.
-    _is_accelerate_prepared = True
+    sampler: EpochSampler
 
     def __init__(
         self,
@@ -83,9 +76,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
                 "DataLoader and pass it to sp.prepare."
             )
         if not in_order:
-            warnings.warn(
-                "shardpipes: in_order=False is ignored, to keep resumes exact", stacklevel=2
-            )
+            warn("in_order=False is ignored, to keep resumes exact")
         self.device = None if device is None else torch.device(device)
         options: dict[str, Any] = {
             "num_workers": checks.integer("num_workers", num_workers, 0),
@@ -99,77 +90,49 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             "persistent_workers": persistent_workers,
             "pin_memory_device": pin_memory_device,
         }
-        given = dataset if isinstance(dataset, TorchPipe) else _as_pipe(dataset)
-        graph = given._driver.graph
+        given = dataset if isinstance(dataset, BasePipe) else _as_pipe(dataset)
+        graph, named = given._driver.graph, given._driver.clock.named
         if shuffle is not None:
             graph = with_shuffle(graph, checks.flag("shuffle", shuffle))
-        pipe = type(given)(graph, given._driver.epochs.named)
+        pipe = type(given)(graph, named)
         super().__init__(pipe, batch_size, collate_fn=collate_fn, drop_last=drop_last, **options)
-        vars(self).update(dataset=pipe, sampler=EpochSetter(self))  # torch forbids setting these
 
-        self._driver = Driver(_batched(graph, batch_size, drop_last, collate_fn))
+        clock = EpochClock(named)
+        for one in (given, pipe):
+            clock.follow(one._driver.clock)
+        driver = Driver(_batched(graph, batch_size, drop_last, collate_fn))
+        self._feed = Feed(driver, clock, self.num_workers)
         self._workers: Workers | None = None
-        self._agreement = Agreement()
-        self._pipe_epochs = {one._driver.epochs: one._driver.epochs.names for one in (given, pipe)}
-        self._progress = Progress(given._driver.epochs.named or 0)
-        self._pass: weakref.ref[_Pass] | None = None
-        self._following_epoch: int | None = None
-        # Whether the running pass's own epoch was named, and no batch was asked for since. A
-        # new iter() then takes the place of that pass.
-        self._named = False
-        # Whether `_progress` comes from a state.
-        self._loaded = False
-        # The progress before the last batch, while a trainer holds that batch in reserve.
-        self._before_reserve: Progress | None = None
+        set_fixed(self, dataset=pipe, sampler=EpochSampler(self, self._feed))
+        mark_prepared(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "collate_fn" and "_driver" in vars(self):
+        if name == "collate_fn" and "_feed" in vars(self):
             raise ValueError("collate_fn can't be set once an sp.DataLoader is made; pass it in")
-        if name == "num_workers" and "_progress" in vars(self) and self._progress.steps:
-            raise ValueError(
-                "num_workers can't be set mid-epoch, as the state depends on it; "
-                "load the state into a new sp.DataLoader"
-            )
+        if name == "num_workers" and "_feed" in vars(self):
+            if self._feed.progress.steps:
+                raise ValueError(
+                    "num_workers can't be set mid-epoch, as the state depends on it; "
+                    "load the state into a new sp.DataLoader"
+                )
+            self._feed.workers = value
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts its own workers, and goes on with the next pass."""
-        progress = copy.deepcopy(self._upcoming())
-        fresh = {"_pass": None, "_following_epoch": None, "_before_reserve": None, "_named": False}
-        return vars(self) | fresh | {"_progress": progress, "_workers": None, "sampler": None}
+        return vars(self) | {"_feed": copy.copy(self._feed), "_workers": None, "sampler": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, sampler=EpochSetter(self))
-
-    @property
-    def _plan(self) -> Plan:
-        return self._driver.plan
+        set_fixed(self, **state | {"sampler": EpochSampler(self, state["_feed"])})
 
     @property
     def epoch(self) -> int:
         """The epoch that is being delivered, or else the one that comes next."""
-        self._follow_pipes()
-        return self._progress.epoch
+        return self._informed_feed().progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass. Naming the epoch of a loaded state keeps its position."""
-        epoch = checks.integer("epoch", epoch, 0)
-        running = self._running()
-        if running is not None and running.begun:
-            self._following_epoch, self._named = epoch, False
-            return
-        spent = running is None and self._pass is not None and not self._named
-        if epoch != self._progress.epoch or spent:
-            unfinished = self._progress.steps and self._steps_left(self._progress)
-            if self._loaded and not spent and unfinished:
-                self._driver.warn(
-                    f"set_epoch({epoch}) gives up the rest of the loaded epoch "
-                    f"{self._progress.epoch}. To finish it, start your loop at loader.epoch."
-                )
-            self._move_to(Progress(epoch))
-        if running is not None:
-            self._pass, self._named = weakref.ref(running), True
-            running.progress = self._progress
+        self._feed.set_epoch(checks.integer("epoch", epoch, 0))
 
     def state_dict(self, *, gather: bool = False) -> dict[str, Any]:
         """The place after the last delivered batch, as plain values.
@@ -177,9 +140,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         A counted pipe's state is the same on every rank. For other pipes, `gather=True` (a
         collective) collects the states of all ranks, for trainers that save only rank 0's.
         """
-        self._follow_pipes()
-        state = self._checkpoints().save(self._before_reserve or self._progress)
-        if gather and not self._plan.counted and has_process_group():
+        feed = self._informed_feed()
+        state = feed.states().save(feed.progress.before_reserve or feed.progress)
+        if gather and not feed.plan.counted and has_process_group():
             states: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(states, state)
             state = {name: value for one in [*states, state] for name, value in one.items()}
@@ -187,141 +150,43 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on where `state` was saved, or raise `sp.StateError`."""
-        self._follow_pipes()
-        self._move_to(self._checkpoints().load(state))
-        self._loaded = True
+        feed = self._informed_feed()
+        feed.move_to(feed.states().load(state))
 
     def __len__(self) -> int:
         """The steps of this epoch on this rank: those delivered and those left."""
-        self._follow_pipes()
-        over = self._running() is None or self._following_epoch is not None
-        return self._length(self._upcoming() if over else self._progress)
+        return self._informed_feed().length()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self._new_pass(iter)
 
-    def _new_pass(self, gate: Gate) -> Iterator[Any]:
-        self._follow_pipes()
-        if self._pass is not None:
-            self._move_to(self._upcoming())
-        running = _Pass(self, self._progress, gate)
-        self._pass = weakref.ref(running)
-        return running
+    def _new_pass(self, gate: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Any]:
+        def moved(batches: Iterator[Any]) -> Iterator[Any]:
+            return gate(batches if self.device is None else on_device(batches, self.device))
 
-    def _running(self) -> "_Pass | None":
-        return None if self._pass is None else self._pass()
+        return self._informed_feed().new_pass(Route(self.sampler.pass_begins, self._fetch, moved))
 
-    def _upcoming(self) -> Progress:
-        """Where the next `iter()` would begin."""
-        if self._pass is None:
-            return self._progress
-        following = self._following_epoch
-        if self._named and following is None:
-            return copy.deepcopy(self._progress)
-        return Progress(self._progress.epoch + 1 if following is None else following)
-
-    def _move_to(self, progress: Progress) -> None:
-        self._progress = progress
-        self._pass = self._following_epoch = self._before_reserve = None
-        self._named = self._loaded = False
-
-    def _length(self, progress: Progress) -> int:
-        return progress.steps_before + self._plan.length(progress.aim(self._run()))
-
-    @property
-    def _sized(self) -> bool:
-        return self._plan.counted and not self._plan.root.endless
-
-    def _started_workers(self) -> Workers:
-        # Trainers and users set attributes such as worker_init_fn on a finished loader.
+    def _fetch(self, run: Run, progress: Progress) -> Iterator[Delivery]:
+        # Users may set attributes such as worker_init_fn on a finished loader.
         options = {name: getattr(self, name) for name in OPTIONS}
         if self._workers is None or self._workers.given != options:
-            self._workers = Workers(self._driver, options)
-        return self._workers
+            self._workers = Workers(self._feed.driver, options)
+        return self._workers.deliveries(run, dict(progress.workers), progress.turn)
 
-    def _follow_pipes(self) -> None:
-        """Act on a `set_epoch` that was called on the pipe rather than on the loader."""
-        for epochs, names in self._pipe_epochs.items():
-            if epochs.names != names and epochs.named is not None:
-                self._pipe_epochs[epochs] = epochs.names
-                self.set_epoch(epochs.named)
-
-    def _run(self) -> Run:
-        workers = max(self.num_workers, 1)
-        return self._plan.run(self._driver.world(), 0, workers, tracked=not self._plan.counted)
-
-    def _checkpoints(self) -> Checkpoints:
-        return Checkpoints(self._plan, self._driver.world(), self._run())
-
-    def _steps_left(self, progress: Progress) -> bool:
-        return not self._plan.counted or self._plan.steps(progress.aim(self._run())).count > 0
-
-    def _batches(self, progress: Progress, gate: Gate) -> Iterator[Any]:
-        run = progress.aim(self._run())
-        self._driver.advise(run)
-        self._agreement.begin(self._plan, self._driver.world(), run)
-        if self._sized and (fit := FitLoop.training_on(self.sampler)):
-            fit.end_epoch_at(fit.fetched + self._plan.length(run))
-        one_in_reserve = caller_fetches_ahead()
-        deliveries = self._started_workers().deliveries(run, dict(progress.workers), progress.turn)
-        if self._plan.counted:
-            deliveries = islice(deliveries, self._plan.steps(run).of_rank(run.rank))
-        batches = ((batch, (worker, state)) for worker, batch, state in deliveries)
-
-        def record(worker: int, state: Any) -> None:
-            progress.workers[worker], progress.turn = state, (worker + 1) % run.workers
-
-        if progress.replay:
-            for _, place in islice(batches, progress.steps):
-                record(*place)
-            progress.replay = False
-        moved = batches if self.device is None else on_device(batches, self.device)
-        for delivered, (batch, place) in enumerate(gate(moved), 1):
-            self._agreement.step(delivered)
-            if one_in_reserve and self._progress is progress:
-                self._before_reserve = replace(progress, workers=dict(progress.workers))
-            record(*place)
-            progress.steps += 1
-            yield batch
-        self._agreement.confirm()
-        if self._progress is progress:
-            self._move_to(self._upcoming())
+    def _informed_feed(self) -> Feed:
+        """The feed, after any `set_epoch` that was called on the pipe rather than on the loader."""
+        for epoch in self._feed.clock.news():
+            self.set_epoch(epoch)
+        return self._feed
 
 
-class _Pass:
-    """One epoch. Nothing starts before the first batch, so that `set_epoch` can re-aim it."""
-
-    def __init__(self, loader: DataLoader[Any], progress: Progress, gate: Gate) -> None:
-        self.progress = progress
-        self._loader, self._gate = loader, gate
-        self._batches: Iterator[Any] | None = None
-
-    @property
-    def begun(self) -> bool:
-        return self._batches is not None
-
-    def __iter__(self) -> "_Pass":
-        return self
-
-    def __next__(self) -> Any:
-        loader = self._loader
-        if loader._named and loader._progress is self.progress:
-            loader._named, loader._following_epoch = False, None
-        if self._batches is None:
-            self._batches = guarded(loader._batches(self.progress, self._gate))
-        return next(self._batches)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-
-def _as_pipe(dataset: Any) -> TorchPipe[Any]:
-    return TorchPipe(Shard((recognise(dataset),), Sharding()))
+def _as_pipe(dataset: Any) -> BasePipe[Any]:
+    return BasePipe(Shard((recognise(dataset),), Sharding()))
 
 
 def _batched(graph: Stage, batch_size: int | None, drop_last: bool, collate_fn: Any) -> Stage:
     if batch_size is not None:
         graph = Batch((graph,), checks.integer("batch_size", batch_size), drop_last)
-    if collate_fn is None:
-        collate_fn = default_convert if batch_size is None else default_collate
-    return Collate((graph,), checks.function("collate_fn", collate_fn))
+    elif collate_fn is None:
+        collate_fn = default_convert
+    return Collate.checked(graph, collate_fn)

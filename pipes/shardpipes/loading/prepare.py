@@ -1,7 +1,5 @@
 """`sp.prepare`."""
 
-import warnings
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,18 +13,25 @@ from torch.utils.data import (
 )
 
 from shardpipes import checks
-from shardpipes.errors import PipeOrderError
+from shardpipes.core.ranks import Ranks
+from shardpipes.errors import PipeOrderError, warn
+from shardpipes.integrations import trainers
+from shardpipes.integrations.torch_internals import set_fixed
 from shardpipes.loading import loader as pipe_loader
-from shardpipes.loading.hooks import TorchPipe, pipe_of
-from shardpipes.loading.prepared import prepared_copy
-from shardpipes.loading.samplers import Share, ShareBatches, nested_samplers
+from shardpipes.loading.prepared import SamplerEpochs, prepared_copy
+from shardpipes.loading.samplers import RankBatchSampler, RankSampler, nested_samplers
 from shardpipes.loading.stateful import PipeDataset
+from shardpipes.loading.stock import BasePipe, pipe_of
 from shardpipes.loading.workers import OPTIONS
 from shardpipes.order.steps import Remainder
-from shardpipes.plan.switching import before_tail, is_meant_whole, unsharded, with_shuffle
-from shardpipes.stages.ranks import Ranks
+from shardpipes.plan.switching import (
+    before_tail,
+    is_meant_whole,
+    unsharded,
+    with_seed,
+    with_shuffle,
+)
 from shardpipes.stages.shard import Shard, Sharding
-from shardpipes.stages.shuffle import AnyShuffle
 
 T = TypeVar("T")
 
@@ -80,11 +85,10 @@ def prepare(
     if isinstance(loader.dataset, IterableDataset):
         dataset = loader.dataset
         if shard and not (isinstance(dataset, PipeDataset) and dataset._driver.graph.sharded):
-            warnings.warn(
-                f"shardpipes: sp.prepare can't shuffle or split a {type(dataset).__name__}, and "
+            warn(
+                f"sp.prepare can't shuffle or split a {type(dataset).__name__}, and "
                 "leaves it alone. If it splits itself, pass shard=False; if not, load "
                 "sp.source(dataset, presharded=...).shuffle().sharding_filter().",
-                stacklevel=2,
             )
         _ignore("the data set", shuffle=shuffle is not None, seed=seed != 0, **splitting)
         return loader if device is None else prepared_copy(loader, device)
@@ -95,7 +99,7 @@ def prepare(
             "repeat samples. Use sp.DataLoader(dataset, ...), which splits, shuffles and resumes."
         )
     prepared = prepared_copy(loader, device)
-    prepared._is_accelerate_prepared = True
+    trainers.mark_prepared(prepared)
     batched = loader.batch_sampler is not None
     outermost: Any = loader.batch_sampler if batched else loader.sampler
     samplers = nested_samplers(outermost)
@@ -106,7 +110,7 @@ def prepare(
         _ignore("its DistributedSampler", shuffle=differs, seed=other_seed, **splitting)
         alone_has_epochs = [one for one in samplers if hasattr(one, "set_epoch")] == [kept]
         if alone_has_epochs and hasattr(kept, "epoch") and (batched or kept is outermost):
-            vars(prepared).update(sampler=kept, _epochs=kept)
+            set_fixed(prepared, sampler=kept, _epochs=SamplerEpochs(kept))
             return prepared
 
     plain = batched and type(outermost) is BatchSampler
@@ -116,7 +120,7 @@ def prepare(
         shuffle = False
     else:
         order, shuffle = None, isinstance(order, RandomSampler) if shuffle is None else shuffle
-    share = Share(
+    share = RankSampler(
         loader.dataset,
         order,
         whole_batches=batched and not plain,
@@ -128,8 +132,8 @@ def prepare(
         shard=shard and kept is None,
         remainder=remainder,
     )
-    batches = ShareBatches(share) if batched else None
-    vars(prepared).update(sampler=share, batch_sampler=batches, _epochs=share)
+    batches = RankBatchSampler(share) if batched else None
+    set_fixed(prepared, sampler=share, batch_sampler=batches, _epochs=SamplerEpochs(share))
     return prepared
 
 
@@ -139,7 +143,7 @@ def _refuse_unfit(loader: Any) -> None:
             f"sp.prepare takes a torch DataLoader, not a {type(loader).__name__}; "
             "wrap a data set in one first, and apply sp.fullsync last"
         )
-    if type(loader).__module__.startswith(("accelerate.", "ray.")):
+    if trainers.has_prepared(loader):
         raise PipeOrderError(
             "a trainer has prepared this loader already, and a second split would lose samples. "
             "Call sp.prepare first."
@@ -147,12 +151,12 @@ def _refuse_unfit(loader: Any) -> None:
 
 
 def _prepared_pipe(
-    pipe: TorchPipe[Any],
+    pipe: BasePipe[Any],
     shuffle: bool | None,
     seed: int,
     sharding: Sharding | None,
     splitting: dict[str, bool],
-) -> TorchPipe[Any]:
+) -> BasePipe[Any]:
     graph, plan = pipe._driver.graph, pipe._driver.plan
     if graph.sharded or is_meant_whole(graph):
         asked, own = sharding or Sharding(), plan.options
@@ -170,32 +174,29 @@ def _prepared_pipe(
     if plan.seed is not None:
         _ignore("the pipe's own seed", seed=seed not in (0, plan.seed))
     elif seed:
-        graph = graph.rewritten(
-            lambda stage: replace(stage, seed=seed) if isinstance(stage, AnyShuffle) else stage
-        )
-    return type(pipe)(graph, pipe._driver.epochs.named)
+        graph = with_seed(graph, seed)
+    return type(pipe)(graph, pipe._driver.clock.named)
 
 
 def _loader_of_pipe(
-    loader: DataLoader[T], pipe: TorchPipe[Any], device: torch.device | None
+    loader: DataLoader[T], pipe: BasePipe[Any], device: torch.device | None
 ) -> DataLoader[T]:
     names = (*OPTIONS, "batch_size", "collate_fn", "drop_last", "in_order")
     options = {name: getattr(loader, name) for name in names}
     if not type(loader).__module__.startswith(("torch.", "torchdata.", "shardpipes.")):
-        warnings.warn(
-            "shardpipes: sp.prepare turns a loader over a pipe into an sp.DataLoader, without "
+        warn(
+            "sp.prepare turns a loader over a pipe into an sp.DataLoader, without "
             f"what {type(loader).__name__} adds. Subclass sp.DataLoader and use that as it is.",
-            stacklevel=3,
         )
     if not isinstance(loader, pipe_loader.DataLoader):
         return pipe_loader.DataLoader(pipe, device=device, **options)
     twin: pipe_loader.DataLoader[T] = pipe_loader.DataLoader(
         pipe, device=device or loader.device, **options
     )
-    if loader._loaded and loader._pass is None:
+    if (upcoming := loader._feed.upcoming()).loaded:
         twin.load_state_dict(loader.state_dict())
     else:
-        twin.set_epoch(loader._upcoming().epoch)
+        twin.set_epoch(upcoming.epoch)
     return twin
 
 
@@ -209,8 +210,6 @@ def _is_default(sampler: Any, dataset: Any) -> bool:
 
 def _ignore(winner: str, **given: bool) -> None:
     if names := [f"{name}=" for name, is_given in given.items() if is_given]:
-        warnings.warn(
-            f"shardpipes: sp.prepare ignores {' and '.join(names)} for this loader, "
-            f"as {winner} decides",
-            stacklevel=3,
+        warn(
+            f"sp.prepare ignores {' and '.join(names)} for this loader, as {winner} decides",
         )

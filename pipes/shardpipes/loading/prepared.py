@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from shardpipes.integrations.torch_internals import copy_as
+from shardpipes.loading.clock import EpochClock
 from shardpipes.loading.device import on_device
 
 
@@ -14,15 +16,11 @@ class PreparedLoader(DataLoader[Any]):
     """Adds epochs and a device to a loader of any class."""
 
     _device: torch.device | None = None
-    _epochs: Any = None
-    # The epoch of the pass that has begun, and how often epochs had been named by then.
-    _begun: tuple[int, int] | None = None
-    _is_accelerate_prepared = False
+    _epochs: "SamplerEpochs | None" = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so that a set_epoch between iter() and the first batch still counts.
-        self._end_epoch()
-        self._begun = begun = self._mark()
+        begun = 0 if self._epochs is None else self._epochs.begin()
         try:
             batches = super().__iter__()
             if self._device is None:
@@ -31,17 +29,37 @@ class PreparedLoader(DataLoader[Any]):
                 moved = on_device(((batch, None) for batch in batches), self._device)
                 yield from (batch for batch, _ in moved)
         finally:
-            if self._begun is begun:
-                self._end_epoch()
+            if self._epochs is not None:
+                self._epochs.end(begun)
 
-    def _mark(self) -> tuple[int, int] | None:
-        epochs = self._epochs
-        return None if epochs is None else (epochs.epoch, getattr(epochs, "namings", 0))
 
-    def _end_epoch(self) -> None:
-        begun, self._begun = self._begun, None
-        if begun is not None and begun == self._mark():  # or the next one is named already
-            self._epochs.set_epoch(begun[0] + 1)
+class SamplerEpochs:
+    """Gives a sampler each epoch in turn. One that the user gives it names the next pass."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler, self._clock = sampler, EpochClock(sampler.epoch)
+        self._told = self._telling()
+        self._passes = 0
+
+    def begin(self) -> int:
+        self._synchronise()
+        self._clock.take()
+        self._passes += 1
+        return self._passes
+
+    def end(self, number: int) -> None:
+        if number == self._passes:  # or a newer pass is reading the sampler
+            self._synchronise()
+
+    def _telling(self) -> tuple[int, int]:
+        return self._sampler.epoch, getattr(self._sampler, "namings", 0)
+
+    def _synchronise(self) -> None:
+        if self._telling() != self._told:
+            self._clock.name(self._sampler.epoch)
+        elif self._sampler.epoch != self._clock.upcoming:
+            self._sampler.set_epoch(self._clock.upcoming)
+        self._told = self._telling()
 
 
 @cache
@@ -54,10 +72,8 @@ def _prepared_class(base: type) -> type[PreparedLoader]:
 
 
 def prepared_copy(loader: DataLoader[Any], device: torch.device | None) -> PreparedLoader:
-    """A subclass's constructor may take anything, so the attributes are copied instead."""
     base: type = type(loader)
-    twin = object.__new__(_prepared_class(base))
-    vars(twin).update(vars(loader), _iterator=None, _begun=None)
+    twin = copy_as(_prepared_class(base), loader)
     if device is not None:
         twin._device = device
     return twin

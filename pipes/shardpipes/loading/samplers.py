@@ -1,6 +1,5 @@
 """The samplers of a prepared loader: one rank's share of a global order, by the Steps rule."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, cycle, islice
@@ -8,14 +7,15 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, Sampler
 
+from shardpipes.core.ranks import Ranks, World
+from shardpipes.core.view import REQUEST_SIZE
+from shardpipes.errors import warn
+from shardpipes.integrations import accelerate
 from shardpipes.loading.agreement import Agreement
-from shardpipes.loading.callers import refuse_accelerate_split
 from shardpipes.loading.seeding import Seeded
 from shardpipes.order.keys import derive, span
 from shardpipes.order.permutation import Permutation
 from shardpipes.order.steps import Remainder, Steps
-from shardpipes.stages.ranks import Ranks, World
-from shardpipes.stages.view import REQUEST_SIZE
 
 # Items taken from a user's sampler at a time, since swapping the generators' states is slow.
 _CHUNK = 256
@@ -34,7 +34,7 @@ def nested_samplers(sampler: Any) -> list[Any]:
     return found
 
 
-class Share(DistributedSampler[Any]):
+class RankSampler(DistributedSampler[Any]):
     """This rank's indices. As a `DistributedSampler`, trainers don't split it again.
 
     The order is that of the user's sampler `order`, or else of the whole `dataset`. With
@@ -62,7 +62,8 @@ class Share(DistributedSampler[Any]):
         self.ranks, self._shard = ranks, shard
         self._shape = Steps(0, 1, batch_size, 0, remainder, drop_last)
         self._agreement = Agreement(_REMEDY)
-        self._warned = self._has_told = False
+        self._warned: set[str] = set()
+        self._has_told = self.in_fullsync = False
         self.namings = 0
         self._told = self._own_epoch()
         self._epoch = self._told or 0
@@ -100,7 +101,9 @@ class Share(DistributedSampler[Any]):
 
     def batches(self) -> Iterator[list[Any]]:
         if self.num_replicas > 1:
-            refuse_accelerate_split()
+            accelerate.refuse_split()
+        for message in self.ranks.advice() if self._shard else ():
+            self._warn(message)
         batches = self._whole_data_set() if self.order is None else self._sampled()
         for delivered, batch in enumerate(batches, 1):
             self._agreement.step(delivered)
@@ -201,18 +204,20 @@ class Share(DistributedSampler[Any]):
 
     def _warn_if_uneven(self, steps: Steps) -> None:
         extra = steps.batches % steps.ranks
-        if extra and (self.shuffle or self.order is not None) and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"shardpipes: the ranks are uneven: {extra} of {steps.ranks} get one batch more, "
-                "so a collective on the last step may hang. Give sp.prepare remainder='pad' or "
-                "'drop'.",
-                stacklevel=2,
+        if extra and (self.shuffle or self.order is not None) and not self.in_fullsync:
+            self._warn(
+                f"the ranks are uneven: {extra} of {steps.ranks} get one batch more, so a "
+                "collective on the last step may hang. Give sp.prepare remainder='pad' or 'drop'."
             )
 
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
-class ShareBatches(Sampler[Any]):
-    def __init__(self, sampler: Share) -> None:
+
+class RankBatchSampler(Sampler[Any]):
+    def __init__(self, sampler: RankSampler) -> None:
         self.sampler = sampler
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,18 +1,16 @@
 """A pipe as a stateful data set or node, for torchdata's loaders."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cached_property
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes import checks
-from shardpipes.loading.checkpoint import FORMAT, check_header
+from shardpipes.loading import states
 from shardpipes.loading.driver import Driver, guarded
-from shardpipes.loading.opaque import seal, unseal
-from shardpipes.plan.identity import identity
-from shardpipes.stages.cursor import State
+from shardpipes.loading.sealing import parse, seal, unseal
+from shardpipes.loading.starting import start
+from shardpipes.plan.identity import FORMAT
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -22,41 +20,52 @@ class PipeDataset(IterableDataset[T_co]):
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._loaded: list[Any] | None = None
-        self._current: Callable[[], list[Any]] | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._current: Callable[[], dict[str, Any]] | None = None
+        self._identities: dict[int, dict[str, Any]] = {}
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass. Workers that are not persistent need this before every epoch."""
-        self._driver.epochs.name(checks.integer("epoch", epoch, 0))
+        self._driver.set_epoch(checks.integer("epoch", epoch, 0))
 
     def __len__(self) -> int:
         return self._driver.length()
 
     def __iter__(self) -> Iterator[T_co]:
-        epochs, loaded, self._loaded = self._driver.epochs, self._loaded, None
-        run, _ = self._driver.next_run(tracked=True)
-        state: State = None
-        following = run.epoch + 1
-        if loaded is not None:
-            following = max(run.epoch, loaded[0] + 1)
-            run, state = replace(run, epoch=loaded[0]), loaded[1]
-        epochs.direct = following
-        cursor = self._driver.plan.open(run, state)
-        self._current = lambda: [run.epoch, cursor.state()]
+        loaded, self._loaded = self._loaded, None
+        run = start(self._driver).run.needing(states=True)
+        clock = self._driver.clock
+        place = loaded or {"epoch": run.seeds.epoch, "place": None}
+        clock.resume(place["epoch"], due=run.seeds.epoch)
+        run = run.seeded(epoch=place["epoch"])
+        if place.get("fixed_streams"):
+            run = run.needing(fixed_streams=True)
+        cursor = self._driver.plan.open(run, place["place"])
+        self._current = lambda: place | {"place": cursor.state()}
         return guarded(cursor.items)
 
     def state_dict(self) -> dict[str, Any]:
-        unstarted = [self._driver.epochs.direct, None]
+        unstarted = {"epoch": self._driver.clock.upcoming, "place": None}
         place = self._loaded or (self._current() if self._current else unstarted)
-        return {"format": FORMAT, **self._identity, **self._consumer(), "place": seal(place)}
+        state = self._header(FORMAT)
+        return state | {"place": seal(place, state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_header(state, self._identity | self._consumer())
-        self._loaded = unseal(state.get("place"))
+        format = states.format_of(state)
+        states.check_fit(state, expected := self._header(format))
+        with states.refusing_damage():
+            if format > 1:
+                self._loaded = unseal(state["place"], expected)
+                return
+            epoch, place = parse(state["place"])
+        fixed = place is not None and states.had_one_order(self._driver.plan, format)
+        self._loaded = {"epoch": epoch, "place": place} | ({"fixed_streams": True} if fixed else {})
 
-    @cached_property
-    def _identity(self) -> dict[str, Any]:
-        return identity(self._driver.plan, self._driver.world(), batches=True)
+    def _header(self, format: int) -> dict[str, Any]:
+        if format not in self._identities:  # a worker is asked for its state after every batch
+            plan, world = self._driver.plan, self._driver.world()
+            self._identities[format] = states.header(plan, world, batches=True, format=format)
+        return self._identities[format] | self._consumer()
 
     def _consumer(self) -> dict[str, str]:
         rank, ranks = self._driver.plan.options.ranks.resolve(self._driver.world())

@@ -13,11 +13,12 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.run import Run
+from shardpipes.integrations.torch_internals import stop_workers
 from shardpipes.loading.driver import Driver
 from shardpipes.order.keys import derive
-from shardpipes.stages.cursor import Cursor, State
 from shardpipes.stages.expand import itself
-from shardpipes.stages.run import Run
 
 # Open this pass and take a batch; take the next batch; or do nothing, to let a turn go by.
 Request: TypeAlias = tuple[Run, State] | Literal["next", "wait"]
@@ -31,9 +32,9 @@ OPTIONS = (
 )
 
 
-class _Consumer(Dataset[Any]):
+class _RequestServer(Dataset[Any]):
     def __init__(self, driver: Driver) -> None:
-        self.pipe_driver = driver
+        self._driver = driver
         self._open: tuple[Cursor, bool] | None = None
 
     def __getitem__(self, request: Request) -> tuple[Any, State] | None:
@@ -42,7 +43,7 @@ class _Consumer(Dataset[Any]):
         if not isinstance(request, str):
             run, state = request
             self._open = None
-            self._open = self.pipe_driver.plan.open(run, state), run.tracked
+            self._open = self._driver.plan.open(run, state), run.needs.states
         if self._open is None:
             return None
         cursor, tracked = self._open
@@ -74,8 +75,11 @@ class Workers:
 
     def deliveries(self, run: Run, states: dict[int, State], turn: int) -> Iterator[Delivery]:
         """The workers' batches in turn, beginning with worker `turn`, until all have ended."""
-        order = [(turn + offset) % run.workers for offset in range(run.workers)]
-        openers = [(replace(run, worker=worker), states.get(worker)) for worker in order]
+        order = [(turn + offset) % run.consumer.workers for offset in range(run.consumer.workers)]
+        openers = [
+            (replace(run, consumer=replace(run.consumer, worker=worker)), states.get(worker))
+            for worker in order
+        ]
         replies = self._replies(run, openers, turn)
         self._passes = this_pass = self._passes + 1
         ended: set[int] = set()
@@ -87,12 +91,11 @@ class Workers:
                     yield worker, reply[0], reply[1]
                     continue
                 ended.add(worker)
-                if len(ended) == run.workers:
+                if len(ended) == run.consumer.workers:
                     return
         finally:
-            # After an error, torch leaves this to the garbage collector, and then waits seconds.
             if self._persistent is None and self._options["num_workers"]:
-                replies._shutdown_workers()  # type: ignore[attr-defined]
+                stop_workers(replies)
 
     def _replies(self, run: Run, openers: list[tuple[Run, State]], turn: int) -> Iterator[Any]:
         def requests() -> Iterator[Request]:
@@ -100,9 +103,9 @@ class Workers:
             return chain(waits, openers, repeat("next"))
 
         if not self._options["num_workers"] and not self._options["pin_memory"]:
-            return map(_Consumer(self._driver).__getitem__, requests())
+            return map(_RequestServer(self._driver).__getitem__, requests())
         # Drawing from the global generator would make a resumed run differ from an unbroken one.
-        place = (run.rank, run.seed_offset, run.epoch, run.start)
+        place = (run.consumer.rank, run.seeds.offset, run.seeds.epoch, run.start)
         self._seeds.manual_seed(derive(torch.initial_seed(), *place))
         self._requests.make = requests
         replies = iter(self._loader() if self._persistent is None else self._persistent)
@@ -111,7 +114,5 @@ class Workers:
         return replies
 
     def _loader(self) -> DataLoader[Any]:
-        consumer = _Consumer(self._driver)
-        return DataLoader(
-            consumer, None, sampler=self._requests, collate_fn=itself, **self._options
-        )
+        server = _RequestServer(self._driver)
+        return DataLoader(server, None, sampler=self._requests, collate_fn=itself, **self._options)

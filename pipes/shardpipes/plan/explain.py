@@ -1,19 +1,22 @@
-"""Which promises a pipe keeps, and what costs it the others."""
+"""Which promises a pipe keeps, and what costs it the others. A "yes" holds for any workers."""
 
+from dataclasses import replace
+
+from shardpipes.core.graph import having, walk, written
+from shardpipes.core.ranks import World
+from shardpipes.core.run import Consumer, Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.order.lanes import Lanes
+from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
-from shardpipes.stages.base import Effect, Source
-from shardpipes.stages.batch import Batch
-from shardpipes.stages.buckets import Rebucket
-from shardpipes.stages.ranks import World
-from shardpipes.stages.run import Run
-from shardpipes.stages.shard import Shard
-from shardpipes.stages.shuffle import Shuffle
+from shardpipes.plan.roles import is_batch, is_shard, is_shuffle, is_source
 
 
 def explain(plan: Plan, world: World) -> str:
     run = plan.run(world)
     rank, ranks = plan.options.ranks.resolve(world)
-    uncounted = None if plan.counted else plan.why_uncounted()
+    uncounted = None if plan.counted else counting.why_uncounted(plan.root)
     promises = {
         "Shuffle comes before shard": None,
         "Exactly once": _repeats_or_drops(plan, world),
@@ -22,79 +25,91 @@ def explain(plan: Plan, world: World) -> str:
         "Own share only": _reads_others(plan, run),
         "Exact resume": None,
         "Elastic resume": uncounted or _inelastic(plan),
-        "Same global batches on any layout": uncounted or _layout_matters(plan, run),
+        "Same global batches on any layout": uncounted or _layout_matters(plan, world, run),
     }
     lines = [
-        f"written: {plan.graph.chain()}",
-        f"runs as: {plan.root.chain()}",
+        f"written: {written(plan.graph)}",
+        f"runs as: {written(plan.root)}",
         f"rank {rank} of {ranks}, distribution {plan.distribution(world)!r}",
     ]
     lines += [
-        f"shuffle algorithm: {stage.algorithm(run.by)}"
+        f"shuffle algorithm: {stage.algorithm(run.by).name}"
         for stage in plan.stages
-        if isinstance(stage, Shuffle)
+        if is_shuffle(stage)
     ]
     for number, (promise, cost) in enumerate(promises.items(), 1):
         lines.append(f"{number}. {promise}: {f'no, {cost}' if cost else 'yes'}")
     return "\n".join(lines)
 
 
-def _repeats_or_drops(plan: Plan, world: World) -> str | None:
-    if not plan.graph.sharded and world.size > 1:
+def _all_to_every_rank(plan: Plan, world: World) -> str | None:
+    if not plan.graph.sharded:
         return "without a sharding_filter every rank gets every sample"
     if plan.distribution(world) == "random_seed_offset":
         return "'random_seed_offset' gives every sample to every rank"
+    return None
+
+
+def _repeats_or_drops(plan: Plan, world: World) -> str | None:
+    if (plan.graph.sharded or world.size > 1) and (cause := _all_to_every_rank(plan, world)):
+        return cause
     if plan.options.remainder != "keep":
         return f"sharding_filter has remainder={plan.options.remainder!r}"
-    if any(isinstance(stage, Batch) and stage.drop_last for stage in plan.stages):
-        return "batch has drop_last=True"
+    if dropping := having(plan.root, Trait.DROPS_LAST):
+        return f"{dropping[0].name} has drop_last=True"
     return "the pipe repeats for ever" if plan.root.endless else None
 
 
 def _waits(plan: Plan, run: Run) -> str | None:
-    if plan.root.endless or run.remainder != "keep":
+    if plan.root.endless:
         return None
+    if run.remainder != "keep":
+        if (stage := counting.unlevelling(plan.root, run.consumer.ranks)) is None:
+            return None
+        return f"{stage.name} runs after remainder= has levelled them; use sp.fullsync"
     if not plan.counted:
-        return f"{plan.why_uncounted()}; use sp.fullsync or cycle"
-    stage = plan.root
-    while stage.effect is Effect.ONE_TO_ONE or isinstance(stage, Rebucket):
-        stage = stage.parent
-    if not (isinstance(stage, Batch) and stage.sharded and (stage.size > 1 or stage.drop_last)):
+        return f"{counting.why_uncounted(plan.root)}; use sp.fullsync or cycle"
+    last = plan.root
+    while last.effect is Effect.ONE_TO_ONE or Trait.PER_CONSUMER in last.traits:
+        last = last.parent
+    if not (is_batch(last) and last.sharded and (last.size > 1 or last.drop_last)):
         return "the pipe does not end in batches; use .batch(), sp.DataLoader or remainder="
-    if plan.steps(run).batches % run.ranks:
+    if plan.steps(run).batches % run.consumer.ranks:
         return "there are fewer samples than ranks; use remainder='pad'"
     return None
 
 
 def _reads_others(plan: Plan, run: Run) -> str | None:
     for stage in plan.stages:
-        if isinstance(stage, Shard) and not stage.counted:
-            if isinstance(stage.parent, Source) and stage.parent.split_already == "all":
+        if is_shard(stage) and not stage.counted:
+            if is_source(stage.parent) and stage.parent.split_already == "all":
                 continue
-            cause = next(one for one in stage.walk() if not one.counted)
-            if isinstance(cause, Source) and not cause.reads_files:
+            if Trait.STREAM in next(one for one in walk(stage) if not one.counted).traits:
                 return "every consumer runs through the whole stream"
             return f"the shard stays after {stage.parent.name}, so every consumer runs up to there"
-    if any(source.sequential for source in plan.root.sources()):
+    if Trait.FORWARD_ONLY in plan.root.upstream:
         if run.by == "sample":
             return "by='sample' makes every consumer read every file"
-        if any(isinstance(one, Shuffle) and one.algo == "naive" for one in plan.stages):
-            return "algo='naive' makes every consumer read every file"
+        for shuffle in filter(is_shuffle, plan.stages):
+            if not (algorithm := shuffle.algorithm(run.by)).in_lanes:
+                return f"algo={algorithm.name!r} makes every consumer read every file"
     return None
 
 
 def _inelastic(plan: Plan) -> str | None:
     if plan.elastic:
         return None
-    stage = plan.root
+    stage: Stage = plan.root
     while stage.effect is Effect.ONE_TO_ONE:
         stage = stage.parent
     return f"{stage.name} works on each rank's own batches"
 
 
-def _layout_matters(plan: Plan, run: Run) -> str | None:
+def _layout_matters(plan: Plan, world: World, run: Run) -> str | None:
     if plan.batch is None:
         return _inelastic(plan) or "the pipe does not know the batch size"
-    if plan.layout_shapes_order(run):
+    # Whatever is split by part on some layout is so on the smallest.
+    alone = replace(run, consumer=Consumer(), lanes=Lanes())
+    if Trait.PER_CONSUMER in plan.root.upstream or plan.has_own_lanes(alone):
         return "each consumer has a lane or a local_shuffle of its own; see shuffle(lanes=)"
-    return None
+    return _all_to_every_rank(plan, world)

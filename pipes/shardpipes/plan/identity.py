@@ -3,50 +3,82 @@
 These texts are compared with those in users' checkpoints, so they are part of the state format.
 """
 
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
+from shardpipes.core.graph import chained, fold, sources
+from shardpipes.core.ranks import World
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
-from shardpipes.stages.base import Stage
-from shardpipes.stages.batch import Batch
-from shardpipes.stages.ranks import World
+from shardpipes.plan.roles import is_batch
 
-_LONGEST = 300
-# These change neither the order nor the count, so a resumed job may add or remove them.
-_UNRECORDED = ("collate", "prefetch")
+FORMAT = 2
+
+_LONGEST = {1: 300, 2: 4096}
+_DIGEST = len("... 0123456789abcdef")
+_CONTEXT = 60
 
 
-def identity(plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
+def identity(plan: Plan, world: World, *, batches: bool, format: int = FORMAT) -> dict[str, Any]:
     """`batches` says whether batching is part of the pipe's identity."""
+    # A rank that splits nothing may hold data of its own, and be given rank 0's state.
+    by_content = format > 1 and (world.size == 1 or plan.options.ranks.resolve(world)[1] > 1)
+    data = (one.fingerprint() if by_content else one.outline() for one in sources(plan.root))
     return {
         "seed": plan.seed or 0,
         "distribution": plan.distribution(world),
-        "data": _shortened(" + ".join(source.fingerprint() for source in plan.root.sources())),
-        "pipe": _shortened(_describe(plan.root, plan.seed or 0, batches)),
+        "data": _shortened(" + ".join(data), format),
+        "pipe": _shortened(_describe(plan.root, plan.seed or 0, batches), format),
     }
 
 
 def differences(mine: dict[str, Any], theirs: dict[str, Any], whose: str) -> str:
     return "; ".join(
-        f"{name} is {value!r} here, but {theirs.get(name)!r} {whose}"
+        _difference(name, value, theirs.get(name), whose)
         for name, value in mine.items()
         if theirs.get(name) != value
     )
 
 
-def _describe(stage: Stage, seed: int, batches: bool) -> str:
-    inputs = ", ".join(_describe(parent, seed, batches) for parent in stage.parents)
-    if stage.name in _UNRECORDED or (type(stage) is Batch and stage.sharded and not batches):
-        return inputs
-    arguments = ",".join(
-        f"{name}={value}"
-        for name, value in stage.arguments().items()
-        if value is not None and (name, value) != ("seed", seed)
-    )
-    call = f"{stage.name}({arguments})" if arguments else stage.name
-    return f"[{inputs}].{call}" if len(stage.parents) > 1 else f"{inputs}.{call}".lstrip(".")
+def _difference(name: str, mine: Any, theirs: Any, whose: str) -> str:
+    if isinstance(mine, str) and isinstance(theirs, str) and len(mine + theirs) > 4 * _CONTEXT:
+        alike = sum(takewhile(bool, map(eq, mine, theirs)))
+        cut = mine[-_DIGEST:].startswith("... ") and len(mine) == len(theirs)
+        if cut and alike >= len(mine) - _DIGEST:
+            return (
+                f"{name} differs in a part that is too long to be kept {whose}; check the batch "
+                "size, and the sources and stages that are not at the start of the pipe"
+            )
+        mine, theirs = (_around(text, alike) for text in (mine, theirs))
+    return f"{name} is {mine!r} here, but {theirs!r} {whose}"
 
 
-def _shortened(text: str) -> str:
-    text = ascii(text)[1:-1]
-    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 20]}... {derive(text):016x}"
+def _around(text: str, place: int) -> str:
+    start, stop = max(place - _CONTEXT, 0), place + _CONTEXT
+    return "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
+
+
+def _describe(root: Stage, seed: int, batches: bool) -> str:
+    def described(stage: Stage, inputs: list[str]) -> str:
+        if Trait.UNRECORDED in stage.traits or (is_batch(stage) and stage.sharded and not batches):
+            return inputs[0]
+        arguments = ",".join(
+            f"{name}={value}"
+            for name, value in stage.arguments().items()
+            if value is not None and (name, value) != ("seed", seed)
+        )
+        return chained(inputs, f"{stage.name}({arguments})" if arguments else stage.name)
+
+    return fold(root, described)
+
+
+def _shortened(text: str, format: int) -> str:
+    text, longest = ascii(text)[1:-1], _LONGEST[format]
+    if len(text) <= longest:
+        return text
+    # Format 2 keeps the end too, where the batch size stands.
+    kept = text[: longest - _DIGEST] if format == 1 else f"{text[:2000]} ... {text[-2000:]}"
+    return f"{kept}... {derive(text):016x}"

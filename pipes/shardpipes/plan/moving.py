@@ -6,92 +6,121 @@ acts on positions. These rules are for what lies between.
 
 from dataclasses import replace
 
-from shardpipes.order.parts import PARTS_ONLY
-from shardpipes.stages.base import Effect, Source, Stage
+from shardpipes.core.graph import all_sources_have, fold, rewrite
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.order.algorithms import PARTS_ONLY
+from shardpipes.plan.roles import is_any_shuffle, is_batch, is_shard, is_shuffle, is_source
 from shardpipes.stages.batch import Batch
-from shardpipes.stages.shard import Shard, Unsharded
-from shardpipes.stages.shuffle import AnyShuffle, LocalShuffle, Shuffle
+from shardpipes.stages.shard import Shard
+from shardpipes.stages.shuffle import LocalShuffle, Shuffle
 
 _ITEMWISE = (Effect.ONE_TO_ONE, Effect.FILTER)
 _RESHAPING = (Effect.EXPAND, Effect.PACK, Effect.MERGE)
 
 
 def move_work(graph: Stage) -> Stage:
-    return graph.rewritten(_move)
+    return rewrite(graph, _move)
 
 
 def _move(stage: Stage) -> Stage:
-    if isinstance(stage, Unsharded) or (isinstance(stage, AnyShuffle) and not stage.enabled):
+    if Trait.WHOLE in stage.traits or (is_any_shuffle(stage) and not stage.enabled):
         return stage.parent
-    if isinstance(stage, Shuffle):
-        return _sink_shuffle(stage, stage.parent)
-    if isinstance(stage, LocalShuffle):
-        return _sink_local_shuffle(stage, stage.parent)
-    if isinstance(stage, Shard):
-        return _sink_shard(stage, stage.parent)
-    if isinstance(stage, Batch) and not stage.counted:
-        return stage.on(_announce_batch(stage, stage.parent))
+    if is_shuffle(stage):
+        return _sink_shuffle(stage)
+    if Trait.LOCAL_SHUFFLE in stage.traits:
+        return _sink_local_shuffle(stage)
+    if is_shard(stage):
+        return _sink_shard(stage)
+    if is_batch(stage) and not stage.counted:
+        return stage.on(_announce_batch(stage))
     return stage
 
 
-def _sink_shuffle(shuffle: Shuffle, below: Stage) -> Stage:
-    if below.counted:
-        return shuffle.on(below)
-    if below.effect in _ITEMWISE:
-        return below.on(_sink_shuffle(shuffle, below.parent))
-    if isinstance(below, Source):
-        return below.absorb(shuffle) or shuffle.on(below)
-    return shuffle.on(_permute_source(below, shuffle.seed, keep_neighbours=False))
+def _sink_shuffle(shuffle: Shuffle) -> Stage:
+    def landed(below: Stage) -> Stage | None:
+        if below.counted:
+            return shuffle.on(below)
+        if below.effect in _ITEMWISE:
+            return None
+        if is_source(below):
+            return below.absorb(shuffle) or shuffle.on(below)
+        return shuffle.on(_permute_sources(below, shuffle.seed, keep_neighbours=False))
+
+    return rewrite(shuffle.parent, stop=landed)
 
 
-def _permute_source(stage: Stage, seed: int | None, keep_neighbours: bool) -> Stage:
-    """A buffer mixes only what is near, so the source under it is permuted too."""
-    if any(one.varies for one in stage.walk() if one.effect in (Effect.REORDER, Effect.SOURCE)):
-        return stage
-    if stage.counted or isinstance(stage, Source):
-        by_part = keep_neighbours or any(source.sequential for source in stage.sources())
-        if stage.endless or (by_part and not all(one.has_parts for one in stage.sources())):
+def _permute_sources(top: Stage, seed: int | None, keep_neighbours: bool) -> Stage:
+    """A buffer mixes only what is near, so the sources under it are permuted too."""
+
+    def permuted(stage: Stage) -> Stage | None:
+        if stage.upstream & (Trait.ANY_SHUFFLE | Trait.SHUFFLES_ITSELF):
             return stage
-        shuffle = Shuffle((stage,), PARTS_ONLY if by_part else "auto", seed=seed)
-        if isinstance(stage, Source) and not stage.counted:
-            return stage.absorb(shuffle) or stage
-        return shuffle
-    if stage.effect not in _ITEMWISE + _RESHAPING:
+        if stage.counted or is_source(stage):
+            by_part = keep_neighbours or Trait.FORWARD_ONLY in stage.upstream
+            if stage.endless or (by_part and not all_sources_have(stage, Trait.HAS_PARTS)):
+                return stage
+            shuffle = Shuffle((stage,), algo=PARTS_ONLY.name if by_part else None, seed=seed)
+            if is_source(stage) and not stage.counted:
+                return stage.absorb(shuffle) or stage
+            return shuffle
+        if stage.effect is Effect.PACK:
+            return stage.on(_permute_sources(stage.parent, seed, keep_neighbours=True))
+        return None if stage.effect in _ITEMWISE + _RESHAPING else stage
+
+    return rewrite(top, stop=permuted)
+
+
+def _sink_local_shuffle(shuffle: Stage) -> Stage:
+    def landed(below: Stage) -> Stage | None:
+        crosses = below.effect is Effect.ONE_TO_ONE and not below.counted
+        return None if crosses else shuffle.on(below)
+
+    return rewrite(shuffle.parent, stop=landed)
+
+
+def _sink_shard(shard: Shard) -> Stage:
+    above_files = _above_files(shard)
+
+    def landed(below: Stage) -> Stage | None:
+        if below.counted or shard.options.by == "sample":
+            return shard.on(below)
+        if is_source(below):
+            return below.absorb(shard) or shard.on(below)
+        crosses = below.effect is Effect.ONE_TO_ONE or below in above_files
+        return None if crosses else shard.on(below)
+
+    def crossed(stage: Stage) -> Stage:
+        if is_shuffle(stage):
+            return LocalShuffle(stage.parents, buffer_size=stage.buffer_size, seed=stage.seed)
         return stage
-    keep_neighbours = keep_neighbours or stage.effect is Effect.PACK
-    return stage.on(*(_permute_source(one, seed, keep_neighbours) for one in stage.parents))
+
+    return rewrite(shard.parent, crossed, landed)
 
 
-def _sink_local_shuffle(shuffle: LocalShuffle, below: Stage) -> Stage:
-    if below.effect is Effect.ONE_TO_ONE and not below.counted:
-        return below.on(_sink_local_shuffle(shuffle, below.parent))
-    return shuffle.on(below)
+def _above_files(shard: Shard) -> set[Stage]:
+    """The stages from which the shard can go all the way to files, which is worth uneven ranks."""
+    found = set()
+
+    def at_bottom(stage: Stage) -> bool | None:
+        if stage.counted or is_source(stage):
+            return shard.options.by == "file" or all_sources_have(stage, Trait.READS_FILES)
+        return None
+
+    def reaches(stage: Stage, parents: list[bool]) -> bool:
+        if stage.effect in (*_ITEMWISE, *_RESHAPING, Effect.REORDER) and all(parents):
+            found.add(stage)
+        return stage in found
+
+    if not shard.counted:
+        fold(shard.parent, reaches, at_bottom)
+    return found
 
 
-def _sink_shard(shard: Shard, below: Stage) -> Stage:
-    if below.counted or shard.options.by == "sample":
-        return shard.on(below)
-    if isinstance(below, Source):
-        return below.absorb(shard) or shard.on(below)
-    if below.effect is not Effect.ONE_TO_ONE and not _reaches_files(below, shard):
-        return shard.on(below)
-    parents = tuple(_sink_shard(shard, parent) for parent in below.parents)
-    if isinstance(below, Shuffle):
-        return LocalShuffle(parents, "buffer", below.buffer_size, below.seed)
-    return below.on(*parents)
+def _announce_batch(batch: Batch) -> Stage:
+    def told(below: Stage) -> Stage | None:
+        if is_shard(below):
+            return replace(below, batch=batch.size, drop_last=batch.drop_last)
+        return None if below.effect is Effect.ONE_TO_ONE else below
 
-
-def _reaches_files(stage: Stage, shard: Shard) -> bool:
-    """Whether the shard can go all the way down to files, which is worth uneven ranks."""
-    if stage.counted or isinstance(stage, Source):
-        return shard.options.by == "file" or all(one.reads_files for one in stage.sources())
-    passable = stage.effect in (*_ITEMWISE, *_RESHAPING, Effect.REORDER)
-    return passable and all(_reaches_files(parent, shard) for parent in stage.parents)
-
-
-def _announce_batch(batch: Batch, below: Stage) -> Stage:
-    if isinstance(below, Shard):
-        return replace(below, batch=batch.size, drop_last=batch.drop_last)
-    if below.effect is Effect.ONE_TO_ONE:
-        return below.on(_announce_batch(batch, below.parent))
-    return below
+    return rewrite(batch.parent, stop=told)

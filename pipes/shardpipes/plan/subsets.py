@@ -2,33 +2,32 @@
 
 from collections.abc import Sequence
 
+from shardpipes.core.graph import having, rewrite
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
 from shardpipes.errors import PipeOrderError
-from shardpipes.stages.base import Effect, Stage
-from shardpipes.stages.joins import Concat
-from shardpipes.stages.keyed import Split
-from shardpipes.stages.shard import Shard
-from shardpipes.stages.shuffle import AnyShuffle
+from shardpipes.stages.random_split import SubsetByPlace
+
+_UNSETTLING = Trait.ANY_SHUFFLE | Trait.SHARD | Trait.VARIES | Trait.REPEATS
+_CROSSED = Trait.ANY_SHUFFLE | Trait.SHARD | Trait.CHAINS
 
 
 def add_split(graph: Stage, weights: Sequence[float], which: int, seed: int) -> Stage:
-    settled = not any(isinstance(one, AnyShuffle | Shard) or one.varies for one in graph.walk())
-    by_index = settled and graph.counted and not any(one.name == "cycle" for one in graph.walk())
-    itemwise = graph.effect in (Effect.ONE_TO_ONE, Effect.FILTER)
-    if not by_index and (itemwise or isinstance(graph, AnyShuffle | Shard | Concat)):
-        return graph.on(*(add_split(parent, weights, which, seed) for parent in graph.parents))
-    return (
-        Split((graph,), weights, which, seed, True)
-        if by_index
-        else _by_hash(graph, weights, which, seed)
-    )
+    def split(stage: Stage) -> Stage | None:
+        if stage.counted and not stage.upstream & _UNSETTLING:
+            return SubsetByPlace((stage,), weights, which, seed, by_index=True)
+        if stage.effect in (Effect.ONE_TO_ONE, Effect.FILTER) or stage.traits & _CROSSED:
+            return None
+        _refuse_regrouped(stage)
+        return SubsetByPlace((stage,), weights, which, seed, by_index=False)
+
+    return rewrite(graph, stop=split)
 
 
-def _by_hash(graph: Stage, weights: Sequence[float], which: int, seed: int) -> Stage:
-    for stage in graph.walk():
-        # Users' own stages and numbered items are split by the sample that they come from.
-        if stage.regroups and stage.name not in ("apply", "enumerate"):
+def _refuse_regrouped(graph: Stage) -> None:
+    for stage in having(graph, Trait.REGROUPS):
+        if Trait.FOLLOWS_SAMPLES not in stage.traits:
             raise PipeOrderError(
                 f"what {stage.name} puts together changes with the epoch and the layout, so the "
                 f"subsets would leak into each other. Call random_split before {stage.name}."
             )
-    return Split((graph,), weights, which, seed, False)

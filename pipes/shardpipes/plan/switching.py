@@ -3,41 +3,47 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardpipes.stages.base import Effect, Stage
+from shardpipes.core.graph import rewrite
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.plan.roles import is_any_shuffle, is_shard
 from shardpipes.stages.shard import WORKERS_ONLY, Shard, Unsharded
-from shardpipes.stages.shuffle import AnyShuffle, LocalShuffle, Shuffle
+from shardpipes.stages.shuffle import Shuffle
 
 _PER_CONSUMER = (Effect.ONE_TO_ONE, Effect.FILTER, Effect.EXPAND, Effect.PACK, Effect.GROUP)
 
 
 def before_tail(graph: Stage, insert: Callable[[Stage], Stage]) -> Stage:
     """Insert a stage where an unsharded pipe is split over workers: as early as is harmless."""
-    if graph.effect in _PER_CONSUMER or isinstance(graph, LocalShuffle):
-        return graph.on(before_tail(graph.parent, insert))
-    if any(isinstance(stage, LocalShuffle) for stage in graph.walk()):
-        return graph.on(*(before_tail(parent, insert) for parent in graph.parents))
-    return insert(graph)
+
+    def inserted(stage: Stage) -> Stage | None:
+        in_tail = stage.effect in _PER_CONSUMER or Trait.LOCAL_SHUFFLE in stage.upstream
+        return None if in_tail else insert(stage)
+
+    return rewrite(graph, stop=inserted)
 
 
 def with_shuffle(graph: Stage, enabled: bool) -> Stage:
     """Switch every shuffle. Switching on adds one before each shard that has none."""
 
     def ensured(stage: Stage) -> Stage:
-        shuffled = any(isinstance(one, Shuffle) for one in stage.walk())
-        return stage if shuffled or not enabled else Shuffle((stage,))
+        return stage if Trait.SHUFFLE in stage.upstream or not enabled else Shuffle((stage,))
 
     def switch(stage: Stage) -> Stage:
-        if isinstance(stage, AnyShuffle):
+        if is_any_shuffle(stage):
             return replace(stage, enabled=enabled)
-        return stage.on(ensured(stage.parent)) if isinstance(stage, Shard) else stage
+        return stage.on(ensured(stage.parent)) if is_shard(stage) else stage
 
-    graph = graph.rewritten(switch)
+    graph = rewrite(graph, switch)
     return graph if graph.sharded else before_tail(graph, ensured)
 
 
+def with_seed(graph: Stage, seed: int) -> Stage:
+    return rewrite(graph, lambda one: replace(one, seed=seed) if is_any_shuffle(one) else one)
+
+
 def unsharded(graph: Stage) -> Stage:
-    bare = graph.rewritten(lambda stage: stage.parent if isinstance(stage, Shard) else stage)
-    return Unsharded((bare,))
+    return Unsharded((rewrite(graph, lambda stage: stage.parent if is_shard(stage) else stage),))
 
 
 def split_over_workers(graph: Stage) -> Stage:
@@ -45,4 +51,4 @@ def split_over_workers(graph: Stage) -> Stage:
 
 
 def is_meant_whole(graph: Stage) -> bool:
-    return any(isinstance(stage, Unsharded) for stage in graph.walk())
+    return Trait.WHOLE in graph.upstream and not graph.sharded

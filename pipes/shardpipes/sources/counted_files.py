@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from shardpipes.core.run import Run
+from shardpipes.core.traits import Trait
+from shardpipes.core.view import View
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of, groups, piece_of
 from shardpipes.sources.counts import FileCount, wrong_count
@@ -15,8 +18,6 @@ from shardpipes.sources.files import FileSource
 from shardpipes.sources.formats.base import Chunk
 from shardpipes.sources.forward import Announcements, Prefetcher, forward_view
 from shardpipes.sources.records import Raw, RecordFiles
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import View
 
 _MOST_OPEN_FILES = 64
 
@@ -26,12 +27,8 @@ class CountedFiles(FileSource):
     counts: tuple[FileCount, ...]
 
     @property
-    def keeps_count(self) -> bool:
-        return True
-
-    @property
-    def sequential(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        return super().traits | Trait.KEEPS_COUNT | Trait.FORWARD_ONLY
 
     @cached_property
     def _sizes(self) -> Positions:
@@ -44,8 +41,8 @@ class CountedFiles(FileSource):
     def _record_bytes(self) -> int:
         return sum(claim.record_bytes for claim in self.counts)
 
-    def view(self, run: Run) -> View:
-        reader = _Reader(self.data, self.counts, edges_of(self._sizes))
+    def open_view(self, run: Run) -> View:
+        reader = _Reader(self.records(run), self.counts, edges_of(self._sizes))
         return forward_view(run, reader.take, self._sizes, self._record_bytes)
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
 from shardpipes.errors import DataError
 from shardpipes.sources.codecs import decode_audio, decode_image
 from shardpipes.sources.files import FileSource
 from shardpipes.sources.formats.base import read_record
 from shardpipes.sources.formats.tar import FILE_KEY, Tar
-from shardpipes.stages.base import Effect, Stage
 from shardpipes.stages.elementwise import Map
-from shardpipes.stages.shard import Shard
 from shardpipes.storage.compression import compressed, decompressed, strip_compression
 
 _IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "tif", "tiff")
@@ -39,7 +39,7 @@ def naming_files(graph: Stage) -> Stage:
     if isinstance(graph, FileSource) and isinstance(graph.data.format, Tar):
         format = replace(graph.data.format, names_file=True)
         return replace(graph, data=replace(graph.data, format=format))
-    if isinstance(graph, Shard) or graph.effect is Effect.REORDER or graph.name == "skip_errors":
+    if graph.traits & (Trait.SHARD | Trait.ANY_SHUFFLE | Trait.DROPS_FAILURES):
         return graph.on(naming_files(graph.parent))
     return graph
 

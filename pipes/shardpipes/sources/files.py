@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Source
+from shardpipes.core.traits import Trait
 from shardpipes.sources.records import RecordFiles
-from shardpipes.stages.base import Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,19 +18,19 @@ class FileSource(Source):
         return self.data.format.reader
 
     @property
-    def has_parts(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        return Trait.HAS_PARTS | Trait.READS_FILES
 
-    @property
-    def reads_files(self) -> bool:
-        return True
+    def records(self, run: Run) -> RecordFiles:
+        return self.data.reporting(run.watcher.scanned) if run.watcher else self.data
 
     def arguments(self) -> dict[str, Any]:
         usual = {"encoding": "utf-8", "header": True, "quoting": True, "skip_lines": 0}
         options = self.data.format.options()
         return {name: value for name, value in options.items() if value != usual.get(name)}
 
-    def fingerprint(self) -> str:
+    def outline(self) -> str:
         # The same files have another order when they are read in another way.
-        way = "uncounted" if not self.counted else "counted" if self.sequential else "indexed"
+        forward = Trait.FORWARD_ONLY in self.traits
+        way = "uncounted" if not self.counted else "counted" if forward else "indexed"
         return f"{self.data.fingerprint}, {way}"

@@ -6,29 +6,34 @@ from typing import Any
 
 import numpy as np
 
+from shardpipes.core.run import Run
+from shardpipes.core.view import (
+    DEFAULT_BLOCK_SIZE,
+    REQUEST_SIZE,
+    Arrangement,
+    Pacing,
+    Take,
+    View,
+    source_lanes,
+)
 from shardpipes.order.keys import Positions
 from shardpipes.sources.records import BLOCK_BYTES, RECORD_OVERHEAD
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import DEFAULT_BLOCK_SIZE, REQUEST_SIZE, Take, View, source_lanes
 from shardpipes.storage.paths import File
 from shardpipes.storage.store import Store
 
 _FILES_AHEAD = 4
 
 
-def forward_view(run: Run, take: Take, sizes: Positions, data_bytes: int, **more: Any) -> View:
+def forward_view(run: Run, take: Take, sizes: Positions, data_bytes: int) -> View:
     length = int(sizes.sum())
     per_record = data_bytes // max(length, 1) + RECORD_OVERHEAD
     block_size = max(min(BLOCK_BYTES // per_record, DEFAULT_BLOCK_SIZE), 1)
+    lanes = source_lanes(run, sizes.size, forward_only=True)
     return View(
         length,
         take,
-        parts=sizes,
-        lanes=source_lanes(run, sizes.size, sequential=True),
-        lookahead=max(block_size // 2, 1),
-        request_size=max(min(block_size // 16, REQUEST_SIZE), 1),
-        block_size=block_size,
-        **more,
+        arrangement=Arrangement(sizes, lanes=lanes, block_size=block_size),
+        pacing=Pacing(max(block_size // 2, 1), max(min(block_size // 16, REQUEST_SIZE), 1)),
     )
 
 

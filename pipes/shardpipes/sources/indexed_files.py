@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from shardpipes.core.run import Run
+from shardpipes.core.traits import Trait
+from shardpipes.core.view import Arrangement, View, source_lanes
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import piece_of
 from shardpipes.sources.counts import FileCount, wrong_count
 from shardpipes.sources.files import FileSource
 from shardpipes.sources.offsets import OffsetIndex
 from shardpipes.sources.records import Raw
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import View, source_lanes
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +23,8 @@ class IndexedFiles(FileSource):
     claimed: tuple[FileCount, ...] | None = None
 
     @property
-    def keeps_count(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        return super().traits | Trait.KEEPS_COUNT
 
     @cached_property
     def _index(self) -> OffsetIndex:
@@ -35,7 +36,7 @@ class IndexedFiles(FileSource):
                 raise wrong_count(file, claim, str(count))
         return index
 
-    def view(self, run: Run) -> View:
+    def open_view(self, run: Run) -> View:
         index = self._index
         unchecked = np.ones(index.counts.size, dtype=bool)
 
@@ -47,5 +48,5 @@ class IndexedFiles(FileSource):
             numbers = positions - index.edges[files]
             return self.data.parse(Raw(index.records(positions, files), files, numbers))
 
-        lanes = source_lanes(run, index.counts.size, sequential=False)
-        return View(int(index.edges[-1]), take, parts=index.counts, lanes=lanes)
+        lanes = source_lanes(run, index.counts.size, forward_only=False)
+        return View(int(index.edges[-1]), take, arrangement=Arrangement(index.counts, lanes=lanes))

@@ -1,67 +1,71 @@
 """Sources with random access: sequences, arrays and map-style data sets."""
 
-import os
-import re
+import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Source
+from shardpipes.core.traits import Trait
+from shardpipes.core.user_code import blame, calls_user_code
+from shardpipes.core.view import Shortcuts, View, source_lanes
 from shardpipes.order.keys import Positions, derive
-from shardpipes.stages.base import Source
-from shardpipes.stages.calling import blame, calls_user_code
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import View, source_lanes
+from shardpipes.sources.probing import Probe, names_in
+from shardpipes.stages.collate import collate_rows
 
-_PROBES = 64
+# Rows to fetch in one call of `__getitems__`, where the pipe does not know its batch size.
+_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Indexed(Source):
     data: Any
     part_sizes: tuple[int, ...] | None = None
+    stated: str | None = None  # the user's `fingerprint=`
+    probe: Probe = field(default_factory=Probe, repr=False)
 
     name = "source"
 
     @property
-    def keeps_count(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | (Trait.NONE if self.part_sizes is None else Trait.HAS_PARTS)
 
-    @property
-    def has_parts(self) -> bool:
-        return self.part_sizes is not None
+    def outline(self) -> str:
+        names = derive(*(self.part_sizes or ()), *names_in(self.data))
+        return f"{len(self.data)} samples #{names:016x}"
 
     def fingerprint(self) -> str:
-        probes: list[int | str] = list(self.part_sizes or ())
-        if isinstance(self.data, list | tuple | range):
-            # Folders are left out, since the same files may be mounted elsewhere.
-            probes += [
-                item if isinstance(item, int) else ascii(re.split(r"[/\\]", str(item))[-1][:200])
-                for item in self.data[:: len(self.data) // _PROBES + 1]
-                if isinstance(item, int | str | os.PathLike)
-            ]
-        return f"{len(self.data)} samples #{derive(*probes):016x}"
+        if self.stated is not None:
+            return (
+                f"{len(self.data)} samples #{derive(*self.part_sizes or ()):016x} {self.stated!r}"
+            )
+        return f"{self.outline()} {self.probe.of(self.data)}"
 
-    def view(self, run: Run) -> View:
+    def open_view(self, run: Run) -> View:
         length, sizes = len(self.data), self.part_sizes
         if sizes is not None and sum(sizes) != length:
             raise ValueError(
                 f"part_sizes add up to {sum(sizes)}, but the data has {length} samples"
             )
-        return View(
+        self.probe.remember(self.data)
+        at_once = run.lanes.batch if run.lanes.batch > 1 else _ROWS_AT_ONCE
+        view = View(
             length,
-            lambda positions: _rows(self.data, positions),
-            gather=self._gather if _is_numeric_array(self.data) else None,
-            parts=None if sizes is None else np.array(sizes, dtype=np.int64),
-            lanes=None if sizes is None else source_lanes(run, len(sizes), sequential=False),
+            lambda positions: _rows(self.data, positions, at_once),
+            shortcuts=Shortcuts(self._gather if _is_numeric_array(self.data) else None),
         )
+        if sizes is None:
+            return view
+        lanes = source_lanes(run, len(sizes), forward_only=False)
+        return view.arranged(parts=np.array(sizes, dtype=np.int64), lanes=lanes)
 
     def _gather(self, positions: Positions, sizes: list[int]) -> Iterator[Any]:
-        return _gathered(self.data, positions, sizes)
+        return _gathered(self.data, positions, sizes, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +74,8 @@ class Arrays(Source):
 
     arrays: tuple[Any, ...]
     names: tuple[str, ...] | None
+    stated: str | None = None
+    probe: Probe = field(default_factory=Probe, repr=False)
 
     name = "from_arrays"
 
@@ -86,23 +92,27 @@ class Arrays(Source):
         lengths = dict(zip(labels, map(len, self.arrays), strict=True))
         if len(set(lengths.values())) > 1:
             raise ValueError(f"the arrays must have one length, but theirs are {lengths}")
+        super().__post_init__()
 
-    @property
-    def keeps_count(self) -> bool:
-        return True
-
-    def fingerprint(self) -> str:
+    def outline(self) -> str:
         return f"{len(self.arrays[0])} rows of {len(self.arrays)} arrays"
 
-    def view(self, run: Run) -> View:
-        return View(len(self.arrays[0]), self._take, gather=self._gather)
+    def fingerprint(self) -> str:
+        content = self.probe.of(*self.arrays) if self.stated is None else repr(self.stated)
+        return f"{self.outline()} {content}"
+
+    def open_view(self, run: Run) -> View:
+        self.probe.remember(*self.arrays)
+        return View(len(self.arrays[0]), self._take, shortcuts=Shortcuts(self._gather))
 
     def _take(self, positions: Positions) -> Iterator[Any]:
         rows = zip(*(_rows(array, positions) for array in self.arrays), strict=True)
         return rows if self.names is None else self._named(rows)
 
     def _gather(self, positions: Positions, sizes: list[int]) -> Iterator[Any]:
-        batches = zip(*(_gathered(array, positions, sizes) for array in self.arrays), strict=True)
+        named = zip(self.names or range(len(self.arrays)), self.arrays, strict=True)
+        columns = (_gathered(array, positions, sizes, name) for name, array in named)
+        batches = zip(*columns, strict=True)
         return map(list, batches) if self.names is None else self._named(batches)
 
     def _named(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[dict[str, Any]]:
@@ -115,7 +125,7 @@ def _is_numeric_array(data: Any) -> bool:
     return type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biufc"
 
 
-def _gathered(array: Any, positions: Positions, sizes: list[int]) -> Iterator[Any]:
+def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> Iterator[Any]:
     """What `default_collate` would make of these rows, cut into batches of `sizes`."""
     if isinstance(array, torch.Tensor) and _is_numeric_array(array):
         indices = torch.from_numpy(positions).to(array.device).split(sizes)
@@ -123,16 +133,32 @@ def _gathered(array: Any, positions: Positions, sizes: list[int]) -> Iterator[An
     batches = np.split(positions, np.cumsum(sizes[:-1], dtype=int))
     if _is_numeric_array(array):
         return map(torch.from_numpy, map(array.__getitem__, batches))
-    return (default_collate([(row,) for row in _rows(array, batch)])[0] for batch in batches)
+    columns = (collate_rows([{name: row} for row in _rows(array, at)])[name] for at in batches)
+    # torch leaves strings as it finds them, and the field of a tuple is found as a tuple.
+    return columns if isinstance(name, str) else map(_as_field_of_tuple, columns)
 
 
-def _rows(data: Any, positions: Positions) -> Iterator[Any]:
+def _as_field_of_tuple(column: Any) -> Any:
+    return tuple(column) if type(column) is list and isinstance(column[0], str | bytes) else column
+
+
+def _rows(data: Any, positions: Positions, at_once: int = _ROWS_AT_ONCE) -> Iterator[Any]:
     if type(data) is range and max(abs(data.start), abs(data.stop), abs(data.step)) < 1 << 62:
         values: list[int] = (positions * data.step + data.start).tolist()
         return iter(values)
     if type(data) in (list, tuple):
         return map(data.__getitem__, positions.tolist())
+    if _fetches_batches(type(data)):
+        return _looked_up_together(data, positions.tolist(), at_once)
     return _looked_up(data, positions.tolist())
+
+
+def _fetches_batches(kind: type) -> bool:
+    """An inherited `__getitems__` would bypass the `__getitem__` of a subclass."""
+    for base in kind.__mro__:
+        if "__getitems__" in vars(base) or "__getitem__" in vars(base):
+            return callable(vars(base).get("__getitems__"))
+    return False
 
 
 @calls_user_code
@@ -143,3 +169,29 @@ def _looked_up(data: Any, indices: list[int]) -> Iterator[Any]:
         except Exception as error:
             blame(error, f"source({type(data).__name__}), at index {index}")
         yield row
+
+
+@calls_user_code
+def _looked_up_together(data: Any, indices: list[int], at_once: int) -> Iterator[Any]:
+    def fetched(some: list[int]) -> list[Any] | None:
+        try:
+            rows = data.__getitems__(list(some))
+        except Exception as error:
+            blame(error, f"source({type(data).__name__}), at the indices {reprlib.repr(some)}")
+        return rows if isinstance(rows, list) and len(rows) == len(some) else None
+
+    for start in range(0, len(indices), at_once):
+        rows = fetched(some := indices[start : start + at_once])
+        # Some data sets return a collated batch, and [inputs, labels] could pass for two rows.
+        if rows is None or (
+            all(_has_rows(one, len(some)) for one in rows) and not fetched(some[:1])
+        ):
+            yield from _looked_up(data, indices[start:])
+            return
+        yield from rows
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    if isinstance(value, list):
+        return len(value) == count
+    return tuple(getattr(value, "shape", ()))[:1] == (count,)

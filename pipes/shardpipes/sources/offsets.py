@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipes.core.cursor import chunks
 from shardpipes.errors import DataError
 from shardpipes.order.keys import Positions, derive
 from shardpipes.order.routing import edges_of
 from shardpipes.sources.formats.base import CHUNK_BYTES, Record
 from shardpipes.sources.records import RecordFiles
-from shardpipes.stages.cursor import chunks
 from shardpipes.storage.cache import build_once, cache_root
 
 _VERSION = 1

@@ -3,24 +3,25 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain, count, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from shardpipes import checks
+from shardpipes.core.run import Run, Watcher
+from shardpipes.core.stage import Source
+from shardpipes.core.traits import Trait
+from shardpipes.core.view import Shortcuts, View
 from shardpipes.errors import DataError
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, groups, piece_of
 from shardpipes.sources.forward import Announcements, Prefetcher, forward_view
 from shardpipes.sources.records import fingerprint
-from shardpipes.stages.base import Source
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import View
+from shardpipes.stages.collate import collate_rows
 from shardpipes.storage.paths import File
 from shardpipes.storage.store import Store
 
@@ -63,31 +64,24 @@ class Parquet(Source):
 
     def __post_init__(self) -> None:
         _parquet()
+        super().__post_init__()
 
     @property
-    def keeps_count(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | Trait.HAS_PARTS | Trait.READS_FILES | Trait.FORWARD_ONLY
 
-    has_parts = reads_files = sequential = keeps_count
-
-    def fingerprint(self) -> str:
+    def outline(self) -> str:
         return self._fingerprint
 
     @cached_property
     def _fingerprint(self) -> str:
         return fingerprint(self.files)
 
-    def view(self, run: Run) -> View:
+    def open_view(self, run: Run) -> View:
         parts = self._row_groups
-        reader = _Reader(self, parts)
-        return forward_view(
-            run,
-            reader.take,
-            parts.sizes,
-            int(parts.data_bytes.sum()),
-            gather=reader.gather,
-            files=parts.files,
-        )
+        reader = _Reader(self, parts, run.watcher)
+        view = forward_view(run, reader.take, parts.sizes, int(parts.data_bytes.sum()))
+        return replace(view, shortcuts=Shortcuts(reader.gather)).arranged(files=parts.files)
 
     @cached_property
     def _row_groups(self) -> _RowGroups:
@@ -126,7 +120,8 @@ class _Slab(NamedTuple):
 class _Reader:
     """Keeps a row group, as Arrow buffers, for as long as an announced request needs it."""
 
-    def __init__(self, source: Parquet, parts: _RowGroups) -> None:
+    def __init__(self, source: Parquet, parts: _RowGroups, watcher: Watcher | None) -> None:
+        self._watcher = watcher
         self._source, self._parts, self._edges = source, parts, edges_of(parts.sizes)
         self._announced = Announcements()
         self._prefetcher = Prefetcher(source.store, source.files)
@@ -143,7 +138,7 @@ class _Reader:
     def gather(self, positions: Positions, sizes: list[int]) -> Iterator[Any]:
         """What `default_collate` would make of the rows."""
         return (
-            dict(zip(table.column_names, map(_collated, table.columns), strict=True))
+            {name: _collated(name, table[name]) for name in table.column_names}
             for table in self._tables(positions, [0, *accumulate(sizes)])
         )
 
@@ -190,6 +185,9 @@ class _Reader:
             table = parquet.read_row_groups(numbers, columns, use_threads=False).select(columns)
         if table.num_rows != self._parts.sizes[parts].sum():
             raise DataError(f"{file} changed after its footer was read; build the pipe again")
+        if self._watcher:
+            for part in parts.tolist():
+                self._watcher.scanned(part, int(self._parts.sizes[part]))
         return table
 
     def _joined(self, tables: list[Any], parts: Positions) -> Any:
@@ -200,11 +198,11 @@ class _Reader:
             raise DataError(f"the column types of {files} don't agree: {error}") from error
 
 
-def _collated(column: Any) -> Any:
+def _collated(name: str, column: Any) -> Any:
     types, kind = _arrow().types, column.type
     numeric = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
     if not numeric or column.null_count or types.is_uint64(kind):
-        return default_collate(column.to_pylist())
+        return collate_rows([{name: value} for value in column.to_pylist()])[name]
     array = column.to_numpy()
     return torch.from_numpy(
         array.astype({"f": np.float64, "b": bool}.get(array.dtype.kind, np.int64))

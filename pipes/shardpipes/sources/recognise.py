@@ -8,9 +8,9 @@ from typing import Any
 from torch.utils.data import IterableDataset, TensorDataset
 
 from shardpipes import checks
+from shardpipes.core.stage import Source
 from shardpipes.sources.memory import Arrays, Indexed
 from shardpipes.sources.stream import Stream
-from shardpipes.stages.base import Source
 
 _REFUSED: tuple[tuple[Any, str], ...] = (
     (str | bytes | os.PathLike, "read files with sp.read_lines, read_jsonl or another reader"),
@@ -20,9 +20,14 @@ _REFUSED: tuple[tuple[Any, str], ...] = (
 
 
 def recognise(
-    data: Any, part_sizes: Iterable[int] | None = None, presharded: str | None = None
+    data: Any,
+    part_sizes: Iterable[int] | None = None,
+    presharded: str | None = None,
+    fingerprint: str | None = None,
 ) -> Source:
     checks.choice("presharded", presharded, ("none", "workers", "all", None))
+    if not isinstance(fingerprint, str | None):
+        raise TypeError(f"fingerprint must be a str, not {reprlib.repr(fingerprint)}")
     _refuse_unsafe(data)
     if isinstance(data, IterableDataset) or not (
         isinstance(data, Sized) and hasattr(data, "__getitem__")
@@ -31,18 +36,20 @@ def recognise(
             raise ValueError(
                 "part_sizes= needs data with a length and indices; omit it for streams"
             )
-        return Stream((), data, presharded)
+        return Stream((), data, presharded, fingerprint)
     if presharded not in (None, "none"):
         raise ValueError(
             f"presharded={presharded!r} is for streams. If this rank already holds only its own "
             "samples, use .sharding_filter(rank=0, world_size=1)."
         )
     if part_sizes is None:
-        return Arrays((), data.tensors, None) if type(data) is TensorDataset else Indexed((), data)
+        if type(data) is TensorDataset:
+            return Arrays((), data.tensors, None, fingerprint)
+        return Indexed((), data, None, fingerprint)
     sizes = tuple(checks.integer("each of part_sizes", size, 0) for size in part_sizes)
     if sum(sizes) != len(data):
         raise ValueError(f"part_sizes add up to {sum(sizes)}, but the data has {len(data)} samples")
-    return Indexed((), data, sizes)
+    return Indexed((), data, sizes, fingerprint)
 
 
 def _refuse_unsafe(data: Any) -> None:

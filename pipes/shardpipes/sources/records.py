@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+from shardpipes.core.cursor import tally
 from shardpipes.errors import DataError
 from shardpipes.order.keys import Positions, derive
 from shardpipes.sources.formats.base import CHUNK_BYTES, Chunk, Format, Malformed, Read, Record
-from shardpipes.stages.cursor import tally
 from shardpipes.stages.skipping import Failed
 from shardpipes.storage.compression import damage_errors, decompressed
 from shardpipes.storage.paths import File
@@ -41,6 +41,7 @@ class RecordFiles:
     format: Format
     store: Store
     skips: bool = False
+    on_scan: Callable[[int, int], None] | None = None  # told of each file and number of records
     _layouts: dict[int, Any] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -50,7 +51,13 @@ class RecordFiles:
     def scan(self, index: int, offset: int = 0) -> Iterator[Chunk]:
         layout = self._layout(index)
         with self.reading(index, offset) as read:
-            yield from self.format.scan(read, offset, layout)
+            for chunk in self.format.scan(read, offset, layout):
+                if self.on_scan:
+                    self.on_scan(index, chunk.starts.size)
+                yield chunk
+
+    def reporting(self, on_scan: Callable[[int, int], None]) -> "RecordFiles":
+        return replace(self, on_scan=on_scan)
 
     def parse(self, raw: Raw) -> Iterator[Any]:
         records, taken = tally(raw.records)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes.order.dealing import Share
+from shardpipes.core.cursor import State, unpack
+from shardpipes.order.dealing import FileSlice
 from shardpipes.order.keys import Positions, span
 from shardpipes.sources.formats.base import Chunk
 from shardpipes.sources.forward import Prefetcher
 from shardpipes.sources.records import RECORD_OVERHEAD, RecordFiles
-from shardpipes.stages.cursor import State
 
 UNLIMITED = 1 << 60
 
@@ -32,11 +32,11 @@ class Block(NamedTuple):
 
 
 class ShareReader:
-    def __init__(self, data: RecordFiles, shares: list[Share], place: State) -> None:
+    def __init__(self, data: RecordFiles, shares: list[FileSlice], place: State) -> None:
         self._data, self._shares = data, shares
         self._edges = [0, *accumulate(share.size for share in shares)]
         # The share; the offset and number of a record in it; and the number of the next to read.
-        saved: list[int] = place or [0, 0, 0, 0]
+        saved: list[int] = unpack(place, file=0, offset=0, first=0, next=0)
         self.share, self._offset, self._first, self._next = saved
         self._chunks: Iterator[Chunk] | None = None
         self._chunk: Chunk | None = None
@@ -44,7 +44,12 @@ class ShareReader:
         self._prefetcher.expect(np.array([share.file for share in shares[self.share :]], np.int64))
 
     def place(self) -> State:
-        return [self.share, self._offset, self._first, self._next]
+        return {
+            "file": self.share,
+            "offset": self._offset,
+            "first": self._first,
+            "next": self._next,
+        }
 
     def stored_bytes(self, start: int, stop: int | None) -> int:
         return self._edges[-1 if stop is None else stop] - self._edges[start]

@@ -1,28 +1,30 @@
 """Compressed, remote or large files whose counts are unknown: dealt whole, shuffled in blocks."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import astuple, dataclass, replace
 from itertools import chain, count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 
+from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
+from shardpipes.core.run import Consumer, Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
+from shardpipes.core.view import DEFAULT_BLOCK_SIZE
+from shardpipes.order.algorithms import BLOCKS, PARTS_ONLY, Windows
 from shardpipes.order.blocks import JITTER_GROUP, KEY_SCALE, halves, jitter, spread
 from shardpipes.order.dealing import deal
 from shardpipes.order.keys import Positions, derive, span
-from shardpipes.order.parts import PARTS_ONLY
 from shardpipes.order.permutation import shuffled
 from shardpipes.sources.files import FileSource
 from shardpipes.sources.records import BLOCK_BYTES, Raw
 from shardpipes.sources.share_reader import UNLIMITED, Block, ShareReader
-from shardpipes.stages.base import Stage
-from shardpipes.stages.cursor import Cursor, Sample, State, tally
-from shardpipes.stages.run import Run
 from shardpipes.stages.shard import Shard
 from shardpipes.stages.shuffle import Shuffle
-from shardpipes.stages.view import DEFAULT_BLOCK_SIZE, REQUEST_SIZE
 
+# States count windows, so these are part of the format.
+_UNSHUFFLED_RECORDS = 8192
 _UNSHUFFLED_BYTES = 2 << 20
 
 
@@ -41,21 +43,16 @@ class UncountedFiles(FileSource):
     split: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for index, file in enumerate(self.data.files):
             if not file.size:  # it is dealt to no one, so no one else would find it cut off
                 next(self.data.scan(index), None)
 
     @property
-    def sequential(self) -> bool:
-        return True
-
-    @property
-    def varies(self) -> bool:
-        return self.shuffle is not None
-
-    @cached_property
-    def sharded(self) -> bool:
-        return self.split
+    def traits(self) -> Trait:
+        shuffled = Trait.VARIES | Trait.SHUFFLES_ITSELF if self.shuffle else Trait.NONE
+        split = Trait.SPLITS if self.split else Trait.NONE
+        return super().traits | Trait.FORWARD_ONLY | shuffled | split
 
     def arguments(self) -> dict[str, Any]:
         shuffling = self.shuffle.arguments() if self.shuffle else {}
@@ -66,22 +63,29 @@ class UncountedFiles(FileSource):
             return replace(self, split=True)
         if not isinstance(stage, Shuffle) or self.shuffle is not None:
             return None
-        if stage.algo == "naive" or stage.lanes:
+        algorithm = stage.chosen or BLOCKS
+        if algorithm.windows is None or stage.lanes:
             raise ValueError(
                 f"{stage.call()} needs to know the number of records in each file; "
                 "run `shardpipes count`, and give its file to the reader as counts="
             )
-        if stage.algo == "buffer":
-            return stage.on(replace(self, shuffle=Shuffle((self,), PARTS_ONLY, seed=stage.seed)))
-        algo = "py1b" if stage.algo == "auto" else stage.algo
-        return replace(self, shuffle=replace(stage, parents=(self,), algo=algo))
+        if algorithm.buffers:
+            by_file = Shuffle((self,), algo=PARTS_ONLY.name, seed=stage.seed)
+            return stage.on(replace(self, shuffle=by_file))
+        return replace(self, shuffle=replace(stage, parents=(self,), algo=algorithm.name))
 
-    def open(self, run: Run, state: State) -> Cursor:
-        place, number, done = state or (None, 0, 0)
+    @property
+    def _cut(self) -> Windows:
+        windows = self.shuffle.algorithm("file").windows if self.shuffle else Windows.UNSHUFFLED
+        assert windows is not None  # `absorb` refuses the others
+        return windows
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        place, number, done = unpack(state, place=None, window=0, taken=0)
         key = self.shuffle.key(run) if self.shuffle else None
-        seat = (run.rank, run.ranks, run.worker, run.workers) if self.split else (0, 1, 0, 1)
-        shares = deal([file.size for file in self.data.files], key, *seat)
-        reader = ShareReader(self.data, shares, place)
+        seat = astuple(run.consumer if self.split else Consumer())
+        slices = deal([file.size for file in self.data.files], key, *seat)
+        reader = ShareReader(self.records(run), slices, place)
         windows = self._windows(reader, number, derive(key or 0, *seat))
         files = numbers = span(0, 0)
         taken: Callable[[], int] = lambda: done  # noqa: E731
@@ -98,18 +102,18 @@ class UncountedFiles(FileSource):
             return (int(files[taken() - 1]) << 40) + int(numbers[taken() - 1]), 0
 
         items = chain.from_iterable(map(parsed, windows))
-        return Cursor(items, lambda: [place, number, taken()], sample)
+        return Cursor(items, lambda: {"place": place, "window": number, "taken": taken()}, sample)
 
     def _windows(self, reader: ShareReader, first: int, key: int) -> Iterator[_Window]:
-        algo = self.shuffle.algo if self.shuffle else PARTS_ONLY
-        if algo == "py1e":
+        if self._cut is Windows.OVERLAPPING_BLOCKS:
             yield from self._spread_windows(reader, first, key)
             return
         for number in count(first):
             place, block = reader.place(), self._block(reader, number, key)
             if not (size := block.records.size):
                 return
-            order = span(0, size) if algo == PARTS_ONLY else shuffled(derive(key, number), size)
+            in_order = self._cut is Windows.UNSHUFFLED
+            order = span(0, size) if in_order else shuffled(derive(key, number), size)
             yield _Window(place, number, block, order)
             del block  # before the next one is read
 
@@ -137,21 +141,27 @@ class UncountedFiles(FileSource):
             del block
 
     def _block(self, reader: ShareReader, number: int, key: int) -> Block:
-        if self.shuffle is None or self.shuffle.algo == PARTS_ONLY:
-            return reader.read(REQUEST_SIZE, _UNSHUFFLED_BYTES, one_file=True)
-        if self.shuffle.algo in ("py1s", "py2s"):
-            return reader.read(UNLIMITED, UNLIMITED, one_file=True)
-        size = self.shuffle.block_size or DEFAULT_BLOCK_SIZE
-        budget = UNLIMITED if self.shuffle.block_size else BLOCK_BYTES
-        if self.shuffle.algo == "py1br":
-            group, inside = divmod(number, JITTER_GROUP)
-            change = int(jitter(derive(key, "jitter", group), size)[inside])
-            size, budget = size + change, budget + budget * change // size
-        first = reader.share
-        block = reader.read(size, budget)
-        # A short last block would mix badly, so a short rest joins this one.
-        if 4 * reader.stored_bytes(reader.share, None) <= 3 * reader.stored_bytes(
-            first, reader.share
-        ):
-            return Block.joined([block, reader.read(size * 3 // 4, budget * 3 // 4)])
-        return block
+        chosen = self.shuffle.block_size if self.shuffle else None
+        size, budget = (chosen, UNLIMITED) if chosen else (DEFAULT_BLOCK_SIZE, BLOCK_BYTES)
+        match cut := self._cut:
+            case Windows.UNSHUFFLED:
+                return reader.read(_UNSHUFFLED_RECORDS, _UNSHUFFLED_BYTES, one_file=True)
+            case Windows.FILES:
+                return reader.read(UNLIMITED, UNLIMITED, one_file=True)
+            case Windows.BLOCKS | Windows.OVERLAPPING_BLOCKS:
+                return _with_short_rest(reader, size, budget)
+            case Windows.RAGGED_BLOCKS:
+                group, inside = divmod(number, JITTER_GROUP)
+                change = int(jitter(derive(key, "jitter", group), size)[inside])
+                return _with_short_rest(reader, size + change, budget + budget * change // size)
+            case _:
+                assert_never(cut)
+
+
+def _with_short_rest(reader: ShareReader, size: int, budget: int) -> Block:
+    """A short last block would mix badly, so a short rest joins the one before it."""
+    first = reader.share
+    block = reader.read(size, budget)
+    if 4 * reader.stored_bytes(reader.share, None) <= 3 * reader.stored_bytes(first, reader.share):
+        return Block.joined([block, reader.read(size * 3 // 4, budget * 3 // 4)])
+    return block

@@ -1,1 +1,1 @@
-"""The stage contract (`base`, `run`, `view`, `cursor`) and the stages built on it."""
+"""One file for each family of stages."""

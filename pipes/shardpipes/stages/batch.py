@@ -1,4 +1,4 @@
-"""batch and collate."""
+"""batch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,16 +6,15 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import default_collate
 
+from shardpipes.core.cursor import Cursor, State, chunks
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.view import Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, draws
 from shardpipes.order.routing import edges_of
 from shardpipes.order.steps import ENDLESS, Steps
-from shardpipes.stages.base import Effect, Stage
-from shardpipes.stages.cursor import Cursor, State, chunks
-from shardpipes.stages.elementwise import Map
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import Samples, View
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +33,9 @@ class Batch(Stage):
         return Effect.GROUP
 
     @property
-    def keeps_count(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        dropping = Trait.DROPS_LAST if self.drop_last else Trait.NONE
+        return Trait.KEEPS_COUNT | Trait.REGROUPS | Trait.BATCH | dropping
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_size": self.size, "drop_last": self.drop_last or None}
@@ -44,7 +44,7 @@ class Batch(Stage):
         if not self.sharded:
             return Steps(total, batch=self.size, drop_last=self.drop_last)
         start = run.start if self.resumes else 0
-        return Steps(total, run.ranks, self.size, start, run.remainder, self.drop_last)
+        return Steps(total, run.consumer.ranks, self.size, start, run.remainder, self.drop_last)
 
     def samples(self, run: Run) -> View:
         """The input, in the order in which it is cut into batches."""
@@ -52,12 +52,12 @@ class Batch(Stage):
             return self.parent.view(run)
         if not self.resumes:
             run = replace(run, lanes=replace(run.lanes, batch=self.size))
-        return self.parent.view(run).dealt(run)
+        return self.parent.view(run).interleaved(run)
 
-    def view(self, run: Run) -> View:
+    def open_view(self, run: Run) -> View:
         samples = self.samples(run)
         steps = self.steps(run, samples.length)
-        gather = samples.gather
+        gather, cut = samples.shortcuts.gather, samples.arrangement
 
         def take(batches: Positions) -> Iterator[list[Any]]:
             positions, sizes = steps.positions(batches)
@@ -77,28 +77,18 @@ class Batch(Stage):
 
         return samples.yielding(
             take,
-            length=ENDLESS if self.endless else steps.batches,
+            length=ENDLESS if self.endless and samples.length else steps.batches,
             identify=identify,
-            collated=collated if gather else None,
+            shortcuts=Shortcuts(collated=collated if gather else None),
+        ).arranged(
             parts=None,
-            grain=samples.grain * self.size,
-            ordering=samples.ordering and (*samples.ordering, self.size),
+            samples_per_item=cut.samples_per_item * self.size,
+            permutations=cut.permutations and (*cut.permutations, self.size),
         )
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         return self.parent.cursor(run, state).through(self._batches)
 
     def _batches(self, items: Iterator[Any]) -> Iterator[list[Any]]:
         batches = chunks(items, self.size)
         return (one for one in batches if len(one) == self.size) if self.drop_last else batches
-
-
-@dataclass(frozen=True, eq=False)
-class Collate(Map):
-    name = "collate"
-
-    def view(self, run: Run) -> View:
-        batches = self.parent.view(run)
-        if self.fn is default_collate and batches.collated is not None:
-            return batches.yielding(batches.collated)
-        return batches.transformed(self.transform)

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.user_code import call, label
+from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
-from shardpipes.stages.base import Effect, Stage
-from shardpipes.stages.calling import call, label
-from shardpipes.stages.cursor import Cursor, Replay, State
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import View
+from shardpipes.stages.replay import Replay
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,18 +34,16 @@ class Rebucket(Stage):
         return Effect.GROUP
 
     @property
-    def keeps_count(self) -> bool:
-        return self.sharded  # a shuffle or a split above it would load a pool for every batch
-
-    @property
-    def varies(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        # Without a shard, a shuffle or a split above it would load a pool for every batch.
+        counted = Trait.KEEPS_COUNT if self.sharded else Trait.NONE
+        return Trait.REGROUPS | Trait.VARIES | Trait.PER_CONSUMER | counted
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_num": self.pool_batches}
 
-    def view(self, run: Run) -> View:
-        batches, stride = self.parent.view(run), run.ranks * run.lanes.workers
+    def open_view(self, run: Run) -> View:
+        batches, stride = self.parent.view(run), run.consumer.ranks * run.lanes.workers
         key, reach = run.key(None, self.name), stride * self.pool_batches
         latest: dict[int, tuple[int, Callable[[], list[Any]]]] = {}
 
@@ -63,9 +63,9 @@ class Rebucket(Stage):
 
         return batches.yielding(take)
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)
-        key = run.key(None, self.name, run.consumer if self.sharded else 0)
+        key = run.key(None, self.name, run.consumer.number if self.sharded else 0)
         pools = replay.chunks(replay.parent.items, self.pool_batches)
         return replay.cursor(
             chain.from_iterable(self._sorted(pool, derive(key, replay.carry)) for pool in pools)
@@ -104,7 +104,7 @@ class TokenBuckets(Stage):
         names = ("min_len", "max_len", "buffer_size")
         return {"max_token_count": self.budget} | {name: getattr(self, name) for name in names}
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)
         pools = replay.chunks(replay.parent.items, self.buffer_size)
         return replay.cursor(chain.from_iterable(map(self._batches, pools)))
@@ -145,7 +145,7 @@ class GroupBy(Stage):
     def arguments(self) -> dict[str, Any]:
         return {"buffer_size": self.buffer_size, "group_size": self.group_size}
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)
         groups = self._groups(replay)
         return replay.cursor(groups if self.keep_key else (group for _, group in groups))

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from shardpipes.core.cursor import Cursor, State, discard, tally, unpack
+from shardpipes.core.run import Run
 from shardpipes.order.buffer import drain_order, slots
-from shardpipes.stages.cursor import Cursor, State, discard, holding, tally
-from shardpipes.stages.run import Run
+from shardpipes.stages.replay import holding
 
 _FILLING = -1
 # Stands for what a resumed buffer held at its mark. A pair, as `holding` may tag the items.
@@ -22,7 +23,7 @@ _DELIVERED = (None, (0, 0))
 def buffered(
     open_parent: Callable[[Run, State], Cursor], run: Run, state: State, key: int, size: int
 ) -> Cursor:
-    upstream, first_round, emitted = state or (None, _FILLING, 0)
+    upstream, first_round, emitted = unpack(state, input=None, round=_FILLING, emitted=0)
     parent = open_parent(run, upstream)
     stride = max(size, 64)
     marks = {first_round: upstream}
@@ -33,7 +34,7 @@ def buffered(
         number, more = max(first_round, 0), len(held) == size
         while more:
             chosen = slots(key, size, number * stride, (number + 1) * stride)
-            if run.tracked:
+            if run.needs.states:
                 marks[number] = parent.state()
                 for stale in range(next(iter(marks)), written_in.min()):
                     del marks[stale]
@@ -52,6 +53,6 @@ def buffered(
 
     def current() -> State:
         oldest = next(iter(marks))
-        return [marks[oldest], oldest, count()]
+        return {"input": marks[oldest], "round": oldest, "emitted": count()}
 
     return Cursor(items, current, shuffled.sample)

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from shardpipes.core.cursor import Cursor, Foreign, Sample, State, tally, unpack
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
+from shardpipes.core.user_code import blame, calls_user_code, label
 from shardpipes.order.keys import derive
-from shardpipes.stages.base import Stage
-from shardpipes.stages.calling import blame, calls_user_code, label
-from shardpipes.stages.cursor import Cursor, Foreign, Replay, Sample, State, tally
-from shardpipes.stages.run import Run
+from shardpipes.stages.expand import several
+from shardpipes.stages.replay import Replay
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -43,18 +46,26 @@ class Apply(Stage):
 
     name = "apply"
 
-    def open(self, run: Run, state: State) -> Cursor:
+    @property
+    def traits(self) -> Trait:
+        return Trait.REGROUPS | Trait.FOLLOWS_SAMPLES
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         if not isinstance(self.fn, ResumableStage):
             replay = Replay(self.parent.cursor, run, state)
             return replay.cursor(*self._running(replay.parent, self.fn))
-        upstream, saved = state or (None, Foreign({}))
+        upstream, saved = unpack(state, input=None, own=Foreign({}))
         parent, own, process = (
             self.parent.cursor(run, upstream),
             copy.deepcopy(saved.value),
             self.fn.process,
         )
         items, sample = self._running(parent, lambda items: process(items, own))
-        return Cursor(items, lambda: [parent.state(), Foreign(copy.deepcopy(own))], sample)
+
+        def current() -> State:
+            return {"input": parent.state(), "own": Foreign(copy.deepcopy(own))}
+
+        return Cursor(items, current, sample)
 
     def _running(
         self, parent: Cursor, fn: Callable[[Iterator[Any]], Iterable[Any]]
@@ -67,7 +78,7 @@ class Apply(Stage):
             nonlocal since_input
             seen = 0
             try:
-                for item in fn(inputs):
+                for item in several(fn(inputs), self.name):
                     since_input, seen = since_input + 1 if seen == taken() else 0, taken()
                     yield item
             except Exception as error:

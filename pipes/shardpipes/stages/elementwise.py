@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from shardpipes.stages.base import Effect, Stage
-from shardpipes.stages.calling import blame, calls_user_code, label
-from shardpipes.stages.cursor import Cursor, State
-from shardpipes.stages.run import Run
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.user_code import blame, calls_user_code, label
+from shardpipes.core.view import View
 from shardpipes.stages.skipping import Failed
-from shardpipes.stages.view import View
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,16 +23,16 @@ class OneToOne(Stage):
         return Effect.ONE_TO_ONE
 
     @property
-    def keeps_count(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
         raise NotImplementedError
 
-    def view(self, run: Run) -> View:
+    def open_view(self, run: Run) -> View:
         return self.parent.view(run).transformed(self.transform)
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         return self.parent.cursor(run, state).through(self.transform)
 
 
@@ -75,9 +76,13 @@ class Filter(Stage):
     def effect(self) -> Effect:
         return Effect.FILTER
 
-    def open(self, run: Run, state: State) -> Cursor:
+    @property
+    def traits(self) -> Trait:
+        return Trait.NONE
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         before = self.parent
-        if type(before) is Map and not before.skips:
+        if type(before) is Map and not before.skips and not run.needs.plain:
             return before.parent.cursor(run, state).through(partial(self._mapped_and_kept, before))
         return self.parent.cursor(run, state).through(self._kept)
 

@@ -1,13 +1,15 @@
 """Stages that turn items, or lists of them, into any number of items."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardpipes.stages.base import Effect, Stage
-from shardpipes.stages.calling import blame, calls_user_code, label
-from shardpipes.stages.cursor import Cursor, Replay, State, chunks
-from shardpipes.stages.run import Run
+from shardpipes.core.cursor import Cursor, State, chunks
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.user_code import blame, calls_user_code, label
+from shardpipes.stages.replay import Replay
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +18,8 @@ class FlatMap(Stage):
     method: str = "flatmap"
     # If set, `fn` takes lists of this many items.
     batch_size: int | None = None
+    # Whether the items are batches, and `fn` gives their members.
+    ungroups: bool = False
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -26,13 +30,15 @@ class FlatMap(Stage):
         return Effect.EXPAND
 
     @property
-    def regroups(self) -> bool:
-        return self.batch_size is not None
+    def traits(self) -> Trait:
+        if self.batch_size is not None:
+            return Trait.REGROUPS | Trait.COMBINES
+        return Trait.UNGROUPS if self.ungroups else Trait.NONE
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)
         return replay.cursor(self._expanded(replay))
 
@@ -41,10 +47,31 @@ class FlatMap(Stage):
         items, size = replay.parent.items, self.batch_size
         for item in items if size is None else chunks(items, size):
             try:
-                yield from self.fn(item)
+                outputs = self.fn(item)
+                yield from outputs if type(outputs) is list else several(outputs, self.name, size)
             except Exception as error:
                 blame(error, label(self.name, self.fn))
             replay.mark()
+
+
+def several(result: Any, stage: str, batch_size: int | None = None) -> Any:
+    """A function's result, unless iterating it would give something other than items."""
+    kind = type(result).__name__
+    if isinstance(result, Mapping) or hasattr(result, "columns"):
+        if batch_size is None:
+            remedy = "Return a list or yield the items; for one output for each item, use .map(fn)."
+        else:
+            remedy = (
+                f"For whole batches, write .batch({batch_size}).map(fn). For rows, return "
+                "[dict(zip(result, row)) for row in zip(*result.values())]."
+            )
+        raise TypeError(f"{stage} would yield only the keys of this {kind}. {remedy}")
+    if batch_size is not None and isinstance(result, str | bytes):
+        raise TypeError(
+            f"{stage} would yield the characters of this {kind} one by one. "
+            f"Return a list, or write .batch({batch_size}).map(fn)."
+        )
+    return result
 
 
 def itself(item: Any) -> Any:

@@ -1,5 +1,6 @@
 """pack."""
 
+import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipes.core.cursor import Cursor, Sample, State, unpack
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
 from shardpipes.order.keys import derive
-from shardpipes.stages.base import Effect, Stage
-from shardpipes.stages.cursor import Cursor, Sample, State
-from shardpipes.stages.run import Run
 
 _TOKENS = (list, np.ndarray, torch.Tensor, Sequence)
+_FIELDS_LOOKED_AT = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +32,15 @@ class Pack(Stage):
     def effect(self) -> Effect:
         return Effect.PACK
 
+    @property
+    def traits(self) -> Trait:
+        return Trait.REGROUPS | (Trait.DROPS_LAST if self.drop_last else Trait.NONE)
+
     def arguments(self) -> dict[str, Any]:
         return {"length": self.length, "drop_last": self.drop_last or None}
 
-    def open(self, run: Run, state: State) -> Cursor:
-        before, number, used = state or (None, 0, 0)
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        before, number, used = unpack(state, input=None, document=0, used=0)
         parent = self.parent.cursor(run, before)
 
         def packs() -> Iterator[Any]:
@@ -50,7 +57,7 @@ class Pack(Stage):
                 if used < size:
                     pieces.append((number, document[used:] if used else document))
                     room -= size - used
-                before, number, used = parent.state() if run.tracked else None, number + 1, 0
+                before, number, used = parent.state() if run.needs.states else None, number + 1, 0
             if pieces and not self.drop_last:
                 yield self._joined(pieces)
 
@@ -58,7 +65,7 @@ class Pack(Stage):
             source, lap = parent.sample()
             return derive(source, used), lap
 
-        return Cursor(packs(), lambda: [before, number, used], sample)
+        return Cursor(packs(), lambda: {"input": before, "document": number, "used": used}, sample)
 
     def _joined(self, pieces: list[tuple[int, Any]]) -> Any:
         numbers, parts = zip(*pieces, strict=True)
@@ -82,4 +89,24 @@ def _size(document: Any) -> int:
             f"pack takes lists, arrays or tensors of tokens, not a {type(document).__name__}; "
             "map each document to its tokens first"
         )
+    if isinstance(document, list | tuple) and _is_record(document):
+        raise TypeError(
+            f"pack takes one sequence of tokens for each document, but got a "
+            f"{type(document).__name__} of {len(document)} fields: {reprlib.repr(document)}. "
+            "Pick the tokens first, as in .map(lambda row: row[0]).pack(...). To pack vectors, "
+            "give each document as one array or tensor."
+        )
     return len(document)
+
+
+def _is_record(document: Sequence[Any]) -> bool:
+    """Whether this is something like `(ids, labels)`, whose fields would pass for tokens."""
+    for field in document[:_FIELDS_LOOKED_AT]:
+        if type(field) is not int and (isinstance(field, list) or getattr(field, "shape", None)):
+            # A list may also hold the frames of a recording, which are not whole numbers.
+            return isinstance(document, tuple) or not _holds_floats(field)
+    return False
+
+
+def _holds_floats(field: Any) -> bool:
+    return len(field) > 0 and np.asarray(field[0]).dtype.kind == "f"

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, compress, cycle, islice, repeat
 from typing import Any, get_args
 
 from shardpipes import checks
+from shardpipes.core.cursor import Cursor, State, tally, unpack
+from shardpipes.core.graph import having, sources, written
+from shardpipes.core.ranks import Distribution, Ranks
+from shardpipes.core.run import Run, SplitBy
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
+from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Remainder
-from shardpipes.stages.base import Stage
-from shardpipes.stages.cursor import Cursor, Replay, State, holding, tally
 from shardpipes.stages.elementwise import OneToOne
-from shardpipes.stages.ranks import Distribution, Ranks
-from shardpipes.stages.run import Run, SplitBy
-from shardpipes.stages.view import View
+from shardpipes.stages.replay import Replay, holding
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,8 @@ class Shard(Stage):
     name = "sharding_filter"
 
     @property
-    def keeps_count(self) -> bool:
-        return True
-
-    @property
-    def regroups(self) -> bool:
-        return False
-
-    @cached_property
-    def sharded(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | Trait.SHARD | Trait.SPLITS
 
     def arguments(self) -> dict[str, Any]:
         remainder, by = self.options.remainder, self.options.by
@@ -68,24 +63,24 @@ class Shard(Stage):
         }
 
     def advice(self, run: Run) -> Iterator[str]:
-        sources = [source for source in self.sources() if source.reads_files]
+        files = having(self, Trait.READS_FILES)
         if self.counted:
-            wasteful = run.by == "sample" and any(source.sequential for source in sources)
+            wasteful = run.by == "sample" and Trait.FORWARD_ONLY in self.upstream
         else:
-            wasteful = bool(sources)
-        if wasteful and (run.consumers > 1 or self.options != WORKERS_ONLY):
+            wasteful = bool(files)
+        if wasteful and (run.consumer.count > 1 or self.options != WORKERS_ONLY):
             yield (
-                f"every consumer of {self.chain()} reads all the files, only to keep its own "
-                f"samples. To split by file, chain {sources[0].name}(...).shuffle()"
+                f"every consumer of {written(self)} reads all the files, only to keep its own "
+                f"samples. To split by file, chain {files[0].name}(...).shuffle()"
                 ".sharding_filter() first, without by='sample', and the other stages after it."
             )
 
-    def view(self, run: Run) -> View:
+    def open_view(self, run: Run) -> View:
         return self.parent.view(run)
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         rank, ranks, worker, workers = self._place(run)
-        upstream, seen = state or (None, 0)
+        upstream, seen = unpack(state, input=None, seen=0)
         whole = replace(run, lanes=Lanes())
         unit = ranks * self.batch if self.drop_last else 1 if run.remainder == "keep" else ranks
         if unit == 1 or ranks == 1:
@@ -100,24 +95,26 @@ class Shard(Stage):
             items = compress(
                 items, chain(mine[seen % len(mine) :], chain.from_iterable(repeat(mine)))
             )
-        return Cursor(items, lambda: [parent.state(), count()], parent.sample)
+        return Cursor(items, lambda: {"input": parent.state(), "seen": count()}, parent.sample)
 
     def _place(self, run: Run) -> tuple[int, int, int, int]:
         """The rank and worker to split for, leaving out what the stream does by itself."""
-        splits = {source.split_already for source in self.sources()}
-        if run.consumers > 1 and "unknown" in splits:
+        splits = {source.split_already for source in sources(self)}
+        if run.consumer.count > 1 and "unknown" in splits:
             raise PipeOrderError(
                 "an IterableDataset may already split itself, and a second split would lose "
                 "samples. Say what it does with sp.source(dataset, presharded=...): 'none', "
                 "'workers' (as Hugging Face's do) or 'all' (ranks and workers)."
             )
-        if run.consumers > 1 and len(splits) > 1:
+        if run.consumer.count > 1 and len(splits) > 1:
             raise PipeOrderError(
-                f"{self.chain()} joins sources that differ in presharded=; "
+                f"{written(self)} joins sources that differ in presharded=; "
                 "call .sharding_filter() on each of them before joining them"
             )
-        ranks = (0, 1) if "all" in splits else (run.rank, run.ranks)
-        workers = (0, 1) if splits & {"all", "workers"} else (run.worker, run.workers)
+        ranks = (0, 1) if "all" in splits else (run.consumer.rank, run.consumer.ranks)
+        workers = (
+            (0, 1) if splits & {"all", "workers"} else (run.consumer.worker, run.consumer.workers)
+        )
         return *ranks, *workers
 
     def _levelled(self, run: Run, state: State, unit: int) -> Cursor:
@@ -139,3 +136,7 @@ class Unsharded(OneToOne):
     """Notes that every rank is meant to get everything. The planner takes it out."""
 
     name = "unsharded"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | Trait.WHOLE

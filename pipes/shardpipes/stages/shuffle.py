@@ -1,30 +1,39 @@
 """The global shuffle, and the local one that may follow the shard."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, get_args
 
 from shardpipes import checks
-from shardpipes.order import buffer, parts
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.graph import having
+from shardpipes.core.reading import MOST_LOOKAHEAD
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.view import LaneCount, View, lanes_for
+from shardpipes.order import buffer
+from shardpipes.order.algorithms import (
+    ALGORITHMS,
+    BLOCKS,
+    BUFFER,
+    NAIVE,
+    Algorithm,
+    AlgorithmName,
+    InLanes,
+)
 from shardpipes.order.keys import Positions, derive
-from shardpipes.order.permutation import Permutation
+from shardpipes.order.parts import PartOrder
 from shardpipes.order.routing import piecewise
-from shardpipes.stages.base import Effect, Stage
 from shardpipes.stages.buffering import buffered
-from shardpipes.stages.cursor import Cursor, State
-from shardpipes.stages.run import Run
-from shardpipes.stages.view import MOST_LOOKAHEAD, LaneCount, View, lanes_for
-
-Algorithm: TypeAlias = Literal["auto", "naive", "buffer", "py1s", "py2s", "py1b", "py1br", "py1e"]
 
 DEFAULT_BUFFER_SIZE = 10_000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class AnyShuffle(Stage):
     """What `set_shuffle` switches."""
 
-    algo: str = "auto"
     buffer_size: int | None = None
     seed: int | None = None
     enabled: bool = True
@@ -34,17 +43,13 @@ class AnyShuffle(Stage):
         return Effect.REORDER
 
     @property
-    def keeps_count(self) -> bool:
-        return True
-
-    @property
-    def varies(self) -> bool:
-        return self.enabled
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | (Trait.VARIES if self.enabled else Trait.NONE)
 
     @cached_property
     def depth(self) -> int:
         """Keeps stacked shuffles independent, while the inputs of a zip get one order."""
-        return sum(isinstance(stage, AnyShuffle) for stage in self.parent.walk())
+        return len(having(self.parent, Trait.ANY_SHUFFLE))
 
     @property
     def capacity(self) -> int:
@@ -54,8 +59,9 @@ class AnyShuffle(Stage):
         return run.key(self.seed, self.name, self.depth)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Shuffle(AnyShuffle):
+    algo: str | None = None  # a row of `ALGORITHMS`; None leaves the choice to the input
     block_size: int | None = None
     lanes: int | None = None
 
@@ -65,103 +71,97 @@ class Shuffle(AnyShuffle):
     def checked(
         cls, parent: Stage, algo: str, buffer_size: Any, block_size: Any, lanes: Any, seed: Any
     ) -> "Shuffle":
-        checks.choice("algo", algo, get_args(Algorithm))
+        chosen = ALGORITHMS.get(checks.choice("algo", algo, get_args(AlgorithmName)))
         buffer_size = checks.optional_integer("buffer_size", buffer_size)
         block_size = checks.optional_integer("block_size", block_size)
         lanes = checks.optional_integer("lanes", lanes)
-        if algo == "auto" and (buffer_size or block_size):
-            algo = "buffer" if buffer_size else "py1b"
-        for argument, value, fits in (
-            ("buffer_size", buffer_size, algo == "buffer"),
-            ("block_size", block_size, algo in parts.BLOCK_ALGORITHMS),
-            ("lanes", lanes, algo != "naive"),
-        ):
-            if value is not None and not fits:
-                raise ValueError(f"{argument}={value} has no meaning for algo={algo!r}; omit it")
+        chosen = chosen or (BUFFER if buffer_size else BLOCKS if block_size else None)
+        given = {"buffer_size": buffer_size, "block_size": block_size, "lanes": lanes}
+        for argument, value in given.items():
+            if value is None or chosen is None:
+                continue
+            if argument not in (chosen.size_argument, chosen.in_lanes and "lanes"):
+                raise ValueError(
+                    f"{argument}={value} has no meaning for algo={chosen.name!r}; omit it"
+                )
         seed = checks.optional_integer("seed", seed, None)
-        return cls((parent,), algo, buffer_size, seed, True, block_size, lanes)
-
-    def arguments(self) -> dict[str, Any]:
-        return {
-            "algo": None if self.algo == "auto" else self.algo,
-            "buffer_size": self.buffer_size,
-            "block_size": self.block_size,
-            "lanes": self.lanes,
-            "seed": self.seed,
-        }
-
-    def algorithm(self, by: str) -> str:
-        """What "auto" comes to on this stage's input."""
-        if self.algo != "auto":
-            return self.algo
-        if not self.counted or self.endless:
-            return "buffer"
-        return "py1b" if by == "file" or self._sequential else "naive"
-
-    def uses_lanes(self, by: str) -> bool:
-        """Whether a counted shuffle permutes parts and cuts them into lanes."""
-        algo = self.algorithm(by)
-        if algo == "buffer":
-            return not self.endless and any(source.has_parts for source in self.sources())
-        return algo != "naive"
+        return cls((parent,), algo=chosen.name if chosen else None, seed=seed, **given)
 
     @property
-    def _sequential(self) -> bool:
-        return any(source.sequential for source in self.sources())
+    def traits(self) -> Trait:
+        return super().traits | Trait.SHUFFLE
 
-    def view(self, run: Run) -> View:
-        source = self.parent.view(run)
-        algo, key = self.algorithm(run.by), self.key(run)
-        if self.uses_lanes(run.by):
-            return self._in_lanes(source, run, algo, key)
-        order = (
-            Permutation(key, source.length)
-            if algo == "naive"
-            else buffer.BufferOrder(key, self.capacity, source.length)
-        )
-        return source.reindexed(
-            order,
+    def arguments(self) -> dict[str, Any]:
+        names = ("algo", "buffer_size", "block_size", "lanes", "seed")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def chosen(self) -> Algorithm | None:
+        return None if self.algo is None else ALGORITHMS[self.algo]
+
+    def algorithm(self, by: str) -> Algorithm:
+        """The chosen algorithm, or what "auto" comes to on this stage's input."""
+        if self.chosen is not None:
+            return self.chosen
+        if not self.counted or self.endless:
+            return BUFFER
+        return BLOCKS if by == "file" or Trait.FORWARD_ONLY in self.upstream else NAIVE
+
+    def open_view(self, run: Run) -> View:
+        source, algorithm, key = self.parent.view(run), self.algorithm(run.by), self.key(run)
+        by_part = not self.endless and Trait.HAS_PARTS in self.upstream
+        if algorithm.in_lanes and (by_part or not algorithm.whole):
+            return self._in_lanes(source, run, algorithm, algorithm.in_lanes, key)
+        assert algorithm.whole is not None
+        permutation = (key, algorithm.name, self.buffer_size, source.length)
+        view = source.reindexed(
+            algorithm.whole(key, self.capacity, source.length),
             lanes=None,
-            lookahead=source.lookahead and min(source.length, MOST_LOOKAHEAD),
-            ordering=(*source.ordering, (key, algo, self.buffer_size, source.length)),
+            permutations=(*source.arrangement.permutations, permutation),
         )
+        return view.paced(lookahead=source.pacing.lookahead and min(source.length, MOST_LOOKAHEAD))
 
-    def _in_lanes(self, source: View, run: Run, algo: str, key: int) -> View:
-        sizes, files = source.files_of_parts()
+    def _in_lanes(
+        self, source: View, run: Run, algorithm: Algorithm, how: InLanes, key: int
+    ) -> View:
+        (sizes, files), before = source.files_of_parts(), source.arrangement
         lanes: LaneCount = self.lanes or (1 if run.by == "sample" else "per consumer")
         # One consumer may have to hold a block of every fixed lane.
-        default_block = max(source.block_size // source.grain // (self.lanes or 1), 1)
-        block = self.capacity if algo == "buffer" else self.block_size or default_block
+        default_block = max(before.block_size // before.samples_per_item // (self.lanes or 1), 1)
+        block = self.capacity if algorithm.buffers else self.block_size or default_block
         cuts = lanes_for(lanes, run).cuts(source.length)
-        reach = min(parts.reach(algo, sizes, block), source.length) * source.grain
+        permutation = (key, algorithm.name, block, lanes, sizes.tobytes(), files.tobytes())
         view = source.reindexed(
-            parts.PartOrder(key, algo, sizes, files, cuts, block),
+            PartOrder(key, how, sizes, files, cuts, block),
             lanes=lanes,
-            ordering=(
-                *source.ordering,
-                (key, algo, block, lanes, sizes.tobytes(), files.tobytes()),
-            ),
+            follows_layout=before.follows_layout or lanes == "per consumer",
+            permutations=(*before.permutations, permutation),
         )
-        if not (source.lookahead and reach):
+        reach = min(how.reach(int(sizes.max(initial=0)), block), source.length)
+        if not (source.pacing.lookahead and (reach := reach * before.samples_per_item)):
             return view
         # A request that spanned several blocks would have them all read at once.
-        request_size = min(source.request_size, max(reach // 8, 64))
-        return replace(view, lookahead=source.lookahead + reach, request_size=request_size)
+        request_size = min(source.pacing.request_size, max(reach // 8, 64))
+        return view.paced(lookahead=source.pacing.lookahead + reach, request_size=request_size)
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         return buffered(self.parent.cursor, run, state, self.key(run), self.capacity)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class LocalShuffle(AnyShuffle):
     name = "local_shuffle"
+
+    @property
+    def traits(self) -> Trait:
+        return super().traits | Trait.LOCAL_SHUFFLE | Trait.PER_CONSUMER
 
     def arguments(self) -> dict[str, Any]:
         return {"buffer_size": self.capacity, "seed": self.seed}
 
-    def view(self, run: Run) -> View:
-        source = self.parent.view(run).dealt(run)
-        key, lanes = self.key(run), run.lanes
+    def open_view(self, run: Run) -> View:
+        source = self.parent.view(run).interleaved(run)
+        key, lanes, before = self.key(run), run.lanes, source.arrangement
         sizes = lanes.sizes(source.length).tolist()
         order = lru_cache(None)(
             lambda lane: buffer.BufferOrder(derive(key, lane), self.capacity, sizes[lane])
@@ -171,13 +171,12 @@ class LocalShuffle(AnyShuffle):
             lane, offset = lanes.locate(positions)
             return lanes.position(lane, piecewise(lane, offset, lambda one, at: order(one)(at)))
 
-        delay = min(buffer.reach(self.capacity), source.length) * source.grain
-        return source.reindexed(
-            shuffled,
-            lookahead=source.lookahead and source.lookahead + delay,
-            ordering=(*source.ordering, (key, self.capacity, source.length)),
-        )
+        permutations = (*before.permutations, (key, self.capacity, source.length))
+        delay = min(buffer.reach(self.capacity), source.length) * before.samples_per_item
+        lookahead = source.pacing.lookahead and source.pacing.lookahead + delay
+        return source.reindexed(shuffled, permutations=permutations).paced(lookahead=lookahead)
 
-    def open(self, run: Run, state: State) -> Cursor:
-        key = derive(self.key(run), run.rank * run.workers + run.worker)
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        me = run.consumer
+        key = derive(self.key(run), me.rank * me.workers + me.worker)
         return buffered(self.parent.cursor, run, state, key, self.capacity)

@@ -1,14 +1,15 @@
 """on_error="skip": a failed item travels as a marker, which a filter reports and removes."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 from shardpipes import checks
-from shardpipes.stages.base import Effect, Stage
-from shardpipes.stages.cursor import Cursor, State
-from shardpipes.stages.run import Run
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.errors import warn
 
 OnError: TypeAlias = Literal["raise", "skip"]
 
@@ -34,7 +35,11 @@ class Skip(Stage):
     def effect(self) -> Effect:
         return Effect.FILTER
 
-    def open(self, run: Run, state: State) -> Cursor:
+    @property
+    def traits(self) -> Trait:
+        return Trait.DROPS_FAILURES
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         return self.parent.cursor(run, state).through(_without_failures)
 
 
@@ -44,6 +49,6 @@ def _without_failures(items: Iterator[Any]) -> Iterator[Any]:
         if type(item) is not Failed:
             yield item
         elif (skipped := skipped + 1) <= _REPORTED_ONE_BY_ONE:
-            warnings.warn(f"shardpipes: skipped a sample: {item.reason()}", stacklevel=1)
+            warn(f"skipped a sample: {item.reason()}")
     if skipped > _REPORTED_ONE_BY_ONE:
-        warnings.warn(f"shardpipes: this consumer skipped {skipped} samples in all", stacklevel=1)
+        warn(f"this consumer skipped {skipped} samples in all")

@@ -10,10 +10,11 @@ from itertools import repeat, takewhile
 from queue import SimpleQueue
 from typing import Any
 
-from shardpipes.stages.base import Stage
-from shardpipes.stages.cursor import Cursor, Sample, State, Transform
+from shardpipes.core.cursor import Cursor, Sample, State, Transform
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
 from shardpipes.stages.elementwise import Map, OneToOne
-from shardpipes.stages.run import Run
 
 _END = object()
 _Job = tuple[Future[Any], Any]
@@ -57,15 +58,15 @@ def _in_threads(
 def _ahead(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
     """The state must be that of the last item delivered, not of the last one read."""
     parent = stage.parent.cursor(run, state)
-    if not (run.tracked or run.identified):
+    if not (run.needs.states or run.needs.samples):
         return parent.through(transform)
     notes: deque[tuple[State, Sample]] = deque()
     current = (state, (0, 0))
 
     def noted() -> Iterator[Any]:
         for item in parent.items:
-            sample = parent.sample() if run.identified else (0, 0)
-            notes.append((parent.state() if run.tracked else None, sample))
+            sample = parent.sample() if run.needs.samples else (0, 0)
+            notes.append((parent.state() if run.needs.states else None, sample))
             yield item
 
     def delivered() -> Iterator[Any]:
@@ -84,7 +85,7 @@ class ThreadedMap(Map):
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
         return _in_threads(self.of_one, items, self.threads, 2 * self.threads)
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         return _ahead(self, run, state, self.transform)
 
 
@@ -94,6 +95,10 @@ class Prefetch(OneToOne):
 
     name = "prefetch"
 
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | Trait.UNRECORDED
+
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
         results = _in_threads(partial(next, items), repeat(_END), 1, self.size)
         try:
@@ -101,5 +106,5 @@ class Prefetch(OneToOne):
         finally:
             results.close()  # type: ignore[attr-defined]
 
-    def open(self, run: Run, state: State) -> Cursor:
+    def open_cursor(self, run: Run, state: State) -> Cursor:
         return _ahead(self, run, state, self.transform)

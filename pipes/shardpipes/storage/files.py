@@ -3,12 +3,11 @@
 import os
 import re
 import reprlib
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from shardpipes.errors import DataError
+from shardpipes.errors import DataError, warn
 from shardpipes.storage.compression import strip_compression
 from shardpipes.storage.urls import is_url, is_web, public
 
@@ -65,5 +64,5 @@ def chosen(files: Iterable[File], folder: str, suffixes: tuple[str, ...]) -> lis
     if not kept:
         raise DataError(f"the folder {public(folder)} has no data files{others and ': '}{others}")
     if passed:
-        warnings.warn(f"shardpipes: in {public(folder)}, {others}", stacklevel=2)
+        warn(f"in {public(folder)}, {others}")
     return kept

@@ -4,13 +4,13 @@ The headers are read here, as `tarfile` takes ten times as long as the rest of a
 """
 
 import struct
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from shardpipes.errors import warn
 from shardpipes.sources.formats.base import (
     CHUNK_BYTES,
     Chunk,
@@ -71,11 +71,7 @@ class Tar(Format):
                     spans.append([at, stop])
                 spans[-1][1] = stop
             elif kind in _REGULAR and "." not in name.rpartition("/")[2] and stop <= len(data):
-                warnings.warn(
-                    "shardpipes: tar members with no extension belong to no sample, and are "
-                    "left out",
-                    stacklevel=1,
-                )
+                warn("tar members with no extension belong to no sample, and are left out")
             if stop - (spans[-1][0] if key is not None else at) > self.max_record_bytes:
                 raise self.too_long(offset + at, f", at member {name!r}")
             if stop > len(data):

@@ -1,0 +1,1 @@
+"""The subcommands of `shardpipes`, one to a file."""

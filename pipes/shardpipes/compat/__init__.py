@@ -1,1 +1,0 @@
-"""The file idiom of torchdata 0.9, over the code of the readers."""

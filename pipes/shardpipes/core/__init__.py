@@ -1,0 +1,1 @@
+"""The contract that every source and stage implements. Start with `stage.py`."""

@@ -1,0 +1,117 @@
+"""Which rank this process is, and how an epoch is distributed over the ranks."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, cast, get_args
+
+import torch.distributed as dist
+
+from shardpipes import checks
+
+Distribution: TypeAlias = Literal["shard", "random_seed_offset"]
+
+_VARIABLE = "SHARDPIPES_DATASET_DISTRIBUTION"
+# Where launchers that don't set RANK say how many processes they started.
+_LAUNCHER_SIZES = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE")
+_configured: Distribution | None = None
+
+
+def configure(*, dataset_distribution: Distribution | None = None) -> None:
+    """Set how pipes in this process are distributed, unless their `sharding_filter` says.
+
+    With `"shard"` an epoch passes over the data once, across all ranks. With
+    `"random_seed_offset"` every rank passes over all of it, in an order of its own. `None`
+    leaves the choice to `SHARDPIPES_DATASET_DISTRIBUTION`, whose default is `"shard"`.
+    """
+    global _configured
+    options = (*get_args(Distribution), None)
+    _configured = checks.choice("dataset_distribution", dataset_distribution, options)
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@dataclass(frozen=True)
+class World:
+    """The process-wide settings, in a form that can be handed to a worker."""
+
+    rank: int
+    size: int
+    distribution: Distribution
+
+    @classmethod
+    def current(cls) -> "World":
+        named = _configured or os.environ.get(_VARIABLE) or "shard"
+        distribution = cast(Distribution, checks.choice(_VARIABLE, named, get_args(Distribution)))
+        if has_process_group():
+            return cls(dist.get_rank(), dist.get_world_size(), distribution)
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            return cls(0, 1, distribution)
+        rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
+        if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+            raise ValueError(
+                f"the environment has RANK={rank!r} and WORLD_SIZE={size!r}; "
+                "set them so that 0 <= RANK < WORLD_SIZE, or unset them"
+            )
+        return cls(int(rank), int(size), distribution)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that a shard splits over: given outright, a group's, or else the world's."""
+
+    rank: int | None = None
+    size: int | None = None
+    group: Any = None
+
+    @classmethod
+    def checked(cls, rank: Any, world_size: Any, group: Any) -> "Ranks":
+        rank = checks.optional_integer("rank", rank, 0)
+        size = checks.optional_integer("world_size", world_size)
+        if (rank is None) != (size is None):
+            raise ValueError(f"got rank={rank} and world_size={size}; give both or neither")
+        if rank is not None and size is not None and rank >= size:
+            raise ValueError(f"rank={rank} must be below world_size={size}; ranks count from 0")
+        if hasattr(group, "get_group"):
+            if group.ndim != 1:
+                raise ValueError(
+                    f"group is a mesh of {group.ndim} dimensions; "
+                    "pass its data-parallel one, as in mesh['dp']"
+                )
+            group = group.get_group()
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"group must be a process group that this rank is in, or a 1-D DeviceMesh, "
+                f"not {group!r}"
+            )
+        return cls(rank, size, group if rank is None else None)
+
+    def resolve(self, world: World) -> tuple[int, int]:
+        if self.rank is not None and self.size is not None:
+            return self.rank, self.size
+        if self.group is not None:
+            return self.group.rank(), self.group.size()
+        return world.rank, world.size
+
+    def advice(self) -> Iterator[str]:
+        """A warning if several processes were started, and each takes itself for the only one."""
+        known = has_process_group() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+        if known or self.size is not None:
+            return
+        for name in _LAUNCHER_SIZES:
+            if (size := os.environ.get(name, "")).isdecimal() and int(size) > 1:
+                yield (
+                    f"{name} is {size}, but no process group or RANK says which rank this is, so "
+                    "each process takes itself for rank 0 of 1 and gets every sample. Call "
+                    "torch.distributed.init_process_group first, set RANK and WORLD_SIZE, or "
+                    "give sharding_filter rank= and world_size=."
+                )
+                return
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process group can't be pickled, and a spawned worker has none.
+        if self.group is not None:
+            return Ranks, (self.group.rank(), self.group.size())
+        return Ranks, (self.rank, self.size)

@@ -1,0 +1,63 @@
+"""Reading one consumer's share of a view, which turns it into a cursor."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+from shardpipes.core.cursor import Cursor, Sample, tally
+from shardpipes.core.run import Run
+from shardpipes.core.view import View
+from shardpipes.order.keys import Positions, span
+from shardpipes.order.steps import Steps
+
+# Announcing a sample costs memory too.
+MOST_LOOKAHEAD = 1 << 22
+
+
+def read_share(view: View, run: Run, steps: Steps, done: int) -> Cursor:
+    """A cursor over one consumer's items of `view`, of which the first `done` are skipped."""
+    first, stride = run.consumer.number, run.consumer.count
+    count = len(range(first, steps.batches, stride))
+    size = _items_per_request(view)
+
+    def request(start: int) -> Positions:
+        turns = span(start, min(start + size, count)) * stride + first + steps.start
+        return turns % view.length if steps.remainder == "pad" else turns
+
+    items = _read(view, map(request, range(done, count, size)))
+    taken: Callable[[], int] = lambda: done  # noqa: E731
+    if run.needs.states or run.needs.samples:
+        items, taken = tally(items, done)
+    identities = lru_cache(1)(lambda start: view.identify(request(start)).tolist())
+
+    def sample() -> Sample:
+        last = taken() - 1
+        source, lap = identities(last - last % size)[last % size]
+        return source, lap
+
+    return Cursor(items, taken, sample)
+
+
+def _items_per_request(view: View) -> int:
+    return max(view.pacing.request_size // view.arrangement.samples_per_item, 1)
+
+
+def _read(view: View, requests: Iterable[Positions]) -> Iterator[Any]:
+    if view.shortcuts.inner is not None:
+        inner, transform = view.shortcuts.inner
+        return transform(_read(inner, requests))
+    return chain.from_iterable(_announced(view, requests))
+
+
+def _announced(view: View, requests: Iterable[Positions]) -> Iterator[Iterator[Any]]:
+    waiting: deque[Iterator[Any]] = deque()
+    per_request = _items_per_request(view) * view.arrangement.samples_per_item
+    depth = -(-view.pacing.lookahead // per_request)
+    for request in requests:
+        waiting.append(view.take(request))
+        if len(waiting) > depth:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()

@@ -1,0 +1,63 @@
+"""What a stage says about itself. The planner and the audit go by these, never by its name."""
+
+from enum import Enum, Flag, auto
+
+
+class Effect(Enum):
+    """What a stage does to its input, which decides what may move across it."""
+
+    SOURCE = auto()
+    ONE_TO_ONE = auto()  # an output for each item, from that item alone
+    FILTER = auto()  # keeps or drops each item by itself
+    EXPAND = auto()  # any number of outputs from each item alone
+    PACK = auto()  # cuts the items, laid end to end, anew
+    GROUP = auto()  # gathers neighbours into batches
+    REORDER = auto()
+    MERGE = auto()  # passes on the items of several parents, or of several laps
+    BARRIER = auto()  # depends on the order or the position; nothing crosses it
+
+
+class Trait(Flag):
+    NONE = 0
+
+    # What the output depends on.
+    KEEPS_COUNT = auto()  # its length follows from its parents', without reading any data
+    REGROUPS = auto()  # an output depends on its neighbours, and so on the order and the split
+    FOLLOWS_SAMPLES = auto()  # though it regroups, an output stands for the sample just read
+    VARIES = auto()  # differs from epoch to epoch
+    DRAWS = auto()  # the items themselves do, and not only their order
+    PER_CONSUMER = auto()  # reorders inside each consumer's share, and keeps the count
+    SELECTS_BY_PLACE = auto()  # keeps other samples once its files are counted or added to
+    CUTS_SHORT = auto()  # may end before an input does
+    DROPS_LAST = auto()  # leaves out an incomplete last group, as its field `drop_last` says
+    UNRECORDED = auto()  # changes neither the order nor the count, so a resume may add it
+
+    # What it does with items.
+    CHAINS = auto()  # gives all of one parent, then all of the next
+    PAIRS = auto()  # makes an output from one item of each parent
+    REPEATS = auto()  # runs its parent more than once
+    UNGROUPS = auto()  # takes batches apart
+    COMBINES = auto()  # though work may cross it, an output is made of several inputs
+    REMEMBERS = auto()  # keeps items from pass to pass, in its field `held`
+    DROPS_FAILURES = auto()  # removes what `on_error="skip"` marked
+
+    # What it asks of its parent.
+    NEEDS_SAMPLES = auto()  # calls `Cursor.sample`
+    NEEDS_FIXED_SAMPLES = auto()  # and relies on getting the same answer in every epoch
+
+    # The stages that the planner moves, inserts and switches; see `plan/roles.py`.
+    SHARD = auto()
+    SHUFFLE = auto()
+    LOCAL_SHUFFLE = auto()
+    BATCH = auto()
+    WHOLE = auto()  # says that every rank is meant to get everything
+    SPLITS = auto()  # each consumer has only its own share from here on
+
+    # Sources.
+    HAS_PARTS = auto()
+    READS_FILES = auto()
+    FORWARD_ONLY = auto()  # a part can only be read forward, or whole
+    SHUFFLES_ITSELF = auto()
+    STREAM = auto()
+
+    ANY_SHUFFLE = SHUFFLE | LOCAL_SHUFFLE

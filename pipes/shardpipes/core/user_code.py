@@ -1,0 +1,78 @@
+"""Calling users' code: its errors name the stage, and a pipe inside it knows what called it."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.process import BaseProcess
+from types import CodeType, FrameType
+from typing import Any, NoReturn, TypeVar
+from weakref import WeakKeyDictionary
+
+from shardpipes.core.run import Run
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NOTE = "raised in the shardpipes stage"
+_CALLERS: set[CodeType] = set()
+
+
+@dataclass(frozen=True, eq=False)
+class Host:
+    """The stage whose user code is iterating a pipe. Only a stream source gives its `run`."""
+
+    run: Run | None = None
+    split_already: str = "none"
+    # What each pipe inside the stream has to remember during this pass.
+    guests: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
+
+
+def calls_user_code(function: F) -> F:
+    """Mark a function for `current_host`, at no cost per call. It may take a `host`."""
+    _CALLERS.add(function.__code__)
+    return function
+
+
+def current_host() -> Host | None:
+    """The nearest stage among the callers, as in `flatmap(lambda path: sp.read_csv(path))`."""
+    for frame in own_frames():
+        if frame.f_code in _CALLERS:
+            return frame.f_locals["host"] if "host" in frame.f_code.co_varnames else Host()
+    return None
+
+
+def own_frames() -> Iterator[FrameType]:
+    """The callers, nearest first, without those that a forked process has inherited."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not BaseProcess.run.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def label(stage: str, function: Any) -> str:
+    function = inspect.unwrap(function) if callable(function) else function
+    while isinstance(function, partial):
+        function = function.func
+    return f"{stage}({getattr(function, '__name__', type(function).__name__)})"
+
+
+def blame(error: Exception, stage: str) -> NoReturn:
+    """Raise `error` again with a note. A StopIteration would pass for the end of the epoch."""
+    if isinstance(error, StopIteration):
+        raise RuntimeError(
+            f"the shardpipes stage {stage} raised StopIteration, which would have cut the epoch "
+            "short; catch it in your function, or give next() a default"
+        ) from error
+    # An error from further up passes through a generator function, which is not to blame.
+    if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+        error.add_note(f"{_NOTE} {stage}")
+    raise error
+
+
+@calls_user_code
+def call(stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        blame(error, stage)

@@ -1,0 +1,1 @@
+"""The names that torchdata's DataPipes had, on top of `Pipe`."""

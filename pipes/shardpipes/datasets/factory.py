@@ -1,0 +1,66 @@
+"""Making a factory from its entry in the catalogue."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar, Unpack, cast, overload
+
+from shardpipes import checks
+from shardpipes.datasets.catalogue import CATALOGUE
+from shardpipes.datasets.download import Root, folder_for
+from shardpipes.datasets.prebuilt import Options, prebuilt
+from shardpipes.datasets.published import Published
+from shardpipes.datasets.split import DatasetSplit
+from shardpipes.pipe import Pipe
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Factory(Protocol[T_co]):
+    """A name as `split` gives a pipe; a tuple of names gives a tuple of pipes."""
+
+    @overload
+    def __call__(self, root: Root, split: str, **options: Unpack[Options]) -> Pipe[T_co]: ...
+    @overload
+    def __call__(self, *, split: str, **options: Unpack[Options]) -> Pipe[T_co]: ...
+    @overload
+    def __call__(
+        self, root: Root = None, split: tuple[str, ...] = ..., **options: Unpack[Options]
+    ) -> tuple[Pipe[T_co], ...]: ...
+
+
+def factory(name: str) -> Factory[Any]:
+    entry = CATALOGUE[name]
+    every = tuple(entry.splits)
+
+    def make(root: Root = None, split: str | tuple[str, ...] = every, **options: Any) -> Any:
+        return pipes(name, root, split, options)  # type: ignore[arg-type]
+
+    counts = ", ".join(f"{split} {count:,}" for split, count in entry.splits.items())
+    make.__name__ = make.__qualname__ = name
+    make.__module__ = __package__
+    make.__doc__ = (
+        f"Items of {entry.item}, shuffle and shard included. Splits: {counts}.\n\n"
+        f"Credit: {entry.citation}. Licence: {entry.licence}."
+    )
+    return cast(Factory[Any], make)
+
+
+def pipes(
+    name: str,
+    root: Root,
+    split: str | Sequence[str],
+    options: Options,
+    languages: tuple[str, ...] = (),
+    evaluation_sets: dict[str, str] | None = None,
+) -> Any:
+    entry = CATALOGUE[name]
+    if isinstance(root, str) and root in entry.splits and not isinstance(split, str):
+        raise ValueError(f"the first argument is root, a folder; write {name}(split={root!r})")
+    folder = folder_for(name, root)
+
+    def pipe(wanted: str) -> Pipe[Any]:
+        checks.choice(f"{name}'s split", wanted, entry.splits)
+        evaluation_set = (evaluation_sets or {}).get(wanted, "")
+        chosen = DatasetSplit(name, wanted, entry, folder, languages, evaluation_set)
+        return prebuilt(Pipe(Published((), chosen)), **options)
+
+    return tuple(map(pipe, split)) if split and isinstance(split, tuple | list) else pipe(split)  # type: ignore[arg-type]

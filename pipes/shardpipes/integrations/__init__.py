@@ -1,0 +1,4 @@
+"""All that shardpipes knows of other libraries' internals, with one file for each.
+
+These files import nothing above `core`: what they act on is handed to them.
+"""

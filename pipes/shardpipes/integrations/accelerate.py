@@ -1,0 +1,45 @@
+"""Keeping Accelerate from splitting, or skipping into, what is split already."""
+
+import sys
+from typing import Any
+
+from shardpipes.errors import PipeOrderError, StateError
+from shardpipes.integrations.frames import Library, Place
+
+ACCELERATE = Library("Accelerate", "1.0 to 1.16", ("accelerate",))
+
+_SPLITTERS = [
+    Place(ACCELERATE, "data_loader", name)
+    for name in ("DataLoaderDispatcher", "IterableDatasetShard", "BatchSamplerShard")
+]
+_SKIPPER = Place(ACCELERATE, "data_loader", "SkipDataLoader.__iter__")
+
+
+def refuse_split() -> None:
+    """Raise inside a loader that Accelerate rebuilt in order to split it over processes."""
+    for splitter in (place.caller() for place in _SPLITTERS):
+        if splitter is None:
+            continue
+        ACCELERATE.require(state := getattr(splitter, "state", splitter), "num_processes")
+        if state.num_processes > 1:
+            raise PipeOrderError(
+                "Accelerate is splitting this loader over its processes, which would lose or "
+                "repeat samples. Give accelerator.prepare an sp.DataLoader or sp.prepare(loader), "
+                "which it leaves alone. Under transformers' Trainer, return one from "
+                "get_train_dataloader."
+            )
+
+
+def refuse_skip() -> None:
+    if _SKIPPER.frame() is not None:
+        raise StateError(
+            "skip_first_batches builds a new loader with another order, and would lose and repeat "
+            "samples. Resume with sp.DataLoader's load_state_dict, and under transformers' "
+            "Trainer set ignore_data_skip=True."
+        )
+
+
+def unwrapped(dataset: Any) -> Any:
+    """The data set that Accelerate has wrapped in order to split it, or else `dataset`."""
+    shard = getattr(sys.modules.get("accelerate.data_loader"), "IterableDatasetShard", ())
+    return dataset.dataset if isinstance(dataset, shard) else dataset

@@ -1,0 +1,135 @@
+"""Keeping Lightning's fit loop in step with a loader.
+
+Lightning asks for `len` once, before it loads the loader's state, and ends every epoch there. An
+epoch that is resumed on another layout has another length, and Lightning has no public way to
+say so. This is the one file that touches its private state.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from shardpipes.errors import StateError
+from shardpipes.integrations.frames import Library, Place
+
+if TYPE_CHECKING:
+    from shardpipes.integrations.trainers import EpochSampler
+
+LIGHTNING = Library("Lightning", "2.2 to 2.6", ("lightning.pytorch", "pytorch_lightning"))
+
+_FIT_LOOP = Place(LIGHTNING, "loops.fit_loop", "_FitLoop")
+_PREFETCH = Place(
+    LIGHTNING, "loops.fetchers", "_PrefetchDataFetcher.__iter__", ("prefetch_batches",)
+)
+
+
+def fetches_ahead() -> bool:
+    return _PREFETCH.frame() is not None
+
+
+class FitLoop:
+    """The loop that trains on the loader of `sampler`."""
+
+    def __init__(self, loop: Any, sampler: "EpochSampler") -> None:
+        # Setting an attribute that was renamed would fail silently.
+        LIGHTNING.require(loop, "max_batches", "_data_fetcher", "_combined_loader_states_to_load")
+        LIGHTNING.require(loop._data_fetcher, "length", "fetched")
+        LIGHTNING.require(loop._combined_loader, "limits")
+        LIGHTNING.require(loop.trainer, "val_check_batch")
+        self._loop, self._sampler, self._feed = loop, sampler, sampler.feed
+
+    @classmethod
+    def calling(cls, sampler: "EpochSampler") -> "FitLoop | None":
+        if (loop := _FIT_LOOP.caller()) is None:
+            return None
+        LIGHTNING.require(loop, "_combined_loader")
+        loaders = () if loop._combined_loader is None else loop._combined_loader.flattened
+        ours = any(getattr(loader, "sampler", None) is sampler for loader in loaders)
+        return cls(loop, sampler) if ours else None
+
+    def set_epoch(self, epoch: int) -> None:
+        feed = self._feed
+        if not (self.resuming and self._goes_on_as_loaded(epoch)):
+            self._sampler.name(epoch)
+            self._fetch_again_if_stale(epoch)
+        # A count left over from a finished epoch is Lightning's to reset, by the old length.
+        if feed.plan.sized and (not self.resuming or feed.progress.steps):
+            self.end_epoch_at(self._sampler.steps())
+
+    def _goes_on_as_loaded(self, epoch: int) -> bool:
+        feed = self._feed
+        self.load_overlooked_states()
+        if feed.progress.loaded and feed.plan.sized and not self.has_one_loader:
+            resumed, whole = self._sampler.steps(), feed.whole_length(epoch)
+            if resumed != whole:
+                raise StateError(
+                    f"the resumed epoch has {resumed} steps and later ones have {whole}, which "
+                    "Lightning can't follow with several training loaders. Resume on the saved "
+                    "layout, or join the pipes and use one loader."
+                )
+        if self.resuming_mid_epoch:
+            if feed.progress.loaded:
+                return True  # after max_steps, Lightning names the next epoch too early
+            feed.driver.warn(
+                f"the checkpoint holds no state of this loader, so epoch {epoch} starts again"
+            )
+        return False
+
+    def _fetch_again_if_stale(self, epoch: int) -> None:
+        feed = self._feed
+        running = feed.running_epoch
+        if running is None or running == epoch or not self.keeps_its_iterator:
+            return
+        if feed.progress.loaded and running > epoch:
+            return  # the named epoch has no batches left, as Lightning is about to find
+        if self.has_one_loader:
+            self.start_again()
+        else:
+            feed.driver.warn(
+                f"Lightning fetched from epoch {running} before it named epoch {epoch}, "
+                f"so an order is repeated. Call loader.set_epoch({epoch}) before fit."
+            )
+
+    @property
+    def has_one_loader(self) -> bool:
+        return len(self._loop._combined_loader.flattened) == 1
+
+    @property
+    def resuming(self) -> bool:
+        """Whether this is the first epoch after a checkpoint."""
+        return bool(self._loop.restarting or getattr(self._loop, "is_resuming", False))
+
+    @property
+    def keeps_its_iterator(self) -> bool:
+        """Whether this epoch runs on the iterator that was made before the epoch was named."""
+        return self.resuming or not self._loop.trainer.current_epoch
+
+    @property
+    def resuming_mid_epoch(self) -> bool:
+        batches = self._loop.epoch_loop.batch_progress
+        return bool(
+            self._loop.restarting and batches.current.processed and not batches.is_last_batch
+        )
+
+    @property
+    def fetched(self) -> int:
+        """Lightning's count of this epoch's batches, which a resume does not always reset."""
+        return int(self._loop._data_fetcher.fetched)
+
+    def load_overlooked_states(self) -> None:
+        """`estimated_stepping_batches` sets the loaders up before the checkpoint is read."""
+        if self._loop.restarting and self._loop._combined_loader_states_to_load:
+            self._loop._load_combined_loader_states()
+            self.start_again()
+
+    def start_again(self) -> None:
+        iter(self._loop._data_fetcher)
+
+    def end_epoch_at(self, batches: int) -> None:
+        loop, trainer, fetcher = self._loop, self._loop.trainer, self._loop._data_fetcher
+        limit = trainer.limit_train_batches
+        limited = limit < (batches if isinstance(limit, int) else 1.0)
+        if limited or not batches or fetcher.length is None or not self.has_one_loader:
+            return
+        loop._combined_loader.limits = [batches]
+        loop.max_batches = fetcher.length = batches
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+            trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))

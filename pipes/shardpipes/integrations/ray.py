@@ -1,0 +1,11 @@
+"""Ray Train's device wrapper, which holds one batch in reserve."""
+
+from shardpipes.integrations.frames import Library, Place
+
+RAY = Library("Ray", "2.40 to 2.61", ("ray.train.torch",))
+
+_PREFETCH = Place(RAY, "train_loop_utils", "_WrappedDataLoader.__iter__", ("_prefetch_next_batch",))
+
+
+def fetches_ahead() -> bool:
+    return _PREFETCH.frame() is not None

@@ -1,0 +1,136 @@
+"""A pipe under torch's own `DataLoader`."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.utils.data import default_collate, get_worker_info
+
+from shardpipes.core.graph import written
+from shardpipes.core.ranks import has_process_group
+from shardpipes.core.stage import Stage
+from shardpipes.errors import StateError
+from shardpipes.integrations import accelerate, torch_datapipe, torch_internals
+from shardpipes.loading.agreement import Agreement
+from shardpipes.loading.announcements import Announcement
+from shardpipes.loading.driver import Driver
+from shardpipes.loading.starting import UNSAID, Use, items_of, use_by
+from shardpipes.plan.switching import is_meant_whole
+from shardpipes.stages.collate import makes_packs, warning_of_lists
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class BasePipe(torch_datapipe.DataPipe[T_co]):
+    """A graph of stages that can be iterated and loaded, but has no chain methods yet."""
+
+    def __init__(self, graph: Stage, epoch: int | None = None) -> None:
+        self._driver = Driver(graph, epoch)
+        super().__init__(_StockLoaders(self._driver), sharded=graph.sharded)
+
+    def __len__(self) -> int:
+        return self._driver.length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Pipe {written(self._driver.graph)}>"
+
+    __str__ = __repr__
+
+
+def pipe_of(dataset: Any) -> BasePipe[Any] | None:
+    """The pipe that a loader's `dataset` is."""
+    pipe = torch_datapipe.unwrapped(dataset)
+    return pipe if isinstance(pipe, BasePipe) else None
+
+
+class _StockLoaders:
+    """Acts on what torch's loaders tell one pipe."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._flag: bool | None = None
+        self._loader_collates_packs = False
+
+    def __iter__(self) -> Iterator[Any]:
+        items = items_of(self.driver)
+        collated, self._loader_collates_packs = self._loader_collates_packs, False
+        return warning_of_lists(items, batched=False) if collated else items
+
+    def switch(self, shuffle: bool, dataset: Any) -> None:
+        if is_meant_whole(self.driver.graph) and _has_other_data(dataset):
+            return  # a table beside the data must be the same in every epoch
+        if self._flag not in (None, shuffle):
+            self.driver.warn(
+                f"two loaders share this pipe, and shuffle={shuffle} now holds for both. "
+                "Give each its own, for example sp.source(pipe), or use sp.DataLoader."
+            )
+        self._flag = shuffle
+        self.driver.set_shuffle(shuffle)
+
+    def joins_pass(self, seed: int) -> bool:
+        return self.driver.announcements.join(seed, persistent=get_worker_info() is not None)
+
+    def workers_started(self) -> None:
+        self.driver.announcements.withdraw()
+        self._loader_collates_packs = False
+
+    def starts_pass(self, seed: int, loader: Any) -> None:
+        if torch_internals.is_resuming_by_replay(loader):
+            raise StateError(
+                "StatefulDataLoader can't see the state of a pipe, and would lose and repeat "
+                "samples. Use sp.DataLoader, or give it pipe.as_dataset()."
+            )
+        accelerate.refuse_skip()
+        driver, world = self.driver, self.driver.world()
+        workers = 0 if loader is None else loader.num_workers
+        use = (
+            use_by(loader.dataset, driver, torch_datapipe.wrapping) if loader is not None else None
+        )
+        run = driver.plan.run(world, 0, max(workers, 1))
+        driver.advise(driver.plan.run(world), on_ranks=use is not Use.SPLITS_IT)
+        if use is Use.MAY_YIELD and workers > 1:
+            driver.warn(UNSAID)
+        if use is Use.YIELDS:
+            Agreement().compare_workers(driver.plan, run)
+        pipe = None if loader is None else pipe_of(loader.dataset)
+        if pipe is not None and loader.batch_size is not None:
+            self._check_batching(loader)
+        # torch broadcasts the seed over the default group, and not otherwise.
+        ranks = driver.plan.options.ranks.resolve(world)[1]
+        shared = ranks <= (dist.get_world_size() if has_process_group() else 1)
+        clock = driver.stock_clock
+        announcement = Announcement(seed, clock.take(), shared and clock.named is None)
+        driver.announcements.announce(announcement, to_workers=workers > 0)
+
+    def _check_batching(self, loader: Any) -> None:
+        """torch batches each worker's items apart, which its `len` ignores."""
+        size, workers, plan = loader.batch_size, loader.num_workers, self.driver.plan
+        self._loader_collates_packs = loader.collate_fn is default_collate and makes_packs(
+            plan.root
+        )
+        if workers < 2 or not plan.sized:
+            return
+
+        def batches(items: int) -> int:
+            return int(items // size if loader.drop_last else -(-items // size))
+
+        items = self.driver.length()
+        made = sum(batches(len(range(worker, items, workers))) for worker in range(workers))
+        if made != batches(items):
+            cost = (
+                "each worker drops a last batch of its own"
+                if loader.drop_last
+                else "a trainer that stops at len(loader), as Lightning does, loses samples"
+            )
+            self.driver.warn(
+                f"len(loader) is {batches(items)}, but the {workers} workers make {made} batches: "
+                f"{cost}. Use sp.DataLoader, whose len is exact."
+            )
+
+
+def _has_other_data(dataset: Any) -> bool:
+    hooks: Any = torch_datapipe.wrapping(dataset).split_by_torch
+    return any(not is_meant_whole(one.driver.graph) for one in hooks)

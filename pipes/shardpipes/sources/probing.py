@@ -1,0 +1,137 @@
+"""Telling data in memory from other data by a sample of its content.
+
+It calls no user's `__getitem__`, and its cost does not grow with the data. Saved states hold the
+result, so it is part of the state format.
+"""
+
+import dataclasses
+import hashlib
+import os
+import re
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from shardpipes.integrations import huggingface
+
+_ROWS = 64
+_FIELDS = 16  # of a row, and values of an array's row
+_DEPTH = 3
+_CHARACTERS = 200
+
+
+class Probe:
+    """Remembers each row as it first was, since a map that changes rows in place adds no data."""
+
+    def __init__(self) -> None:
+        self._first_seen: dict[int, tuple[Any, str]] = {}
+        self._has_looked = False
+
+    def remember(self, *containers: Any) -> None:
+        if not self._has_looked:
+            self.of(*(one for one in containers if isinstance(one, list | tuple)))
+
+    def of(self, *containers: Any) -> str:
+        self._has_looked = True
+        text = ascii([self._sample(container) for container in containers])
+        return f"holding #{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (list(self._first_seen.values()),)
+
+    def _sample(self, data: Any) -> Any:
+        if isinstance(data, list | tuple):
+            return list(map(self._row, _spread(data, _ROWS)))
+        if isinstance(data, np.ndarray | torch.Tensor):
+            return _values(data, _ROWS)
+        if isinstance(data, Subset):
+            return [self._sample(data.indices), self._sample(data.dataset)]
+        if isinstance(data, ConcatDataset):
+            return [self._sample(one) for one in _spread(data.datasets, _ROWS)]
+        if isinstance(data, TensorDataset):
+            return list(map(self._sample, data.tensors))
+        if huggingface.is_table(data):
+            if id(data) not in self._first_seen:  # it can't change, and is slow to look at
+                rows = huggingface.stored_rows(data, _ROWS)
+                self._first_seen[id(data)] = data, ascii([_plain(row, _DEPTH) for row in rows])
+            return self._first_seen[id(data)][1]
+        return data if type(data) is range else None
+
+    def _row(self, row: Any) -> str:
+        if type(row) in (int, float, str):
+            return ascii(_plain(row, 0))
+        if id(row) not in self._first_seen:
+            self._first_seen[id(row)] = row, ascii(_plain(row, _DEPTH))
+        return self._first_seen[id(row)][1]
+
+
+def _restored(seen: list[tuple[Any, str]]) -> Probe:
+    probe = Probe()
+    probe._first_seen = {id(row): (row, text) for row, text in seen}
+    return probe
+
+
+def names_in(data: Any) -> list[int | str]:
+    """The numbers and file names among some of the items: all that format 1 looked at."""
+    items = _spread(data, _ROWS) if isinstance(data, list | tuple | range) else ()
+    return [
+        item if isinstance(item, int) else ascii(_file_name(item))
+        for item in items
+        if isinstance(item, int | str | os.PathLike)
+    ]
+
+
+def _spread(items: Any, most: int) -> Any:
+    kind: Any = next(kind for kind in (list, tuple, range) if isinstance(items, kind))
+    return kind.__getitem__(items, slice(None, None, kind.__len__(items) // most + 1))
+
+
+def _file_name(path: Any) -> str:
+    """Folders are left out, since the same files may be mounted elsewhere."""
+    return re.split(r"[/\\]", str(path))[-1][:_CHARACTERS]
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """Some of what `value` holds, as it would print in any process. None where that is unknown."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) in (bool, int, float, complex):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return _file_name(value)
+    if isinstance(value, bytes):
+        return len(value), value[:: len(value) // _CHARACTERS + 1]
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return _values(value, 4)
+    if depth and isinstance(value, list | tuple):
+        return len(value), [_plain(one, depth - 1) for one in _spread(value, _FIELDS)]
+    if depth and dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
+        value = {one.name: vars(value).get(one.name) for one in dataclasses.fields(value)}
+    if depth and isinstance(value, dict):
+        # Sorted, as the order of keys may come from a set, and so differ between processes.
+        names = sorted(islice(filter(lambda key: isinstance(key, str), dict.keys(value)), 1024))
+        return [(name, _plain(dict.get(value, name), depth - 1)) for name in names[: 4 * _FIELDS]]
+    return None
+
+
+def _values(array: Any, rows: int) -> Any:
+    """The shape, and values from all over `rows` evenly spaced rows."""
+    if isinstance(array, torch.Tensor):
+        if array.layout is not torch.strided or array.is_meta or array.is_nested:
+            return None
+        array = array.as_subclass(torch.Tensor)
+    else:
+        array = np.asarray(array)
+    shape = tuple(array.shape)
+    if not shape or 0 in shape:
+        return shape or _plain(array.item(), 0)
+    firsts = np.arange(0, shape[0], shape[0] // rows + 1).repeat(_FIELDS if shape[1:] else 1)
+    # Each axis is stepped through at its own pace, or only one diagonal would be seen.
+    turns = np.arange(firsts.size)
+    others = (turns * (40_503 + 2 * axis) // 7 % size for axis, size in enumerate(shape[1:]))
+    values = array[(firsts, *others)].tolist()
+    numeric = isinstance(array, torch.Tensor) or array.dtype.kind in "biufc"
+    return shape, values if numeric else [_plain(value, _DEPTH) for value in values]

@@ -1,0 +1,125 @@
+"""cycle."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
+from shardpipes.core.graph import sources, written
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.view import Samples, View
+from shardpipes.errors import DataError, warn
+from shardpipes.order.keys import Positions, derive, draws
+from shardpipes.order.routing import groups
+from shardpipes.order.steps import ENDLESS
+from shardpipes.stages.joins import routed
+
+# A share may be empty on one lap by chance, but not on this many in a row for each consumer.
+_EMPTY_LAPS = 32
+_MOST_EMPTY_LAPS = 256
+_LAPS_KEPT_OPEN = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Cycle(Stage):
+    laps: int | None
+
+    name = "cycle"
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.MERGE
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | Trait.REPEATS
+
+    def never_ends(self) -> bool:
+        return self.laps is None or (self.laps > 0 and self.parent.endless)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"count": self.laps}
+
+    def open_view(self, run: Run) -> View:
+        size = self.parent.view(run).length
+        laps = ENDLESS if self.laps is None else self.laps
+
+        @lru_cache(_LAPS_KEPT_OPEN)
+        def of_lap(lap: int) -> View:
+            period = run.lanes.count * run.lanes.batch
+            lanes = replace(run.lanes, phase=(run.lanes.phase + lap * size) % period)
+            on_lap = replace(run.on_lap(lap), lanes=lanes)
+            return self.parent.view(on_lap).interleaved(on_lap)
+
+        def identify(positions: Positions) -> Samples:
+            laps, inner = np.divmod(positions, size)
+            samples = np.empty((positions.size, 2), dtype=np.uint64)
+            for lap, places in groups(laps):
+                samples[places] = of_lap(lap).identify(inner[places])
+            samples[:, 1] = draws(1, samples[:, 1]) + laps.astype(np.uint64)
+            return samples
+
+        first = of_lap(0)
+        # With small shares, the requests that are announced ahead would open thousands of laps.
+        lazily = laps > _LAPS_KEPT_OPEN and size // run.consumer.count <= first.pacing.request_size
+        return first.yielding(
+            lambda at: routed(of_lap, *np.divmod(at, size), lazily=lazily),
+            length=min(size * laps, ENDLESS),
+            identify=identify,
+        ).arranged(parts=None)
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        first, upstream = unpack(state, lap=0, input=None)
+        lap, parent = first, self.parent.cursor(run.on_lap(first), upstream)
+        chances = run.consumer.count if self.sharded and Trait.VARIES in self.upstream else 1
+        patience = min(_EMPTY_LAPS * chances, _MOST_EMPTY_LAPS)
+
+        def laps() -> Iterator[Iterator[Any]]:
+            nonlocal lap, parent
+            empty = 0
+            while self.laps is None or lap < self.laps:
+                items, taken = tally(parent.items)
+                yield items
+                empty = 0 if taken() else empty + 1
+                if lap + 1 == self.laps:
+                    return
+                if self.laps is None and empty > patience:
+                    self._report_empty_share(run)
+                    return
+                lap, parent = lap + 1, self.parent.cursor(run.on_lap(lap + 1), None)
+
+        def sample() -> Sample:
+            source, inner_lap = parent.sample()
+            return source, derive(inner_lap, lap)
+
+        items = chain.from_iterable(laps())
+        return Cursor(items, lambda: {"lap": lap, "input": parent.state()}, sample)
+
+    def _report_empty_share(self, run: Run) -> None:
+        """An idle worker only slows its rank down, but an idle rank makes all others wait."""
+        me = run.consumer
+        if not self.sharded or me.count == 1:
+            return
+        what = f"an empty share of {written(self.parent)}"
+        remedy = "Give it more data, or cycle first and then .sharding_filter(by='sample')."
+        if me.workers > 1 and self._other_workers_may_go_on(run):
+            warn(f"worker {me.worker} of rank {me.rank} has {what}, and stays idle. {remedy}")
+        elif me.ranks > 1:
+            raise DataError(
+                f"rank {me.rank} of {me.ranks} has {what}, so its endless pipe would end, and "
+                f"the other ranks would wait for it. {remedy}"
+            )
+
+    def _other_workers_may_go_on(self, run: Run) -> bool:
+        if any(source.split_already in ("workers", "all") for source in sources(self)):
+            return True  # such a stream shows only this worker's share
+        me = run.consumer
+        others = (replace(me, worker=one) for one in range(me.workers) if one != me.worker)
+        cursors = (self.parent.cursor(replace(run, consumer=one), None) for one in others)
+        return any(list(islice(cursor.items, 1)) for cursor in cursors)

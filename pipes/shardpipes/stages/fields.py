@@ -1,0 +1,61 @@
+"""Functions that work on some fields of an item, for `input_col` and `output_col`."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shardpipes import checks
+
+
+def reading(fn: Callable[..., Any], input_col: Any) -> Callable[[Any], Any]:
+    """`fn`, given the item's `input_col` (one, or a list of them) instead of the item."""
+    checks.function("fn", fn)
+    return fn if input_col is None else _Reading(fn, _listed(input_col))
+
+
+def updating(fn: Callable[..., Any], input_col: Any, output_col: Any) -> Callable[[Any], Any]:
+    """As `reading`, with the result put into a copy of the item."""
+    if isinstance(output_col, list | tuple):
+        if len(output_col) != 1:
+            raise ValueError(f"output_col must be one column, not {output_col!r}")
+        [output_col] = output_col
+    if input_col is None and output_col is not None:
+        raise ValueError(f"output_col={output_col!r} needs an input_col")
+    checks.function("fn", fn)
+    return fn if input_col is None else _Updating(fn, _listed(input_col), output_col)
+
+
+def _listed(columns: Any) -> tuple[Any, ...]:
+    if isinstance(columns, list | tuple) and not columns:
+        raise ValueError("input_col is empty; pass None to give the function the whole item")
+    return tuple(columns) if isinstance(columns, list | tuple) else (columns,)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    __wrapped__: Callable[..., Any]
+    inputs: tuple[Any, ...]
+
+    def __call__(self, item: Any) -> Any:
+        return self.__wrapped__(*(item[column] for column in self.inputs))
+
+
+@dataclass(frozen=True)
+class _Updating(_Reading):
+    output: Any
+
+    def __call__(self, item: Any) -> Any:
+        result = super().__call__(item)
+        row = list(item) if isinstance(item, tuple) else copy.copy(item)
+        if self.output is None:
+            row[self.inputs[0]] = result
+            size = len(row) if isinstance(row, list) else 0
+            merged = [column % size if size else column for column in self.inputs[1:]]
+            for column in sorted(merged, reverse=True):
+                del row[column]
+        elif self.output == -1 and isinstance(row, list):
+            row.append(result)
+        else:
+            row[self.output] = result
+        return tuple(row) if isinstance(item, tuple) else row

@@ -1,0 +1,110 @@
+"""mux and zip, which take one item of each input at a time."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.graph import having, walk
+from shardpipes.core.run import Run
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.view import View
+from shardpipes.errors import PipeOrderError
+from shardpipes.order.steps import ENDLESS
+from shardpipes.stages.joins import Join, common_arrangement, common_pacing, merged
+from shardpipes.stages.replay import Replay
+
+
+@dataclass(frozen=True, eq=False)
+class _Lockstep(Join):
+    @property
+    def effect(self) -> Effect:
+        return Effect.BARRIER  # split earlier, each consumer would stop at its own shortest input
+
+    def never_ends(self) -> bool:
+        return all(parent.endless for parent in self.parents)
+
+    def _rows(self, run: Run, state: State, strict: bool = False) -> Cursor:
+        # Format 1 held the bare list.
+        cursors = self.cursors(run, state["inputs"] if isinstance(state, dict) else state)
+        rows = zip(*(cursor.items for cursor in cursors), strict=strict)
+        return Cursor(rows, lambda: {"inputs": [one.state() for one in cursors]}, cursors[0].sample)
+
+
+@dataclass(frozen=True, eq=False)
+class Mux(_Lockstep):
+    name = "mux"
+
+    @property
+    def traits(self) -> Trait:
+        counted = all(parent.counted for parent in self.parents)
+        return Trait.KEEPS_COUNT | Trait.CUTS_SHORT | (Trait.NONE if counted else Trait.REGROUPS)
+
+    def open_view(self, run: Run) -> View:
+        views = self.views(run)
+        width = len(views)
+        length = min(min(view.length for view in views) * width, ENDLESS)
+        return merged(views, length, lambda at: (at % width, at // width), width)
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        replay = Replay(self._rows, run, state)
+        return replay.cursor(
+            chain.from_iterable(row for [row] in replay.chunks(replay.parent.items, 1))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Zip(_Lockstep):
+    name = "zip"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | Trait.PAIRS
+
+    def check(self) -> None:
+        shuffles = {
+            tuple(one.call() for one in having(parent, Trait.ANY_SHUFFLE | Trait.SHUFFLES_ITSELF))
+            for parent in self.parents
+        }
+        if len(shuffles) > 1:
+            raise _misaligned("are not shuffled alike")
+        if self.sharded and not self.counted:
+            kinds = {parent.counted for parent in self.parents}
+            unsure = any(
+                Trait.KEEPS_COUNT not in one.traits and (one.parents or one.sharded)
+                for one in walk(self)
+            )
+            if unsure or len(kinds) > 1:
+                raise _misaligned("are each split in their own way")
+        if not self.counted and Trait.SHUFFLES_ITSELF in self.upstream:
+            raise _misaligned("are files that are each shuffled in their own way")
+
+    def open_view(self, run: Run) -> View:
+        views = self.views(run)
+        first = views[0].arrangement
+        if len({view.arrangement.permutations for view in views}) > 1:
+            raise _misaligned(f"have different orders (lengths {[one.length for one in views]})")
+        return (
+            views[0]
+            .yielding(
+                lambda at: zip(*(view.take(at) for view in views), strict=True),
+                length=min(view.length for view in views),
+                arrangement=common_arrangement(views),
+                pacing=common_pacing(views, 1),
+            )
+            .arranged(
+                parts=first.parts if len({view.length for view in views}) == 1 else None,
+                files=first.files,
+                permutations=first.permutations,
+            )
+        )
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        # Buffers of one seed give one order only for inputs of one length.
+        return self._rows(run, state, bool(self.upstream & Trait.ANY_SHUFFLE))
+
+
+def _misaligned(why: str) -> PipeOrderError:
+    return PipeOrderError(
+        f"the inputs of zip {why}, so their items would not belong together. "
+        "Zip them first, and shuffle and shard the result."
+    )

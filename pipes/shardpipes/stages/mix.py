@@ -1,0 +1,95 @@
+"""mix."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain, count
+from typing import Any, Literal, TypeAlias
+
+from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
+from shardpipes.core.graph import walk
+from shardpipes.core.run import Run
+from shardpipes.core.traits import Trait
+from shardpipes.core.view import View
+from shardpipes.order.keys import derive, draws, span
+from shardpipes.order.mixing import Interleaving
+from shardpipes.stages.joins import Join, merged
+
+Stop: TypeAlias = Literal["first", "all", "never"]
+
+_DRAWS_AT_ONCE = 1024
+_END = object()
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(Join):
+    """All weights are above 0. For `stop="never"` the inputs are cycles."""
+
+    weights: Sequence[float]
+    seed: int | None
+    stop: Stop
+
+    name = "mix"
+
+    @property
+    def traits(self) -> Trait:
+        traits = Trait.VARIES | Trait.CUTS_SHORT
+        # An endless order can't be cut into lanes, so each consumer mixes its own files instead.
+        if self.endless and any(Trait.FORWARD_ONLY in one.upstream for one in self.parents):
+            return traits
+        return traits | Trait.KEEPS_COUNT
+
+    def never_ends(self) -> bool:
+        return (all if self.stop == "first" else any)(parent.endless for parent in self.parents)
+
+    def keeps_level(self, ranks: int) -> bool:
+        return self.stop != "first"  # each consumer draws for itself, and so stops elsewhere
+
+    def arguments(self) -> dict[str, Any]:
+        return {"weights": list(self.weights), "stop": self.stop, "seed": self.seed}
+
+    def advice(self, run: Run) -> Iterator[str]:
+        if self.counted and self.stop == "first" and not self.view(run).length:
+            yield "an input of mix is empty, so with stop='first' the mix is too; try stop='all'"
+
+    def _key(self, run: Run) -> int:
+        return run.key(self.seed, self.name, sum(isinstance(one, Mix) for one in walk(self)))
+
+    def open_view(self, run: Run) -> View:
+        views, first = self.views(run), self.stop == "first" and not self.endless
+        lengths = [view.length for view in views]
+        order = Interleaving(self._key(run), lengths, self.weights, until_first=first)
+        return merged(views, order.length, order, sum(self.weights) / min(self.weights))
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        states, done, spent = unpack(state, inputs=None, drawn=0, spent=())
+        cursors, spent, which = self.cursors(run, states), list(spent), 0
+        key = derive(self._key(run), run.consumer.number if self.sharded else 0)
+        blocks = (
+            draws(key, span(at, at + _DRAWS_AT_ONCE)) / 2.0**64
+            for at in count(done, _DRAWS_AT_ONCE)
+        )
+        chances, drawn = tally(chain.from_iterable(block.tolist() for block in blocks), done)
+
+        def items() -> Iterator[Any]:
+            nonlocal which
+            while left := [one for one in range(len(cursors)) if one not in spent]:
+                if spent and self.stop == "first":
+                    return
+                edges = list(accumulate(self.weights[one] for one in left))
+                for chance in chances:
+                    which = left[min(bisect_right(edges, chance * edges[-1]), len(left) - 1)]
+                    if (item := next(cursors[which].items, _END)) is _END:
+                        spent.append(which)
+                        break
+                    yield item
+
+        def current() -> State:
+            inputs = [cursor.state() for cursor in cursors]
+            return {"inputs": inputs, "drawn": drawn(), "spent": list(spent)}
+
+        def sample() -> Sample:
+            source, lap = cursors[which].sample()
+            return derive(which, source), lap
+
+        return Cursor(items(), current, sample)

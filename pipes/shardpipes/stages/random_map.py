@@ -1,0 +1,47 @@
+"""random_map, which goes by a sample's identity, and so means the same on any layout."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardpipes.core.cursor import Cursor, Sample, State
+from shardpipes.core.graph import having
+from shardpipes.core.run import Run
+from shardpipes.core.traits import Trait
+from shardpipes.core.user_code import call, label
+from shardpipes.core.view import View
+from shardpipes.order.keys import Positions, derive
+from shardpipes.stages.elementwise import OneToOne
+
+
+@dataclass(frozen=True, eq=False)
+class RandomMap(OneToOne):
+    fn: Callable[[Any, np.random.Generator], Any]
+
+    name = "random_map"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_COUNT | Trait.VARIES | Trait.DRAWS | Trait.NEEDS_SAMPLES
+
+    def open_view(self, run: Run) -> View:
+        source, apply = self.parent.view(run), self._applier(run)
+
+        def samples(positions: Positions) -> Iterator[Sample]:
+            yield from source.identify(positions).tolist()
+
+        return source.yielding(lambda at: apply(source.take(at), samples(at)))
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        parent, apply = self.parent.cursor(run, state), self._applier(run)
+        return parent.through(lambda items: apply(items, iter(parent.sample, None)))
+
+    def _applier(self, run: Run) -> Callable[[Iterator[Any], Iterable[Sample]], Iterator[Any]]:
+        key = run.key(None, self.name, len(having(self, Trait.DRAWS)))
+        stage = label(self.name, self.fn)
+        return lambda items, samples: (
+            call(stage, self.fn, item, np.random.default_rng(derive(key, *sample)))
+            for item, sample in zip(items, samples, strict=False)
+        )

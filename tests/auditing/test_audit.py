@@ -1,0 +1,136 @@
+import os
+import random
+
+import matplotlib
+import pytest
+from torch.utils.data import get_worker_info
+
+import shardpipes as sp
+from example_pipes import JOINS, STAGES, corpus, numbers, prebuilt
+from file_helpers import shards
+from shardpipes.cli import main
+
+matplotlib.use("agg")
+
+
+def audit(pipe, **options):
+    return sp.audit(pipe, world_size=2, num_workers=2, **options)
+
+
+def splits_again(items):
+    info = get_worker_info()
+    return (item for place, item in enumerate(items) if place % info.num_workers == info.id)
+
+
+def broken():
+    return prebuilt(80).apply(splits_again).batch(4)
+
+
+def sound():
+    return prebuilt(81).batch(4)
+
+
+def test_a_sound_pipe():
+    report = audit(prebuilt(2001).map(lambda x: x + random.random()).batch(10).collate())
+    assert (report.ok, report.samples, report.steps_per_rank, report.epochs_differ) == (
+        True,
+        2001,
+        [101, 101],
+        True,
+    )
+    assert report.mixing == pytest.approx(1, abs=0.1)
+    assert set(report.read_amplification.values()) == {1}
+    assert [name.split()[1] for name in report.stage_seconds] == [
+        "source",
+        "shuffle",
+        "sharding_filter",
+        "map",
+        "batch",
+        "collate",
+    ]
+    assert "lost" in str(report)
+    assert "<th>duplicated</th><td>0</td>" in report._repr_html_()
+    plain = audit(numbers(2000).sharding_filter())
+    assert (plain.epochs_differ, plain.mixing) == (False, pytest.approx(0, abs=0.01))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", [name for name in STAGES if name not in ("endless", "groupby")])
+def test_no_stage_of_ours_is_accused(stage, stream):
+    report = audit(STAGES[stage](prebuilt(48, stream)))
+    assert (report.lost, report.duplicated) == (0, 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("join", ["concat", "zip", "mux", "all"])
+def test_no_join_of_ours_is_accused(join, stream):
+    assert audit(JOINS[join](corpus(0, 24, stream), corpus(1, 24, stream))).ok
+
+
+def test_a_stage_that_splits_again_loses_samples():
+    report = audit(broken())
+    assert (report.lost, report.duplicated, report.ok) == (40, 0, False)
+
+
+def test_a_shuffle_that_differs_between_consumers_loses_and_repeats():
+    def own_order(items):
+        return sorted(items, key=lambda item: random.Random(f"{item}{os.environ['RANK']}").random())
+
+    for pipe in (numbers(100).apply(own_order), sp.source(lambda: own_order(range(100)))):
+        report = audit(pipe.sharding_filter())
+        assert report.lost == report.duplicated > 10
+
+
+def test_a_stage_that_repeats_or_drops_a_batch():
+    def repeats_on_rank_one(batches):
+        for batch in batches:
+            yield from [batch] * (1 + int(os.environ["RANK"]))
+
+    assert audit(prebuilt(80).batch(4).apply(repeats_on_rank_one)).duplicated == 40
+    report = audit(
+        prebuilt(80).batch(4).collate().apply(lambda batches: list(batches)[get_worker_info().id :])
+    )
+    assert report.lost == 8
+
+
+def test_what_was_asked_for_is_reported_as_it_is():
+    assert audit(numbers(10)).duplicated == 10
+    assert audit(numbers(11).sharding_filter(remainder="pad")).duplicated == 1
+    assert audit(numbers(11).sharding_filter().batch(4, drop_last=True)).lost == 3
+    assert audit(numbers(11).sharding_filter(rank=0, world_size=5)).steps_per_rank == [6, 5]
+    assert audit(numbers(11).shuffle().sharding_filter(distribution="random_seed_offset")).ok
+    assert audit(prebuilt(40).filter(lambda x: x < 3)).would_hang
+    with pytest.raises(ValueError, match="never ends"):
+        audit(prebuilt(4).cycle())
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("txt", "counted"), ("txt", "uncounted"), ("parquet", "counted")]
+)
+def test_parts_and_read_amplification(tmp_path, kind, mode):
+    source = shards(tmp_path, [25] * 8, kind, mode)
+    local, wasteful = (
+        audit(source.shuffle().sharding_filter()),
+        audit(source.sharding_filter(by="sample")),
+    )
+    assert (local.ok, wasteful.ok) == (True, True)
+    assert (set(local.parts_opened.values()), set(local.read_amplification.values())) == ({2}, {1})
+    assert (set(wasteful.parts_opened.values()), set(wasteful.read_amplification.values())) == (
+        {8},
+        {4},
+    )
+
+
+def test_plot(tmp_path):
+    figure = audit(prebuilt(100).batch(10).collate(), label=lambda x: f"$\\{x // 50}$").plot()
+    figure.savefig(tmp_path / "audit.png")
+    assert sum(len(points.get_offsets()) for points in figure.axes[0].collections) == 100
+    assert len(figure.axes[1].collections) == 2
+
+
+def test_the_command_fails_on_a_broken_pipe(capsys):
+    layout = ["--world-size", "8", "--num-workers", "4"]
+    assert main(["audit", "test_audit:sound", *layout]) == 0
+    assert main(["audit", "test_audit:broken", *layout]) == 1
+    assert "FAILED" in capsys.readouterr().out
+    assert main(["audit", "test_audit:missing"]) == 2

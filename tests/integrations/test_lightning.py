@@ -1,0 +1,237 @@
+"""Lightning's checkpoints and resumes, on forked gloo ranks."""
+
+import os
+from collections import defaultdict
+from itertools import zip_longest
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import shardpipes as sp
+from helpers import flat, run_ranks
+
+L = pytest.importorskip("lightning")
+pytestmark = pytest.mark.frameworks
+
+SAMPLES = list(range(61))
+
+
+def counted(workers=0):
+    return sp.DataLoader(sp.source(SAMPLES).shuffle().sharding_filter(), 4, num_workers=workers)
+
+
+def uncounted(workers=0):
+    pipe = sp.source(lambda: range(64)).shuffle(buffer_size=16).sharding_filter()
+    return sp.DataLoader(pipe, 4, num_workers=workers)
+
+
+class Recorder(L.LightningModule):
+    """Records each step, and saves at every place where a checkpoint callback can."""
+
+    def __init__(self, make_loader, folder, estimates=False, validates=False):
+        super().__init__()
+        self.make_loader, self.folder = make_loader, folder
+        self.estimates, self.validates = estimates, validates
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.steps, self.validated = [], []
+
+    def train_dataloader(self):
+        return self.make_loader()
+
+    def configure_optimizers(self):
+        if self.estimates:
+            assert self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def training_step(self, batch):
+        self.steps.append((self.current_epoch, flat(batch)))
+        return self.weight.sum()
+
+    def validation_step(self, batch):
+        self.validated.append(len(self.steps))
+
+    def predict_step(self, batch):
+        return batch
+
+    def save(self, name):
+        if self.folder:
+            self.trainer.save_checkpoint(self.folder / name)
+
+    def on_train_batch_end(self, *_):
+        self.save(f"step{self.global_step}")
+
+    def on_validation_end(self):
+        self.save(f"validated{self.global_step}")
+
+    def on_train_epoch_end(self):
+        self.save(f"epoch{self.current_epoch}")
+
+
+def trainer_on(rank, ranks, **options):
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    options = {"max_epochs": 3, "num_sanity_val_steps": 0} | quiet | options
+    return L.Trainer(accelerator="cpu", devices=ranks, strategy="ddp", **options)
+
+
+def fit(ranks, make_loader, *, save=None, resume=(None,), model=None, **options):
+    """For each checkpoint to resume from, the (epoch, samples of all ranks) of every step."""
+
+    def body(rank):
+        runs = []
+        for checkpoint in resume:
+            module = Recorder(make_loader, save, **model or {})
+            validation = sp.DataLoader(range(3), 1) if module.validates else None
+            trainer = trainer_on(rank, ranks, limit_val_batches=int(module.validates), **options)
+            trainer.fit(module, val_dataloaders=validation, ckpt_path=checkpoint)
+            if module.validates and options.get("max_steps") is None:
+                ends = {epoch: step for step, (epoch, _) in enumerate(module.steps, 1)}
+                assert set(module.validated) - {0} == set(ends.values())
+            runs.append(module.steps)
+        return runs
+
+    return [
+        [(step[0][0], flat([ids for _, ids in step])) for step in zip_longest(*of_ranks)]
+        for of_ranks in zip(*run_ranks(ranks, body), strict=True)
+    ]
+
+
+def covers(steps):
+    epochs = defaultdict(list)
+    for epoch, ids in steps:
+        epochs[epoch] += ids
+    assert len(set(map(tuple, epochs.values()))) == len(epochs)
+    return [sorted(ids) for ids in epochs.values()]
+
+
+def places(folder, validates=False):
+    """Checkpoints of a run with 8 steps an epoch, and the number of steps before each."""
+    steps = {"step3": 3, "step7": 7, "step8": 8, "epoch0": 8, "step9": 9, "epoch1": 16}
+    return {
+        folder / name: done
+        for name, done in (steps | {"validated8": 8} if validates else steps).items()
+    }
+
+
+@pytest.mark.filterwarnings("ignore:shardpipes. the state has no place for rank 1")
+@pytest.mark.parametrize(
+    ("make", "model", "options"),
+    [
+        (lambda: counted(2), {}, {}),
+        (lambda: uncounted(2), {}, {}),
+        (lambda: sp.fullsync(uncounted()), {}, {}),
+        (counted, {"validates": True}, {}),
+        (uncounted, {"validates": True}, {}),
+        (counted, {"estimates": True}, {}),
+        (uncounted, {"estimates": True}, {"max_steps": 24}),
+        (counted, {}, {"max_steps": 24}),
+        (counted, {}, {"reload_dataloaders_every_n_epochs": 1}),
+        (uncounted, {}, {"reload_dataloaders_every_n_epochs": 1}),
+    ],
+)
+def test_a_resume_goes_on_as_the_unbroken_run_did(make, model, options, tmp_path):
+    (whole,) = fit(2, make, save=tmp_path, model=model, **options)
+    assert covers(whole) in ([SAMPLES] * 3, [list(range(64))] * 3)
+    saved = places(tmp_path, model.get("validates"))
+    rests = fit(2, make, resume=saved, model=model, **options)
+    for (path, done), rest in zip(saved.items(), rests, strict=True):
+        assert [ids for _, ids in rest] == [ids for _, ids in whole[done:]], path.name
+
+
+@pytest.mark.filterwarnings("ignore:shardpipes. (the state has no place|fullsync ended)")
+def test_uneven_ranks_resume_under_fullsync(tmp_path):
+    def make():
+        pipe = sp.source(SAMPLES).shuffle().sharding_filter()
+        kept = pipe.filter(lambda x: x % 2 or torch.distributed.get_rank())
+        return sp.fullsync(sp.DataLoader(kept, 4))
+
+    (whole,) = fit(2, make, save=tmp_path)
+    assert 3 < len(whole) < 3 * 8
+    rests = fit(2, make, resume=[tmp_path / f"step{step}" for step in range(1, 7)])
+    assert rests == [whole[step:] for step in range(1, 7)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "workers", "model"),
+    [(2, 3, 2, {}), (3, 2, 2, {}), (1, 3, 0, {"validates": True}), (3, 1, 0, {"validates": True})],
+)
+def test_a_resume_on_other_ranks_covers_that_epoch_and_the_later_ones(
+    before, after, workers, model, tmp_path
+):
+    (whole,) = fit(before, lambda: counted(workers), save=tmp_path, model=model)
+    length = len(whole) // 3
+    steps = {f"step{step}": step for step in (2, length - 2, length, length + 4)} | {
+        "epoch0": length
+    }
+    rests = fit(after, counted, resume=[tmp_path / name for name in steps], model=model)
+    for (name, done), rest in zip(steps.items(), rests, strict=True):
+        assert covers(whole[:done] + rest) == [SAMPLES] * 3, name
+
+
+@pytest.mark.parametrize("make", [counted, uncounted])
+def test_an_epoch_that_max_steps_cut_short_is_finished(make, tmp_path):
+    (whole,) = fit(1, make, max_epochs=1)
+    fit(1, make, save=tmp_path, max_steps=5)
+    (rest,) = fit(1, make, resume=[tmp_path / "epoch0"], max_steps=32)
+    assert [ids for _, ids in rest[:11]] == [ids for _, ids in whole[5:]]
+    assert covers(rest[11:]) == covers(whole)
+
+
+@pytest.mark.parametrize("make", [counted, uncounted])
+def test_a_peek_before_fit_shifts_no_epoch(make):
+    def peeked():
+        loader = make()
+        next(iter(loader))
+        return loader
+
+    assert fit(1, peeked) == fit(1, make)
+
+
+def test_limit_train_batches_still_holds(tmp_path):
+    (whole,) = fit(1, counted, save=tmp_path, limit_train_batches=3)
+    assert [epoch for epoch, _ in whole] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    assert fit(1, counted, resume=[tmp_path / "step4"], limit_train_batches=3) == [whole[4:]]
+
+
+def test_several_loaders_resume_on_the_same_layout_only(tmp_path):
+    def pair():
+        return [counted(), counted()]
+
+    (whole,) = fit(2, pair, save=tmp_path)
+    assert fit(2, pair, resume=[tmp_path / "step3"]) == [whole[3:]]
+    with pytest.raises(AssertionError, match=r"StateError.*several training loaders"):
+        fit(1, pair, resume=[tmp_path / "step3"])
+
+
+def test_a_checkpoint_without_the_loaders_state_warns(tmp_path):
+    fit(1, lambda: DataLoader(SAMPLES, 4), save=tmp_path, max_epochs=1)
+    with pytest.raises(AssertionError, match="holds no state of this loader"):
+        fit(1, counted, resume=[tmp_path / "step3"])
+
+
+def test_a_prepared_loader_is_not_split_again(tmp_path):
+    def make():
+        return sp.prepare(DataLoader(SAMPLES, 4, shuffle=True, num_workers=2))
+
+    (whole,) = fit(2, make, save=tmp_path)
+    assert covers(whole) == [SAMPLES] * 3
+    assert fit(2, make, resume=[tmp_path / "epoch0"]) == [whole[8:]]
+
+
+def test_a_stock_loader_is_exact_or_warns():
+    def stock(workers):
+        return DataLoader(sp.source(range(60)).shuffle().sharding_filter(), 4, num_workers=workers)
+
+    assert covers(*fit(2, lambda: stock(2))) == [list(range(60))] * 3
+    with pytest.raises(AssertionError, match=r"len\(loader\) is 8.*make 9 batches.*Lightning"):
+        fit(2, lambda: stock(3))
+
+
+def test_predictions_cover_the_data():
+    def body(rank):
+        loaders = [sp.DataLoader(SAMPLES, 4), sp.prepare(DataLoader(SAMPLES, 4))]
+        return [flat(trainer_on(rank, 2).predict(Recorder(None, None), one)) for one in loaders]
+
+    for first, second in zip(*run_ranks(2, body), strict=True):
+        assert sorted(first + second) == SAMPLES

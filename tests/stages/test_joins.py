@@ -1,0 +1,156 @@
+"""concat, zip, mux and mix."""
+
+from collections import Counter
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardpipes as sp
+from example_pipes import JOINS, corpus
+from file_helpers import id_of, shards
+from helpers import consumer, flat, simulate
+from shardpipes.testing import assert_resumable
+
+
+def shares(items):
+    return Counter(item // 10**6 for item in items)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("join", JOINS)
+def test_every_join_resumes(join, stream):
+    def make():
+        inputs = (corpus(number, 24, stream, rank=1, world_size=2) for number in range(2))
+        return JOINS[join](*inputs).random_map(lambda item, rng: (item, rng.random())).batch(2)
+
+    assert_resumable(make, max_steps=30)
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_joins_of_indexed_pipes_resume_on_another_layout(join):
+    def loaders(ranks, state=None):
+        for rank in range(ranks):
+            inputs = (corpus(number, 60, rank=rank, world_size=ranks) for number in range(2))
+            loader = sp.DataLoader(JOINS[join](*inputs), 6 // ranks, collate_fn=list)
+            if state:
+                loader.load_state_dict(state)
+            yield loader
+
+    [alone] = loaders(1)
+    steps = iter(alone)
+    list(islice(steps, 3))
+    state = alone.state_dict()
+    expected = flat(list(islice(steps, 5)))
+    assert sorted(flat([list(islice(one, 5)) for one in loaders(3, state)])) == sorted(expected)
+
+
+@given(st.lists(st.integers(0, 1500), min_size=1, max_size=3), st.integers(1, 3), st.booleans())
+def test_concat_and_mix_all_deliver_everything_once(sizes, ranks, stream):
+    pipes = [corpus(number, size, stream) for number, size in enumerate(sizes)]
+    expected = sorted(flat([consumer(pipe) for pipe in pipes]))
+    for joined in (
+        pipes[0].concat(*pipes[1:]),
+        sp.mix(pipes, [0.001, 5, 1][: len(pipes)], stop="all"),
+    ):
+        by_rank = simulate(joined.batch(4), ranks, 2)
+        assert sorted(flat(by_rank)) == expected
+        assert stream or sum(sizes) < ranks or len(set(map(len, by_rank))) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stop", ["first", "all", "never"])
+def test_mix_keeps_to_its_weights(stop, stream):
+    pipe = sp.mix([corpus(0, 900, stream), corpus(1, 5000, stream)], [0.75, 0.25], stop=stop)
+    items = list(islice(pipe, 10_000))
+    assert 0.68 < shares(items[:600])[0] / 600 < 0.82
+    assert shares(items)[0] == 900 or stop == "never"
+    assert len(items) == {"first": pytest.approx(1200, abs=70), "all": 5900, "never": 10_000}[stop]
+    if stop == "never":
+        assert max(Counter(items).values()) <= 9
+    elif not stream:
+        assert len(pipe) == len(list(pipe)) == len(items)
+
+
+def test_pinned_mix():
+    pipe = sp.mix([sp.source(range(9)), sp.source(range(10, 19))], [2, 1], seed=7)
+    assert list(pipe) == [0, 1, 10, 2, 3, 4, 11, 12, 13, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stop", ["first", "all"])
+def test_a_mix_ends(stop, stream):
+    full, other, empty = corpus(0, 5, stream), corpus(1, 5, stream), corpus(2, 0, stream)
+    assert sorted(flat(simulate(sp.mix([full, other], [1, 0], stop=stop), 1, 8))) == list(range(5))
+    with_empty = flat(simulate(sp.mix([full, empty], [1, 1], stop=stop), 1, 8))
+    assert len(with_empty) == 5 if stop == "all" else len(with_empty) <= 5
+    assert list(sp.mix([empty, empty], [1, 1], stop="never")) == []
+
+
+def test_a_mix_with_nothing_in_it_warns():
+    with pytest.warns(UserWarning, match="stop='all'"):
+        assert list(sp.mix([corpus(0, 5), corpus(1, 0)], [1, 1])) == []
+
+
+def test_mux_of_unlike_files_loses_nothing(tmp_path):
+    (tmp_path / "b").mkdir()
+    one = shards(tmp_path, [2, 10], "txt", "uncounted")
+    other = shards(tmp_path / "b", [6, 6], "txt", "uncounted")
+    assert len(flat(simulate(one.mux(other).sharding_filter(), 2))) == 24
+
+
+def test_mixing_prebuilt_data_sets():
+    pipe = sp.mix([sp.datasets.Digits("train"), sp.datasets.Digits("test")], [4, 1], stop="all")
+    assert (
+        sum(len(labels) for _, labels in sp.DataLoader(pipe, 64, shuffle=True, num_workers=2))
+        == 1797
+    )
+
+
+@pytest.mark.parametrize("mode", ["counted", "uncounted"])
+@pytest.mark.parametrize("join", ["concat", "first", "all", "never"])
+def test_joined_files_are_still_read_by_part(tmp_path, mode, join):
+    def read(name):
+        (tmp_path / name).mkdir()
+        return shards(tmp_path / name, [30] * 8, "jsonl", mode).map(id_of).shuffle(algo="py1s")
+
+    plan = (
+        JOINS[join](read("a"), read("b").map(lambda x: x + 240)).sharding_filter().header(240 * 4)
+    )
+    assert len({sample // 30 for sample in consumer(plan, 1, 2, 0, 2)[:100]}) <= 6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_zip_gives_its_inputs_one_order_and_one_split(stream):
+    pairs = flat(simulate(corpus(0, 30, stream).zip(corpus(1, 30, stream)), 2, 2))
+    assert sorted(pairs) == [(n, n + 10**6) for n in range(30)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: corpus(0, 30).zip(corpus(1, 31)),
+        lambda: corpus(0, 30).zip(corpus(1, 30).set_shuffle(False)),
+        lambda: corpus(0, 30).zip(sp.source(range(30)).shuffle(seed=1).sharding_filter()),
+        lambda: corpus(0, 30).zip(corpus(1, 30, stream=True)),
+        lambda: corpus(0, 30).zip(corpus(1, 30).filter(bool)),
+    ],
+)
+def test_zip_refuses_inputs_that_would_not_line_up(make):
+    with pytest.raises(sp.PipeOrderError, match="Zip them first"):
+        list(make())
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_joining_a_sharded_pipe_with_an_unsharded_one_raises(join):
+    with pytest.raises(sp.PipeOrderError, match="unsharded"):
+        JOINS[join](corpus(0, 4), sp.source(range(4)))
+    with pytest.raises(sp.PipeOrderError, match="options differ"):
+        JOINS[join](corpus(0, 4), corpus(0, 4, remainder="pad"))
+
+
+@pytest.mark.parametrize("weights", [[1], [0, 0], [-1, 2], [float("nan"), 1], "ab"])
+def test_bad_weights(weights):
+    with pytest.raises(ValueError, match="weights"):
+        sp.mix([corpus(0, 1), corpus(1, 1)], weights)
