@@ -21,11 +21,15 @@ from shardpipes.core.ranks import World
 _GAP = object()
 
 
-def consumer(pipe, rank=0, ranks=1, worker=0, workers=1, epoch=0):
-    """What one worker of one rank yields."""
+def opened(pipe, rank=0, ranks=1, worker=0, workers=1, epoch=0):
+    """The iterator of one worker of one rank."""
     plan = pipe._driver.plan
     world = World(rank, ranks, World.current().distribution)
-    return list(plan.open(plan.run(world, worker, workers, epoch=epoch)).items)
+    return plan.open(plan.run(world, worker, workers, epoch=epoch)).items
+
+
+def consumer(pipe, *place, **named):
+    return list(opened(pipe, *place, **named))
 
 
 def simulate(pipe, ranks=1, workers=1, epoch=0):

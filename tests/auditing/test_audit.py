@@ -1,14 +1,21 @@
 import os
 import random
+import threading
+from itertools import islice
+from operator import itemgetter
 
 import matplotlib
 import pytest
+import torch
 from torch.utils.data import get_worker_info
 
 import shardpipes as sp
 from example_pipes import JOINS, STAGES, corpus, numbers, prebuilt
 from file_helpers import shards
 from shardpipes.cli import main
+from shardpipes.sources import memory
+from shardpipes.stages.cache import Cache
+from shardpipes.stages.elementwise import Filter
 
 matplotlib.use("agg")
 
@@ -134,3 +141,54 @@ def test_the_command_fails_on_a_broken_pipe(capsys):
     assert main(["audit", "test_audit:broken", *layout]) == 1
     assert "FAILED" in capsys.readouterr().out
     assert main(["audit", "test_audit:missing"]) == 2
+
+
+def arrays():
+    return sp.from_arrays(torch.arange(80), list("ab" * 40)).shuffle().sharding_filter()
+
+
+@pytest.mark.parametrize("kind", ["arrays", "parquet"])
+def test_gathers_run_and_give_labels(tmp_path, kind):
+    pipe = arrays() if kind == "arrays" else shards(tmp_path, [40, 40], kind).sharding_filter()
+    report = audit(pipe.batch(4).collate(), label=len)
+    assert (report.ok, report.samples) == (True, 80)
+    assert len(report.plot().axes) == 2
+
+
+def test_a_faulty_gather_is_seen(monkeypatch):
+    gathered = memory._gathered
+    monkeypatch.setattr(memory, "_gathered", lambda data, at, *rest: gathered(data, at // 2, *rest))
+    assert audit(arrays().batch(4)).ok
+    assert audit(arrays().batch(4).collate()).lost == 80
+
+
+def test_a_faulty_fused_filter_is_seen(monkeypatch):
+    pipe = prebuilt(80).map(lambda x: x + 1).filter(lambda x: x % 5)
+    assert (audit(pipe).lost, audit(pipe).samples) == (0, 64)
+    fused = Filter._mapped_and_kept
+    monkeypatch.setattr(Filter, "_mapped_and_kept", lambda *given: islice(fused(*given), 1, None))
+    assert audit(pipe).lost == 4
+
+
+def test_a_faulty_cache_is_seen_and_the_pipes_own_is_left_alone(monkeypatch):
+    made = []
+    pairs = numbers(4).cycle(2).zip(numbers(8)).map(lambda pair: made.append(pair) or list(pair))
+    pipe = pairs.in_memory_cache().sharding_filter()
+    assert audit(pipe).ok
+    made.clear()
+    assert list(pipe) == list(map(list, made))
+    monkeypatch.setattr(Cache, "_key_of", lambda self, run: itemgetter(0))
+    report = audit(pipe)
+    assert (report.lost, report.duplicated) == (4, 4)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_equal_results_of_a_cache_are_not_taken_for_repeats(stream):
+    assert audit(prebuilt(40, stream).map(lambda x: x % 2).in_memory_cache(), epochs=3).ok
+
+
+def test_threads_really_run():
+    names = set()
+    pipe = prebuilt(40).map(lambda x: names.add(threading.current_thread().name)).prefetch(3)
+    assert audit(pipe).ok
+    assert names == {"shardpipes"}

@@ -169,3 +169,18 @@ def test_stateful_dataloader_refuses_to_resume_a_bare_pipe():
     resumed.load_state_dict(loader.state_dict())
     with pytest.raises(sp.StateError, match="as_dataset"):
         iter(resumed)
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message", "batches"),
+    [
+        (50, {"batch_size": 8, "num_workers": 4}, "is 7, but the 4 workers make 8", 8),
+        (15, {"batch_size": 5, "num_workers": 2, "drop_last": True}, "is 3, but.*make 2", 2),
+    ],
+)
+def test_torchs_own_batch_size_warns_where_it_differs(size, options, message, batches):
+    with pytest.warns(sp.ShardpipesWarning, match=message + r".*sp\.DataLoader"):
+        assert sum(1 for _ in DataLoader(sp.source(range(size)), **options)) == batches
+    assert (
+        sum(1 for _ in DataLoader(sp.source(range(160)), **options)) * options["batch_size"] == 160
+    )

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, count, islice, repeat
+from itertools import count, islice, repeat
 from time import perf_counter
 from typing import Any
 
@@ -146,9 +146,13 @@ class _Meter:
 
             def origins(batch: Any) -> Origins:
                 members = list(islice(rows, next(lengths, 0)))
-                born = [self._labelled(row, [self._born(row, next(places)[0])]) for row in members]
-                right = members and digest(batch) == digest(collate_rows(members))
-                return list(chain(*born)) if right else []
+                born = [self._born(row, next(places)[0]) for row in members]
+                if label := self._trace.label:
+                    born = [
+                        one._replace(label=label(row))
+                        for one, row in zip(born, members, strict=True)
+                    ]
+                return born if members and digest(batch) == digest(collate_rows(members)) else []
 
             return self._reported(batches, origins)
 

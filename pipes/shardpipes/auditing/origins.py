@@ -89,10 +89,12 @@ class Tracer:
         return list(chain(*self._all()))
 
     def _remembered(self, item: Any, sample: Hashable) -> Origins:
+        # A cursor's cache runs the maps before it by itself, so its input is another object.
+        is_fresh = self._holds(item) or not self._stage.counted
         fresh = self._all()
         _, known = self._memory.setdefault(id(item), (item, {}))
         if sample not in known:
-            known[sample] = fresh[-1] if fresh else next(iter(known.values()), [])
+            known[sample] = fresh[-1] if fresh and is_fresh else next(iter(known.values()), [])
         return known[sample]
 
     def _expanded(self) -> Origins:

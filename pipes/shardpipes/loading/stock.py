@@ -73,9 +73,13 @@ class _StockLoaders:
     def joins_pass(self, seed: int) -> bool:
         return self.driver.announcements.join(seed, persistent=get_worker_info() is not None)
 
-    def workers_started(self) -> None:
-        self.driver.announcements.withdraw()
+    def workers_started(self, loader: Any) -> None:
+        driver = self.driver
+        driver.announcements.withdraw()
         self._loader_collates_packs = False
+        # Only now, as the other ranks would wait in torch's collectives for one that has raised.
+        run = driver.plan.run(driver.world(), 0, loader.num_workers)
+        Agreement().compare_workers(driver.plan, run)
 
     def starts_pass(self, seed: int, loader: Any) -> None:
         if torch_internals.is_resuming_by_replay(loader):
@@ -89,12 +93,9 @@ class _StockLoaders:
         use = (
             use_by(loader.dataset, driver, torch_datapipe.wrapping) if loader is not None else None
         )
-        run = driver.plan.run(world, 0, max(workers, 1))
         driver.advise(driver.plan.run(world), on_ranks=use is not Use.SPLITS_IT)
         if use is Use.MAY_YIELD and workers > 1:
             driver.warn(UNSAID)
-        if use is Use.YIELDS:
-            Agreement().compare_workers(driver.plan, run)
         pipe = None if loader is None else pipe_of(loader.dataset)
         if pipe is not None and loader.batch_size is not None:
             self._check_batching(loader)

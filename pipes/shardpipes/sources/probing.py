@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from shardpipes.integrations import huggingface
+from shardpipes.order.keys import below, derive, span
 
 _ROWS = 64
 _FIELDS = 16  # of a row, and values of an array's row
@@ -129,9 +130,9 @@ def _values(array: Any, rows: int) -> Any:
     if not shape or 0 in shape:
         return shape or _plain(array.item(), 0)
     firsts = np.arange(0, shape[0], shape[0] // rows + 1).repeat(_FIELDS if shape[1:] else 1)
-    # Each axis is stepped through at its own pace, or only one diagonal would be seen.
-    turns = np.arange(firsts.size)
-    others = (turns * (40_503 + 2 * axis) // 7 % size for axis, size in enumerate(shape[1:]))
+    others = (
+        below(derive(axis), span(0, firsts.size), size) for axis, size in enumerate(shape[1:])
+    )
     values = array[(firsts, *others)].tolist()
     numeric = isinstance(array, torch.Tensor) or array.dtype.kind in "biufc"
     return shape, values if numeric else [_plain(value, _DEPTH) for value in values]

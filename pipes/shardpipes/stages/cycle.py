@@ -13,7 +13,7 @@ from shardpipes.core.graph import sources, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
-from shardpipes.core.view import Samples, View
+from shardpipes.core.view import REQUEST_SIZE, Pacing, Samples, View
 from shardpipes.errors import DataError, warn
 from shardpipes.order.keys import Positions, derive, draws
 from shardpipes.order.routing import groups
@@ -66,12 +66,16 @@ class Cycle(Stage):
             return samples
 
         first = of_lap(0)
-        # With small shares, the requests that are announced ahead would open thousands of laps.
-        lazily = laps > _LAPS_KEPT_OPEN and size // run.consumer.count <= first.pacing.request_size
+        # Requests that are announced ahead would open thousands of small laps. One request can
+        # hold such a lap's whole share, so it needs no announcement.
+        request_size = min(first.arrangement.block_size, REQUEST_SIZE)
+        share = size * first.arrangement.samples_per_item // run.consumer.count
+        lazily = laps > _LAPS_KEPT_OPEN and share <= request_size
         return first.yielding(
             lambda at: routed(of_lap, *np.divmod(at, size), lazily=lazily),
             length=min(size * laps, ENDLESS),
             identify=identify,
+            pacing=Pacing(0, request_size) if lazily else first.pacing,
         ).arranged(parts=None)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:

@@ -1,0 +1,79 @@
+"""The rules that keep the package easy to change."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from torch.utils.data import DataLoader, IterDataPipe
+
+import shardpipes as sp
+from shardpipes.core.stage import Stage
+from shardpipes.order.algorithms import ALGORITHMS, PARTS_ONLY, AlgorithmName
+
+PACKAGE = Path(sp.__file__).parent
+ROOT = Path(__file__).parents[2]
+
+
+def nodes(*folders, outside=None):
+    for folder in folders:
+        for path in (PACKAGE / folder).rglob("*.py"):
+            if outside is None or outside not in path.relative_to(PACKAGE).as_posix():
+                yield from ((path.name, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def subclasses(kind):
+    return {kind, *(one for sub in kind.__subclasses__() for one in subclasses(sub))}
+
+
+def test_the_planner_and_the_audit_ask_for_no_stages_class_or_name():
+    classes = "|".join(kind.__name__ for kind in subclasses(Stage))
+    asking = re.compile(rf"(isinstance|type)\(.*\b({classes})\b|\.(name|method) (==|!=|in|not in) ")
+    tests = (ast.Call, ast.Compare)
+    found = [
+        (file, ast.unparse(one))
+        for file, one in nodes("plan", "auditing")
+        if isinstance(one, tests)
+    ]
+    assert len(found) > 100
+    assert [one for one in found if asking.search(one[1])] == []
+
+
+def test_only_the_table_knows_an_algorithm_by_name():
+    assert {*get_args(AlgorithmName), PARTS_ONLY.name} == {"auto", *ALGORITHMS}
+    names = ALGORITHMS.keys() - {PARTS_ONLY.name}
+    constants = [
+        one for one in nodes(".", outside="algorithms.py") if isinstance(one[1], ast.Constant)
+    ]
+    assert [file for file, node in constants if node.value in names] == []
+
+
+def test_only_the_integrations_import_private_names_of_other_libraries():
+    imports = [
+        (file, ast.unparse(node))
+        for file, node in nodes(".", outside="integrations/")
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    assert [one for one in imports if re.search(r"[. ]_[a-zA-Z]", one[1])] == []
+
+
+def test_every_warning_is_a_shardpipes_warning():
+    calls = [
+        one for one in nodes(".") if isinstance(one[1], ast.Attribute) and one[1].attr == "warn"
+    ]
+    assert [file for file, node in calls if ast.unparse(node) == "warnings.warn"] == ["errors.py"]
+    with pytest.warns(sp.ShardpipesWarning) as caught:
+        sp.DataLoader(range(2), in_order=False)
+    assert (caught[0].filename, issubclass(sp.ShardpipesWarning, UserWarning)) == (__file__, True)
+
+
+def test_every_public_name_is_documented():
+    pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    names = [*sp.__all__, *sp.datasets.__all__, *sp.testing.__all__]
+    for kind, base in ((sp.Pipe, IterDataPipe), (sp.DataLoader, DataLoader)):
+        own = [name for name in {*dir(kind)} - {*dir(base)} if not name.startswith("_")]
+        assert all(inspect.getdoc(getattr(kind, name)) for name in own)
+        names += own
+    assert [name for name in names if not re.search(rf"\b{name}\b", pages)] == []

@@ -1,0 +1,228 @@
+"""Pipes that other code in a worker iterates. Only what the data set yields is split."""
+
+import os
+import threading
+import warnings
+from itertools import islice
+
+import pytest
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data.datapipes.iter import IterableWrapper
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import shardpipes as sp
+from example_pipes import numbers
+from helpers import flat, run_ranks
+from shardpipes.testing import assert_resumable
+
+ALL = list(range(100))
+both_loaders = pytest.mark.parametrize("make", [DataLoader, sp.DataLoader])
+
+
+class Mine(IterDataPipe):
+    def __init__(self, pipe):
+        self.pipe = pipe
+
+    def __iter__(self):
+        yield from self.pipe
+
+
+class Plain(IterableDataset):
+    def __init__(self, pipe):
+        self.pipe = pipe
+
+    def __iter__(self):
+        return iter(self.pipe)
+
+
+def sharded(size=100):
+    return numbers(size).shuffle(seed=1).sharding_filter()
+
+
+def named(pipe):
+    pipe.set_epoch(0)
+    return pipe
+
+
+LOADERS = {
+    "torch": lambda **options: DataLoader(sharded(4), None, **options),
+    "ours": lambda **options: sp.DataLoader(sharded(4), None, **options),
+    "datapipe": lambda **options: DataLoader(Mine(sharded(4)), None, **options),
+    "iterable": lambda **options: DataLoader(Plain(named(sharded(4))), None, **options),
+    "map-style": lambda **options: DataLoader(range(4), None, **options),
+    "stateful": lambda **options: StatefulDataLoader(Plain(named(sharded(4))), None, **options),
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_pipe_beside_the_data_set_is_whole(tmp_path, loader):
+    (tmp_path / "vocab.txt").write_text("word\n" * 100)
+
+    def sizes(_=None):
+        lines = sp.read_lines(tmp_path / "vocab.txt")
+        return [len(list(one)) for one in (lines, lines.unsharded(), lines.sharding_filter())]
+
+    def initialise(_):
+        os.environ["SIZES"] = str(sizes())
+
+    def collate(_):
+        return os.environ["SIZES"], str(sizes())
+
+    batches = LOADERS[loader](num_workers=2, worker_init_fn=initialise, collate_fn=collate)
+    assert list(batches) == [("[100, 100, 100]", "[100, 100, 100]")] * 4
+
+
+def test_reading_the_data_sets_own_pipe_at_the_start_costs_it_nothing():
+    pipe = sharded()
+
+    def initialise(_):
+        assert len(list(pipe)) == 100
+
+    loader = DataLoader(pipe, None, num_workers=2, worker_init_fn=initialise)
+    assert [list(loader), list(loader)] == [list(other := sharded()), list(other)]
+
+
+def test_an_iterator_that_is_only_made_at_the_start_is_still_split():
+    dataset = Plain(None)
+
+    def initialise(_):
+        dataset.pipe = iter(numbers(100).sharding_filter())
+
+    assert sorted(DataLoader(dataset, None, num_workers=2, worker_init_fn=initialise)) == ALL
+
+
+@both_loaders
+def test_a_pipe_in_a_functions_own_thread_is_whole(make):
+    def count(size):
+        found = []
+        thread = threading.Thread(target=lambda: found.extend(numbers(size)))
+        thread.start()
+        thread.join()
+        return len(found)
+
+    assert list(make(numbers(6).map(count), None, num_workers=2)) == list(range(6))
+
+
+class Labelled(IterDataPipe):
+    def __init__(self, listing, files):
+        self.listing, self.files = listing, files
+
+    def __iter__(self):
+        classes = {name: label for label, name in enumerate(self.listing)}
+        return ((name, classes.get(name)) for name in self.files)
+
+
+@pytest.mark.parametrize("shuffle", [None, True])
+def test_a_wrappers_class_table_is_whole_and_in_order(shuffle):
+    dataset = Labelled(numbers(95).unsharded(), numbers(95).sharding_filter())
+    pairs = DataLoader(dataset, None, shuffle, num_workers=2)
+    assert sorted(pairs) == [[name, name] for name in range(95)]
+
+
+@pytest.mark.parametrize("wrap", [Mine, Plain])
+def test_a_wrapped_pipe_that_does_not_say_stays_split_and_warns(wrap):
+    with pytest.raises(
+        sp.ShardpipesWarning, match=r"neither \.sharding_filter\(\) nor \.unsharded"
+    ):
+        list(DataLoader(wrap(numbers(100)), None, num_workers=2))
+    with warnings.catch_warnings(action="ignore"):
+        assert sorted(DataLoader(wrap(numbers(100)), None, num_workers=2)) == ALL
+
+
+def test_a_wrapper_that_yields_a_whole_pipe_is_told_how_to_split_it():
+    whole = sharded().set_shuffle(False).unsharded()
+    with pytest.raises(sp.ShardpipesWarning, match=r"repeated.*rank=0, world_size=1"):
+        list(DataLoader(Mine(whole), 10, num_workers=2))
+    mended = Mine(whole.sharding_filter(rank=0, world_size=1))
+    for dataset in (whole, ChainDataset([whole]), mended):
+        assert sorted(DataLoader(dataset, None, num_workers=2)) == ALL
+
+
+@both_loaders
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("presharded", ["none", "workers", "all"])
+def test_a_pipe_under_a_users_stage_comes_once_in_a_new_order(make, presharded, persistent):
+    pipe = sp.source(Mine(sharded()), presharded=presharded).map(int)
+    loader = make(pipe, None, num_workers=2, persistent_workers=persistent)
+    first, second = list(loader), list(loader)
+    assert sorted(first) == sorted(second) == ALL
+    assert first != second
+
+
+def test_a_pipe_under_a_users_stage_is_split_over_ranks_once():
+    def body(rank):
+        for presharded in ("none", "workers"):
+            twice = sp.source(Mine(sharded()), presharded=presharded).sharding_filter()
+            with pytest.raises(sp.PipeOrderError, match=r"pipe\.apply"):
+                list(sp.DataLoader(twice, None, num_workers=2))
+        once = sp.source(Mine(sharded()), presharded="all").sharding_filter()
+        return list(sp.DataLoader(once, None, num_workers=2))
+
+    assert sorted(flat(run_ranks(2, body))) == ALL
+
+
+def test_a_pipe_in_a_stream_resumes_in_a_later_epoch_and_lap():
+    def make():
+        loader = sp.DataLoader(sp.source(lambda: iter(sharded(20))).cycle(2), None)
+        loader.set_epoch(3)
+        return loader
+
+    loader, resumed = make(), make()
+    items = iter(loader)
+    seen = list(islice(items, 27))
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == (rest := list(items))
+    assert sorted(seen + rest) == sorted([*range(20)] * 2)
+    assert seen[:20] != (seen + rest)[20:]
+    assert_resumable(lambda: sp.source(Mine(sharded(9)), presharded="none"))
+
+
+def test_a_stream_that_reads_its_pipe_again_gets_another_order():
+    inner = sharded(20)
+    pipe = sp.source(lambda: [list(inner), list(inner)])
+    pipe.set_epoch(1)
+    assert len({tuple(order) for _ in range(3) for order in pipe}) == 6
+
+
+def test_subsets_of_a_stream_over_a_shuffled_pipe_do_not_leak():
+    train, test = sp.source(Mine(sharded()), presharded="none").random_split([1, 1], 0)
+    members = sorted(test)
+    assert sorted([*train, *members]) == ALL
+    with pytest.warns(sp.ShardpipesWarning, match="keeps its first order.*key="):
+        assert sorted(test) == members
+
+
+def test_a_state_of_format_1_finishes_its_epoch_in_the_order_that_it_had():
+    state = {
+        **{"format": 1, "seed": 0, "distribution": "shard", "data": "a stream"},
+        **{"pipe": "source.sharding_filter", "ranks": 1, "workers": 1},
+        "rank_0": "[2,5,0,[[[5,null],5]]]",
+    }
+    for _ in range(2):  # and so does the state that is saved after it
+        loader = sp.DataLoader(sp.source(lambda: iter(sharded(20))), None)
+        loader.load_state_dict(state)
+        state = loader.state_dict()
+        with pytest.warns(sp.ShardpipesWarning, match="format 1"):
+            assert list(loader) == list(sharded(20))[5:]
+        assert list(loader) != list(sharded(20))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchs_own_sharding_filter_splits_a_pipe_once(workers):
+    def body(rank):
+        datasets = [
+            Mine(numbers(100)).shuffle().sharding_filter(),
+            Mine(numbers(100).shuffle()).sharding_filter(),
+        ]
+        if workers:
+            datasets.append(IterableWrapper([0, 50]).sharding_filter().map(_fifty_from).unbatch())
+        return [list(DataLoader(one, None, num_workers=workers)) for one in datasets]
+
+    for shares in zip(*run_ranks(2, body), strict=True):
+        assert sorted(flat(list(shares))) == ALL
+    with pytest.raises(RuntimeError, match="Sharding twice"):
+        list(DataLoader(Mine(sharded()).sharding_filter(), None))
+
+
+def _fifty_from(start):
+    return list(sp.source(range(start, start + 50)))

@@ -1,0 +1,94 @@
+"""Claims are true, and advice would help."""
+
+import warnings
+
+import pytest
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import shardpipes as sp
+from example_pipes import numbers
+from file_helpers import shards
+from helpers import run_ranks, simulate
+
+
+def line(pipe, number):
+    return next(one for one in pipe.explain().splitlines() if one.startswith(f"{number}. "))
+
+
+def warned(loader):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        list(loader)
+    assert all(one.category is sp.ShardpipesWarning for one in caught)
+    return [str(one.message) for one in caught]
+
+
+@pytest.mark.parametrize(("limit", "level"), [(5, False), (6, True)])
+def test_a_header_may_undo_the_remainder(monkeypatch, limit, level):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    pipe = numbers(20, True).sharding_filter(remainder="drop").header(limit).batch(2)
+    assert (len(set(map(len, simulate(pipe, 2)))) == 1) == level
+    assert line(pipe, 4).endswith(": yes") == level
+    assert any("header(limit=5)" in one for one in warned(pipe)) != level
+
+
+def test_lanes_under_a_cycle_cost_the_global_batches(tmp_path):
+    files = shards(tmp_path, [25] * 8, "txt")
+    assert "lane" in line(files.cycle(2).shuffle().sharding_filter().batch(4), 8)
+    assert line(files.shuffle().cycle(2).sharding_filter().batch(4), 8).endswith(": yes")
+    assert "lane" in line(files.sharding_filter(rank=0, world_size=9).batch(4), 8)
+
+
+@pytest.mark.parametrize("make", [sp.DataLoader, DataLoader])
+def test_unequal_workers_raise_where_they_would_lose_samples(tmp_path, make):
+    pipe = shards(tmp_path, [25] * 8, "txt").cycle(2).shuffle().sharding_filter()
+
+    def body(rank):
+        try:
+            next(iter(make(pipe, 4, num_workers=1 + rank)))
+        except sp.StateError as error:
+            return str(error)
+        finally:
+            dist.barrier()
+        return ""
+
+    assert "number of workers" in "".join(run_ranks(2, body))
+
+
+def test_counting_is_advised_only_where_it_would_help(tmp_path):
+    files = shards(tmp_path, [9, 9], "txt", "uncounted").sharding_filter(rank=0, world_size=2)
+    packs = files.filter(bool).map(str.encode).pack(4)
+    assert "shardpipes count" in line(files, 7)
+    assert "shardpipes count" in "".join(warned(files))
+    assert "shardpipes count" not in packs.explain() + "".join(warned(packs))
+    assert "filter makes the count" in line(packs, 7)
+
+
+def test_nothing_advises_fullsync_inside_fullsync(tmp_path):
+    files = shards(tmp_path, [9, 9], "txt", "uncounted").sharding_filter()
+
+    def body(rank):
+        odd = numbers(5).shuffle().sharding_filter()
+        loaders = [sp.DataLoader(files, 3), DataLoader(files, 3), DataLoader(odd)]
+        loaders.append(sp.prepare(DataLoader(range(5), shuffle=True)))
+        return [warned(sp.fullsync(loader)) for loader in loaders]
+
+    for messages in run_ranks(2, body):
+        assert [len(one) for one in messages] == [0, 0, 1, 1]
+        assert all("fullsync ended" in one for [one] in messages[2:])
+
+
+@pytest.mark.parametrize("name", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE"])
+def test_several_tasks_that_know_no_rank_warn_once(monkeypatch, name):
+    monkeypatch.setenv(name, "4")
+    pipe = numbers(4).sharding_filter()
+    for loader in (pipe, numbers(4), sp.DataLoader(pipe), sp.prepare(DataLoader(range(4)))):
+        [message] = warned(loader) + warned(loader)
+        assert f"{name} is 4" in message
+    assert (
+        warned(pipe.unsharded()) == warned(numbers(4).sharding_filter(rank=0, world_size=4)) == []
+    )
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert warned(numbers(4).sharding_filter()) == []

@@ -1,0 +1,71 @@
+"""Sources in memory cost no more than they must."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset
+
+import shardpipes as sp
+from helpers import flat
+
+
+class Batched:
+    def __init__(self):
+        self.calls = []
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        self.calls.append(index)
+        return index
+
+    def __getitems__(self, indices):
+        self.calls.append(indices)
+        return indices
+
+
+def test_a_data_set_that_can_is_asked_for_whole_batches():
+    data = Batched()
+    batches = list(sp.DataLoader(data, 8, shuffle=True, collate_fn=list))
+    assert data.calls == batches
+    assert sorted(flat(batches)) == list(range(100))
+    data.calls.clear()
+    assert list(sp.source(data)) == list(range(100))
+    assert len(data.calls) == 2
+
+
+@pytest.mark.parametrize("collated", [lambda at: [at, at], lambda at: {"x": at}, lambda at: at])
+def test_a_collated_batch_is_not_taken_for_rows(collated):
+    class Collating(Batched):
+        def __getitems__(self, indices):
+            return collated(torch.tensor(indices))
+
+    assert flat(list(sp.source(Collating()).batch(2))) == list(range(100))
+
+
+def test_an_inherited_getitems_does_not_bypass_getitem():
+    class Negated(Batched):
+        def __getitem__(self, index):
+            return -index
+
+    assert list(sp.source(Negated()).header(3)) == [0, -1, -2]
+    assert list(sp.source(Subset(Batched(), [5, 3]))) == [5, 3]
+
+
+def test_a_spawned_worker_maps_a_memmap_again(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(40).reshape(10, 4))
+    whole = np.load(tmp_path / "a.npy", mmap_mode="r+")
+    private = np.load(tmp_path / "a.npy", mmap_mode="c")
+    private[:] = -1
+    views = (whole[::2], whole[:4:-1, 1:3], np.asarray(whole)[5:].T[0], private[:5])
+    pipe = sp.from_arrays(*views).map(lambda rows: [(row.tolist(), views[0][0, 0]) for row in rows])
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
+    loader, copy = DataLoader(pipe, None, collate_fn=list, **options), pickle.dumps(pipe)
+    before = list(pipe)
+    assert list(loader) == before
+    whole += 100  # a private copy would not see this
+    assert list(loader) == list(pipe) != before
+    assert list(pickle.loads(copy)) == before

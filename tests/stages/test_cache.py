@@ -1,0 +1,47 @@
+"""A cache never changes what a pipe yields."""
+
+import pytest
+
+import shardpipes as sp
+from example_pipes import draw, numbers
+from helpers import simulate
+
+CHAINS = {
+    "zip of a cycle": lambda of: of(2).cycle(2).zip(of(4)),
+    "enumerated cycle": lambda of: of(3).cycle(3).enumerate(),
+    "batched cycle": lambda of: of(3).cycle(6).sharding_filter().batch(3),
+    "shuffled zip of a cycle": lambda of: of(2).cycle(4).zip(of(8)).shuffle().map(str),
+    "shuffled numbers": lambda of: of(2).cycle(4).enumerate().shuffle().map(str),
+    "zip of shuffles": lambda of: of(9).shuffle().zip(of(9).shuffle()).map(str),
+}
+RENEWED = {
+    "random_map": lambda of: of(9).random_map(draw).map(str),
+    "zip": lambda of: sp.mix([of(4), of(5).map(str)], [1, 1], stop="all").zip(of(9)).map(str),
+}
+
+
+def assert_transparent(pipe):
+    cached = pipe.in_memory_cache()
+    for epoch, ranks in enumerate((1, 1, 2, 2, 3)):
+        assert simulate(cached, ranks, 1, epoch) == simulate(pipe, ranks, 1, epoch)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_sample_that_comes_again_beside_others_is_not_served_stale(chain, stream):
+    made = []
+    pipe = CHAINS[chain](lambda size: numbers(size, stream)).map(lambda x: made.append(x) or x)
+    assert_transparent(pipe)
+    list(cached := pipe.in_memory_cache())
+    made.clear()
+    assert list(cached)
+    assert not made
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("chain", RENEWED)
+def test_what_is_new_in_each_epoch_is_not_kept(chain, stream):
+    pipe = RENEWED[chain](lambda size: numbers(size, stream))
+    assert_transparent(pipe)
+    with pytest.warns(sp.ShardpipesWarning, match=f"keeps nothing.*before {chain}"):
+        list(pipe.in_memory_cache())
