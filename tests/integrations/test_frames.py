@@ -13,6 +13,8 @@ import shardpipes as sp
 def library(monkeypatch, name, source):
     module = types.ModuleType(name)
     monkeypatch.setitem(sys.modules, name, module)
+    if (package := name.partition(".")[0]) not in sys.modules:
+        monkeypatch.setitem(sys.modules, package, types.ModuleType(package))
     exec(source, vars(module))
     return module
 

@@ -22,26 +22,24 @@ class Stage:
 
     parents: tuple["Stage", ...] = field(repr=False)
 
-    # These follow from the parents', and are settled at once so that no chain is too deep.
+    # Settled when the stage is made, so that asking never walks the chain.
     endless: bool = field(init=False)
     sharded: bool = field(init=False)
     counted: bool = field(init=False)
+    traits: Trait = field(init=False)
     upstream: Trait = field(init=False)  # the traits of this stage and of all before it
 
     name: ClassVar[str]
 
     def __post_init__(self) -> None:
-        inherited = Trait.NONE
-        for parent in self.parents:
-            inherited |= parent.upstream
-        settled = vars(self)
-        settled.update(endless=self.never_ends(), sharded=Trait.SPLITS in inherited)
-        traits = self.traits
-        settled.update(
-            sharded=Trait.SPLITS in inherited | traits,
-            counted=Trait.KEEPS_COUNT in traits and all(one.counted for one in self.parents),
-            upstream=inherited | traits,
-        )
+        parents, settled = self.parents, vars(self)
+        settled.update(endless=self.never_ends(), sharded=any(one.sharded for one in parents))
+        upstream = traits = self.own_traits()
+        for parent in parents:
+            upstream |= parent.upstream
+        counted = Trait.KEEPS_COUNT in traits and all(parent.counted for parent in parents)
+        sharded = Trait.SPLITS in upstream
+        settled.update(traits=traits, upstream=upstream, counted=counted, sharded=sharded)
 
     # What a stage implements. The defaults are the safe ones.
 
@@ -49,8 +47,7 @@ class Stage:
     def effect(self) -> Effect:
         return Effect.BARRIER
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.REGROUPS
 
     def open_view(self, run: Run) -> View:
@@ -113,8 +110,7 @@ class Source(Stage):
     def effect(self) -> Effect:
         return Effect.SOURCE
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT
 
     @property

@@ -30,9 +30,8 @@ class _Listing(Indexed):
 
     name = "FileLister"
 
-    @property
-    def traits(self) -> Trait:
-        return super().traits | Trait.READS_FILES
+    def own_traits(self) -> Trait:
+        return super().own_traits() | Trait.READS_FILES
 
     def open_view(self, run: Run) -> View:
         return super().open_view(run).arranged(lanes=None)

@@ -47,6 +47,8 @@ class Place:
 
     def frame(self, frames: Iterable[FrameType] | None = None) -> FrameType | None:
         """The nearest caller that is here."""
+        if not any(package.partition(".")[0] in sys.modules for package in self.library.packages):
+            return None
         found: dict[str, Any] = {}
         for frame in _callers() if frames is None else frames:
             module = f"{frame.f_globals.get('__name__')}."

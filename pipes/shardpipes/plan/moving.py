@@ -26,13 +26,15 @@ def move_work(graph: Stage) -> Stage:
 def _move(stage: Stage) -> Stage:
     if Trait.WHOLE in stage.traits or (is_any_shuffle(stage) and not stage.enabled):
         return stage.parent
+    if stage.counted:
+        return stage
     if is_shuffle(stage):
         return _sink_shuffle(stage)
     if Trait.LOCAL_SHUFFLE in stage.traits:
         return _sink_local_shuffle(stage)
     if is_shard(stage):
         return _sink_shard(stage)
-    if is_batch(stage) and not stage.counted:
+    if is_batch(stage):
         return stage.on(_announce_batch(stage))
     return stage
 
@@ -112,8 +114,7 @@ def _above_files(shard: Shard) -> set[Stage]:
             found.add(stage)
         return stage in found
 
-    if not shard.counted:
-        fold(shard.parent, reaches, at_bottom)
+    fold(shard.parent, reaches, at_bottom)
     return found
 
 

@@ -1,6 +1,7 @@
 """A pipe made ready to run."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import fold, rewrite, sources, walk
@@ -34,12 +35,21 @@ class Plan:
         self.batch = next((batch for batch in batches if batch.resumes), None)
         # A position counted in per-rank batches means nothing on another layout.
         self.elastic = self.counted and all(batch.resumes for batch in batches)
-        self.shuffled = any(is_any_shuffle(one) and one.enabled for one in walk(graph))
         self.varies = Trait.VARIES in root.upstream
-        seeds = (stage.arguments().get("seed") for stage in walk(graph))
-        self.seed: int | None = next((seed for seed in seeds if seed is not None), None)
+
+    @cached_property
+    def shuffled(self) -> bool:
+        return any(is_any_shuffle(one) and one.enabled for one in walk(self.graph))
+
+    @cached_property
+    def seed(self) -> int | None:
+        seeds = (stage.arguments().get("seed") for stage in walk(self.graph))
+        return next((seed for seed in seeds if seed is not None), None)
+
+    @cached_property
+    def _needs(self) -> Needs:
         uncounted = [one.traits for one in self.stages if not one.counted]
-        self._needs = Needs(
+        return Needs(
             samples=any(Trait.NEEDS_SAMPLES in traits for traits in uncounted),
             fixed_streams=any(Trait.NEEDS_FIXED_SAMPLES in traits for traits in uncounted),
         )
@@ -74,9 +84,9 @@ class Plan:
 
     def load(self, run: Run) -> None:
         """Download and index the counted sources, once, before each worker would."""
-        for stage in [self.root] if self.counted else sources(self.root):
-            if stage.counted:
-                stage.view(run)
+        for source in sources(self.root):
+            if source.counted:
+                source.view(run)
 
     def steps(self, run: Run) -> Steps:
         """The steps of a counted pipe, over the positions that a checkpoint counts."""

@@ -26,9 +26,8 @@ _MOST_OPEN_FILES = 64
 class CountedFiles(FileSource):
     counts: tuple[FileCount, ...]
 
-    @property
-    def traits(self) -> Trait:
-        return super().traits | Trait.KEEPS_COUNT | Trait.FORWARD_ONLY
+    def own_traits(self) -> Trait:
+        return super().own_traits() | Trait.KEEPS_COUNT | Trait.FORWARD_ONLY
 
     @cached_property
     def _sizes(self) -> Positions:

@@ -17,8 +17,7 @@ class FileSource(Source):
     def name(self) -> str:  # type: ignore[override]
         return self.data.format.reader
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.HAS_PARTS | Trait.READS_FILES
 
     def records(self, run: Run) -> RecordFiles:

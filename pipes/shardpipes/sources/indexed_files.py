@@ -22,9 +22,8 @@ from shardpipes.sources.records import Raw
 class IndexedFiles(FileSource):
     claimed: tuple[FileCount, ...] | None = None
 
-    @property
-    def traits(self) -> Trait:
-        return super().traits | Trait.KEEPS_COUNT
+    def own_traits(self) -> Trait:
+        return super().own_traits() | Trait.KEEPS_COUNT
 
     @cached_property
     def _index(self) -> OffsetIndex:

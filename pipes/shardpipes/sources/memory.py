@@ -31,8 +31,7 @@ class Indexed(Source):
 
     name = "source"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | (Trait.NONE if self.part_sizes is None else Trait.HAS_PARTS)
 
     def outline(self) -> str:

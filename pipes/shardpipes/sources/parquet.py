@@ -66,8 +66,7 @@ class Parquet(Source):
         _parquet()
         super().__post_init__()
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.HAS_PARTS | Trait.READS_FILES | Trait.FORWARD_ONLY
 
     def outline(self) -> str:

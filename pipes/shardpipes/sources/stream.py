@@ -25,8 +25,7 @@ class Stream(Source):
 
     name = "source"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.STREAM
 
     @property

@@ -48,11 +48,10 @@ class UncountedFiles(FileSource):
             if not file.size:  # it is dealt to no one, so no one else would find it cut off
                 next(self.data.scan(index), None)
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         shuffled = Trait.VARIES | Trait.SHUFFLES_ITSELF if self.shuffle else Trait.NONE
         split = Trait.SPLITS if self.split else Trait.NONE
-        return super().traits | Trait.FORWARD_ONLY | shuffled | split
+        return super().own_traits() | Trait.FORWARD_ONLY | shuffled | split
 
     def arguments(self) -> dict[str, Any]:
         shuffling = self.shuffle.arguments() if self.shuffle else {}

@@ -32,8 +32,7 @@ class Batch(Stage):
     def effect(self) -> Effect:
         return Effect.GROUP
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         dropping = Trait.DROPS_LAST if self.drop_last else Trait.NONE
         return Trait.KEEPS_COUNT | Trait.REGROUPS | Trait.BATCH | dropping
 

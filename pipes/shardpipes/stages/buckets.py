@@ -33,8 +33,7 @@ class Rebucket(Stage):
     def effect(self) -> Effect:
         return Effect.GROUP
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         # Without a shard, a shuffle or a split above it would load a pool for every batch.
         counted = Trait.KEEPS_COUNT if self.sharded else Trait.NONE
         return Trait.REGROUPS | Trait.VARIES | Trait.PER_CONSUMER | counted

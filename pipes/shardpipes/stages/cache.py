@@ -33,8 +33,7 @@ class Cache(OneToOne):
         )
         return Effect.ONE_TO_ONE if by_sample else Effect.BARRIER
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.REMEMBERS | Trait.NEEDS_SAMPLES | Trait.NEEDS_FIXED_SAMPLES
 
     def check(self) -> None:

@@ -38,8 +38,7 @@ class Collate(Map):
         usual = fn is None or fn is default_collate
         return cls((parent,), collate_rows if usual else checks.function("collate_fn", fn))
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.UNRECORDED
 
     def open_view(self, run: Run) -> View:

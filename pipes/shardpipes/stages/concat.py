@@ -37,8 +37,7 @@ class Concat(Join):
         super().__post_init__()
         vars(self)["width"] = sum(map(self._width_of, self.parents))
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.CHAINS
 
     def _absorbs(self, stage: Stage) -> TypeGuard["Concat"]:

@@ -46,8 +46,7 @@ class Apply(Stage):
 
     name = "apply"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.REGROUPS | Trait.FOLLOWS_SAMPLES
 
     def open_cursor(self, run: Run, state: State) -> Cursor:

@@ -36,8 +36,7 @@ class Cycle(Stage):
     def effect(self) -> Effect:
         return Effect.MERGE
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.REPEATS
 
     def never_ends(self) -> bool:

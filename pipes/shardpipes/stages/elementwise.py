@@ -22,8 +22,7 @@ class OneToOne(Stage):
     def effect(self) -> Effect:
         return Effect.ONE_TO_ONE
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
@@ -76,8 +75,7 @@ class Filter(Stage):
     def effect(self) -> Effect:
         return Effect.FILTER
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.NONE
 
     def open_cursor(self, run: Run, state: State) -> Cursor:

@@ -29,8 +29,7 @@ class FlatMap(Stage):
     def effect(self) -> Effect:
         return Effect.EXPAND
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         if self.batch_size is not None:
             return Trait.REGROUPS | Trait.COMBINES
         return Trait.UNGROUPS if self.ungroups else Trait.NONE

@@ -28,8 +28,7 @@ class Join(Stage):
     def effect(self) -> Effect:
         return Effect.MERGE
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT
 
     def views(self, run: Run) -> list[View]:

@@ -34,8 +34,7 @@ class _Lockstep(Join):
 class Mux(_Lockstep):
     name = "mux"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         counted = all(parent.counted for parent in self.parents)
         return Trait.KEEPS_COUNT | Trait.CUTS_SHORT | (Trait.NONE if counted else Trait.REGROUPS)
 
@@ -56,8 +55,7 @@ class Mux(_Lockstep):
 class Zip(_Lockstep):
     name = "zip"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.PAIRS
 
     def check(self) -> None:

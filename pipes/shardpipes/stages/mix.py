@@ -31,8 +31,7 @@ class Mix(Join):
 
     name = "mix"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         traits = Trait.VARIES | Trait.CUTS_SHORT
         # An endless order can't be cut into lanes, so each consumer mixes its own files instead.
         if self.endless and any(Trait.FORWARD_ONLY in one.upstream for one in self.parents):

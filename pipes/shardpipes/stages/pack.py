@@ -32,8 +32,7 @@ class Pack(Stage):
     def effect(self) -> Effect:
         return Effect.PACK
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.REGROUPS | (Trait.DROPS_LAST if self.drop_last else Trait.NONE)
 
     def arguments(self) -> dict[str, Any]:
@@ -48,7 +47,12 @@ class Pack(Stage):
             pieces: list[tuple[int, Any]] = []
             room = self.length
             for document in parent.items:
-                size = _size(document)
+                plain = (
+                    type(document) is list
+                    and document
+                    and type(document[0]) is type(document[-1]) is int
+                )
+                size = len(document) if plain else _size(document)
                 while size - used >= room:
                     pieces.append((number, document[used : used + room]))
                     used += room

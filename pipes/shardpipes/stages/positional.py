@@ -30,8 +30,7 @@ class Enumerate(_Positional):
 
     name = "enumerate"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.REGROUPS | Trait.FOLLOWS_SAMPLES
 
     def open_view(self, run: Run) -> View:
@@ -54,8 +53,7 @@ class Header(_Positional):
 
     name = "header"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.CUTS_SHORT
 
     def never_ends(self) -> bool:

@@ -22,8 +22,7 @@ class RandomMap(OneToOne):
 
     name = "random_map"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.VARIES | Trait.DRAWS | Trait.NEEDS_SAMPLES
 
     def open_view(self, run: Run) -> View:

@@ -56,8 +56,7 @@ class SubsetByPlace(_Subset):
     def effect(self) -> Effect:
         return Effect.BARRIER if self.by_index else Effect.FILTER
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         counted = Trait.KEEPS_COUNT if self.by_index else Trait.NONE
         return Trait.NEEDS_SAMPLES | Trait.NEEDS_FIXED_SAMPLES | Trait.SELECTS_BY_PLACE | counted
 
@@ -84,8 +83,7 @@ class SubsetByKey(_Subset):
 
     key_fn: Callable[[Any], Any]
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.NONE
 
     def arguments(self) -> dict[str, Any]:

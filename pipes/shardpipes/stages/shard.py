@@ -51,8 +51,7 @@ class Shard(Stage):
 
     name = "sharding_filter"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.SHARD | Trait.SPLITS
 
     def arguments(self) -> dict[str, Any]:
@@ -137,6 +136,5 @@ class Unsharded(OneToOne):
 
     name = "unsharded"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.WHOLE

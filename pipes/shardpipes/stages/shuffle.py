@@ -42,8 +42,7 @@ class AnyShuffle(Stage):
     def effect(self) -> Effect:
         return Effect.REORDER
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | (Trait.VARIES if self.enabled else Trait.NONE)
 
     @cached_property
@@ -87,9 +86,8 @@ class Shuffle(AnyShuffle):
         seed = checks.optional_integer("seed", seed, None)
         return cls((parent,), algo=chosen.name if chosen else None, seed=seed, **given)
 
-    @property
-    def traits(self) -> Trait:
-        return super().traits | Trait.SHUFFLE
+    def own_traits(self) -> Trait:
+        return super().own_traits() | Trait.SHUFFLE
 
     def arguments(self) -> dict[str, Any]:
         names = ("algo", "buffer_size", "block_size", "lanes", "seed")
@@ -152,9 +150,8 @@ class Shuffle(AnyShuffle):
 class LocalShuffle(AnyShuffle):
     name = "local_shuffle"
 
-    @property
-    def traits(self) -> Trait:
-        return super().traits | Trait.LOCAL_SHUFFLE | Trait.PER_CONSUMER
+    def own_traits(self) -> Trait:
+        return super().own_traits() | Trait.LOCAL_SHUFFLE | Trait.PER_CONSUMER
 
     def arguments(self) -> dict[str, Any]:
         return {"buffer_size": self.capacity, "seed": self.seed}

@@ -35,8 +35,7 @@ class Skip(Stage):
     def effect(self) -> Effect:
         return Effect.FILTER
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.DROPS_FAILURES
 
     def open_cursor(self, run: Run, state: State) -> Cursor:

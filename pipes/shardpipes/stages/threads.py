@@ -95,8 +95,7 @@ class Prefetch(OneToOne):
 
     name = "prefetch"
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.KEEPS_COUNT | Trait.UNRECORDED
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:

@@ -30,8 +30,7 @@ class WebDataset(Stage):
             )
         return stage
 
-    @property
-    def traits(self) -> Trait:
+    def own_traits(self) -> Trait:
         return Trait.COMBINES | (Trait.NONE if self.effect is Effect.EXPAND else Trait.REGROUPS)
 
     @property
