@@ -1,0 +1,283 @@
+"""One check for each promise. A check returns whether it could judge, or raises `Broken`."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import count
+
+from fuzz_loaders import promised, run, run_rank
+from fuzz_model import ENOUGH_TO_STIR
+from fuzz_recipes import Case
+from fuzz_samples import CALLS, key_of, leaves
+from fuzz_table import ROWS, SHUFFLES
+
+import shardpipes as sp
+
+_meters = count()
+
+
+class Broken(Exception):
+    pass
+
+
+def expect(condition, complaint):
+    if not condition:
+        raise Broken(complaint)
+
+
+def expect_equal(got, wanted, what):
+    if got != wanted:
+        raise Broken(f"{what}\n  got    {got!s:.600}\n  wanted {wanted!s:.600}")
+
+
+def expect_within(some, others, complaint):
+    if beyond := Counter(some) - Counter(others):
+        raise Broken(f"{complaint}: {list(beyond.elements())!s:.600}")
+
+
+def expect_same_samples(got, wanted, what):
+    expect_within(wanted, got, f"{what} loses")
+    expect_within(got, wanted, f"{what} adds")
+
+
+def teams(m, passes):
+    """The ranks, in sets that each make up one whole epoch."""
+    return [passes] if m.ranks_share else [[one] for one in passes]
+
+
+def samples(team, start=0, stop=None):
+    return [leaf for one in team for leaf in leaves(one.steps[start:stop])]
+
+
+def _comparable(m, some):
+    return [key_of(one) for one in some] if m.batch_notes else some
+
+
+def _fits_model(m, got):
+    keys = [key_of(one) for one in got]
+    expect_within(set(keys), set(m.keys), "not in the data")
+    if m.endless:
+        return
+    if m.remainder != "drop":
+        expect_within(m.sure if m.remainder == "keep" else set(m.sure), keys, "lost")
+    if m.remainder != "pad" and not m.repeats:
+        expect_within(keys, m.keys, "repeated")
+    if m.remainder == "keep":
+        expect(m.samples.least <= len(keys) <= m.samples.most, f"{len(keys)} samples: {m.samples}")
+
+
+def exactly_once(case, epochs, promises):
+    """Also what the docs say of the pipes that pad, drop or repeat on purpose."""
+    m = case.model
+    for passes in epochs:
+        expect(m.endless or all(one.ended for one in passes), "the epoch does not end")
+        for team in teams(m, passes):
+            _fits_model(m, samples(team))
+            steps = sum(len(one.steps) for one in team)
+            if not m.endless and m.remainder == "keep":
+                expect(m.items.least <= steps <= m.items.most, f"{steps} items: {m.items}")
+        if m.ordered and m.consumers == 1:
+            keys = tuple(map(key_of, samples(passes)))
+            expect_equal(keys, m.first_keys(len(keys)), "the order")
+    if "exactly once" in promises and case.ranks > 1:
+        expect(m.ranks_share, "promised, but each rank gets every sample")
+    return "exactly once" in promises and m.complete
+
+
+def exact_len(case, epochs, _):
+    if case.torch_loader and case.batch_size:
+        return False  # torch's own estimate
+    for one in (one for passes in epochs for one in passes):
+        if one.length is None:
+            expect(case.model.endless or not case.model.counted, "a counted pipe has no len()")
+        elif one.ended or one.length < len(one.steps):
+            expect_equal(one.length, len(one.steps), "len(), against the steps")
+    return epochs[0][0].length is not None
+
+
+def fresh_order(case, epochs, promises):
+    orders = [[key_of(one) for one in samples(passes)] for passes in epochs]
+    if not ("a fresh order" in promises and case.model.stirred):
+        return False
+    if len(orders[0]) < ENOUGH_TO_STIR:
+        return False
+    expect(len(set(map(tuple, orders))) == len(orders), f"two epochs are alike: {orders[0]}")
+    return True
+
+
+def _level(case, passes):
+    steps = [len(one.steps) if one.ended else "endless" for one in passes]
+    expect(len(set(steps)) == 1, f"the ranks' steps are {steps}")
+    expect(case.model.items.least < float("inf") or steps[0] == "endless", "an endless pipe ends")
+
+
+def no_rank_waits(case, epochs, promises):
+    if "no rank waits" not in promises or (case.torch_loader and case.batch_size):
+        return False
+    for passes in epochs:
+        _level(case, passes)
+    return case.ranks > 1
+
+
+def own_share_only(case, epochs, promises):
+    m, meter = case.model, next(_meters)
+    if "own share only" not in promises or case.processes or m.consumers == 1:
+        return False
+    if m.reads == float("inf") or m.endless or m.remainder == "pad":
+        return False
+    if "own share only" not in promised(case, meter):
+        return False
+    [passes] = run(case, meter=meter)
+    for what in ("read", "map"):
+        calls, needed = CALLS.pop((meter, what), 0), m.reads * len(teams(m, passes))
+        expect(calls <= needed, f"{calls} calls to {what} a sample, where {needed} would do")
+    return True
+
+
+def _saved_step(case, passes):
+    return int(case.save_at * (min(len(one.steps) for one in passes) + 1))
+
+
+def exact_resume(case, epochs, promises):
+    if "exact resume" not in promises or case.torch_loader:
+        return False
+    rank = case.some_rank
+    broken, following = (passes[rank] for passes in epochs[case.save_epoch :])
+    step = _saved_step(case, [broken])
+    rest, after = run_rank(case, rank, 2, state=broken.states[step])
+    where = f"rank {rank}, resumed after step {step} of epoch {case.save_epoch}"
+    left = broken.steps[step:]
+    expect_equal(rest.steps if broken.ended else rest.steps[: len(left)], left, where)
+    expect_equal(after.steps, following.steps, f"{where}, in the next epoch")
+    expect_equal(rest.length, broken.length, f"len() of {where}")
+    return True
+
+
+def _with_batch_size(case, size_for):
+    """The case with another size for its last batch stage, or None if there is no such stage."""
+
+    def resized(recipe):
+        if "drop_last" in recipe.arguments:
+            size = size_for(recipe.arguments["size"])
+            return size and replace(recipe, arguments=recipe.arguments | {"size": size})
+        inner = recipe.name != "shard" and len(recipe.inputs) == 1 and resized(recipe.inputs[0])
+        return inner and replace(recipe, inputs=(inner,))
+
+    if case.batch_size:
+        size = size_for(case.batch_size)
+        return case.but(batch_size=size) if size else None
+    recipe = case.model.sharding and resized(case.recipe)
+    return case.but(recipe=recipe) if recipe else None
+
+
+def elastic_resume(case, epochs, promises):
+    if "elastic resume" not in promises or case.torch_loader:
+        return False
+    m, before = case.model, epochs[case.save_epoch]
+    step = _saved_step(case, before)
+    if not step:
+        return False  # the epoch begins on the new layout, which may give it another order
+    other = _with_batch_size(case, lambda _: case.other_size) or case
+    other = other.but(ranks=case.other_ranks, workers=case.other_workers)
+    where = f"a resume after step {step} of epoch {case.save_epoch} as\n{other}\n"
+    try:
+        [rest] = run(other, state=before[case.some_rank].states[step])
+    except sp.StateError:
+        if sum(len(one.steps) - step for one in before) < other.ranks:
+            return False  # fewer samples are left than ranks, as documented
+        raise
+    for old, new in zip(teams(m, before), teams(m, rest), strict=False):
+        got = _comparable(m, samples(old, 0, step) + samples(new))
+        if not old[0].ended:
+            _expect_same_beginning(got, old, m, where)
+        elif "exactly once" in promises or not _pads_or_drops(case):
+            expect_same_samples(got, _comparable(m, samples(old)), where)
+        elif m.sharding and m.sharding["remainder"] == "pad":
+            expect_within(set(m.sure), map(key_of, got), f"{where} loses")
+        elif not m.repeats:
+            expect_within(map(key_of, got), m.keys, f"{where} repeats")
+    if rest[0].ended and "no rank waits" in promises & promised(other):
+        _level(other, rest)
+    return True
+
+
+def _pads_or_drops(case):
+    arguments = [one.arguments for one in case.recipe.walk()]
+    uneven = (one.get("drop_last") or one.get("remainder", "keep") != "keep" for one in arguments)
+    return case.drop_last or any(uneven)
+
+
+def _expect_same_beginning(got, team, m, what):
+    """Steps cover ranges of one endless order, so `got` lies between two of the team's steps."""
+    for step in range(len(team[0].steps) + 1):
+        beginning = _comparable(m, samples(team, 0, step))
+        if len(beginning) > len(got):
+            expect_within(got, beginning, f"{what} adds")
+            return
+        expect_within(beginning, got, f"{what} loses")
+
+
+def _spread_over(case, ranks):
+    """The case with the same global batch size on so many ranks, if they divide it."""
+    other = _with_batch_size(
+        case, lambda size: None if size * case.ranks % ranks else size * case.ranks // ranks
+    )
+    return other and other.but(ranks=ranks)
+
+
+def same_global_batches(case, epochs, promises):
+    if "same global batches" not in promises or case.torch_loader:
+        return False
+    m = case.model
+    other = m.ranks_share and (_spread_over(case, case.other_ranks) or _spread_over(case, 1))
+    other = (other or case).but(workers=case.other_workers)
+    ours, theirs = (teams(m, passes)[0] for passes in (epochs[0], run(other)[0]))
+    steps = max(len(one.steps) for one in (*ours, *theirs)) - 2
+    for step in range(steps):
+        got, wanted = (_comparable(m, samples(team, step, step + 1)) for team in (theirs, ours))
+        expect_same_samples(got, wanted, f"step {step} of\n{other}\n")
+    return steps > 0 and (other.ranks, other.workers) != (case.ranks, case.workers)
+
+
+def sides_agree(case, *_):
+    """An index and a stream of the same data give one consumer the same items."""
+    if case.processes:
+        return False
+    recipe = case.recipe.without(*SHUFFLES, "local_shuffle", "shard")
+    if Case(recipe.over("range")).slow and not case.slow:
+        return False
+    drawn = any(ROWS[one.name].drawn for one in recipe.walk())
+    results = []
+    for source in ("range", "generator"):
+        side = Case(recipe.over(source))
+        epochs = run(side, 2 if recipe.has("in_memory_cache") else 1)
+        try:
+            exactly_once(side, epochs, ())
+        except Broken as broken:
+            raise Broken(f"{broken}\nin\n{side}") from None
+        results.append([one.steps for [one] in epochs])
+    if not drawn:
+        expect_equal(*results, f"over an index, against\n{side}")
+    return not drawn or side.model.complete
+
+
+def cache_is_transparent(case, epochs, _):
+    if not case.recipe.has("in_memory_cache"):
+        return False
+    m, bare = case.model, case.but(recipe=case.recipe.without("in_memory_cache"))
+    # In an uncounted pipe a cache may keep the shuffle or the shard from moving past it.
+    in_order = m.counted or (m.consumers == 1 and not m.shuffled and not case.shuffle)
+    if not in_order and (case.pipe_model.regrouped or not m.complete or m.remainder != "keep"):
+        return False
+    for epoch, (ours, theirs) in enumerate(zip(epochs, run(bare, len(epochs)), strict=True)):
+        what = f"in epoch {epoch} the cache"
+        if in_order:
+            expect_equal([one.steps for one in ours], [one.steps for one in theirs], what)
+        else:
+            expect_same_samples(samples(ours), samples(theirs), what)
+    return True
+
+
+CHECKS = [
+    *(exactly_once, exact_len, fresh_order, no_rank_waits, own_share_only, exact_resume),
+    *(elastic_resume, same_global_batches, sides_agree, cache_is_transparent),
+]

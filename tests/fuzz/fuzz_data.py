@@ -1,0 +1,155 @@
+"""The data of random pipes: consecutive keys, in every kind of container and file."""
+
+import gzip
+import io
+import os
+import tarfile
+import tempfile
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from itertools import accumulate, pairwise
+from pathlib import Path
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardpipes.cli import main
+
+
+class MapStyle:
+    def __init__(self, keys, on_read):
+        self.keys, self.on_read = keys, on_read
+
+    def __len__(self):
+        return len(self.keys)
+
+    def __getitem__(self, index):
+        return self.on_read(self.keys[index])
+
+
+def generator(keys):
+    def stream():
+        yield from keys
+
+    return stream
+
+
+class StatefulIterator:
+    def __init__(self, keys, done=0):
+        self.keys, self.done = keys, done
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.done == len(self.keys):
+            raise StopIteration
+        self.done += 1
+        return self.keys[self.done - 1]
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class StreamOfStatefulIterators:
+    def __init__(self, keys):
+        self.keys = keys
+
+    def __iter__(self):
+        return StatefulIterator(self.keys)
+
+
+class StatefulStream:
+    """A loaded state holds for the next pass only."""
+
+    def __init__(self, keys):
+        self.keys, self.start, self.latest = keys, 0, StatefulIterator(keys)
+
+    def __iter__(self):
+        self.latest, self.start = StatefulIterator(self.keys, self.start), 0
+        return (key for key in self.latest)
+
+    def state_dict(self):
+        return self.latest.state_dict()
+
+    def load_state_dict(self, state):
+        self.start = state["done"]
+
+
+class SplitsItself(IterableDataset):
+    def __init__(self, keys, over):
+        self.keys, self.over, self.worker = keys, over, None
+
+    def __setstate__(self, state):
+        # Stand-in workers share one get_worker_info(), which a prefetch thread would read late.
+        vars(self).update(state, worker=get_worker_info())
+
+    def __iter__(self):
+        keys, worker = self.keys, self.worker or get_worker_info()
+        if self.over == "all":
+            keys = keys[int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])]
+        if self.over != "none" and worker:
+            keys = keys[worker.id :: worker.num_workers]
+        return iter(keys)
+
+
+@contextmanager
+def scratch_folder():
+    """Holds the files, and the library's cache, for as long as cases are run."""
+    with (
+        tempfile.TemporaryDirectory(prefix="shardpipes-fuzz-") as root,
+        mock.patch.dict(os.environ, FUZZ_FILES=root, SHARDPIPES_CACHE=f"{root}/cache"),
+    ):
+        yield
+
+
+def files(suffix, first, sizes):
+    """A folder with one file for each of `sizes`, written when it is first asked for."""
+    folder = Path(os.environ["FUZZ_FILES"], f"{os.getpid()}-{suffix}-{first}-{hash(sizes)}-files")
+    if not folder.exists():
+        folder.mkdir()
+        for number, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=first))):
+            content = _WRITERS[suffix.removesuffix(".gz")](range(start, stop))
+            packed = gzip.compress(content, mtime=0) if suffix.endswith(".gz") else content
+            (folder / f"{number:02}.{suffix}").write_bytes(packed)
+    return str(folder)
+
+
+def counts(suffix, first, sizes):
+    folder = files(suffix, first, sizes)
+    if not os.path.exists(path := f"{folder}.json"):
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
+            assert main(["count", folder, "-o", path]) == 0, errors.getvalue()
+    return path
+
+
+def _lines(keys):
+    return "".join(f"{key}\n" for key in keys).encode()
+
+
+def _tar(keys):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
+        for key in keys:
+            member = tarfile.TarInfo(f"{key}.cls")
+            member.size = len(str(key))
+            archive.addfile(member, io.BytesIO(str(key).encode()))
+    return content.getvalue()
+
+
+def _parquet(keys):
+    table = pa.table({"id": pa.array(keys, pa.int64())})
+    pq.write_table(table, content := io.BytesIO(), row_group_size=7)
+    return content.getvalue()
+
+
+_WRITERS = {
+    "txt": _lines,
+    "jsonl": _lines,
+    "csv": lambda keys: b"id\n" + _lines(keys),
+    "tar": _tar,
+    "parquet": _parquet,
+}

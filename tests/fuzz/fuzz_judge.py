@@ -1,0 +1,92 @@
+"""The verdict on one case: what was checked, and whether it was refused or failed."""
+
+import re
+import signal
+import traceback
+import warnings
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from fuzz_checks import CHECKS, Broken
+from fuzz_loaders import promised, run
+from fuzz_model import Unfit
+from fuzz_workers import in_process_workers
+
+import shardpipes as sp
+
+SECONDS_TO_HANG = 60
+_REMEDY = re.compile(r"[.;] (and )?(use|omit|leave|give|run|call|pass|write)\b", re.IGNORECASE)
+
+
+class Hang(BaseException):
+    """Not an `Exception`, which on_error="skip" would swallow."""
+
+
+@dataclass
+class Verdict:
+    checked: list = field(default_factory=list)
+    refusal: str | None = None
+    failure: str | None = None  # the check, and the kind of error
+    details: str = ""
+
+
+def judge(case, checks=CHECKS):
+    verdict, doing = Verdict(), "first use"
+    workers = nullcontext() if case.processes else in_process_workers()
+    with warnings.catch_warnings(action="ignore"), workers:
+        try:
+            with _time_limit():
+                try:
+                    promises = promised(case)
+                    saving = None if case.torch_loader else case.save_epoch
+                    epochs = run(case, case.save_epoch + 2, saving=saving)
+                except ValueError as error:
+                    if not _is_refusal(error, case):
+                        raise
+                    return Verdict(refusal=str(error))
+                for check in checks:
+                    doing = check.__name__
+                    if _could_judge(check, case, epochs, promises):
+                        verdict.checked.append(doing)
+        except Broken as broken:
+            verdict.failure, verdict.details = doing, str(broken)
+        except (Exception, Hang) as error:
+            verdict.failure = f"{doing} raises {type(error).__name__}"
+            verdict.details = "".join(traceback.format_exception(error, limit=-4))
+    return verdict
+
+
+def _could_judge(check, case, epochs, promises):
+    try:
+        return check(case, epochs, promises)
+    except Unfit:
+        return False  # the model can't judge the variant that the check compares with
+    except ValueError as error:
+        # A variant is another pipe, and may be refused. A resume can only find a share empty.
+        excusable = isinstance(error, sp.DataError) or not check.__name__.endswith("resume")
+        if not (excusable and _is_refusal(error, case)):
+            raise
+        return False
+
+
+def _is_refusal(error, case):
+    message = str(error)
+    if isinstance(error, sp.DataError):
+        return case.model.may_starve and "share" in message and "empty" in message
+    return isinstance(error, sp.PipeOrderError) or bool(_REMEDY.search(message))
+
+
+@contextmanager
+def _time_limit():
+    """For a pipe that spins without yielding, which the cap on steps can't catch."""
+
+    def interrupt(*_):
+        raise Hang(f"no end after {SECONDS_TO_HANG} seconds")
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    timer = signal.setitimer(signal.ITIMER_REAL, SECONDS_TO_HANG)
+    try:
+        yield
+    finally:  # pytest-timeout has the same signal
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)

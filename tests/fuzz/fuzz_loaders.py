@@ -1,0 +1,122 @@
+"""Running a case: each rank in turn builds the pipe anew, and iterates its loader."""
+
+import json
+import os
+import re
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from itertools import islice
+
+import fuzz_data
+import fuzz_samples
+import numpy as np
+import torch
+from fuzz_samples import metered, same, tidy
+
+import shardpipes as sp
+
+ENDLESS_STEPS = 24
+PROMISES = {
+    2: "exactly once",
+    3: "a fresh order",
+    4: "no rank waits",
+    5: "own share only",
+    6: "exact resume",
+    7: "elastic resume",
+    8: "same global batches",
+}
+_NAMES = vars(fuzz_samples) | vars(fuzz_data) | {"np": np, "torch": torch}
+
+
+@dataclass
+class Pass:
+    """One rank's epoch. `states[n]` was saved after n steps."""
+
+    length: int | None
+    steps: list = field(default_factory=list)
+    states: list = field(default_factory=list)
+    ended: bool = False
+
+
+@contextmanager
+def as_rank(rank, ranks):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+    try:
+        yield
+    finally:
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+
+
+@lru_cache(16)
+def _compiled(code):
+    return compile(code, "<recipe>", "eval")
+
+
+def build(case, meter=None):
+    """With a `meter`, the samples that are read and transformed are counted under it."""
+    if meter is None:
+        return eval(_compiled(case.recipe.code()), _NAMES, {"on_read": same})
+    meters = {f"on_{what}": partial(metered, (meter, what)) for what in ("read", "map")}
+    return eval(_compiled(case.recipe.code(".map(on_map)")), _NAMES, meters)
+
+
+def promised(case, meter=None):
+    """The promises that explain() makes, with the loader's options as stages."""
+    with as_rank(case.some_rank, case.ranks):
+        pipe = build(case, meter)
+        if case.shuffle is not None:
+            pipe = pipe.set_shuffle(case.shuffle)
+        if case.batch_size and not case.torch_loader:
+            pipe = pipe.batch(case.batch_size, case.drop_last)
+        answers = dict(re.findall(r"^(\d)\. [^:]+: (yes$|no, )", pipe.explain(), re.MULTILINE))
+    return {name for number, name in PROMISES.items() if answers[str(number)] == "yes"}
+
+
+def make_loader(case, meter=None):
+    return (torch.utils.data.DataLoader if case.torch_loader else sp.DataLoader)(
+        build(case, meter),
+        batch_size=case.batch_size,
+        shuffle=case.shuffle,
+        drop_last=case.drop_last,
+        num_workers=case.workers,
+        persistent_workers=case.persistent and case.workers > 0,
+        collate_fn=None if case.pipe_model.plain else same,
+        generator=torch.Generator().manual_seed(0) if case.torch_loader else None,
+    )
+
+
+def run_rank(case, rank, epochs=1, *, state=None, saving=None, meter=None):
+    """The passes of one rank. It saves a state at every step of the epoch `saving`."""
+    # Far enough beyond the model's count to allow for padding.
+    cap = ENDLESS_STEPS if case.model.endless else 4 * case.model.items.most + 100
+    with as_rank(rank, case.ranks):
+        loader = make_loader(case, meter)
+        if state is not None:
+            loader.load_state_dict(json.loads(state))
+        return [_one_pass(loader, cap, epoch == saving) for epoch in range(epochs)]
+
+
+def run(case, epochs=1, **options):
+    """The passes of all ranks, by epoch."""
+    ranks = [run_rank(case, rank, epochs, **options) for rank in range(case.ranks)]
+    return list(zip(*ranks, strict=True))
+
+
+def _one_pass(loader, cap, saving):
+    try:
+        done = Pass(len(loader))
+    except TypeError:
+        done = Pass(None)
+
+    def save():
+        if saving:
+            done.states.append(json.dumps(loader.state_dict()))
+
+    batches = iter(loader)
+    save()
+    for batch in islice(batches, cap):
+        done.steps.append(tidy(batch))
+        save()
+    done.ended = len(done.steps) < cap
+    return done

@@ -1,0 +1,125 @@
+"""A case: the recipe of a pipe, and the loaders that run it."""
+
+import re
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import inf
+
+from fuzz_model import Model, batched, need, switched_on
+from fuzz_table import ROWS, SHUFFLES
+
+_DEFAULTS = re.compile(r"(, )?\w+=(None|'keep'|'auto')")
+_ALIKE_ON_ANY_SOURCE = {*SHUFFLES, "shard", "map", "header", "prefetch", "local_shuffle"}
+MOST_KEYS = 400
+# A counted pipe plans thousands of positions ahead, which takes seconds if its laps are short.
+SHORTEST_LAP_PER_CONSUMER = 12
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    arguments: dict = field(default_factory=dict)
+    inputs: tuple = ()
+
+    def walk(self):
+        for one in self.inputs:
+            yield from one.walk()
+        yield self
+
+    def has(self, *names):
+        return any(one.name in names for one in self.walk())
+
+    def rewritten(self, rule):
+        return rule(replace(self, inputs=tuple(one.rewritten(rule) for one in self.inputs)))
+
+    def without(self, *names):
+        return self.rewritten(lambda one: one.inputs[0] if one.name in names else one)
+
+    def over(self, source):
+        """The same data and stages, on another kind of source."""
+        return self.rewritten(lambda one: one if one.inputs else replace(one, name=source))
+
+    def is_twin_of(self, other):
+        simple = all(one.name in _ALIKE_ON_ANY_SOURCE for one in self.walk() if one.inputs)
+        return self == other or (simple and self.over("range") == other.over("range"))
+
+    def code(self, after_source=""):
+        inputs, given = [one.code(after_source) for one in self.inputs], self.arguments
+        if inputs:
+            more = {"all": ", ".join(inputs), "others": ", ".join(inputs[1:]), "width": len(inputs)}
+        else:
+            keys = range(given["first"], given["first"] + sum(given["sizes"]))
+            more = {"keys": keys, "part": f"{given['first']}, {given['sizes']}"}
+        code = _DEFAULTS.sub("", ROWS[self.name].code.format(*inputs, **given, **more))
+        return code.replace("(, ", "(") + ("" if inputs else after_source)
+
+    def model(self, blank):
+        return self.model_on([one.model(blank) for one in self.inputs] or [blank])
+
+    def model_on(self, inputs):
+        m = ROWS[self.name].model(*inputs, **self.arguments)
+        need(len(m.keys) <= MOST_KEYS)
+        return m.but(recipe=self)
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: Recipe | None = None
+    ranks: int = 1
+    workers: int = 0
+    batch_size: int | None = None
+    drop_last: bool = False
+    shuffle: bool | None = None
+    persistent: bool = False
+    torch_loader: bool = False
+    processes: bool = False  # real workers
+    # The state is saved in this epoch, at this share of its steps.
+    save_epoch: int = 0
+    save_at: float = 0.5
+    # The layout to compare with, and to resume on.
+    other_ranks: int = 1
+    other_workers: int = 0
+    other_size: int = 1
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    @property
+    def some_rank(self):
+        """The one that is asked to explain, and whose state is loaded."""
+        return int(self.save_at * 1000) % self.ranks
+
+    @property
+    def blank(self):
+        return Model(self.ranks, self.ranks * max(self.workers, 1), self.shuffle)
+
+    @cached_property
+    def pipe_model(self):
+        m = self.recipe.model(self.blank)
+        need(m.sharding or m.presharded != "all")
+        need(m.shortest_lap >= SHORTEST_LAP_PER_CONSUMER * m.consumers)
+        return m if m.sharding else switched_on(m)
+
+    @cached_property
+    def model(self):
+        """Of what the loader yields."""
+        m = self.pipe_model
+        return batched(m, self.batch_size, self.drop_last) if self.batch_size else m
+
+    @property
+    def slow(self):
+        return self.model.shortest_lap < inf
+
+    def __str__(self):
+        loader = "torch.utils.data.DataLoader" if self.torch_loader else "sp.DataLoader"
+        options = {
+            "num_workers": self.workers,
+            "drop_last": self.drop_last or None,
+            "shuffle": self.shuffle,
+            "persistent_workers": (self.persistent and self.workers > 0) or None,
+        }
+        given = "".join(f", {name}={one}" for name, one in options.items() if one is not None)
+        return (
+            f"pipe = {self.recipe.code()}\n"
+            f"{loader}(pipe, batch_size={self.batch_size}{given})  # on {self.ranks} rank(s)"
+        )

@@ -1,0 +1,150 @@
+"""What random pipes carry, and the user's functions that they are given.
+
+A sample is an int, its key, which the model predicts. It may have notes, such as a random draw,
+which the model can't predict but which must survive a resume. An item is a sample or a list.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import reduce
+
+import shardpipes as sp
+
+CALLS = Counter()
+
+
+@dataclass(frozen=True)
+class Noted:
+    key: int
+    notes: tuple
+
+    def __repr__(self):
+        return f"{self.key}{list(self.notes)}"
+
+
+def sample(key, notes):
+    return Noted(key, notes) if notes else key
+
+
+def tidy(item):
+    """Whatever a source, a zip or a collate made, as samples in nested lists."""
+    if isinstance(item, int | Noted):
+        return item
+    if isinstance(item, list):
+        return [tidy(one) for one in item]
+    if isinstance(item, dict):
+        return tidy(item["id"] if "id" in item else item["cls"])
+    if isinstance(item, tuple):
+        partners = [tidy(one) for one in item]
+        return sample(paired(*map(key_of, partners)), sum(map(notes_of, partners), ()))
+    return int(item) if isinstance(item, str | bytes) else item.tolist()
+
+
+def leaves(item):
+    return [leaf for one in item for leaf in leaves(one)] if isinstance(item, list) else [item]
+
+
+def key_of(item):
+    first = leaves(tidy(item))[0]
+    return first.key if isinstance(first, Noted) else first
+
+
+def notes_of(one):
+    return one.notes if isinstance(one, Noted) else ()
+
+
+def each(fn, item):
+    item = tidy(item)
+    return [each(fn, one) for one in item] if isinstance(item, list) else fn(item)
+
+
+def noted(item, note):
+    return each(lambda one: Noted(key_of(one), (*notes_of(one), note)), item)
+
+
+def paired(*keys):
+    return reduce(lambda left, right: left * 10_000 + right, keys)
+
+
+def same(item):
+    return item
+
+
+def metered(meter, item):
+    CALLS[meter] += 1
+    return item
+
+
+def shifted(item):
+    return each(lambda one: sample(key_of(one) + 100, notes_of(one)), item)
+
+
+def shifted_list(items):
+    return [shifted(item) for item in items]
+
+
+def with_draw(item, rng):
+    return noted(item, int(rng.integers(1 << 30)))
+
+
+def with_number(pair):
+    return noted(pair[1], pair[0])
+
+
+def only_number(pair):
+    return pair[0]
+
+
+def as_row(item):
+    return {"id": item}
+
+
+def parity(item):
+    return key_of(item) % 2
+
+
+def most(item):
+    return key_of(item) % 5 != 0
+
+
+def late(item):
+    """Empties whole files, and with them whole shares."""
+    return key_of(item) % 100 >= 6
+
+
+def most_or_raise(item):
+    if not most(item):
+        raise KeyError(item)
+    return item
+
+
+def length(item):
+    return key_of(item) % 3 + 1
+
+
+def pieces(item):
+    return [key_of(item) * 10 + piece for piece in range(length(item))]
+
+
+def pieces_or_none(item):
+    return pieces(item)[1:]
+
+
+def by_length(items):
+    return sorted(items, key=length)
+
+
+def swapping_neighbours(items):
+    for first in items:
+        yield from [one for one in (next(items, None), first) if one is not None]
+
+
+class Tally(sp.ResumableStage):
+    def process(self, items, state):
+        for item in items:
+            state["seen"] = state.get("seen", 0) + 1
+            yield noted(item, state["seen"])
+
+
+def rejoined(pipes):
+    return pipes[0].concat(*pipes[1:])

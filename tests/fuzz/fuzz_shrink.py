@@ -1,0 +1,83 @@
+"""Making a failing case as small as it can be while it fails in the same way."""
+
+import time
+from dataclasses import replace
+
+from fuzz_checks import CHECKS
+from fuzz_judge import judge
+from fuzz_model import Unfit
+from fuzz_table import ROWS
+
+SECONDS = 20
+_SIMPLEST_FIRST = {
+    "processes": [False],
+    "torch_loader": [False],
+    "persistent": [False],
+    "drop_last": [False],
+    "shuffle": [None],
+    "batch_size": [None, 1, 2],
+    "workers": [0, 2],
+    "ranks": [1, 2, 3],
+    "save_epoch": [0],
+    "other_workers": [0, 2],
+    "other_ranks": [1, 2, 3],
+}
+
+
+def shrink(case, verdict):
+    checks = [check for check in CHECKS if verdict.failure.startswith(check.__name__)]
+    deadline, tried = time.monotonic() + SECONDS, {repr(case)}
+    while True:
+        for smaller in _smaller(case):
+            if time.monotonic() > deadline:
+                return case, verdict
+            if repr(smaller) in tried or not _is_valid(smaller):
+                continue
+            tried.add(repr(smaller))
+            if (found := judge(smaller, checks)).failure == verdict.failure:
+                case, verdict = smaller, found
+                break
+        else:
+            return case, verdict
+
+
+def _is_valid(case):
+    try:
+        _ = case.model
+    except Unfit:
+        return False
+    needs_processes = case.torch_loader and case.workers
+    return (case.batch_size or not case.drop_last) and (case.processes or not needs_processes)
+
+
+def _before(values, current):
+    return values[: values.index(current)] if current in values else values
+
+
+def _smaller(case):
+    for part in reversed(list(case.recipe.walk())):
+        for simpler in _simpler(part):
+            # Equal parts change together, so that the twins in a zip stay twins.
+            yield case.but(recipe=_replaced(case.recipe, part, simpler))
+    yield case.but(recipe=case.recipe.over("range"))
+    for name, values in _SIMPLEST_FIRST.items():
+        for value in _before(values, getattr(case, name)):
+            yield case.but(**{name: value})
+    for name in dict.fromkeys(one.name for one in case.recipe.walk() if one.inputs):
+        yield case.but(recipe=case.recipe.without(name))
+
+
+def _replaced(recipe, old, new):
+    return recipe.rewritten(lambda one: new if one == old else one)
+
+
+def _simpler(part):
+    yield from part.inputs
+    if len(part.inputs) > 2:
+        for at in range(len(part.inputs)):
+            yield replace(part, inputs=part.inputs[:at] + part.inputs[at + 1 :])
+    if not part.inputs:
+        yield from (part.over(name) for name in _before(["range", "generator", "gz"], part.name))
+    for name, values in ROWS[part.name].choices.items():
+        for value in _before(values, part.arguments[name]):
+            yield replace(part, arguments=part.arguments | {name: value})

@@ -1,0 +1,244 @@
+"""Every source, stage and join that random pipes are made of. To add one, add a row.
+
+A row holds the library call as code, its model, and the choices for its arguments, simplest first.
+The code may use the names in `fuzz_samples` and `fuzz_data`, and is both run and printed. The model
+takes the models of the inputs, and the arguments by name.
+"""
+
+from functools import partial
+
+import fuzz_model as model
+import fuzz_samples as fn
+
+
+class Row:
+    """`drawn` says that the result is random, and need not be alike for an index and a stream."""
+
+    def __init__(self, code, model, *, weight=1, drawn=False, **choices):
+        self.code, self.model, self.choices = code, model, choices
+        self.weight, self.drawn = weight, drawn
+
+
+SIZES = [
+    *[(0,), (1,), (2,), (0, 0), (1, 1), (3,), (2, 0, 3), (7,), (6, 6), (1, 9, 2), (5, 5, 5, 5)],
+    *[(3, 8, 0, 1, 11), (2,) * 12, (41,), (20, 23), (6,) * 8, (17, 1, 30, 9), (13, 14, 15, 16, 3)],
+]
+SEEDS = [None, None, 1, 7]
+LANES = [None, None, 1, 2, 3, 6]
+BATCH = {"size": [1, 2, 2, 3, 4, 7], "drop_last": [False, False, False, True]}
+
+STREAM = {"counted": False}
+FILES = {"files": True, "parts": True}
+UNCOUNTED_FILES = FILES | STREAM | {"blocks": True}
+
+
+def source(code, weight=1, **traits):
+    return Row(code, partial(model.source, **traits), weight=weight, sizes=SIZES)
+
+
+def splits_itself(over):
+    code = f"sp.source(SplitsItself({{keys}}, {over!r}), presharded={over!r})"
+    return source(code, **STREAM, presharded=over)
+
+
+SOURCES = {
+    "range": source("sp.source({keys})", 3),
+    "list": source("sp.source(list({keys}))"),
+    "wrapper": source("sp.IterableWrapper(list({keys}))"),
+    "array": source("sp.source(np.array({keys}, dtype=int))"),
+    "tensor": source("sp.source(torch.tensor({keys}, dtype=int))"),
+    "arrays": source("sp.from_arrays(id=np.array({keys}, dtype=int), other=list({keys}))"),
+    "map_style": source("sp.source(MapStyle({keys}, on_read))", 2),
+    "parts": source("sp.source({keys}, part_sizes={sizes})", 3, parts=True),
+    "generator": source("sp.source(generator({keys}))", 3, **STREAM),
+    "stateful_stream": source("sp.source(StatefulStream({keys}))", **STREAM),
+    "stateful_iterator": source("sp.source(StreamOfStatefulIterators({keys}))", **STREAM),
+    "presharded_none": splits_itself("none"),
+    "presharded_workers": splits_itself("workers"),
+    "presharded_all": splits_itself("all"),
+    "lines": source("sp.read_lines(files('txt', {part}))", 2, **FILES),
+    "csv": source("sp.read_csv(files('csv', {part}))", **FILES),
+    "tar": source("sp.read_tar(files('tar', {part})).decode()", **FILES),
+    "parquet": source("sp.read_parquet(files('parquet', {part}))", 2, **FILES),
+    "counted_gz": source(
+        "sp.read_lines(files('txt.gz', {part}), counts=counts('txt.gz', {part}))", 2, **FILES
+    ),
+    "gz": source("sp.read_jsonl(files('jsonl.gz', {part}))", 3, **UNCOUNTED_FILES),
+    "tar_gz": source("sp.read_tar(files('tar.gz', {part}))", **UNCOUNTED_FILES),
+    "skipping_reader": source(
+        "sp.read_jsonl(files('jsonl', {part}), on_error='skip')", **FILES, **STREAM
+    ),
+    "file_lister": source(
+        "sp.FileLister(files('txt', {part})).open_files().readlines(return_path=False)",
+        2,
+        **FILES,
+        **STREAM,
+    ),
+}
+
+SHUFFLES = {
+    "shuffle": Row("{0}.shuffle(seed={seed})", model.shuffled, weight=2, seed=SEEDS),
+    "naive_shuffle": Row("{0}.shuffle(algo={algo!r})", model.shuffled, weight=0.5, algo=["naive"]),
+    "buffer_shuffle": Row(
+        "{0}.shuffle(buffer_size={buffer_size}, lanes={lanes}, seed={seed})",
+        model.shuffled,
+        buffer_size=[2, 1, 5, 16],
+        lanes=[None, *LANES],
+        seed=SEEDS,
+    ),
+    "block_shuffle": Row(
+        "{0}.shuffle(algo={algo!r}, block_size={block_size}, lanes={lanes}, seed={seed})",
+        model.shuffled,
+        weight=2,
+        algo=["py1b", "py1br", "py1e"],
+        block_size=[None, 1, 3, 8, 20],
+        lanes=LANES,
+        seed=SEEDS,
+    ),
+    "part_shuffle": Row(
+        "{0}.shuffle(algo={algo!r}, lanes={lanes})",
+        model.shuffled,
+        algo=["py1s", "py2s"],
+        lanes=LANES,
+    ),
+}
+
+
+def shifted(m, **_):
+    return model.mapped(m, fn.shifted)
+
+
+STAGES = {
+    "map": Row("{0}.map(shifted)", shifted, weight=2),
+    "threaded_map": Row("{0}.map(shifted, num_threads=2)", shifted, weight=0.3),
+    "column_map": Row("{0}.map(as_row).map(shifted, 'id').map(tidy)", shifted, weight=0.3),
+    "skipping_map": Row(
+        "{0}.map(most_or_raise, on_error='skip')", lambda m: model.filtered(m, fn.most), weight=0.5
+    ),
+    "zip_with_map": Row(
+        "{0}.zip_with_map([0, 1], parity, noted)",
+        lambda m: model.annotated(m).but(regrouped=m.regrouped or m.depth > 0),
+        weight=0.3,
+    ),
+    "random_map": Row(
+        "{0}.random_map(with_draw)",
+        lambda m: model.annotated(m).but(varies=True),
+        weight=2,
+        drawn=True,
+    ),
+    "filter": Row(
+        "{0}.filter({test})",
+        lambda m, test: model.filtered(m, getattr(fn, test)),
+        weight=2,
+        test=["most", "parity", "late"],
+    ),
+    "flatmap": Row(
+        "{0}.flatmap({into})",
+        lambda m, into: model.expanded(m, getattr(fn, into)).but(blocks=False),
+        into=["pieces", "pieces_or_none"],
+    ),
+    "map_batches": Row(
+        "{0}.map_batches(shifted_list, {size})",
+        lambda m, size: model.own_stage(shifted(m)),
+        weight=0.5,
+        size=[2, 5],
+    ),
+    "batch": Row("{0}.batch({size}, {drop_last})", model.batched, weight=3, **BATCH),
+    "collate": Row(
+        "{0}.batch({size}, {drop_last}).collate().map(tidy)",
+        lambda m, **batch: model.need(m.plain) or model.batched(m, **batch),
+        **BATCH,
+    ),
+    "rows2columnar": Row(
+        "{0}.map(as_row).batch({size}, {drop_last}).rows2columnar().map(tidy)",
+        model.batched,
+        weight=0.3,
+        **BATCH,
+    ),
+    "unbatch": Row("{0}.unbatch()", model.unbatched, weight=4),
+    "bucketbatch": Row(
+        "{0}.bucketbatch({size}, {drop_last}, batch_num={pool}, sort_key=by_length)",
+        model.bucketed,
+        drawn=True,
+        pool=[2, 1, 5],
+        **BATCH,
+    ),
+    "max_token_bucketize": Row(
+        "{0}.max_token_bucketize(6, length, buffer_size={size})",
+        model.sorted_into_lists,
+        weight=0.5,
+        size=[4, 1, 30],
+    ),
+    "groupby": Row(
+        "{0}.groupby(length, buffer_size=5, group_size={size}, guaranteed_group_size=1)",
+        model.sorted_into_lists,
+        weight=0.5,
+        size=[None, 2],
+    ),
+    "pack": Row(
+        "{0}.map(pieces).pack({size}, drop_last={drop_last})",
+        lambda m, **batch: model.batched(model.expanded(m, fn.pieces), **batch),
+        **BATCH,
+    ),
+    "enumerate": Row(
+        "{0}.enumerate().map(with_number)",
+        lambda m: model.annotated(m).but(regrouped=True, blocks=False),
+    ),
+    "numbers": Row(
+        "{0}.enumerate({start}).map(only_number)", model.numbers, weight=0.5, start=[0, 5]
+    ),
+    "header": Row("{0}.header({limit})", model.header, weight=2, limit=[1, 0, 2, 5, 9, 16, 50]),
+    "cycle": Row("{0}.cycle({count})", model.cycled, weight=1.5, count=[2, 2, 2, 0, 1, 3]),
+    "cycle_for_ever": Row("{0}.cycle()", model.cycled),
+    "cycle_until": Row(
+        "{0}.cycle().header({limit})",
+        lambda m, limit: model.header(model.cycled(m), limit),
+        weight=0.5,
+        limit=[3, 17, 70],
+    ),
+    "prefetch": Row("{0}.prefetch({size})", model.unchanged, weight=0.4, size=[1, 4]),
+    "in_memory_cache": Row("{0}.in_memory_cache()", model.cached, weight=2),
+    "local_shuffle": Row(
+        "{0}.local_shuffle({buffer_size})", model.locally_shuffled, buffer_size=[2, 6]
+    ),
+    "apply": Row(
+        "{0}.apply(swapping_neighbours)", partial(model.own_stage, ordered=False), weight=0.5
+    ),
+    "apply_resumable": Row("{0}.apply(Tally())", partial(model.own_stage, plain=False), weight=0.5),
+    "fork": Row("{0}.fork(2)[1]", model.unchanged, weight=0.2),
+    "demux": Row("{0}.demux(2, parity)[1]", lambda m: model.filtered(m, fn.parity), weight=0.3),
+    "random_split": Row(
+        "{0}.random_split([3, 1], seed=2)[{which}]", model.one_subset, drawn=True, which=[0, 1]
+    ),
+    "rejoined_split": Row(
+        "rejoined({0}.random_split({weights}, seed=2))",
+        model.all_subsets,
+        drawn=True,
+        weights=[(1, 1), (5, 2, 1)],
+    ),
+}
+
+MIX = "sp.mix([{all}], {weights}[:{width}], stop={stop!r}, seed={seed})"
+WEIGHTS = [(1, 1, 1), (3, 1, 2), (0.1, 0.7, 0.2)]
+
+JOINS = {
+    "concat": Row("{0}.concat({others})", model.concatenated),
+    "zip": Row("{0}.zip({others})", model.zipped, weight=2),
+    "mux": Row("{0}.mux({others})", model.muxed),
+    "mix": Row(MIX, model.mixed, drawn=True, stop=["all", "first"], weights=WEIGHTS, seed=SEEDS),
+    "mix_for_ever": Row(
+        MIX, model.mixed, weight=0.5, drawn=True, stop=["never"], weights=WEIGHTS, seed=SEEDS
+    ),
+}
+
+# These have a place of their own in a recipe.
+SHARD = Row(
+    "{0}.sharding_filter(remainder={remainder!r}, by={by!r}, distribution={distribution!r})",
+    model.sharded,
+    remainder=["keep"] * 6 + ["pad", "drop"],
+    by=["auto"] * 4 + ["sample", "file"],
+    distribution=[None] * 10 + ["shard", "random_seed_offset"],
+)
+PLACED = {"shard": SHARD, "unsharded": Row("{0}.unsharded()", model.unsharded)}
+
+ROWS = SOURCES | SHUFFLES | STAGES | JOINS | PLACED

@@ -1,0 +1,51 @@
+"""Every promise that explain() makes is true. `fuzz_run.py` does the same with fresh seeds."""
+
+import pytest
+from fuzz_data import scratch_folder
+from fuzz_generate import generate
+from fuzz_run import tally, try_seed
+from fuzz_table import ROWS
+
+SEEDS = range(260)
+SEEDS_WITH_PROCESSES = range(20)
+
+
+def assert_promises_hold(seeds, floors, processes):
+    with scratch_folder():
+        verdicts = [try_seed(seed, processes) for seed in seeds]
+    counts = tally(verdicts)
+    if counts["failed"]:
+        pytest.fail("\n".join(one.details for one in verdicts if one.failure), pytrace=False)
+    assert counts["refused"] <= max(len(seeds) // 20, 3)
+    too_rare = {name: counts[name] for name, floor in floors.items() if counts[name] < floor}
+    assert not too_rare
+
+
+def test_promises_hold_on_random_pipes():
+    floors = {
+        "exactly_once": 75,
+        "exact_len": 90,
+        "fresh_order": 10,
+        "no_rank_waits": 55,
+        "own_share_only": 80,
+        "exact_resume": 170,
+        "elastic_resume": 40,
+        "same_global_batches": 15,
+        "sides_agree": 170,
+        "cache_is_transparent": 20,
+    }
+    assert_promises_hold(SEEDS, floors, processes=False)
+
+
+def test_promises_hold_with_worker_processes():
+    floors = {"exactly_once": 4, "no_rank_waits": 3, "exact_resume": 7, "elastic_resume": 2}
+    assert_promises_hold(SEEDS_WITH_PROCESSES, floors, processes=True)
+
+
+def test_every_row_is_drawn():
+    missing = set(ROWS)
+    for seed in range(3000):
+        missing -= {one.name for one in generate(seed).recipe.walk()}
+        if not missing:
+            return
+    pytest.fail(f"no random pipe has {sorted(missing)}")
