@@ -14,7 +14,7 @@ quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --quick -q $(ARGS)
 
 fuzz: $(VENV)/.dev
-	PYTHONPATH=tests $(BIN)/python tests/fuzz/run_fuzz.py $(ARGS)
+	$(BIN)/python tests/fuzz/fuzz_run.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

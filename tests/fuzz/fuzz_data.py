@@ -28,6 +28,11 @@ class MapStyle:
         return self.on_read(self.keys[index])
 
 
+class BatchedMapStyle(MapStyle):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
 def generator(keys):
     def stream():
         yield from keys

@@ -18,7 +18,7 @@ def generate(seed, processes=False):
     while True:
         with suppress(Unfit):
             case = case.but(recipe=_Grower(rng, case.blank).whole().recipe)
-            need(not case.slow or rng.random() < 0.12)
+            need(not case.slow or rng.random() < 0.3)
             return case
 
 

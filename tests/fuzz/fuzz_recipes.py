@@ -11,8 +11,8 @@ from fuzz_table import ROWS, SHUFFLES
 _DEFAULTS = re.compile(r"(, )?\w+=(None|'keep'|'auto')")
 _ALIKE_ON_ANY_SOURCE = {*SHUFFLES, "shard", "map", "header", "prefetch", "local_shuffle"}
 MOST_KEYS = 400
-# A counted pipe plans thousands of positions ahead, which takes seconds if its laps are short.
-SHORTEST_LAP_PER_CONSUMER = 12
+# Each lap of a counted pipe is planned apart, so the shortest ones would take most of the time.
+SHORTEST_LAP_PER_CONSUMER = 1
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ SOURCES = {
     "tensor": source("sp.source(torch.tensor({keys}, dtype=int))"),
     "arrays": source("sp.from_arrays(id=np.array({keys}, dtype=int), other=list({keys}))"),
     "map_style": source("sp.source(MapStyle({keys}, on_read))", 2),
+    "batched_map_style": source("sp.source(BatchedMapStyle({keys}, on_read), fingerprint='v1')"),
     "parts": source("sp.source({keys}, part_sizes={sizes})", 3, parts=True),
     "generator": source("sp.source(generator({keys}))", 3, **STREAM),
     "stateful_stream": source("sp.source(StatefulStream({keys}))", **STREAM),
@@ -56,6 +57,12 @@ SOURCES = {
     "presharded_none": splits_itself("none"),
     "presharded_workers": splits_itself("workers"),
     "presharded_all": splits_itself("all"),
+    "pipe_in_stream": source(
+        "sp.source(generator(sp.source({keys}).sharding_filter(rank=0, world_size=1)), "
+        "presharded='workers')",
+        **STREAM,
+        presharded="workers",
+    ),
     "lines": source("sp.read_lines(files('txt', {part}))", 2, **FILES),
     "csv": source("sp.read_csv(files('csv', {part}))", **FILES),
     "tar": source("sp.read_tar(files('tar', {part})).decode()", **FILES),
@@ -209,6 +216,17 @@ STAGES = {
     "demux": Row("{0}.demux(2, parity)[1]", lambda m: model.filtered(m, fn.parity), weight=0.3),
     "random_split": Row(
         "{0}.random_split([3, 1], seed=2)[{which}]", model.one_subset, drawn=True, which=[0, 1]
+    ),
+    "split_by_key": Row(
+        "{0}.random_split([3, 1], seed=2, key=key_of)[{which}]",
+        lambda m, which: model.any_subset(model.uncounted(m)),
+        weight=0.5,
+        which=[0, 1],
+    ),
+    "rejoined_split_by_key": Row(
+        "rejoined({0}.random_split((1, 2), seed=2, key=key_of))",
+        lambda m: model.all_subsets(model.uncounted(m), (1, 2)),
+        weight=0.5,
     ),
     "rejoined_split": Row(
         "rejoined({0}.random_split({weights}, seed=2))",

@@ -92,3 +92,9 @@ def test_several_tasks_that_know_no_rank_warn_once(monkeypatch, name):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert warned(numbers(4).sharding_filter()) == []
+
+
+def test_batching_pools_again_costs_the_own_share():
+    pools = numbers(9).sharding_filter().bucketbatch(1, batch_num=2)
+    assert line(pools.map(len), 5).endswith(": yes")
+    assert "pools" in line(pools.map(len).batch(2), 5)

@@ -154,3 +154,27 @@ def test_joining_a_sharded_pipe_with_an_unsharded_one_raises(join):
 def test_bad_weights(weights):
     with pytest.raises(ValueError, match="weights"):
         sp.mix([corpus(0, 1), corpus(1, 1)], weights)
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda pipe: pipe.cycle(2).sharding_filter(),
+        lambda pipe: pipe.sharding_filter().local_shuffle(4),
+        lambda pipe: pipe.sharding_filter().batch(1).map(min),
+    ],
+)
+def test_zip_keeps_partners_when_one_input_is_split_by_file(tmp_path, chain):
+    files = shards(tmp_path, [7, 9, 8, 6], "txt").map(int)
+    pairs = flat(simulate(chain(files).zip(chain(sp.source(range(30)))), 2, 2))
+    assert set(pairs) == {(n, n) for n in range(30)}
+
+
+def test_zip_keeps_partners_when_one_input_is_numbered():
+    lanes = sp.source(range(30), part_sizes=[10] * 3).shuffle(algo="py1s", lanes=3)
+    assert all(left == right for (_, left), right in lanes.enumerate().zip(lanes))
+
+
+def test_zip_refuses_a_shuffled_stream_beside_a_shuffled_index():
+    with pytest.raises(sp.PipeOrderError, match="shuffled in different ways"):
+        sp.source(lambda: range(12)).shuffle().zip(sp.source(range(12)).shuffle())

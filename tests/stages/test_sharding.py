@@ -197,3 +197,31 @@ def test_an_unsharded_pipe_can_be_shuffled_joined_and_sharded_anew():
     assert sorted(whole.shuffle()) == list(range(6))
     assert list(whole.concat(numbers(1))) == [*range(6), 0]
     assert list(whole.sharding_filter(rank=1, world_size=2)) == [1, 3, 5]
+
+
+def test_header_and_enumerate_count_over_the_workers_of_a_stream_that_splits_itself():
+    stream = sp.source(SplitsOverWorkers(), presharded="workers")
+    assert list(DataLoader(stream.header(5), None, num_workers=2)) == list(range(5))
+    assert list(DataLoader(stream.enumerate(), None, num_workers=2)) == [[n, n] for n in range(40)]
+
+
+def test_a_class_of_iterators_with_states_is_a_generator_function():
+    class Three:
+        def __init__(self):
+            self.left = 3
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.left -= 1
+            return self.left if self.left >= 0 else next(iter(()))
+
+        def state_dict(self):
+            return {"left": self.left}
+
+        def load_state_dict(self, state):
+            self.left = state["left"]
+
+    assert list(sp.source(Three)) == [2, 1, 0]
+    sp.testing.assert_resumable(lambda: sp.source(Three))

@@ -122,8 +122,8 @@ class Source(Stage):
         """The data's size and names, wherever it is stored. States of format 1 hold this text."""
         raise NotImplementedError
 
-    def fingerprint(self) -> str:
-        """A short text that tells this data from other data, by content where that is cheap."""
+    def fingerprint(self, *, sampled: bool) -> str:
+        """A short text that tells this data from other data; if `sampled`, by some content too."""
         return self.outline()
 
     def absorb(self, stage: Stage) -> Stage | None:

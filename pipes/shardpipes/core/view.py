@@ -134,7 +134,9 @@ class View:
             return cuts[lane] + offset
 
         lanes_each = -(-lanes.count // run.consumer.count)
-        return view.reindexed(source).paced(lookahead=self.pacing.lookahead * lanes_each)
+        permutations = (*self.arrangement.permutations, (lanes, self.length))
+        view = view.reindexed(source, permutations=permutations)
+        return view.paced(lookahead=self.pacing.lookahead * lanes_each)
 
 
 def lanes_for(lanes: LaneCount, run: Run) -> Lanes:

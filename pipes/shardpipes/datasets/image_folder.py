@@ -51,7 +51,8 @@ class _Folder(Indexed):
     def outline(self) -> str:
         return f"{len(self.data)} images #{hashlib.sha256(self.data.names).hexdigest()[:16]}"
 
-    fingerprint = outline
+    def fingerprint(self, *, sampled: bool) -> str:
+        return self.outline()
 
 
 def ImageFolder(

@@ -1,6 +1,7 @@
 """A pipe as a stateful data set or node, for torchdata's loaders."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -10,7 +11,6 @@ from shardpipes.loading import states
 from shardpipes.loading.driver import Driver, guarded
 from shardpipes.loading.sealing import parse, seal, unseal
 from shardpipes.loading.starting import start
-from shardpipes.plan.identity import FORMAT
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -22,7 +22,6 @@ class PipeDataset(IterableDataset[T_co]):
         self._driver = driver
         self._loaded: dict[str, Any] | None = None
         self._current: Callable[[], dict[str, Any]] | None = None
-        self._identities: dict[int, dict[str, Any]] = {}
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass. Workers that are not persistent need this before every epoch."""
@@ -47,25 +46,24 @@ class PipeDataset(IterableDataset[T_co]):
     def state_dict(self) -> dict[str, Any]:
         unstarted = {"epoch": self._driver.clock.upcoming, "place": None}
         place = self._loaded or (self._current() if self._current else unstarted)
-        state = self._header(FORMAT)
+        state = self._header | self._consumer()
         return state | {"place": seal(place, state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        format = states.format_of(state)
-        states.check_fit(state, expected := self._header(format))
+        plan = self._driver.plan
+        expected = states.fitting_header(state, plan, self._driver.world(), batches=True)
+        states.check_fit(state, self._consumer())
         with states.refusing_damage():
-            if format > 1:
-                self._loaded = unseal(state["place"], expected)
+            if expected["format"] > 1:
+                self._loaded = unseal(state["place"], expected | self._consumer())
                 return
             epoch, place = parse(state["place"])
-        fixed = place is not None and states.had_one_order(self._driver.plan, format)
+        fixed = place is not None and states.had_one_order(plan, expected["format"])
         self._loaded = {"epoch": epoch, "place": place} | ({"fixed_streams": True} if fixed else {})
 
-    def _header(self, format: int) -> dict[str, Any]:
-        if format not in self._identities:  # a worker is asked for its state after every batch
-            plan, world = self._driver.plan, self._driver.world()
-            self._identities[format] = states.header(plan, world, batches=True, format=format)
-        return self._identities[format] | self._consumer()
+    @cached_property  # a worker is asked for its state after every batch
+    def _header(self) -> dict[str, Any]:
+        return states.header(self._driver.plan, self._driver.world(), batches=True)
 
     def _consumer(self) -> dict[str, str]:
         rank, ranks = self._driver.plan.options.ranks.resolve(self._driver.world())

@@ -21,11 +21,25 @@ from shardpipes.plan.plan import Plan
 _COUNTED = ("epoch", "position", "steps", "ranks")
 
 
-def header(plan: Plan, world: World, *, batches: bool, format: int = FORMAT) -> dict[str, Any]:
-    return {"format": format, **identity(plan, world, batches=batches, format=format)}
+def header(plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
+    """What a new state says of its pipe."""
+    # A rank that splits nothing may hold data of its own, yet its state must serve all ranks.
+    sampled = world.size == 1 or plan.options.ranks.resolve(world)[1] > 1
+    return {"format": FORMAT, **identity(plan, world, batches=batches, sampled=sampled)}
 
 
-def format_of(state: Any) -> int:
+def fitting_header(state: Any, plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
+    """This pipe's header in the form that `state` has, which must agree with it."""
+    format = _format_of(state)
+    for sampled in (False, True):
+        expected = identity(plan, world, batches=batches, format=format, sampled=sampled)
+        if expected["data"] == state.get("data"):
+            break
+    check_fit(state, expected)
+    return {"format": format, **expected}
+
+
+def _format_of(state: Any) -> int:
     if not isinstance(state, Mapping) or "format" not in state:
         raise StateError("this is not a state that shardpipes saved: it has no 'format'")
     if state["format"] not in range(1, FORMAT + 1):
@@ -64,7 +78,7 @@ class States:
         self._rank, self._ranks = plan.options.ranks.resolve(world)
 
     def save(self, progress: Progress) -> dict[str, Any]:
-        state = self._header(FORMAT)
+        state = header(self._plan, self._world, batches=not self._plan.elastic)
         if self._plan.counted:
             return self._save_counted(state, progress)
         state |= {"ranks": self._ranks, "workers": self._run.consumer.workers}
@@ -79,16 +93,12 @@ class States:
         return state | {name: seal(fields, state | {"of": name})}
 
     def load(self, state: Mapping[str, Any]) -> Progress:
-        expected = self._header(format_of(state))
-        check_fit(state, expected)
+        expected = fitting_header(state, self._plan, self._world, batches=not self._plan.elastic)
         with refusing_damage():
             load = self._load_counted if self._plan.counted else self._load_per_rank
             progress = load(state, expected)
         progress.loaded = True
         return progress
-
-    def _header(self, format: int) -> dict[str, Any]:
-        return header(self._plan, self._world, batches=not self._plan.elastic, format=format)
 
     def _save_counted(self, state: dict[str, Any], progress: Progress) -> dict[str, Any]:
         run = progress.rest_of(self._run)

@@ -12,6 +12,8 @@ from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch, is_shard, is_shuffle, is_source
 
+_POOLS = Trait.PER_CONSUMER | Trait.REGROUPS
+
 
 def explain(plan: Plan, world: World) -> str:
     run = plan.run(world)
@@ -87,6 +89,11 @@ def _reads_others(plan: Plan, run: Run) -> str | None:
             if Trait.STREAM in next(one for one in walk(stage) if not one.counted).traits:
                 return "every consumer runs through the whole stream"
             return f"the shard stays after {stage.parent.name}, so every consumer runs up to there"
+    for stage in plan.stages:
+        if stage.counted and stage.effect is not Effect.ONE_TO_ONE:
+            pools = (one for one in map(_below_maps, stage.parents) if _POOLS in one.traits)
+            if pool := next(pools, None):
+                return f"{stage.name} deals the batches of {pool.name} anew, from others' pools"
     if Trait.FORWARD_ONLY in plan.root.upstream:
         if run.by == "sample":
             return "by='sample' makes every consumer read every file"
@@ -97,12 +104,15 @@ def _reads_others(plan: Plan, run: Run) -> str | None:
 
 
 def _inelastic(plan: Plan) -> str | None:
-    if plan.elastic:
-        return None
-    stage: Stage = plan.root
+    return (
+        None if plan.elastic else f"{_below_maps(plan.root).name} works on each rank's own batches"
+    )
+
+
+def _below_maps(stage: Stage) -> Stage:
     while stage.effect is Effect.ONE_TO_ONE:
         stage = stage.parent
-    return f"{stage.name} works on each rank's own batches"
+    return stage
 
 
 def _layout_matters(plan: Plan, world: World, run: Run) -> str | None:

@@ -22,11 +22,14 @@ _DIGEST = len("... 0123456789abcdef")
 _CONTEXT = 60
 
 
-def identity(plan: Plan, world: World, *, batches: bool, format: int = FORMAT) -> dict[str, Any]:
-    """`batches` says whether batching is part of the pipe's identity."""
-    # A rank that splits nothing may hold data of its own, and be given rank 0's state.
-    by_content = format > 1 and (world.size == 1 or plan.options.ranks.resolve(world)[1] > 1)
-    data = (one.fingerprint() if by_content else one.outline() for one in sources(plan.root))
+def identity(
+    plan: Plan, world: World, *, batches: bool, format: int = FORMAT, sampled: bool = True
+) -> dict[str, Any]:
+    """`batches` and `sampled` say whether batching and content are part of the identity."""
+    data = (
+        source.outline() if format == 1 else source.fingerprint(sampled=sampled)
+        for source in sources(plan.root)
+    )
     return {
         "seed": plan.seed or 0,
         "distribution": plan.distribution(world),

@@ -38,12 +38,12 @@ class Indexed(Source):
         names = derive(*(self.part_sizes or ()), *names_in(self.data))
         return f"{len(self.data)} samples #{names:016x}"
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *, sampled: bool) -> str:
         if self.stated is not None:
             return (
                 f"{len(self.data)} samples #{derive(*self.part_sizes or ()):016x} {self.stated!r}"
             )
-        return f"{self.outline()} {self.probe.of(self.data)}"
+        return f"{self.outline()} {self.probe.of(self.data)}" if sampled else self.outline()
 
     def open_view(self, run: Run) -> View:
         length, sizes = len(self.data), self.part_sizes
@@ -96,9 +96,10 @@ class Arrays(Source):
     def outline(self) -> str:
         return f"{len(self.arrays[0])} rows of {len(self.arrays)} arrays"
 
-    def fingerprint(self) -> str:
-        content = self.probe.of(*self.arrays) if self.stated is None else repr(self.stated)
-        return f"{self.outline()} {content}"
+    def fingerprint(self, *, sampled: bool) -> str:
+        if self.stated is not None:
+            return f"{self.outline()} {self.stated!r}"
+        return f"{self.outline()} {self.probe.of(*self.arrays)}" if sampled else self.outline()
 
     def open_view(self, run: Run) -> View:
         self.probe.remember(*self.arrays)

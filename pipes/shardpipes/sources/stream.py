@@ -35,7 +35,7 @@ class Stream(Source):
     def outline(self) -> str:
         return "a stream"
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *, sampled: bool) -> str:
         return self.outline() if self.stated is None else f"{self.outline()} {self.stated!r}"
 
     def open_cursor(self, run: Run, state: State) -> Cursor:

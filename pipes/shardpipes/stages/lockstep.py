@@ -1,17 +1,21 @@
 """mux and zip, which take one item of each input at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import having, walk
 from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
 from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
+from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import ENDLESS
 from shardpipes.stages.joins import Join, common_arrangement, common_pacing, merged
 from shardpipes.stages.replay import Replay
+from shardpipes.stages.shuffle import Shuffle
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +69,8 @@ class Zip(_Lockstep):
         }
         if len(shuffles) > 1:
             raise _misaligned("are not shuffled alike")
+        if not self.counted and len(set(map(_shuffling_of, self.parents))) > 1:
+            raise _misaligned("are shuffled in different ways, as one is a stream and one is not")
         if self.sharded and not self.counted:
             kinds = {parent.counted for parent in self.parents}
             unsure = any(
@@ -77,10 +83,8 @@ class Zip(_Lockstep):
             raise _misaligned("are files that are each shuffled in their own way")
 
     def open_view(self, run: Run) -> View:
-        views = self.views(run)
+        views = self._aligned_views(run)
         first = views[0].arrangement
-        if len({view.arrangement.permutations for view in views}) > 1:
-            raise _misaligned(f"have different orders (lengths {[one.length for one in views]})")
         return (
             views[0]
             .yielding(
@@ -96,9 +100,24 @@ class Zip(_Lockstep):
             )
         )
 
+    def _aligned_views(self, run: Run) -> list[View]:
+        """One input's lanes may have been taken in turn already, as by a cycle or a batch."""
+        for attempt in (run, replace(run, lanes=Lanes())):
+            views = self.views(attempt)
+            for chosen in (views, [view.interleaved(attempt) for view in views]):
+                if len({view.arrangement.permutations for view in chosen}) == 1:
+                    return chosen
+        raise _misaligned(f"have different orders (lengths {[one.length for one in views]})")
+
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # Buffers of one seed give one order only for inputs of one length.
         return self._rows(run, state, bool(self.upstream & Trait.ANY_SHUFFLE))
+
+
+def _shuffling_of(stage: Stage) -> tuple[Any, ...]:
+    """What decides the order of each shuffle, beyond its arguments."""
+    shuffles = (one for one in walk(stage) if isinstance(one, Shuffle))
+    return tuple((one.algorithm("auto"), one.lanes_order("auto")) for one in shuffles)
 
 
 def _misaligned(why: str) -> PipeOrderError:

@@ -1,4 +1,4 @@
-"""Stages that go by position. After the shard, they count over all consumers."""
+"""enumerate and header, which go by position, and count over all consumers."""
 
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State, tally, unpack
+from shardpipes.core.graph import sources
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
@@ -21,7 +22,11 @@ class _Positional(Stage):
         return source.interleaved(run) if isinstance(source.arrangement.lanes, int) else source
 
     def _seat(self, run: Run) -> tuple[int, int]:
-        return (run.consumer.number, run.consumer.count) if self.sharded else (0, 1)
+        """This consumer's number among those that get different items here, and their count."""
+        me, splits = run.consumer, {source.split_already for source in sources(self)}
+        if self.sharded or "all" in splits:
+            return me.number, me.count
+        return (me.worker, me.workers) if "workers" in splits else (0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,5 +80,6 @@ class Header(_Positional):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         upstream, done = unpack(state, input=None, taken=0)
         parent, (seat, seats) = self.parent.cursor(run, upstream), self._seat(run)
-        items, taken = tally(islice(parent.items, len(range(seat, self.limit, seats)) - done), done)
+        left = max(len(range(seat, self.limit, seats)) - done, 0)
+        items, taken = tally(islice(parent.items, left), done)
         return Cursor(items, lambda: {"input": parent.state(), "taken": taken()}, parent.sample)

@@ -105,11 +105,16 @@ class Shuffle(AnyShuffle):
             return BUFFER
         return BLOCKS if by == "file" or Trait.FORWARD_ONLY in self.upstream else NAIVE
 
+    def lanes_order(self, by: str) -> InLanes | None:
+        """How it shuffles inside lanes, if it does so on this input."""
+        algorithm = self.algorithm(by)
+        by_part = not self.endless and Trait.HAS_PARTS in self.upstream
+        return algorithm.in_lanes if self.counted and (by_part or not algorithm.whole) else None
+
     def open_view(self, run: Run) -> View:
         source, algorithm, key = self.parent.view(run), self.algorithm(run.by), self.key(run)
-        by_part = not self.endless and Trait.HAS_PARTS in self.upstream
-        if algorithm.in_lanes and (by_part or not algorithm.whole):
-            return self._in_lanes(source, run, algorithm, algorithm.in_lanes, key)
+        if (how := self.lanes_order(run.by)) is not None:
+            return self._in_lanes(source, run, algorithm, how, key)
         assert algorithm.whole is not None
         permutation = (key, algorithm.name, self.buffer_size, source.length)
         view = source.reindexed(
