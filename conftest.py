@@ -30,8 +30,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         for item in items:
-            if item.get_closest_marker("frameworks"):
-                item.add_marker(pytest.mark.skip("needs a trainer"))
+            if item.get_closest_marker("frameworks") or item.get_closest_marker("exhaustive"):
+                item.add_marker(pytest.mark.skip("slow"))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -39,7 +39,11 @@ def _one_process_if_quick(request):
     """A test is skipped as it starts a process, so that no list of such tests can go stale."""
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("--quick"):
-            for owner, name in ((BaseProcess, "start"), (subprocess.Popen, "__init__"), (os, "fork")):
+            for owner, name in (
+                (BaseProcess, "start"),
+                (subprocess.Popen, "__init__"),
+                (os, "fork"),
+            ):
                 patch.setattr(owner, name, lambda *_, **__: pytest.skip("needs another process"))
         yield
 

@@ -1,6 +1,5 @@
 """The release's states still load, and what follows them is what followed them then."""
 
-import os
 import shutil
 
 import pytest
@@ -39,9 +38,7 @@ def test_table(shuffle, table, folder):
     assert_rows_hold(table, shuffle, folder)
 
 
-@pytest.mark.skipif(
-    not os.environ.get("SHARDPIPES_TEST_ALL_PINS"), reason="SHARDPIPES_TEST_ALL_PINS is not set"
-)
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_further_table(shuffle, folder):
     assert_rows_hold(load_records("further_table.json.xz"), shuffle, folder)

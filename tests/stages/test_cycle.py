@@ -48,3 +48,11 @@ def test_the_first_batch_of_a_small_cycle_opens_few_laps(tmp_path, monkeypatch, 
     )
     assert len(next(iter(pipe.batch(32)))) == 32
     assert len(laps) <= 3
+
+
+@pytest.mark.filterwarnings("ignore:shardpipes. worker")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_that_leaves_its_rank_nothing_is_an_error(workers):
+    pipe = sp.source(list, presharded="all").cycle().sharding_filter(rank=1, world_size=2)
+    with pytest.raises(sp.DataError, match="rank 1 of 2 has an empty share"):
+        list(sp.DataLoader(pipe, num_workers=workers))

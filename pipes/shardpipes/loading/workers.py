@@ -18,6 +18,7 @@ from shardpipes.core.run import Run
 from shardpipes.integrations.torch_internals import stop_workers
 from shardpipes.loading.driver import Driver
 from shardpipes.order.keys import derive
+from shardpipes.stages.cycle import rank_ran_dry
 from shardpipes.stages.expand import itself
 
 # Open this pass and take a batch; take the next batch; or do nothing, to let a turn go by.
@@ -91,8 +92,16 @@ class Workers:
                     yield worker, reply[0], reply[1]
                     continue
                 ended.add(worker)
-                if len(ended) == run.consumer.workers:
-                    return
+                if len(ended) < run.consumer.workers:
+                    continue
+                # No worker can tell by itself that the others of its rank have nothing either.
+                if (
+                    (plan := self._driver.plan).root.endless
+                    and not plan.counted
+                    and run.consumer.ranks > 1
+                ):
+                    raise rank_ran_dry(run.consumer, plan.root)
+                return
         finally:
             if self._persistent is None and self._options["num_workers"]:
                 stop_workers(replies)

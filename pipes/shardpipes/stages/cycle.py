@@ -10,7 +10,7 @@ import numpy as np
 
 from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
 from shardpipes.core.graph import sources, written
-from shardpipes.core.run import Run
+from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
 from shardpipes.core.view import REQUEST_SIZE, Pacing, Samples, View
@@ -24,6 +24,14 @@ from shardpipes.stages.joins import routed
 _EMPTY_LAPS = 32
 _MOST_EMPTY_LAPS = 256
 _LAPS_KEPT_OPEN = 8
+_REMEDY = "Give it more data, or cycle first and then .sharding_filter(by='sample')."
+
+
+def rank_ran_dry(me: Consumer, stage: Stage) -> DataError:
+    return DataError(
+        f"rank {me.rank} of {me.ranks} has an empty share of {written(stage)}, so its endless "
+        f"pipe would end, and the other ranks would wait for it. {_REMEDY}"
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,21 +115,19 @@ class Cycle(Stage):
     def _report_empty_share(self, run: Run) -> None:
         """An idle worker only slows its rank down, but an idle rank makes all others wait."""
         me = run.consumer
-        if not self.sharded or me.count == 1:
+        splits = {source.split_already for source in sources(self)} & {"workers", "all"}
+        if not (self.sharded or splits) or me.count == 1:
             return
-        what = f"an empty share of {written(self.parent)}"
-        remedy = "Give it more data, or cycle first and then .sharding_filter(by='sample')."
-        if me.workers > 1 and self._other_workers_may_go_on(run):
-            warn(f"worker {me.worker} of rank {me.rank} has {what}, and stays idle. {remedy}")
-        elif me.ranks > 1:
-            raise DataError(
-                f"rank {me.rank} of {me.ranks} has {what}, so its endless pipe would end, and "
-                f"the other ranks would wait for it. {remedy}"
+        # A stream that splits itself shows only this worker's share.
+        if me.workers > 1 and (splits or self._other_workers_go_on(run)):
+            warn(
+                f"worker {me.worker} of rank {me.rank} has an empty share of "
+                f"{written(self.parent)}, and stays idle. {_REMEDY}"
             )
+        elif me.ranks > 1:
+            raise rank_ran_dry(me, self.parent)
 
-    def _other_workers_may_go_on(self, run: Run) -> bool:
-        if any(source.split_already in ("workers", "all") for source in sources(self)):
-            return True  # such a stream shows only this worker's share
+    def _other_workers_go_on(self, run: Run) -> bool:
         me = run.consumer
         others = (replace(me, worker=one) for one in range(me.workers) if one != me.worker)
         cursors = (self.parent.cursor(replace(run, consumer=one), None) for one in others)
