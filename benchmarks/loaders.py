@@ -7,13 +7,13 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 import torch
 import webdataset
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+import datasets
 import shardpipes as sp
 from benchmarks import data, peers
 from benchmarks.harness import race, table, total

@@ -10,12 +10,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import datasets
 import grain
 import litdata
 from array_record.python.array_record_module import ArrayRecordWriter
 from litdata.streaming import Cache
 
+import datasets
 import shardpipes as sp
 from benchmarks import data
 from benchmarks.harness import batches

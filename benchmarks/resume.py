@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import datasets
 import grain
 import litdata
 
+import datasets
 import shardpipes as sp
 from benchmarks import data, peers
 from benchmarks.harness import BATCH, batches, one_core, race, table, total

@@ -122,8 +122,7 @@ def test_ranks_with_data_of_their_own_take_rank_0s_state_or_are_warned():
     def body(rank):
         data = torch.full([16], rank)
         with pytest.warns(sp.ShardpipesWarning, match="differ in content"):
-            for _ in sp.DataLoader(data, 2):
-                torch.distributed.barrier()
+            [torch.distributed.barrier() for _ in sp.DataLoader(data, 2)]
         own = sp.source(data).sharding_filter(rank=0, world_size=1)
         return state_of(own)
 
@@ -148,7 +147,8 @@ def test_an_edited_state_is_refused(stream):
     dataset = pipe.as_dataset()
     next(iter(dataset))
     for state, target in ((state_of(pipe), loader_of(pipe)), (dataset.state_dict(), dataset)):
-        assert len(edited := list(edits(state))) > 5
+        edited = list(edits(state))
+        assert len(edited) > 5
         for one in edited:
             with pytest.raises(sp.StateError):
                 target.load_state_dict(one)
