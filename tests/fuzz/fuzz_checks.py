@@ -98,7 +98,8 @@ def fresh_order(case, epochs, promises):
     orders = [[key_of(one) for one in samples(passes)] for passes in epochs]
     if not ("a fresh order" in promises and case.model.stirred):
         return False
-    if len(orders[0]) < ENOUGH_TO_STIR:
+    # The steps that are taken of an endless concat may all come before its shuffled input.
+    if len(orders[0]) < ENOUGH_TO_STIR or (case.model.endless and case.recipe.has("concat")):
         return False
     expect(len(set(map(tuple, orders))) == len(orders), f"two epochs are alike: {orders[0]}")
     return True
