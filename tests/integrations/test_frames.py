@@ -22,7 +22,7 @@ def library(monkeypatch, name, source):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        ("pytorch_lightning.loops.fit_loop", r"Lightning has no .*_FitLoop.*2\.2"),
+        ("pytorch_lightning.loops.fit_loop", r"Lightning has no .*_FitLoop.*2\.5"),
         ("accelerate.data_loader", "Accelerate has no .*DataLoaderDispatcher"),
         ("ray.train.torch.train_loop_utils", "Ray has no .*_WrappedDataLoader"),
     ],

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from helpers import flat, run_ranks
+from shardpipes.integrations import lightning
 
 L = pytest.importorskip("lightning")
 pytestmark = pytest.mark.frameworks
@@ -235,3 +236,10 @@ def test_predictions_cover_the_data():
 
     for first, second in zip(*run_ranks(2, body), strict=True):
         assert sorted(first + second) == SAMPLES
+
+
+def test_a_resume_under_a_lightning_that_misnumbers_epochs_warns(tmp_path, monkeypatch):
+    fit(1, counted, save=tmp_path, max_epochs=1)
+    monkeypatch.setattr(lightning, "_SINCE_2_5", "no_such_name")
+    with pytest.raises(AssertionError, match=r"before 2\.5, Lightning"):
+        fit(1, counted, resume=[tmp_path / "step3"])

@@ -13,8 +13,9 @@ from shardpipes.integrations.frames import Library, Place
 if TYPE_CHECKING:
     from shardpipes.integrations.trainers import EpochSampler
 
-LIGHTNING = Library("Lightning", "2.2 to 2.6", ("lightning.pytorch", "pytorch_lightning"))
+LIGHTNING = Library("Lightning", "2.5 to 2.6", ("lightning.pytorch", "pytorch_lightning"))
 
+_SINCE_2_5 = "restarted_mid_epoch"
 _FIT_LOOP = Place(LIGHTNING, "loops.fit_loop", "_FitLoop")
 _PREFETCH = Place(
     LIGHTNING, "loops.fetchers", "_PrefetchDataFetcher.__iter__", ("prefetch_batches",)
@@ -56,6 +57,11 @@ class FitLoop:
 
     def _goes_on_as_loaded(self, epoch: int) -> bool:
         feed = self._feed
+        if not hasattr(self._loop, _SINCE_2_5):
+            feed.driver.warn(
+                "before 2.5, Lightning misnumbers the epochs after a checkpoint from an epoch's "
+                "last batch, so an epoch may be repeated. Upgrade Lightning."
+            )
         self.load_overlooked_states()
         if feed.progress.loaded and feed.plan.sized and not self.has_one_loader:
             resumed, whole = self._sampler.steps(), feed.whole_length(epoch)
