@@ -11,7 +11,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
 quick: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --quick -q $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --quick -q $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python tests/fuzz/fuzz_run.py $(ARGS)

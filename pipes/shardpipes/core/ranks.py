@@ -40,6 +40,8 @@ class World:
     rank: int
     size: int
     distribution: Distribution
+    # What says that there are several processes, where nothing says which one this is.
+    unplaced: str | None = None
 
     @classmethod
     def current(cls) -> "World":
@@ -48,7 +50,11 @@ class World:
         if has_process_group():
             return cls(dist.get_rank(), dist.get_world_size(), distribution)
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-            return cls(0, 1, distribution)
+            sizes = ((name, os.environ.get(name, "")) for name in _LAUNCHER_SIZES)
+            several = (
+                f"{name} is {size}" for name, size in sizes if size.isdecimal() and int(size) > 1
+            )
+            return cls(0, 1, distribution, next(several, None))
         rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
         if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
             raise ValueError(
@@ -95,20 +101,14 @@ class Ranks:
             return self.group.rank(), self.group.size()
         return world.rank, world.size
 
-    def advice(self) -> Iterator[str]:
-        """A warning if several processes were started, and each takes itself for the only one."""
-        known = has_process_group() or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
-        if known or self.size is not None:
-            return
-        for name in _LAUNCHER_SIZES:
-            if (size := os.environ.get(name, "")).isdecimal() and int(size) > 1:
-                yield (
-                    f"{name} is {size}, but no process group or RANK says which rank this is, so "
-                    "each process takes itself for rank 0 of 1 and gets every sample. Call "
-                    "torch.distributed.init_process_group first, set RANK and WORLD_SIZE, or "
-                    "give sharding_filter rank= and world_size=."
-                )
-                return
+    def advice(self, world: World) -> Iterator[str]:
+        if world.unplaced and self.size is None:
+            yield (
+                f"{world.unplaced}, but no process group or RANK says which rank this is, so each "
+                "process takes itself for rank 0 of 1 and gets every sample. Call "
+                "torch.distributed.init_process_group first, set RANK and WORLD_SIZE, or give "
+                "sharding_filter rank= and world_size=."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A process group can't be pickled, and a spawned worker has none.

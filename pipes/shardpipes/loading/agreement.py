@@ -60,11 +60,6 @@ class Agreement:
         place = f"epoch {run.seeds.epoch} from position {run.start}" if varies else "any epoch"
         self.open(me.rank, me.ranks, plan.options.ranks.group, facts, place)
 
-    def compare_workers(self, plan: Plan, run: Run) -> None:
-        """For one pass of a stock loader. The later of two ranks sees a difference."""
-        if (me := run.consumer).ranks > 1 and has_process_group():
-            self.open(me.rank, me.ranks, plan.options.ranks.group, _workers(plan, run), "any epoch")
-
     def open(self, rank: int, ranks: int, group: Any, facts: dict[str, Any], place: str) -> None:
         """Begin a pass. `facts` hold for all passes, and `place` tells this one from others."""
         if ranks == 1 or not has_process_group():
@@ -124,6 +119,13 @@ class Agreement:
                 f"the ranks disagree, and would lose and repeat samples: {different}. "
                 + self._remedy
             )
+
+
+def compare_workers(plan: Plan, run: Run) -> None:
+    """For one pass of a stock loader, which all ranks start together. The later one raises."""
+    if (me := run.consumer).ranks > 1 and has_process_group():
+        group = plan.options.ranks.group
+        Agreement().open(me.rank, me.ranks, group, _workers(plan, run), "any epoch")
 
 
 def _workers(plan: Plan, run: Run) -> dict[str, Any]:

@@ -65,8 +65,6 @@ class Driver:
         plan = self.plan
         self._refuse_second_split()
         plan.load(run)
-        # A spawned worker would take itself for a process that has no rank.
-        on_ranks = on_ranks and (self._senders_world is None or get_worker_info() is None)
         for message in chain(
             advice.on_ranks(plan, self.world()) if on_ranks else (),
             () if self.in_fullsync else advice.on_steps(plan, run),

@@ -102,7 +102,7 @@ class RankSampler(DistributedSampler[Any]):
     def batches(self) -> Iterator[list[Any]]:
         if self.num_replicas > 1:
             accelerate.refuse_split()
-        for message in self.ranks.advice() if self._shard else ():
+        for message in self.ranks.advice(World.current()) if self._shard else ():
             self._warn(message)
         batches = self._whole_data_set() if self.order is None else self._sampled()
         for delivered, batch in enumerate(batches, 1):

@@ -11,7 +11,7 @@ from shardpipes.core.ranks import has_process_group
 from shardpipes.core.stage import Stage
 from shardpipes.errors import StateError
 from shardpipes.integrations import accelerate, torch_datapipe, torch_internals
-from shardpipes.loading.agreement import Agreement
+from shardpipes.loading.agreement import compare_workers
 from shardpipes.loading.announcements import Announcement
 from shardpipes.loading.driver import Driver
 from shardpipes.loading.starting import UNSAID, Use, items_of, use_by
@@ -79,7 +79,7 @@ class _StockLoaders:
         self._loader_collates_packs = False
         # Only now, as the other ranks would wait in torch's collectives for one that has raised.
         run = driver.plan.run(driver.world(), 0, loader.num_workers)
-        Agreement().compare_workers(driver.plan, run)
+        compare_workers(driver.plan, run)
 
     def starts_pass(self, seed: int, loader: Any) -> None:
         if torch_internals.is_resuming_by_replay(loader):

@@ -14,7 +14,7 @@ def on_ranks(plan: Plan, world: World) -> Iterator[str]:
     """About which samples each rank gets."""
     if is_meant_whole(plan.graph):
         return
-    yield from (plan.options.ranks if plan.graph.sharded else Ranks()).advice()
+    yield from (plan.options.ranks if plan.graph.sharded else Ranks()).advice(world)
     if world.size > 1 and not plan.graph.sharded:
         yield (
             f"the pipe has no .sharding_filter(), so each of the {world.size} ranks gets all "
