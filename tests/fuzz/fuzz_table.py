@@ -58,10 +58,7 @@ SOURCES = {
     "presharded_workers": splits_itself("workers"),
     "presharded_all": splits_itself("all"),
     "pipe_in_stream": source(
-        "sp.source(generator(sp.source({keys}).sharding_filter(rank=0, world_size=1)), "
-        "presharded='workers')",
-        **STREAM,
-        presharded="workers",
+        "sp.source(generator(sp.source({keys}).sharding_filter(rank=0, world_size=1)))", **STREAM
     ),
     "lines": source("sp.read_lines(files('txt', {part}))", 2, **FILES),
     "csv": source("sp.read_csv(files('csv', {part}))", **FILES),

@@ -63,3 +63,8 @@ def test_a_state_of_a_reordered_table_is_refused():
     for other in (table(), table().shuffle(seed=2)):
         with pytest.raises(sp.StateError, match="data is"):
             loader_of(other).load_state_dict(state)
+
+
+def test_a_transform_sees_each_row_alone():
+    alone = table().with_transform(lambda rows: {"id": [len(rows["id"])] * len(rows["id"])})
+    assert set(flat(list(loader_of(alone)))) == {1}

@@ -6,8 +6,14 @@ import warnings
 from itertools import islice
 
 import pytest
-from torch.utils.data import ChainDataset, DataLoader, IterableDataset, IterDataPipe
-from torch.utils.data.datapipes.iter import IterableWrapper
+from torch.utils.data import (
+    ChainDataset,
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    get_worker_info,
+)
+from torch.utils.data.datapipes.iter import IterableWrapper, Mapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipes as sp
@@ -54,6 +60,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:shardpipes. a sharded pipe that is read in worker_init_fn")
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_pipe_beside_the_data_set_is_whole(tmp_path, loader):
     (tmp_path / "vocab.txt").write_text("word\n" * 100)
@@ -120,19 +127,73 @@ def test_a_wrappers_class_table_is_whole_and_in_order(shuffle):
 
 
 @pytest.mark.parametrize("wrap", [Mine, Plain])
-def test_a_wrapped_pipe_that_does_not_say_stays_split_and_warns(wrap):
-    with pytest.raises(
-        sp.ShardpipesWarning, match=r"neither \.sharding_filter\(\) nor \.unsharded"
-    ):
-        list(DataLoader(wrap(numbers(100)), None, num_workers=2))
+def test_a_wrapped_pipe_that_does_not_say_stays_split_and_warns(wrap, warned_in_workers):
+    loader = DataLoader(wrap(numbers(100)), None, num_workers=2)
+    assert "neither .sharding_filter() nor .unsharded()" in warned_in_workers(loader)
     with warnings.catch_warnings(action="ignore"):
         assert sorted(DataLoader(wrap(numbers(100)), None, num_workers=2)) == ALL
 
 
-def test_a_wrapper_that_yields_a_whole_pipe_is_told_how_to_split_it():
+class Eager(Plain):
+    def __iter__(self):
+        return iter(list(self.pipe))
+
+
+@pytest.fixture
+def warned_in_workers(tmp_path, monkeypatch):
+    def warned(loader):
+        with warnings.catch_warnings(action="always"), open(tmp_path / "log", "w+") as log:
+            monkeypatch.setattr(
+                warnings, "showwarning", lambda text, *_: print(text, file=log, flush=True)
+            )
+            list(loader)
+        return (tmp_path / "log").read_text()
+
+    return warned
+
+
+def test_a_share_that_is_loaded_at_the_start_warns(warned_in_workers):
+    loader = DataLoader(Plain([]), None, num_workers=2, worker_init_fn=lambda _: list(sharded()))
+    assert "read the pipe in its __iter__" in warned_in_workers(loader)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_torchs_own_datapipes_pass_a_pipe_on(whole):
+    def pipe():
+        return numbers(100).unsharded() if whole else numbers(100)
+
+    beside = IterableWrapper(range(100, 200)).sharding_filter()
+    assert sorted(DataLoader(Mapper(pipe(), int).shuffle(), None, num_workers=2)) == ALL
+    joined = IterableWrapper(pipe()).concat(beside)
+    assert sorted(DataLoader(joined, None, num_workers=2)) == list(range(200))
+
+
+def test_a_table_beside_other_data_is_not_shuffled():
+    dataset = Labelled(numbers(95).unsharded(), range(95)).sharding_filter()
+    with pytest.warns(sp.ShardpipesWarning, match="may be a table"):
+        pairs = DataLoader(dataset, None, shuffle=True, num_workers=2)
+    assert sorted(pairs) == [[name, name] for name in range(95)]
+
+
+def test_a_stream_that_may_split_a_pipe_again_is_refused():
+    class Splitting(Plain):
+        def __iter__(self):
+            return islice(self.pipe, get_worker_info().id, None, 2)
+
+    def load(pipe):
+        return list(
+            sp.DataLoader(sp.source(Splitting(pipe), presharded="workers"), None, num_workers=2)
+        )
+
+    with pytest.raises(sp.PipeOrderError, match=r"presharded='none'.*pipe\.unsharded"):
+        load(sharded())
+    assert sorted(load(sharded().unsharded())) == ALL
+
+
+def test_a_wrapper_that_yields_a_whole_pipe_is_told_how_to_split_it(warned_in_workers):
     whole = sharded().set_shuffle(False).unsharded()
-    with pytest.raises(sp.ShardpipesWarning, match=r"repeated.*rank=0, world_size=1"):
-        list(DataLoader(Mine(whole), 10, num_workers=2))
+    for dataset in (Plain(Plain(whole)), Eager(whole)):
+        assert "they are repeated" in warned_in_workers(DataLoader(dataset, 64, num_workers=2))
     mended = Mine(whole.sharding_filter(rank=0, world_size=1))
     for dataset in (whole, ChainDataset([whole]), mended):
         assert sorted(DataLoader(dataset, None, num_workers=2)) == ALL
@@ -140,7 +201,7 @@ def test_a_wrapper_that_yields_a_whole_pipe_is_told_how_to_split_it():
 
 @both_loaders
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("presharded", ["none", "workers", "all"])
+@pytest.mark.parametrize("presharded", ["none", "all"])
 def test_a_pipe_under_a_users_stage_comes_once_in_a_new_order(make, presharded, persistent):
     pipe = sp.source(Mine(sharded()), presharded=presharded).map(int)
     loader = make(pipe, None, num_workers=2, persistent_workers=persistent)

@@ -47,6 +47,8 @@ DATA = {
     "bytes": lambda order: [b"%d" % n for n in order],
     "dataclasses": lambda order: list(map(Row, order)),
     "array": np.array,
+    "dates": lambda order: np.array(order).astype("datetime64[s]"),
+    "markup": lambda order: [f"<p>{n}</p>" for n in order],
     "strings in an array": lambda order: np.array(order).astype(str),
     "images": lambda order: torch.tensor(order).reshape(-1, 1, 1) * torch.eye(8).flip(0),
     "bfloat16": lambda order: torch.tensor(order, dtype=torch.bfloat16, requires_grad=True),
@@ -70,7 +72,7 @@ def test_the_sample_of_content_is_a_format():
     data = [{"a": (1, 2.5, b"x"), "b": np.arange(6).reshape(2, 3), "c": "/data/d.png"}, None]
     assert (
         state_of(sp.from_arrays(data, torch.eye(2)))["data"]
-        == "2 rows of 2 arrays holding #8428d3de30f920a1"
+        == "2 rows of 2 arrays holding #8fc442a436b5796c"
     )
 
 
@@ -88,6 +90,19 @@ def test_the_same_data_fits_after_a_move_or_a_change_in_place():
     data.reverse()
     with pytest.raises(sp.StateError, match="data is"):
         loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: torch.arange(40.0).reshape(20, 2), lambda row: row.clamp_(1, 5)),
+        (lambda: Subset([{"n": n} for n in range(20)], range(20)), lambda row: row.update(n=0)),
+    ],
+)
+def test_a_map_that_works_in_place_leaves_the_state_fit_for_fresh_data(make, change):
+    loader = loader_of(sp.source(make()).map(change))
+    loader.load_state_dict(state_of(sp.source(make()).map(change)))
+    assert len(list(loader)) == 3
 
 
 def test_no_users_getitem_is_called_for_a_state():

@@ -98,3 +98,15 @@ def test_batching_pools_again_costs_the_own_share():
     pools = numbers(9).sharding_filter().bucketbatch(1, batch_num=2)
     assert line(pools.map(len), 5).endswith(": yes")
     assert "pools" in line(pools.map(len).batch(2), 5)
+
+
+def test_a_pass_of_one_rank_alone_does_not_confuse_later_stock_loaders(tmp_path):
+    files = shards(tmp_path, [4] * 4, "txt", "counted").sharding_filter()
+
+    def body(rank):
+        first = numbers(8).unsharded() if rank else numbers(8).sharding_filter()
+        list(DataLoader(first, None, num_workers=1))
+        pipes = (files, numbers(16).sharding_filter()) * 2
+        return [len(list(DataLoader(pipe, None, num_workers=2))) for pipe in pipes]
+
+    assert run_ranks(2, body) == [[8] * 4] * 2

@@ -37,13 +37,16 @@ def test_a_data_set_that_can_is_asked_for_whole_batches():
     assert len(data.calls) == 2
 
 
-@pytest.mark.parametrize("collated", [lambda at: [at, at], lambda at: {"x": at}, lambda at: at])
+@pytest.mark.parametrize(
+    "collated",
+    [lambda at: [at, ("a",) * len(at)], lambda at: [at], lambda at: {"x": at}, lambda at: at],
+)
 def test_a_collated_batch_is_not_taken_for_rows(collated):
     class Collating(Batched):
         def __getitems__(self, indices):
             return collated(torch.tensor(indices))
 
-    assert flat(list(sp.source(Collating()).batch(2))) == list(range(100))
+    assert flat(list(sp.source(Collating()).sharding_filter().batch(2))) == list(range(100))
 
 
 def test_an_inherited_getitems_does_not_bypass_getitem():
@@ -52,7 +55,10 @@ def test_an_inherited_getitems_does_not_bypass_getitem():
             return -index
 
     assert list(sp.source(Negated()).header(3)) == [0, -1, -2]
-    assert list(sp.source(Subset(Batched(), [5, 3]))) == [5, 3]
+    assert list(sp.source(Subset(Negated(), [5, 3]))) == [-5, -3]
+    data = Batched()
+    assert list(sp.source(Subset(data, [5, 3]))) == [5, 3]
+    assert data.calls == [[5, 3]]
 
 
 def test_a_spawned_worker_maps_a_memmap_again(tmp_path):

@@ -1,5 +1,7 @@
 """A cache never changes what a pipe yields."""
 
+from itertools import islice
+
 import pytest
 
 import shardpipes as sp
@@ -45,3 +47,19 @@ def test_what_is_new_in_each_epoch_is_not_kept(chain, stream):
     assert_transparent(pipe)
     with pytest.warns(sp.ShardpipesWarning, match=f"keeps nothing.*before {chain}"):
         list(pipe.in_memory_cache())
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_laps_over_pairs_make_each_pair_once(before):
+    made, pairs = [], numbers(101).zip(numbers(101))
+    cached = (pairs.cycle() if before else pairs).map(made.append).in_memory_cache()
+    pipe = (cached if before else cached.cycle()).sharding_filter().batch(32)
+    assert len(list(islice(pipe, 400))) == 400
+    assert len(made) <= 8192  # what one request has made before any of it was kept
+    made.clear()
+    assert (len(list(islice(pipe, 400))), made) == (400, [])
+
+
+def test_pairs_without_end_are_not_kept():
+    with pytest.warns(sp.ShardpipesWarning, match="keeps nothing.*before enumerate"):
+        next(iter(numbers(3).cycle().enumerate().in_memory_cache()))

@@ -1,6 +1,6 @@
 """Collating loses no field, and a stage takes no wrong result apart."""
 
-from collections import UserDict
+from collections import Counter, UserDict
 
 import numpy as np
 import pyarrow as pa
@@ -80,6 +80,10 @@ TEXTS = sp.source(["a b", "c", "d e f"])
 def test_a_wrong_result_is_not_taken_apart(pipe, message):
     with pytest.raises(TypeError, match=message):
         list(pipe)
+
+
+def test_a_counter_still_gives_its_items():
+    assert list(sp.source(["aab"]).flatmap(Counter)) == ["a", "b"]
 
 
 @pytest.mark.parametrize("document", [(1, 2), [[0.5], [1.5]], [("a", "DT"), ("b", "NN")], b"ab"])

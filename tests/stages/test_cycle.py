@@ -56,3 +56,9 @@ def test_a_stream_that_leaves_its_rank_nothing_is_an_error(workers):
     pipe = sp.source(list, presharded="all").cycle().sharding_filter(rank=1, world_size=2)
     with pytest.raises(sp.DataError, match="rank 1 of 2 has an empty share"):
         list(sp.DataLoader(pipe, num_workers=workers))
+
+
+def test_a_users_stage_may_end_an_endless_pipe():
+    pipe = numbers(9).sharding_filter(rank=0, world_size=2).cycle().apply(lambda it: islice(it, 10))
+    assert len(list(sp.DataLoader(pipe, 2))) == 5
+    assert "No rank waits: no, apply may end it" in pipe.explain()

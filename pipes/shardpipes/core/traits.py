@@ -29,6 +29,7 @@ class Trait(Flag):
     PER_CONSUMER = auto()  # reorders inside each consumer's share, and keeps the count
     SELECTS_BY_PLACE = auto()  # keeps other samples once its files are counted or added to
     CUTS_SHORT = auto()  # may end before an input does
+    MAY_STOP = auto()  # a user's code decides, so even an endless input may end
     DROPS_LAST = auto()  # leaves out an incomplete last group, as its field `drop_last` says
     UNRECORDED = auto()  # changes neither the order nor the count, so a resume may add it
 

@@ -43,6 +43,11 @@ def is_table(data: Any) -> bool:
     return _is_a(data, "arrow_dataset", "Dataset")
 
 
+def transforms_batches(data: Any) -> bool:
+    """Whether a user's transform sees all rows that are fetched together, as padding does."""
+    return is_table(data) and data.format["type"] == "custom"
+
+
 def stored_rows(table: Any, most: int) -> list[dict[str, Any]]:
     """Evenly spaced rows as they are stored, with no transform run and no image decoded."""
     DATASETS.require(table, "_indices")

@@ -105,25 +105,32 @@ def passed_on(dataset: Any) -> list[Any]:
     return [inner]
 
 
-class Wrapping(NamedTuple):
-    """The pipes that torch finds in a graph of its own DataPipes."""
+class Found(NamedTuple):
+    """A pipe in a graph of DataPipes, and what comes after it."""
 
-    split_by_torch: dict[Listener, bool]  # whether torch's `sharding_filter` comes after each
+    listener: Any
+    before_torch_shard: bool
+    # Whether a DataPipe that is not torch's takes it, and so may do anything with it.
+    before_users_code: bool
+
+
+class Wrapping(NamedTuple):
+    pipes: list[Found]
     has_torch_shard: bool
 
 
 def wrapping(dataset: Any) -> Wrapping:
-    found: dict[Listener, bool] = {}
-    any_shard = False
+    pipes, any_shard = [], False
     graph = traverse_dps(dataset) if isinstance(dataset, IterDataPipe) else {}  # type: ignore[arg-type]
-    waiting: list[tuple[Any, bool]] = [(graph, False)]
+    waiting: list[tuple[Any, bool, bool]] = [(graph, False, False)]
     while waiting:
-        graph, split = waiting.pop()
+        graph, split, users = waiting.pop()
         for node, inputs in graph.values():
-            if isinstance(node, _Hooks):
-                found[node.listener] = split
-            else:
-                splits = callable(getattr(type(node), "apply_sharding", None))
-                any_shard |= splits
-                waiting.append((inputs, split or splits))
-    return Wrapping(found, any_shard)
+            if isinstance(node, DataPipe):
+                pipes.append(Found(node._hooks.listener, split, users))
+                continue
+            splits = callable(getattr(type(node), "apply_sharding", None))
+            any_shard |= splits
+            foreign = not type(node).__module__.startswith("torch.utils.data.")
+            waiting.append((inputs, split or splits, users or foreign))
+    return Wrapping(pipes, any_shard)

@@ -29,11 +29,12 @@ _made_at: Counter[str] = Counter()
 
 
 class Agreement:
-    def __init__(self, remedy: str = _REMEDY) -> None:
+    def __init__(self, remedy: str = _REMEDY, site: str | None = None) -> None:
         self._remedy = remedy
         # Loaders are matched by where they were made, as one rank may make a loader of its own.
-        callers = [frame for frame in traceback.extract_stack() if _PACKAGE not in frame.filename]
-        site = " ".join(f"{Path(one.filename).name}:{one.lineno}" for one in callers[-2:])
+        if site is None:
+            callers = [one for one in traceback.extract_stack() if _PACKAGE not in one.filename]
+            site = " ".join(f"{Path(one.filename).name}:{one.lineno}" for one in callers[-2:])
         _made_at[site] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._name = f"shardpipes/{derive(attempt, site, _made_at[site]):016x}"
@@ -121,11 +122,13 @@ class Agreement:
             )
 
 
-def compare_workers(plan: Plan, run: Run) -> None:
+def compare_workers(plan: Plan, world: World, run: Run) -> None:
     """For one pass of a stock loader, which all ranks start together. The later one raises."""
     if (me := run.consumer).ranks > 1 and has_process_group():
-        group = plan.options.ranks.group
-        Agreement().open(me.rank, me.ranks, group, _workers(plan, run), "any epoch")
+        agreement = Agreement(site=str(identity(plan, world, batches=True, format=1)))
+        agreement.open(
+            me.rank, me.ranks, plan.options.ranks.group, _workers(plan, run), "any epoch"
+        )
 
 
 def _workers(plan: Plan, run: Run) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """All that is mutable about a pipe: its shuffle switch, its epochs and its warnings."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain
@@ -30,6 +31,8 @@ class Driver:
         self.clock, self.stock_clock = EpochClock(epoch), EpochClock(epoch)
         self.announcements = Announcements()
         self.in_fullsync = False
+        # Survives the copy that torch's IterableWrapper makes for each pass.
+        self.lineage = os.urandom(8)
         self._warned: set[str] = set()
         self._senders_world: World | None = None
 
@@ -88,6 +91,7 @@ class Driver:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Driver":
         twin = Driver(self.graph)
+        twin.lineage = self.lineage
         twin.clock, twin.stock_clock = copy.deepcopy((self.clock, self.stock_clock), memo)
         return twin
 

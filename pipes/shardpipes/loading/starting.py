@@ -6,6 +6,7 @@ Only what a loader's data set yields is split over the loader's workers.
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import lru_cache, partial
+from inspect import isfunction
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -25,6 +26,11 @@ UNSAID = (
     "a pipe inside another data set has neither .sharding_filter() nor .unsharded(), so each "
     "worker gets a part of it. Add .sharding_filter() if the data set yields its items, or "
     ".unsharded() if every worker needs all of them, as for a table of classes."
+)
+_REPEATED = (
+    "each worker gets all of an .unsharded() pipe inside a data set. If the data set yields those "
+    "items, they are repeated; write .unsharded().sharding_filter(rank=0, world_size=1) to split "
+    "them."
 )
 
 
@@ -54,8 +60,8 @@ def items_of(driver: Driver) -> Iterator[Any]:
 def _items_now(driver: Driver) -> Iterator[Any]:
     run, clock, use = start(driver)
     items = driver.plan.open(run).items
-    if use is Use.READS_WHOLE:
-        items = _warning_if_streamed(driver, items)
+    if use is Use.READS_WHOLE and _is_second_worker():
+        items = _warning_if_yielded(driver, items)
     return guarded(items, partial(clock.count, run.seeds.epoch) if clock else None)
 
 
@@ -107,15 +113,29 @@ def use_by(dataset: Any, driver: Driver, wrapping: Callable[[Any], Any]) -> Use:
         return Use.NOTHING
     if driver.graph.sharded:
         return Use.YIELDS
-    found = wrapping(dataset)
-    after = (split for hooks, split in found.split_by_torch.items() if hooks.driver is driver)
-    if next(after, found.has_torch_shard):
+    graph = wrapping(dataset)
+    found = next(
+        (one for one in graph.pipes if one.listener.driver.lineage == driver.lineage), None
+    )
+    if graph.has_torch_shard if found is None else found.before_torch_shard:
         return Use.SPLITS_IT
+    if found is not None and not found.before_users_code:
+        return Use.YIELDS
     return Use.READS_WHOLE if is_meant_whole(driver.graph) else Use.MAY_YIELD
 
 
 def _use_in_worker(driver: Driver, dataset: Any) -> Use:
-    if torch_internals.in_worker_init() or torch_internals.in_collate():
+    if torch_internals.in_collate():
+        return Use.NOTHING
+    if torch_internals.in_worker_init():
+        is_users = isinstance(dataset, IterableDataset) and not all(
+            map(driver_of, torch_datapipe.passed_on(dataset))
+        )
+        if is_users and driver.graph.sharded and _is_second_worker():
+            driver.warn(
+                "a sharded pipe that is read in worker_init_fn gives every worker its rank's whole "
+                "share. If the data set yields those items, read the pipe in its __iter__ instead."
+            )
         return Use.NOTHING
     return use_by(dataset, driver, lambda dataset: _wrapping_in_worker(id(dataset)))
 
@@ -131,6 +151,13 @@ def _inside_stage(driver: Driver, host: Host) -> Start:
     """A pipe that a stream source reads follows that source; one in a function stands alone."""
     plan, outer = driver.plan, host.run
     splits_itself = host.split_already in ("workers", "all") and not is_meant_whole(driver.graph)
+    if splits_itself and host.split_already == "workers" and outer and outer.consumer.workers > 1:
+        raise PipeOrderError(
+            "a stream with presharded='workers' reads a pipe, and either might be meant to split "
+            "the samples. Write sp.source(stream, presharded='none').sharding_filter(), or "
+            "pipe.apply(generator_function). If the stream itself goes by get_worker_info(), "
+            "give it pipe.unsharded()."
+        )
     place = (outer.consumer.worker, outer.consumer.workers) if outer and splits_itself else (0, 1)
     run = plan.run(driver.world(), *place)
     ranks_are_its_own = host.split_already == "all" or (
@@ -165,16 +192,35 @@ def _inside_stage(driver: Driver, host: Host) -> Start:
     return Start(run.seeded(epoch=clock.upcoming, lap=lap), clock)
 
 
-def _warning_if_streamed(driver: Driver, items: Iterator[Any]) -> Iterator[Any]:
-    """A table is read within one batch. What is read over several is likely being yielded."""
+def _is_second_worker() -> bool:
+    """One worker warns for all, and only if there are several."""
+    info = get_worker_info()
+    return info is not None and info.id == 1
+
+
+def _warning_if_yielded(driver: Driver, items: Iterator[Any]) -> Iterator[Any]:
+    """A table is read within one batch, by a data set that has some other data to split."""
     info, first = get_worker_info(), None
+
+    def look() -> None:
+        nonlocal first
+        fetch = torch_internals.current_fetch()
+        if (first := first or fetch) is not fetch:
+            driver.warn(_REPEATED)
+
+    if info is not None and _has_nothing_else(info.dataset, driver):
+        driver.warn(_REPEATED)
     for number, item in enumerate(items, 1):
-        if info is not None and info.id == 1 and number & (number - 1) == 0:
-            fetch = torch_internals.current_fetch()
-            if (first := first or fetch) is not fetch:
-                driver.warn(
-                    f"each of {info.num_workers} workers gets all of an .unsharded() pipe inside "
-                    "a data set. If the data set yields those items, they are repeated; write "
-                    ".unsharded().sharding_filter(rank=0, world_size=1) to split them."
-                )
+        if number & (number - 1) == 0:
+            look()
         yield item
+    look()
+
+
+def _has_nothing_else(dataset: Any, driver: Driver) -> bool:
+    """Whether this is the one pipe of a data set that shows no sign of splitting anything."""
+    dataset = torch_datapipe.unwrapped(dataset)
+    drivers = [*filter(None, map(driver_of, getattr(dataset, "__dict__", {}).values()))]
+    methods = (method for kind in type(dataset).__mro__ for method in vars(kind).values())
+    names = {name for method in filter(isfunction, methods) for name in method.__code__.co_names}
+    return drivers == [driver] and names.isdisjoint(("get_worker_info", "sharding_filter"))

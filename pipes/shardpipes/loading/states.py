@@ -4,6 +4,7 @@ Its keys never change: `torch.distributed.checkpoint` asks a saved folder for th
 loader, and takes dicts apart. So whatever a later format adds goes inside a string.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from shardpipes.order.lanes import Lanes
 from shardpipes.plan.identity import FORMAT, differences, identity
 from shardpipes.plan.plan import Plan
 
+_SAMPLED = re.compile(r" holding #\w+")
 _COUNTED = ("epoch", "position", "steps", "ranks")
 
 
@@ -35,6 +37,13 @@ def fitting_header(state: Any, plan: Plan, world: World, *, batches: bool) -> di
         expected = identity(plan, world, batches=batches, format=format, sampled=sampled)
         if expected["data"] == state.get("data"):
             break
+    bare = (_SAMPLED.sub("", str(one.get("data"))) for one in (state, expected))
+    if expected["data"] != state.get("data") and len(set(bare)) == 1:
+        raise StateError(
+            "the state does not fit: the data is as long as it was, but has other content or "
+            "another order. Build it as it was. Where it differs on purpose, give sp.source a "
+            "fingerprint= from the start."
+        )
     check_fit(state, expected)
     return {"format": format, **expected}
 

@@ -60,8 +60,8 @@ class _StockLoaders:
         return warning_of_lists(items, batched=False) if collated else items
 
     def switch(self, shuffle: bool, dataset: Any) -> None:
-        if is_meant_whole(self.driver.graph) and _has_other_data(dataset):
-            return  # a table beside the data must be the same in every epoch
+        if is_meant_whole(self.driver.graph) and self._may_be_a_table(shuffle, dataset):
+            return
         if self._flag not in (None, shuffle):
             self.driver.warn(
                 f"two loaders share this pipe, and shuffle={shuffle} now holds for both. "
@@ -69,6 +69,19 @@ class _StockLoaders:
             )
         self._flag = shuffle
         self.driver.set_shuffle(shuffle)
+
+    def _may_be_a_table(self, shuffle: bool, dataset: Any) -> bool:
+        """A table of classes inside a user's DataPipe must keep its order."""
+        pipes = torch_datapipe.wrapping(dataset).pipes
+        if not any(one.listener is self and one.before_users_code for one in pipes):
+            return False
+        alone = all(is_meant_whole(one.listener.driver.graph) for one in pipes)
+        if alone and shuffle != self.driver.plan.shuffled:
+            self.driver.warn(
+                f"shuffle={shuffle} leaves an .unsharded() pipe inside your DataPipe as it is, "
+                f"since that may be a table. If it is the data, call .set_shuffle({shuffle}) on it."
+            )
+        return True
 
     def joins_pass(self, seed: int) -> bool:
         return self.driver.announcements.join(seed, persistent=get_worker_info() is not None)
@@ -79,7 +92,7 @@ class _StockLoaders:
         self._loader_collates_packs = False
         # Only now, as the other ranks would wait in torch's collectives for one that has raised.
         run = driver.plan.run(driver.world(), 0, loader.num_workers)
-        compare_workers(driver.plan, run)
+        compare_workers(driver.plan, driver.world(), run)
 
     def starts_pass(self, seed: int, loader: Any) -> None:
         if torch_internals.is_resuming_by_replay(loader):
@@ -130,8 +143,3 @@ class _StockLoaders:
                 f"len(loader) is {batches(items)}, but the {workers} workers make {made} batches: "
                 f"{cost}. Use sp.DataLoader, whose len is exact."
             )
-
-
-def _has_other_data(dataset: Any) -> bool:
-    hooks: Any = torch_datapipe.wrapping(dataset).split_by_torch
-    return any(not is_meant_whole(one.driver.graph) for one in hooks)

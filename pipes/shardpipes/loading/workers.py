@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
+from shardpipes.core.traits import Trait
 from shardpipes.integrations.torch_internals import stop_workers
 from shardpipes.loading.driver import Driver
 from shardpipes.order.keys import derive
@@ -95,12 +96,10 @@ class Workers:
                 if len(ended) < run.consumer.workers:
                     continue
                 # No worker can tell by itself that the others of its rank have nothing either.
-                if (
-                    (plan := self._driver.plan).root.endless
-                    and not plan.counted
-                    and run.consumer.ranks > 1
-                ):
-                    raise rank_ran_dry(run.consumer, plan.root)
+                root = self._driver.plan.root
+                endless = root.endless and not (root.counted or Trait.MAY_STOP in root.upstream)
+                if endless and run.consumer.ranks > 1:
+                    raise rank_ran_dry(run.consumer, root)
                 return
         finally:
             if self._persistent is None and self._options["num_workers"]:

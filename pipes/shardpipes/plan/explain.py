@@ -64,7 +64,8 @@ def _repeats_or_drops(plan: Plan, world: World) -> str | None:
 
 def _waits(plan: Plan, run: Run) -> str | None:
     if plan.root.endless:
-        return None
+        stopping = [one.name for one in having(plan.root, Trait.MAY_STOP) if one.endless]
+        return f"{stopping[0]} may end it on some ranks; use sp.fullsync" if stopping else None
     if run.remainder != "keep":
         if (stage := counting.unlevelling(plan.root, run.consumer.ranks)) is None:
             return None

@@ -1,8 +1,8 @@
 """Sources with random access: sequences, arrays and map-style data sets."""
 
-import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -12,14 +12,11 @@ import torch
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Trait
-from shardpipes.core.user_code import blame, calls_user_code
-from shardpipes.core.view import Shortcuts, View, source_lanes
+from shardpipes.core.view import Shortcuts, Take, View, source_lanes
 from shardpipes.order.keys import Positions, derive
+from shardpipes.sources.fetching import BatchFetcher, fetches_batches, looked_up
 from shardpipes.sources.probing import Probe, names_in
 from shardpipes.stages.collate import collate_rows
-
-# Rows to fetch in one call of `__getitems__`, where the pipe does not know its batch size.
-_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +49,11 @@ class Indexed(Source):
                 f"part_sizes add up to {sum(sizes)}, but the data has {length} samples"
             )
         self.probe.remember(self.data)
-        at_once = run.lanes.batch if run.lanes.batch > 1 else _ROWS_AT_ONCE
-        view = View(
-            length,
-            lambda positions: _rows(self.data, positions, at_once),
-            shortcuts=Shortcuts(self._gather if _is_numeric_array(self.data) else None),
-        )
+        take: Take = partial(_rows, self.data)
+        if fetches_batches(self.data):
+            take = BatchFetcher(self.data, run.lanes.batch).take
+        gather = self._gather if _is_numeric_array(self.data) else None
+        view = View(length, take, shortcuts=Shortcuts(gather))
         if sizes is None:
             return view
         lanes = source_lanes(run, len(sizes), forward_only=False)
@@ -142,56 +138,10 @@ def _as_field_of_tuple(column: Any) -> Any:
     return tuple(column) if type(column) is list and isinstance(column[0], str | bytes) else column
 
 
-def _rows(data: Any, positions: Positions, at_once: int = _ROWS_AT_ONCE) -> Iterator[Any]:
+def _rows(data: Any, positions: Positions) -> Iterator[Any]:
     if type(data) is range and max(abs(data.start), abs(data.stop), abs(data.step)) < 1 << 62:
         values: list[int] = (positions * data.step + data.start).tolist()
         return iter(values)
     if type(data) in (list, tuple):
         return map(data.__getitem__, positions.tolist())
-    if _fetches_batches(type(data)):
-        return _looked_up_together(data, positions.tolist(), at_once)
-    return _looked_up(data, positions.tolist())
-
-
-def _fetches_batches(kind: type) -> bool:
-    """An inherited `__getitems__` would bypass the `__getitem__` of a subclass."""
-    for base in kind.__mro__:
-        if "__getitems__" in vars(base) or "__getitem__" in vars(base):
-            return callable(vars(base).get("__getitems__"))
-    return False
-
-
-@calls_user_code
-def _looked_up(data: Any, indices: list[int]) -> Iterator[Any]:
-    for index in indices:
-        try:
-            row = data[index]
-        except Exception as error:
-            blame(error, f"source({type(data).__name__}), at index {index}")
-        yield row
-
-
-@calls_user_code
-def _looked_up_together(data: Any, indices: list[int], at_once: int) -> Iterator[Any]:
-    def fetched(some: list[int]) -> list[Any] | None:
-        try:
-            rows = data.__getitems__(list(some))
-        except Exception as error:
-            blame(error, f"source({type(data).__name__}), at the indices {reprlib.repr(some)}")
-        return rows if isinstance(rows, list) and len(rows) == len(some) else None
-
-    for start in range(0, len(indices), at_once):
-        rows = fetched(some := indices[start : start + at_once])
-        # Some data sets return a collated batch, and [inputs, labels] could pass for two rows.
-        if rows is None or (
-            all(_has_rows(one, len(some)) for one in rows) and not fetched(some[:1])
-        ):
-            yield from _looked_up(data, indices[start:])
-            return
-        yield from rows
-
-
-def _has_rows(value: Any, count: int) -> bool:
-    if isinstance(value, list):
-        return len(value) == count
-    return tuple(getattr(value, "shape", ()))[:1] == (count,)
+    return looked_up(data, positions.tolist())

@@ -5,9 +5,12 @@ result, so it is part of the state format.
 """
 
 import dataclasses
+import datetime
 import hashlib
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -25,7 +28,7 @@ _CHARACTERS = 200
 
 
 class Probe:
-    """Remembers each row as it first was, since a map that changes rows in place adds no data."""
+    """Remembers each row or array as it first was, since a map may change it in place."""
 
     def __init__(self) -> None:
         self._first_seen: dict[int, tuple[Any, str]] = {}
@@ -33,7 +36,7 @@ class Probe:
 
     def remember(self, *containers: Any) -> None:
         if not self._has_looked:
-            self.of(*(one for one in containers if isinstance(one, list | tuple)))
+            self.of(*containers)
 
     def of(self, *containers: Any) -> str:
         self._has_looked = True
@@ -47,7 +50,7 @@ class Probe:
         if isinstance(data, list | tuple):
             return list(map(self._row, _spread(data, _ROWS)))
         if isinstance(data, np.ndarray | torch.Tensor):
-            return _values(data, _ROWS)
+            return self._once(data, lambda: _values(data, _ROWS))
         if isinstance(data, Subset):
             return [self._sample(data.indices), self._sample(data.dataset)]
         if isinstance(data, ConcatDataset):
@@ -55,18 +58,19 @@ class Probe:
         if isinstance(data, TensorDataset):
             return list(map(self._sample, data.tensors))
         if huggingface.is_table(data):
-            if id(data) not in self._first_seen:  # it can't change, and is slow to look at
-                rows = huggingface.stored_rows(data, _ROWS)
-                self._first_seen[id(data)] = data, ascii([_plain(row, _DEPTH) for row in rows])
-            return self._first_seen[id(data)][1]
+            rows = partial(huggingface.stored_rows, data, _ROWS)
+            return self._once(data, lambda: [_plain(row, _DEPTH) for row in rows()])
         return data if type(data) is range else None
 
     def _row(self, row: Any) -> str:
         if type(row) in (int, float, str):
             return ascii(_plain(row, 0))
-        if id(row) not in self._first_seen:
-            self._first_seen[id(row)] = row, ascii(_plain(row, _DEPTH))
-        return self._first_seen[id(row)][1]
+        return self._once(row, lambda: _plain(row, _DEPTH))
+
+    def _once(self, value: Any, look: Callable[[], Any]) -> str:
+        if id(value) not in self._first_seen:
+            self._first_seen[id(value)] = value, ascii(look())
+        return self._first_seen[id(value)][1]
 
 
 def _restored(seen: list[tuple[Any, str]]) -> Probe:
@@ -102,7 +106,13 @@ def _plain(value: Any, depth: int) -> Any:
     if type(value) in (bool, int, float, complex):
         return value
     if isinstance(value, str | os.PathLike):
-        return _file_name(value)
+        text = str(value)
+        is_prose = re.search(r"[\s<]", text[:_CHARACTERS]) and not re.match(
+            r"[/~.]|\w+:[/\\]", text
+        )
+        return text[:_CHARACTERS] if is_prose else _file_name(text)
+    if isinstance(value, datetime.date | datetime.timedelta):
+        return str(value)
     if isinstance(value, bytes):
         return len(value), value[:: len(value) // _CHARACTERS + 1]
     if isinstance(value, np.ndarray | torch.Tensor):

@@ -47,25 +47,29 @@ class Cache(OneToOne):
     def advice(self, run: Run) -> Iterator[str]:
         if (stage := self._renewing) is not None:
             yield (
-                f"what {stage.name} yields is new in every epoch, so the in_memory_cache after it "
-                f"keeps nothing. Call in_memory_cache before {stage.name}."
+                f"what {stage.name} yields is new in every epoch or lap, so the in_memory_cache "
+                f"after it keeps nothing. Call in_memory_cache before {stage.name}."
             )
 
     @cached_property
     def _renewing(self) -> Stage | None:
-        """A stage that makes something else of one sample in each epoch."""
-        for stage in having(self, Trait.DRAWS | Trait.PAIRS):
-            if Trait.DRAWS in stage.traits or not _keeps_partners(stage):
+        """A stage that makes something else of one sample each time, without end."""
+        for stage in having(self, Trait.DRAWS | Trait.PAIRS | Trait.REGROUPS):
+            if Trait.DRAWS in stage.traits or any(one.endless for one in stage.parents):
+                return stage
+            if Trait.PAIRS in stage.traits and not _keeps_partners(stage):
                 return stage
         return None
 
     def _key_of(self, run: Run) -> Callable[[Sample], Hashable]:
-        if not self.upstream & (Trait.REGROUPS | Trait.PAIRS):
+        """An item may also depend on what came beside its sample, on this lap and layout."""
+        combining = having(self, Trait.REGROUPS | Trait.PAIRS)
+        by_lap = any(Trait.REPEATS in stage.upstream for stage in combining)
+        if not (by_lap or any(one.sharded for one in having(self, Trait.REGROUPS))):
             return itemgetter(0)
-        # The item also depends on what came beside the sample, on this lap and layout.
-        me = run.consumer
-        layout = hash((me.rank, me.ranks, run.lanes, run.start, run.remainder, run.by))
-        return lambda sample: (layout, *sample)
+        me, lanes = run.consumer, run.lanes if Trait.HAS_PARTS in self.upstream else None
+        layout = hash((me.rank, me.ranks, me.workers, lanes, run.start, run.remainder, run.by))
+        return lambda sample: (layout, sample[0], sample[1] * by_lap)
 
     def open_view(self, run: Run) -> View:
         source, held, key_of = self.parent.view(run), self.held, self._key_of(run)

@@ -184,12 +184,15 @@ def _blame_field(
         collate(list(rows))
     except (TypeError, ValueError, RuntimeError, AttributeError) as error:
         empty = next((number for number, row in enumerate(rows) if row is None), None)
-        raise _unfit(path, str(error) if empty is None else f"it is None in row {empty}") from error
+        cause = str(error) if empty is None else f"it is None in row {empty}"
+        if empty is None and collate is default_collate and "size" in cause:
+            cause += " (sp.pad_collate pads sequences)"
+        raise _unfit(path, cause) from error
 
 
 def _unfit(path: Path, cause: str) -> DataError:
     what = f"the field {''.join(f'[{key!r}]' for key in path)}" if path else "the batch"
     return DataError(
-        f"can't collate {what}: {cause}. Make the rows alike in a map, or pass a collate function "
-        "such as sp.pad_collate or list."
+        f"can't collate {what}: {cause}. Make the rows alike in a map, or collate them with a "
+        "function of your own."
     )

@@ -47,7 +47,7 @@ class Apply(Stage):
     name = "apply"
 
     def own_traits(self) -> Trait:
-        return Trait.REGROUPS | Trait.FOLLOWS_SAMPLES
+        return Trait.REGROUPS | Trait.FOLLOWS_SAMPLES | Trait.MAY_STOP
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         if not isinstance(self.fn, ResumableStage):

@@ -1,5 +1,6 @@
 """Stages that turn items, or lists of them, into any number of items."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
 from shardpipes.core.user_code import blame, calls_user_code, label
 from shardpipes.stages.replay import Replay
+
+# Libraries whose tables give columns, not rows, when they are iterated.
+_TABLES = ("pandas", "polars", "pyarrow")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +60,8 @@ class FlatMap(Stage):
 def several(result: Any, stage: str, batch_size: int | None = None) -> Any:
     """A function's result, unless iterating it would give something other than items."""
     kind = type(result).__name__
-    if isinstance(result, Mapping) or hasattr(result, "columns"):
+    is_table = hasattr(result, "columns") and type(result).__module__.startswith(_TABLES)
+    if is_table or (isinstance(result, Mapping) and not isinstance(result, Counter)):
         if batch_size is None:
             remedy = "Return a list or yield the items; for one output for each item, use .map(fn)."
         else:
