@@ -192,3 +192,9 @@ def test_threads_really_run():
     pipe = prebuilt(40).map(lambda x: names.add(threading.current_thread().name)).prefetch(3)
     assert audit(pipe).ok
     assert names == {"shardpipes"}
+
+
+def test_a_source_that_is_zipped_with_itself_mixes_as_it_does_alone():
+    source = numbers(2000)
+    report = audit(source.zip(source.map(str)).shuffle().sharding_filter())
+    assert report.mixing == pytest.approx(1, abs=0.1)

@@ -68,3 +68,8 @@ def test_a_state_of_a_reordered_table_is_refused():
 def test_a_transform_sees_each_row_alone():
     alone = table().with_transform(lambda rows: {"id": [len(rows["id"])] * len(rows["id"])})
     assert set(flat(list(loader_of(alone)))) == {1}
+
+
+def test_a_null_changes_the_type_of_no_other_row():
+    rows = datasets.Dataset.from_dict({"id": [None, 16777217]}).with_format("torch")
+    assert list(sp.source(rows))[1]["id"].item() == 16777217

@@ -287,3 +287,15 @@ def test_torchs_own_sharding_filter_splits_a_pipe_once(workers):
 
 def _fifty_from(start):
     return list(sp.source(range(start, start + 50)))
+
+
+def _own_part(items):
+    return items[get_worker_info().id :: 2]
+
+
+def test_a_table_beside_data_that_a_helper_splits_gets_no_warning():
+    class Helped(Plain):
+        def __iter__(self):
+            return iter(_own_part(list(self.pipe)))
+
+    assert sorted(DataLoader(Helped(numbers(100).unsharded()), None, num_workers=2)) == ALL

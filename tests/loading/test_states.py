@@ -83,9 +83,9 @@ def test_the_same_data_fits_after_a_move_or_a_change_in_place():
     def changed(data):
         return sp.source(data).map(lambda row: row.update(n=-1))
 
-    state = state_of(changed(data := rows("/here")))
+    state = state_of(changed(data := rows("my data")))
     loader_of(changed(rows("/there"))).load_state_dict(state)
-    loader = loader_of(changed(data := rows("/here")))
+    loader = loader_of(changed(data := rows("my data")))
     list(loader)
     data.reverse()
     with pytest.raises(sp.StateError, match="data is"):
@@ -212,3 +212,13 @@ def test_a_cut_description_of_format_1_says_where_to_look():
     state |= {"format": 1, "pipe": state["pipe"][:280] + "... 0123456789abcdef"}
     with pytest.raises(sp.StateError, match=r"too long to be kept.*batch size"):
         loader_of(pipe).load_state_dict(state)
+
+
+def test_an_array_counts_as_it_was_first_read_and_not_first_measured():
+    data = np.arange(100)
+    loader = loader_of(sp.source(data))
+    assert len(loader) == 25
+    data[:] = data[::-1].copy()
+    next(iter(loader))
+    with pytest.raises(sp.StateError, match="another order"):
+        loader_of(sp.source(np.arange(100))).load_state_dict(loader.state_dict())

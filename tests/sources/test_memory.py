@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset
 
 import shardpipes as sp
 from helpers import flat
@@ -56,6 +56,7 @@ def test_an_inherited_getitems_does_not_bypass_getitem():
 
     assert list(sp.source(Negated()).header(3)) == [0, -1, -2]
     assert list(sp.source(Subset(Negated(), [5, 3]))) == [-5, -3]
+    assert list(sp.source(StackDataset(Negated(), range(100))).header(2)) == [(0, 0), (-1, 1)]
     data = Batched()
     assert list(sp.source(Subset(data, [5, 3]))) == [5, 3]
     assert data.calls == [[5, 3]]
@@ -75,3 +76,29 @@ def test_a_spawned_worker_maps_a_memmap_again(tmp_path):
     whole += 100  # a private copy would not see this
     assert list(loader) == list(pipe) != before
     assert list(pickle.loads(copy)) == before
+
+
+def test_a_spawned_worker_leaves_the_file_alone_and_reads_no_replacement(tmp_path):
+    for name, value in (("a", 1), ("b", 1), ("new", 9)):
+        np.save(tmp_path / f"{name}.npy", np.full((4, 2), value))
+    kept, replaced = (np.load(tmp_path / f"{name}.npy", mmap_mode="r+") for name in "ab")
+    (tmp_path / "new.npy").replace(tmp_path / "b.npy")
+    pipe = sp.from_arrays(kept, replaced).map(
+        lambda rows: [int(np.add(row, 1, out=row)[0]) for row in rows]
+    )
+    loader = DataLoader(pipe, None, num_workers=1, multiprocessing_context="spawn")
+    assert list(loader) == [[2, 2]] * 4
+    assert np.load(tmp_path / "a.npy").max() == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_data_that_cannot_be_sampled_still_loads():
+    class Own(TensorDataset):
+        def __init__(self):
+            pass
+
+        __len__, __getitem__ = range(3).__len__, range(3).__getitem__
+
+    quantized = torch.quantize_per_tensor(torch.ones(3, 2), 0.1, 0, torch.quint8)
+    for data in (Own(), quantized, list(quantized)):
+        assert len(list(sp.DataLoader(data, None, collate_fn=id))) == 3

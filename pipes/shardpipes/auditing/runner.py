@@ -140,7 +140,8 @@ def _measure(
         place: rank for rank, place in enumerate(sorted({one.position for one in everything}))
     }
     positions = [
-        [[places.get(one.position, 0) for one in step] for step in steps] for steps in by_rank
+        [list({places.get(one.position, 0): None for one in step}) for step in steps]
+        for steps in by_rank
     ]
     usual_reads = alone.read.total() / max(len(everything), 1)
     seconds: Counter[str] = Counter()

@@ -43,9 +43,9 @@ def is_table(data: Any) -> bool:
     return _is_a(data, "arrow_dataset", "Dataset")
 
 
-def transforms_batches(data: Any) -> bool:
-    """Whether a user's transform sees all rows that are fetched together, as padding does."""
-    return is_table(data) and data.format["type"] == "custom"
+def formats_batches(data: Any) -> bool:
+    """Whether a row would depend on those fetched with it, as with padding or a shared dtype."""
+    return is_table(data) and data.format["type"] is not None
 
 
 def stored_rows(table: Any, most: int) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ UNSAID = (
 _REPEATED = (
     "each worker gets all of an .unsharded() pipe inside a data set. If the data set yields those "
     "items, they are repeated; write .unsharded().sharding_filter(rank=0, world_size=1) to split "
-    "them."
+    "them. If it is a table, and the data is split in some other way, all is well."
 )
 
 
@@ -220,7 +220,15 @@ def _warning_if_yielded(driver: Driver, items: Iterator[Any]) -> Iterator[Any]:
 def _has_nothing_else(dataset: Any, driver: Driver) -> bool:
     """Whether this is the one pipe of a data set that shows no sign of splitting anything."""
     dataset = torch_datapipe.unwrapped(dataset)
-    drivers = [*filter(None, map(driver_of, getattr(dataset, "__dict__", {}).values()))]
-    methods = (method for kind in type(dataset).__mro__ for method in vars(kind).values())
-    names = {name for method in filter(isfunction, methods) for name in method.__code__.co_names}
-    return drivers == [driver] and names.isdisjoint(("get_worker_info", "sharding_filter"))
+    held = getattr(dataset, "__dict__", {}).values()
+    if [driver_of(one) for one in held if isinstance(one, IterableDataset)] != [driver]:
+        return False
+    methods = (one for kind in type(dataset).__mro__ for one in vars(kind).values())
+    waiting, seen = list(filter(isfunction, methods)), set()
+    while waiting:
+        if (function := waiting.pop()) not in seen:
+            seen.add(function)
+            if {"get_worker_info", "sharding_filter"} & set(names := function.__code__.co_names):
+                return False
+            waiting += filter(isfunction, map(function.__globals__.get, names))
+    return True

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import StackDataset, Subset
 
 from shardpipes.core.user_code import blame, calls_user_code
 from shardpipes.integrations import huggingface
@@ -26,11 +26,14 @@ def looked_up(data: Any, indices: list[int]) -> Iterator[Any]:
 
 def fetches_batches(data: Any) -> bool:
     """Whether `__getitems__` can be expected to give what `__getitem__` gives."""
-    if huggingface.transforms_batches(data):
+    if huggingface.formats_batches(data):
         return False
     for kind in type(data).__mro__:
         if kind is Subset:
             return fetches_batches(data.dataset)
+        if kind is StackDataset:
+            parts = data.datasets.values() if isinstance(data.datasets, dict) else data.datasets
+            return all(fetches_batches(one) for one in parts if hasattr(one, "__getitems__"))
         # An inherited one would bypass the `__getitem__` of a subclass.
         if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
             return callable(vars(kind).get("__getitems__"))

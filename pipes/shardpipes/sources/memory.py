@@ -48,12 +48,13 @@ class Indexed(Source):
             raise ValueError(
                 f"part_sizes add up to {sum(sizes)}, but the data has {length} samples"
             )
-        self.probe.remember(self.data)
         take: Take = partial(_rows, self.data)
         if fetches_batches(self.data):
             take = BatchFetcher(self.data, run.lanes.batch).take
-        gather = self._gather if _is_numeric_array(self.data) else None
-        view = View(length, take, shortcuts=Shortcuts(gather))
+        gather = (
+            self.probe.before(self._gather, self.data) if _is_numeric_array(self.data) else None
+        )
+        view = View(length, self.probe.before(take, self.data), shortcuts=Shortcuts(gather))
         if sizes is None:
             return view
         lanes = source_lanes(run, len(sizes), forward_only=False)
@@ -98,8 +99,9 @@ class Arrays(Source):
         return f"{self.outline()} {self.probe.of(*self.arrays)}" if sampled else self.outline()
 
     def open_view(self, run: Run) -> View:
-        self.probe.remember(*self.arrays)
-        return View(len(self.arrays[0]), self._take, shortcuts=Shortcuts(self._gather))
+        take = self.probe.before(self._take, *self.arrays)
+        gather = self.probe.before(self._gather, *self.arrays)
+        return View(len(self.arrays[0]), take, shortcuts=Shortcuts(gather))
 
     def _take(self, positions: Positions) -> Iterator[Any]:
         rows = zip(*(_rows(array, positions) for array in self.arrays), strict=True)

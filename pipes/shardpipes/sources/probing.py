@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,10 +21,13 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from shardpipes.integrations import huggingface
 from shardpipes.order.keys import below, derive, span
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _ROWS = 64
 _FIELDS = 16  # of a row, and values of an array's row
 _DEPTH = 3
 _CHARACTERS = 200
+_PATH = re.compile(r"^(?:[/~.]|\w+:[/\\])|[/\\][^/\\<>]+\.\w{1,8}$")
 
 
 class Probe:
@@ -34,9 +37,15 @@ class Probe:
         self._first_seen: dict[int, tuple[Any, str]] = {}
         self._has_looked = False
 
-    def remember(self, *containers: Any) -> None:
-        if not self._has_looked:
-            self.of(*containers)
+    def before(self, read: F, *containers: Any) -> F:
+        """`read`, made to let this probe look first."""
+
+        def reading(*request: Any) -> Any:
+            if not self._has_looked:
+                self.of(*containers)
+            return read(*request)
+
+        return cast(F, reading)
 
     def of(self, *containers: Any) -> str:
         self._has_looked = True
@@ -51,12 +60,11 @@ class Probe:
             return list(map(self._row, _spread(data, _ROWS)))
         if isinstance(data, np.ndarray | torch.Tensor):
             return self._once(data, lambda: _values(data, _ROWS))
-        if isinstance(data, Subset):
-            return [self._sample(data.indices), self._sample(data.dataset)]
-        if isinstance(data, ConcatDataset):
-            return [self._sample(one) for one in _spread(data.datasets, _ROWS)]
-        if isinstance(data, TensorDataset):
-            return list(map(self._sample, data.tensors))
+        if isinstance(data, Subset | ConcatDataset | TensorDataset):
+            own = vars(data)  # a subclass need not have set any of these
+            several = own.get("datasets", own.get("tensors"))
+            inner = _spread(several, _ROWS) if isinstance(several, list | tuple) else ()
+            return list(map(self._sample, (own.get("indices"), own.get("dataset"), *inner)))
         if huggingface.is_table(data):
             rows = partial(huggingface.stored_rows, data, _ROWS)
             return self._once(data, lambda: [_plain(row, _DEPTH) for row in rows()])
@@ -107,10 +115,8 @@ def _plain(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, str | os.PathLike):
         text = str(value)
-        is_prose = re.search(r"[\s<]", text[:_CHARACTERS]) and not re.match(
-            r"[/~.]|\w+:[/\\]", text
-        )
-        return text[:_CHARACTERS] if is_prose else _file_name(text)
+        is_prose = re.search(r"[\s<]", text[:_CHARACTERS]) and not _PATH.search(text[-_CHARACTERS:])
+        return text[:_CHARACTERS] if is_prose and isinstance(value, str) else _file_name(text)
     if isinstance(value, datetime.date | datetime.timedelta):
         return str(value)
     if isinstance(value, bytes):
@@ -131,7 +137,12 @@ def _plain(value: Any, depth: int) -> Any:
 def _values(array: Any, rows: int) -> Any:
     """The shape, and values from all over `rows` evenly spaced rows."""
     if isinstance(array, torch.Tensor):
-        if array.layout is not torch.strided or array.is_meta or array.is_nested:
+        if (
+            array.layout is not torch.strided
+            or array.is_meta
+            or array.is_nested
+            or array.is_quantized
+        ):
             return None
         array = array.as_subclass(torch.Tensor)
     else:
