@@ -9,7 +9,8 @@ import pytest
 import shardpipes as sp
 from example_pipes import draw
 from file_helpers import shards
-from helpers import flat, simulate
+from helpers import flat, opened, simulate
+from shardpipes.core.ranks import World
 
 
 def pieces(count, stream):
@@ -42,3 +43,18 @@ def test_every_input_of_a_chain_draws_its_own_numbers(stream):
     a, b, c, d = pieces(1, stream) * 4
     drawn = list(a.concat(b.concat(c), d).concat(a).random_map(draw))
     assert len(set(drawn)) == len(drawn) == 10
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_files_and_then_endless_batches_give_whole_batches_on_every_rank(ranks):
+    first = sp.source(range(100, 108), part_sizes=[2] * 4).batch(2)
+    pipe = first.concat(sp.source(range(12)).cycle().batch(4)).sharding_filter()
+    batches = [batch for rank in range(ranks) for batch in islice(opened(pipe, rank, ranks), 8)]
+    assert sorted(flat([one for one in batches if len(one) == 2])) == list(range(100, 108))
+    assert [len(one) for one in batches].count(4) == 8 * ranks - 4
+
+
+def test_a_tiny_file_does_not_make_an_endless_input_read_far_ahead(tmp_path):
+    tiny = shards(tmp_path, [2, 3], "txt", "counted").shuffle(block_size=20)
+    plan = tiny.concat(sp.source(range(9)).cycle())._driver.plan
+    assert plan.root.view(plan.run(World.current())).pacing.lookahead <= 5

@@ -14,7 +14,7 @@ from shardpipes.core.traits import Effect, Trait
 from shardpipes.core.view import Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, draws
 from shardpipes.order.routing import edges_of
-from shardpipes.order.steps import ENDLESS, Steps
+from shardpipes.order.steps import Steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class Batch(Stage):
 
         return samples.yielding(
             take,
-            length=ENDLESS if self.endless and samples.length else steps.batches,
+            length=steps.batches,
             identify=identify,
             shortcuts=Shortcuts(collated=collated if gather else None),
         ).arranged(

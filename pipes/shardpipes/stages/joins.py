@@ -102,6 +102,7 @@ def common_arrangement(views: Sequence[View]) -> Arrangement:
 
 
 def common_pacing(views: Sequence[View], stretch: float) -> Pacing:
-    lookahead = max(view.pacing.lookahead for view in views) * stretch
+    sizes = (view.length * view.arrangement.samples_per_item for view in views)
+    lookahead = max(map(min, (view.pacing.lookahead for view in views), sizes)) * stretch
     request_size = min(view.pacing.request_size for view in views)
     return Pacing(int(min(lookahead, MOST_LOOKAHEAD)), request_size)

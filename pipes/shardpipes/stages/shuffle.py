@@ -57,6 +57,10 @@ class AnyShuffle(Stage):
     def key(self, run: Run) -> int:
         return run.key(self.seed, self.name, self.depth)
 
+    def _extent(self, source: View) -> int | None:
+        """The length, where the order depends on it."""
+        return None if self.endless else source.length
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Shuffle(AnyShuffle):
@@ -116,7 +120,7 @@ class Shuffle(AnyShuffle):
         if (how := self.lanes_order(run.by)) is not None:
             return self._in_lanes(source, run, algorithm, how, key)
         assert algorithm.whole is not None
-        permutation = (key, algorithm.name, self.buffer_size, source.length)
+        permutation = (key, algorithm.name, self.buffer_size, self._extent(source))
         view = source.reindexed(
             algorithm.whole(key, self.capacity, source.length),
             lanes=None,
@@ -173,7 +177,7 @@ class LocalShuffle(AnyShuffle):
             lane, offset = lanes.locate(positions)
             return lanes.position(lane, piecewise(lane, offset, lambda one, at: order(one)(at)))
 
-        permutations = (*before.permutations, (key, self.capacity, source.length))
+        permutations = (*before.permutations, (key, self.capacity, self._extent(source)))
         delay = min(buffer.reach(self.capacity), source.length) * before.samples_per_item
         lookahead = source.pacing.lookahead and source.pacing.lookahead + delay
         return source.reindexed(shuffled, permutations=permutations).paced(lookahead=lookahead)
