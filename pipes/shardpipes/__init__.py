@@ -6,6 +6,7 @@ from shardpipes.core.ranks import configure
 from shardpipes.datapipes.sources import FileLister, IterableWrapper
 from shardpipes.errors import DataError, PipeOrderError, ShardpipesWarning, StateError
 from shardpipes.factories import from_arrays, mix, source
+from shardpipes.integrations.distributed_checkpoint import gathered_state
 from shardpipes.loading.fullsync import fullsync
 from shardpipes.loading.loader import DataLoader
 from shardpipes.loading.prepare import prepare
@@ -29,6 +30,7 @@ __all__ = [
     "datasets",
     "from_arrays",
     "fullsync",
+    "gathered_state",
     "mix",
     "pad_collate",
     "prepare",

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 
-from fuzz_loaders import promised, run, run_rank
+from fuzz_loaders import ENDLESS_STEPS, as_rank, make_loader, promised, run, run_rank
 from fuzz_model import ENOUGH_TO_STIR
 from fuzz_recipes import Case
-from fuzz_samples import CALLS, key_of, leaves
+from fuzz_samples import CALLS, key_of, leaves, tidy
 from fuzz_table import ROWS, SHUFFLES
 
 import shardpipes as sp
@@ -174,6 +174,8 @@ def elastic_resume(case, epochs, promises):
     if "elastic resume" not in promises or case.torch_loader:
         return False
     m, before = case.model, epochs[case.save_epoch]
+    if "states of all ranks" in promises:
+        return _resumes_with_all_states(case, before)
     step = _saved_step(case, before)
     if not step:
         return False  # the epoch begins on the new layout, which may give it another order
@@ -198,6 +200,73 @@ def elastic_resume(case, epochs, promises):
             expect_within(map(key_of, got), m.keys, f"{where} repeats")
     if rest[0].ended and "no rank waits" in promises & promised(other):
         _level(other, rest)
+    return True
+
+
+def _batches(passes, start=0, stop=None):
+    return [repr(step) for one in passes for step in one.steps[start:stop]]
+
+
+def _resumes_with_all_states(case, before):
+    """On another layout, and from there back on the first. The batches stay what they were."""
+    step, share = _saved_step(case, before), case.model.ranks_share
+    if not step:
+        return False
+    team = before if share else before[:1]
+    seen, passes = _batches(team, 0, step), before
+    for layout in (case.but(ranks=case.other_ranks, workers=case.other_workers), case):
+        states = [one.states[step] for one in passes][: None if share else 1]
+        [passes] = run(layout, state=f"[{','.join(states)}]", saving=0)
+        passes = passes if share else passes[:1]
+        step = _saved_step(case, passes)
+        where = f"a resume as\n{layout}\n"
+        if all(one.ended for one in before):
+            expect_same_samples(seen + _batches(passes), _batches(team), where)
+        else:
+            early = _batches(passes, 0, ENDLESS_STEPS // 8 - step)
+            expect_within(seen + early, _batches(_run_on(case, 4 * ENDLESS_STEPS, share)), where)
+        seen += _batches(passes, 0, step)
+    return True
+
+
+def _run_on(case, steps, share):
+    return run(case, case.save_epoch + 1, endless_steps=steps)[-1][: None if share else 1]
+
+
+def lanes_hold(case, _, promises):
+    """Under `lanes=`, every layout gives the batches of that many ranks, and resumes on any."""
+    m = case.model
+    if case.torch_loader or "sp.DataLoader lanes=" not in promises:
+        return False
+    laned = case.but(lanes=case.other_lanes)
+    [[alone]] = run(laned.but(ranks=1, workers=0), endless_steps=4 * ENDLESS_STEPS)
+    as_ranks = case.but(ranks=laned.lanes, workers=0).model
+    if as_ranks.ranks_share:
+        _fits_model(as_ranks, samples([alone]))
+    epochs = run(laned, case.save_epoch + 1, saving=case.save_epoch)
+    for team in teams(m, epochs[0]):
+        if alone.ended:
+            expect_same_samples(_batches(team), _batches([alone]), f"{laned}\n")
+        elif not (as_ranks.may_starve or case.recipe.has("apply")):
+            for step in range(ENDLESS_STEPS):
+                wanted = _batches([alone], step * len(team), (step + 1) * len(team))
+                expect_same_samples(_batches(team, step, step + 1), wanted, f"{laned}\nstep {step}")
+    if "elastic resume" in promises:
+        _resumes_with_all_states(laned, epochs[-1])
+    return True
+
+
+def seeks_agree(case, epochs, _):
+    """`batch_at` and `skip` find the batches that iterating gives."""
+    if case.torch_loader or not (steps := epochs[0][case.some_rank].steps):
+        return False
+    step = int(case.save_at * len(steps))
+    with as_rank(case.some_rank, case.ranks):
+        loader = make_loader(case)
+        expect_equal(tidy(loader.batch_at(step)), steps[step], f"batch_at({step})")
+        loader.skip(step)
+        rest = list(map(tidy, islice(loader, len(steps) - step)))
+        expect_equal(rest, steps[step:], f"after skip({step})")
     return True
 
 
@@ -265,6 +334,8 @@ def cache_is_transparent(case, epochs, _):
     if not case.recipe.has("in_memory_cache"):
         return False
     m, bare = case.model, case.but(recipe=case.recipe.without("in_memory_cache"))
+    if case.recipe.has("random_split") and not m.counted:
+        return False  # it may stop the split short of the index, which gives other subsets
     # In an uncounted pipe a cache may keep the shuffle or the shard from moving past it.
     in_order = m.counted or (m.consumers == 1 and not m.shuffled and not case.shuffle)
     if not in_order and (case.pipe_model.regrouped or not m.complete or m.remainder != "keep"):
@@ -281,4 +352,5 @@ def cache_is_transparent(case, epochs, _):
 CHECKS = [
     *(exactly_once, exact_len, fresh_order, no_rank_waits, own_share_only, exact_resume),
     *(elastic_resume, same_global_batches, sides_agree, cache_is_transparent),
+    *(lanes_hold, seeks_agree),
 ]

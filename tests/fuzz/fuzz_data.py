@@ -93,6 +93,9 @@ class SplitsItself(IterableDataset):
         # Stand-in workers share one get_worker_info(), which a prefetch thread would read late.
         vars(self).update(state, worker=get_worker_info())
 
+    def __deepcopy__(self, memo):
+        return SplitsItself(self.keys, self.over)
+
     def __iter__(self):
         keys, worker = self.keys, self.worker or get_worker_info()
         if self.over == "all":

@@ -41,6 +41,7 @@ def _loaders(rng, processes):
         other_ranks=rng.choice([1, 2] if processes else [1, 2, 3, 4]),
         other_workers=rng.choice([0, 0, 2, 3]),
         other_size=rng.choice([1, 2, 5]),
+        other_lanes=rng.choice([1, 2, 3, 4, 5]),
     )
 
 

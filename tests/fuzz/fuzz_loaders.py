@@ -69,8 +69,10 @@ def promised(case, meter=None):
             pipe = pipe.set_shuffle(case.shuffle)
         if case.batch_size and not case.torch_loader:
             pipe = pipe.batch(case.batch_size, case.drop_last)
-        answers = dict(re.findall(r"^(\d)\. [^:]+: (yes$|no, )", pipe.explain(), re.MULTILINE))
-    return {name for number, name in PROMISES.items() if answers[str(number)] == "yes"}
+        text = pipe.explain()
+    answers = dict(re.findall(r"^(\d)\. [^:]+: (yes|no)", text, re.MULTILINE))
+    kept = {name for number, name in PROMISES.items() if answers[str(number)] == "yes"}
+    return kept | {name for name in ("states of all ranks", "sp.DataLoader lanes=") if name in text}
 
 
 def make_loader(case, meter=None):
@@ -83,13 +85,16 @@ def make_loader(case, meter=None):
         persistent_workers=case.persistent and case.workers > 0,
         collate_fn=None if case.pipe_model.plain else same,
         generator=torch.Generator().manual_seed(0) if case.torch_loader else None,
+        **({"lanes": case.lanes} if case.lanes else {}),
     )
 
 
-def run_rank(case, rank, epochs=1, *, state=None, saving=None, meter=None):
+def run_rank(
+    case, rank, epochs=1, *, state=None, saving=None, meter=None, endless_steps=ENDLESS_STEPS
+):
     """The passes of one rank. It saves a state at every step of the epoch `saving`."""
     # Far enough beyond the model's count to allow for padding.
-    cap = ENDLESS_STEPS if case.model.endless else 4 * case.model.items.most + 100
+    cap = endless_steps if case.model.endless else 4 * case.model.items.most + 100
     with as_rank(rank, case.ranks):
         loader = make_loader(case, meter)
         if state is not None:

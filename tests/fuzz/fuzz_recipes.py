@@ -73,6 +73,7 @@ class Case:
     persistent: bool = False
     torch_loader: bool = False
     processes: bool = False  # real workers
+    lanes: int | None = None
     # The state is saved in this epoch, at this share of its steps.
     save_epoch: int = 0
     save_at: float = 0.5
@@ -80,6 +81,7 @@ class Case:
     other_ranks: int = 1
     other_workers: int = 0
     other_size: int = 1
+    other_lanes: int = 1
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -116,6 +118,7 @@ class Case:
             "num_workers": self.workers,
             "drop_last": self.drop_last or None,
             "shuffle": self.shuffle,
+            "lanes": self.lanes,
             "persistent_workers": (self.persistent and self.workers > 0) or None,
         }
         given = "".join(f", {name}={one}" for name, one in options.items() if one is not None)

@@ -1,7 +1,8 @@
 """sp.fullsync on real gloo ranks."""
 
+import re
 import warnings
-from itertools import count, islice
+from itertools import chain, count, islice
 
 import pytest
 import torch
@@ -169,3 +170,72 @@ def test_bad_input(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="init_process_group"):
         list(sp.fullsync([1]))
+
+
+def lopsided():
+    """On three ranks, one has a tenth of the batches of another."""
+    pipe = sp.source(range(300)).sharding_filter()
+    return pipe.filter(lambda x: x < (25, 140, 300)[x % 3])
+
+
+def sharing(state=None, **options):
+    loader = sp.fullsync(sp.DataLoader(lopsided(), 2, collate_fn=list, **options), share=True)
+    if state is not None:
+        loader.load_state_dict(state)
+    return loader
+
+
+def left_out(loader):
+    """An epoch's batches, and the number that a warning says were left out."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        batches = list(loader)
+    counts = re.findall(r"with (\d+) batches undelivered", "".join(str(w.message) for w in caught))
+    return batches, sum(map(int, counts))
+
+
+@pytest.mark.parametrize("options", [{}, {"lanes": 6, "num_workers": 2}, {"lanes": 2}])
+def test_sharing_levels_the_ranks_and_resumes_exactly_at_every_step(options):
+    def body(rank):
+        own = list(sp.DataLoader(lopsided(), 2, collate_fn=list, **options))
+        whole, left = left_out(sharing(**options))
+        loader = sharing(**options)
+        states = [(loader.state_dict(), loader.state_dict(gather=True)) for _ in islice(loader, 25)]
+        for step in range(1, 26, 8 if "num_workers" in options else 1):
+            assert left_out(sharing(states[step - 1][0], **options)) == (whole[step:], left)
+        return own, whole, left, states[20][1]
+
+    own, whole, left, states = zip(*run_ranks(3, body), strict=True)
+    made, delivered = (sorted(chain(*one)) for one in (own, whole))
+    assert [len(one) for one in whole] == [len(made) // 3] * 3
+    assert set(left) == {len(made) % 3}
+    assert [batch for batch in made if batch in delivered] == delivered
+
+    rest, left = zip(*run_ranks(2, lambda _: left_out(sharing(states[0], **options))), strict=True)
+    again = sorted(chain(*rest, *(one[:21] for one in whole)))
+    assert (len(again), len(rest[0])) == (len(made) - left[0], len(rest[1]))
+    assert [batch for batch in made if batch in again] == again
+
+
+@pytest.mark.filterwarnings("ignore:shardpipes. (the state has no place|fullsync ended)")
+def test_rank_0s_state_alone_and_skip_find_their_way_through_a_hand_over():
+    def body(rank):
+        whole, loader, states = list(sharing()), sharing(), [None] * 3
+        loader.skip(20)
+        dist.all_gather_object(states, loader.state_dict())
+        assert list(sharing(states[0])) == list(loader) == whole[20:]
+        if rank != 1:
+            with pytest.raises(sp.StateError, match="lacks the places"):
+                sharing(states[1])
+
+    run_ranks(3, body)
+
+
+def test_any_loader_can_share_tensors_within_its_group():
+    def body(rank):
+        group = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+        pipe = sp.source(range(16)).sharding_filter(group=group).filter(lambda x: x % 2)
+        return flat(list(sp.fullsync(DataLoader(pipe, 2), share=True)))
+
+    shares = run_ranks(4, body)
+    assert shares[0] == shares[1]
+    assert (len(shares[0]), sorted(shares[0] + shares[2])) == (4, list(range(1, 16, 2)))

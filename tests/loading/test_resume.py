@@ -228,7 +228,7 @@ def test_state_survives_torch_load(make):
         (counted(), counted().filter(bool), "pipe is"),
         (counted(), counted(distribution="random_seed_offset"), "distribution"),
         (counted(10), counted(10, rank=0, world_size=3), "only 2 samples.*3 ranks"),
-        (streamed(), streamed(rank=0, world_size=2), "1 ranks x 1 workers.*2 x 1"),
+        (streamed(rank=0, world_size=2), streamed(), r"lacks the places of ranks \[1\]"),
         (counted().batch(2), counted(rank=0, world_size=2).batch(2), "on 1 ranks"),
     ],
 )

@@ -181,7 +181,7 @@ def test_one_ranks_place_does_not_pass_for_anothers():
 def unnamed(value):
     """The lists in a state, other than those of inputs."""
     if isinstance(value, dict):
-        lists = ("places", "inputs", "spent")
+        lists = ("inputs", "spent")
         inner = [one for name, v in value.items() for one in (v if name in lists else [v])]
         return [one for field in inner for one in unnamed(field)]
     return [value] if isinstance(value, list) else []
@@ -195,7 +195,7 @@ def test_every_field_of_a_state_has_a_name(tmp_path):
     ]
     for pipe in pipes:
         fields = json.loads(state_of(pipe, 2)["rank_0"])
-        assert list(fields) == ["epoch", "steps", "turn", "places", "checksum"]
+        assert {"epoch", "steps", "turn", "lanes", "checksum"} < set(fields)
         assert unnamed(fields) == []
 
 

@@ -59,10 +59,10 @@ def test_unequal_workers_raise_where_they_would_lose_samples(tmp_path, make):
 def test_counting_is_advised_only_where_it_would_help(tmp_path):
     files = shards(tmp_path, [9, 9], "txt", "uncounted").sharding_filter(rank=0, world_size=2)
     packs = files.filter(bool).map(str.encode).pack(4)
-    assert "shardpipes count" in line(files, 7)
+    assert "shardpipes count" in line(files, 8)
     assert "shardpipes count" in "".join(warned(files))
     assert "shardpipes count" not in packs.explain() + "".join(warned(packs))
-    assert "filter makes the count" in line(packs, 7)
+    assert "filter makes the count" in line(packs, 8)
 
 
 def test_nothing_advises_fullsync_inside_fullsync(tmp_path):

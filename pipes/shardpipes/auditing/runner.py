@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, pairwise, product, zip_longest
+from itertools import chain, pairwise
 from typing import Any
 from unittest import mock
 
@@ -21,31 +21,48 @@ from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
 from shardpipes.integrations.torch_internals import as_worker
+from shardpipes.order.schedule import Schedule
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_shard
+from shardpipes.plan.switching import with_own_sources
 
 Steps = list[Origins]
+# Its rank, where each rank has a whole epoch of its own, and else 0; and its number.
+Lane = tuple[int, int]
 
 
 def audit(
-    pipe: Pipe[Any], *, world_size: int, num_workers: int, epochs: int = 2, label: Label = None
+    pipe: Pipe[Any],
+    *,
+    world_size: int,
+    num_workers: int,
+    epochs: int = 2,
+    label: Label = None,
+    lanes: int | None = None,
 ) -> AuditReport:
     """Run the pipe for each consumer of a layout, in this process, and report what they got.
 
     The measure is what one consumer alone gets, with no cache or other shortcut.
-    `label(sample)` adds labels to the plot.
+    `label(sample)` adds labels to the plot. `lanes` is that of `sp.DataLoader`.
 
     >>> pipe = sp.source(range(100)).shuffle().sharding_filter().batch(8)
     >>> report = sp.audit(pipe, world_size=4, num_workers=2)
     >>> report.lost, report.duplicated, report.steps_per_rank
     (0, 0, [4, 4, 4, 4])
     """
-    return run_audit(pipe, world_size, num_workers, epochs, label, progress=False)
+    return run_audit(pipe, world_size, num_workers, epochs, label, lanes, progress=False)
 
 
 def run_audit(
-    pipe: Pipe[Any], ranks: int, workers: int, epochs: int, label: Label, *, progress: bool
+    pipe: Pipe[Any],
+    ranks: int,
+    workers: int,
+    epochs: int,
+    label: Label,
+    lanes: int | None,
+    *,
+    progress: bool,
 ) -> AuditReport:
     if not isinstance(pipe, Pipe):
         raise TypeError(f"audit takes a pipe, not a {type(pipe).__name__}")
@@ -57,32 +74,43 @@ def run_audit(
     whole = Plan(rewrite(plan.graph, _dropping_nothing))
     distribution = World.current().distribution
     copies = ranks if plan.distribution(World.current()) == "random_seed_offset" else 1
-    consumers = list(product(range(ranks), range(workers)))
-    # Each consumer has caches of its own, which last from epoch to epoch.
-    plans = {consumer: Plan(rewrite(plan.graph, _with_empty_cache)) for consumer in consumers}
-    memories: defaultdict[tuple[int, int], Memory] = defaultdict(dict)
+    if (lanes := checks.optional_integer("lanes", lanes)) is not None:
+        plan.check_lanes()
+    # Each lane has caches of its own, which last from epoch to epoch.
+    plans: defaultdict[Lane, Plan] = defaultdict(
+        lambda: Plan(
+            rewrite(with_own_sources(plan.graph) if lanes else plan.graph, _with_empty_cache)
+        )
+    )
+    memories: defaultdict[Lane, Memory] = defaultdict(dict)
     results, orders = [], []
     with tqdm(
-        total=epochs * (len(consumers) + 1), desc="auditing", disable=None if progress else True
+        total=epochs * (ranks + 1), desc="auditing", disable=None if progress else True
     ) as bar:
         for epoch in range(epochs):
-            traces = {}
-            for rank, worker in consumers:
-                run = plan.run(World(rank, ranks, distribution), worker, workers, epoch=epoch)
-                traces[rank, worker] = Trace(plans[rank, worker], label, memories[rank, worker])
-                with _as_consumer(rank, ranks, worker, workers, pipe):
-                    traces[rank, worker].record(run)
+            traces: dict[Lane, Trace] = {}
+            hosted: dict[tuple[int, int], list[Trace]] = {}
+            by_rank = []
+            for rank in range(ranks):
+                run = plan.run(World(rank, ranks, distribution), 0, workers, epoch=epoch)
+                run = plan.in_lanes(run, lanes)
+                schedule, mine = Schedule(run.lanes.count, run.consumer.ranks), {}
+                hosted |= {(rank, worker): [] for worker in range(workers)}
+                for number, worker in schedule.workers_of(run.consumer.rank, workers).items():
+                    if (lane := (rank - run.consumer.rank, number)) not in traces:
+                        traces[lane] = Trace(plans[lane], label, memories[lane])
+                        with _as_consumer(rank, ranks, worker, workers, pipe):
+                            traces[lane].record(run.of_lane(number))
+                    hosted[rank, worker].append(traces[lane])
+                    mine[number] = traces[lane].steps
+                by_rank.append(_dealt(schedule, run.consumer.rank, mine))
                 bar.update()
             lone = whole.run(World(0, 1, distribution), epoch=epoch).needing(plain=True)
             with _as_consumer(0, 1, 0, 1, pipe):
                 (alone := Trace(whole, None, {})).record(replace(lone, lanes=run.lanes))
             bar.update()
-            by_rank = [
-                _polled([traces[rank, one].steps for one in range(workers)])
-                for rank in range(ranks)
-            ]
             orders.append([[one.identity for one in chain(*steps)] for steps in by_rank])
-            results.append(_measure(plan, traces, by_rank, alone, copies))
+            results.append(_measure(plan, hosted, by_rank, alone, copies))
     worst = max(results, key=lambda result: (result.lost + result.duplicated, result.would_hang))
     return replace(
         worst,
@@ -117,13 +145,16 @@ def _as_consumer(rank: int, ranks: int, worker: int, workers: int, pipe: Any) ->
         yield
 
 
-def _polled(by_worker: list[Steps]) -> Steps:
-    return [step for step in chain(*zip_longest(*by_worker)) if step is not None]
+def _dealt(schedule: Schedule, rank: int, lanes: dict[int, Steps]) -> Steps:
+    """The steps that a rank gets of its lanes."""
+    turns = -(-max(map(len, lanes.values())) * schedule.lanes // schedule.ranks)
+    slots = (divmod(schedule.position(rank, turn), schedule.lanes) for turn in range(turns))
+    return [lanes[lane][number] for number, lane in slots if number < len(lanes[lane])]
 
 
 def _measure(
     plan: Plan,
-    traces: dict[tuple[int, int], Trace],
+    hosted: dict[tuple[int, int], list[Trace]],
     by_rank: list[Steps],
     alone: Trace,
     copies: int,
@@ -145,19 +176,26 @@ def _measure(
     ]
     usual_reads = alone.read.total() / max(len(everything), 1)
     seconds: Counter[str] = Counter()
-    for trace in traces.values():
+    for trace in chain(*hosted.values()):
         seconds.update(trace.seconds)
+    # A lane that ranks share is read by each of them, and each delivers only some of it.
+    hosts = Counter(chain(*hosted.values()))
+
+    def amplification(traces: list[Trace]) -> float:
+        own = sum(sum(map(len, trace.steps)) / hosts[trace] for trace in traces)
+        return sum(trace.read.total() for trace in traces) / max(own * usual_reads, 1)
+
     return AuditReport(
         samples=len(everything),
         lost=lost,
         duplicated=duplicated,
         steps_per_rank=list(map(len, by_rank)),
         epochs_differ=None,
-        parts_opened={consumer: len(trace.parts) for consumer, trace in traces.items()},
-        read_amplification={
-            consumer: trace.read.total() / max(sum(map(len, trace.steps)) * usual_reads, 1)
-            for consumer, trace in traces.items()
+        parts_opened={
+            consumer: len({part for trace in traces for part in trace.parts})
+            for consumer, traces in hosted.items()
         },
+        read_amplification={consumer: amplification(one) for consumer, one in hosted.items()},
         mixing=_mixing(positions, len(places)),
         stage_seconds=dict(sorted(seconds.items(), key=lambda entry: int(entry[0].split(".")[0]))),
         _positions=positions,

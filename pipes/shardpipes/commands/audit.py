@@ -15,6 +15,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("target", metavar="MODULE:FUNCTION", help="a function that returns a pipe")
     parser.add_argument("--world-size", type=int, default=1)
     parser.add_argument("--num-workers", type=int, default=0)
+    parser.add_argument("--lanes", type=int, help="as for sp.DataLoader")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--plot", metavar="FILE", help="also save the plot, as in audit.png")
     parser.set_defaults(run=_audit)
@@ -30,7 +31,7 @@ def _audit(arguments: argparse.Namespace) -> int:
     if not isinstance(pipe, Pipe):
         raise ValueError(f"{arguments.target} must be a function that returns a pipe; got {pipe!r}")
     layout = arguments.world_size, arguments.num_workers, arguments.epochs
-    report = run_audit(pipe, *layout, None, progress=True)
+    report = run_audit(pipe, *layout, None, arguments.lanes, progress=True)
     print(report)
     if arguments.plot:
         report.plot().savefig(arguments.plot)

@@ -72,3 +72,8 @@ def chained(inputs: list[str], call: str) -> str:
 def written(root: Stage) -> str:
     """The pipe up to here, as it would be written."""
     return fold(root, lambda stage, inputs: chained(inputs, stage.call()))
+
+
+def stopping(root: Stage) -> list[Stage]:
+    """The stages in which a user's code may end what would be endless."""
+    return [stage for stage in having(root, Trait.MAY_STOP) if stage.endless]

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 SplitBy: TypeAlias = Literal["auto", "file", "sample"]
 
+# What the blocks of all named lanes may hold together, and the least for one. Orders go by these.
+_BYTES_OF_ALL_LANES = 96 << 20
+_LEAST_LANE_BYTES = 4 << 20
+_LEAST_INPUT_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
 class Consumer:
@@ -72,6 +77,8 @@ class Run:
     by: SplitBy = "auto"
     # The layout at the epoch's start, which outlives an elastic resume.
     lanes: Lanes = field(default_factory=Lanes)
+    # Set where the lanes were named with `lanes=`: the bytes that one lane's block may hold.
+    lane_bytes: int | None = None
     # The position in the global order at which a counted pipe resumes.
     start: int = 0
     needs: Needs = field(default_factory=Needs)
@@ -93,3 +100,32 @@ class Run:
 
     def on_lap(self, lap: int) -> "Run":
         return self.seeded(lap=derive(self.seeds.lap, lap)) if lap else self
+
+    def in_lanes(self, count: int) -> "Run":
+        """This pass of an uncounted pipe in `count` lanes, whatever the layout."""
+        lane_bytes = max(_BYTES_OF_ALL_LANES // count, _LEAST_LANE_BYTES)
+        return replace(self, lanes=Lanes(count), lane_bytes=lane_bytes)
+
+    def of_lane(self, number: int) -> "Run":
+        """The pass of the consumer that a lane stands for."""
+        worker, rank = divmod(number, self.lanes.ranks)
+        return replace(self, consumer=Consumer(rank, self.lanes.ranks, worker, self.lanes.workers))
+
+    def of_input(self, share: float) -> "Run":
+        """The pass of an input that is open beside others, and gives this share of the items."""
+        if self.lane_bytes is None:
+            return self
+        return replace(self, lane_bytes=max(int(self.lane_bytes * share), _LEAST_INPUT_BYTES))
+
+    @property
+    def hosts_lanes(self) -> bool:
+        """Whether the lanes are something other than this layout's own consumers."""
+        me, lanes = self.consumer, self.lanes
+        return self.lane_bytes is not None or (me.ranks, me.workers) != (lanes.ranks, lanes.workers)
+
+    @property
+    def who(self) -> str:
+        me = self.consumer
+        if self.lane_bytes is not None:
+            return f"lane {me.rank} of {me.ranks}"
+        return f"worker {me.worker} of rank {me.rank}"

@@ -126,6 +126,14 @@ class Source(Stage):
         """A short text that tells this data from other data; if `sampled`, by some content too."""
         return self.outline()
 
+    def has_unequal_shares(self, run: Run) -> bool:
+        """Whether a worker of this rank gets much more or less than the average consumer."""
+        return False
+
+    def for_one_lane(self) -> "Source":
+        """A source that can be read beside this one, in the same process."""
+        return self
+
     def absorb(self, stage: Stage) -> Stage | None:
         """An uncounted source that does the work of this shuffle or shard itself, if it can."""
         return None

@@ -1,4 +1,4 @@
-"""Keeping Accelerate from splitting, or skipping into, what is split already."""
+"""Keeping Accelerate from splitting, or skipping into, what is split already; seeing it save."""
 
 import sys
 from typing import Any
@@ -13,6 +13,16 @@ _SPLITTERS = [
     for name in ("DataLoaderDispatcher", "IterableDatasetShard", "BatchSamplerShard")
 ]
 _SKIPPER = Place(ACCELERATE, "data_loader", "SkipDataLoader.__iter__")
+_SAVE = Place(ACCELERATE, "checkpointing", "save_custom_state")
+
+
+def is_running() -> bool:
+    state = sys.modules.get("accelerate.state")
+    return state is not None and bool(state.is_initialized())
+
+
+def is_saving() -> bool:
+    return _SAVE.frame() is not None
 
 
 def refuse_split() -> None:

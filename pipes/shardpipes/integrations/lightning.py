@@ -20,6 +20,13 @@ _FIT_LOOP = Place(LIGHTNING, "loops.fit_loop", "_FitLoop")
 _PREFETCH = Place(
     LIGHTNING, "loops.fetchers", "_PrefetchDataFetcher.__iter__", ("prefetch_batches",)
 )
+_SAVE = Place(
+    LIGHTNING, "trainer.connectors.checkpoint_connector", "_CheckpointConnector.dump_checkpoint"
+)
+
+
+def is_saving() -> bool:
+    return _SAVE.frame() is not None
 
 
 def fetches_ahead() -> bool:

@@ -1,9 +1,10 @@
 """What torch's loader and process groups offer only under private names."""
 
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
@@ -15,6 +16,8 @@ from shardpipes.integrations.frames import Library, Place, is_calling
 __all__ = ["tree_leaves", "tree_map"]
 
 T = TypeVar("T")
+
+_locks: "dict[int, threading.RLock]" = {}
 
 TORCH = Library("torch", "2.6 to 2.13", ("torch.utils.data",))
 TORCHDATA = Library("torchdata", "0.11", ("torchdata.stateful_dataloader",))
@@ -46,9 +49,26 @@ def current_fetch() -> object:
 @contextmanager
 def as_worker(worker: int, workers: int, dataset: Any) -> Iterator[None]:
     """Have `get_worker_info()` answer in this process as it would in that worker."""
-    info = torch_worker.WorkerInfo(id=worker, num_workers=workers, seed=worker, dataset=dataset)
-    with mock.patch.object(torch_worker, "_worker_info", info):
+    real = torch_worker._worker_info
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=worker, num_workers=workers, seed=real.seed if real else worker, dataset=dataset
+    )
+    try:
         yield
+    finally:
+        torch_worker._worker_info = real
+
+
+def call_as_worker(
+    worker: int, workers: int, dataset: Any, function: Callable[..., T], *arguments: Any
+) -> T:
+    """One call at a time, as the threads of a process share `get_worker_info()`."""
+    with _lock_of(os.getpid()), as_worker(worker, workers, dataset):
+        return function(*arguments)
+
+
+def _lock_of(process: int) -> "threading.RLock":
+    return _locks.setdefault(process, threading.RLock())  # a fork may copy one that is held
 
 
 def stop_workers(iterator: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
-from shardpipes.integrations import lightning, ray
+from shardpipes.integrations import accelerate, lightning, ray
 
 if TYPE_CHECKING:
     from shardpipes.loading.feed import Feed
@@ -52,3 +52,13 @@ def has_prepared(loader: Any) -> bool:
 def mark_prepared(loader: Any) -> None:
     """Have `accelerator.prepare` return it as it is. Were that ignored, `refuse_split` raises."""
     loader._is_accelerate_prepared = True
+
+
+def saves_one_ranks_state() -> bool:
+    """Whether the caller is making a checkpoint that will hold one rank's objects."""
+    return lightning.is_saving() or accelerate.is_saving()
+
+
+def may_save_alone() -> bool:
+    """Whether a trainer is at work that lets one rank make a checkpoint by itself."""
+    return accelerate.is_running()

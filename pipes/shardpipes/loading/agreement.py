@@ -37,7 +37,7 @@ class Agreement:
             site = " ".join(f"{Path(one.filename).name}:{one.lineno}" for one in callers[-2:])
         _made_at[site] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._name = f"shardpipes/{derive(attempt, site, _made_at[site]):016x}"
+        self.name = f"shardpipes/{derive(attempt, site, _made_at[site]):016x}"
         self._peers: dict[int, str] = {}
         self._key = ""
         self._facts: dict[str, Any] = {}
@@ -46,29 +46,30 @@ class Agreement:
         self._unposted: str | None = None
         self._warned = False
 
-    def begin(self, plan: Plan, world: World, run: Run) -> None:
+    def begin(self, plan: Plan, world: World, run: Run, lanes: int | None, start: int) -> None:
+        """`start` is where in the epoch's order this layout took it up."""
         me = run.consumer
         if me.ranks == 1 or not has_process_group():
             return
         facts = identity(plan, world, batches=plan.counted and not plan.elastic)
-        facts |= _workers(plan, run) | {
+        facts |= ({} if lanes else _workers(plan, run)) | {
+            "the number of lanes": lanes,
             "data": identity(plan, world, batches=False, format=1)["data"],
             _CONTENT: facts["data"],
             "the remainder": "drop_last" if plan.batch and plan.batch.drop_last else run.remainder,
             "the batch size": plan.batch.size if plan.batch else None,
         }
-        varies = plan.varies or run.start
-        place = f"epoch {run.seeds.epoch} from position {run.start}" if varies else "any epoch"
+        varies = plan.varies or start
+        place = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
         self.open(me.rank, me.ranks, plan.options.ranks.group, facts, place)
 
     def open(self, rank: int, ranks: int, group: Any, facts: dict[str, Any], place: str) -> None:
         """Begin a pass. `facts` hold for all passes, and `place` tells this one from others."""
         if ranks == 1 or not has_process_group():
             return
-        members = derive(*dist.get_process_group_ranks(group)) if group is not None else "all"
-        self._key = f"{self._name}/{members}/{rank}"
-        neighbours = {(rank + 1) % ranks, (rank - 1) % ranks}
-        self._peers = {peer: f"{self._name}/{members}/{peer}" for peer in neighbours}
+        name = channel(self.name, group)
+        self._key = f"{name}/{rank}"
+        self._peers = {peer: f"{name}/{peer}" for peer in {(rank + 1) % ranks, (rank - 1) % ranks}}
         self._facts, self._unposted = facts | {"the number of ranks": ranks}, place
         self._exchange(post=True)
 
@@ -120,6 +121,11 @@ class Agreement:
                 f"the ranks disagree, and would lose and repeat samples: {different}. "
                 + self._remedy
             )
+
+
+def channel(name: str, group: Any) -> str:
+    """Where in the store the ranks of one group post about a loader."""
+    return f"{name}/{'all' if group is None else derive(*dist.get_process_group_ranks(group))}"
 
 
 def compare_workers(plan: Plan, world: World, run: Run) -> None:

@@ -63,7 +63,7 @@ class Driver:
             self._warned.add(message)
             warn(message)
 
-    def advise(self, run: Run, *, on_ranks: bool = True) -> None:
+    def advise(self, run: Run, *, on_ranks: bool = True, lanes: int | None = None) -> None:
         """Raise and warn in the main process, before workers would each do so."""
         plan = self.plan
         self._refuse_second_split()
@@ -71,7 +71,8 @@ class Driver:
         for message in chain(
             advice.on_ranks(plan, self.world()) if on_ranks else (),
             () if self.in_fullsync else advice.on_steps(plan, run),
-            advice.on_stages(plan, run),
+            advice.on_stages(plan, run.of_lane(0) if run.hosts_lanes and not plan.counted else run),
+            advice.on_lanes(plan, run) if lanes else (),
         ):
             self.warn(message)
 

@@ -4,17 +4,23 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
+from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
+from shardpipes.loading import seeking
 from shardpipes.loading.agreement import Agreement
 from shardpipes.loading.clock import EpochClock
+from shardpipes.loading.deliveries import Delivery, deliveries
 from shardpipes.loading.driver import Driver, guarded
 from shardpipes.loading.progress import Progress
-from shardpipes.loading.states import States
-from shardpipes.loading.workers import Delivery
+from shardpipes.loading.saving import Saving
+from shardpipes.loading.workers import Workers
 from shardpipes.plan.plan import Plan
+
+# Takes deliveries and the number of the first step. It may read ahead, and may end the epoch early.
+Gate: TypeAlias = Callable[[Iterator[Delivery], int], Iterator[Delivery]]
 
 
 class Route(NamedTuple):
@@ -22,9 +28,8 @@ class Route(NamedTuple):
 
     # Told the steps that are left, if known. Says whether the caller keeps a batch in reserve.
     begin: Callable[[int | None], bool]
-    fetch: Callable[[Run, Progress], Iterator[Delivery]]
-    # Takes and gives (batch, place) pairs. It may read ahead, and may end the epoch early.
-    gate: Callable[[Iterator[Any]], Iterator[Any]]
+    workers: Callable[[], Workers]
+    gate: Gate
 
 
 @dataclass
@@ -38,11 +43,13 @@ class _Turn:
 
 
 class Feed:
-    def __init__(self, driver: Driver, clock: EpochClock, workers: int) -> None:
-        self.driver, self.clock, self.workers = driver, clock, workers
+    def __init__(self, driver: Driver, clock: EpochClock, workers: int, lanes: int | None) -> None:
+        self.driver, self.clock, self.workers, self.lanes = driver, clock, workers, lanes
         self.progress = Progress(clock.upcoming)
         self._turn: _Turn | None = None
+        self._loaded: Progress | None = None  # as it was then, if this epoch began with a state
         self._agreement = Agreement()
+        self._saving = Saving(self._agreement.name)
 
     @property
     def plan(self) -> Plan:
@@ -52,8 +59,32 @@ class Feed:
     def running_epoch(self) -> int | None:
         return None if self._running() is None else self.progress.epoch
 
-    def states(self) -> States:
-        return States(self.plan, self.driver.world(), self._run())
+    def save(self, *, gather: bool) -> dict[str, Any]:
+        progress = self.progress.before_reserve or self.progress
+        return self._saving.save(*self._setting(), progress, gather=gather)
+
+    def load(self, state: Any) -> None:
+        self.move_to(self._saving.load(*self._setting(), state))
+        self._loaded = self.progress.copy()
+        self._offer()
+
+    def skip(self, count: int, workers: Workers, gate: Gate) -> None:
+        def deliver(progress: Progress) -> Iterator[Delivery]:
+            return gate(self._deliveries(progress, workers), progress.steps)
+
+        turn, running, epoch = self._turn, self._running(), self.progress.epoch
+        self.move_to(seeking.skipped(self.plan, self._run(), self.progress, count, deliver))
+        self._saving.unused = False
+        self._offer()
+        if turn is not None and running is not None:
+            running.go_on_from(self.progress if self.progress.epoch == epoch else None)
+            if self.progress.epoch == epoch:
+                self._turn, turn.begun, turn.answers_name = turn, False, True
+
+    def batch_at(self, step: int, workers: Workers) -> Any:
+        known = [one for one in (self.progress, self._loaded) if one is not None]
+        deliver = partial(self._deliveries, workers=workers)
+        return seeking.batch_at(self.plan, self._run(), known, step, deliver)
 
     def set_epoch(self, epoch: int) -> None:
         turn, running = self._turn, self._running()
@@ -79,6 +110,8 @@ class Feed:
             self._turn.answers_name = True
 
     def move_to(self, progress: Progress) -> None:
+        if progress.epoch != self.progress.epoch or not progress.steps:
+            self._loaded = None
         self.progress, self._turn = progress, None
         self.clock.name(progress.epoch)
 
@@ -106,28 +139,25 @@ class Feed:
         return running
 
     def batches(self, progress: Progress, route: Route) -> Iterator[Any]:
-        plan, run = self.plan, progress.rest_of(self._run())
-        self.driver.advise(run)
-        self._agreement.begin(plan, self.driver.world(), run)
-        keeps_reserve = route.begin(plan.length(run) if plan.sized else None)
-        deliveries = route.fetch(run, progress)
-        if plan.counted:
-            deliveries = islice(deliveries, plan.steps(run).of_rank(run.consumer.rank))
-        batches = ((batch, (worker, state)) for worker, batch, state in deliveries)
-
-        def record(worker: int, state: Any) -> None:
-            progress.workers[worker], progress.turn = state, (worker + 1) % run.consumer.workers
-
-        if progress.replay:
-            for _, place in islice(batches, progress.steps):
-                record(*place)
-            progress.replay = False
-        for delivered, (batch, place) in enumerate(route.gate(batches), 1):
+        plan, world, run = self.plan, self.driver.world(), progress.rest_of(self._run())
+        lanes = None if plan.counted else self.lanes
+        self.driver.advise(run, lanes=self.lanes)
+        start = progress.start if plan.counted else progress.lanes_on(run).schedule.start
+        self._agreement.begin(plan, world, run, lanes, start)
+        done = progress.steps - progress.steps_before
+        keeps_reserve = route.begin(max(plan.length(run) - done, 0) if plan.sized else None)
+        self._saving.unused = False
+        offers = self._saving.is_wanted_unasked(plan, world)
+        batches = route.gate(self._deliveries(progress, route.workers()), progress.steps)
+        for delivered, (batch, changes) in enumerate(batches, 1):
             self._agreement.step(delivered)
             if keeps_reserve:
-                progress.hold_in_reserve()
-            record(*place)
+                progress.before_reserve = progress.copy()
+            if changes:
+                progress.record(changes)
             progress.steps += 1
+            if offers:
+                self._offer()
             yield batch
         self._agreement.confirm()
         if self.progress is progress:
@@ -136,20 +166,34 @@ class Feed:
     def _running(self) -> "Pass | None":
         return None if self._turn is None else self._turn.iterator()
 
+    def _deliveries(self, progress: Progress, workers: Workers) -> Iterator[Delivery]:
+        return deliveries(self.plan, progress.rest_of(self._run()), progress, workers)
+
+    def _offer(self) -> None:
+        if self._saving.is_wanted_unasked(self.plan, self.driver.world()):
+            self._saving.offer(*self._setting(), self.progress)
+
+    def _setting(self) -> tuple[Plan, World, Run]:
+        return self.plan, self.driver.world(), self._run()
+
     def _run(self) -> Run:
         run = self.plan.run(self.driver.world(), 0, max(self.workers, 1))
-        return run.needing(states=not self.plan.counted)
+        return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
 
     def _is_loaded_and_unfinished(self) -> bool:
         progress, plan = self.progress, self.plan
         if not (progress.loaded and progress.steps):
             return False
-        return not plan.counted or plan.steps(progress.rest_of(self._run())).count > 0
+        done = progress.steps - progress.steps_before
+        return not plan.counted or plan.steps(progress.rest_of(self._run())).count > done
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on with the next pass."""
         progress, clock = copy.deepcopy(self.upcoming()), copy.copy(self.clock)
-        return vars(self) | {"progress": progress, "clock": clock, "_turn": None}
+        own = {"progress": progress, "clock": clock, "_saving": copy.copy(self._saving)}
+        return (
+            vars(self) | own | {"_turn": None, "_loaded": self._loaded if progress.steps else None}
+        )
 
 
 class Pass:
@@ -171,6 +215,10 @@ class Pass:
             self.turn.begun = True
             self._batches = guarded(self._feed.batches(self.progress, self._route))
         return next(self._batches)
+
+    def go_on_from(self, progress: Progress | None) -> None:
+        """Start again at another place of this epoch, or with None, end."""
+        self.progress, self._batches = progress or self.progress, None if progress else iter(())
 
     def __len__(self) -> int:
         return self._feed.length()

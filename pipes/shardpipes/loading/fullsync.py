@@ -1,17 +1,20 @@
 """`sp.fullsync`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from functools import partial
+from itertools import islice, repeat
 from typing import Any, Generic, TypeVar
 
-import torch
 import torch.distributed as dist
 
+from shardpipes import checks
 from shardpipes.core.ranks import World, has_process_group
 from shardpipes.errors import warn
 from shardpipes.integrations.torch_datapipe import unwrapped
+from shardpipes.loading.deliveries import Delivery
 from shardpipes.loading.driver import Driver, driver_of
+from shardpipes.loading.levelling import handing_over, summed, until_first_ends
 from shardpipes.loading.loader import DataLoader
 from shardpipes.loading.samplers import RankSampler
 from shardpipes.loading.stock import pipe_of
@@ -20,33 +23,39 @@ T = TypeVar("T")
 
 # The other ranks wait while what is left is read and counted.
 _MOST_COUNTED = 100
-_END: Any = object()
 
 
-def fullsync(loader: Iterable[T]) -> "FullSync[T]":
-    """End each epoch on all ranks as soon as one of them runs out, and warn of what is left.
+def fullsync(loader: Iterable[T], *, share: bool = False) -> "FullSync[T]":
+    """End each epoch on all ranks at the same step, and warn of the batches that are left.
 
-    For loaders whose ranks get different numbers of batches, as after a `filter`. Each step
-    costs one small all-reduce, over the pipe's `group` if it has one, so all those ranks must
-    iterate together. The result has the loader's attributes and state methods, but no `len`.
+    For loaders whose ranks get different numbers of batches, as after a `filter`. The epoch ends
+    when the first rank runs out. With `share=True`, ranks that have batches left send them to
+    those that have none, so that fewer batches are left than there are ranks.
+
+    Each step costs one small all-reduce, over the pipe's `group` if it has one, so all those ranks
+    must iterate together. The result has the loader's attributes and state methods, but no `len`.
 
     >>> pipe = sp.source(range(8)).sharding_filter().filter(lambda x: x % 2)
-    >>> list(sp.fullsync(sp.DataLoader(pipe, batch_size=2)))
+    >>> list(sp.fullsync(sp.DataLoader(pipe, batch_size=2), share=True))
     [tensor([1, 3]), tensor([5, 7])]
     """
+    share = checks.flag("share", share)
     if isinstance(loader, FullSync):
-        return loader
+        return fullsync(loader._loader, share=True) if share and not loader._share else loader
     if not isinstance(loader, Iterable) or isinstance(loader, Iterator):
         raise TypeError(
             f"sp.fullsync takes a loader that can be iterated in every epoch, not {loader!r}"
         )
+    if isinstance(loader, DataLoader):
+        return _FullSyncOfPipe(loader, share)
     stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-    return _StatefulFullSync(loader) if stateful else FullSync(loader)
+    return (_StatefulFullSync if stateful else FullSync)(loader, share)
 
 
 class FullSync(Generic[T]):
-    def __init__(self, loader: Iterable[T]) -> None:
+    def __init__(self, loader: Iterable[T], share: bool) -> None:
         self._loader: Any = loader
+        self._share = share
 
     def __iter__(self) -> Iterator[T]:
         # A generator, since Lightning calls iter() once only to see whether it can.
@@ -55,7 +64,7 @@ class FullSync(Generic[T]):
                 # Inside the loader, a batch that is fetched but withheld never enters the state.
                 yield from self._loader._new_pass(self._together)
             else:
-                yield from self._together(iter(self._loader))
+                yield from (one for one, _ in self._together(zip(self._loader, repeat(())), 0))
 
     @contextmanager
     def _silencing_uneven(self) -> Iterator[None]:
@@ -74,7 +83,7 @@ class FullSync(Generic[T]):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def _together(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _together(self, batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
         if not has_process_group():
             if (ranks := World.current().size) > 1:
                 raise RuntimeError(
@@ -84,14 +93,10 @@ class FullSync(Generic[T]):
             yield from batches
             return
         group = self._group()
-        while True:
-            batch = next(batches, _END)
-            (ended,) = _sum([batch is _END], group)
-            if ended:
-                break
-            yield batch
-        if ended < dist.get_world_size(group):
-            self._report(0 if batch is _END else 1 + self._count(batches), group)
+        if self._share:
+            yield from handing_over(batches, step, group, partial(self._report_remainder, group))
+        else:
+            yield from until_first_ends(batches, group, partial(self._report, batches, group))
 
     def _driver(self) -> Driver | None:
         if isinstance(self._loader, DataLoader):
@@ -111,24 +116,26 @@ class FullSync(Generic[T]):
         sees_pipe = pipe_of(getattr(self._loader, "dataset", None)) is not None
         return sees_pipe or isinstance(getattr(self._loader, "sampler", None), RankSampler)
 
-    def _count(self, batches: Iterator[Any]) -> int:
-        return sum(1 for _ in islice(batches, self._most_counted()))
-
     def _most_counted(self) -> int | None:
         driver = self._driver()
         endless = driver is not None and driver.plan.root.endless
         return _MOST_COUNTED if endless or self._counts_passes() else None
 
-    def _report(self, left: int, group: Any) -> None:
+    def _report_remainder(self, group: Any, held: int) -> None:
+        warn(
+            f"fullsync ended the epoch with {summed([held], group)[0]} batches undelivered, "
+            f"too few for a step of {dist.get_world_size(group)} ranks."
+        )
+
+    def _report(self, batches: Iterator[Delivery], group: Any, held: int) -> None:
         most = self._most_counted()
-        total, ranks, capped = _sum([left, left > 0, most is not None and left > most], group)
+        left = held and held + sum(1 for _ in islice(batches, most))
+        total, ranks, capped = summed([left, left > 0, most is not None and left > most], group)
         driver = self._driver()
-        if driver is None:
-            remedy = ""
-        elif driver.plan.counted:
+        if driver is not None and driver.plan.counted:
             remedy = " Batches of two or more from sp.DataLoader, or remainder='pad', leave none."
         else:
-            remedy = " A counted pipe leaves none; pipe.explain() says why this one is not counted."
+            remedy = " With share=True, fewer are left than there are ranks."
         warn(
             f"fullsync ended the epoch with {'at least ' if capped else ''}{total} batches "
             f"undelivered, on {ranks} of {dist.get_world_size(group)} ranks.{remedy}"
@@ -141,13 +148,11 @@ class _StatefulFullSync(FullSync[T]):
     def state_dict(self, **options: Any) -> Any:
         return self._loader.state_dict(**options)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Any) -> None:
         self._loader.load_state_dict(state)
 
 
-def _sum(values: list[int], group: Any) -> list[int]:
-    # As in "cpu:gloo,cuda:nccl". The CPU is preferred, as reading from a GPU waits for its queue.
-    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    sums = torch.tensor(values, dtype=torch.int64, device="cpu" if "cpu" in devices else devices[0])
-    dist.all_reduce(sums, group=group)
-    return sums.tolist()
+class _FullSyncOfPipe(_StatefulFullSync[T]):
+    def skip(self, n: int) -> None:
+        """As the loader's, by the steps that all ranks make together. All must call it."""
+        self._loader._skip(n, self._together)

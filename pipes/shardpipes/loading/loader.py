@@ -1,28 +1,25 @@
 """`sp.DataLoader`."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import default_convert
 
 from shardpipes import checks
-from shardpipes.core.ranks import has_process_group
-from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
 from shardpipes.integrations.torch_internals import set_fixed
 from shardpipes.integrations.trainers import EpochSampler, mark_prepared
 from shardpipes.loading.clock import EpochClock
+from shardpipes.loading.deliveries import Delivery
 from shardpipes.loading.device import on_device
 from shardpipes.loading.driver import Driver
-from shardpipes.loading.feed import Feed, Route
-from shardpipes.loading.progress import Progress
+from shardpipes.loading.feed import Feed, Gate, Route
 from shardpipes.loading.stock import BasePipe
-from shardpipes.loading.workers import OPTIONS, Delivery, Workers
-from shardpipes.plan.switching import with_shuffle
+from shardpipes.loading.workers import OPTIONS, Workers
+from shardpipes.plan.switching import with_own_sources, with_shuffle
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.collate import Collate
@@ -34,9 +31,11 @@ T_co = TypeVar("T_co", covariant=True)
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """torch's `DataLoader` with equal steps, an exact `len`, and `state_dict()`.
 
-    It takes torch's arguments, and `device=` to move each batch there. It works on its own copy
-    of the pipe; any other data set is wrapped as `sp.source(dataset).sharding_filter()`. Each
-    `iter()` is a new epoch, except the first after `load_state_dict`.
+    It takes torch's arguments, and `device=` to move each batch there. With `lanes=`, an uncounted
+    pipe runs as that many consumers, and so gives the same batches on any ranks and workers.
+    It works on its own copy of the pipe; any other data set is wrapped as
+    `sp.source(dataset).sharding_filter()`. Each `iter()` is a new epoch, except the first after
+    `load_state_dict` or `skip`.
 
     >>> loader = sp.DataLoader(sp.source(range(6)).sharding_filter(), batch_size=2)
     >>> next(iter(loader))
@@ -69,6 +68,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         device: torch.device | str | int | None = None,
+        lanes: int | None = None,
     ) -> None:
         if sampler is not None or batch_sampler is not None:
             raise ValueError(
@@ -101,7 +101,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         for one in (given, pipe):
             clock.follow(one._driver.clock)
         driver = Driver(_batched(graph, batch_size, drop_last, collate_fn))
-        self._feed = Feed(driver, clock, self.num_workers)
+        if (lanes := checks.optional_integer("lanes", lanes)) is not None:
+            driver.plan.check_lanes()
+        self._feed = Feed(driver, clock, self.num_workers, lanes)
         self._workers: Workers | None = None
         set_fixed(self, dataset=pipe, sampler=EpochSampler(self, self._feed))
         mark_prepared(self)
@@ -137,47 +139,81 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def state_dict(self, *, gather: bool = False) -> dict[str, Any]:
         """The place after the last delivered batch, as plain values.
 
-        A counted pipe's state is the same on every rank. For other pipes, `gather=True` (a
-        collective) collects the states of all ranks, for trainers that save only rank 0's.
+        A counted pipe's state is the same on every rank. For other pipes it holds this rank's
+        place, and with `gather=True`, which is a collective, those of all ranks.
+        """
+        return self._informed_feed().save(gather=gather)
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next pass go on where `state` was saved, or raise `sp.StateError`.
+
+        `state` may also be a list of the states of all ranks.
+        """
+        self._informed_feed().load(state)
+
+    def skip(self, n: int) -> None:
+        """Move the place that `state_dict` gives on by `n` batches, into later epochs if need be.
+
+        A running iterator goes on from there, or else the next one. A counted pipe seeks; any
+        other makes the batches and drops them.
+
+        >>> loader = sp.DataLoader(range(8), batch_size=2)
+        >>> loader.skip(3)
+        >>> list(loader)
+        [tensor([6, 7])]
+        """
+        self._skip(n, _ungated)
+
+    def batch_at(self, step: int) -> Any:
+        """This rank's batch at a step of `self.epoch`, counted from 0. The loader does not move.
+
+        A counted pipe seeks; any other makes the batches before it too.
+
+        >>> sp.DataLoader(range(8), batch_size=2).batch_at(2)
+        tensor([4, 5])
         """
         feed = self._informed_feed()
-        state = feed.states().save(feed.progress.before_reserve or feed.progress)
-        if gather and not feed.plan.counted and has_process_group():
-            states: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(states, state)
-            state = {name: value for one in [*states, state] for name, value in one.items()}
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on where `state` was saved, or raise `sp.StateError`."""
-        feed = self._informed_feed()
-        feed.move_to(feed.states().load(state))
+        options = self._options() | {"persistent_workers": False, "generator": None}
+        driver = feed.driver if self.num_workers else Driver(with_own_sources(feed.driver.graph))
+        batch = feed.batch_at(checks.integer("step", step, 0), Workers(driver, options))
+        return batch if self.device is None else next(on_device([(batch, ())], self.device))[0]
 
     def __len__(self) -> int:
         """The steps of this epoch on this rank: those delivered and those left."""
         return self._informed_feed().length()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._new_pass(iter)
+        return self._new_pass(_ungated)
 
-    def _new_pass(self, gate: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Any]:
-        def moved(batches: Iterator[Any]) -> Iterator[Any]:
-            return gate(batches if self.device is None else on_device(batches, self.device))
+    def _new_pass(self, gate: Gate) -> Iterator[Any]:
+        def moved(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
+            batches = gate(batches, step)
+            return batches if self.device is None else on_device(batches, self.device)
 
-        return self._informed_feed().new_pass(Route(self.sampler.pass_begins, self._fetch, moved))
+        route = Route(self.sampler.pass_begins, self._current_workers, moved)
+        return self._informed_feed().new_pass(route)
 
-    def _fetch(self, run: Run, progress: Progress) -> Iterator[Delivery]:
+    def _skip(self, count: int, gate: Gate) -> None:
+        self._informed_feed().skip(checks.integer("n", count, 0), self._current_workers(), gate)
+
+    def _options(self) -> dict[str, Any]:
         # Users may set attributes such as worker_init_fn on a finished loader.
-        options = {name: getattr(self, name) for name in OPTIONS}
-        if self._workers is None or self._workers.given != options:
-            self._workers = Workers(self._feed.driver, options)
-        return self._workers.deliveries(run, dict(progress.workers), progress.turn)
+        return {name: getattr(self, name) for name in OPTIONS}
+
+    def _current_workers(self) -> Workers:
+        if self._workers is None or self._workers.given != self._options():
+            self._workers = Workers(self._feed.driver, self._options())
+        return self._workers
 
     def _informed_feed(self) -> Feed:
         """The feed, after any `set_epoch` that was called on the pipe rather than on the loader."""
         for epoch in self._feed.clock.news():
             self.set_epoch(epoch)
         return self._feed
+
+
+def _ungated(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
+    return batches
 
 
 def _as_pipe(dataset: Any) -> BasePipe[Any]:

@@ -1,9 +1,10 @@
 """How much of an epoch a loader has delivered."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from shardpipes.core.cursor import State
 from shardpipes.core.run import Run
+from shardpipes.loading.lanes import Advance, HandOver, LaneProgress
 from shardpipes.order.lanes import Lanes
 
 
@@ -11,15 +12,15 @@ from shardpipes.order.lanes import Lanes
 class Progress:
     epoch: int
     steps: int = 0
-    loaded: bool = False  # whether it comes from a state
-    # Counted pipes: where this loader took the epoch up, after how many steps, and in whose lanes.
-    start: int = 0
+    loaded: bool = False  # whether it comes from a state, or from `skip`
+    # The steps before this layout took the epoch up, and the consumers that the epoch began on.
     steps_before: int = 0
     lanes: Lanes | None = None
-    # Other pipes: each worker's state, and whose turn it is. With `replay`, only `steps` is known.
-    workers: dict[int, State] = field(default_factory=dict)
-    turn: int = 0
-    replay: bool = False
+    # Counted pipes: the position at which this layout took the epoch up.
+    start: int = 0
+    # Other pipes, once begun. `replay` is a number of batches that are still to be passed over.
+    in_lanes: LaneProgress | None = None
+    replay: int = 0
     # Whether the epoch was begun under format 1, where a pipe inside a stream kept one order.
     fixed_streams: bool = False
     # The progress before the last batch, while a trainer holds that batch in reserve.
@@ -27,8 +28,19 @@ class Progress:
 
     def rest_of(self, run: Run) -> Run:
         """`run`, made to go on from here."""
-        run = replace(run.seeded(epoch=self.epoch), start=self.start, lanes=self.lanes or run.lanes)
+        run = replace(run.seeded(epoch=self.epoch), start=self.start)
+        if self.lanes is not None:
+            run = replace(run, lanes=self.lanes, lane_bytes=None)
         return run.needing(fixed_streams=True) if self.fixed_streams else run
 
-    def hold_in_reserve(self) -> None:
-        self.before_reserve = replace(self, workers=dict(self.workers), before_reserve=None)
+    def lanes_on(self, run: Run) -> LaneProgress:
+        me = run.consumer
+        return self.in_lanes or LaneProgress.at_start(run.lanes.count, me.rank, me.ranks)
+
+    def record(self, changes: Iterable[Advance | HandOver]) -> None:
+        if self.in_lanes is not None:
+            for change in changes:
+                self.in_lanes.record(change)
+
+    def copy(self) -> "Progress":
+        return replace(self, in_lanes=self.in_lanes and self.in_lanes.copy(), before_reserve=None)

@@ -1,31 +1,25 @@
-"""Running a pass in torch's worker processes.
+"""Making batches in torch's worker processes, or in this one.
 
 To torch this is a map-style data set whose indices are requests. That lets the main process tell
 even persistent workers what to run, with no shared memory and no collective, and each batch
-brings its worker's state along.
+brings its lane's state along.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import chain, cycle, repeat
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
-from shardpipes.core.traits import Trait
 from shardpipes.integrations.torch_internals import stop_workers
 from shardpipes.loading.driver import Driver
 from shardpipes.order.keys import derive
-from shardpipes.stages.cycle import rank_ran_dry
 from shardpipes.stages.expand import itself
-
-# Open this pass and take a batch; take the next batch; or do nothing, to let a turn go by.
-Request: TypeAlias = tuple[Run, State] | Literal["next", "wait"]
-# The worker, its batch, and its state after that batch.
-Delivery: TypeAlias = tuple[int, Any, State]
 
 # The arguments of torch's `DataLoader` that concern its processes.
 OPTIONS = (
@@ -34,32 +28,75 @@ OPTIONS = (
 )
 
 
-class _RequestServer(Dataset[Any]):
+class Place(NamedTuple):
+    """A lane's state before its batch `number`."""
+
+    number: int
+    state: State
+
+
+class Opening(NamedTuple):
+    run: Run
+    place: Place
+    isolated: bool  # whether the process may have other passes of the pipe open
+
+
+class Request(NamedTuple):
+    """Move a lane on to its batch `number`, and make that batch if it is for some `turn`."""
+
+    worker: int
+    lane: int
+    number: int
+    turn: int | None
+    opening: Opening | None  # with the first request for a lane
+
+
+# The batch, if one was asked for, and the lane's state after it. None once the lane has ended.
+Reply: TypeAlias = tuple[Any, State] | None
+
+
+@dataclass(slots=True)
+class _OpenLane:
+    cursor: Cursor
+    number: int
+    tracked: bool
+
+
+class _LaneHost(Dataset[Reply]):
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._open: tuple[Cursor, bool] | None = None
+        self._lanes: dict[int, _OpenLane] = {}
+        self._pass = 0
 
-    def __getitem__(self, request: Request) -> tuple[Any, State] | None:
-        if request == "wait":
+    def __getitem__(self, index: tuple[int, Request | None]) -> Reply:
+        number_of_pass, request = index
+        if number_of_pass != self._pass:
+            self._pass, self._lanes = number_of_pass, {}
+        return None if request is None else self.serve(request)
+
+    def serve(self, request: Request) -> Reply:
+        _, name, number, turn, opening = request
+        if opening is not None:
+            run, place, isolated = opening
+            plan = self._driver.plan
+            cursor = (plan.open_lane if isolated else plan.open)(run, place.state)
+            self._lanes[name] = _OpenLane(cursor, place.number, run.needs.states)
+        if (lane := self._lanes.get(name)) is None:
             return None
-        if not isinstance(request, str):
-            run, state = request
-            self._open = None
-            self._open = self._driver.plan.open(run, state), run.needs.states
-        if self._open is None:
+        batch, stop = None, number + (turn is not None)
+        for batch in islice(lane.cursor.items, stop - lane.number):  # noqa: B007
+            lane.number += 1
+        if lane.number < stop:
+            del self._lanes[name]
             return None
-        cursor, tracked = self._open
-        for batch in cursor.items:
-            return batch, cursor.state() if tracked else None
-        self._open = None
-        return None
+        return None if turn is None else batch, lane.cursor.state() if lane.tracked else None
 
 
-class _Requests:
+class _Indices:
     def __init__(self) -> None:
-        self.make: Callable[[], Iterator[Request]] = lambda: iter(())
+        self.make: Callable[[], Iterator[Any]] = lambda: iter(())
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[Any]:
         return self.make()
 
 
@@ -69,58 +106,53 @@ class Workers:
     def __init__(self, driver: Driver, options: dict[str, Any]) -> None:
         self.given = options
         self._driver = driver
-        self._requests = _Requests()
+        self._indices = _Indices()
         self._seeds = torch.Generator()
         self._options: dict[str, Any] = options | {"generator": options["generator"] or self._seeds}
         self._persistent = self._loader() if options["persistent_workers"] else None
         self._passes = 0
 
-    def deliveries(self, run: Run, states: dict[int, State], turn: int) -> Iterator[Delivery]:
-        """The workers' batches in turn, beginning with worker `turn`, until all have ended."""
-        order = [(turn + offset) % run.consumer.workers for offset in range(run.consumer.workers)]
-        openers = [
-            (replace(run, consumer=replace(run.consumer, worker=worker)), states.get(worker))
-            for worker in order
-        ]
-        replies = self._replies(run, openers, turn)
+    @property
+    def in_process(self) -> bool:
+        return not (self._options["num_workers"] or self._options["pin_memory"])
+
+    def replies(self, run: Run, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
+        """Each request with its reply, in order. The workers take requests a little ahead."""
+        if self.in_process:
+            serve = _LaneHost(self._driver).serve
+            return ((request, serve(request)) for request in requests)
+        return self._through_torch(run, requests)
+
+    def _through_torch(
+        self, run: Run, requests: Iterator[Request]
+    ) -> Iterator[tuple[Request, Reply]]:
         self._passes = this_pass = self._passes + 1
-        ended: set[int] = set()
+        sent: deque[Request | None] = deque()
+
+        def indices() -> Iterator[tuple[int, Request | None]]:
+            """torch deals indices in turn, so a worker that is not asked gets an empty one."""
+            due = 0
+            for request in requests:
+                for one in [None] * ((request.worker - due) % run.consumer.workers) + [request]:
+                    sent.append(one)
+                    yield this_pass, one
+                due = request.worker + 1
+
+        # Drawing from the global generator would make a resumed run differ from an unbroken one.
+        place = (run.consumer.rank, run.seeds.offset, run.seeds.epoch, run.start)
+        self._seeds.manual_seed(derive(torch.initial_seed(), *place))
+        self._indices.make = indices
+        replies = iter(self._loader() if self._persistent is None else self._persistent)
         try:
-            for worker in cycle(order):
+            for reply in replies:
+                if (request := sent.popleft()) is not None:
+                    yield request, reply
                 if self._persistent is not None and self._passes != this_pass:
                     raise RuntimeError("a newer iterator of this loader has taken its workers")
-                if (reply := next(replies)) is not None:
-                    yield worker, reply[0], reply[1]
-                    continue
-                ended.add(worker)
-                if len(ended) < run.consumer.workers:
-                    continue
-                # No worker can tell by itself that the others of its rank have nothing either.
-                root = self._driver.plan.root
-                endless = root.endless and not (root.counted or Trait.MAY_STOP in root.upstream)
-                if endless and run.consumer.ranks > 1:
-                    raise rank_ran_dry(run.consumer, root)
-                return
         finally:
             if self._persistent is None and self._options["num_workers"]:
                 stop_workers(replies)
 
-    def _replies(self, run: Run, openers: list[tuple[Run, State]], turn: int) -> Iterator[Any]:
-        def requests() -> Iterator[Request]:
-            waits: list[Request] = ["wait"] * turn
-            return chain(waits, openers, repeat("next"))
-
-        if not self._options["num_workers"] and not self._options["pin_memory"]:
-            return map(_RequestServer(self._driver).__getitem__, requests())
-        # Drawing from the global generator would make a resumed run differ from an unbroken one.
-        place = (run.consumer.rank, run.seeds.offset, run.seeds.epoch, run.start)
-        self._seeds.manual_seed(derive(torch.initial_seed(), *place))
-        self._requests.make = requests
-        replies = iter(self._loader() if self._persistent is None else self._persistent)
-        for _ in range(turn):
-            next(replies)
-        return replies
-
     def _loader(self) -> DataLoader[Any]:
-        server = _RequestServer(self._driver)
-        return DataLoader(server, None, sampler=self._requests, collate_fn=itself, **self._options)
+        host = _LaneHost(self._driver)
+        return DataLoader(host, None, sampler=self._indices, collate_fn=itself, **self._options)

@@ -1,29 +1,76 @@
 """Dealing files of unknown counts to consumers, balanced by bytes."""
 
 import heapq
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
-from shardpipes.order.keys import below, derive, span
+import numpy as np
+
+from shardpipes.order.keys import Positions, below, derive, span
 from shardpipes.order.permutation import shuffled
+
+# Record n of a file lies at n * _GOLDEN on a circle, which fills any arc of it evenly.
+_CIRCLE = 1 << 32
+_GOLDEN = 2654435769
+# A cut within this share of a lane from a file's edge moves there, to save reading the file twice.
+_SNAP = 50
 
 
 class FileSlice(NamedTuple):
-    """Records `first`, `first + stride` and so on of a file."""
+    """Records `first`, `first + stride` and so on of a file; with `arc`, only those on that arc."""
 
     file: int
     size: int
     first: int = 0
     stride: int = 1
+    arc: tuple[int, int] | None = None  # its start and its length
+
+    def numbers(self, start: int, stop: int) -> Positions:
+        """The slice's records among those from `start` to `stop`."""
+        numbers = span(start + (self.first - start) % self.stride, stop, self.stride)
+        if self.arc is None:
+            return numbers
+        along = (numbers * _GOLDEN - self.arc[0]) & (_CIRCLE - 1)
+        return numbers[np.flatnonzero(along < self.arc[1])]
+
+
+def cut(sizes: Sequence[int], key: int | None, lane: int, lanes: int) -> list[FileSlice]:
+    """One of `lanes` equal stretches of the files' bytes. A file on a cut is split by record."""
+    slices = _in_order(sizes, key)
+    edges = [0, *accumulate(one.size for one in slices)]
+
+    def edge(number: int) -> int:
+        exact = edges[-1] * number // lanes
+        after = bisect_left(edges, exact)
+        nearest = min(edges[max(after - 1, 0) : after + 1], key=lambda one: abs(one - exact))
+        return nearest if abs(nearest - exact) * _SNAP * lanes <= edges[-1] else exact
+
+    start, stop = edge(lane), edge(lane + 1)
+    mine = []
+    for place in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
+        file, size = slices[place][:2]
+        low, high = max(start - edges[place], 0), min(stop - edges[place], size)
+        turned = 0 if key is None else derive(key, "arc", file) % _CIRCLE
+        first, last = low * _CIRCLE // size, high * _CIRCLE // size
+        arc = None if high - low == size else (first + turned, last - first)
+        mine.append(FileSlice(file, high - low, arc=arc))
+    return [one for one in mine if one.size]
+
+
+def _in_order(sizes: Sequence[int], key: int | None) -> list[FileSlice]:
+    slices = [FileSlice(file, size) for file, size in enumerate(sizes) if size]
+    if key is None:
+        return slices
+    return [slices[place] for place in shuffled(derive(key, "files"), len(slices)).tolist()]
 
 
 def deal(
     sizes: Sequence[int], key: int | None, rank: int, ranks: int, worker: int, workers: int
 ) -> list[FileSlice]:
     """One consumer's slices in reading order. With no `key`, nothing is random."""
-    slices = [FileSlice(file, size) for file, size in enumerate(sizes) if size]
-    if key is not None:
-        slices = [slices[place] for place in shuffled(derive(key, "files"), len(slices)).tolist()]
+    slices = _in_order(sizes, key)
     # Every worker gets a whole file if there are enough, even where that costs some balance.
     of_rank = _hand(slices, key, rank, ranks, min(workers, len(slices) // ranks))
     return _hand(of_rank, key if key is None else derive(key, rank), worker, workers, 1)
@@ -67,6 +114,6 @@ def _split(slices: list[FileSlice], seats: int) -> list[FileSlice]:
         heapq.heappush(largest, (-(slices[place].size // pieces[place]), place))
     return [
         FileSlice(file, size // count, first + stride * piece, stride * count)
-        for (file, size, first, stride), count in zip(slices, pieces, strict=True)
+        for (file, size, first, stride, _), count in zip(slices, pieces, strict=True)
         for piece in range(count)
     ]

@@ -45,12 +45,27 @@ def on_steps(plan: Plan, run: Run) -> Iterator[str]:
         yield (
             "the files are not counted, so the ranks will get different numbers of samples. "
             + (f"Either {counting.how_to_count(plan.root)}. Or wrap" if counts else "Wrap")
-            + " the loader in sp.fullsync."
+            + " the loader in sp.fullsync(loader, share=True)."
         )
-    elif run.remainder != "keep" and (stage := counting.unlevelling(plan.root, ranks)):
+    elif run.remainder != "keep" and run.lanes.ranks % ranks:
+        yield (
+            f"the ranks may be uneven: remainder={run.remainder!r} levels {run.lanes.ranks} lanes, "
+            f"which {ranks} ranks don't divide. Wrap the loader in sp.fullsync."
+        )
+    elif run.remainder != "keep" and (stage := counting.unlevelling(plan.root, run.lanes.ranks)):
         yield (
             f"the ranks are uneven: remainder={run.remainder!r} levels them, but {stage.call()} "
             "comes after that. Put it before the shard, or wrap the loader in sp.fullsync."
+        )
+
+
+def on_lanes(plan: Plan, run: Run) -> Iterator[str]:
+    """About a loader's `lanes=`."""
+    if plan.counted and plan.order_follows_layout(run):
+        yield (
+            "lanes= has no effect on a counted pipe, and this one's order depends on the ranks "
+            "and workers. For the same batches on any layout, write .shuffle(lanes=...) in the "
+            "pipe, and use no local_shuffle."
         )
 
 

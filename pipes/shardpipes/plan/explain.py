@@ -1,13 +1,10 @@
 """Which promises a pipe keeps, and what costs it the others. A "yes" holds for any workers."""
 
-from dataclasses import replace
-
-from shardpipes.core.graph import having, walk, written
+from shardpipes.core.graph import having, stopping, walk, written
 from shardpipes.core.ranks import World
-from shardpipes.core.run import Consumer, Run
+from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
-from shardpipes.order.lanes import Lanes
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch, is_shard, is_shuffle, is_source
@@ -26,9 +23,12 @@ def explain(plan: Plan, world: World) -> str:
         "No rank waits": _waits(plan, run),
         "Own share only": _reads_others(plan, run),
         "Exact resume": None,
-        "Elastic resume": uncounted or _inelastic(plan),
-        "Same global batches on any layout": uncounted or _layout_matters(plan, world, run),
+        "Elastic resume": _inelastic(plan) if plan.counted else _keeps_layout(plan, world),
+        "Same global batches on any layout": (
+            _needs_lanes(plan, uncounted) if uncounted else _layout_matters(plan, world, run)
+        ),
     }
+    provisos = {"Elastic resume": ", from the states of all ranks" if uncounted else ""}
     lines = [
         f"written: {written(plan.graph)}",
         f"runs as: {written(plan.root)}",
@@ -40,7 +40,8 @@ def explain(plan: Plan, world: World) -> str:
         if is_shuffle(stage)
     ]
     for number, (promise, cost) in enumerate(promises.items(), 1):
-        lines.append(f"{number}. {promise}: {f'no, {cost}' if cost else 'yes'}")
+        answer = f"no, {cost}" if cost else f"yes{provisos.get(promise, '')}"
+        lines.append(f"{number}. {promise}: {answer}")
     return "\n".join(lines)
 
 
@@ -64,14 +65,14 @@ def _repeats_or_drops(plan: Plan, world: World) -> str | None:
 
 def _waits(plan: Plan, run: Run) -> str | None:
     if plan.root.endless:
-        stopping = [one.name for one in having(plan.root, Trait.MAY_STOP) if one.endless]
-        return f"{stopping[0]} may end it on some ranks; use sp.fullsync" if stopping else None
+        stages = stopping(plan.root)
+        return f"{stages[0].name} may end it on some ranks; use sp.fullsync" if stages else None
     if run.remainder != "keep":
         if (stage := counting.unlevelling(plan.root, run.consumer.ranks)) is None:
             return None
         return f"{stage.name} runs after remainder= has levelled them; use sp.fullsync"
     if not plan.counted:
-        return f"{counting.why_uncounted(plan.root)}; use sp.fullsync or cycle"
+        return f"{counting.why_uncounted(plan.root)}; use sp.fullsync(loader, share=True) or cycle"
     last = plan.root
     while last.effect is Effect.ONE_TO_ONE or Trait.PER_CONSUMER in last.traits:
         last = last.parent
@@ -104,6 +105,17 @@ def _reads_others(plan: Plan, run: Run) -> str | None:
     return None
 
 
+def _keeps_layout(plan: Plan, world: World) -> str | None:
+    """Why an uncounted pipe's lanes can't be dealt anew."""
+    if plan.follows_real_ranks:
+        return "the stream may split itself over the ranks"
+    return _all_to_every_rank(plan, world) if plan.distribution(world) != "shard" else None
+
+
+def _needs_lanes(plan: Plan, uncounted: str) -> str:
+    return uncounted if plan.follows_real_ranks else f"{uncounted}; give sp.DataLoader lanes="
+
+
 def _inelastic(plan: Plan) -> str | None:
     return (
         None if plan.elastic else f"{_below_maps(plan.root).name} works on each rank's own batches"
@@ -119,8 +131,6 @@ def _below_maps(stage: Stage) -> Stage:
 def _layout_matters(plan: Plan, world: World, run: Run) -> str | None:
     if plan.batch is None:
         return _inelastic(plan) or "the pipe does not know the batch size"
-    # Whatever is split by part on some layout is so on the smallest.
-    alone = replace(run, consumer=Consumer(), lanes=Lanes())
-    if Trait.PER_CONSUMER in plan.root.upstream or plan.has_own_lanes(alone):
+    if plan.order_follows_layout(run):
         return "each consumer has a lane or a local_shuffle of its own; see shuffle(lanes=)"
     return _all_to_every_rank(plan, world)

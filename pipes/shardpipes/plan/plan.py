@@ -16,7 +16,7 @@ from shardpipes.plan import rules
 from shardpipes.plan.counting import why_uncounted
 from shardpipes.plan.moving import move_work
 from shardpipes.plan.roles import is_any_shuffle, is_batch, is_shard
-from shardpipes.plan.switching import split_over_workers
+from shardpipes.plan.switching import split_over_workers, with_own_sources
 from shardpipes.stages.shard import WORKERS_ONLY
 
 
@@ -82,6 +82,26 @@ class Plan:
         view = self.root.view(run).interleaved(run)
         return read_share(view, run, self._output_steps(run, view.length), state or 0)
 
+    def open_lane(self, run: Run, state: State = None) -> Cursor:
+        """As `open`, in a process that may have other passes of this pipe open."""
+        return with_own_sources(self.root).cursor(run, state)
+
+    @cached_property
+    def follows_real_ranks(self) -> bool:
+        """Whether a stream may split itself by the job's ranks, which no lane can stand for."""
+        return any(source.split_already in ("all", "unknown") for source in sources(self.root))
+
+    def check_lanes(self) -> None:
+        if self.follows_real_ranks:
+            raise ValueError(
+                "lanes= can't divide a stream that may split itself over the ranks. Give sp.source "
+                "the whole stream, with presharded='none' or 'workers', or omit lanes=."
+            )
+
+    def in_lanes(self, run: Run, lanes: int | None) -> Run:
+        """`run` under a loader's `lanes=`, which a counted pipe does not need."""
+        return run if lanes is None or self.counted else run.in_lanes(lanes)
+
     def load(self, run: Run) -> None:
         """Download and index the counted sources, once, before each worker would."""
         for source in sources(self.root):
@@ -114,6 +134,11 @@ class Plan:
             return False if is_shard(stage) else None
 
         return fold(self.root, lambda stage, parents: any(parents), at_split)
+
+    def order_follows_layout(self, run: Run) -> bool:
+        # Whatever is split by part on some layout is so on the smallest.
+        alone = replace(run, consumer=Consumer(), lanes=Lanes())
+        return Trait.PER_CONSUMER in self.root.upstream or self.has_own_lanes(alone)
 
     def needs_equal_workers(self, run: Run) -> bool:
         """Whether ranks with different numbers of workers would lose samples."""

@@ -1,4 +1,4 @@
-"""Switching a pipe's shuffles, and taking its shard out."""
+"""Switching a pipe's shuffles, taking its shard out, and copying its streams."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardpipes.core.graph import rewrite
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
-from shardpipes.plan.roles import is_any_shuffle, is_shard
+from shardpipes.plan.roles import is_any_shuffle, is_shard, is_source
 from shardpipes.stages.shard import WORKERS_ONLY, Shard, Unsharded
 from shardpipes.stages.shuffle import Shuffle
 
@@ -52,3 +52,10 @@ def split_over_workers(graph: Stage) -> Stage:
 
 def is_meant_whole(graph: Stage) -> bool:
     return Trait.WHOLE in graph.upstream and not graph.sharded
+
+
+def with_own_sources(graph: Stage) -> Stage:
+    """A graph that can be read beside this one, in the same process."""
+    if Trait.STREAM not in graph.upstream:
+        return graph
+    return rewrite(graph, lambda one: one.for_one_lane() if is_source(one) else one)

@@ -27,7 +27,7 @@ _FILES_AHEAD = 4
 def forward_view(run: Run, take: Take, sizes: Positions, data_bytes: int) -> View:
     length = int(sizes.sum())
     per_record = data_bytes // max(length, 1) + RECORD_OVERHEAD
-    block_size = max(min(BLOCK_BYTES // per_record, DEFAULT_BLOCK_SIZE), 1)
+    block_size = max(min((run.lane_bytes or BLOCK_BYTES) // per_record, DEFAULT_BLOCK_SIZE), 1)
     lanes = source_lanes(run, sizes.size, forward_only=True)
     return View(
         length,

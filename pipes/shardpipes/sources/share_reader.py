@@ -32,8 +32,10 @@ class Block(NamedTuple):
 
 
 class ShareReader:
-    def __init__(self, data: RecordFiles, shares: list[FileSlice], place: State) -> None:
-        self._data, self._shares = data, shares
+    def __init__(
+        self, data: RecordFiles, shares: list[FileSlice], place: State, block_bytes: int
+    ) -> None:
+        self._data, self._shares, self.block_bytes = data, shares, block_bytes
         self._edges = [0, *accumulate(share.size for share in shares)]
         # The share; the offset and number of a record in it; and the number of the next to read.
         saved: list[int] = unpack(place, file=0, offset=0, first=0, next=0)
@@ -83,9 +85,8 @@ class ShareReader:
         """This consumer's records in the current chunk that are still to be read."""
         if self._chunk is None:
             return span(0, 0)
-        _, _, first, stride = self._shares[self.share]
-        start = max(self._next, self._first)
-        return span(start + (first - start) % stride - self._first, self._chunk.starts.size, stride)
+        start, stop = max(self._next, self._first), self._first + self._chunk.starts.size
+        return self._shares[self.share].numbers(start, stop) - self._first
 
     def _load(self, *, one_file: bool) -> bool:
         """Go on to the next chunk or file. False at the end, of all or of the `one_file`."""

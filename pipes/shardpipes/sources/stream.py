@@ -1,8 +1,10 @@
 """A source that can only be iterated: a re-iterable, or a generator function."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -14,6 +16,7 @@ from shardpipes.core.traits import Trait
 from shardpipes.core.user_code import Host, blame, calls_user_code, label
 from shardpipes.errors import StateError
 from shardpipes.integrations import huggingface
+from shardpipes.integrations.torch_internals import call_as_worker
 from shardpipes.order.keys import derive
 
 
@@ -22,6 +25,7 @@ class Stream(Source):
     data: Any
     presharded: str | None = None
     stated: str | None = None  # the user's `fingerprint=`
+    in_lane: bool = False  # so the worker that reads it is not the one that it must take itself for
 
     name = "source"
 
@@ -38,12 +42,28 @@ class Stream(Source):
     def fingerprint(self, *, sampled: bool) -> str:
         return self.outline() if self.stated is None else f"{self.outline()} {self.stated!r}"
 
+    def for_one_lane(self) -> Source:
+        """Like a worker, a lane needs its own copy of a stream that keeps its place in itself."""
+        try:
+            return replace(self, data=copy.deepcopy(self.data), in_lane=True)
+        except (TypeError, RuntimeError, copy.Error, pickle.PickleError) as error:
+            raise TypeError(
+                f"each lane, and batch_at, needs its own copy of {label(self.name, self.data)}, "
+                f"which can't be copied: {error}. Open files and connections in __iter__, or give "
+                "sp.source a generator function that builds the stream."
+            ) from error
+
     def open_cursor(self, run: Run, state: State) -> Cursor:
         done, saved = unpack(state, taken=0, own=None)
         if huggingface.state_loses_samples(self.data):
             saved = None
         host = Host(run, self.split_already)
-        iterator, keeper = self._started(host, saved)
+        if self.in_lane and self.split_already in ("workers", "all"):
+            posing = partial(call_as_worker, run.consumer.worker, run.consumer.workers, self.data)
+            iterator, keeper = posing(self._started, host, saved)
+            iterator = _each_through(posing, iterator)
+        else:
+            iterator, keeper = self._started(host, saved)
         items, count = tally(self._items(iterator, host), 0 if saved is None else done)
         if saved is None:
             discard(items, done)
@@ -96,6 +116,12 @@ class Stream(Source):
                 yield item
         except Exception as error:
             blame(error, label(self.name, self.data))
+
+
+def _each_through(call: Callable[..., Any], iterator: Iterator[Any]) -> Iterator[Any]:
+    end = object()
+    while (item := call(next, iterator, end)) is not end:
+        yield item
 
 
 def _is_stateful(value: Any) -> bool:

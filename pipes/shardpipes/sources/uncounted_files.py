@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from itertools import chain, count
 from typing import Any, NamedTuple, assert_never
 
@@ -14,7 +15,7 @@ from shardpipes.core.traits import Trait
 from shardpipes.core.view import DEFAULT_BLOCK_SIZE
 from shardpipes.order.algorithms import BLOCKS, PARTS_ONLY, Windows
 from shardpipes.order.blocks import JITTER_GROUP, KEY_SCALE, halves, jitter, spread
-from shardpipes.order.dealing import deal
+from shardpipes.order.dealing import cut, deal
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
 from shardpipes.sources.files import FileSource
@@ -26,6 +27,8 @@ from shardpipes.stages.shuffle import Shuffle
 # States count windows, so these are part of the format.
 _UNSHUFFLED_RECORDS = 8192
 _UNSHUFFLED_BYTES = 2 << 20
+
+_UNEQUAL = 0.15  # of the average share
 
 
 class _Window(NamedTuple):
@@ -79,12 +82,31 @@ class UncountedFiles(FileSource):
         assert windows is not None  # `absorb` refuses the others
         return windows
 
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [file.size for file in self.data.files]
+
+    def has_unequal_shares(self, run: Run) -> bool:
+        me = run.consumer
+        mean = sum(self._sizes) / me.count
+        if run.lane_bytes or not self.split or max(self._sizes, default=0) <= mean * _UNEQUAL / 2:
+            return False
+        key = self.shuffle.key(run) if self.shuffle else None
+        hands = (
+            deal(self._sizes, key, me.rank, me.ranks, w, me.workers) for w in range(me.workers)
+        )
+        return any(abs(sum(one.size for one in hand) - mean) > mean * _UNEQUAL for hand in hands)
+
     def open_cursor(self, run: Run, state: State) -> Cursor:
         place, number, done = unpack(state, place=None, window=0, taken=0)
         key = self.shuffle.key(run) if self.shuffle else None
         seat = astuple(run.consumer if self.split else Consumer())
-        slices = deal([file.size for file in self.data.files], key, *seat)
-        reader = ShareReader(self.records(run), slices, place)
+        rank, ranks = seat[:2]
+        if run.lane_bytes is None:
+            slices = deal(self._sizes, key, *seat)
+        else:
+            slices = cut(self._sizes, key, rank, ranks)
+        reader = ShareReader(self.records(run), slices, place, run.lane_bytes or BLOCK_BYTES)
         windows = self._windows(reader, number, derive(key or 0, *seat))
         files = numbers = span(0, 0)
         taken: Callable[[], int] = lambda: done  # noqa: E731
@@ -141,8 +163,8 @@ class UncountedFiles(FileSource):
 
     def _block(self, reader: ShareReader, number: int, key: int) -> Block:
         chosen = self.shuffle.block_size if self.shuffle else None
-        size, budget = (chosen, UNLIMITED) if chosen else (DEFAULT_BLOCK_SIZE, BLOCK_BYTES)
-        match cut := self._cut:
+        size, budget = (chosen, UNLIMITED) if chosen else (DEFAULT_BLOCK_SIZE, reader.block_bytes)
+        match windows := self._cut:
             case Windows.UNSHUFFLED:
                 return reader.read(_UNSHUFFLED_RECORDS, _UNSHUFFLED_BYTES, one_file=True)
             case Windows.FILES:
@@ -154,7 +176,7 @@ class UncountedFiles(FileSource):
                 change = int(jitter(derive(key, "jitter", group), size)[inside])
                 return _with_short_rest(reader, size + change, budget + budget * change // size)
             case _:
-                assert_never(cut)
+                assert_never(windows)
 
 
 def _with_short_rest(reader: ShareReader, size: int, budget: int) -> Block:

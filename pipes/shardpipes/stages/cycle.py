@@ -24,14 +24,24 @@ from shardpipes.stages.joins import routed
 _EMPTY_LAPS = 32
 _MOST_EMPTY_LAPS = 256
 _LAPS_KEPT_OPEN = 8
-_REMEDY = "Give it more data, or cycle first and then .sharding_filter(by='sample')."
+_LAPS_PER_REQUEST = 64
+_SHORTEST_REQUEST = 256
+EMPTY_SHARE_REMEDY = "Give it more data, or cycle first and then .sharding_filter(by='sample')."
 
 
 def rank_ran_dry(me: Consumer, stage: Stage) -> DataError:
     return DataError(
         f"rank {me.rank} of {me.ranks} has an empty share of {written(stage)}, so its endless "
-        f"pipe would end, and the other ranks would wait for it. {_REMEDY}"
+        f"pipe would end, and the other ranks would wait for it. {EMPTY_SHARE_REMEDY}"
     )
+
+
+def is_split(stage: Stage) -> bool:
+    return stage.sharded or _splits_itself(stage)
+
+
+def _splits_itself(stage: Stage) -> bool:
+    return any(source.split_already in ("workers", "all") for source in sources(stage))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +62,14 @@ class Cycle(Stage):
 
     def arguments(self) -> dict[str, Any]:
         return {"count": self.laps}
+
+    def advice(self, run: Run) -> Iterator[str]:
+        if self.laps is None and any(one.has_unequal_shares(run) for one in sources(self)):
+            yield (
+                f"the {run.consumer.count} consumers get unequal shares of the files of "
+                f"{written(self)}, so some repeat their records before others have read theirs. "
+                "Give sp.DataLoader lanes=, which cuts equal shares, or use more files."
+            )
 
     def open_view(self, run: Run) -> View:
         size = self.parent.view(run).length
@@ -78,6 +96,8 @@ class Cycle(Stage):
         request_size = min(first.arrangement.block_size, REQUEST_SIZE)
         share = size * first.arrangement.samples_per_item // run.consumer.count
         lazily = laps > _LAPS_KEPT_OPEN and share <= request_size
+        # Each lap that a request touches may have to be planned before its first item.
+        request_size = min(request_size, max(share * _LAPS_PER_REQUEST, _SHORTEST_REQUEST))
         return first.yielding(
             lambda at: routed(of_lap, *np.divmod(at, size), lazily=lazily),
             length=min(size * laps, ENDLESS),
@@ -115,14 +135,15 @@ class Cycle(Stage):
     def _report_empty_share(self, run: Run) -> None:
         """An idle worker only slows its rank down, but an idle rank makes all others wait."""
         me = run.consumer
-        splits = {source.split_already for source in sources(self)} & {"workers", "all"}
-        if not (self.sharded or splits) or me.count == 1:
+        if not is_split(self) or me.count == 1:
             return
         # A stream that splits itself shows only this worker's share.
-        if me.workers > 1 and (splits or self._other_workers_go_on(run)):
+        if run.lane_bytes is not None or (
+            me.workers > 1 and (_splits_itself(self) or self._other_workers_go_on(run))
+        ):
             warn(
-                f"worker {me.worker} of rank {me.rank} has an empty share of "
-                f"{written(self.parent)}, and stays idle. {_REMEDY}"
+                f"{run.who} has an empty share of {written(self.parent)}, and stays idle. "
+                + EMPTY_SHARE_REMEDY
             )
         elif me.ranks > 1:
             raise rank_ran_dry(me, self.parent)

@@ -1,5 +1,6 @@
 """What the stages with several inputs share. Over counted inputs they stay counted."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -34,9 +35,13 @@ class Join(Stage):
     def views(self, run: Run) -> list[View]:
         return [parent.view(run) for parent in self.parents]
 
-    def cursors(self, run: Run, states: State) -> list[Cursor]:
-        saved = states or [None] * len(self.parents)
-        return [parent.cursor(run, one) for parent, one in zip(self.parents, saved, strict=True)]
+    def cursors(self, run: Run, states: State, weights: Sequence[float] = ()) -> list[Cursor]:
+        saved, weights = states or [None] * len(self.parents), weights or [1] * len(self.parents)
+        total = math.fsum(weights)
+        return [
+            parent.cursor(run.of_input(weight / total), state)
+            for parent, state, weight in zip(self.parents, saved, weights, strict=True)
+        ]
 
 
 def routed(

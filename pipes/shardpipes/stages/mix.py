@@ -7,12 +7,15 @@ from itertools import accumulate, chain, count
 from typing import Any, Literal, TypeAlias
 
 from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
-from shardpipes.core.graph import walk
+from shardpipes.core.graph import stopping, walk, written
 from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
 from shardpipes.core.view import View
+from shardpipes.errors import DataError
 from shardpipes.order.keys import derive, draws, span
 from shardpipes.order.mixing import Interleaving
+from shardpipes.stages.cycle import EMPTY_SHARE_REMEDY, is_split
 from shardpipes.stages.joins import Join, merged
 
 Stop: TypeAlias = Literal["first", "all", "never"]
@@ -62,7 +65,7 @@ class Mix(Join):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         states, done, spent = unpack(state, inputs=None, drawn=0, spent=())
-        cursors, spent, which = self.cursors(run, states), list(spent), 0
+        cursors, spent, which = self.cursors(run, states, self.weights), list(spent), 0
         key = derive(self._key(run), run.consumer.number if self.sharded else 0)
         blocks = (
             draws(key, span(at, at + _DRAWS_AT_ONCE)) / 2.0**64
@@ -79,6 +82,7 @@ class Mix(Join):
                 for chance in chances:
                     which = left[min(bisect_right(edges, chance * edges[-1]), len(left) - 1)]
                     if (item := next(cursors[which].items, _END)) is _END:
+                        self._refuse_starved(self.parents[which], run)
                         spent.append(which)
                         break
                     yield item
@@ -92,3 +96,11 @@ class Mix(Join):
             return derive(which, source), lap
 
         return Cursor(items(), current, sample)
+
+    def _refuse_starved(self, ended: Stage, run: Run) -> None:
+        """An endless input ends only where this consumer's share of it is empty."""
+        if ended.endless and not stopping(ended) and is_split(ended) and run.consumer.count > 1:
+            raise DataError(
+                f"{run.who} has an empty share of {written(ended)}, so the weights of the mix "
+                f"would not hold. {EMPTY_SHARE_REMEDY}"
+            )

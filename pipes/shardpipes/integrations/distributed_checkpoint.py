@@ -1,0 +1,46 @@
+"""`sp.gathered_state`."""
+
+import os
+import warnings
+from typing import Any
+
+from shardpipes.errors import StateError
+
+
+def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
+    """All ranks' states of a loader, from a `torch.distributed.checkpoint` folder.
+
+    `checkpoint` is the folder, or a `StorageReader`. `key` is where the loader was in the dict
+    that was saved, with dots between levels, as in `"app.loader"`. This is no collective.
+
+    >>> import tempfile
+    >>> import torch.distributed.checkpoint as dcp
+    >>> loader = sp.DataLoader(sp.source(range(9)).filter(bool), 4)
+    >>> next(iter(loader))
+    tensor([1, 2, 3, 4])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = dcp.save({"loader": loader}, checkpoint_id=folder)
+    ...     loader.load_state_dict(sp.gathered_state(folder, "loader"))
+    >>> list(loader)
+    [tensor([5, 6, 7, 8])]
+    """
+    # Imported late, as that takes a second.
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.state_dict_loader import load
+
+    is_path = isinstance(checkpoint, str | os.PathLike)
+    reader = FileSystemReader(checkpoint) if is_path else checkpoint
+    names = reader.read_metadata().state_dict_metadata
+    if f"{key}.format" not in names:
+        held = [
+            name.removesuffix(".distribution") for name in names if name.endswith(".distribution")
+        ]
+        raise StateError(
+            f"the checkpoint has no loader's state under {key!r}"
+            + (f"; give key={' or '.join(map(repr, held))}" if held else "")
+        )
+    state = dict.fromkeys(name for name in names if name.startswith(f"{key}."))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # that one process reads it
+        load(state, storage_reader=reader, no_dist=True)
+    return {name.removeprefix(f"{key}."): value for name, value in state.items()}

@@ -1,0 +1,86 @@
+"""One rank's progress through an uncounted pipe, as the plain fields that are saved."""
+
+from typing import Any
+
+from shardpipes.loading.lanes import Backlog, Head, LaneProgress
+from shardpipes.loading.progress import Progress
+from shardpipes.loading.states import whole
+from shardpipes.loading.workers import Place
+from shardpipes.order.lanes import Lanes
+from shardpipes.order.schedule import Schedule
+
+
+def fields_of(progress: Progress) -> dict[str, Any]:
+    """Fields that have their usual value are left out."""
+    fields: dict[str, Any] = {"epoch": progress.epoch, "steps": progress.steps}
+    lanes, consumers = progress.in_lanes, progress.lanes
+    if not progress.steps or lanes is None:
+        return fields
+    return fields | _given(
+        consumers=consumers and {"ranks": consumers.ranks, "workers": consumers.workers},
+        resized_at=progress.steps_before,
+        start=lanes.schedule.start,
+        turn=lanes.turn,
+        lanes={str(lane): _lane_fields(lanes, lane) for lane in lanes.places},
+        # One rank's copy is enough, and all ranks' would grow with the square of their number.
+        handed=lanes.handed and (list(lanes.handed) if lanes.rank == 0 else "see rank 0"),
+        replay=progress.replay,
+        fixed_streams=progress.fixed_streams,
+    )
+
+
+def progress_of(fields: dict[str, Any], rank: int, ranks: int, named: int | None) -> Progress:
+    """`named` is the `lanes=` of the loader that saved it."""
+    progress = Progress(fields["epoch"], fields["steps"])
+    if not progress.steps:
+        return progress
+    progress.steps_before, progress.replay = fields.get("resized_at", 0), fields.get("replay", 0)
+    progress.fixed_streams = fields.get("fixed_streams", False)
+    progress.lanes = Lanes(**fields["consumers"]) if "consumers" in fields else None
+    count = progress.lanes.count if progress.lanes else whole(named, 1)
+    schedule = Schedule(count, ranks, fields.get("start", 0))
+    progress.in_lanes = lanes = LaneProgress(schedule, rank, {}, fields.get("turn", 0))
+    if handed := fields.get("handed"):
+        lanes.handed = handed if rank == 0 else [0]  # that there was a hand-over is all it knows
+    for name, lane in fields["lanes"].items():
+        heads = tuple(_head_of(head, count) for head in lane.get("heads", ()))
+        lanes.backlogs[int(name)] = Backlog(lane.get("first", 0), heads)
+        place = Place(lane.get("number", 0), lane.get("place"))
+        lanes.places[int(name)] = None if lane.get("ended") else place
+    return progress
+
+
+def progress_of_format_1(fields: list[Any], rank: int, consumers: Lanes) -> Progress:
+    """It has no batch numbers, and any that keep the workers' turns will do."""
+    epoch, steps, turn, states = fields
+    progress = Progress(whole(epoch), whole(steps))
+    if not steps:
+        return progress
+    progress.lanes = consumers
+    progress.in_lanes = lanes = LaneProgress.at_start(consumers.count, rank, consumers.ranks)
+    if states is None:
+        progress.replay = steps
+        return progress
+    lanes.turn = whole(turn)
+    for worker, (lane, state) in enumerate(zip(lanes.places, states, strict=True)):
+        lanes.places[lane] = Place(int(worker < turn), state)
+    return progress
+
+
+def _lane_fields(lanes: LaneProgress, lane: int) -> dict[str, Any]:
+    place, (first, heads) = lanes.places[lane], lanes.backlog(lane)
+    here = _given(ended=True) if place is None else _given(number=place.number, place=place.state)
+    return here | _given(first=first, heads=list(map(_head_fields, heads)))
+
+
+def _head_fields(head: Head) -> dict[str, Any]:
+    return {"ranks": head.schedule.ranks, "start": head.schedule.start, "turns": head.turns}
+
+
+def _head_of(fields: dict[str, Any], lanes: int) -> Head:
+    turns = {int(rank): turn for rank, turn in fields["turns"].items()}
+    return Head(Schedule(lanes, fields["ranks"], fields["start"]), turns)
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value or name == "place"}

@@ -1,0 +1,73 @@
+"""Saving and loading a loader's progress, alone or with the other ranks'."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from shardpipes.core.ranks import World, has_process_group
+from shardpipes.core.run import Run
+from shardpipes.errors import StateError
+from shardpipes.integrations import trainers
+from shardpipes.loading.agreement import channel
+from shardpipes.loading.bulletin import Bulletin
+from shardpipes.loading.counted_states import CountedStates
+from shardpipes.loading.progress import Progress
+from shardpipes.loading.uncounted_states import UncountedStates
+from shardpipes.plan.plan import Plan
+
+
+class Saving:
+    """`name` is the same for the loaders of all ranks."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._bulletin = name, Bulletin()
+        self.unused = True  # until the loader has begun a pass, or has been moved
+
+    def save(
+        self, plan: Plan, world: World, run: Run, progress: Progress, *, gather: bool
+    ) -> dict[str, Any]:
+        if plan.counted:
+            return CountedStates(plan, world, run).save(progress)
+        state = UncountedStates(plan, world, run).save(progress, unused=self.unused and not gather)
+        rank, ranks = plan.options.ranks.resolve(world)
+        others: list[Any] = []
+        if gather and has_process_group():
+            others = [None] * dist.get_world_size()
+            dist.all_gather_object(others, state)
+        elif progress.steps and _has_peers(plan, world) and trainers.saves_one_ranks_state():
+            name = channel(self._name, plan.options.ranks.group)
+            self._bulletin.post(name, rank, progress, state, asked=True)
+            if rank == 0 or os.environ.get("LOCAL_RANK") == "0":  # each node may save for itself
+                others = self._bulletin.collect(name, list(range(ranks)), progress)
+        return {name: value for one in [*others, state] for name, value in one.items()}
+
+    def load(
+        self,
+        plan: Plan,
+        world: World,
+        run: Run,
+        state: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    ) -> Progress:
+        states = state if isinstance(state, list | tuple) and state else [state]
+        kind = CountedStates if plan.counted else UncountedStates
+        progress = kind(plan, world, run).load(states)  # type: ignore[arg-type]
+        progress.loaded, self.unused = True, False
+        return progress
+
+    def is_wanted_unasked(self, plan: Plan, world: World) -> bool:
+        """Whether another rank may save this one's place without a word to it."""
+        return not plan.counted and _has_peers(plan, world) and trainers.may_save_alone()
+
+    def offer(self, plan: Plan, world: World, run: Run, progress: Progress) -> None:
+        with suppress(StateError):  # which is raised if the state is ever asked for
+            state = UncountedStates(plan, world, run).save(progress)
+            name = channel(self._name, plan.options.ranks.group)
+            rank = plan.options.ranks.resolve(world)[0]
+            self._bulletin.post(name, rank, progress, state, asked=False)
+
+
+def _has_peers(plan: Plan, world: World) -> bool:
+    return has_process_group() and 1 < plan.options.ranks.resolve(world)[1] <= world.size

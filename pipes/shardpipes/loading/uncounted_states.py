@@ -1,0 +1,230 @@
+"""The state of an uncounted pipe's loader: a record for each rank, under a key of its own."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardpipes.core.ranks import World
+from shardpipes.core.run import Run
+from shardpipes.errors import StateError, warn
+from shardpipes.loading import rank_records
+from shardpipes.loading.lanes import LaneProgress
+from shardpipes.loading.progress import Progress
+from shardpipes.loading.redealing import inferred, redealt
+from shardpipes.loading.sealing import parse, seal, unseal
+from shardpipes.loading.states import (
+    fitting_header,
+    had_one_order,
+    header,
+    other_layout,
+    refusing_damage,
+    whole,
+)
+from shardpipes.order.lanes import Lanes
+from shardpipes.plan.plan import Plan
+
+_KEY = "rank_"
+_MIXED = "the list holds states of different saves; give one for each rank"
+_GATHER = (
+    "Load a list of all ranks' states, or save with state_dict(gather=True). For a "
+    "torch.distributed.checkpoint folder, load sp.gathered_state(folder, key)."
+)
+
+
+@dataclass
+class _Saved:
+    ranks: int
+    named: int | None  # the `lanes=` of the loader that saved it
+    records: dict[int, Progress]
+    listed: bool  # whether it came as a list, from which no rank may be left out
+
+    @property
+    def begun(self) -> list[Progress]:
+        return [one for one in self.records.values() if one.steps]
+
+
+class UncountedStates:
+    def __init__(self, plan: Plan, world: World, run: Run) -> None:
+        self._plan, self._world, self._run = plan, world, run
+        self._rank, self._ranks = plan.options.ranks.resolve(world)
+        self._named = run.lanes.count if run.lane_bytes else None
+        # Otherwise each rank has a whole epoch of its own.
+        self._ranks_share = plan.distribution(world) == "shard"
+
+    def save(self, progress: Progress, *, unused: bool = False) -> dict[str, Any]:
+        """A checkpoint folder is asked for the keys of an `unused` loader.
+
+        So under `lanes=` those are the first `lanes` ranks' keys, and whatever ranks there are
+        save all of these between them.
+        """
+        state = header(self._plan, self._world, batches=True) | {"ranks": self._ranks}
+        keys = range(self._named or 0) if self._ranks_share else range(0)
+        rank = 0 if keys and unused else self._rank
+        state |= {"lanes": self._named} if self._named else {}
+        # Ranks may differ in this, so each one's record holds its own.
+        workers = {} if self._named else {"workers": self._run.consumer.workers}
+        fields = rank_records.fields_of(progress) | workers
+        fields |= {} if rank == self._rank else {"rank": self._rank}
+        record = seal(fields, state | {"of": f"{_KEY}{rank}"})
+        state |= workers
+        blank = keys if unused else keys[rank :: self._ranks]
+        return state | {f"{_KEY}{one}": "" for one in blank} | {f"{_KEY}{rank}": record}
+
+    def load(self, states: Sequence[Mapping[str, Any]]) -> Progress:
+        with refusing_damage():
+            saved = self._read(states)
+        same_ranks, own = saved.ranks == self._ranks, saved.records.get(self._rank)
+        if same_ranks and own is not None and not own.steps:
+            return own
+        if not saved.begun and len({one.epoch for one in saved.records.values()}) == 1:
+            return next(iter(saved.records.values()))
+        if saved.begun:
+            self._check_lanes(saved, own or saved.begun[0])
+        if not same_ranks:
+            return self._resized(saved)
+        return own or self._inferred(saved, self._rank) or self._to_replay(saved)
+
+    def _read(self, states: Sequence[Mapping[str, Any]]) -> _Saved:
+        records: dict[int, Progress] = {}
+        for state in states:
+            for rank, progress in self._records(state).items():
+                known = records.setdefault(rank, progress)
+                if (known.epoch, known.steps) != (progress.epoch, progress.steps):
+                    raise StateError(_MIXED)
+            if _layout(state) != _layout(states[0]):
+                raise StateError(_MIXED)
+        first = states[0]
+        saved = _Saved(whole(first["ranks"], 1), first.get("lanes"), records, len(states) > 1)
+        if not records:
+            raise _lacking(saved, self._ranks)
+        return saved
+
+    def _records(self, state: Mapping[str, Any]) -> dict[int, Progress]:
+        beside = fitting_header(state, self._plan, self._world, batches=True) | _layout(state)
+        records, workers = {}, set()
+        for key in (key for key in state if key.startswith(_KEY) and state[key]):
+            rank = int(key.removeprefix(_KEY))
+            seat, seats = (rank, whole(state["ranks"], 1)) if self._ranks_share else (0, 1)
+            if beside["format"] > 1:
+                fields = unseal(state[key], beside | {"of": key})
+                workers.add(fields.get("workers"))
+                rank = fields.get("rank", rank)
+                records[rank] = rank_records.progress_of(fields, seat, seats, state.get("lanes"))
+            else:
+                consumers = Lanes(seats, whole(state["workers"], 1))
+                records[rank] = rank_records.progress_of_format_1(
+                    parse(state[key]), seat, consumers
+                )
+                records[rank].fixed_streams = records[rank].steps > 0 and had_one_order(
+                    self._plan, 1
+                )
+        if workers and state.get("workers") not in workers:
+            raise StateError("the state's number of workers is not that of its ranks' places")
+        return records
+
+    def _check_lanes(self, saved: _Saved, some: Progress) -> None:
+        if (consumers := (some if some.steps else saved.begun[0]).lanes) is None:
+            if saved.named != self._named:
+                raise StateError(
+                    f"the state was saved mid-epoch with lanes={saved.named}, and this loader has "
+                    f"lanes={self._named}. Keep lanes= as it was, or change it after an epoch."
+                )
+            return
+        layout = (self._ranks, self._run.consumer.workers)
+        if self._plan.follows_real_ranks and (saved.ranks, consumers.workers) != layout:
+            raise other_layout(
+                f"{saved.ranks} ranks x {consumers.workers} workers", "{} x {}".format(*layout)
+            )
+        if self._named not in (None, consumers.count) and self._plan.root.endless:
+            warn(
+                f"the state was saved without lanes=, so this endless pipe goes on in its "
+                f"{consumers.count} lanes, one for each consumer, and not in {self._named}"
+            )
+
+    def _resized(self, saved: _Saved) -> Progress:
+        if not self._ranks_share:
+            raise other_layout(f"{saved.ranks} ranks", f"{self._ranks}")
+        epoch = min(one.epoch for one in saved.records.values())
+        begun = saved.begun
+        if not begun or any(one.epoch > epoch + (not one.steps) for one in saved.records.values()):
+            raise other_layout(
+                f"{saved.ranks} ranks",
+                f"{self._ranks}",
+                "its ranks are in different epochs. Resume on the saved ranks. Wrapping the loader "
+                "in sp.fullsync keeps them in one.",
+            )
+        if len({(one.lanes, one.steps_before, _lanes(one).schedule) for one in begun}) > 1:
+            raise other_layout(
+                f"{saved.ranks} ranks",
+                f"{self._ranks}",
+                "its ranks had different numbers of workers, or are not from one save.",
+            )
+        every = [
+            saved.records.get(rank) or self._inferred(saved, rank) for rank in range(saved.ranks)
+        ]
+        old = [
+            _lanes(one) if one.steps else _idle(_lanes(begun[0]), rank, ended=one.epoch > epoch)
+            for rank, one in enumerate(every)
+            if one is not None and not one.replay
+        ]
+        if len(old) < saved.ranks:
+            raise _lacking(saved, self._ranks)
+        steps = max(one.steps for one in begun)
+        in_lanes = redealt(old, self._rank, self._ranks)
+        return replace(begun[0], steps=steps, steps_before=steps, in_lanes=in_lanes)
+
+    def _inferred(self, saved: _Saved, rank: int) -> Progress | None:
+        """A folder gives only the first `lanes` ranks. The others kept step with them."""
+        first = [saved.records.get(one) for one in range(saved.named or 0)]
+        begun = [one for one in first if one and one.steps and not (one.lanes or one.replay)]
+        if saved.listed or not first or len(begun) < len(first) or not self._ranks_share:
+            return None
+        latest, known = max(begun, key=lambda one: one.steps), list(map(_lanes, begun))
+        taken = latest.steps - latest.steps_before + sum(known[0].handed[rank : rank + 1])
+        in_lanes = inferred(known, rank, taken)
+        return None if in_lanes is None else replace(latest, in_lanes=in_lanes)
+
+    def _to_replay(self, saved: _Saved) -> Progress:
+        """Where this rank is if it has made as many steps as the rank that saved."""
+        if not (begun := saved.begun):
+            raise _lacking(saved, self._ranks)
+        other, me = begun[0], self._run.consumer
+        lanes = _lanes(other)
+        other_workers = other.lanes is not None and other.lanes.workers != me.workers
+        if other.steps_before or other_workers or (lanes.handed and lanes.rank):
+            raise _lacking(saved, self._ranks)
+        warn(
+            f"the state has no place for rank {self._rank}, which will replay {other.steps} steps "
+            "to find it. Save with state_dict(gather=True) to avoid this."
+        )
+        mine = LaneProgress.at_start(lanes.schedule.lanes, me.rank, me.ranks)
+        mine.handed = lanes.handed
+        replay = other.steps + sum(lanes.handed[me.rank : me.rank + 1])
+        return replace(other, in_lanes=mine, replay=replay)
+
+
+def _layout(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: state[name] for name in ("ranks", "lanes") if name in state}
+
+
+def _lanes(begun: Progress) -> LaneProgress:
+    assert begun.in_lanes is not None
+    return begun.in_lanes
+
+
+def _idle(other: LaneProgress, rank: int, *, ended: bool) -> LaneProgress:
+    """A rank that has not begun the epoch of `other`, or has finished it."""
+    schedule = other.schedule
+    if ended:
+        return LaneProgress(schedule, rank, dict.fromkeys(schedule.lanes_of(rank)))
+    return LaneProgress.at_start(schedule.lanes, rank, schedule.ranks)
+
+
+def _lacking(saved: _Saved, ranks: int) -> StateError:
+    known = {rank for rank, one in saved.records.items() if not one.replay}
+    missing = [rank for rank in range(saved.ranks) if rank not in known]
+    return StateError(
+        f"the state was saved mid-epoch on {saved.ranks} ranks, and lacks the places of ranks "
+        f"{reprlib.repr(missing)}, which this resume on {ranks} ranks needs. {_GATHER}"
+    )
