@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-SUITES = ("memory", "files", "loaders", "remote", "resume", "growth", "orders")
+SUITES = ("memory", "files", "loaders", "remote", "resume", "lanes", "growth", "orders")
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,12 +14,18 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
 from shardpipes.core.ranks import World
 
 _GAP = object()
+# With a process namespace too, nothing that Ray starts outlives the test.
+ISOLATED = [
+    *("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"),
+    *("sh", "-c", 'ip link set lo up && "$@"', "sh"),
+]
 
 
 def opened(pipe, rank=0, ranks=1, worker=0, workers=1, epoch=0):
@@ -53,7 +60,7 @@ def flat(nested):
     return [nested]
 
 
-def run_ranks(ranks, body, timeout=60):
+def run_ranks(ranks, body, timeout=60, exit_code=0):
     """Call `body(rank)` in each process of a gloo group, and return what each returned."""
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
@@ -68,11 +75,12 @@ def run_ranks(ranks, body, timeout=60):
                 process.join(timeout)
             errors = [path.read_text() for path in sorted(Path(folder).glob("error*"))]
             assert not errors, "\n".join(errors)
-            assert [process.exitcode for process in processes] == [0] * ranks
+            assert [process.exitcode for process in processes] == [exit_code] * ranks
         finally:
             for process in processes:
                 process.kill()
-        return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(ranks)]
+        results = [] if exit_code else [Path(folder, f"result{rank}") for rank in range(ranks)]
+        return [pickle.loads(path.read_bytes()) for path in results]
 
 
 def _rank_main(rank, ranks, body, folder):
@@ -117,6 +125,27 @@ def run(command, *, env=None, cwd=None, timeout=240):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_on_ray(*arguments):
+    """Run a script on a Ray cluster of its own, which can reach nothing but loopback."""
+    probe = [*ISOLATED, "true"]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("Ray runs only in a network namespace, and none can be made")
+    script = Path(__file__).parent / "scripts/ray_on_loopback.py"
+    # Ray's sockets lie under this folder, and the path of a socket must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        environment = {
+            "HOME": home,
+            "PYTHONPATH": str(Path(__file__).parent),
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        command = [*ISOLATED, sys.executable, script, *arguments]
+        run(command, env=environment)
 
 
 def private_bytes():

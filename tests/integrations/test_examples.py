@@ -1,10 +1,7 @@
 """The examples for Lightning, Accelerate and Ray Train, each on 2 ranks x 2 workers."""
 
 import json
-import shutil
-import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,17 +9,12 @@ import pytest
 import torch
 
 import shardpipes as sp
-from helpers import free_port, run, torchrun_command
+from helpers import free_port, run, run_on_ray, torchrun_command
 
 pytestmark = pytest.mark.frameworks
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 SAMPLES = list(range(203))
-# With a process namespace too, nothing that Ray starts outlives the test.
-ISOLATED = [
-    *("unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"),
-    *("sh", "-c", 'ip link set lo up && "$@"', "sh"),
-]
 
 
 def logged(folder, steps=None):
@@ -71,22 +63,7 @@ def test_the_batch_that_rays_wrapper_holds_is_not_counted():
 
 
 def test_ray(tmp_path):
-    probe = [*ISOLATED, "true"]
-    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("Ray runs only in a network namespace, and none can be made")
-    script = Path(__file__).parents[1] / "scripts/ray_on_loopback.py"
-    # Ray's sockets lie under this folder, and the path of a socket must be short.
-    with tempfile.TemporaryDirectory(dir="/tmp") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        environment = {
-            "HOME": home,
-            "RAY_TMPDIR": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-        command = [*ISOLATED, sys.executable, script, EXAMPLES / "train_ray.py", tmp_path]
-        run(command, env=environment)
+    run_on_ray(EXAMPLES / "train_ray.py", tmp_path)
     assert_three_fresh_epochs(tmp_path)
     states = [torch.load(path)["loader"] for path in tmp_path.glob("regression/*/state.pt")]
     assert sorted(state["epoch"] for state in states) == [1, 2, 3]

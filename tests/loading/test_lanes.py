@@ -338,9 +338,9 @@ def test_blocks_are_sized_from_the_lanes_and_the_weights(tmp_path):
         line = b"x" * 20_000 + b"\n"
         (tmp_path / f"{name}.txt.gz").write_bytes(gzip.compress(line * 8000, 1))
     inputs = [sp.read_lines(tmp_path / f"{name}.txt.gz").shuffle() for name in "ab"]
-    pipe = sp.mix(inputs, [3, 1], stop="never").sharding_filter(rank=0, world_size=12)
+    pipe = sp.mix(inputs, [3, 1], stop="never").sharding_filter(rank=0, world_size=8)
     tracemalloc.start()
-    next(iter(sp.DataLoader(pipe, 64, collate_fn=len, lanes=12)))
+    next(iter(sp.DataLoader(pipe, 64, collate_fn=len, lanes=8)))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert 8 << 20 < peak < 22 << 20

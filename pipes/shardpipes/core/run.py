@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 SplitBy: TypeAlias = Literal["auto", "file", "sample"]
 
 # What the blocks of all named lanes may hold together, and the least for one. Orders go by these.
-_BYTES_OF_ALL_LANES = 96 << 20
+_BYTES_OF_ALL_LANES = 64 << 20
 _LEAST_LANE_BYTES = 4 << 20
 _LEAST_INPUT_BYTES = 1 << 20
 
