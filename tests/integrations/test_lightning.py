@@ -140,7 +140,7 @@ def test_a_resume_goes_on_as_the_unbroken_run_did(make, model, options, tmp_path
         assert [ids for _, ids in rest] == [ids for _, ids in whole[done:]], path.name
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. (the state has no place|fullsync ended)")
+@pytest.mark.filterwarnings("ignore:shardpipes. fullsync ended")
 def test_uneven_ranks_resume_under_fullsync(tmp_path):
     def make():
         pipe = sp.source(SAMPLES).shuffle().sharding_filter()
@@ -151,6 +151,22 @@ def test_uneven_ranks_resume_under_fullsync(tmp_path):
     assert 3 < len(whole) < 3 * 8
     rests = fit(2, make, resume=[tmp_path / f"step{step}" for step in range(1, 7)])
     assert rests == [whole[step:] for step in range(1, 7)]
+
+
+@pytest.mark.filterwarnings("ignore:shardpipes. fullsync ended")
+@pytest.mark.parametrize("lanes", [None, 4])
+def test_a_shared_uncounted_epoch_is_finished_on_other_ranks(lanes, tmp_path):
+    def make():
+        pipe = sp.source(range(120)).sharding_filter().filter(lambda x: x % 2 or x < 24)
+        return sp.fullsync(sp.DataLoader(pipe, 2, lanes=lanes), share=True)
+
+    (whole,) = fit(2, make, save=tmp_path, max_epochs=2)
+    steps = (3, 9, 15, 18)
+    rests = fit(3, make, resume=[tmp_path / f"step{step}" for step in steps], max_epochs=2)
+    for step, rest in zip(steps, rests, strict=True):
+        for epoch in (0, 1):
+            ids = flat([ids for number, ids in whole[:step] + rest if number == epoch])
+            assert len(ids) == len(set(ids)) > 72 - 3 * 2
 
 
 @pytest.mark.parametrize(

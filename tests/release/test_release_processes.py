@@ -10,7 +10,8 @@ from release_scenarios import SCENARIOS_WITH_WORKERS
 from release_stages import SHUFFLES
 from release_table import Row
 
-from helpers import run_ranks
+import shardpipes as sp
+from helpers import flat, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -61,3 +62,18 @@ def test_a_gathered_state_loads(name, folder):
         return finish(resumed, resumed)
 
     assert run_ranks(RANKS, body) == recorded["outputs"]
+
+
+@pytest.mark.filterwarnings("ignore:shardpipes. the files are not counted")
+@pytest.mark.parametrize("name", PIPES)
+def test_a_distributed_checkpoint_resumes_on_three_ranks(name, folder):
+    def unbroken_rest(rank):
+        loader = make_loader(name, folder)
+        return flat(list(begin(loader)))
+
+    def rest(rank):
+        loader = make_loader(name, folder)
+        loader.load_state_dict(sp.gathered_state(FIXTURES / f"dcp_{name}"))
+        return flat(list(loader))
+
+    assert sorted(flat(run_ranks(3, rest))) == sorted(flat(run_ranks(RANKS, unbroken_rest)))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 LIGHTNING = Library("Lightning", "2.5 to 2.6", ("lightning.pytorch", "pytorch_lightning"))
 
 _SINCE_2_5 = "restarted_mid_epoch"
+_BATCH_COUNTS = ("ready", "started", "processed", "completed")
 _FIT_LOOP = Place(LIGHTNING, "loops.fit_loop", "_FitLoop")
 _PREFETCH = Place(
     LIGHTNING, "loops.fetchers", "_PrefetchDataFetcher.__iter__", ("prefetch_batches",)
@@ -80,6 +81,8 @@ class FitLoop:
                 )
         if self.resuming_mid_epoch:
             if feed.progress.loaded:
+                if not feed.plan.counted and feed.progress.steps_before:
+                    self.align_accumulation()
                 return True  # after max_steps, Lightning names the next epoch too early
             feed.driver.warn(
                 f"the checkpoint holds no state of this loader, so epoch {epoch} starts again"
@@ -132,6 +135,14 @@ class FitLoop:
         if self._loop.restarting and self._loop._combined_loader_states_to_load:
             self._loop._load_combined_loader_states()
             self.start_again()
+
+    def align_accumulation(self) -> None:
+        """Lightning steps by the batch's number, so with another factor one step would be short."""
+        done = self._loop.epoch_loop.batch_progress.current
+        LIGHTNING.require(done, *_BATCH_COUNTS)
+        short = -done.processed % self._loop.trainer.accumulate_grad_batches
+        for name in _BATCH_COUNTS:
+            setattr(done, name, getattr(done, name) + short)
 
     def start_again(self) -> None:
         iter(self._loop._data_fetcher)
