@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 import shardpipes as sp
 from file_helpers import id_of, shards, write_shards
 from helpers import flat
+from shardpipes.core.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardpipes. the files are not counted")
 
@@ -370,3 +371,11 @@ def stored_pipe(folder):
         return kept.filter(lambda x: x % 3 or x > 60)
 
     return make
+
+
+@pytest.mark.parametrize(
+    ("lanes", "share", "mebibytes"), [(1, 1, 64), (4, 0.25, 4), (1024, 0.75, 3), (1024, 0.01, 1)]
+)
+def test_the_bytes_of_a_lanes_block_stay_as_they_are(lanes, share, mebibytes):
+    """They decide the order."""
+    assert Run().in_lanes(lanes).of_input(share).lane_bytes == mebibytes << 20
