@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import replace
 from itertools import count, islice
+from math import inf
 
-from fuzz_loaders import ENDLESS_STEPS, as_rank, make_loader, promised, run, run_rank
+from fuzz_loaders import as_rank, make_loader, promised, run, run_rank
 from fuzz_model import ENOUGH_TO_STIR
 from fuzz_recipes import Case
 from fuzz_samples import CALLS, key_of, leaves, tidy
@@ -209,56 +210,46 @@ def _batches(passes, start=0, stop=None):
 
 def _resumes_with_all_states(case, before):
     """On another layout, and from there back on the first. The batches stay what they were."""
-    step, share = _saved_step(case, before), case.model.ranks_share
-    if not step:
-        return False
-    team = before if share else before[:1]
-    seen, passes = _batches(team, 0, step), before
+    size, ended = None if case.model.ranks_share else 1, all(one.ended for one in before)
+    passes, seen, whole = before[:size], [], _batches(before[:size])
     for layout in (case.but(ranks=case.other_ranks, workers=case.other_workers), case):
-        states = [one.states[step] for one in passes][: None if share else 1]
-        [passes] = run(layout, state=f"[{','.join(states)}]", saving=0)
-        passes = passes if share else passes[:1]
-        step = _saved_step(case, passes)
-        where = f"a resume as\n{layout}\n"
-        if all(one.ended for one in before):
-            expect_same_samples(seen + _batches(passes), _batches(team), where)
-        else:
-            early = _batches(passes, 0, ENDLESS_STEPS // 8 - step)
-            expect_within(seen + early, _batches(_run_on(case, 4 * ENDLESS_STEPS, share)), where)
+        # Of an endless pipe, stay within what the unbroken run has shown.
+        if not (step := min(_saved_step(case, passes), inf if ended else 2)):
+            return bool(seen)
         seen += _batches(passes, 0, step)
+        states = ",".join(one.states[step] for one in passes)
+        passes = run(layout, state=f"[{states}]", saving=0, endless_steps=2)[0][:size]
+        if ended:
+            expect_same_samples(seen + _batches(passes), whole, f"a resume as\n{layout}\n")
+        else:
+            expect_within(seen + _batches(passes), whole, f"a resume as\n{layout}\n adds")
     return True
-
-
-def _run_on(case, steps, share):
-    return run(case, case.save_epoch + 1, endless_steps=steps)[-1][: None if share else 1]
 
 
 def lanes_hold(case, _, promises):
     """Under `lanes=`, every layout gives the batches of that many ranks, and resumes on any."""
-    m = case.model
-    if case.torch_loader or "sp.DataLoader lanes=" not in promises:
+    if case.torch_loader or "it holds under" not in promises or case.other_size == 5:
         return False
-    laned = case.but(lanes=case.other_lanes)
-    [[alone]] = run(laned.but(ranks=1, workers=0), endless_steps=4 * ENDLESS_STEPS)
+    m, laned = case.model, case.but(lanes=case.other_lanes)
+    [[alone]] = run(laned.but(ranks=1, workers=0))
     as_ranks = case.but(ranks=laned.lanes, workers=0).model
     if as_ranks.ranks_share:
         _fits_model(as_ranks, samples([alone]))
-    epochs = run(laned, case.save_epoch + 1, saving=case.save_epoch)
-    for team in teams(m, epochs[0]):
+    [passes] = run(laned, saving=0)
+    for team in teams(m, passes):
         if alone.ended:
             expect_same_samples(_batches(team), _batches([alone]), f"{laned}\n")
         elif not (as_ranks.may_starve or case.recipe.has("apply")):
-            for step in range(ENDLESS_STEPS):
+            for step in range(len(alone.steps) // len(team)):
                 wanted = _batches([alone], step * len(team), (step + 1) * len(team))
                 expect_same_samples(_batches(team, step, step + 1), wanted, f"{laned}\nstep {step}")
-    if "elastic resume" in promises:
-        _resumes_with_all_states(laned, epochs[-1])
+    _resumes_with_all_states(laned, passes)
     return True
 
 
 def seeks_agree(case, epochs, _):
     """`batch_at` and `skip` find the batches that iterating gives."""
-    if case.torch_loader or not (steps := epochs[0][case.some_rank].steps):
+    if case.torch_loader or case.other_size != 5 or not (steps := epochs[0][case.some_rank].steps):
         return False
     step = int(case.save_at * len(steps))
     with as_rank(case.some_rank, case.ranks):

@@ -72,7 +72,7 @@ def promised(case, meter=None):
         text = pipe.explain()
     answers = dict(re.findall(r"^(\d)\. [^:]+: (yes|no)", text, re.MULTILINE))
     kept = {name for number, name in PROMISES.items() if answers[str(number)] == "yes"}
-    return kept | {name for name in ("states of all ranks", "sp.DataLoader lanes=") if name in text}
+    return kept | {name for name in ("states of all ranks", "it holds under") if name in text}
 
 
 def make_loader(case, meter=None):

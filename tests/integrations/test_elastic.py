@@ -21,6 +21,7 @@ pytestmark = pytest.mark.frameworks
 def with_distributed_checkpoint(folder, lanes, leg, rank):
     loader, model = job.make_loader(folder, lanes, leg.workers), job.make_model()
     if leg.first and lanes:
+        next(iter(loader))  # as programs do, to see the shapes
         dcp.load({"model": model, "loader": loader}, checkpoint_id=folder / str(leg.first))
     elif leg.first:
         dcp.load({"model": model}, checkpoint_id=folder / str(leg.first))
@@ -139,7 +140,7 @@ def test_a_checkpoint_is_made_without_a_rank_that_is_elsewhere(tmp_path, monkeyp
                 accelerator.save_state(tmp_path / "saved")
 
     run_ranks(2, body)
-    assert "rank_1" not in torch.load(tmp_path / "saved/custom_checkpoint_0.pkl")
+    assert torch.load(tmp_path / "saved/custom_checkpoint_0.pkl")["rank_1"] == ""
 
 
 def test_a_folder_without_the_key_names_the_keys_that_it_has(tmp_path):

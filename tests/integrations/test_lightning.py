@@ -259,3 +259,21 @@ def test_a_resume_under_a_lightning_that_misnumbers_epochs_warns(tmp_path, monke
     monkeypatch.setattr(lightning, "_SINCE_2_5", "no_such_name")
     with pytest.raises(AssertionError, match=r"before 2\.5, Lightning"):
         fit(1, counted, resume=[tmp_path / "step3"])
+
+
+def test_a_skip_passes_over_no_batch_that_lightning_holds(tmp_path):
+    class Skipping(Recorder):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 3:
+                self.trainer.train_dataloader.skip(2)
+                self.saved = self.trainer.train_dataloader.state_dict()
+
+    def make():
+        return sp.DataLoader(sp.source(lambda: range(8)).sharding_filter(), 1)
+
+    def body(rank):
+        trainer_on(rank, 1, max_epochs=1).fit(module := Skipping(make, None))
+        (resumed := make()).load_state_dict(module.saved)
+        return flat([ids for _, ids in module.steps]), flat(list(resumed))
+
+    assert run_ranks(1, body) == [([0, 1, 2, 3, 6, 7], [3, 4, 5, 6, 7])]

@@ -239,3 +239,10 @@ def test_any_loader_can_share_tensors_within_its_group():
     shares = run_ranks(4, body)
     assert shares[0] == shares[1]
     assert (len(shares[0]), sorted(shares[0] + shares[2])) == (4, list(range(1, 16, 2)))
+
+
+def test_another_stateful_loader_is_refused_for_sharing():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    with pytest.raises(TypeError, match=r"repeat samples\. Use sp\.DataLoader"):
+        sp.fullsync(StatefulDataLoader(range(4)), share=True)

@@ -379,3 +379,52 @@ def stored_pipe(folder):
 def test_the_bytes_of_a_lanes_block_stay_as_they_are(lanes, share, mebibytes):
     """They decide the order."""
     assert Run().in_lanes(lanes).of_input(share).lane_bytes == mebibytes << 20
+
+
+@pytest.mark.parametrize("after", [{}, {"lanes": 2}])
+def test_a_cache_does_not_confuse_the_places_of_two_layouts(after):
+    def make(rank, ranks):
+        stream = sp.source(Remembering(), presharded="workers").sharding_filter()
+        return stream.local_shuffle(4).map(abs).in_memory_cache()
+
+    [loader] = loaders(make, 1, run(loaders(make, 1, num_workers=2), 2)[1], **after)
+    list(loader)
+    assert sorted(flat(list(map(json.loads, loader)))) == list(range(60))
+
+
+def test_the_main_process_is_not_seen_posing_as_a_worker():
+    class Watched(Remembering):
+        def __iter__(self):
+            threads.add(threading.current_thread())
+            yield from super().__iter__()
+
+    threads, pipe = set(), sp.source(Watched(), presharded="workers").prefetch(8)
+    _, states = run(loaders(lambda *_: pipe, 1, num_workers=2), 2)
+    assert len(run(loaders(lambda *_: pipe, 1, states))[0][0]) == 28
+    assert threads == {threading.current_thread()}
+
+
+def test_subsets_by_place_of_a_stream_that_splits_itself_warn():
+    train, _ = sp.source(Remembering(), presharded="workers").random_split([3, 1], 0)
+    with pytest.warns(sp.ShardpipesWarning, match="subsets overlap.*key="):
+        list(sp.DataLoader(train, lanes=4))
+
+
+def test_a_shuffled_input_with_fewer_bytes_than_lanes_keeps_its_weight(tmp_path):
+    small = sp.read_lines(write_shards(tmp_path / "small", [4], "txt", ".gz")).shuffle()
+    large = sp.read_lines(write_shards(tmp_path / "large", [9000], "txt", ".gz")).map(len)
+    pipe = sp.mix([small, large], [1, 1], stop="never").sharding_filter()
+    items = list(islice(sp.DataLoader(pipe, None, lanes=96), 300))
+    assert 120 < sum(isinstance(item, str) for item in items) < 180
+
+
+def test_the_audit_of_the_first_packs_loses_nothing(tmp_path):
+    report = sp.audit(corpora(tmp_path)(0, 1).header(48), world_size=3, num_workers=0, lanes=6)
+    assert report.ok
+
+
+def test_ranks_beyond_the_lanes_are_not_guessed_where_the_others_differ():
+    team = loaders(skewed, 3, lanes=2)
+    states = [run([loader], steps)[1][0] for loader, steps in zip(team, (5, 2, 3), strict=True)]
+    with pytest.raises(sp.StateError, match=r"ranks \[2\]"):
+        loaders(skewed, 2, states[0] | states[1], lanes=2)

@@ -303,6 +303,7 @@ def test_a_named_epoch_outlasts_an_iterator_that_delivered_nothing(make, held):
     assert [flat(list(loader)) for _ in "ab"] == [consumer(make(), epoch=one) for one in (4, 5)]
 
 
+@pytest.mark.filterwarnings("ignore:shardpipes. a new iter")
 def test_len_is_of_the_next_epoch_once_a_resumed_one_is_left():
     loader = resumed(state_after(sp.DataLoader(counted(), 2), 10), counted(), 10)
     assert len(loader) == 10 + 2

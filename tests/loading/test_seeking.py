@@ -111,3 +111,30 @@ def test_bad_counts_are_refused():
     with pytest.raises(ValueError, match="epoch 0 has none"):
         loader_of(sp.source([0]).filter(bool)).skip(1)
     assert sorted(flat(list(loader))) == list(range(50))
+
+
+def test_skip_keeps_the_epoch_that_was_named_for_the_next_pass():
+    loader = loader_of(counted())
+    batches = iter(loader)
+    next(batches)
+    loader.set_epoch(7)
+    loader.skip(1)
+    assert (len(list(batches)), loader.epoch) == (11, 7)
+
+
+def test_an_iterator_from_before_a_load_warns():
+    loader = loader_of(uncounted())
+    batches = iter(loader)
+    next(batches)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(sp.ShardpipesWarning, match="made before load_state_dict"):
+        next(batches)
+
+
+def test_a_peek_that_gives_up_a_loaded_epoch_warns():
+    loader = loader_of(uncounted())
+    loader.skip(2)
+    loader.load_state_dict(loader.state_dict())
+    next(iter(loader))
+    with pytest.warns(sp.ShardpipesWarning, match="gives up the rest.*batch_at"):
+        iter(loader)

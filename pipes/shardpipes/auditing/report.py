@@ -37,7 +37,7 @@ class AuditReport:
         return not (self.lost or self.duplicated or self.would_hang)
 
     def _rows(self) -> list[tuple[str, str]]:
-        hang = " (uneven: a collective would hang)" if self.would_hang else ""
+        hang = " (uneven: a collective would hang; see sp.fullsync)" if self.would_hang else ""
         return [
             ("result", "ok" if self.ok else "FAILED"),
             ("samples", str(self.samples)),

@@ -16,10 +16,10 @@ from shardpipes import checks
 from shardpipes.auditing.meters import Label, Trace
 from shardpipes.auditing.origins import Memory, Origins
 from shardpipes.auditing.report import AuditReport
-from shardpipes.core.graph import rewrite
+from shardpipes.core.graph import having, rewrite, walk
 from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import Effect, Trait
 from shardpipes.integrations.torch_internals import as_worker
 from shardpipes.order.schedule import Schedule
 from shardpipes.pipe import Pipe
@@ -167,6 +167,8 @@ def _measure(
     if Trait.CUTS_SHORT in plan.root.upstream:
         # Which samples come before the end depends on the layout; how many should not.
         lost = min(lost, max(expected.total() - delivered.total(), 0))
+        if _cuts_packs_short(plan) and sum(map(len, by_rank)) >= len(alone.steps) * copies:
+            lost = 0  # equally many packs hold other numbers of documents
     places = {
         place: rank for rank, place in enumerate(sorted({one.position for one in everything}))
     }
@@ -201,6 +203,11 @@ def _measure(
         _positions=positions,
         _labels=[[one.label for one in step] for step in by_rank[0]],
     )
+
+
+def _cuts_packs_short(plan: Plan) -> bool:
+    before = (one for stage in having(plan.root, Trait.CUTS_SHORT) for one in walk(stage))
+    return any(one.effect is Effect.PACK for one in before)
 
 
 def _mixing(positions: list[list[list[int]]], size: int) -> float:

@@ -28,6 +28,11 @@ def sources(root: Stage) -> list[Source]:
     return [stage for stage in walk(root) if isinstance(stage, Source)]
 
 
+def splits_itself(root: Stage) -> bool:
+    """Whether some stream gives each worker other items, by its own code."""
+    return any(source.split_already in ("workers", "all") for source in sources(root))
+
+
 def all_sources_have(root: Stage, trait: Trait) -> bool:
     return all(trait in source.traits for source in sources(root))
 

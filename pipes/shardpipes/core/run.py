@@ -118,14 +118,19 @@ class Run:
         return replace(self, lane_bytes=max(int(self.lane_bytes * share), _LEAST_INPUT_BYTES))
 
     @property
+    def named_lanes(self) -> int | None:
+        """The loader's `lanes=`, if this pass runs in them."""
+        return None if self.lane_bytes is None else self.lanes.count
+
+    @property
     def hosts_lanes(self) -> bool:
         """Whether the lanes are something other than this layout's own consumers."""
         me, lanes = self.consumer, self.lanes
-        return self.lane_bytes is not None or (me.ranks, me.workers) != (lanes.ranks, lanes.workers)
+        return bool(self.named_lanes) or (me.ranks, me.workers) != (lanes.ranks, lanes.workers)
 
     @property
     def who(self) -> str:
         me = self.consumer
-        if self.lane_bytes is not None:
+        if self.named_lanes:
             return f"lane {me.rank} of {me.ranks}"
         return f"worker {me.worker} of rank {me.rank}"

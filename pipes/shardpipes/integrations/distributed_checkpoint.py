@@ -1,10 +1,20 @@
-"""`sp.gathered_state`."""
+"""`torch.distributed.checkpoint`, which loads only the keys that a state has already."""
 
 import os
+import reprlib
 import warnings
 from typing import Any
 
 from shardpipes.errors import StateError
+from shardpipes.integrations.frames import Library, Place
+
+_CHECKPOINT = Library("torch", "2.6 to 2.13", ("torch.distributed.checkpoint",))
+_LOAD = Place(_CHECKPOINT, "state_dict_loader", "load")
+
+
+def is_loading() -> bool:
+    """Whether the caller wants a state only for its keys."""
+    return _LOAD.frame() is not None
 
 
 def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
@@ -29,6 +39,11 @@ def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
     from torch.distributed.checkpoint.state_dict_loader import load
 
     is_path = isinstance(checkpoint, str | os.PathLike)
+    if is_path and os.path.isfile(checkpoint):
+        raise StateError(
+            f"{checkpoint} is a file, and not a torch.distributed.checkpoint folder; "
+            "read it with torch.load"
+        )
     reader = FileSystemReader(checkpoint) if is_path else checkpoint
     names = reader.read_metadata().state_dict_metadata
     if f"{key}.format" not in names:
@@ -37,7 +52,11 @@ def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
         ]
         raise StateError(
             f"the checkpoint has no loader's state under {key!r}"
-            + (f"; give key={' or '.join(map(repr, held))}" if held else "")
+            + (
+                f"; give key={' or '.join(map(repr, held))}"
+                if held
+                else f"; it has {reprlib.repr(list(names))}"
+            )
         )
     state = dict.fromkeys(name for name in names if name.startswith(f"{key}."))
     with warnings.catch_warnings():

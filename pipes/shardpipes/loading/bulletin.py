@@ -14,6 +14,7 @@ import torch.distributed as dist
 from shardpipes.errors import warn
 from shardpipes.integrations.torch_internals import default_store
 from shardpipes.loading.progress import Progress
+from shardpipes.loading.uncounted_states import absent
 
 # How far a rank may have run ahead of the one that saves, as under gradient accumulation.
 _STEPS_KEPT = 128
@@ -34,7 +35,7 @@ class Bulletin:
                 default_store().set(_key(channel, rank, progress), text)
 
     def collect(self, channel: str, ranks: list[int], progress: Progress) -> list[dict[str, Any]]:
-        """The states that these ranks had at the same step, as far as they turn up."""
+        """The states that these ranks had at the same step, or a note of their absence."""
         store, deadline = default_store(), time.monotonic() + self._patience
         found: dict[int, dict[str, Any]] = {}
         with suppress(dist.DistError):
@@ -54,7 +55,7 @@ class Bulletin:
                 f"{progress.epoch}, so this checkpoint lacks their places, and resumes only on "
                 "this layout, by a replay. Wrap the loader in sp.fullsync, and save on all ranks."
             )
-        return [found[rank] for rank in sorted(found)]
+        return [found.get(rank) or absent(rank) for rank in ranks]
 
 
 def _key(channel: str, rank: int, progress: Progress) -> str:

@@ -21,9 +21,9 @@ def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> It
     """`run` is the rest of `progress`."""
     if plan.counted:
         return zip(_counted(plan, run, progress.steps - progress.steps_before, workers), repeat(()))
-    if run.lane_bytes is None:
+    if not run.named_lanes:
         progress.lanes = run.lanes
-    progress.in_lanes = progress.lanes_on(run)
+    progress.by_lane = progress.lanes_on(run)
     return _uncounted(plan, run, progress, workers)
 
 

@@ -64,7 +64,10 @@ class Feed:
         return self._saving.save(*self._setting(), progress, gather=gather)
 
     def load(self, state: Any) -> None:
-        self.move_to(self._saving.load(*self._setting(), state))
+        progress = self._saving.load(*self._setting(), state)
+        if (running := self._running()) is not None:
+            running.outdated = True
+        self.move_to(progress)
         self._loaded = self.progress.copy()
         self._offer()
 
@@ -72,14 +75,19 @@ class Feed:
         def deliver(progress: Progress) -> Iterator[Delivery]:
             return gate(self._deliveries(progress, workers), progress.steps)
 
-        turn, running, epoch = self._turn, self._running(), self.progress.epoch
-        self.move_to(seeking.skipped(self.plan, self._run(), self.progress, count, deliver))
+        turn, running, before = self._turn, self._running(), self.progress
+        named = self.clock.upcoming if self.clock.pending else before.epoch
+        self.move_to(seeking.skipped(self.plan, self._run(), before, count, deliver))
         self._saving.unused = False
-        self._offer()
         if turn is not None and running is not None:
-            running.go_on_from(self.progress if self.progress.epoch == epoch else None)
-            if self.progress.epoch == epoch:
-                self._turn, turn.begun, turn.answers_name = turn, False, True
+            same_epoch = self.progress.epoch == before.epoch
+            running.go_on_from(self.progress if same_epoch else None)
+            # A trainer will still use the batch that it holds, so a state must not pass over it.
+            self.progress.before_reserve = before.before_reserve
+            if same_epoch:
+                self._turn, turn.begun, turn.answers_name = turn, False, named == before.epoch
+                self.clock.name(named)
+        self._offer()
 
     def batch_at(self, step: int, workers: Workers) -> Any:
         known = [one for one in (self.progress, self._loaded) if one is not None]
@@ -132,6 +140,11 @@ class Feed:
         return self.plan.length(Progress(epoch).rest_of(self._run()))
 
     def new_pass(self, route: Route) -> "Pass":
+        if self._was_only_peeked_at():
+            self.driver.warn(
+                f"a new iter() gives up the rest of the loaded epoch {self.progress.epoch}, after "
+                "one batch. To look at a batch without moving the loader, use loader.batch_at."
+            )
         self.move_to(self.upcoming())
         self.clock.take()
         running = Pass(self, route)
@@ -147,7 +160,7 @@ class Feed:
         done = progress.steps - progress.steps_before
         keeps_reserve = route.begin(max(plan.length(run) - done, 0) if plan.sized else None)
         self._saving.unused = False
-        offers = self._saving.is_wanted_unasked(plan, world)
+        offer = self._saving.offering(*self._setting())
         batches = route.gate(self._deliveries(progress, route.workers()), progress.steps)
         for delivered, (batch, changes) in enumerate(batches, 1):
             self._agreement.step(delivered)
@@ -156,8 +169,8 @@ class Feed:
             if changes:
                 progress.record(changes)
             progress.steps += 1
-            if offers:
-                self._offer()
+            if offer:
+                offer(progress)
             yield batch
         self._agreement.confirm()
         if self.progress is progress:
@@ -170,8 +183,8 @@ class Feed:
         return deliveries(self.plan, progress.rest_of(self._run()), progress, workers)
 
     def _offer(self) -> None:
-        if self._saving.is_wanted_unasked(self.plan, self.driver.world()):
-            self._saving.offer(*self._setting(), self.progress)
+        if offer := self._saving.offering(*self._setting()):
+            offer(self.progress)
 
     def _setting(self) -> tuple[Plan, World, Run]:
         return self.plan, self.driver.world(), self._run()
@@ -179,6 +192,13 @@ class Feed:
     def _run(self) -> Run:
         run = self.plan.run(self.driver.world(), 0, max(self.workers, 1))
         return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
+
+    def _was_only_peeked_at(self) -> bool:
+        if self._loaded is None or self._turn is None or self.clock.pending:
+            return False
+        return (
+            0 < self._loaded.steps == self.progress.steps - 1 and self._is_loaded_and_unfinished()
+        )
 
     def _is_loaded_and_unfinished(self) -> bool:
         progress, plan = self.progress, self.plan
@@ -203,11 +223,17 @@ class Pass:
         self.progress, self.turn = feed.progress, _Turn(weakref.ref(self))
         self._feed, self._route = feed, route
         self._batches: Iterator[Any] | None = None
+        self.outdated = False
 
     def __iter__(self) -> "Pass":
         return self
 
     def __next__(self) -> Any:
+        if self.outdated:
+            self._feed.driver.warn(
+                "this iterator was made before load_state_dict, so it goes on in its old order, "
+                "and the loader's state does not follow it. Call iter(loader) again."
+            )
         if self.turn.answers_name and self._feed.progress is self.progress:
             self.turn.answers_name = False
             self._feed.clock.count(self.progress.epoch)

@@ -47,8 +47,13 @@ def fullsync(loader: Iterable[T], *, share: bool = False) -> "FullSync[T]":
             f"sp.fullsync takes a loader that can be iterated in every epoch, not {loader!r}"
         )
     if isinstance(loader, DataLoader):
-        return _FullSyncOfPipe(loader, share)
+        return FullSyncLoader(loader, share)
     stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    if stateful and share:
+        raise TypeError(
+            f"a {type(loader).__name__} that has run out saves its next epoch, so a resume under "
+            "share=True would repeat samples. Use sp.DataLoader."
+        )
     return (_StatefulFullSync if stateful else FullSync)(loader, share)
 
 
@@ -152,7 +157,7 @@ class _StatefulFullSync(FullSync[T]):
         self._loader.load_state_dict(state)
 
 
-class _FullSyncOfPipe(_StatefulFullSync[T]):
+class FullSyncLoader(_StatefulFullSync[T]):
     def skip(self, n: int) -> None:
         """As the loader's, by the steps that all ranks make together. All must call it."""
         self._loader._skip(n, self._together)

@@ -67,7 +67,8 @@ class LaneProgress:
     places: dict[int, Place | None]  # of this rank's lanes; None once a lane has ended
     turn: int = 0
     backlogs: dict[int, Backlog] = field(default_factory=dict)
-    handed: Sequence[int] = ()  # the batches that each rank has given away on this layout
+    # The batches that each rank has given away on this layout. None if some did, but not how many.
+    handed: Sequence[int] | None = ()
 
     @classmethod
     def at_start(cls, lanes: int, rank: int, ranks: int) -> "LaneProgress":
@@ -79,10 +80,14 @@ class LaneProgress:
 
     def record(self, change: Advance | HandOver) -> None:
         if isinstance(change, HandOver):
-            self.handed = list(map(sum, zip_longest(self.handed, change.counts, fillvalue=0)))
+            if self.handed is not None:
+                self.handed = list(map(sum, zip_longest(self.handed, change.counts, fillvalue=0)))
         else:
             self.turn = change.turn
             self.places.update(change.places)
+
+    def handed_by(self, rank: int) -> int | None:
+        return None if self.handed is None else sum(self.handed[rank : rank + 1])
 
     def copy(self) -> "LaneProgress":
         return replace(self, places=dict(self.places))
@@ -110,11 +115,7 @@ class LaneProgress:
         """`going` loses the lanes that are found to have ended, while this runs ahead."""
         schedule, lanes, isolated = self.schedule, self.schedule.lanes, run.hosts_lanes
         hosts = schedule.workers_of(self.rank, run.consumer.workers)
-        # Only the last lanes are ever seated elsewhere.
-        shared = [
-            lane for lane in going if lanes % schedule.ranks and lane > lanes - schedule.ranks
-        ]
-        shared = list(going) if schedule.ranks > lanes else shared
+        shared = list(filter(schedule.may_be_shared, going))
         asked: dict[int, int] = {}
 
         def request(lane: int, number: int, turn: int | None) -> Request:

@@ -114,8 +114,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if name == "num_workers" and "_feed" in vars(self):
             if self._feed.progress.steps:
                 raise ValueError(
-                    "num_workers can't be set mid-epoch, as the state depends on it; "
-                    "load the state into a new sp.DataLoader"
+                    "num_workers can't be set mid-epoch; load the state into a new sp.DataLoader"
                 )
             self._feed.workers = value
         super().__setattr__(name, value)
@@ -126,6 +125,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         set_fixed(self, **state | {"sampler": EpochSampler(self, state["_feed"])})
+
+    @property
+    def lanes(self) -> int | None:
+        """The `lanes=` that the loader was made with."""
+        return self._feed.lanes
 
     @property
     def epoch(self) -> int:

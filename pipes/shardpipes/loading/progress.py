@@ -19,7 +19,7 @@ class Progress:
     # Counted pipes: the position at which this layout took the epoch up.
     start: int = 0
     # Other pipes, once begun. `replay` is a number of batches that are still to be passed over.
-    in_lanes: LaneProgress | None = None
+    by_lane: LaneProgress | None = None
     replay: int = 0
     # Whether the epoch was begun under format 1, where a pipe inside a stream kept one order.
     fixed_streams: bool = False
@@ -35,12 +35,12 @@ class Progress:
 
     def lanes_on(self, run: Run) -> LaneProgress:
         me = run.consumer
-        return self.in_lanes or LaneProgress.at_start(run.lanes.count, me.rank, me.ranks)
+        return self.by_lane or LaneProgress.at_start(run.lanes.count, me.rank, me.ranks)
 
     def record(self, changes: Iterable[Advance | HandOver]) -> None:
-        if self.in_lanes is not None:
+        if self.by_lane is not None:
             for change in changes:
-                self.in_lanes.record(change)
+                self.by_lane.record(change)
 
     def copy(self) -> "Progress":
-        return replace(self, in_lanes=self.in_lanes and self.in_lanes.copy(), before_reserve=None)
+        return replace(self, by_lane=self.by_lane and self.by_lane.copy(), before_reserve=None)

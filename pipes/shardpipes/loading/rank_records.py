@@ -13,7 +13,7 @@ from shardpipes.order.schedule import Schedule
 def fields_of(progress: Progress) -> dict[str, Any]:
     """Fields that have their usual value are left out."""
     fields: dict[str, Any] = {"epoch": progress.epoch, "steps": progress.steps}
-    lanes, consumers = progress.in_lanes, progress.lanes
+    lanes, consumers = progress.by_lane, progress.lanes
     if not progress.steps or lanes is None:
         return fields
     return fields | _given(
@@ -23,7 +23,8 @@ def fields_of(progress: Progress) -> dict[str, Any]:
         turn=lanes.turn,
         lanes={str(lane): _lane_fields(lanes, lane) for lane in lanes.places},
         # One rank's copy is enough, and all ranks' would grow with the square of their number.
-        handed=lanes.handed and (list(lanes.handed) if lanes.rank == 0 else "see rank 0"),
+        shared=lanes.handed != (),
+        handed=lanes.rank == 0 and lanes.handed,
         replay=progress.replay,
         fixed_streams=progress.fixed_streams,
     )
@@ -39,9 +40,8 @@ def progress_of(fields: dict[str, Any], rank: int, ranks: int, named: int | None
     progress.lanes = Lanes(**fields["consumers"]) if "consumers" in fields else None
     count = progress.lanes.count if progress.lanes else whole(named, 1)
     schedule = Schedule(count, ranks, fields.get("start", 0))
-    progress.in_lanes = lanes = LaneProgress(schedule, rank, {}, fields.get("turn", 0))
-    if handed := fields.get("handed"):
-        lanes.handed = handed if rank == 0 else [0]  # that there was a hand-over is all it knows
+    progress.by_lane = lanes = LaneProgress(schedule, rank, {}, fields.get("turn", 0))
+    lanes.handed = fields.get("handed", None if fields.get("shared") else ())
     for name, lane in fields["lanes"].items():
         heads = tuple(_head_of(head, count) for head in lane.get("heads", ()))
         lanes.backlogs[int(name)] = Backlog(lane.get("first", 0), heads)
@@ -57,7 +57,7 @@ def progress_of_format_1(fields: list[Any], rank: int, consumers: Lanes) -> Prog
     if not steps:
         return progress
     progress.lanes = consumers
-    progress.in_lanes = lanes = LaneProgress.at_start(consumers.count, rank, consumers.ranks)
+    progress.by_lane = lanes = LaneProgress.at_start(consumers.count, rank, consumers.ranks)
     if states is None:
         progress.replay = steps
         return progress

@@ -1,7 +1,7 @@
 """Saving and loading a loader's progress, alone or with the other ranks'."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError
-from shardpipes.integrations import trainers
+from shardpipes.integrations import distributed_checkpoint, trainers
 from shardpipes.loading.agreement import channel
 from shardpipes.loading.bulletin import Bulletin
 from shardpipes.loading.counted_states import CountedStates
@@ -31,7 +31,8 @@ class Saving:
     ) -> dict[str, Any]:
         if plan.counted:
             return CountedStates(plan, world, run).save(progress)
-        state = UncountedStates(plan, world, run).save(progress, unused=self.unused and not gather)
+        unused = not gather and (self.unused or distributed_checkpoint.is_loading())
+        state = UncountedStates(plan, world, run).save(progress, unused=unused)
         rank, ranks = plan.options.ranks.resolve(world)
         others: list[Any] = []
         if gather and has_process_group():
@@ -57,16 +58,21 @@ class Saving:
         progress.loaded, self.unused = True, False
         return progress
 
-    def is_wanted_unasked(self, plan: Plan, world: World) -> bool:
-        """Whether another rank may save this one's place without a word to it."""
-        return not plan.counted and _has_peers(plan, world) and trainers.may_save_alone()
+    def offering(self, plan: Plan, world: World, run: Run) -> Callable[[Progress], None] | None:
+        """What posts this rank's place, if another may save it without a word to this one."""
+        if plan.counted or not (_has_peers(plan, world) and trainers.may_save_alone()):
+            return None
+        states, name = (
+            UncountedStates(plan, world, run),
+            channel(self._name, plan.options.ranks.group),
+        )
+        rank = plan.options.ranks.resolve(world)[0]
 
-    def offer(self, plan: Plan, world: World, run: Run, progress: Progress) -> None:
-        with suppress(StateError):  # which is raised if the state is ever asked for
-            state = UncountedStates(plan, world, run).save(progress)
-            name = channel(self._name, plan.options.ranks.group)
-            rank = plan.options.ranks.resolve(world)[0]
-            self._bulletin.post(name, rank, progress, state, asked=False)
+        def offer(progress: Progress) -> None:
+            with suppress(StateError):  # which is raised if the state is ever asked for
+                self._bulletin.post(name, rank, progress, states.save(progress), asked=False)
+
+        return offer
 
 
 def _has_peers(plan: Plan, world: World) -> bool:

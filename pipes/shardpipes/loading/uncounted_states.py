@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from shardpipes.core.ranks import World
@@ -37,7 +38,7 @@ class _Saved:
     ranks: int
     named: int | None  # the `lanes=` of the loader that saved it
     records: dict[int, Progress]
-    listed: bool  # whether it came as a list, from which no rank may be left out
+    listed: bool  # whether it sets out all ranks, so that one without a record is missing
 
     @property
     def begun(self) -> list[Progress]:
@@ -48,9 +49,13 @@ class UncountedStates:
     def __init__(self, plan: Plan, world: World, run: Run) -> None:
         self._plan, self._world, self._run = plan, world, run
         self._rank, self._ranks = plan.options.ranks.resolve(world)
-        self._named = run.lanes.count if run.lane_bytes else None
+        self._named = run.named_lanes
         # Otherwise each rank has a whole epoch of its own.
         self._ranks_share = plan.distribution(world) == "shard"
+
+    @cached_property
+    def _header(self) -> dict[str, Any]:
+        return header(self._plan, self._world, batches=True)
 
     def save(self, progress: Progress, *, unused: bool = False) -> dict[str, Any]:
         """A checkpoint folder is asked for the keys of an `unused` loader.
@@ -58,7 +63,7 @@ class UncountedStates:
         So under `lanes=` those are the first `lanes` ranks' keys, and whatever ranks there are
         save all of these between them.
         """
-        state = header(self._plan, self._world, batches=True) | {"ranks": self._ranks}
+        state = self._header | {"ranks": self._ranks}
         keys = range(self._named or 0) if self._ranks_share else range(0)
         rank = 0 if keys and unused else self._rank
         state |= {"lanes": self._named} if self._named else {}
@@ -95,7 +100,8 @@ class UncountedStates:
             if _layout(state) != _layout(states[0]):
                 raise StateError(_MIXED)
         first = states[0]
-        saved = _Saved(whole(first["ranks"], 1), first.get("lanes"), records, len(states) > 1)
+        listed = len(states) > 1 or f"{_KEY}{first.get('lanes')}" in first
+        saved = _Saved(whole(first["ranks"], 1), first.get("lanes"), records, listed)
         if not records:
             raise _lacking(saved, self._ranks)
         return saved
@@ -104,7 +110,10 @@ class UncountedStates:
         beside = fitting_header(state, self._plan, self._world, batches=True) | _layout(state)
         records, workers = {}, set()
         for key in (key for key in state if key.startswith(_KEY) and state[key]):
-            rank = int(key.removeprefix(_KEY))
+            if (rank := int(key.removeprefix(_KEY))) >= whole(state["ranks"], 1):
+                raise StateError(
+                    f"the state is from {state['ranks']} ranks, but has {key}. {_GATHER}"
+                )
             seat, seats = (rank, whole(state["ranks"], 1)) if self._ranks_share else (0, 1)
             if beside["format"] > 1:
                 fields = unseal(state[key], beside | {"of": key})
@@ -128,7 +137,7 @@ class UncountedStates:
             if saved.named != self._named:
                 raise StateError(
                     f"the state was saved mid-epoch with lanes={saved.named}, and this loader has "
-                    f"lanes={self._named}. Keep lanes= as it was, or change it after an epoch."
+                    f"lanes={self._named}. It can change only between epochs."
                 )
             return
         layout = (self._ranks, self._run.consumer.workers)
@@ -171,8 +180,8 @@ class UncountedStates:
         if len(old) < saved.ranks:
             raise _lacking(saved, self._ranks)
         steps = max(one.steps for one in begun)
-        in_lanes = redealt(old, self._rank, self._ranks)
-        return replace(begun[0], steps=steps, steps_before=steps, in_lanes=in_lanes)
+        by_lane = redealt(old, self._rank, self._ranks)
+        return replace(begun[0], steps=steps, steps_before=steps, by_lane=by_lane)
 
     def _inferred(self, saved: _Saved, rank: int) -> Progress | None:
         """A folder gives only the first `lanes` ranks. The others kept step with them."""
@@ -180,10 +189,11 @@ class UncountedStates:
         begun = [one for one in first if one and one.steps and not (one.lanes or one.replay)]
         if saved.listed or not first or len(begun) < len(first) or not self._ranks_share:
             return None
-        latest, known = max(begun, key=lambda one: one.steps), list(map(_lanes, begun))
-        taken = latest.steps - latest.steps_before + sum(known[0].handed[rank : rank + 1])
-        in_lanes = inferred(known, rank, taken)
-        return None if in_lanes is None else replace(latest, in_lanes=in_lanes)
+        known = list(map(_lanes, begun))
+        if len({one.steps for one in begun}) > 1 or (handed := known[0].handed_by(rank)) is None:
+            return None
+        by_lane = inferred(known, rank, begun[0].steps - begun[0].steps_before + handed)
+        return None if by_lane is None else replace(begun[0], by_lane=by_lane)
 
     def _to_replay(self, saved: _Saved) -> Progress:
         """Where this rank is if it has made as many steps as the rank that saved."""
@@ -192,7 +202,7 @@ class UncountedStates:
         other, me = begun[0], self._run.consumer
         lanes = _lanes(other)
         other_workers = other.lanes is not None and other.lanes.workers != me.workers
-        if other.steps_before or other_workers or (lanes.handed and lanes.rank):
+        if other.steps_before or other_workers or (handed := lanes.handed_by(me.rank)) is None:
             raise _lacking(saved, self._ranks)
         warn(
             f"the state has no place for rank {self._rank}, which will replay {other.steps} steps "
@@ -200,8 +210,12 @@ class UncountedStates:
         )
         mine = LaneProgress.at_start(lanes.schedule.lanes, me.rank, me.ranks)
         mine.handed = lanes.handed
-        replay = other.steps + sum(lanes.handed[me.rank : me.rank + 1])
-        return replace(other, in_lanes=mine, replay=replay)
+        return replace(other, by_lane=mine, replay=other.steps + handed)
+
+
+def absent(rank: int) -> dict[str, Any]:
+    """Stands for the state of a rank that was asked for its place, and did not give it."""
+    return {f"{_KEY}{rank}": ""}
 
 
 def _layout(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -209,8 +223,8 @@ def _layout(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _lanes(begun: Progress) -> LaneProgress:
-    assert begun.in_lanes is not None
-    return begun.in_lanes
+    assert begun.by_lane is not None
+    return begun.by_lane
 
 
 def _idle(other: LaneProgress, rank: int, *, ended: bool) -> LaneProgress:

@@ -39,7 +39,8 @@ class FileSlice(NamedTuple):
 def cut(sizes: Sequence[int], key: int | None, lane: int, lanes: int) -> list[FileSlice]:
     """One of `lanes` equal stretches of the files' bytes. A file on a cut is split by record."""
     slices = _in_order(sizes, key)
-    edges = [0, *accumulate(one.size for one in slices)]
+    # In units that the lanes divide, so that even a tiny file has a piece for each.
+    edges = [0, *accumulate(one.size * lanes for one in slices)]
 
     def edge(number: int) -> int:
         exact = edges[-1] * number // lanes
@@ -50,12 +51,12 @@ def cut(sizes: Sequence[int], key: int | None, lane: int, lanes: int) -> list[Fi
     start, stop = edge(lane), edge(lane + 1)
     mine = []
     for place in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)):
-        file, size = slices[place][:2]
+        file, size = slices[place].file, slices[place].size * lanes
         low, high = max(start - edges[place], 0), min(stop - edges[place], size)
         turned = 0 if key is None else derive(key, "arc", file) % _CIRCLE
         first, last = low * _CIRCLE // size, high * _CIRCLE // size
         arc = None if high - low == size else (first + turned, last - first)
-        mine.append(FileSlice(file, high - low, arc=arc))
+        mine.append(FileSlice(file, -((low - high) // lanes), arc=arc))
     return [one for one in mine if one.size]
 
 

@@ -28,6 +28,10 @@ class Schedule:
         period = self.lanes // gcd(self.lanes, self.ranks)
         return sorted({self.position(rank, turn) % self.lanes for turn in range(period)})
 
+    def may_be_shared(self, lane: int) -> bool:
+        """Only the last lanes are ever seated elsewhere."""
+        return self.lanes % self.ranks != 0 and lane > self.lanes - self.ranks
+
     def workers_of(self, rank: int, workers: int) -> dict[int, int]:
         """The worker that runs each of a rank's lanes."""
         return {lane: place % workers for place, lane in enumerate(self.lanes_of(rank))}

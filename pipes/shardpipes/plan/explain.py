@@ -25,7 +25,7 @@ def explain(plan: Plan, world: World) -> str:
         "Exact resume": None,
         "Elastic resume": _inelastic(plan) if plan.counted else _keeps_layout(plan, world),
         "Same global batches on any layout": (
-            _needs_lanes(plan, uncounted) if uncounted else _layout_matters(plan, world, run)
+            _needs_lanes(plan, world, uncounted) if uncounted else _layout_matters(plan, world, run)
         ),
     }
     provisos = {"Elastic resume": ", from the states of all ranks" if uncounted else ""}
@@ -112,8 +112,12 @@ def _keeps_layout(plan: Plan, world: World) -> str | None:
     return _all_to_every_rank(plan, world) if plan.distribution(world) != "shard" else None
 
 
-def _needs_lanes(plan: Plan, uncounted: str) -> str:
-    return uncounted if plan.follows_real_ranks else f"{uncounted}; give sp.DataLoader lanes="
+def _needs_lanes(plan: Plan, world: World, uncounted: str) -> str:
+    return (
+        uncounted
+        if _keeps_layout(plan, world)
+        else f"{uncounted}; it holds under sp.DataLoader(lanes=)"
+    )
 
 
 def _inelastic(plan: Plan) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes.core.cursor import Cursor, Foreign, Sample, State, discard, tally, unpack
 from shardpipes.core.run import Run
@@ -58,7 +58,8 @@ class Stream(Source):
         if huggingface.state_loses_samples(self.data):
             saved = None
         host = Host(run, self.split_already)
-        if self.in_lane and self.split_already in ("workers", "all"):
+        alone = run.consumer.workers == 1 and get_worker_info() is None
+        if self.in_lane and self.split_already in ("workers", "all") and not alone:
             posing = partial(call_as_worker, run.consumer.worker, run.consumer.workers, self.data)
             iterator, keeper = posing(self._started, host, saved)
             iterator = _each_through(posing, iterator)

@@ -70,6 +70,8 @@ class UncountedFiles(FileSource):
             raise ValueError(
                 f"{stage.call()} needs to know the number of records in each file; "
                 "run `shardpipes count`, and give its file to the reader as counts="
+                + ", or give sp.DataLoader the lanes= instead"
+                * bool(stage.lanes)
             )
         if algorithm.buffers:
             by_file = Shuffle((self,), algo=PARTS_ONLY.name, seed=stage.seed)
@@ -89,7 +91,7 @@ class UncountedFiles(FileSource):
     def has_unequal_shares(self, run: Run) -> bool:
         me = run.consumer
         mean = sum(self._sizes) / me.count
-        if run.lane_bytes or not self.split or max(self._sizes, default=0) <= mean * _UNEQUAL / 2:
+        if run.named_lanes or not self.split or max(self._sizes, default=0) <= mean * _UNEQUAL / 2:
             return False
         key = self.shuffle.key(run) if self.shuffle else None
         hands = (
@@ -102,10 +104,9 @@ class UncountedFiles(FileSource):
         key = self.shuffle.key(run) if self.shuffle else None
         seat = astuple(run.consumer if self.split else Consumer())
         rank, ranks = seat[:2]
-        if run.lane_bytes is None:
-            slices = deal(self._sizes, key, *seat)
-        else:
-            slices = cut(self._sizes, key, rank, ranks)
+        slices = (
+            cut(self._sizes, key, rank, ranks) if run.named_lanes else deal(self._sizes, key, *seat)
+        )
         reader = ShareReader(self.records(run), slices, place, run.lane_bytes or BLOCK_BYTES)
         windows = self._windows(reader, number, derive(key or 0, *seat))
         files = numbers = span(0, 0)

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from shardpipes.core.cursor import Cursor, Sample, State
-from shardpipes.core.graph import all_sources_have, having, walk, written
+from shardpipes.core.graph import all_sources_have, having, splits_itself, walk, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
@@ -65,10 +65,13 @@ class Cache(OneToOne):
         """An item may also depend on what came beside its sample, on this lap and layout."""
         combining = having(self, Trait.REGROUPS | Trait.PAIRS)
         by_lap = any(Trait.REPEATS in stage.upstream for stage in combining)
-        if not (by_lap or any(one.sharded for one in having(self, Trait.REGROUPS))):
+        # A stream that splits itself numbers its samples within each worker's share.
+        by_share = splits_itself(self) or any(one.sharded for one in having(self, Trait.REGROUPS))
+        if not (by_lap or by_share):
             return itemgetter(0)
         me, lanes = run.consumer, run.lanes if Trait.HAS_PARTS in self.upstream else None
-        layout = hash((me.rank, me.ranks, me.workers, lanes, run.start, run.remainder, run.by))
+        seat = (me.rank, me.ranks, me.workers, lanes, run.lane_bytes)
+        layout = hash((*seat, run.start, run.remainder, run.by))
         return lambda sample: (layout, sample[0], sample[1] * by_lap)
 
     def open_view(self, run: Run) -> View:
@@ -113,7 +116,8 @@ class Cache(OneToOne):
 
     def _saving_the_pass(self, run: Run) -> Cursor:
         steps = tuple((one.batch, one.drop_last) for one in walk(self) if isinstance(one, Shard))
-        which = (written(self), steps, run.consumer, run.lanes, run.remainder, run.needs)
+        seat = (run.consumer, run.lanes, run.lane_bytes)
+        which = (written(self), steps, *seat, run.remainder, run.needs)
         current: tuple[Any, State, Sample] = (None, None, (0, 0))
 
         def first_pass() -> Iterator[tuple[Any, State, Sample]]:

@@ -186,7 +186,9 @@ def _blame_field(
         empty = next((number for number, row in enumerate(rows) if row is None), None)
         cause = str(error) if empty is None else f"it is None in row {empty}"
         if empty is None and collate is default_collate and "size" in cause:
-            cause += " (sp.pad_collate pads sequences)"
+            cause += (
+                " (sp.pad_collate pads sequences; pack's drop_last=True leaves out short packs)"
+            )
         raise _unfit(path, cause) from error
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
-from shardpipes.core.graph import sources, written
+from shardpipes.core.graph import sources, splits_itself, written
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
@@ -26,7 +26,9 @@ _MOST_EMPTY_LAPS = 256
 _LAPS_KEPT_OPEN = 8
 _LAPS_PER_REQUEST = 64
 _SHORTEST_REQUEST = 256
-EMPTY_SHARE_REMEDY = "Give it more data, or cycle first and then .sharding_filter(by='sample')."
+EMPTY_SHARE_REMEDY = (
+    "Give it more data or fewer consumers, or cycle first and then .sharding_filter(by='sample')."
+)
 
 
 def rank_ran_dry(me: Consumer, stage: Stage) -> DataError:
@@ -34,14 +36,6 @@ def rank_ran_dry(me: Consumer, stage: Stage) -> DataError:
         f"rank {me.rank} of {me.ranks} has an empty share of {written(stage)}, so its endless "
         f"pipe would end, and the other ranks would wait for it. {EMPTY_SHARE_REMEDY}"
     )
-
-
-def is_split(stage: Stage) -> bool:
-    return stage.sharded or _splits_itself(stage)
-
-
-def _splits_itself(stage: Stage) -> bool:
-    return any(source.split_already in ("workers", "all") for source in sources(stage))
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +103,8 @@ class Cycle(Stage):
         first, upstream = unpack(state, lap=0, input=None)
         lap, parent = first, self.parent.cursor(run.on_lap(first), upstream)
         chances = run.consumer.count if self.sharded and Trait.VARIES in self.upstream else 1
-        patience = min(_EMPTY_LAPS * chances, _MOST_EMPTY_LAPS)
+        patience = _EMPTY_LAPS * chances
+        patience = patience if run.named_lanes else min(patience, _MOST_EMPTY_LAPS)
 
         def laps() -> Iterator[Iterator[Any]]:
             nonlocal lap, parent
@@ -135,11 +130,11 @@ class Cycle(Stage):
     def _report_empty_share(self, run: Run) -> None:
         """An idle worker only slows its rank down, but an idle rank makes all others wait."""
         me = run.consumer
-        if not is_split(self) or me.count == 1:
+        if not (self.sharded or splits_itself(self)) or me.count == 1:
             return
         # A stream that splits itself shows only this worker's share.
-        if run.lane_bytes is not None or (
-            me.workers > 1 and (_splits_itself(self) or self._other_workers_go_on(run))
+        if run.named_lanes or (
+            me.workers > 1 and (splits_itself(self) or self._other_workers_go_on(run))
         ):
             warn(
                 f"{run.who} has an empty share of {written(self.parent)}, and stays idle. "

@@ -7,7 +7,7 @@ from itertools import accumulate, chain, count
 from typing import Any, Literal, TypeAlias
 
 from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
-from shardpipes.core.graph import stopping, walk, written
+from shardpipes.core.graph import splits_itself, stopping, walk, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
@@ -15,7 +15,7 @@ from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.order.keys import derive, draws, span
 from shardpipes.order.mixing import Interleaving
-from shardpipes.stages.cycle import EMPTY_SHARE_REMEDY, is_split
+from shardpipes.stages.cycle import EMPTY_SHARE_REMEDY
 from shardpipes.stages.joins import Join, merged
 
 Stop: TypeAlias = Literal["first", "all", "never"]
@@ -99,7 +99,8 @@ class Mix(Join):
 
     def _refuse_starved(self, ended: Stage, run: Run) -> None:
         """An endless input ends only where this consumer's share of it is empty."""
-        if ended.endless and not stopping(ended) and is_split(ended) and run.consumer.count > 1:
+        split = run.consumer.count > 1 and (ended.sharded or splits_itself(ended))
+        if ended.endless and not stopping(ended) and split:
             raise DataError(
                 f"{run.who} has an empty share of {written(ended)}, so the weights of the mix "
                 f"would not hold. {EMPTY_SHARE_REMEDY}"

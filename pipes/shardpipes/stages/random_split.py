@@ -4,14 +4,14 @@ import os
 import reprlib
 import uuid
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State
-from shardpipes.core.graph import fold, walk
+from shardpipes.core.graph import fold, splits_itself, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
@@ -59,6 +59,13 @@ class SubsetByPlace(_Subset):
     def own_traits(self) -> Trait:
         counted = Trait.KEEPS_COUNT if self.by_index else Trait.NONE
         return Trait.NEEDS_SAMPLES | Trait.NEEDS_FIXED_SAMPLES | Trait.SELECTS_BY_PLACE | counted
+
+    def advice(self, run: Run) -> Iterator[str]:
+        if run.consumer.count > 1 and splits_itself(self):
+            yield (
+                "random_split goes by places in a stream that splits itself, so the subsets "
+                "overlap unless all loaders have the same ranks, workers and lanes. Give it key=."
+            )
 
     @property
     def _key(self) -> int:

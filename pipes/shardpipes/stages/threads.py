@@ -10,7 +10,10 @@ from itertools import repeat, takewhile
 from queue import SimpleQueue
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from shardpipes.core.cursor import Cursor, Sample, State, Transform
+from shardpipes.core.graph import splits_itself
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
@@ -106,4 +109,7 @@ class Prefetch(OneToOne):
             results.close()  # type: ignore[attr-defined]
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
+        if run.consumer.workers > 1 and get_worker_info() is None and splits_itself(self):
+            # The main process poses as a worker for the stream, which its other code must not see.
+            return self.parent.cursor(run, state)
         return _ahead(self, run, state, self.transform)
