@@ -27,6 +27,13 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Only to import the trainers takes seconds."""
+    if config.getoption("--quick") and collection_path.name.startswith("test_"):
+        return "pytestmark = pytest.mark.frameworks" in collection_path.read_text() or None
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         for item in items:

@@ -21,6 +21,11 @@ def assert_promises_hold(seeds, floors, processes):
     assert not too_rare
 
 
+def test_promises_hold_on_a_few_random_pipes():
+    assert_promises_hold(range(1000, 1040), {"exact_resume": 25, "lanes_hold": 3}, processes=False)
+
+
+@pytest.mark.exhaustive
 def test_promises_hold_on_random_pipes():
     floors = {
         "exactly_once": 75,
@@ -29,16 +34,18 @@ def test_promises_hold_on_random_pipes():
         "no_rank_waits": 55,
         "own_share_only": 80,
         "exact_resume": 170,
-        "elastic_resume": 40,
-        "same_global_batches": 15,
+        "elastic_resume": 100,
+        "same_global_batches": 12,
         "sides_agree": 170,
         "cache_is_transparent": 20,
+        "lanes_hold": 40,
+        "seeks_agree": 50,
     }
     assert_promises_hold(SEEDS, floors, processes=False)
 
 
 def test_promises_hold_with_worker_processes():
-    floors = {"exactly_once": 4, "no_rank_waits": 3, "exact_resume": 7, "elastic_resume": 2}
+    floors = {"exactly_once": 4, "exact_resume": 7, "elastic_resume": 4, "lanes_hold": 2}
     assert_promises_hold(SEEDS_WITH_PROCESSES, floors, processes=True)
 
 

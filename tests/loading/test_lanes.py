@@ -241,6 +241,7 @@ def test_lanes_in_one_process_do_not_share_a_stream(lanes, before, after):
     assert sorted(flat(list(map(json.loads, every(seen + rest))))) == list(range(60))
 
 
+@pytest.mark.exhaustive
 def test_a_hugging_face_stream_runs_in_lanes():
     datasets = pytest.importorskip("datasets")
     stream = datasets.Dataset.from_dict({"id": range(50)}).to_iterable_dataset(num_shards=4)
@@ -316,6 +317,7 @@ def test_a_small_input_of_a_mix_keeps_its_weight_or_raises(options, tmp_path):
     assert 270 < sum(flat(list(islice(sp.DataLoader(pipe, 20, **options), 32)))) < 370
 
 
+@pytest.mark.exhaustive
 def test_the_state_stays_small_on_a_thousand_lanes(tmp_path):
     make = corpora(tmp_path, "never")
     team = [sp.DataLoader(make(r, 3), 1, collate_fn=repr, lanes=8) for r in range(3)]
@@ -410,6 +412,7 @@ def test_subsets_by_place_of_a_stream_that_splits_itself_warn():
         list(sp.DataLoader(train, lanes=4))
 
 
+@pytest.mark.exhaustive
 def test_a_shuffled_input_with_fewer_bytes_than_lanes_keeps_its_weight(tmp_path):
     small = sp.read_lines(write_shards(tmp_path / "small", [4], "txt", ".gz")).shuffle()
     large = sp.read_lines(write_shards(tmp_path / "large", [9000], "txt", ".gz")).map(len)

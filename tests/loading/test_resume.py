@@ -379,6 +379,7 @@ def test_spawned_workers_resume():
     assert flat(list(loader)) == consumer(streamed())[12:]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("workers", "epochs"), [(0, 1000), (1, 1000), (2, 20)])
 def test_epochs_leak_nothing(workers, epochs):
     def resources():

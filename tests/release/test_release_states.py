@@ -28,14 +28,14 @@ def table():
     return load_records("table.json.xz")
 
 
-def assert_rows_hold(table, shuffle, folder):
+def assert_rows_hold(table, shuffle, folder, stride=1):
     rows = [row for row in map(Row.named, table) if row.shuffle == shuffle and not row.workers]
-    assert_all_hold({row.name: row.case() for row in rows}, folder, table)
+    assert_all_hold({row.name: row.case() for row in rows[::stride]}, folder, table)
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
-def test_table(shuffle, table, folder):
-    assert_rows_hold(table, shuffle, folder)
+def test_table(shuffle, table, folder, pytestconfig):
+    assert_rows_hold(table, shuffle, folder, 4 if pytestconfig.getoption("--quick") else 1)
 
 
 @pytest.mark.exhaustive
@@ -51,6 +51,7 @@ def test_every_source_shuffle_and_stage_was_recorded(table):
     assert {row.stage for row in rows} == set(STAGES)
 
 
+@pytest.mark.exhaustive
 def test_scenarios(folder):
     assert_all_hold(SCENARIOS, folder, load_records("scenarios.json.xz"))
 

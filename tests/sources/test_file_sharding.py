@@ -79,6 +79,7 @@ def test_every_source_resumes(tmp_path, kind, mode):
     assert_resumable(lambda: source.shuffle().sharding_filter().batch(4))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:shardpipes. the files are not counted")
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("options", SHUFFLES)
@@ -190,6 +191,7 @@ def test_a_late_resume_reads_at_most_one_block_again(tmp_path, scanned, mode):
     assert scanned.total() <= 10_000 + 4000
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", ["counted", "uncounted"])
 def test_the_default_block_is_bounded_in_bytes(tmp_path, monkeypatch, mode):
     monkeypatch.setattr(readers, "MOST_INDEXED_BYTES", 0)

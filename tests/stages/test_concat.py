@@ -18,6 +18,7 @@ def pieces(count, stream):
     return [sp.source((lambda span=span: span) if stream else span) for span in spans]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("join", [sp.Pipe.concat, lambda done, new: new.concat(done)])
 def test_two_thousand_chained_concats(join, stream):

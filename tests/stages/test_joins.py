@@ -46,6 +46,7 @@ def test_joins_of_indexed_pipes_resume_on_another_layout(join):
     assert sorted(flat([list(islice(one, 5)) for one in loaders(3, state)])) == sorted(expected)
 
 
+@pytest.mark.exhaustive
 @given(st.lists(st.integers(0, 1500), min_size=1, max_size=3), st.integers(1, 3), st.booleans())
 def test_concat_and_mix_all_deliver_everything_once(sizes, ranks, stream):
     pipes = [corpus(number, size, stream) for number, size in enumerate(sizes)]
