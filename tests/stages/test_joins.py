@@ -179,3 +179,10 @@ def test_zip_keeps_partners_when_one_input_is_numbered():
 def test_zip_refuses_a_shuffled_stream_beside_a_shuffled_index():
     with pytest.raises(sp.PipeOrderError, match="shuffled in different ways"):
         sp.source(lambda: range(12)).shuffle().zip(sp.source(range(12)).shuffle())
+
+
+@pytest.mark.parametrize("mode", ["uncounted", "counted", "indexed"])
+def test_a_last_short_pack_has_a_draw_though_the_last_input_was_empty(mode, tmp_path):
+    empty = shards(tmp_path, [0, 0], "txt", mode).shuffle()
+    packs = sp.source(lambda: [[1, 2, 3]]).concat(empty).pack(2)
+    assert list(packs.random_map(lambda pack, rng: pack)) == [[1, 2], [3]]

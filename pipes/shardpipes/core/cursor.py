@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 State: TypeAlias = Any
 # A sample's identity, the same in every epoch and on every layout, and the lap that it is on.
 Sample: TypeAlias = tuple[int, int]
+# Asked of an input that has given nothing, as when a stage after a join flushes at the end.
+NO_SAMPLE: Sample = (0, 0)
 Transform: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]
 
 

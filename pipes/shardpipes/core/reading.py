@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from shardpipes.core.cursor import Cursor, Sample, tally
+from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, tally
 from shardpipes.core.run import Run
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, span
@@ -33,7 +33,8 @@ def read_share(view: View, run: Run, steps: Steps, done: int) -> Cursor:
     identities = lru_cache(1)(lambda start: view.identify(request(start)).tolist())
 
     def sample() -> Sample:
-        last = taken() - 1
+        if (last := taken() - 1) < 0:
+            return NO_SAMPLE
         source, lap = identities(last - last % size)[last % size]
         return source, lap
 

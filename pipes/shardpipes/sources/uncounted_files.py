@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 
-from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
+from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
@@ -121,6 +121,8 @@ class UncountedFiles(FileSource):
             return self.data.parse(Raw(records, files[done:], numbers[done:]))
 
         def sample() -> Sample:
+            if not files.size:
+                return NO_SAMPLE
             return (int(files[taken() - 1]) << 40) + int(numbers[taken() - 1]), 0
 
         items = chain.from_iterable(map(parsed, windows))
