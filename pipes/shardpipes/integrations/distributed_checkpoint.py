@@ -2,7 +2,6 @@
 
 import os
 import reprlib
-import warnings
 from typing import Any
 
 from shardpipes.errors import StateError
@@ -36,7 +35,7 @@ def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
     """
     # Imported late, as that takes a second.
     from torch.distributed.checkpoint.filesystem import FileSystemReader
-    from torch.distributed.checkpoint.state_dict_loader import load
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
     is_path = isinstance(checkpoint, str | os.PathLike)
     if is_path and os.path.isfile(checkpoint):
@@ -59,7 +58,5 @@ def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
             )
         )
     state = dict.fromkeys(name for name in names if name.startswith(f"{key}."))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # that one process reads it
-        load(state, storage_reader=reader, no_dist=True)
+    _load_state_dict(state, reader, no_dist=True)  # torch 2.6's `load` is always a collective
     return {name.removeprefix(f"{key}."): value for name, value in state.items()}
