@@ -186,3 +186,13 @@ def test_a_last_short_pack_has_a_draw_though_the_last_input_was_empty(mode, tmp_
     empty = shards(tmp_path, [0, 0], "txt", mode).shuffle()
     packs = sp.source(lambda: [[1, 2, 3]]).concat(empty).pack(2)
     assert list(packs.random_map(lambda pack, rng: pack)) == [[1, 2], [3]]
+
+
+def test_zip_warns_of_a_stream_that_each_consumer_cycles_by_itself():
+    def sharded(items, ranks):
+        return sp.source(lambda: items).sharding_filter(rank=0, world_size=ranks)
+
+    assert len(list(sharded("abc", 1).cycle(2).zip(sharded(range(6), 1)))) == 6
+    assert len(list(sharded("abc", 2).cycle(2).zip(sharded(range(3), 2).cycle(2)))) == 4
+    with pytest.warns(sp.ShardpipesWarning, match=r"paired wrongly.*Zip them first"):
+        list(sharded("abc", 2).cycle(2).zip(sharded(range(6), 2)))

@@ -1,5 +1,6 @@
 """mux and zip, which take one item of each input at a time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -82,6 +83,14 @@ class Zip(_Lockstep):
         if not self.counted and Trait.SHUFFLES_ITSELF in self.upstream:
             raise _misaligned("are files that are each shuffled in their own way")
 
+    def advice(self, run: Run) -> Iterator[str]:
+        if run.consumer.count > 1 and len(set(map(_merges_of_shares, self.parents))) > 1:
+            yield (
+                "an input of zip is cycled or joined after its shard, where each consumer starts "
+                "its next lap or input by itself, so items may be paired wrongly or left out. "
+                "Zip them first, and shard the result."
+            )
+
     def open_view(self, run: Run) -> View:
         views = self._aligned_views(run)
         first = views[0].arrangement
@@ -112,6 +121,11 @@ class Zip(_Lockstep):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # Buffers of one seed give one order only for inputs of one length.
         return self._rows(run, state, bool(self.upstream & Trait.ANY_SHUFFLE))
+
+
+def _merges_of_shares(stage: Stage) -> tuple[str, ...]:
+    after_split = walk(stage, lambda one: one.sharded and not one.counted)
+    return tuple(one.call() for one in after_split if one.effect is Effect.MERGE)
 
 
 def _shuffling_of(stage: Stage) -> tuple[Any, ...]:
