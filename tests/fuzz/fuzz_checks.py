@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count, islice
 from math import inf
 
-from fuzz_loaders import as_rank, make_loader, promised, run, run_rank
+from fuzz_loaders import ENDLESS_STEPS, as_rank, make_loader, promised, run, run_rank
 from fuzz_model import ENOUGH_TO_STIR
 from fuzz_recipes import Case
 from fuzz_samples import CALLS, key_of, leaves, tidy
@@ -220,7 +220,8 @@ def _resumes_with_all_states(case, before):
             return bool(seen)
         seen += _batches(passes, 0, step)
         states = ",".join(one.states[step] for one in passes)
-        passes = run(layout, state=f"[{states}]", saving=0, endless_steps=2)[0][:size]
+        most = 4 * ENDLESS_STEPS if ended else 2  # the model may take for endless what is not
+        passes = run(layout, state=f"[{states}]", saving=0, endless_steps=most)[0][:size]
         if ended:
             expect_same_samples(seen + _batches(passes), whole, f"a resume as\n{layout}\n")
         else:
@@ -233,8 +234,10 @@ def lanes_hold(case, _, promises):
     if case.torch_loader or "it holds under" not in promises or case.other_size == 5:
         return False
     m, laned = case.model, case.but(lanes=case.other_lanes)
-    [[alone]] = run(laned.but(ranks=1, workers=0))
     as_ranks = case.but(ranks=laned.lanes, workers=0).model
+    if as_ranks.may_starve and not m.may_starve:
+        return False  # the refusal of an empty lane would pass for a failure
+    [[alone]] = run(laned.but(ranks=1, workers=0))
     if as_ranks.ranks_share:
         _fits_model(as_ranks, samples([alone]))
     [passes] = run(laned, saving=0)

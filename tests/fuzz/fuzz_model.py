@@ -366,7 +366,9 @@ def zipped(*inputs):
     m, first = _joined(inputs), inputs[0]
     need(not m.depth and (m.counted or not (m.sharding and m.files)))
     # Each consumer goes on to its next lap or input by itself, which warns.
-    merges = (one for m in inputs for one in m.recipe.walk() if one.name in ("cycle", "concat"))
+    merges = (
+        one for m in inputs for one in m.recipe.walk() if one.name.startswith(("cycle", "concat"))
+    )
     need(m.counted or not any(one.has("shard") for one in merges))
     if m.ordered:
         keys = tuple(paired(*row) for row in _side_by_side(inputs))
