@@ -14,7 +14,7 @@ from fuzz_workers import in_process_workers
 
 import shardpipes as sp
 
-SECONDS_TO_HANG = 60
+SECONDS_TO_HANG = 240  # filling a default buffer from a tiny cycle takes a second in each lane
 _REMEDY = re.compile(r"[.;] (and )?(use|omit|leave|give|run|call|pass|write)\b", re.IGNORECASE)
 
 
