@@ -6,7 +6,17 @@ import os
 import tempfile
 from pathlib import Path
 
-SUITES = ("memory", "files", "loaders", "remote", "resume", "lanes", "growth", "orders")
+SUITES = (
+    "memory",
+    "files",
+    "loaders",
+    "transport",
+    "remote",
+    "resume",
+    "lanes",
+    "growth",
+    "orders",
+)
 
 
 def main() -> None:

@@ -1,60 +1,36 @@
-"""A stand-in for torch's worker processes, as forking for each pass would take most of the time."""
+"""A stand-in for worker processes, as forking for each pass would take most of the time."""
 
 import pickle
-from contextlib import contextmanager
-from itertools import cycle
-from types import SimpleNamespace
+from collections import deque
 from unittest import mock
 
-from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data._utils import worker as torch_worker
-
-_real_iterator = DataLoader._get_iterator
+from shardpipes.integrations.torch_internals import as_worker
 
 
 def in_process_workers():
-    def iterator(loader):
-        return _Workers(loader) if loader.num_workers else _real_iterator(loader)
-
-    return mock.patch.object(DataLoader, "_get_iterator", iterator)
+    return mock.patch("shardpipes.loading.workers.WorkerProcess", _Worker)
 
 
-class _Workers:
-    """Gives each worker its own copy of a map-style data set, and deals the indices in turn."""
+class _Worker:
+    """Has its own copy of the pipe, and makes a batch when that is waited for."""
 
-    def __init__(self, loader):
-        assert not isinstance(loader.dataset, IterableDataset)
-        assert loader.batch_sampler is None
-        count, pickled = loader.num_workers, pickle.dumps(loader.dataset)
-        self.workers = [
-            SimpleNamespace(id=one, num_workers=count, seed=one) for one in range(count)
-        ]
-        for worker in self.workers:
-            with _acting_as(worker):
-                worker.dataset = pickle.loads(pickled)
-                if loader.worker_init_fn:
-                    loader.worker_init_fn(worker.id)
-        self._reset(loader)
+    def __init__(self, host, setup, context):
+        self.setup, self.requests, pickled = setup, deque(), pickle.dumps(host)
+        with as_worker(setup.worker, setup.workers, None):
+            self.host = pickle.loads(pickled)
 
-    def _reset(self, loader, first_iter=False):
-        self.requests, self.collate = zip(cycle(self.workers), loader.sampler), loader.collate_fn
+    def send(self, number_of_pass, request):
+        self.requests.append((request, number_of_pass))
 
-    def __iter__(self):
-        return self
+    def receive(self, timeout):
+        with as_worker(self.setup.worker, self.setup.workers, self.host):
+            try:
+                return self.host.serve(*self.requests.popleft())
+            except Exception as error:
+                return error
 
-    def __next__(self):
-        worker, index = next(self.requests)
-        with _acting_as(worker):
-            return self.collate(worker.dataset[index])
-
-    def _shutdown_workers(self):
+    def dismiss(self):
         pass
 
-
-@contextmanager
-def _acting_as(worker):
-    torch_worker._worker_info = worker
-    try:
-        yield
-    finally:
-        torch_worker._worker_info = None
+    def wait(self, patiently):
+        pass

@@ -71,11 +71,6 @@ def _lock_of(process: int) -> "threading.RLock":
     return _locks.setdefault(process, threading.RLock())  # a fork may copy one that is held
 
 
-def stop_workers(iterator: Any) -> None:
-    """After an error, torch leaves this to the garbage collector, and then waits seconds."""
-    iterator._shutdown_workers()
-
-
 def set_fixed(loader: Any, **attributes: Any) -> None:
     """Set what torch forbids setting on a finished loader."""
     vars(loader).update(attributes)

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 from shardpipes.core.graph import stopping
 from shardpipes.core.run import Run
+from shardpipes.loading.hosting import Opening, Place, Request
 from shardpipes.loading.lanes import Advance, HandOver
 from shardpipes.loading.progress import Progress
-from shardpipes.loading.workers import Opening, Place, Request, Workers
+from shardpipes.loading.workers import Workers
 from shardpipes.plan.plan import Plan
 from shardpipes.stages.cycle import rank_ran_dry
 
@@ -30,7 +31,7 @@ def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> It
 def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]:
     me = run.consumer
     steps = range(done, plan.steps(run).of_rank(me.rank))
-    if workers.in_process:
+    if workers.is_direct:
         return islice(plan.open(run, done).items, len(steps))
 
     def request(step: int) -> Request:

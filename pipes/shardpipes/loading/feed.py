@@ -5,8 +5,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
+from shardpipes.core import buffers
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.loading import seeking
@@ -46,6 +48,7 @@ class Feed:
     def __init__(self, driver: Driver, clock: EpochClock, workers: int, lanes: int | None) -> None:
         self.driver, self.clock, self.workers, self.lanes = driver, clock, workers, lanes
         self.progress = Progress(clock.upcoming)
+        self.wait_seconds = 0.0
         self._turn: _Turn | None = None
         self._loaded: Progress | None = None  # as it was then, if this epoch began with a state
         self._agreement = Agreement()
@@ -162,6 +165,7 @@ class Feed:
         self._saving.unused = False
         offer = self._saving.offering(*self._setting())
         batches = route.gate(self._deliveries(progress, route.workers()), progress.steps)
+        pool = buffers.use()
         for delivered, (batch, changes) in enumerate(batches, 1):
             self._agreement.step(delivered)
             if keeps_reserve:
@@ -172,6 +176,7 @@ class Feed:
             if offer:
                 offer(progress)
             yield batch
+        del pool
         self._agreement.confirm()
         if self.progress is progress:
             self.move_to(self.upcoming())
@@ -240,7 +245,11 @@ class Pass:
         if self._batches is None:
             self.turn.begun = True
             self._batches = guarded(self._feed.batches(self.progress, self._route))
-        return next(self._batches)
+        start = perf_counter()
+        try:
+            return next(self._batches)
+        finally:
+            self._feed.wait_seconds += perf_counter() - start
 
     def go_on_from(self, progress: Progress | None) -> None:
         """Start again at another place of this epoch, or with None, end."""

@@ -9,7 +9,7 @@ from itertools import count, zip_longest
 from typing import Any, NamedTuple
 
 from shardpipes.core.run import Run
-from shardpipes.loading.workers import Opening, Place, Reply, Request
+from shardpipes.loading.hosting import Opening, Place, Reply, Request
 from shardpipes.order.schedule import Schedule
 
 # How many of another rank's batches a shared lane may fall behind before it is moved on.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import default_convert
@@ -33,6 +33,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     It takes torch's arguments, and `device=` to move each batch there. With `lanes=`, an uncounted
     pipe runs as that many consumers, and so gives the same batches on any ranks and workers.
+    With `worker_type="thread"`, the workers are threads.
     It works on its own copy of the pipe; any other data set is wrapped as
     `sp.source(dataset).sharding_filter()`. Each `iter()` is a new epoch, except the first after
     `load_state_dict` or `skip`.
@@ -69,6 +70,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: bool = True,
         device: torch.device | str | int | None = None,
         lanes: int | None = None,
+        worker_type: Literal["process", "thread"] = "process",
     ) -> None:
         if sampler is not None or batch_sampler is not None:
             raise ValueError(
@@ -103,6 +105,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         driver = Driver(_batched(graph, batch_size, drop_last, collate_fn))
         if (lanes := checks.optional_integer("lanes", lanes)) is not None:
             driver.plan.check_lanes()
+        self.worker_type = checks.choice("worker_type", worker_type, ("process", "thread"))
+        if worker_type == "thread" and num_workers:
+            driver.plan.check_threads()
         self._feed = Feed(driver, clock, self.num_workers, lanes)
         self._workers: Workers | None = None
         set_fixed(self, dataset=pipe, sampler=EpochSampler(self, self._feed))
@@ -178,9 +183,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """
         feed = self._informed_feed()
         options = self._options() | {"persistent_workers": False, "generator": None}
-        driver = feed.driver if self.num_workers else Driver(with_own_sources(feed.driver.graph))
+        apart = self.num_workers and self.worker_type == "process"
+        driver = feed.driver if apart else Driver(with_own_sources(feed.driver.graph))
         batch = feed.batch_at(checks.integer("step", step, 0), Workers(driver, options))
         return batch if self.device is None else next(on_device([(batch, ())], self.device))[0]
+
+    def stats(self) -> dict[str, Any]:
+        """`"wait_seconds"` is how long this loader has kept its caller waiting for batches."""
+        return {"wait_seconds": self._feed.wait_seconds}
 
     def __len__(self) -> int:
         """The steps of this epoch on this rank: those delivered and those left."""
@@ -202,7 +212,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def _options(self) -> dict[str, Any]:
         # Users may set attributes such as worker_init_fn on a finished loader.
-        return {name: getattr(self, name) for name in OPTIONS}
+        return {name: getattr(self, name) for name in (*OPTIONS, "worker_type")}
 
     def _current_workers(self) -> Workers:
         if self._workers is None or self._workers.given != self._options():

@@ -191,7 +191,11 @@ def _loader_of_pipe(
     if not isinstance(loader, pipe_loader.DataLoader):
         return pipe_loader.DataLoader(pipe, device=device, **options)
     twin: pipe_loader.DataLoader[T] = pipe_loader.DataLoader(
-        pipe, device=device or loader.device, lanes=loader.lanes, **options
+        pipe,
+        device=device or loader.device,
+        lanes=loader.lanes,
+        worker_type=loader.worker_type,
+        **options,
     )
     if (upcoming := loader._feed.upcoming()).loaded:
         twin.load_state_dict(loader.state_dict())

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from shardpipes.loading.hosting import Place
 from shardpipes.loading.lanes import Backlog, Head, LaneProgress
 from shardpipes.loading.progress import Progress
 from shardpipes.loading.states import whole
-from shardpipes.loading.workers import Place
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.schedule import Schedule
 

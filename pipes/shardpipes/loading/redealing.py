@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from shardpipes.loading.hosting import Place
 from shardpipes.loading.lanes import Backlog, Head, LaneProgress
-from shardpipes.loading.workers import Place
 from shardpipes.order.schedule import Schedule
 from shardpipes.order.steps import ENDLESS
 

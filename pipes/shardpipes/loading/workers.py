@@ -1,158 +1,174 @@
-"""Making batches in torch's worker processes, or in this one.
+"""The workers of one loader: starting them, keeping them busy, and stopping them."""
 
-To torch this is a map-style data set whose indices are requests. That lets the main process tell
-even persistent workers what to run, with no shared memory and no collective, and each batch
-brings its lane's state along.
-"""
-
+import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+import torch.multiprocessing
 
-from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
-from shardpipes.integrations.torch_internals import stop_workers
+from shardpipes.integrations.torch_workers import ExceptionWrapper, pinner
 from shardpipes.loading.driver import Driver
+from shardpipes.loading.hosting import LaneHost, Reply, Request
+from shardpipes.loading.transport.processes import Setup, WorkerProcess
+from shardpipes.loading.transport.threads import WorkerThread
 from shardpipes.order.keys import derive
-from shardpipes.stages.expand import itself
 
 # The arguments of torch's `DataLoader` that concern its processes.
 OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device"),
 )
-
-
-class Place(NamedTuple):
-    """A lane's state before its batch `number`."""
-
-    number: int
-    state: State
-
-
-class Opening(NamedTuple):
-    run: Run
-    place: Place
-    isolated: bool  # whether the process may have other passes of the pipe open
-
-
-class Request(NamedTuple):
-    """Move a lane on to its batch `number`, and make that batch if it is for some `turn`."""
-
-    worker: int
-    lane: int
-    number: int
-    turn: int | None
-    opening: Opening | None  # with the first request for a lane
-
-
-# The batch, if one was asked for, and the lane's state after it. None once the lane has ended.
-Reply: TypeAlias = tuple[Any, State] | None
-
-
-@dataclass(slots=True)
-class _OpenLane:
-    cursor: Cursor
-    number: int
-    tracked: bool
-
-
-class _LaneHost(Dataset[Reply]):
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._lanes: dict[int, _OpenLane] = {}
-        self._pass = 0
-
-    def __getitem__(self, index: tuple[int, Request | None]) -> Reply:
-        number_of_pass, request = index
-        if number_of_pass != self._pass:
-            self._pass, self._lanes = number_of_pass, {}
-        return None if request is None else self.serve(request)
-
-    def serve(self, request: Request) -> Reply:
-        _, name, number, turn, opening = request
-        if opening is not None:
-            run, place, isolated = opening
-            plan = self._driver.plan
-            cursor = (plan.open_lane if isolated else plan.open)(run, place.state)
-            self._lanes[name] = _OpenLane(cursor, place.number, run.needs.states)
-        if (lane := self._lanes.get(name)) is None:
-            return None
-        batch, stop = None, number + (turn is not None)
-        for batch in islice(lane.cursor.items, stop - lane.number):  # noqa: B007
-            lane.number += 1
-        if lane.number < stop:
-            del self._lanes[name]
-            return None
-        return None if turn is None else batch, lane.cursor.state() if lane.tracked else None
-
-
-class _Indices:
-    def __init__(self) -> None:
-        self.make: Callable[[], Iterator[Any]] = lambda: iter(())
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.make()
+_USUAL_PREFETCH = 2
 
 
 class Workers:
-    """The processes of one loader. `options` are those of torch's `DataLoader`."""
+    """`options` are `OPTIONS`, and `worker_type`."""
 
     def __init__(self, driver: Driver, options: dict[str, Any]) -> None:
         self.given = options
         self._driver = driver
-        self._indices = _Indices()
-        self._seeds = torch.Generator()
-        self._options: dict[str, Any] = options | {"generator": options["generator"] or self._seeds}
-        self._persistent = self._loader() if options["persistent_workers"] else None
-        self._passes = 0
+        self._pin = pinner() if options["pin_memory"] else None
+        self._persistent: _Crew | None = None
 
     @property
-    def in_process(self) -> bool:
-        return not (self._options["num_workers"] or self._options["pin_memory"])
+    def is_direct(self) -> bool:
+        """Whether batches come straight from the pipe."""
+        return not (self.given["num_workers"] or self._pin)
 
     def replies(self, run: Run, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
         """Each request with its reply, in order. The workers take requests a little ahead."""
-        if self.in_process:
-            serve = _LaneHost(self._driver).serve
-            return ((request, serve(request)) for request in requests)
-        return self._through_torch(run, requests)
+        if not self.given["num_workers"]:
+            serve = LaneHost(self._driver).serve
+            yield from ((request, _pinned(self._pin, serve(request))) for request in requests)
+            return
+        if (crew := self._persistent) is None or not crew.is_ready():
+            crew = _Crew(self._driver, self.given, self._base_seed(run), self._pin)
+        if self.given["persistent_workers"]:
+            self._persistent = crew
+        try:
+            yield from crew.replies(requests)
+        finally:
+            if crew is not self._persistent:
+                crew.stop()
 
-    def _through_torch(
-        self, run: Run, requests: Iterator[Request]
-    ) -> Iterator[tuple[Request, Reply]]:
-        self._passes = this_pass = self._passes + 1
-        sent: deque[Request | None] = deque()
-
-        def indices() -> Iterator[tuple[int, Request | None]]:
-            """torch deals indices in turn, so a worker that is not asked gets an empty one."""
-            due = 0
-            for request in requests:
-                for one in [None] * ((request.worker - due) % run.consumer.workers) + [request]:
-                    sent.append(one)
-                    yield this_pass, one
-                due = request.worker + 1
-
+    def _base_seed(self, run: Run) -> int:
         # Drawing from the global generator would make a resumed run differ from an unbroken one.
         place = (run.consumer.rank, run.seeds.offset, run.seeds.epoch, run.start)
-        self._seeds.manual_seed(derive(torch.initial_seed(), *place))
-        self._indices.make = indices
-        replies = iter(self._loader() if self._persistent is None else self._persistent)
-        try:
-            for reply in replies:
-                if (request := sent.popleft()) is not None:
-                    yield request, reply
-                if self._persistent is not None and self._passes != this_pass:
-                    raise RuntimeError("a newer iterator of this loader has taken its workers")
-        finally:
-            if self._persistent is None and self._options["num_workers"]:
-                stop_workers(replies)
+        own = torch.Generator().manual_seed(derive(torch.initial_seed(), *place))
+        generator = self.given["generator"] or own
+        return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
-    def _loader(self) -> DataLoader[Any]:
-        host = _LaneHost(self._driver)
-        return DataLoader(host, None, sampler=self._indices, collate_fn=itself, **self._options)
+
+class _Crew:
+    """Running workers, which serve one pass at a time."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        options: dict[str, Any],
+        base_seed: int,
+        pin: Callable[[Any], Any] | None,
+    ) -> None:
+        self._timeout, self._pin = options["timeout"], pin
+        self._ahead = options["prefetch_factor"] or _USUAL_PREFETCH
+        self._members: list[WorkerProcess | WorkerThread] = []
+        # With pinning, one thread receives and pins the replies while the main one computes.
+        self._pinning = ThreadPoolExecutor(1, "shardpipes pinning") if pin else None
+        self._pending: deque[tuple[Request, Callable[[], Any]]] = deque()
+        self._passes = 0
+        self._stop = partial(_stop, self._members, self._pinning, os.getpid())
+        self._finalizer = weakref.finalize(self, self._stop, True)
+        context = options["multiprocessing_context"] or torch.multiprocessing
+        for worker in range(count := options["num_workers"]):
+            setup = Setup(worker, count, base_seed, options["worker_init_fn"])
+            if options["worker_type"] == "thread":
+                self._members.append(WorkerThread(LaneHost(driver, crowded=count > 1), setup))
+            else:
+                self._members.append(WorkerProcess(LaneHost(driver), setup, context))
+
+    def is_ready(self) -> bool:
+        """Wait for what an earlier pass asked for, and say whether the workers are still there."""
+        try:
+            while self._pending and self._finalizer.alive:
+                self._next_reply()
+        except RuntimeError:
+            return False
+        return self._finalizer.alive
+
+    def replies(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
+        self._passes = this_pass = self._passes + 1
+        pending, asked = self._pending, [0] * len(self._members)
+        request = next(requests, None)
+
+        def ask() -> None:
+            nonlocal request
+            # An opening may be long, and a worker reads nothing while its reply waits to be read.
+            while request is not None and asked[request.worker] < (
+                1 if request.opening and request.opening.place.state else self._ahead
+            ):
+                member = self._members[request.worker]
+                member.send(this_pass, request)
+                asked[request.worker] += 1
+                receive = partial(_received, member, self._timeout, self._pin)
+                pending.append(
+                    (request, self._pinning.submit(receive).result if self._pinning else receive)
+                )
+                request = next(requests, None)
+
+        ask()
+        while pending:
+            answered, reply = self._next_reply()
+            if isinstance(reply, ExceptionWrapper):
+                reply.reraise()
+            if isinstance(reply, BaseException):
+                raise reply
+            asked[answered.worker] -= 1
+            ask()
+            yield answered, reply
+            if self._passes != this_pass:
+                raise RuntimeError("a newer iterator of this loader has taken its workers")
+
+    def stop(self, *, patiently: bool = True) -> None:
+        if self._finalizer.detach():
+            self._stop(patiently)
+
+    def _next_reply(self) -> tuple[Request, Any]:
+        request, receive = self._pending.popleft()
+        try:
+            return request, receive()
+        except BaseException as error:  # the pipe may be in the middle of a message
+            self.stop(patiently=False)
+            if isinstance(error, TimeoutError):
+                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds") from None
+            raise
+
+
+def _received(
+    member: WorkerProcess | WorkerThread, timeout: float, pin: Callable[[Any], Any] | None
+) -> Any:
+    return _pinned(pin, member.receive(timeout))
+
+
+def _pinned(pin: Callable[[Any], Any] | None, reply: Any) -> Any:
+    return (pin(reply[0]), reply[1]) if pin and isinstance(reply, tuple) else reply
+
+
+def _stop(
+    members: list[WorkerProcess | WorkerThread],
+    pinning: ThreadPoolExecutor | None,
+    owner: int,
+    patiently: bool,
+) -> None:
+    if os.getpid() == owner:  # and not a child that was forked with a copy of the crew
+        if pinning is not None:
+            pinning.shutdown(cancel_futures=True)
+        for member in members:
+            member.dismiss()
+        for member in members:
+            member.wait(patiently=patiently)

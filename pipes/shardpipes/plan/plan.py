@@ -98,6 +98,14 @@ class Plan:
                 "the whole stream, with presharded='none' or 'workers', or omit lanes=."
             )
 
+    def check_threads(self) -> None:
+        if any(source.split_already != "none" for source in sources(self.root)):
+            raise ValueError(
+                "worker_type='thread' can't run a stream that may split itself by "
+                "get_worker_info(), which threads share. Use processes, or, if it does not split "
+                "itself, give sp.source presharded='none'."
+            )
+
     def in_lanes(self, run: Run, lanes: int | None) -> Run:
         """`run` under a loader's `lanes=`, which a counted pipe does not need."""
         return run if lanes is None or self.counted else run.in_lanes(lanes)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardpipes.core import buffers
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Trait
 from shardpipes.core.view import Shortcuts, Take, View, source_lanes
+from shardpipes.integrations.torch_workers import is_plain
 from shardpipes.order.keys import Positions, derive
 from shardpipes.sources.fetching import BatchFetcher, fetches_batches, looked_up
 from shardpipes.sources.probing import Probe, names_in
@@ -125,6 +127,10 @@ def _is_numeric_array(data: Any) -> bool:
 
 def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> Iterator[Any]:
     """What `default_collate` would make of these rows, cut into batches of `sizes`."""
+    if _is_numeric_array(array) and array[:1].nbytes * max(sizes, default=0) >= buffers.LARGE:
+        return map(
+            _gathered_in_pool, repeat(array), np.split(positions, np.cumsum(sizes[:-1], dtype=int))
+        )
     if isinstance(array, torch.Tensor) and _is_numeric_array(array):
         indices = torch.from_numpy(positions).to(array.device).split(sizes)
         return map(array.index_select, repeat(0), indices)
@@ -134,6 +140,19 @@ def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> 
     columns = (collate_rows([{name: row} for row in _rows(array, at)])[name] for at in batches)
     # torch leaves strings as it finds them, and the field of a tuple is found as a tuple.
     return columns if isinstance(name, str) else map(_as_field_of_tuple, columns)
+
+
+def _gathered_in_pool(array: Any, at: Positions) -> torch.Tensor:
+    shape, size = (at.size, *array.shape[1:]), array[:1].nbytes * at.size
+    if isinstance(array, torch.Tensor):
+        out = buffers.empty(shape, array.dtype, size) if is_plain(array) else None
+        return torch.index_select(array, 0, torch.from_numpy(at).to(array.device), out=out)
+    # `take` would first copy all of an array that is not contiguous, and buffer unless it may clip.
+    dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+    if not array.flags.c_contiguous or (out := buffers.empty(shape, dtype, size)) is None:
+        return torch.from_numpy(array[at])
+    np.take(array, at, 0, out.numpy(), "clip")
+    return out
 
 
 def _as_field_of_tuple(column: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate as torchs_collate
 
 from shardpipes import checks
 from shardpipes.core.cursor import Cursor, State
@@ -21,6 +21,7 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
 from shardpipes.core.view import View
 from shardpipes.errors import DataError, warn
+from shardpipes.integrations.torch_workers import default_collate
 from shardpipes.stages.elementwise import Map
 
 # The keys and indices that lead from a row to one of its fields.
@@ -35,7 +36,7 @@ class Collate(Map):
 
     @classmethod
     def checked(cls, parent: Stage, fn: Any) -> "Collate":
-        usual = fn is None or fn is default_collate
+        usual = fn is None or fn is torchs_collate
         return cls((parent,), collate_rows if usual else checks.function("collate_fn", fn))
 
     def own_traits(self) -> Trait:
@@ -84,10 +85,10 @@ def _holds_token_list(row: Any) -> bool:
 def collate_rows(batch: Any) -> Any:
     """torch's `default_collate`, which by itself goes by the first row's keys alone."""
     if not isinstance(batch, list | tuple) or not batch:
-        return default_collate(batch)  # type: ignore[arg-type]
+        return default_collate(batch)
     try:
         _check_keys_inside(batch, ())
-        return default_collate(batch)  # type: ignore[arg-type]
+        return default_collate(batch)
     except DataError:
         raise
     except Exception:

@@ -1,0 +1,100 @@
+"""Memory for large batches that is used again, as faulting in new pages costs more than a copy."""
+
+import mmap
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+# Below this the allocator reuses memory by itself, and a copy is cheaper than the bookkeeping.
+LARGE = 256 << 10
+# A free buffer is given up after this many requests for each buffer in the pool.
+_PATIENCE = 16
+
+
+@dataclass(eq=False)
+class Buffer:
+    memory: Bytes
+    lease: Callable[[], Any] = lambda: None  # what every tensor in the buffer keeps alive
+    loans: int = 0  # to another process
+    taken_at: int = 0
+
+    @property
+    def free(self) -> bool:
+        return not self.loans and self.lease() is None
+
+
+class Pool:
+    """Buffers in private memory. One is used again only when nothing refers to it any more."""
+
+    capacity = 64
+
+    def __init__(self) -> None:
+        self.buffers: list[Buffer] = []
+        self._requests = 0
+        self._lock = threading.RLock()
+
+    def take(self, size: int) -> tuple[Buffer, Bytes] | None:
+        """A buffer, and a lease on its first `size` bytes; or None if there is none to be had."""
+        with self._lock:
+            self._requests += 1
+            fitting = (one for one in self.buffers if size <= one.memory.size <= 2 * size)
+            buffer = next((one for one in fitting if one.free), None) or self._grow(size)
+            if buffer is None:
+                return None
+            lease = leased(buffer.memory, 0, size)
+            buffer.lease, buffer.taken_at = weakref.ref(lease), self._requests
+            if self._requests % _PATIENCE == 0:
+                stale = self._requests - _PATIENCE * len(self.buffers)
+                for one in [one for one in self.buffers if one.taken_at < stale and one.free]:
+                    self.drop(one)
+            return buffer, lease
+
+    def drop(self, buffer: Buffer) -> None:
+        self.buffers.remove(buffer)
+
+    def allocate(self, size: int) -> Buffer | None:
+        return Buffer(np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8))
+
+    def _grow(self, size: int) -> Buffer | None:
+        if len(self.buffers) >= self.capacity:
+            if (spare := next((one for one in self.buffers if one.free), None)) is None:
+                return None
+            self.drop(spare)
+        step = 1 << max(size.bit_length() - 3, 0)  # room for batches that grow a little
+        if (buffer := self.allocate(size + -size % step)) is not None:
+            self.buffers.append(buffer)
+        return buffer
+
+
+def leased(memory: Bytes, start: int, size: int) -> Bytes:
+    """A new array that stays alive for as long as any view of it does."""
+    return np.frombuffer(memory.data[start : start + size], np.uint8)
+
+
+_current: Callable[[], Pool | None] = lambda: None  # noqa: E731
+
+
+def current() -> Pool | None:
+    return _current()
+
+
+def use(pool: Pool | None = None) -> Pool:
+    """Have `empty` draw on a pool, for as long as the caller keeps it."""
+    global _current
+    _current = weakref.ref(pool := pool or _current() or Pool())
+    return pool
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor | None:
+    """A tensor of `size` bytes from the pool, if one is in use and that is worth it."""
+    if size < LARGE or (pool := _current()) is None or (taken := pool.take(size)) is None:
+        return None
+    return torch.frombuffer(taken[1], dtype=dtype).view(shape)

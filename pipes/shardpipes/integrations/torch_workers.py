@@ -1,0 +1,87 @@
+"""What torch does in and for a loader's workers, under names that are private there."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data._utils import pin_memory as torch_pinning
+from torch.utils.data._utils import signal_handling
+from torch.utils.data._utils import worker as torch_worker
+
+from shardpipes.core import buffers
+
+__all__ = ["ExceptionWrapper"]
+
+_stack_as_torch_does = torch_collate.collate_tensor_fn
+_in_own_worker = False
+
+
+def become_worker(worker: int, workers: int, base_seed: int, dataset: Any) -> None:
+    """Set this process up as torch would, with the same random numbers."""
+    global _in_own_worker
+    signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
+    torch.set_num_threads(1)
+    random.seed(seed := base_seed + worker)
+    torch.manual_seed(seed)
+    np.random.seed(torch_worker._generate_state(base_seed, worker))
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=worker, num_workers=workers, seed=seed, dataset=dataset
+    )
+    # A user's collate_fn may call torch's, which would make a shared-memory file for each tensor.
+    _in_own_worker = True
+    torch_collate.default_collate_fn_map.update(_collate_fns())
+
+
+def default_collate(batch: Any) -> Any:
+    """torch's, stacking large tensors into the pool."""
+    return torch_collate.collate(batch, collate_fn_map=_collate_fns())
+
+
+def _collate_fns() -> dict[Any, Callable[..., Any]]:
+    fns = torch_collate.default_collate_fn_map
+    return fns | {torch.Tensor: _stack} if fns[torch.Tensor] is _stack_as_torch_does else fns
+
+
+def _stack(rows: Any, *, collate_fn_map: Any = None) -> Any:
+    first = rows[0]
+    if not is_plain(first) or (torch_worker._worker_info is not None and not _in_own_worker):
+        return _stack_as_torch_does(rows, collate_fn_map=collate_fn_map)
+    size, shape = len(rows) * first.nbytes, (len(rows), *first.shape)
+    out = None
+    # Outside a worker, torch promotes types, keeps gradients and may keep the order of strides.
+    if _in_own_worker or (size >= buffers.LARGE and all(_is_like(first, row) for row in rows)):
+        out = buffers.empty(shape, first.dtype, size)
+    if out is None and _in_own_worker:
+        out = torch.empty(shape, dtype=first.dtype)
+    return torch.stack(rows, out=out)
+
+
+def _is_like(first: torch.Tensor, row: Any) -> bool:
+    usual = type(row) is torch.Tensor and not row.requires_grad
+    return usual and row.dtype is first.dtype and row.is_contiguous()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is nothing but numbers in main memory."""
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
+    dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return dense and tensor.is_cpu and not special
+
+
+def pinner() -> Callable[[Any], Any] | None:
+    """What pins a batch, in any thread, for this thread's device. None where torch wouldn't."""
+    if not torch.accelerator.is_available():
+        return None
+    if (kind := torch.accelerator.current_accelerator()) is None or kind.type == "mps":
+        return None
+    index = torch.accelerator.current_device_index()
+
+    def pin(batch: Any) -> Any:
+        torch.accelerator.set_device_index(index)
+        return torch_pinning.pin_memory(batch, kind.type)
+
+    return pin

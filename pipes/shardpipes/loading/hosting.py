@@ -1,0 +1,71 @@
+"""What a worker is asked, and how it answers. Each batch brings its lane's state along."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.run import Run
+from shardpipes.loading.driver import Driver
+
+
+class Place(NamedTuple):
+    """A lane's state before its batch `number`."""
+
+    number: int
+    state: State
+
+
+class Opening(NamedTuple):
+    run: Run
+    place: Place
+    isolated: bool  # whether the process may have other passes of the pipe open
+
+
+class Request(NamedTuple):
+    """Move a lane on to its batch `number`, and make that batch if it is for some `turn`."""
+
+    worker: int
+    lane: int
+    number: int
+    turn: int | None
+    opening: Opening | None  # with the first request for a lane
+
+
+# The batch, if one was asked for, and the lane's state after it. None once the lane has ended.
+Reply: TypeAlias = tuple[Any, State] | None
+
+
+@dataclass(slots=True)
+class _OpenLane:
+    cursor: Cursor
+    number: int
+    tracked: bool
+
+
+class LaneHost:
+    """Holds the lanes of one worker. With `crowded`, other hosts run in this process too."""
+
+    def __init__(self, driver: Driver, *, crowded: bool = False) -> None:
+        self._driver, self._crowded = driver, crowded
+        self._lanes: dict[int, _OpenLane] = {}
+        self._pass = 0
+
+    def serve(self, request: Request, number_of_pass: int = 0) -> Reply:
+        if number_of_pass != self._pass:
+            self._pass, self._lanes = number_of_pass, {}
+        _, name, number, turn, opening = request
+        if opening is not None:
+            run, place, isolated = opening
+            plan = self._driver.plan
+            cursor = (plan.open_lane if isolated or self._crowded else plan.open)(run, place.state)
+            self._lanes[name] = _OpenLane(cursor, place.number, run.needs.states)
+        if (lane := self._lanes.get(name)) is None:
+            return None
+        batch, stop = None, number + (turn is not None)
+        for batch in islice(lane.cursor.items, stop - lane.number):  # noqa: B007
+            lane.number += 1
+        if lane.number < stop:
+            del self._lanes[name]
+            return None
+        return None if turn is None else batch, lane.cursor.state() if lane.tracked else None

@@ -1,0 +1,1 @@
+"""Getting requests to workers, and their batches back."""

@@ -1,0 +1,116 @@
+"""A worker that is a process, with one pipe to the main process."""
+
+import os
+import pickle
+import signal
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any, NamedTuple
+
+from shardpipes.core import buffers
+from shardpipes.integrations.torch_workers import ExceptionWrapper, become_worker
+from shardpipes.loading.hosting import LaneHost, Reply, Request
+from shardpipes.loading.transport.parcels import Parcel, Receiver, Sender
+
+_SECONDS_BETWEEN_CHECKS = 1.0
+_SECONDS_TO_EXIT = 5.0
+
+# A worker sees the main process go only if no other process holds that end of its pipe.
+_main_ends: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+class Setup(NamedTuple):
+    worker: int
+    workers: int
+    base_seed: int
+    init: Callable[[int], None] | None
+
+
+class WorkerProcess:
+    def __init__(self, host: LaneHost, setup: Setup, context: Any) -> None:
+        self._pipe, theirs = context.Pipe()
+        _main_ends.add(self._pipe)
+        self._receiver = Receiver()
+        self._process = context.Process(target=_work, args=(host, setup, theirs), daemon=True)
+        with theirs:
+            self._process.start()
+
+    def send(self, number_of_pass: int, request: Request) -> None:
+        message = pickle.dumps((number_of_pass, tuple(request), self._receiver.returns()))
+        with suppress(ConnectionError):  # `receive` says what became of the worker
+            self._pipe.send_bytes(message)
+
+    def receive(self, timeout: float) -> Reply | ExceptionWrapper:
+        deadline = time.monotonic() + timeout
+        try:
+            while not self._pipe.poll(min(timeout or 1, _SECONDS_BETWEEN_CHECKS)):
+                if not self._process.is_alive():  # and a child of its own holds the pipe
+                    raise EOFError
+                if timeout and time.monotonic() >= deadline:
+                    raise TimeoutError
+            parcel = Parcel(*pickle.loads(self._pipe.recv_bytes()))
+            descriptors = [recv_handle(self._pipe) for _ in parcel.added]
+        except (EOFError, ConnectionError):
+            raise self._death() from None
+        reply: Reply | ExceptionWrapper = self._receiver.unpack(parcel, descriptors)
+        return reply
+
+    def dismiss(self) -> None:
+        self._pipe.close()
+
+    def wait(self, *, patiently: bool) -> None:
+        self._process.join(_SECONDS_TO_EXIT if patiently else 0)
+        if self._process.is_alive():
+            self._process.kill()
+            self._process.join()
+        self._process.close()
+
+    def _death(self) -> RuntimeError:
+        self._process.join(_SECONDS_TO_EXIT)
+        code = self._process.exitcode or 0
+        how = (
+            f"was killed by signal: {signal.strsignal(-code)}" if code < 0 else f"gave code {code}"
+        )
+        return RuntimeError(
+            f"DataLoader worker (pid {self._process.pid}) exited unexpectedly: it {how}. No batch "
+            "is lost: to go on, call loader.load_state_dict(loader.state_dict()) and iterate again."
+        )
+
+
+def _work(host: LaneHost, setup: Setup, pipe: Connection) -> None:
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        where = f"in DataLoader worker process {setup.worker}"
+        become_worker(setup.worker, setup.workers, setup.base_seed, host)
+        buffers.use(sender := Sender())
+        failure = None
+        try:
+            if setup.init is not None:
+                setup.init(setup.worker)
+        except Exception:
+            failure = ExceptionWrapper(where=where)
+        while True:
+            number_of_pass, request, returns = pickle.loads(pipe.recv_bytes())
+            sender.take_back(returns)
+            try:
+                reply = failure or host.serve(Request(*request), number_of_pass)
+                parcel, descriptors = sender.pack(reply)
+            except Exception:
+                parcel, descriptors = sender.pack(ExceptionWrapper(where=where))
+            reply = None
+            pipe.send_bytes(pickle.dumps(tuple(parcel)))
+            for descriptor in descriptors:
+                send_handle(pipe, descriptor, os.getppid())
+                os.close(descriptor)
+
+
+def _close_main_ends() -> None:
+    for end in list(_main_ends):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_main_ends)

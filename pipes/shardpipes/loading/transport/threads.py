@@ -1,0 +1,53 @@
+"""A worker that is a thread."""
+
+import threading
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from shardpipes.loading.hosting import LaneHost, Reply, Request
+from shardpipes.loading.transport.processes import Setup
+
+_SECONDS_TO_EXIT = 5.0
+
+
+class WorkerThread:
+    def __init__(self, host: LaneHost, setup: Setup) -> None:
+        self._requests: SimpleQueue[tuple[int, Request] | None] = SimpleQueue()
+        self._replies: SimpleQueue[Any] = SimpleQueue()
+        self._dismissed = False
+        name = f"shardpipes worker {setup.worker}"
+        self._thread = threading.Thread(
+            target=self._work, args=(host, setup), name=name, daemon=True
+        )
+        self._thread.start()
+
+    def send(self, number_of_pass: int, request: Request) -> None:
+        self._requests.put((number_of_pass, request))
+
+    def receive(self, timeout: float) -> Reply | BaseException:
+        try:
+            reply: Reply | BaseException = self._replies.get(timeout=timeout or None)
+        except Empty:
+            raise TimeoutError from None
+        return reply
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        self._requests.put(None)
+
+    def wait(self, *, patiently: bool) -> None:
+        if patiently and self._thread is not threading.current_thread():
+            self._thread.join(_SECONDS_TO_EXIT)
+
+    def _work(self, host: LaneHost, setup: Setup) -> None:
+        failure = None
+        try:
+            if setup.init is not None:
+                setup.init(setup.worker)
+        except BaseException as error:
+            failure = error
+        while (message := self._requests.get()) is not None and not self._dismissed:
+            try:
+                self._replies.put(failure or host.serve(message[1], message[0]))
+            except BaseException as error:
+                self._replies.put(error)
