@@ -1,6 +1,7 @@
 """Chainable data pipes for PyTorch that shuffle, shard and resume correctly."""
 
 from shardpipes import datasets, testing
+from shardpipes.auditing.profiling import profile
 from shardpipes.auditing.runner import audit
 from shardpipes.core.ranks import configure
 from shardpipes.datapipes.sources import FileLister, IterableWrapper
@@ -34,6 +35,7 @@ __all__ = [
     "mix",
     "pad_collate",
     "prepare",
+    "profile",
     "read_csv",
     "read_jsonl",
     "read_lines",

@@ -252,6 +252,16 @@ def lanes_hold(case, _, promises):
     return True
 
 
+def threads_agree(case, epochs, _):
+    if case.torch_loader or not case.workers or case.other_size != 2:
+        return False
+    theirs = epochs[case.save_epoch][case.some_rank]
+    passes = case.save_epoch + 1
+    ours = run_rank(case.but(threads=True), case.some_rank, passes, saving=case.save_epoch)[-1]
+    expect_equal((ours.steps, ours.states), (theirs.steps, theirs.states), "from threads")
+    return True
+
+
 def seeks_agree(case, epochs, _):
     """`batch_at` and `skip` find the batches that iterating gives."""
     if case.torch_loader or case.other_size != 5 or not (steps := epochs[0][case.some_rank].steps):
@@ -348,5 +358,5 @@ def cache_is_transparent(case, epochs, _):
 CHECKS = [
     *(exactly_once, exact_len, fresh_order, no_rank_waits, own_share_only, exact_resume),
     *(elastic_resume, same_global_batches, sides_agree, cache_is_transparent),
-    *(lanes_hold, seeks_agree),
+    *(lanes_hold, seeks_agree, threads_agree),
 ]

@@ -86,6 +86,7 @@ def make_loader(case, meter=None):
         collate_fn=None if case.pipe_model.plain else same,
         generator=torch.Generator().manual_seed(0) if case.torch_loader else None,
         **({"lanes": case.lanes} if case.lanes else {}),
+        **({"worker_type": "thread"} if case.threads else {}),
     )
 
 

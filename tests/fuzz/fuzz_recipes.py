@@ -74,6 +74,7 @@ class Case:
     torch_loader: bool = False
     processes: bool = False  # real workers
     lanes: int | None = None
+    threads: bool = False
     # The state is saved in this epoch, at this share of its steps.
     save_epoch: int = 0
     save_at: float = 0.5

@@ -32,5 +32,4 @@ class _Worker:
     def dismiss(self):
         pass
 
-    def wait(self, patiently):
-        pass
+    abort = wait = dismiss

@@ -1,7 +1,7 @@
 """Watching the very program that training runs, with its caches, threads, gathers and fusions."""
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -55,10 +55,14 @@ class Trace:
                 found.add(stage)
         return found
 
-    def record(self, run: Run) -> None:
+    def name_of(self, stage: Stage) -> str:
+        return f"{self.numbers[stage]}. {stage.name}"
+
+    def record(self, run: Run, steps: int | None = None) -> Any:
+        """Returns the last item."""
         reader = _Reader(self, lambda item, origins: self.steps.append(origins), True)
-        for _ in self.plan.open(replace(run, watcher=reader)).items:
-            pass
+        last = deque(islice(self.plan.open(replace(run, watcher=reader)).items, steps), 1)
+        return last.pop() if last else None
 
 
 @dataclass(eq=False)
@@ -193,6 +197,6 @@ class _Meter:
         start, inner = perf_counter(), timed.seconds
         result = work(*arguments)
         own = perf_counter() - start - (timed.seconds - inner)
-        self._trace.seconds[f"{self._number}. {self._stage.name}"] += own
+        self._trace.seconds[self._trace.name_of(self._stage)] += own
         timed.seconds += own
         return result

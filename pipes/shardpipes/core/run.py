@@ -57,6 +57,7 @@ class Needs:
     samples: bool = False  # it calls `Cursor.sample`
     fixed_streams: bool = False  # a pipe inside a stream must keep its first order
     plain: bool = False  # no cache, gather or fused stage: the audit's measure
+    unfused: bool = False  # each stage runs by itself, so that it can be timed
 
 
 class Watcher(Protocol):

@@ -18,6 +18,7 @@ from shardpipes.loading.deliveries import Delivery, deliveries
 from shardpipes.loading.driver import Driver, guarded
 from shardpipes.loading.progress import Progress
 from shardpipes.loading.saving import Saving
+from shardpipes.loading.stopwatch import Stopwatch
 from shardpipes.loading.workers import Workers
 from shardpipes.plan.plan import Plan
 
@@ -48,7 +49,7 @@ class Feed:
     def __init__(self, driver: Driver, clock: EpochClock, workers: int, lanes: int | None) -> None:
         self.driver, self.clock, self.workers, self.lanes = driver, clock, workers, lanes
         self.progress = Progress(clock.upcoming)
-        self.wait_seconds = 0.0
+        self.stopwatch = Stopwatch()
         self._turn: _Turn | None = None
         self._loaded: Progress | None = None  # as it was then, if this epoch began with a state
         self._agreement = Agreement()
@@ -96,6 +97,14 @@ class Feed:
         known = [one for one in (self.progress, self._loaded) if one is not None]
         deliver = partial(self._deliveries, workers=workers)
         return seeking.batch_at(self.plan, self._run(), known, step, deliver)
+
+    def first_run(self) -> Run:
+        """The pass of this rank's first lane, from the start of the epoch."""
+        run = self._run().seeded(epoch=self.progress.epoch)
+        return run if self.plan.counted else run.of_lane(min(Progress(0).lanes_on(run).places))
+
+    def from_the_start(self, workers: Workers) -> Iterator[Delivery]:
+        return self._deliveries(Progress(self.progress.epoch), workers)
 
     def set_epoch(self, epoch: int) -> None:
         turn, running = self._turn, self._running()
@@ -215,7 +224,12 @@ class Feed:
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on with the next pass."""
         progress, clock = copy.deepcopy(self.upcoming()), copy.copy(self.clock)
-        own = {"progress": progress, "clock": clock, "_saving": copy.copy(self._saving)}
+        own = {
+            "progress": progress,
+            "clock": clock,
+            "_saving": copy.copy(self._saving),
+            "stopwatch": Stopwatch(),
+        }
         return (
             vars(self) | own | {"_turn": None, "_loaded": self._loaded if progress.steps else None}
         )
@@ -228,6 +242,7 @@ class Pass:
         self.progress, self.turn = feed.progress, _Turn(weakref.ref(self))
         self._feed, self._route = feed, route
         self._batches: Iterator[Any] | None = None
+        self._returned: float | None = None
         self.outdated = False
 
     def __iter__(self) -> "Pass":
@@ -245,11 +260,12 @@ class Pass:
         if self._batches is None:
             self.turn.begun = True
             self._batches = guarded(self._feed.batches(self.progress, self._route))
-        start = perf_counter()
+        asked, last = perf_counter(), self._returned
         try:
             return next(self._batches)
         finally:
-            self._feed.wait_seconds += perf_counter() - start
+            self._returned = perf_counter()
+            self._feed.stopwatch.note(last, asked, self._returned)
 
     def go_on_from(self, progress: Progress | None) -> None:
         """Start again at another place of this epoch, or with None, end."""

@@ -181,16 +181,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         >>> sp.DataLoader(range(8), batch_size=2).batch_at(2)
         tensor([4, 5])
         """
-        feed = self._informed_feed()
-        options = self._options() | {"persistent_workers": False, "generator": None}
-        apart = self.num_workers and self.worker_type == "process"
-        driver = feed.driver if apart else Driver(with_own_sources(feed.driver.graph))
-        batch = feed.batch_at(checks.integer("step", step, 0), Workers(driver, options))
+        step = checks.integer("step", step, 0)
+        batch = self._informed_feed().batch_at(step, self._spare_workers())
         return batch if self.device is None else next(on_device([(batch, ())], self.device))[0]
 
     def stats(self) -> dict[str, Any]:
         """`"wait_seconds"` is how long this loader has kept its caller waiting for batches."""
-        return {"wait_seconds": self._feed.wait_seconds}
+        return {"wait_seconds": self._feed.stopwatch.waited}
 
     def __len__(self) -> int:
         """The steps of this epoch on this rank: those delivered and those left."""
@@ -218,6 +215,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self._workers is None or self._workers.given != self._options():
             self._workers = Workers(self._feed.driver, self._options())
         return self._workers
+
+    def _spare_workers(self) -> Workers:
+        """Workers that can run beside a pass without disturbing it."""
+        driver = self._feed.driver
+        if not (self.num_workers and self.worker_type == "process"):
+            driver = Driver(with_own_sources(driver.graph))
+        return Workers(driver, self._options() | {"persistent_workers": False, "generator": None})
 
     def _informed_feed(self) -> Feed:
         """The feed, after any `set_epoch` that was called on the pipe rather than on the loader."""

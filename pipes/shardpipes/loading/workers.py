@@ -32,7 +32,7 @@ class Workers:
 
     def __init__(self, driver: Driver, options: dict[str, Any]) -> None:
         self.given = options
-        self._driver = driver
+        self.driver = driver
         self._pin = pinner() if options["pin_memory"] else None
         self._persistent: _Crew | None = None
 
@@ -44,11 +44,11 @@ class Workers:
     def replies(self, run: Run, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
         """Each request with its reply, in order. The workers take requests a little ahead."""
         if not self.given["num_workers"]:
-            serve = LaneHost(self._driver).serve
+            serve = LaneHost(self.driver).serve
             yield from ((request, _pinned(self._pin, serve(request))) for request in requests)
             return
         if (crew := self._persistent) is None or not crew.is_ready():
-            crew = _Crew(self._driver, self.given, self._base_seed(run), self._pin)
+            crew = _Crew(self.driver, self.given, self._base_seed(run), self._pin)
         if self.given["persistent_workers"]:
             self._persistent = crew
         try:
@@ -166,9 +166,11 @@ def _stop(
     patiently: bool,
 ) -> None:
     if os.getpid() == owner:  # and not a child that was forked with a copy of the crew
+        for member in () if patiently else members:
+            member.abort()
         if pinning is not None:
             pinning.shutdown(cancel_futures=True)
         for member in members:
             member.dismiss()
         for member in members:
-            member.wait(patiently=patiently)
+            member.wait()

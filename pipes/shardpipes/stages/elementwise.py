@@ -80,7 +80,7 @@ class Filter(Stage):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         before = self.parent
-        if type(before) is Map and not before.skips and not run.needs.plain:
+        if type(before) is Map and not before.skips and not (run.needs.plain or run.needs.unfused):
             return before.parent.cursor(run, state).through(partial(self._mapped_and_kept, before))
         return self.parent.cursor(run, state).through(self._kept)
 

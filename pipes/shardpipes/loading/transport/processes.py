@@ -62,8 +62,11 @@ class WorkerProcess:
     def dismiss(self) -> None:
         self._pipe.close()
 
-    def wait(self, *, patiently: bool) -> None:
-        self._process.join(_SECONDS_TO_EXIT if patiently else 0)
+    def abort(self) -> None:
+        self._process.kill()
+
+    def wait(self) -> None:
+        self._process.join(_SECONDS_TO_EXIT)
         if self._process.is_alive():
             self._process.kill()
             self._process.join()

@@ -14,7 +14,7 @@ class WorkerThread:
     def __init__(self, host: LaneHost, setup: Setup) -> None:
         self._requests: SimpleQueue[tuple[int, Request] | None] = SimpleQueue()
         self._replies: SimpleQueue[Any] = SimpleQueue()
-        self._dismissed = False
+        self._dismissed = self._aborted = False
         name = f"shardpipes worker {setup.worker}"
         self._thread = threading.Thread(
             target=self._work, args=(host, setup), name=name, daemon=True
@@ -35,8 +35,13 @@ class WorkerThread:
         self._dismissed = True
         self._requests.put(None)
 
-    def wait(self, *, patiently: bool) -> None:
-        if patiently and self._thread is not threading.current_thread():
+    def abort(self) -> None:
+        """A thread can't be killed, so it is left to finish its batch alone."""
+        self._aborted = True
+        self._replies.put(None)
+
+    def wait(self) -> None:
+        if not self._aborted and self._thread is not threading.current_thread():
             self._thread.join(_SECONDS_TO_EXIT)
 
     def _work(self, host: LaneHost, setup: Setup) -> None:

@@ -1,0 +1,158 @@
+"""`sp.profile`."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from shardpipes import checks
+from shardpipes.auditing.meters import Trace
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
+from shardpipes.core.user_code import label
+from shardpipes.loading.driver import Driver
+from shardpipes.loading.fullsync import FullSync
+from shardpipes.loading.loader import DataLoader
+from shardpipes.loading.transport.parcels import Receiver, Sender
+from shardpipes.pipe import Pipe
+from shardpipes.plan.plan import Plan
+from shardpipes.sources.recognise import recognise
+from shardpipes.stages.expand import itself
+
+_NEGLIGIBLE_WAIT = 0.02
+_MOST_OF_IT = 0.4
+_BATCHES_HANDED_OVER = 5
+
+
+@dataclass(frozen=True, repr=False)
+class ProfileReport:
+    """Times are in seconds for one batch."""
+
+    stage_seconds: dict[str, float]  # in one worker
+    hand_over_seconds: float  # packing it in a worker and unpacking it here; 0 without processes
+    batch_seconds: float  # from one batch to the next, with all workers and nothing else to do
+    waiting_share: float | None  # of your loop's time; None if the loader has not run in one
+    advice: list[str]
+
+    def __repr__(self) -> str:
+        times = self.stage_seconds | {"hand-over": self.hand_over_seconds}
+        total, width = sum(times.values()) or 1, max(map(len, times))
+        share = self.waiting_share
+        return "\n".join(
+            [
+                *(f"{n:<{width}}  {t * 1e3:9.3f} ms  {t / total:4.0%}" for n, t in times.items()),
+                f"The loader can deliver a batch every {self.batch_seconds * 1e3:.3f} ms.",
+                "Profile it after some training steps to see how much of each is spent waiting."
+                if share is None
+                else f"Your loop spent {share:.0%} of each step waiting for it.",
+                *self.advice,
+            ]
+        )
+
+
+class _Measured(NamedTuple):
+    seconds: list[float]  # for each stage of the plan
+    hand_over: float
+
+
+def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
+    """Say where the time for a batch goes, and what to try. The loader does not move.
+
+    It makes the first `steps` batches of the epoch in one worker, to time each stage, and then
+    with all workers.
+
+    >>> loader = sp.DataLoader(sp.source(range(100)).map(float), batch_size=4)
+    >>> "3. map(float)" in sp.profile(loader).stage_seconds
+    True
+    """
+    loader = loader._loader if isinstance(loader, FullSync) else loader
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"profile takes an sp.DataLoader, not a {type(loader).__name__}")
+    steps, feed = checks.integer("steps", steps), loader._informed_feed()
+    apart = loader.num_workers > 0 and loader.worker_type == "process"
+    driver = loader._spare_workers().driver
+    driver.plan.load(run := feed.first_run())
+    measure = partial(_measure, driver, run, steps, apart)
+    # In a worker of the loader's own kind, as the data may need its worker_init_fn.
+    names = ("worker_init_fn", "multiprocessing_context", "worker_type")
+    options = {name: getattr(loader, name) for name in names}
+    once = Pipe(recognise([0])).map(measure).unsharded()
+    [measured] = DataLoader(
+        once, None, num_workers=min(loader.num_workers, 1), collate_fn=itself, **options
+    )
+
+    stages = dict(zip(driver.plan.stages, measured.seconds, strict=True))
+    pace = _pace(loader, steps) if loader.num_workers else sum(measured.seconds)
+    share = feed.stopwatch.waiting_share
+    return ProfileReport(
+        {f"{number}. {_name(one)}": stages[one] for number, one in enumerate(stages, 1)},
+        measured.hand_over,
+        pace,
+        share,
+        list(_advice(loader, stages, measured.hand_over, share)),
+    )
+
+
+def _measure(driver: Driver, run: Run, steps: int, apart: bool, _: Any) -> _Measured:
+    plan: Plan = driver.plan
+    trace = Trace(plan, None, {})
+    last = trace.record(run.needing(unfused=True), steps)
+    if not trace.steps:
+        raise ValueError("there is nothing to profile, as the first worker gets no batch")
+    seconds = [trace.seconds[trace.name_of(stage)] / len(trace.steps) for stage in plan.stages]
+    return _Measured(seconds, _hand_over(last) if apart else 0.0)
+
+
+def _hand_over(batch: Any) -> float:
+    sender, receiver, times = Sender(), Receiver(), []
+    for _ in range(_BATCHES_HANDED_OVER):
+        start = perf_counter()
+        receiver.unpack(*sender.pack(batch))
+        sender.take_back(receiver.returns())
+        times.append(perf_counter() - start)
+    return min(times)
+
+
+def _pace(loader: DataLoader[Any], steps: int) -> float:
+    """Each worker's first batch includes its start, so those are left out if there are others."""
+    batches, times = loader._feed.from_the_start(loader._spare_workers()), [perf_counter()]
+    times += (perf_counter() for _ in islice(batches, steps + loader.num_workers))
+    times = times[loader.num_workers :] if len(times) > loader.num_workers + 1 else times
+    return (times[-1] - times[0]) / (len(times) - 1)
+
+
+def _name(stage: Stage) -> str:
+    return label(stage.name, stage.fn) if hasattr(stage, "fn") else stage.name
+
+
+def _advice(
+    loader: DataLoader[Any], stages: dict[Stage, float], hand_over: float, share: float | None
+) -> Iterator[str]:
+    if share is not None and share < _NEGLIGIBLE_WAIT:
+        yield "The loader keeps up, so a faster one would not shorten a step."
+        return
+    slowest, total = max(stages, key=stages.__getitem__), sum(stages.values()) + hand_over
+    cores, workers = os.cpu_count() or 1, loader.num_workers
+    if hand_over > _MOST_OF_IT * total:
+        yield (
+            "Much of the time goes into the hand-over. Send a few tensors or arrays rather than "
+            "many Python objects, or try worker_type='thread' or num_workers=0."
+        )
+    elif workers < cores:
+        yield f"Try more workers: there are {workers}, and the machine has {cores} cores."
+    if stages[slowest] < _MOST_OF_IT * total:
+        return
+    if Trait.READS_FILES in slowest.traits:
+        remedy = "Read fewer columns, or keep the files local and uncompressed or in zstd."
+    elif hasattr(slowest, "fn") or not slowest.parents:
+        remedy = (
+            "Make it faster, or do its work once beforehand. If it waits or releases the GIL, "
+            "run it as map(fn, num_threads=)."
+        )
+    else:
+        remedy = "Its cost is for each item, so give it fewer and larger ones, such as arrays."
+    yield f"{_name(slowest)} takes {stages[slowest] / total:.0%} of the time. {remedy}"
