@@ -1,10 +1,12 @@
 """Batches on their way from real workers."""
 
 import collections
+import copyreg
 import gc
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -138,7 +140,7 @@ def shared_bytes():
 
 def test_buffers_that_batches_have_outgrown_are_given_up():
     gc.collect()
-    before, sizes = shared_bytes(), [LARGE * n for n in range(1, 9)] + [LARGE * 32] * 400
+    before, sizes = shared_bytes(), [LARGE * n for n in range(1, 9)] + [LARGE * 32 - 9000] * 400
     batches = iter(
         through_workers(sp.source(sizes).map(lambda n: np.empty(n, "u1")), num_workers=1)
     )
@@ -304,3 +306,72 @@ def test_the_wait_for_batches_is_counted():
     for _ in loader:
         time.sleep(0.05)
     assert 0.1 <= loader.stats()["wait_seconds"] <= time.perf_counter() - start - 0.1
+
+
+@pytest.mark.parametrize("size", [4, 4096, LARGE])
+def test_a_numpy_view_outlives_the_move_of_its_tensor(size):
+    kept = []
+    for batch in through_workers(sp.source(range(30)).map(lambda n: torch.full((2, size), n))):
+        kept.append((batch.numpy(), batch.detach_().share_memory_()))
+    assert [view.max() for view, _ in kept] == list(range(30))
+
+
+def test_a_forked_child_has_its_own_copy_of_a_kept_array():
+    kept = list(through_workers(sp.source(range(2)).map(lambda _: np.zeros(LARGE))))
+    assert len(list(through_workers(sp.source(kept).map(lambda array: array.fill(1))))) == 2
+    assert [array.max() for array in kept] == [0, 0]
+
+
+def test_an_array_that_a_worker_fills_again_is_copied():
+    held = []
+
+    def refilled(rows):
+        held[:] = held or [default_collate(rows).numpy()]
+        held[0][:] = int(rows[0][0])
+        return held[0]
+
+    loader = sp.DataLoader(sp.source(range(8)).map(image), 2, num_workers=1, collate_fn=refilled)
+    assert [batch.max() for batch in list(loader)] == [0, 2, 4, 6]
+
+
+def test_a_default_socket_timeout_and_a_long_prefetch_do_no_harm():
+    socket.setdefaulttimeout(30)
+    try:
+        assert len(list(through_workers(sp.source(range(20)).map(image)))) == 20
+    finally:
+        socket.setdefaulttimeout(None)
+    texts = sp.source(range(1500)).map(lambda _: "x" * 10_000)
+    assert len(list(through_workers(texts, num_workers=1, prefetch_factor=1000))) == 1500
+
+
+def test_a_reducer_may_be_registered_in_the_worker():
+    def register(_):
+        copyreg.pickle(type(threading.Lock()), lambda lock: (str, ("a lock",)))
+
+    locks = sp.source([0]).map(lambda _: threading.Lock())
+    assert list(through_workers(locks, worker_init_fn=register)) == ["a lock"]
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(1, False), (2, True)])
+def test_a_thread_keeps_its_copy_of_a_stream_as_long_as_a_process_does(workers, persistent):
+    class Counting:
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return iter([self.passes] * 2)
+
+    def epochs(worker_type):
+        options = {"persistent_workers": persistent, "worker_type": worker_type}
+        loader = through_workers(sp.source(Counting()), num_workers=workers, **options)
+        return list(loader), list(loader)
+
+    assert epochs("thread") == epochs("process")
+
+
+def test_leaving_a_pinned_pass_does_not_wait_for_a_stuck_worker(monkeypatch):
+    monkeypatch.setattr("shardpipes.loading.workers.pinner", lambda: same)
+    monkeypatch.setattr("shardpipes.loading.transport.processes._SECONDS_TO_EXIT", 0.1)
+    before = psutil.Process().children()
+    next(iter(through_workers(sp.source([0, 9999]).map(time.sleep), pin_memory=True)))
+    assert psutil.Process().children() == before

@@ -82,10 +82,6 @@ def leased(memory: Bytes, start: int, size: int) -> Bytes:
 _current: Callable[[], Pool | None] = lambda: None  # noqa: E731
 
 
-def current() -> Pool | None:
-    return _current()
-
-
 def use(pool: Pool | None = None) -> Pool:
     """Have `empty` draw on a pool, for as long as the caller keeps it."""
     global _current
@@ -97,4 +93,18 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor
     """A tensor of `size` bytes from the pool, if one is in use and that is worth it."""
     if size < LARGE or (pool := _current()) is None or (taken := pool.take(size)) is None:
         return None
-    return torch.frombuffer(taken[1], dtype=dtype).view(shape)
+    return as_tensor(taken[1], dtype, shape)
+
+
+def copy_of(data: Bytes) -> Bytes:
+    if data.size < LARGE or (pool := _current()) is None or (taken := pool.take(data.size)) is None:
+        return data.copy()
+    np.copyto(taken[1], data)
+    return taken[1]
+
+
+def as_tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.frombuffer(data, dtype=dtype)
+    # `share_memory_` moves the storage away from `data`, to which NumPy views may still point.
+    vars(tensor.untyped_storage())["_first_memory"] = data
+    return tensor if len(shape) == 1 else tensor.view(shape).detach()

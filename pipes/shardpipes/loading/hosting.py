@@ -44,10 +44,10 @@ class _OpenLane:
 
 
 class LaneHost:
-    """Holds the lanes of one worker. With `crowded`, other hosts run in this process too."""
+    """Holds the lanes of one worker."""
 
-    def __init__(self, driver: Driver, *, crowded: bool = False) -> None:
-        self._driver, self._crowded = driver, crowded
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self._lanes: dict[int, _OpenLane] = {}
         self._pass = 0
 
@@ -58,7 +58,7 @@ class LaneHost:
         if opening is not None:
             run, place, isolated = opening
             plan = self._driver.plan
-            cursor = (plan.open_lane if isolated or self._crowded else plan.open)(run, place.state)
+            cursor = (plan.open_lane if isolated else plan.open)(run, place.state)
             self._lanes[name] = _OpenLane(cursor, place.number, run.needs.states)
         if (lane := self._lanes.get(name)) is None:
             return None

@@ -1,6 +1,7 @@
 """The workers of one loader: starting them, keeping them busy, and stopping them."""
 
 import os
+import queue
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,9 +16,10 @@ from shardpipes.core.run import Run
 from shardpipes.integrations.torch_workers import ExceptionWrapper, pinner
 from shardpipes.loading.driver import Driver
 from shardpipes.loading.hosting import LaneHost, Reply, Request
-from shardpipes.loading.transport.processes import Setup, WorkerProcess
+from shardpipes.loading.transport.processes import TO_GO_ON, Setup, WorkerProcess
 from shardpipes.loading.transport.threads import WorkerThread
 from shardpipes.order.keys import derive
+from shardpipes.plan.switching import with_own_sources
 
 # The arguments of torch's `DataLoader` that concern its processes.
 OPTIONS = (
@@ -25,6 +27,7 @@ OPTIONS = (
     *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device"),
 )
 _USUAL_PREFETCH = 2
+_MOST_PREFETCH = 64  # more requests could fill a pipe while the worker waits to reply
 
 
 class Workers:
@@ -76,7 +79,7 @@ class _Crew:
         pin: Callable[[Any], Any] | None,
     ) -> None:
         self._timeout, self._pin = options["timeout"], pin
-        self._ahead = options["prefetch_factor"] or _USUAL_PREFETCH
+        self._ahead = min(options["prefetch_factor"] or _USUAL_PREFETCH, _MOST_PREFETCH)
         self._members: list[WorkerProcess | WorkerThread] = []
         # With pinning, one thread receives and pins the replies while the main one computes.
         self._pinning = ThreadPoolExecutor(1, "shardpipes pinning") if pin else None
@@ -84,11 +87,15 @@ class _Crew:
         self._passes = 0
         self._stop = partial(_stop, self._members, self._pinning, os.getpid())
         self._finalizer = weakref.finalize(self, self._stop, True)
+        if options["worker_type"] == "thread":
+            driver.plan.check_threads()
         context = options["multiprocessing_context"] or torch.multiprocessing
         for worker in range(count := options["num_workers"]):
             setup = Setup(worker, count, base_seed, options["worker_init_fn"])
             if options["worker_type"] == "thread":
-                self._members.append(WorkerThread(LaneHost(driver, crowded=count > 1), setup))
+                self._members.append(
+                    WorkerThread(LaneHost(Driver(with_own_sources(driver.graph))), setup)
+                )
             else:
                 self._members.append(WorkerProcess(LaneHost(driver), setup, context))
 
@@ -144,8 +151,10 @@ class _Crew:
             return request, receive()
         except BaseException as error:  # the pipe may be in the middle of a message
             self.stop(patiently=False)
-            if isinstance(error, TimeoutError):
-                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds") from None
+            if isinstance(error, queue.Empty):
+                raise RuntimeError(
+                    f"DataLoader timed out after {self._timeout} seconds. {TO_GO_ON}"
+                ) from None
             raise
 
 
@@ -166,11 +175,13 @@ def _stop(
     patiently: bool,
 ) -> None:
     if os.getpid() == owner:  # and not a child that was forked with a copy of the crew
-        for member in () if patiently else members:
-            member.abort()
+        for member in members:
+            member.dismiss()
+            if not patiently:
+                member.abort()
         if pinning is not None:
             pinning.shutdown(cancel_futures=True)
         for member in members:
-            member.dismiss()
+            member.hang_up()
         for member in members:
             member.wait()

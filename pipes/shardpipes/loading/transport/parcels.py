@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
-from shardpipes.core.buffers import LARGE, Buffer, Bytes, Pool, leased
+from shardpipes.core.buffers import LARGE, Buffer, Bytes, Pool, as_tensor, copy_of, leased
 from shardpipes.integrations.torch_workers import is_plain
 
 _INLINE = 2 << 10  # an array up to this size stays in the pickle
@@ -28,8 +28,8 @@ _SHORT_MESSAGE = 16 << 10  # a few of these fit in a pipe, so that the sender ne
 _MOST_LENT = 128
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
-# A buffer's number, a start and a size; or else the bytes themselves.
-Piece = tuple[int, int, int] | bytearray
+# A buffer's number, a start, a size and whether it may be lent; or else the bytes themselves.
+Piece = tuple[int, int, int, bool] | bytearray
 # A buffer's number, and whether it may be written to again.
 Return = tuple[int, bool]
 
@@ -57,26 +57,30 @@ class Sender(Pool):
         self._by_number: dict[int, _SharedBuffer] = {}
         self._descriptors: dict[int, int] = {}  # of buffers that the receiver has yet to map
         self._dropped: list[int] = []
-        self._reducers: dict[type, Any] = {
-            **ForkingPickler(io.BytesIO()).dispatch_table,
-            torch.Tensor: _reduce_tensor,
-            np.ndarray: _reduce_array,
-        }
 
     def pack(self, value: Any) -> tuple[Parcel, list[int]]:
         """The parcel, and the descriptors that the caller must send after it, and close."""
-        file, arrays = io.BytesIO(), []
+        file, of_tensors = io.BytesIO(), []
+        arrays: list[tuple[memoryview, bool]] = []
 
+        def reduce(tensor: torch.Tensor) -> Any:
+            rebuild, arguments = _reduce_tensor(tensor)
+            if rebuild is as_tensor:
+                of_tensors.append(arguments[0])
+            return rebuild, arguments
+
+        # Only tensors are lent. Users count on a forked child having its own copy of an array.
         def stays_inside(array: pickle.PickleBuffer) -> bool:
             if (raw := array.raw()).nbytes > _INLINE:
-                arrays.append(raw)
+                arrays.append((raw, raw.nbytes >= LARGE and array in of_tensors[-1:]))
             return raw.nbytes <= _INLINE
 
         pickler = pickle.Pickler(file, 5, buffer_callback=stays_inside)
-        pickler.dispatch_table = self._reducers
+        reducers: dict[type, Any] = {torch.Tensor: reduce, np.ndarray: _reduce_array}
+        pickler.dispatch_table = {**ForkingPickler(file).dispatch_table, **reducers}
         pickler.dump(value)
         with self._lock:
-            pieces = self._pieces([file.getbuffer(), *arrays])
+            pieces = self._pieces([(file.getbuffer(), False), *arrays])
             added, self._descriptors = self._descriptors, {}
             dropped, self._dropped = self._dropped, []
             sizes = [(number, self._by_number[number].memory.size) for number in added]
@@ -114,16 +118,16 @@ class Sender(Pool):
         else:
             os.close(descriptor)
 
-    def _pieces(self, raws: list[memoryview]) -> list[Piece]:
-        """Each large array has a buffer of its own, and all the rest share one."""
+    def _pieces(self, raws: list[tuple[memoryview, bool]]) -> list[Piece]:
+        """Each tensor that is lent has a buffer of its own, and all the rest share one."""
         pieces: list[Piece] = []
-        size = sum(raw.nbytes for raw in raws if raw.nbytes < LARGE)
+        size = sum(raw.nbytes for raw, lent in raws if not lent)
         crate, used = self.take(size) if size > _SHORT_MESSAGE else None, 0
-        for raw in raws:
-            if raw.nbytes >= LARGE:
-                pieces.append(self._found(raw) or self._copied(raw, self.take(raw.nbytes), 0))
+        for raw, lent in raws:
+            if lent:
+                pieces.append(self._found(raw) or self._copied(raw, self.take(raw.nbytes), 0, lent))
             else:
-                pieces.append(self._copied(raw, crate, used))
+                pieces.append(self._copied(raw, crate, used, lent))
                 used += raw.nbytes
         return pieces
 
@@ -133,16 +137,18 @@ class Sender(Pool):
         for buffer in self._by_number.values():
             if 0 <= address - buffer.address < buffer.memory.size:
                 buffer.loans += 1
-                return buffer.number, address - buffer.address, raw.nbytes
+                return buffer.number, address - buffer.address, raw.nbytes, True
         return None
 
-    def _copied(self, raw: memoryview, taken: tuple[Any, Bytes] | None, start: int) -> Piece:
+    def _copied(
+        self, raw: memoryview, taken: tuple[Any, Bytes] | None, start: int, lent: bool
+    ) -> Piece:
         if taken is None:
             return bytearray(raw)
         buffer, lease = taken
         lease.data[start : start + raw.nbytes] = raw
         buffer.loans += 1
-        return buffer.number, start, raw.nbytes
+        return buffer.number, start, raw.nbytes, lent
 
 
 class Receiver:
@@ -174,11 +180,11 @@ class Receiver:
     def _bytes_of(self, piece: Piece) -> Any:
         if isinstance(piece, bytearray):
             return piece
-        number, start, size = piece
+        number, start, size, lendable = piece
         memory = self._memory[number]
-        if size < LARGE or len(self._lent) >= _MOST_LENT:
+        if not lendable or len(self._lent) >= _MOST_LENT:
             self._returns.append((number, True))
-            return memory[start : start + size].copy()
+            return copy_of(memory[start : start + size])
         lease, forks, returns, lent = (
             leased(memory, start, size),
             self.forks,
@@ -225,7 +231,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         return _permuted, (dense, np.argsort(order).tolist())
     dtype, tensor = tensor.dtype, tensor.resolve_conj().resolve_neg()
     array = (tensor if _in_numpy(dtype) else tensor.view(_SAME_SIZE[dtype.itemsize])).numpy()
-    return _tensor, (pickle.PickleBuffer(array.data), dtype, array.shape)
+    return as_tensor, (pickle.PickleBuffer(array.data), dtype, array.shape)
 
 
 @cache
@@ -233,14 +239,9 @@ def _in_numpy(dtype: torch.dtype) -> bool:
     return hasattr(np, str(dtype).removeprefix("torch."))
 
 
-def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    tensor = torch.frombuffer(data, dtype=dtype)
-    return tensor if len(shape) == 1 else tensor.view(shape)
-
-
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype)
 
 
 def _permuted(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    return tensor.permute(order)
+    return tensor.permute(order).detach()

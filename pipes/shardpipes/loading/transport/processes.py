@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import queue
 import signal
 import time
 import weakref
@@ -16,7 +17,8 @@ from shardpipes.integrations.torch_workers import ExceptionWrapper, become_worke
 from shardpipes.loading.hosting import LaneHost, Reply, Request
 from shardpipes.loading.transport.parcels import Parcel, Receiver, Sender
 
-_SECONDS_BETWEEN_CHECKS = 1.0
+TO_GO_ON = "No batch is lost: call loader.load_state_dict(loader.state_dict()) and iterate again."
+_SECONDS_BETWEEN_CHECKS = 0.1
 _SECONDS_TO_EXIT = 5.0
 
 # A worker sees the main process go only if no other process holds that end of its pipe.
@@ -34,7 +36,7 @@ class WorkerProcess:
     def __init__(self, host: LaneHost, setup: Setup, context: Any) -> None:
         self._pipe, theirs = context.Pipe()
         _main_ends.add(self._pipe)
-        self._receiver = Receiver()
+        self._receiver, self._dismissed = Receiver(), False
         self._process = context.Process(target=_work, args=(host, setup, theirs), daemon=True)
         with theirs:
             self._process.start()
@@ -47,19 +49,27 @@ class WorkerProcess:
     def receive(self, timeout: float) -> Reply | ExceptionWrapper:
         deadline = time.monotonic() + timeout
         try:
-            while not self._pipe.poll(min(timeout or 1, _SECONDS_BETWEEN_CHECKS)):
+            while not self._pipe.poll(_SECONDS_BETWEEN_CHECKS):
+                if self._dismissed:
+                    return None
                 if not self._process.is_alive():  # and a child of its own holds the pipe
                     raise EOFError
                 if timeout and time.monotonic() >= deadline:
-                    raise TimeoutError
+                    raise queue.Empty
             parcel = Parcel(*pickle.loads(self._pipe.recv_bytes()))
             descriptors = [recv_handle(self._pipe) for _ in parcel.added]
+            if descriptors:
+                _keep_blocking(self._pipe)
         except (EOFError, ConnectionError):
             raise self._death() from None
         reply: Reply | ExceptionWrapper = self._receiver.unpack(parcel, descriptors)
         return reply
 
     def dismiss(self) -> None:
+        """End any `receive` in another thread."""
+        self._dismissed = True
+
+    def hang_up(self) -> None:
         self._pipe.close()
 
     def abort(self) -> None:
@@ -79,8 +89,7 @@ class WorkerProcess:
             f"was killed by signal: {signal.strsignal(-code)}" if code < 0 else f"gave code {code}"
         )
         return RuntimeError(
-            f"DataLoader worker (pid {self._process.pid}) exited unexpectedly: it {how}. No batch "
-            "is lost: to go on, call loader.load_state_dict(loader.state_dict()) and iterate again."
+            f"DataLoader worker (pid {self._process.pid}) exited unexpectedly: it {how}. {TO_GO_ON}"
         )
 
 
@@ -108,6 +117,12 @@ def _work(host: LaneHost, setup: Setup, pipe: Connection) -> None:
             for descriptor in descriptors:
                 send_handle(pipe, descriptor, os.getppid())
                 os.close(descriptor)
+                _keep_blocking(pipe)
+
+
+def _keep_blocking(pipe: Connection) -> None:
+    """Passing a descriptor applies any `socket.setdefaulttimeout` to the pipe."""
+    os.set_blocking(pipe.fileno(), True)
 
 
 def _close_main_ends() -> None:

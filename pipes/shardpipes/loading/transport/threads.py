@@ -1,13 +1,16 @@
 """A worker that is a thread."""
 
+import atexit
 import threading
-from queue import Empty, SimpleQueue
+import weakref
+from queue import SimpleQueue
 from typing import Any
 
 from shardpipes.loading.hosting import LaneHost, Reply, Request
 from shardpipes.loading.transport.processes import Setup
 
 _SECONDS_TO_EXIT = 5.0
+_running: "weakref.WeakSet[WorkerThread]" = weakref.WeakSet()
 
 
 class WorkerThread:
@@ -20,25 +23,30 @@ class WorkerThread:
             target=self._work, args=(host, setup), name=name, daemon=True
         )
         self._thread.start()
+        _running.add(self)
 
     def send(self, number_of_pass: int, request: Request) -> None:
         self._requests.put((number_of_pass, request))
 
     def receive(self, timeout: float) -> Reply | BaseException:
-        try:
-            reply: Reply | BaseException = self._replies.get(timeout=timeout or None)
-        except Empty:
-            raise TimeoutError from None
+        reply: Reply | BaseException = self._replies.get(timeout=timeout or None)
         return reply
 
     def dismiss(self) -> None:
         self._dismissed = True
+        self._replies.put(None)
+
+    def hang_up(self) -> None:
         self._requests.put(None)
 
     def abort(self) -> None:
         """A thread can't be killed, so it is left to finish its batch alone."""
         self._aborted = True
-        self._replies.put(None)
+
+    def finish(self) -> None:
+        self.dismiss()
+        self.hang_up()
+        self._thread.join()
 
     def wait(self) -> None:
         if not self._aborted and self._thread is not threading.current_thread():
@@ -56,3 +64,10 @@ class WorkerThread:
                 self._replies.put(failure or host.serve(message[1], message[0]))
             except BaseException as error:
                 self._replies.put(error)
+
+
+@atexit.register
+def _finish_all() -> None:
+    """A thread that is inside torch as the interpreter ends would abort the process."""
+    for worker in list(_running):
+        worker.finish()
