@@ -78,6 +78,7 @@ def test_every_split_gives_its_items(make, name):
         assert name == "CC100" or len(pipe) == len(BUILT[name][1][split])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:shardpipes. the ranks are uneven")
 @pytest.mark.parametrize("name", NAMES)
 def test_every_factory_shuffles_then_shards(make, name):

@@ -126,6 +126,7 @@ def test_hosts_are_tried_in_turn_unless_there_is_a_mirror(mirror, tmp_path, monk
         assert (mirror.count(), host.count()) == (1, 2)
 
 
+@pytest.mark.exhaustive
 def test_a_mirror_on_s3(mirror, tmp_path, monkeypatch):
     with s3_server(tmp_path / "mirror") as server:
         monkeypatch.setenv("SHARDPIPES_MIRROR", server.url)

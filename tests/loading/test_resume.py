@@ -62,6 +62,7 @@ class Counter:
         self.start = int(state[0][0])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "make",
     [

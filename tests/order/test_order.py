@@ -31,6 +31,7 @@ def test_permutation_is_a_bijection(size):
     assert np.array_equal(np.sort(values), span(0, size))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [2, 3, 4, 5])
 def test_all_small_permutations_are_equally_likely(size):
     orders = Counter(

@@ -35,7 +35,7 @@ def assert_rows_hold(table, shuffle, folder, stride=1):
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_table(shuffle, table, folder, pytestconfig):
-    assert_rows_hold(table, shuffle, folder, 4 if pytestconfig.getoption("--quick") else 1)
+    assert_rows_hold(table, shuffle, folder, 8 if pytestconfig.getoption("--quick") else 1)
 
 
 @pytest.mark.exhaustive
@@ -56,6 +56,7 @@ def test_scenarios(folder):
     assert_all_hold(SCENARIOS, folder, load_records("scenarios.json.xz"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", LIMITS)
 def test_default_sizes_and_limits(name, folder):
     check(LIMITS[name], folder, load_records("limits.json")[name])

@@ -57,6 +57,7 @@ def scanned(monkeypatch):
     return seen
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(("kind", "mode"), SOURCES)
 def test_every_source_covers_under_every_shuffle(tmp_path, kind, mode):

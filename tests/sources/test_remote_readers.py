@@ -17,6 +17,7 @@ from helpers import flat, run_ranks
 from servers import http_server, s3_server
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:shardpipes. the files are not counted")
 @pytest.mark.parametrize(
     ("server", "kind", "counted"),
