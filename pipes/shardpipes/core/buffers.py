@@ -91,15 +91,20 @@ def use(pool: Pool | None = None) -> Pool:
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor | None:
     """A tensor of `size` bytes from the pool, if one is in use and that is worth it."""
-    if size < LARGE or (pool := _current()) is None or (taken := pool.take(size)) is None:
-        return None
-    return as_tensor(taken[1], dtype, shape)
+    lease = _lease(size)
+    return None if lease is None else as_tensor(lease, dtype, shape)
 
 
 def copy_of(data: Bytes) -> Bytes:
-    if data.size < LARGE or (pool := _current()) is None or (taken := pool.take(data.size)) is None:
+    if (lease := _lease(data.size)) is None:
         return data.copy()
-    np.copyto(taken[1], data)
+    np.copyto(lease, data)
+    return lease
+
+
+def _lease(size: int) -> Bytes | None:
+    if size < LARGE or (pool := _current()) is None or (taken := pool.take(size)) is None:
+        return None
     return taken[1]
 
 

@@ -21,7 +21,7 @@ class CountedStates:
 
     def save(self, progress: Progress) -> dict[str, Any]:
         run = progress.rest_of(self._run)
-        done = progress.steps - progress.steps_before
+        done = progress.steps_here
         state = header(self._plan, self._world, batches=not self._plan.elastic) | {
             "epoch": progress.epoch,
             "position": self._plan.steps(run).position(done) if done else progress.start,

@@ -21,7 +21,7 @@ Delivery: TypeAlias = tuple[Any, Sequence[Advance | HandOver]]
 def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
     """`run` is the rest of `progress`."""
     if plan.counted:
-        return zip(_counted(plan, run, progress.steps - progress.steps_before, workers), repeat(()))
+        return zip(_counted(plan, run, progress.steps_here, workers), repeat(()))
     if not run.named_lanes:
         progress.lanes = run.lanes
     progress.by_lane = progress.lanes_on(run)

@@ -169,7 +169,7 @@ class Feed:
         self.driver.advise(run, lanes=self.lanes)
         start = progress.start if plan.counted else progress.lanes_on(run).schedule.start
         self._agreement.begin(plan, world, run, lanes, start)
-        done = progress.steps - progress.steps_before
+        done = progress.steps_here
         keeps_reserve = route.begin(max(plan.length(run) - done, 0) if plan.sized else None)
         self._saving.unused = False
         offer = self._saving.offering(*self._setting())
@@ -218,7 +218,7 @@ class Feed:
         progress, plan = self.progress, self.plan
         if not (progress.loaded and progress.steps):
             return False
-        done = progress.steps - progress.steps_before
+        done = progress.steps_here
         return not plan.counted or plan.steps(progress.rest_of(self._run())).count > done
 
     def __getstate__(self) -> dict[str, Any]:

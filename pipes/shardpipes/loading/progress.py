@@ -26,6 +26,11 @@ class Progress:
     # The progress before the last batch, while a trainer holds that batch in reserve.
     before_reserve: "Progress | None" = None
 
+    @property
+    def steps_here(self) -> int:
+        """The steps since this layout took the epoch up."""
+        return self.steps - self.steps_before
+
     def rest_of(self, run: Run) -> Run:
         """`run`, made to go on from here."""
         run = replace(run.seeded(epoch=self.epoch), start=self.start)

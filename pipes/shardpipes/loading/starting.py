@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipes.core.graph import sources
+from shardpipes.core.graph import splits_itself
 from shardpipes.core.run import Run
 from shardpipes.core.user_code import Host, current_host
 from shardpipes.errors import PipeOrderError
@@ -106,8 +106,7 @@ def use_by(dataset: Any, driver: Driver, wrapping: Callable[[Any], Any]) -> Use:
         return Use.YIELDS
     if all(yielded):
         # A stream that splits itself may read a pipe in a thread, where no stage is its host.
-        streams = (source for one in yielded if one for source in sources(one.graph))
-        if not any(source.split_already in ("workers", "all") for source in streams):
+        if not any(splits_itself(one.graph) for one in yielded if one):
             return Use.NOTHING
     elif not isinstance(dataset, IterableDataset):
         return Use.NOTHING
@@ -150,18 +149,18 @@ def _wrapping_in_worker(dataset_id: int) -> torch_datapipe.Wrapping:
 def _inside_stage(driver: Driver, host: Host) -> Start:
     """A pipe that a stream source reads follows that source; one in a function stands alone."""
     plan, outer = driver.plan, host.run
-    splits_itself = host.split_already in ("workers", "all") and not is_meant_whole(driver.graph)
-    if splits_itself and host.split_already == "workers" and outer and outer.consumer.workers > 1:
+    stream_splits = host.split_already in ("workers", "all") and not is_meant_whole(driver.graph)
+    if stream_splits and host.split_already == "workers" and outer and outer.consumer.workers > 1:
         raise PipeOrderError(
             "a stream with presharded='workers' reads a pipe, and either might be meant to split "
             "the samples. Write sp.source(stream, presharded='none').sharding_filter(), or "
             "pipe.apply(generator_function). If the stream itself goes by get_worker_info(), "
             "give it pipe.unsharded()."
         )
-    place = (outer.consumer.worker, outer.consumer.workers) if outer and splits_itself else (0, 1)
+    place = (outer.consumer.worker, outer.consumer.workers) if outer and stream_splits else (0, 1)
     run = plan.run(driver.world(), *place)
     ranks_are_its_own = host.split_already == "all" or (
-        splits_itself and outer is not None and outer.consumer.ranks == 1
+        stream_splits and outer is not None and outer.consumer.ranks == 1
     )
     if run.consumer.ranks > 1 and not ranks_are_its_own:
         raise PipeOrderError(
@@ -169,7 +168,7 @@ def _inside_stage(driver: Driver, host: Host) -> Start:
             "Chain on it directly, as in pipe.apply(generator_function); call .unsharded() on it; "
             "or say sp.source(..., presharded='all')."
         )
-    if splits_itself and run.consumer.worker == 0:
+    if stream_splits and run.consumer.worker == 0:
         driver.advise(run, on_ranks=host.split_already == "all")
         if run.consumer.workers > 1 and not driver.graph.sharded:
             driver.warn(UNSAID)

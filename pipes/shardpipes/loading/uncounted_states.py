@@ -192,7 +192,7 @@ class UncountedStates:
         known = list(map(_lanes, begun))
         if len({one.steps for one in begun}) > 1 or (handed := known[0].handed_by(rank)) is None:
             return None
-        by_lane = inferred(known, rank, begun[0].steps - begun[0].steps_before + handed)
+        by_lane = inferred(known, rank, begun[0].steps_here + handed)
         return None if by_lane is None else replace(begun[0], by_lane=by_lane)
 
     def _to_replay(self, saved: _Saved) -> Progress:

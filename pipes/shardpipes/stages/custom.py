@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from shardpipes.core.cursor import Cursor, Foreign, Sample, State, tally, unpack
+from shardpipes.core.cursor import NO_SAMPLE, Cursor, Foreign, Sample, State, tally, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
@@ -84,7 +84,7 @@ class Apply(Stage):
                 blame(error, label(self.name, self.fn))
 
         def sample() -> Sample:
-            source, lap = parent.sample() if taken() else (0, 0)
+            source, lap = parent.sample() if taken() else NO_SAMPLE
             return derive(source, since_input), lap
 
         return outputs(), sample
