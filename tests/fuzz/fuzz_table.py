@@ -44,7 +44,7 @@ def splits_itself(over):
 SOURCES = {
     "range": source("sp.source({keys})", 3),
     "list": source("sp.source(list({keys}))"),
-    "wrapper": source("sp.IterableWrapper(list({keys}))"),
+    "tuple": source("sp.source(tuple({keys}))"),
     "datapipe": source("dialect(list({keys}))", 0.5),
     "own_source": source("Replaying({keys})", 0.5, **STREAM),
     "array": source("sp.source(np.array({keys}, dtype=int))"),
@@ -87,7 +87,7 @@ SOURCES = {
         "sp.read_jsonl(files('jsonl', {part}), on_error='skip')", **FILES, **STREAM
     ),
     "file_lister": source(
-        "sp.FileLister(files('txt', {part})).open_files().readlines(return_path=False)",
+        "FileLister(files('txt', {part})).open_files().readlines(return_path=False)",
         2,
         **FILES,
         **STREAM,
