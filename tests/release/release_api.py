@@ -7,16 +7,20 @@ import typing
 from contextlib import redirect_stdout, suppress
 
 import shardpipes as sp
+import shardpipes.datapipes.iter as iter_pipes
+import shardpipes.datapipes.map as map_pipes
 from shardpipes.cli import main
 
 _PROTOCOLS = ("__iter__", "__len__")
+# Users call the constructors of all the classes in these modules.
+_MODULES_OF_CLASSES = ("sp.datapipes.iter", "sp.datapipes.map")
 
 
-def public_objects():
+def public_objects(release):
     """What a user can reach, by name. Instances stand for classes that only the library makes."""
     pipe = sp.source(range(4)).sharding_filter()
     loader = sp.DataLoader(pipe)
-    return {
+    objects = {
         "sp": sp,
         "sp.datasets": sp.datasets,
         "sp.testing": sp.testing,
@@ -29,16 +33,27 @@ def public_objects():
         "fullsync(loader)": sp.fullsync(loader),
         "audit(pipe)": sp.audit(pipe, world_size=1, num_workers=0),
     }
+    if release >= 2:
+        objects |= {
+            "sp.formats": sp.formats,
+            "RecordFormat": sp.formats.RecordFormat,
+            "sp.datapipes": sp.datapipes,
+            "sp.datapipes.iter": iter_pipes,
+            "sp.datapipes.map": map_pipes,
+            "IterDataPipe": iter_pipes.IterableWrapper(range(4)),
+            "MapDataPipe": map_pipes.MapDataPipe,
+        }
+    return objects
 
 
-def describe_api():
+def describe_api(release):
     return {
-        owner: {name: describe(getattr(value, name)) for name in _own_names(value)}
-        for owner, value in public_objects().items()
+        owner: {name: describe(getattr(value, name), owner) for name in _own_names(value)}
+        for owner, value in public_objects(release).items()
     }
 
 
-def describe(value):
+def describe(value, owner):
     described = {}
     if inspect.isclass(value):
         bases = (one for one in value.__mro__[1:] if not _is_ours(one))
@@ -48,7 +63,7 @@ def describe(value):
             for one in bases
             if issubclass(one, BaseException) or one.__name__ in ("DataLoader", "IterableDataset")
         ]
-        if value is not sp.DataLoader:  # users call no other constructor of ours
+        if value is not sp.DataLoader and owner not in _MODULES_OF_CLASSES:
             return described
     if inspect.isroutine(value) or inspect.isclass(value):
         parameters = inspect.signature(value).parameters.values()
@@ -108,6 +123,8 @@ def _own_names(value):
 def _parameter(parameter):
     """As "KEYWORD_ONLY seed=None"."""
     default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+    # A default function's name is private, and its address differs in each process.
+    default = re.sub(r"<function .*>", "<function>", default)
     return f"{parameter.kind.name} {parameter.name}{default}"
 
 

@@ -13,7 +13,8 @@ import zlib
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "release_1"
+RELEASES = {one: Path(__file__).parents[1] / "fixtures" / f"release_{one}" for one in (1, 2)}
+FIXTURES = RELEASES[1]
 
 PART_SIZES = (9, 14, 5, 11, 8, 14)
 SIZE = sum(PART_SIZES)
@@ -31,20 +32,20 @@ def write_small_files(folder, fixtures=FIXTURES):
         contents[f"damaged/{index}.jsonl"] = _jsonl(numbers).replace(b"3}", b"3")
         contents[f"long/{index}.txt"] = _lines(range(50 * numbers.start, 50 * numbers.stop))
         for name, content in contents.items():
-            _write(folder / name, content)
-            _write(folder / f"{name.replace('/', '_gz/')}.gz", _stored_gzip(content))
+            write_file(folder / name, content)
+            write_file(folder / f"{name.replace('/', '_gz/')}.gz", stored_gzip(content))
         for number in numbers:
             pixel = b"P6 1 1 255\n" + bytes([number, 0, 0])
-            _write(folder / "images" / f"class{index}" / f"{number}.ppm", pixel)
+            write_file(folder / "images" / f"class{index}" / f"{number}.ppm", pixel)
     shutil.copytree(fixtures / "data", folder, dirs_exist_ok=True)
 
 
 def write_large_files(folder):
     """Files a little larger than the default block, in records and in bytes."""
-    _write(folder / "many.txt.gz", _stored_gzip(_lines(range(270_000))))
+    write_file(folder / "many.txt.gz", stored_gzip(_lines(range(270_000))))
     wide = (b"%d" % number for number in range(90_000))
     content = b"".join(line.ljust(WIDE_RECORD_BYTES) + b"\n" for line in wide)
-    _write(folder / "wide.txt.gz", _stored_gzip(content))
+    write_file(folder / "wide.txt.gz", stored_gzip(content))
 
     for name, size in (("4GiB.txt", 4 << 30), ("over_4GiB.txt", (4 << 30) + 1)):
         with (folder / name).open("wb") as sparse:
@@ -53,7 +54,7 @@ def write_large_files(folder):
                 sparse.write(b"\n")
 
 
-def _write(path, content):
+def write_file(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
 
@@ -81,7 +82,7 @@ def _tar(numbers):
     return archive.getvalue()
 
 
-def _stored_gzip(content):
+def stored_gzip(content):
     """Even at level 0, the builds of zlib differ in where they cut blocks."""
     pieces = [b"\x1f\x8b\x08\0\0\0\0\0\0\xff"]
     for start in range(0, len(content), _LARGEST_STORED_BLOCK):

@@ -4,10 +4,11 @@ import hashlib
 import json
 import lzma
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import NamedTuple
 
-from release_files import FIXTURES
+from release_files import RELEASES
 from release_sources import Seat
 
 
@@ -24,19 +25,34 @@ class Case:
     limit: int | None = None
     # The loaders that resume, all from rank 0's state, if they are not those that saved.
     resumed_by: "Case | None" = None
+    # A run whose states these loaders load before their first step. Its `saved_at` is in steps.
+    earlier: "Case | None" = None
+    # How many more steps each rank takes than the one before it, until it saves.
+    lead: int = 0
+    # What each of these loaders is given to load: its "own" rank's state, the "first", or "all".
+    loads: str = "own"
+    allow_changes: bool = False
+    # From the second release on, these are all the loaders that resume, by name.
+    resumes: "dict[str, Case]" = field(default_factory=dict)
+
+
+class Run(NamedTuple):
+    """The loaders of all ranks at the end of an epoch, and what each of them gave."""
+
+    loaders: list
+    rest: list
+    before: list | None = None
+    states: list | None = None
 
 
 def summary(outputs):
     """The count and a digest of some lists of batches, as of one list for each rank."""
-    text = json.dumps(outputs, default=_plain, sort_keys=True)
+    text = as_text(outputs)
     return f"{sum(map(len, outputs))} #{hashlib.sha256(text.encode()).hexdigest()[:10]}"
 
 
 def record(case, folder):
-    steps = case.saved_at
-    if isinstance(steps, float):
-        lengths = [len(list(islice(loader, case.limit))) for loader in _started(case, folder)]
-        steps = max(int(steps * min(lengths)), 1)
+    steps = steps_before_saving(case, folder)
     states, unbroken = _run_unbroken(case, folder, steps)
     resumed = _run_resumed(case, folder, steps, states)
     return {"steps": steps, "states": states, "unbroken": unbroken, "resumed": resumed}
@@ -45,15 +61,13 @@ def record(case, folder):
 def check(case, folder, recorded):
     steps = recorded["steps"]
     states, unbroken = _run_unbroken(case, folder, steps)
-    _compare("an unbroken run", unbroken, recorded["unbroken"])
-    _compare(
-        "a new state's keys", *(list(map(sorted, one)) for one in (states, recorded["states"]))
-    )
+    compare("an unbroken run", unbroken, recorded["unbroken"])
+    compare("a new state's keys", *(list(map(sorted, one)) for one in (states, recorded["states"])))
     resumed = _run_resumed(case, folder, steps, recorded["states"])
-    _compare("the run from the release's state", resumed, recorded["resumed"])
+    compare("the run from the release's state", resumed, recorded["resumed"])
 
 
-def assert_all_hold(cases, folder, records):
+def assert_all_hold(cases, folder, records, check=check):
     """Check each of the named cases, and name all that fail."""
     assert cases
     failures = {}
@@ -68,16 +82,65 @@ def assert_all_hold(cases, folder, records):
         raise AssertionError(message) from next(iter(failures.values()))
 
 
-def load_records(name):
-    content = (FIXTURES / name).read_bytes()
+def load_records(name, release=1):
+    content = (RELEASES[release] / name).read_bytes()
     return json.loads(lzma.decompress(content) if name.endswith(".xz") else content)
+
+
+def steps_before_saving(case, folder):
+    if isinstance(case.saved_at, int):
+        return case.saved_at
+    lengths = [len(list(islice(loader, case.limit))) for loader in _started(case, folder)]
+    return max(int(case.saved_at * min(lengths)), 1)
+
+
+def unbroken_run(case, folder, steps):
+    run = Run([], [], [], [])
+    for rank, loader in enumerate(_started(case, folder)):
+        batches = iter(loader)
+        taken = None if case.after_the_loop else steps + rank * case.lead
+        run.before.append(list(islice(batches, taken)))
+        run.states.append(json.loads(json.dumps(loader.state_dict())))
+        if case.after_the_loop:
+            batches = iter(loader)
+        run.rest.append(list(islice(batches, case.limit and case.limit - steps)))
+        run.loaders.append(loader)
+    return run
+
+
+def resumed_run(case, folder, steps, states):
+    run = Run([], [])
+    for loader in _loaded(case, folder, states):
+        run.rest.append(list(islice(loader, case.limit and case.limit - steps)))
+        run.loaders.append(loader)
+    return run
+
+
+def next_epoch(run, limit):
+    return summary([list(islice(loader, limit)) for loader in run.loaders])
+
+
+def as_text(value):
+    return json.dumps(value, default=_plain, sort_keys=True)
 
 
 def _loaders(case, folder):
     return (case.make(Seat(folder, rank, case.ranks)) for rank in range(case.ranks))
 
 
+def _loaded(case, folder, states):
+    options = {"allow_changes": True} if case.allow_changes else {}
+    for rank, loader in enumerate(_loaders(case, folder)):
+        state = states if case.loads == "all" else states[rank if case.loads == "own" else 0]
+        loader.load_state_dict(state, **options)
+        yield loader
+
+
 def _started(case, folder):
+    if case.earlier:
+        states = unbroken_run(case.earlier, folder, case.earlier.saved_at).states
+        yield from _loaded(case, folder, states)
+        return
     for loader in _loaders(case, folder):
         if case.epoch:
             loader.set_epoch(case.epoch)
@@ -85,28 +148,19 @@ def _started(case, folder):
 
 
 def _run_unbroken(case, folder, steps):
-    states, before, rest, following = [], [], [], []
-    for loader in _started(case, folder):
-        batches = iter(loader)
-        before.append(list(batches if case.after_the_loop else islice(batches, steps)))
-        states.append(json.loads(json.dumps(loader.state_dict())))
-        if case.after_the_loop:
-            batches = iter(loader)
-        rest.append(list(islice(batches, case.limit and case.limit - steps)))
-        following.append(list(islice(loader, case.limit)))
-    return states, {"before": summary(before), "rest": summary(rest), "next": summary(following)}
+    run = unbroken_run(case, folder, steps)
+    outputs = {"before": summary(run.before), "rest": summary(run.rest)}
+    return run.states, outputs | {"next": next_epoch(run, case.limit)}
 
 
 def _run_resumed(case, folder, steps, states):
-    rest, following = [], []
-    for rank, loader in enumerate(_loaders(case.resumed_by or case, folder)):
-        loader.load_state_dict(states[0 if case.resumed_by else rank])
-        rest.append(list(islice(loader, case.limit and case.limit - steps)))
-        following.append(list(islice(loader, case.limit)))
-    return {"rest": summary(rest), "next": summary(following)}
+    if case.resumed_by:
+        case = replace(case.resumed_by, loads="first", limit=case.limit)
+    run = resumed_run(case, folder, steps, states)
+    return {"rest": summary(run.rest), "next": next_epoch(run, case.limit)}
 
 
-def _compare(what, got, recorded):
+def compare(what, got, recorded):
     assert got == recorded, f"{what}: got {got}, but recorded {recorded}"
 
 

@@ -33,7 +33,7 @@ _UNCOUNTED = [
 _SOME = _COUNTED[::4] + _UNCOUNTED
 
 
-class _NodeAsLoader:
+class NodeAsLoader:
     def __init__(self, node):
         self._node, self._loaded = node, None
         self.state_dict, self.set_epoch = node.state_dict, node.set_epoch
@@ -87,7 +87,7 @@ def _dataset(row, seat):
 
 
 def _node(row, seat):
-    return _NodeAsLoader(row.pipe(seat).as_node())
+    return NodeAsLoader(row.pipe(seat).as_node())
 
 
 def _stateful_loader(row, seat):

@@ -1,15 +1,30 @@
 """Every call and command line that the release accepted is still accepted. Additions are free."""
 
+from copy import deepcopy
+
 import pytest
 from release_api import describe, describe_command, public_objects
-from release_files import write_small_files
+from release_files import RELEASES, write_small_files
 from release_replay import load_records
 
 import shardpipes as sp
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-RECORDED = load_records("api.json")
+APIS = {release: load_records("api.json", release) for release in RELEASES}
+RECORDED = APIS[1]
+# Later code need not keep these names and parameters of a release. The states that were saved with
+# them must still load, which release_2_retired.py sees to.
+RETIRED = {
+    2: {
+        "sp": ("FileLister", "IterableWrapper"),
+        "pipe": (
+            *("open_files", "readlines", "parse_csv", "parse_json_files"),
+            *("load_from_tar", "load_from_zip", "webdataset"),
+        ),
+    }
+}
+RETIRED_PARAMETERS = {2: {"pack": "KEYWORD_ONLY boundaries=False"}}
 READER_OPTIONS = {"counts": None, "on_error": "skip", "storage_options": {}, "cache_limit": 1 << 30}
 FACTORY_OPTIONS = {
     "shuffle": True,
@@ -67,15 +82,29 @@ def breaks(then, now):
     yield from (f"it is no {base}" for base in then.get("bases", []) if base not in bases)
 
 
-@pytest.mark.parametrize("owner", RECORDED["objects"])
-def test_names_and_signatures(owner):
-    value, members = public_objects()[owner], RECORDED["objects"][owner]
+def each(section):
+    return [(release, name) for release, api in APIS.items() for name in api[section]]
+
+
+def promised_members(release, owner):
+    members = deepcopy(APIS[release]["objects"][owner])
+    for name in RETIRED.get(release, {}).get(owner, ()):
+        del members[name]
+    for name, parameter in RETIRED_PARAMETERS.get(release, {}).items():
+        if name in members:
+            members[name]["parameters"].remove(parameter)
+    return members
+
+
+@pytest.mark.parametrize(("release", "owner"), each("objects"))
+def test_names_and_signatures(release, owner):
+    value, members = public_objects(release)[owner], promised_members(release, owner)
     exported = getattr(value, "__all__", members)
     assert [name for name in members if not (hasattr(value, name) and name in exported)] == []
     assert [
         f"{name}: {problem}"
         for name, then in members.items()
-        for problem in breaks(then, describe(getattr(value, name)))
+        for problem in breaks(then, describe(getattr(value, name), owner))
     ] == []
 
 
@@ -94,9 +123,9 @@ def test_a_factory_takes_its_options():
     assert len(sp.datasets.Digits("test", **FACTORY_OPTIONS)) == 180
 
 
-@pytest.mark.parametrize("command", RECORDED["commands"])
-def test_command_line(command):
-    then, now = RECORDED["commands"][command], describe_command(command)
+@pytest.mark.parametrize(("release", "command"), each("commands"))
+def test_command_line(release, command):
+    then, now = APIS[release]["commands"][command], describe_command(command)
     assert then["flags"].keys() <= now["flags"].keys()
     for flag, old in then["flags"].items():
         new = now["flags"][flag]
