@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 import shardpipes as sp
 from benchmarks import data
 from benchmarks.harness import batches, one_core, race, table, total
-from shardpipes.sources.crops import Framing
+from shardpipes.media.crops import Framing
 
 SIDE, BATCH, SHARDS = 224, 32, 4
 # The size, the number of images, and how much the photograph in them is enlarged. Decoding costs

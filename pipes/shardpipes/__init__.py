@@ -8,10 +8,9 @@ from shardpipes.auditing.runner import audit
 from shardpipes.datapipes.sources import FileLister, IterableWrapper
 from shardpipes.errors import DataError, PipeOrderError, ShardpipesWarning, StateError
 from shardpipes.factories import from_arrays, mix, source
-from shardpipes.integrations.distributed_checkpoint import gathered_state
-from shardpipes.loading.fullsync import fullsync
-from shardpipes.loading.loader import DataLoader
-from shardpipes.loading.prepare import prepare
+from shardpipes.loader.data_loader import DataLoader
+from shardpipes.loader.fullsync import fullsync
+from shardpipes.loader.prepare import prepare
 from shardpipes.pipe import Pipe
 from shardpipes.readers import (
     read_csv,
@@ -24,9 +23,10 @@ from shardpipes.readers import (
     read_tokens,
 )
 from shardpipes.settings import configure
-from shardpipes.stages.collate import pad_collate
+from shardpipes.stages.columns.collate import pad_collate
 from shardpipes.stages.custom import ResumableStage
-from shardpipes.stages.packed_rows import cu_seqlens
+from shardpipes.stages.packing.packed_rows import cu_seqlens
+from shardpipes.torch_compat.distributed_checkpoint import gathered_state
 from shardpipes.writing.writer import write
 
 __all__ = [

@@ -9,9 +9,9 @@ from shardpipes.pipe import Pipe, inputs_of
 from shardpipes.sources.memory import Arrays
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.cycle import Cycle
-from shardpipes.stages.mix import Mix, Stop
-from shardpipes.stages.named_mix import NamedMix
-from shardpipes.stages.weights import is_schedule, phases_of
+from shardpipes.stages.mixing.mix import Mix, Stop
+from shardpipes.stages.mixing.named_mix import NamedMix
+from shardpipes.stages.mixing.weights import is_schedule, phases_of
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardpipes.loading.loader import DataLoader
+from shardpipes.loader.data_loader import DataLoader
 from shardpipes.pipe import Pipe
 from shardpipes.stages.expand import itself
 

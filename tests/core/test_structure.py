@@ -53,10 +53,10 @@ def test_only_the_table_knows_an_algorithm_by_name():
     assert [file for file, node in constants if node.value in names] == []
 
 
-def test_only_the_integrations_import_private_names_of_other_libraries():
+def test_only_torch_compat_imports_private_names_of_other_libraries():
     imports = [
         (file, ast.unparse(node))
-        for file, node in nodes(".", outside="integrations/")
+        for file, node in nodes(".", outside="torch_compat/")
         if isinstance(node, ast.Import | ast.ImportFrom)
     ]
     assert [one for one in imports if re.search(r"[. ]_[a-zA-Z]", one[1])] == []

@@ -18,7 +18,7 @@ from helpers import flat, run_ranks, simulate
 from shardpipes.datapipes import DataChunk
 from shardpipes.datapipes import iter as forms
 from shardpipes.datapipes.iter import IterableWrapper, IterDataPipe
-from shardpipes.integrations.torchdata_names import ARGUMENTS, METHODS
+from shardpipes.torch_compat.torchdata_names import ARGUMENTS, METHODS
 
 TRIPLES = [(1, 2, 3), (4, 5, 6)]
 ROW = {"a": 1, "b": {"c": 2, "d": 3}}

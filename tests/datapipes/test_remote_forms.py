@@ -19,7 +19,7 @@ import shardpipes.datapipes as dp
 from file_helpers import tar_bytes
 from helpers import flat, run_ranks, simulate
 from servers import http_server, s3_server
-from shardpipes.datapipes import remote
+from shardpipes.datapipes.files import remote
 from shardpipes.datapipes.iter import FileLister, FileOpener, HttpReader, IterableWrapper
 from shardpipes.storage import single
 from shardpipes.testing import assert_resumable

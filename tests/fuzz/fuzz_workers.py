@@ -4,11 +4,11 @@ import pickle
 from collections import deque
 from unittest import mock
 
-from shardpipes.integrations.torch_internals import as_worker
+from shardpipes.torch_compat.torch_internals import as_worker
 
 
 def in_process_workers():
-    return mock.patch("shardpipes.loading.workers.WorkerProcess", _Worker)
+    return mock.patch("shardpipes.workers.pool.WorkerProcess", _Worker)
 
 
 class _Worker:

@@ -147,7 +147,7 @@ def test_a_plain_state_dict_waits_for_no_other_rank(tmp_path):
 
 def test_a_checkpoint_is_made_without_a_rank_that_is_elsewhere(tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
-    monkeypatch.setattr("shardpipes.loading.bulletin._PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("shardpipes.loader.state_exchange._PATIENCE_SECONDS", 0.2)
     job.write_data(tmp_path)
 
     def body(rank):

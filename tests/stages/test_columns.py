@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import shardpipes as sp
 from helpers import consumer
 from shardpipes.formats import arrow_block
-from shardpipes.stages.collate import collate_rows
+from shardpipes.stages.columns.collate import collate_rows
 
 
 def numbered(folder, first, sizes, kind="float32"):

@@ -130,7 +130,7 @@ def test_an_input_is_not_opened_before_it_has_a_weight():
 
 
 def test_an_endless_input_of_empty_items_is_an_error_and_no_hang(monkeypatch):
-    monkeypatch.setattr("shardpipes.stages.taking_turns._MOST_EMPTY_IN_A_ROW", 99)
+    monkeypatch.setattr("shardpipes.stages.mixing.scheduler._MOST_EMPTY_IN_A_ROW", 99)
     inputs = {"empty": sp.source([[]]), "full": sp.source([[1]])}
     with pytest.raises(sp.DataError, match=r"'empty'.*size of 0"):
         list(islice(sp.mix(inputs, [1, 1], size=len, stop="never").pack(4), 5))

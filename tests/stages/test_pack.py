@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from helpers import simulate
-from shardpipes.stages import best_fit
+from shardpipes.stages.packing import best_fit
 
 SIZES = st.lists(st.integers(0, 9), max_size=14)
 

@@ -13,7 +13,7 @@ import shardpipes as sp
 from example_pipes import draw
 from file_helpers import write_shards
 from helpers import flat
-from shardpipes.stages import best_fit
+from shardpipes.stages.packing import best_fit
 from shardpipes.testing import assert_resumable
 
 pytestmark = pytest.mark.filterwarnings("ignore:shardpipes. the files are not counted")

@@ -18,8 +18,8 @@ from shardpipes.core.view import Gather, Shortcuts, View
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of, piece_of
 from shardpipes.plan.plan import Plan
-from shardpipes.stages.collate import collate_rows
-from shardpipes.stages.columnar import block_of
+from shardpipes.stages.columns.collate import collate_rows
+from shardpipes.stages.columns.columnar import block_of
 
 Label = Callable[[Any], Any] | None
 

@@ -18,7 +18,7 @@ import torch
 from shardpipes.core.graph import walk
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
-from shardpipes.stages.documents import is_empty
+from shardpipes.stages.packing.documents import is_empty
 
 
 class Origin(NamedTuple):

@@ -14,15 +14,15 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
 from shardpipes.core.user_code import label
-from shardpipes.loading.driver import Driver
-from shardpipes.loading.fullsync import FullSync
-from shardpipes.loading.loader import DataLoader
-from shardpipes.loading.transport.parcels import Receiver, Sender
+from shardpipes.loader.data_loader import DataLoader
+from shardpipes.loader.fullsync import FullSync
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import with_own_sources
+from shardpipes.runtime.pipe_runtime import Driver
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.expand import itself
+from shardpipes.workers.transport.parcels import Receiver, Sender
 
 _NEGLIGIBLE_WAIT = 0.02
 _MOST_OF_IT = 0.4

@@ -20,12 +20,12 @@ from shardpipes.core.graph import having, rewrite, walk
 from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
-from shardpipes.integrations.torch_internals import as_worker
 from shardpipes.order.schedule import Schedule
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_shard
 from shardpipes.plan.switching import with_own_sources
+from shardpipes.torch_compat.torch_internals import as_worker
 
 Steps = list[Origins]
 # Its rank, where each rank has a whole epoch of its own, and else 0; and its number.

@@ -9,21 +9,21 @@ from typing import Any, ClassVar, TypeVar
 from shardpipes import checks
 from shardpipes.core.stage import Stage
 from shardpipes.datapipes import functions
-from shardpipes.datapipes.forms import graph_of
-from shardpipes.datapipes.item_forms import ItemForms
-from shardpipes.datapipes.join_forms import JoinForms
+from shardpipes.datapipes.forms.item_forms import ItemForms
+from shardpipes.datapipes.forms.join_forms import JoinForms
+from shardpipes.datapipes.forms.opening_forms import OpeningForms
+from shardpipes.datapipes.forms.order_forms import OrderForms
+from shardpipes.datapipes.forms.parsing_forms import ParsingForms
+from shardpipes.datapipes.forms.saving_forms import SavingForms
+from shardpipes.datapipes.forms.shared import graph_of
+from shardpipes.datapipes.forms.unpacking_forms import UnpackingForms
 from shardpipes.datapipes.lengths import nominal_length, states_length
-from shardpipes.datapipes.opening_forms import OpeningForms
-from shardpipes.datapipes.order_forms import OrderForms
 from shardpipes.datapipes.own import HOOKS, stage_of
-from shardpipes.datapipes.parsing_forms import ParsingForms
 from shardpipes.datapipes.reading_inputs import Input
-from shardpipes.datapipes.saving_forms import SavingForms
-from shardpipes.datapipes.unpacking_forms import UnpackingForms
-from shardpipes.integrations.torch_datapipe import PlainIteration, is_registered_with_torch
-from shardpipes.loading.driver import Driver
-from shardpipes.loading.stock import BasePipe
 from shardpipes.plan.switching import with_seed
+from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.torch_loader import BasePipe
+from shardpipes.torch_compat.torch_datapipe import PlainIteration, is_registered_with_torch
 
 T_co = TypeVar("T_co", covariant=True)
 

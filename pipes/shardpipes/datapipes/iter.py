@@ -3,14 +3,14 @@
 from typing import TypeVar
 
 from shardpipes.datapipes.base import IterDataPipe
-from shardpipes.datapipes.class_forms import (
+from shardpipes.datapipes.forms.class_forms import (
     Form,
     IterableWrapper,
     MapToIterConverter,
     SampleMultiplexer,
     Sampler,
 )
-from shardpipes.datapipes.file_classes import (
+from shardpipes.datapipes.forms.file_classes import (
     FileLister,
     FSSpecFileLister,
     IoPathFileLister,

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from shardpipes import checks
 from shardpipes.datapipes import functions
-from shardpipes.datapipes.forms import copied
+from shardpipes.datapipes.forms.shared import copied
 from shardpipes.errors import warn
 from shardpipes.pipe import Pipe
 from shardpipes.stages.expand import itself

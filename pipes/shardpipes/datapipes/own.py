@@ -13,8 +13,8 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
 from shardpipes.core.user_code import mentions
+from shardpipes.datapipes.clone import copy_attributes, twin_of
 from shardpipes.datapipes.reading_inputs import Input, ReadsInputs
-from shardpipes.datapipes.twins import copy_attributes, twin_of
 from shardpipes.datapipes.unsplit import as_only_worker
 from shardpipes.errors import PipeOrderError, warn
 from shardpipes.pipe import Pipe

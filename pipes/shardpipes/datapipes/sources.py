@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from shardpipes.datapipes.listing import Lister, absolute, as_pathlib
+from shardpipes.datapipes.files.listing import Lister, absolute, as_pathlib
 from shardpipes.factories import source
-from shardpipes.integrations.torchdata_names import naming_listers_counterparts
 from shardpipes.pipe import Pipe
+from shardpipes.torch_compat.torchdata_names import naming_listers_counterparts
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from shardpipes.core.user_code import Host
-from shardpipes.integrations.torch_internals import call_as_worker
 from shardpipes.sources.stream import Stream, each_through
+from shardpipes.torch_compat.torch_internals import call_as_worker
 
 
 def as_only_worker(start: Callable[[], Iterable[Any]]) -> Iterator[Any]:

@@ -13,8 +13,8 @@ from torch import Tensor
 from shardpipes.core.graph import sources
 from shardpipes.datasets.prebuilt import Options, prebuilt
 from shardpipes.errors import DataError, warn
+from shardpipes.media.codecs import decode_image
 from shardpipes.pipe import Pipe
-from shardpipes.sources.codecs import decode_image
 from shardpipes.sources.memory import Indexed
 from shardpipes.stages.skipping import Failed, OnError, Skip, skips
 from shardpipes.storage.files import chosen, hidden

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from shardpipes.datasets import Digits
 from shardpipes.demo.model import DigitClassifier
-from shardpipes.loading.loader import DataLoader
+from shardpipes.loader.data_loader import DataLoader
 
 WORKERS = 2
 BATCH_SIZE = 32

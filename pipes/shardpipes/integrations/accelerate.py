@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
+from shardpipes.callstack import Library, Place
 from shardpipes.errors import PipeOrderError, StateError, warn
-from shardpipes.integrations.frames import Library, Place
 
 ACCELERATE = Library("Accelerate", "1.0 to 1.16", ("accelerate",))
 

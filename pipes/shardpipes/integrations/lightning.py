@@ -7,8 +7,8 @@ say so. This is the one file that touches its private state.
 
 from typing import TYPE_CHECKING, Any
 
+from shardpipes.callstack import Library, Place
 from shardpipes.errors import StateError
-from shardpipes.integrations.frames import Library, Place
 
 if TYPE_CHECKING:
     from shardpipes.integrations.trainers import EpochSampler

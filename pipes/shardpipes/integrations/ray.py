@@ -1,6 +1,6 @@
 """Ray Train's device wrapper, which holds one batch in reserve."""
 
-from shardpipes.integrations.frames import Library, Place
+from shardpipes.callstack import Library, Place
 
 RAY = Library("Ray", "2.40 to 2.61", ("ray.train.torch",))
 

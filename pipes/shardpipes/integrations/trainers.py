@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from shardpipes.integrations import accelerate, lightning, ray
 
 if TYPE_CHECKING:
-    from shardpipes.loading.feed import Feed
-    from shardpipes.loading.loader import DataLoader
+    from shardpipes.loader.data_loader import DataLoader
+    from shardpipes.loader.epoch_loop import Feed
 
 
 class EpochSampler:

@@ -4,9 +4,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from shardpipes import checks
 from shardpipes.core.stage import Stage
-from shardpipes.integrations.torchdata_names import naming_counterparts
-from shardpipes.loading.driver import Driver
-from shardpipes.loading.stateful import PipeDataset
 from shardpipes.pipe import batches, files, items, joins, ordering
 from shardpipes.pipe.batches import BatchMethods
 from shardpipes.pipe.chaining import inputs_of
@@ -14,6 +11,9 @@ from shardpipes.pipe.files import FileMethods
 from shardpipes.pipe.joins import JoinMethods
 from shardpipes.pipe.ordering import OrderMethods
 from shardpipes.plan.explain import explain
+from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.stateful import PipeDataset
+from shardpipes.torch_compat.torchdata_names import naming_counterparts
 
 if TYPE_CHECKING:
     from torchdata.nodes import BaseNode
@@ -97,7 +97,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co], FileMethod
             >>> list(Loader(sp.source(range(3)).as_node()))
             [0, 1, 2]
         """
-        from shardpipes.integrations.torchdata_nodes import PipeNode
+        from shardpipes.runtime.torchdata_nodes import PipeNode
 
         return PipeNode(self.as_dataset())
 

@@ -8,11 +8,11 @@ from shardpipes import checks
 from shardpipes.pipe.chaining import Chaining
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.buckets import GroupBy, Rebucket, TokenBuckets
-from shardpipes.stages.collate import Collate, rows_to_columns
-from shardpipes.stages.columns import ColumnFormat, Columns
+from shardpipes.stages.columns.collate import Collate, rows_to_columns
+from shardpipes.stages.columns.columns import ColumnFormat, Columns
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.expand import FlatMap, unbatched
-from shardpipes.stages.pack import packing
+from shardpipes.stages.packing.pack import packing
 
 if TYPE_CHECKING:
     from shardpipes.pipe import Pipe

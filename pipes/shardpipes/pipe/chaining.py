@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from shardpipes.core.stage import Stage
-from shardpipes.loading.stock import BasePipe
 from shardpipes.plan import rules
+from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.expand import FlatMap
 from shardpipes.stages.random_map import RandomMap

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import numpy as np
 
 from shardpipes import checks
+from shardpipes.media.crops import Crop, Framing
+from shardpipes.media.decode import Decoder
 from shardpipes.pipe.chaining import Chaining
-from shardpipes.sources.crops import Crop, Framing
-from shardpipes.sources.decode import Decoder
 from shardpipes.stages import fields
 from shardpipes.stages.cache import Cache
 from shardpipes.stages.custom import Apply, ResumableStage

@@ -5,9 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from shardpipes import checks
-from shardpipes.loading.stock import BasePipe
 from shardpipes.pipe.chaining import inputs_of
 from shardpipes.pipe.items import ItemMethods
+from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.stages import lookups
 from shardpipes.stages.concat import Concat
 from shardpipes.stages.lockstep import Mux, Zip

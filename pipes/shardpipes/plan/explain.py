@@ -8,7 +8,7 @@ from shardpipes.core.traits import Effect, Trait
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch, is_shard, is_shuffle, is_source
-from shardpipes.stages.columnar import flow_to
+from shardpipes.stages.columns.columnar import flow_to
 
 _POOLS = Trait.PER_CONSUMER | Trait.REGROUPS
 

@@ -7,8 +7,8 @@ from shardpipes.core.graph import rewrite
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
 from shardpipes.plan.roles import is_batch, is_named_mix, is_shard
-from shardpipes.stages.accounting import Accounting, Tally
-from shardpipes.stages.named_mix import NamedMix
+from shardpipes.stages.mixing.accounting import Accounting, Tally
+from shardpipes.stages.mixing.named_mix import NamedMix
 
 
 class LastMix(NamedTuple):

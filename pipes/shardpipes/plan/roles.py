@@ -5,7 +5,7 @@ from typing import TypeGuard
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Effect, Trait
 from shardpipes.stages.batch import Batch
-from shardpipes.stages.named_mix import NamedMix
+from shardpipes.stages.mixing.named_mix import NamedMix
 from shardpipes.stages.shard import Shard
 from shardpipes.stages.shuffle import AnyShuffle, Shuffle
 

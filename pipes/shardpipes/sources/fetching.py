@@ -7,8 +7,8 @@ from typing import Any
 from torch.utils.data import StackDataset, Subset
 
 from shardpipes.core.user_code import blame, calls_user_code
-from shardpipes.integrations import huggingface
 from shardpipes.order.keys import Positions
+from shardpipes.sources import huggingface
 
 # Where the pipe does not know its batch size.
 _ROWS_AT_ONCE = 64

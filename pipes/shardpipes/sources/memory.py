@@ -14,11 +14,11 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Trait
 from shardpipes.core.view import Pacing, Shortcuts, Take, View, source_lanes
-from shardpipes.integrations.torch_workers import is_plain
 from shardpipes.order.keys import Positions, derive
 from shardpipes.sources.fetching import BatchFetcher, fetches_batches, looked_up
 from shardpipes.sources.probing import Probe, names_in
-from shardpipes.stages.collate import collate_rows
+from shardpipes.stages.columns.collate import collate_rows
+from shardpipes.torch_compat.torch_workers import is_plain
 
 # A gathered row costs so little that it takes this many to hide the cost of a request.
 _FOR_ARRAYS = Pacing(request_size=1 << 16)

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from shardpipes.integrations import huggingface
 from shardpipes.order.keys import below, derive, span
+from shardpipes.sources import huggingface
 
 F = TypeVar("F", bound=Callable[..., Any])
 

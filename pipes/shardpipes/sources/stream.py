@@ -15,9 +15,9 @@ from shardpipes.core.stage import Source
 from shardpipes.core.traits import Trait
 from shardpipes.core.user_code import Host, blame, calls_user_code, label
 from shardpipes.errors import StateError
-from shardpipes.integrations import huggingface
-from shardpipes.integrations.torch_internals import call_as_worker
 from shardpipes.order.keys import derive
+from shardpipes.sources import huggingface
+from shardpipes.torch_compat.torch_internals import call_as_worker
 
 
 @dataclass(frozen=True, eq=False)

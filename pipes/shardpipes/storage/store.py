@@ -12,10 +12,10 @@ from shardpipes import checks
 from shardpipes.errors import DataError, warn
 from shardpipes.storage import background, copies
 from shardpipes.storage.files import File, Piece
-from shardpipes.storage.flows import Flow
 from shardpipes.storage.ranges import Arriving, Part, Pieced, Ranges
 from shardpipes.storage.replies import CHANGED, NoRanges
 from shardpipes.storage.transfer import streamed
+from shardpipes.storage.uncached_reader import Flow
 
 # The files that this process has taken whole, for want of ranges.
 _taken_whole: set[File] = set()

@@ -8,8 +8,8 @@ from itertools import count
 from tqdm import tqdm
 
 from shardpipes.core.run import Run
-from shardpipes.loading.hosting import Opening, Place, Request
-from shardpipes.loading.workers import Workers
+from shardpipes.state.requests import Opening, Place, Request
+from shardpipes.workers.pool import Workers
 from shardpipes.writing.job import Lane, Share
 from shardpipes.writing.shards import Draft
 from shardpipes.writing.stage import Mark, Task

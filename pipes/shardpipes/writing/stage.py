@@ -17,13 +17,13 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Trait
 from shardpipes.errors import DataError
-from shardpipes.loading.sealing import seal, unseal
 from shardpipes.plan.switching import with_own_sources
-from shardpipes.stages.columns import Columns
+from shardpipes.stages.columns.columns import Columns
+from shardpipes.state.checksummed_json import seal, unseal
 from shardpipes.writing.batches import Batch, comes_from, is_batch
 from shardpipes.writing.job import Lane, Witness, another_job
 from shardpipes.writing.pattern import Pattern
-from shardpipes.writing.prints import prints_of
+from shardpipes.writing.sample_hashes import prints_of
 from shardpipes.writing.shards import Draft, Setting, ShardWriter
 from shardpipes.writing.values import Unfit
 

@@ -12,17 +12,17 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
 from shardpipes.formats.tokens import token_type
-from shardpipes.loading.driver import Driver
-from shardpipes.loading.stock import BasePipe
-from shardpipes.loading.transport.processes import TO_GO_ON
-from shardpipes.loading.workers import Workers
 from shardpipes.order.lanes import Lanes
 from shardpipes.pipe import Pipe
 from shardpipes.plan import advice, switching
 from shardpipes.plan.identity import identity
 from shardpipes.plan.plan import Plan
-from shardpipes.stages.collate import Collate
+from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.torch_loader import BasePipe
+from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
+from shardpipes.workers.pool import Workers
+from shardpipes.workers.transport.processes import TO_GO_ON
 from shardpipes.writing.batches import comes_from
 from shardpipes.writing.job import FORMAT, Description, another_job, joined
 from shardpipes.writing.pattern import Pattern

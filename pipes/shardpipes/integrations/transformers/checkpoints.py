@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpipes.errors import StateError
-from shardpipes.loading.loader import DataLoader
+from shardpipes.loader.data_loader import DataLoader
 
 NAME = "shardpipes_state.json"
 FORMAT = 1

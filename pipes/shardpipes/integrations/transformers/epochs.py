@@ -10,9 +10,9 @@ from itertools import islice
 from typing import Any
 
 from shardpipes.errors import DataError
-from shardpipes.loading.fullsync import fullsync
-from shardpipes.loading.loader import DataLoader
-from shardpipes.loading.progress import Progress
+from shardpipes.loader.data_loader import DataLoader
+from shardpipes.loader.fullsync import fullsync
+from shardpipes.state.progress import Progress
 
 
 def too_few_rows() -> DataError:

@@ -17,11 +17,11 @@ from accelerate.utils import gather_object, recursively_apply
 from transformers.trainer_pt_utils import find_batch_size
 
 from shardpipes.integrations.transformers import packed
-from shardpipes.loading.fullsync import silencing_uneven
-from shardpipes.loading.levelling import summed
-from shardpipes.loading.loader import DataLoader
-from shardpipes.loading.progress import Progress
+from shardpipes.loader.data_loader import DataLoader
+from shardpipes.loader.fullsync import silencing_uneven
+from shardpipes.loader.levelling import summed
 from shardpipes.order.schedule import Schedule
+from shardpipes.state.progress import Progress
 
 
 class Evaluation:

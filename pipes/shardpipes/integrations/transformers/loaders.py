@@ -7,12 +7,12 @@ from shardpipes.core.graph import rewrite, stopping
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Trait
 from shardpipes.errors import PipeOrderError, warn
-from shardpipes.loading.fullsync import FullSyncLoader
-from shardpipes.loading.loader import DataLoader
-from shardpipes.loading.stock import BasePipe
+from shardpipes.loader.data_loader import DataLoader
+from shardpipes.loader.fullsync import FullSyncLoader
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_shard
 from shardpipes.plan.switching import before_tail
+from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.stages.elementwise import Filter
 from shardpipes.stages.shard import Shard, Sharding
 

@@ -7,7 +7,7 @@ from transformers import DataCollatorWithPadding, default_data_collator
 
 from shardpipes.core.graph import walk
 from shardpipes.core.stage import Stage
-from shardpipes.loading.loader import DataLoader
+from shardpipes.loader.data_loader import DataLoader
 
 
 def collator_for(graph: Stage, collator: Any) -> Any:

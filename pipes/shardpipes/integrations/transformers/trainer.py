@@ -10,13 +10,13 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from shardpipes import checks
+from shardpipes.callstack import Library
 from shardpipes.errors import warn
-from shardpipes.integrations.frames import Library
 from shardpipes.integrations.transformers import checkpoints, loaders, packed
 from shardpipes.integrations.transformers.epochs import Epochs, too_few_rows
 from shardpipes.integrations.transformers.evaluation import Evaluation
-from shardpipes.loading.loader import DataLoader
-from shardpipes.loading.stock import BasePipe
+from shardpipes.loader.data_loader import DataLoader
+from shardpipes.runtime.torch_loader import BasePipe
 
 TRANSFORMERS = Library("transformers", "5.27", ("transformers",))
 

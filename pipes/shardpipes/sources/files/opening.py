@@ -14,8 +14,8 @@ from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.table import flags_of
 from shardpipes.index import counts, written
 from shardpipes.index.folder import StoredOffsets, is_index_file
-from shardpipes.sources.files.dealt import DealtFiles
 from shardpipes.sources.files.source import Files, Way
+from shardpipes.sources.files.uncounted import DealtFiles
 from shardpipes.stages.skipping import OnError, Skip, skips
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.paths import Paths, expand

@@ -1,0 +1,1 @@
+"""Listing, opening, parsing and saving files, as `(path, file)` items."""

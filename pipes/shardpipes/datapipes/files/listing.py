@@ -1,0 +1,99 @@
+"""Listing the files of folders, for `sp.FileLister` and torchdata's listers."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
+from shardpipes.core.view import View
+from shardpipes.datapipes.files.saving import OWN_PREFIX
+from shardpipes.errors import DataError
+from shardpipes.sources.memory import Indexed
+from shardpipes.storage.listing import files_from, files_in
+from shardpipes.storage.urls import is_url, public
+
+Root: TypeAlias = str | os.PathLike[str]
+Masks: TypeAlias = str | Sequence[str]
+
+
+@dataclass(frozen=True, eq=False)
+class _Listing(Indexed):
+    """Paths. The shard crosses the stages that expand them, as it does for a reader."""
+
+    name = "FileLister"
+
+    def own_traits(self) -> Trait:
+        return super().own_traits() | Trait.READS_FILES
+
+    def open_view(self, run: Run) -> View:
+        return super().open_view(run).arranged(lanes=None)
+
+
+def as_pathlib(root: Root, path: Path) -> str:
+    return str(path)
+
+
+def absolute(root: Root, path: Path) -> str:
+    return os.path.abspath(path)
+
+
+def under_root(root: Root, path: Path) -> str:
+    """The root stays as it was written, with its "./" if it has one."""
+    return os.fspath(root) if path == Path(root) else os.path.join(root, path.relative_to(root))
+
+
+@dataclass(frozen=True)
+class Lister:
+    """Gives the sorted files of one root whose names match a mask."""
+
+    masks: Masks
+    recursive: bool = False
+    # Writes a file's path, from its root and the path that pathlib gives.
+    spell: Callable[[Root, Path], str] = as_pathlib
+
+    def __call__(self, root: Root) -> list[str]:
+        if not os.path.exists(root):
+            raise DataError(f"{public(str(root))} does not exist")
+        pattern = "**/*" if self.recursive else "*"
+        found = Path(root).glob(pattern) if os.path.isdir(root) else [Path(root)]
+        return sorted(
+            self.spell(root, path) for path in found if self.takes(path.name) and path.is_file()
+        )
+
+    @property
+    def patterns(self) -> list[str]:
+        masks = self.masks or "*"
+        return [masks] if isinstance(masks, str) else list(masks)
+
+    def takes(self, name: str) -> bool:
+        matches = any(fnmatchcase(name, pattern) for pattern in self.patterns)
+        return matches and not name.startswith(OWN_PREFIX)
+
+    def source(self, root: Root | Iterable[Root]) -> Stage:
+        """A counted source of what is there now."""
+        roots = [root] if isinstance(root, str | os.PathLike) else list(root)
+        if not (paths := [path for one in roots for path in self(one)]):
+            shown = [public(str(one)) for one in roots]
+            raise DataError(f"no file in {shown} matches {self.patterns}")
+        return _Listing((), paths, (1,) * len(paths))
+
+
+@dataclass(frozen=True, kw_only=True)
+class UrlLister(Lister):
+    """Takes URLs too. A mask may also match the whole of one."""
+
+    spell: Callable[[Root, Path], str] = under_root
+    options: Mapping[str, Any] = field(repr=False)
+    by_prefix: bool = False
+
+    def __call__(self, root: Root) -> list[str]:
+        url = os.fspath(root)
+        if not is_url(local := url.removeprefix("file://")):
+            return [url.removesuffix(local) + path for path in super().__call__(local)]
+        urls = (files_from if self.by_prefix else files_in)(url, self.options)
+        return [one for one in urls if self.takes(one.rpartition("/")[2]) or self.takes(one)]

@@ -1,0 +1,51 @@
+"""routed_decode()."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from shardpipes.datapipes.files.streams import read_from_stream
+from shardpipes.media.codecs import decode_image
+from shardpipes.sources.opened.handles import Item, naming, pair
+
+Handler = Callable[[Any, Any], Any]
+
+
+def _image(data: bytes) -> Any:
+    return decode_image(data, "RGB") / 255
+
+
+# As in `decode`, pickles are absent on purpose: loading one runs code.
+_USUAL: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
+    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), int),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("jpg", "jpeg", "png", "ppm", "pgm", "pbm", "pnm"), _image),
+}
+
+
+def extension_of(path: str) -> str:
+    return os.path.splitext(path)[1][1:]
+
+
+def usual_handler(key: Any, data: Any) -> Any:
+    decode = _USUAL.get(str(key).lower())
+    return decode and decode(data.encode() if isinstance(data, str) else data)
+
+
+@dataclass(frozen=True)
+class Router:
+    handlers: list[Handler]
+    key_fn: Callable[[str], Any]
+
+    def __call__(self, item: Item) -> Item:
+        path, data = read_from_stream(item) if hasattr(pair(item)[1], "read") else pair(item)
+        key = self.key_fn(path)
+        for handler in self.handlers:
+            with naming(path) if handler is usual_handler else nullcontext():
+                if (result := handler(key, data)) is not None:
+                    return path, result
+        return path, data

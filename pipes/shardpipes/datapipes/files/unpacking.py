@@ -1,0 +1,90 @@
+"""Archives and compressed files, as torchdata names and opens them."""
+
+import os
+import posixpath
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+from shardpipes import checks
+from shardpipes.datapipes.files.streams import BadContent
+from shardpipes.sources.opened.archives import Members
+from shardpipes.sources.opened.contents import member_path
+from shardpipes.sources.opened.handles import Item, LazyFile, file_of
+from shardpipes.sources.opened.inner import unpacking
+from shardpipes.storage.compression import (
+    compressed,
+    compression_named,
+    strip_compression,
+)
+from shardpipes.storage.urls import is_url, public
+
+# For each of torchdata's file types, our name.
+_TYPES = {"gzip": "gzip", "lzma": "xz", "bz2": "bzip2", "zstd": "zstd", "tar": "tar", "zip": "zip"}
+
+
+def members(find: Callable[[str, LazyFile], Members], item: Item) -> Iterator[Item]:
+    path, archive = file_of(item)
+    folder = path if is_url(str(path)) else os.path.normpath(str(path))
+    for name, file in find(path, archive):
+        # With no "..", or saving a member under its path could write anywhere.
+        yield member_path(folder, posixpath.normpath(f"/{name}")), file
+
+
+def without_suffix(compression: str, suffix: str, item: Item) -> Item:
+    path, file = file_of(item)
+    return str(path).removesuffix(suffix), unpacking(path, file, compression)
+
+
+def file_type_of(given: Any) -> str | None:
+    """From a name, or from a member of torchdata's enum."""
+    if given is None:
+        return None
+    return _TYPES[checks.choice("file_type", str(getattr(given, "value", given)).lower(), _TYPES)]
+
+
+def decompress(kind: str | None, item: Item) -> Item:
+    path, file = file_of(item)
+    if (kind := kind or _by_suffix(public(str(path)))) in _ARCHIVES:
+        return path, _ARCHIVES[kind](file.stored, None, file.unpacked)
+    return path, unpacking(path, file, kind)
+
+
+def _by_suffix(path: str) -> str:
+    if strip_compression(path).lower().endswith(".tar"):
+        return "tar"
+    if path.lower().endswith(".zip"):
+        return "zip"
+    if not compressed(path):
+        raise BadContent(f"the suffix of {path} names no compression; give decompress a file_type=")
+    return compression_named(path)
+
+
+class _LazyArchive(LazyFile):
+    """Acts as an open archive. `load_from_tar` and `load_from_zip` still find its bytes."""
+
+    @cached_property
+    def _stream(self) -> Any:
+        return self._archive(self._bytes)
+
+    @cached_property
+    def _bytes(self) -> Any:
+        return LazyFile(self.stored)  # which closes itself, as an archive would not close it
+
+    def _archive(self, stored: Any) -> Any:
+        raise NotImplementedError
+
+
+class _LazyTar(_LazyArchive):
+    def _archive(self, stored: Any) -> Any:
+        return tarfile.open(fileobj=stored)
+
+
+class _LazyZip(_LazyArchive):
+    def _archive(self, stored: Any) -> Any:
+        return zipfile.ZipFile(stored)
+
+
+_ARCHIVES = {"tar": _LazyTar, "zip": _LazyZip}

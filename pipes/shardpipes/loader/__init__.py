@@ -1,0 +1,1 @@
+"""`sp.DataLoader`, `sp.prepare` and `sp.fullsync`."""

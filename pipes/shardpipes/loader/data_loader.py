@@ -1,0 +1,420 @@
+"""`sp.DataLoader`."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
+
+import numpy as np
+import torch
+from torch.utils.data import default_convert
+
+from shardpipes import checks
+from shardpipes.core.stage import Stage
+from shardpipes.errors import warn
+from shardpipes.integrations.trainers import EpochSampler, counts_epochs_by_length, mark_prepared
+from shardpipes.loader.deliveries import Delivery
+from shardpipes.loader.device import on_device
+from shardpipes.loader.epoch_loop import Feed, Gate, Route
+from shardpipes.plan.switching import with_own_sources, with_shuffle
+from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.torch_loader import BasePipe
+from shardpipes.sources.recognise import recognise
+from shardpipes.stages.batch import Batch
+from shardpipes.stages.columns.collate import Collate
+from shardpipes.stages.shard import Shard, Sharding
+from shardpipes.state.clock import EpochClock
+from shardpipes.torch_compat.torch_internals import set_fixed
+from shardpipes.workers.pool import OPTIONS, Workers
+
+T = TypeVar("T")
+U = TypeVar("U")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Options(TypedDict, total=False):
+    """The arguments that have no say in the type of a batch."""
+
+    num_workers: int
+    pin_memory: bool
+    drop_last: bool
+    timeout: float
+    worker_init_fn: Callable[[int], None] | None
+    multiprocessing_context: Any
+    generator: torch.Generator | None
+    prefetch_factor: int | None
+    persistent_workers: bool
+    device: torch.device | str | int | None
+    lanes: int | None
+    worker_type: Literal["process", "thread"]
+
+
+class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
+    """torch's `DataLoader` with equal steps, an exact `len`, and `state_dict()`.
+
+    Each `iter()` is a new epoch, except the first after `load_state_dict` or `skip`.
+
+    Args:
+        dataset: A pipe, of which the loader takes its own copy. Any other data set is wrapped as
+            `sp.source(dataset).sharding_filter()`.
+        batch_size: The samples in a batch on one rank, or None if the pipe makes the batches.
+        shuffle: Switch the pipe's shuffles on or off. None leaves them as they are.
+        sampler: Must be None. To keep a sampler, use `sp.prepare`.
+        batch_sampler: Must be None too.
+        num_workers: The workers of this rank. With 0, batches are made in this process.
+        collate_fn: Turns a list of samples into a batch. With `batch_size=None`, it gets each item.
+        pin_memory: Put tensors in pinned memory. A CUDA `device` implies it.
+        drop_last: Leave out a last step that is not full.
+        timeout: The most seconds to wait for a worker's batch; 0 is no limit.
+        worker_init_fn: Is called in each new worker, with its number.
+        multiprocessing_context: How workers start, such as "spawn".
+        generator: The source of the workers' seeds, as in torch.
+        prefetch_factor: The batches that each worker makes ahead.
+        persistent_workers: Keep the workers from epoch to epoch.
+        pin_memory_device: As in torch.
+        in_order: False is ignored with a warning, to keep resumes exact.
+        device: Move each batch there.
+        lanes: Run an uncounted pipe as this many consumers, so that it gives the same batches on
+            any ranks and workers.
+        worker_type: "process" or "thread". The batches and states are the same.
+
+    Examples:
+        >>> loader = sp.DataLoader(sp.source(range(6)).sharding_filter(), batch_size=2)
+        >>> next(iter(loader))
+        tensor([0, 1])
+        >>> loader.load_state_dict(loader.state_dict())
+        >>> list(loader)
+        [tensor([2, 3]), tensor([4, 5])]
+    """
+
+    sampler: EpochSampler
+
+    @overload
+    def __init__(
+        self: "DataLoader[U]",
+        dataset: BasePipe[T],
+        batch_size: int = 1,
+        shuffle: bool | None = None,
+        *,
+        collate_fn: Callable[[list[T]], U],
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "DataLoader[U]",
+        dataset: BasePipe[T],
+        batch_size: None,
+        shuffle: bool | None = None,
+        *,
+        collate_fn: Callable[[T], U],
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload  # torch makes tensors of them
+    def __init__(
+        self: "DataLoader[Any]",
+        dataset: BasePipe[np.ndarray[Any, Any]],
+        batch_size: None,
+        shuffle: bool | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "DataLoader[T]",
+        dataset: BasePipe[T],
+        batch_size: None,
+        shuffle: bool | None = None,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "DataLoader[Any]",
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: None = None,
+        batch_sampler: None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: torch.device | str | int | None = None,
+        lanes: int | None = None,
+        worker_type: Literal["process", "thread"] = "process",
+    ) -> None: ...
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: None = None,
+        batch_sampler: None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: torch.device | str | int | None = None,
+        lanes: int | None = None,
+        worker_type: Literal["process", "thread"] = "process",
+    ) -> None:
+        if sampler is not None or batch_sampler is not None:
+            raise ValueError(
+                "sp.DataLoader takes its order from the pipe. To keep a sampler, build torch's "
+                "DataLoader and pass it to sp.prepare."
+            )
+        if not in_order:
+            warn("in_order=False is ignored, to keep resumes exact")
+        self.device = None if device is None else torch.device(device)
+        options: dict[str, Any] = {
+            "num_workers": checks.integer("num_workers", num_workers, 0),
+            # Only a copy from pinned memory can overlap compute.
+            "pin_memory": pin_memory or (self.device is not None and self.device.type == "cuda"),
+            "timeout": timeout,
+            "worker_init_fn": worker_init_fn,
+            "multiprocessing_context": multiprocessing_context,
+            "generator": generator,
+            "prefetch_factor": prefetch_factor,
+            "persistent_workers": persistent_workers,
+            "pin_memory_device": pin_memory_device,
+        }
+        given = dataset if isinstance(dataset, BasePipe) else _as_pipe(dataset)
+        graph, named = given._driver.graph, given._driver.clock.named
+        if shuffle is not None:
+            graph = with_shuffle(graph, checks.flag("shuffle", shuffle))
+        pipe = type(given)(graph, named)
+        super().__init__(pipe, batch_size, collate_fn=collate_fn, drop_last=drop_last, **options)
+
+        clock = EpochClock(named)
+        for one in (given, pipe):
+            clock.follow(one._driver.clock)
+        driver = Driver(_batched(graph, batch_size, drop_last, collate_fn))
+        if (lanes := checks.optional_integer("lanes", lanes)) is not None:
+            driver.plan.check_lanes()
+        self.worker_type = checks.choice("worker_type", worker_type, ("process", "thread"))
+        if worker_type == "thread" and num_workers:
+            driver.plan.check_threads()
+        self._feed = Feed(driver, clock, self.num_workers, lanes)
+        self._workers: Workers | None = None
+        set_fixed(self, dataset=pipe, sampler=EpochSampler(self, self._feed))
+        mark_prepared(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "collate_fn" and "_feed" in vars(self):
+            raise ValueError("collate_fn can't be set once an sp.DataLoader is made; pass it in")
+        if name == "num_workers" and "_feed" in vars(self):
+            if self._feed.progress.steps:
+                raise ValueError(
+                    "num_workers can't be set mid-epoch; load the state into a new sp.DataLoader"
+                )
+            self._feed.workers = value
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts its own workers, and goes on with the next pass."""
+        return vars(self) | {"_feed": copy.copy(self._feed), "_workers": None, "sampler": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        set_fixed(self, **state | {"sampler": EpochSampler(self, state["_feed"])})
+
+    @property
+    def lanes(self) -> int | None:
+        """The `lanes=` that the loader was made with.
+
+        Examples:
+            >>> sp.DataLoader(sp.source(range(8)).filter(bool), lanes=4).lanes
+            4
+        """
+        return self._feed.lanes
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is being delivered, or else the one that comes next.
+
+        Examples:
+            >>> loader = sp.DataLoader(range(4))
+            >>> _ = list(loader)
+            >>> loader.epoch
+            1
+        """
+        return self._informed_feed().progress.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the next pass. Naming the epoch of a loaded state keeps its position.
+
+        Args:
+            epoch: Its number, from 0. With the seed, it decides the order.
+
+        Examples:
+            >>> loader = sp.DataLoader(range(4), shuffle=True)
+            >>> loader.set_epoch(3)
+            >>> loader.epoch
+            3
+        """
+        feed = self._feed
+        if feed.resumed and counts_epochs_by_length(sys._getframe(1)) and not feed.plan.sized:
+            return
+        feed.set_epoch(checks.integer("epoch", epoch, 0))
+
+    def state_dict(self, *, gather: bool = False) -> dict[str, Any]:
+        """The place after the last delivered batch, as plain values.
+
+        A counted pipe's state is the same on every rank. For other pipes it holds this rank's
+        place.
+
+        Args:
+            gather: Hold the places of all ranks. This is a collective, so all must call it.
+
+        Examples:
+            >>> import json
+            >>> state = sp.DataLoader(range(4)).state_dict()
+            >>> json.loads(json.dumps(state)) == state
+            True
+        """
+        return self._informed_feed().save(gather=gather)
+
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], allow_changes: bool = False
+    ) -> None:
+        """Make the next pass go on where `state` was saved, or raise `sp.StateError`.
+
+        Args:
+            state: From `state_dict`, or a list of the states of all ranks.
+            allow_changes: Go on although a mix with names has other weights or inputs, or, at the
+                end of an epoch, although the data or the stages differ. It warns of what changed.
+
+        Examples:
+            >>> loader, resumed = (sp.DataLoader(range(4), batch_size=2) for _ in range(2))
+            >>> _ = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> list(resumed)
+            [tensor([2, 3])]
+        """
+        self._informed_feed().load(state, allow_changes=checks.flag("allow_changes", allow_changes))
+
+    def skip(self, n: int) -> None:
+        """Move the place that `state_dict` gives on by `n` batches, into later epochs if need be.
+
+        A running iterator goes on from there, or else the next one. A counted pipe seeks; any
+        other makes the batches and drops them.
+
+        Args:
+            n: The batches to pass over, on this rank.
+
+        Examples:
+            >>> loader = sp.DataLoader(range(8), batch_size=2)
+            >>> loader.skip(3)
+            >>> list(loader)
+            [tensor([6, 7])]
+        """
+        self._skip(n, _ungated)
+
+    def batch_at(self, step: int) -> T_co:
+        """This rank's batch at a step of `self.epoch`. The loader does not move.
+
+        A counted pipe seeks; any other makes the batches before it too.
+
+        Args:
+            step: Counted from 0, at the start of the epoch.
+
+        Examples:
+            >>> sp.DataLoader(range(8), batch_size=2).batch_at(2)
+            tensor([4, 5])
+        """
+        step = checks.integer("step", step, 0)
+        batch: T_co = self._informed_feed().batch_at(step, self._spare_workers())
+        if self.device is not None:
+            batch = next(on_device([(batch, ())], self.device))[0]
+        return batch
+
+    def stats(self) -> dict[str, Any]:
+        """Figures of this rank, as plain values.
+
+        `"sources"` has the `"items"`, `"size"` and `"laps"` that were delivered from each named
+        input of a mix, over all epochs and resumes. `"wait_seconds"` is how long this loader has
+        kept its caller waiting for batches.
+
+        Examples:
+            >>> loader = sp.DataLoader(sp.mix({"a": sp.source(["xyz"])}, {"a": 1}, size=len))
+            >>> _ = list(loader)
+            >>> loader.stats()["sources"]
+            {'a': {'items': 1, 'size': 3, 'laps': 0}}
+        """
+        return {"sources": self._feed.sources(), "wait_seconds": self._feed.stopwatch.waited}
+
+    def __len__(self) -> int:
+        """The steps of this epoch on this rank: those delivered and those left."""
+        return self._informed_feed().length()
+
+    def __iter__(self) -> Iterator[T_co]:  # type: ignore[override]
+        return self._new_pass(_ungated)
+
+    def _new_pass(self, gate: Gate) -> Iterator[Any]:
+        def moved(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
+            batches = gate(batches, step)
+            return batches if self.device is None else on_device(batches, self.device)
+
+        route = Route(self.sampler.pass_begins, self._current_workers, moved)
+        return self._informed_feed().new_pass(route)
+
+    def _skip(self, count: int, gate: Gate) -> None:
+        self._informed_feed().skip(checks.integer("n", count, 0), self._current_workers(), gate)
+
+    def _options(self) -> dict[str, Any]:
+        # Users may set attributes such as worker_init_fn on a finished loader.
+        return {name: getattr(self, name) for name in (*OPTIONS, "worker_type", "device")}
+
+    def _current_workers(self) -> Workers:
+        if self._workers is None or self._workers.given != self._options():
+            self._workers = Workers(self._feed.driver, self._options())
+        return self._workers
+
+    def _spare_workers(self) -> Workers:
+        """Workers that can run beside a pass without disturbing it."""
+        driver = self._feed.driver
+        if not self.num_workers:  # workers have their own copies
+            driver = Driver(with_own_sources(driver.graph))
+        return Workers(driver, self._options() | {"persistent_workers": False, "generator": None})
+
+    def _informed_feed(self) -> Feed:
+        """The feed, after any `set_epoch` that was called on the pipe rather than on the loader."""
+        for epoch in self._feed.clock.news():
+            self.set_epoch(epoch)
+        return self._feed
+
+
+def _ungated(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
+    return batches
+
+
+def _as_pipe(dataset: Any) -> BasePipe[Any]:
+    return BasePipe(Shard((recognise(dataset),), Sharding()))
+
+
+def _batched(graph: Stage, batch_size: int | None, drop_last: bool, collate_fn: Any) -> Stage:
+    if batch_size is not None:
+        graph = Batch((graph,), checks.integer("batch_size", batch_size), drop_last)
+    elif collate_fn is None:
+        collate_fn = default_convert
+    return Collate.checked(graph, collate_fn)

@@ -1,0 +1,294 @@
+"""The loop of `sp.DataLoader`: which pass is next, and how far it has come."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple, TypeAlias
+
+from shardpipes.core import buffers
+from shardpipes.core.ranks import World
+from shardpipes.core.run import Run
+from shardpipes.loader import seeking
+from shardpipes.loader.deliveries import Delivery, deliveries
+from shardpipes.loader.saving import Saving
+from shardpipes.loader.stopwatch import Stopwatch
+from shardpipes.order.steps import Steps
+from shardpipes.plan.plan import Plan
+from shardpipes.runtime.pipe_runtime import Driver, guarded
+from shardpipes.runtime.rank_check import Agreement
+from shardpipes.state.clock import EpochClock
+from shardpipes.state.progress import Progress
+from shardpipes.state.usage import Usage
+from shardpipes.workers.pool import Workers
+
+# Takes deliveries and the number of the first step. It may read ahead, and may end the epoch early.
+Gate: TypeAlias = Callable[[Iterator[Delivery], int], Iterator[Delivery]]
+
+
+class Route(NamedTuple):
+    """How the batches of one pass get from the workers to the caller."""
+
+    # Told the steps that are left, if known. Says whether the caller keeps a batch in reserve.
+    begin: Callable[[int | None], bool]
+    workers: Callable[[], Workers]
+    gate: Gate
+
+
+@dataclass
+class _Turn:
+    """What the feed remembers of its latest iterator, which it must not keep alive."""
+
+    iterator: "weakref.ref[Pass]"
+    begun: bool = False
+    # Whether it is the pass that was last named. Until its next batch, a new one replaces it.
+    answers_name: bool = False
+
+
+class Feed:
+    def __init__(self, driver: Driver, clock: EpochClock, workers: int, lanes: int | None) -> None:
+        self.driver, self.clock, self.workers, self.lanes = driver, clock, workers, lanes
+        self.progress = Progress(clock.upcoming)
+        self.stopwatch = Stopwatch()
+        self.resumed = False  # whether a state was ever loaded
+        self._turn: _Turn | None = None
+        self._loaded: Progress | None = None  # as it was then, if this epoch began with a state
+        self._agreement = Agreement()
+        self._saving = Saving(self._agreement.name)
+
+    @property
+    def plan(self) -> Plan:
+        return self.driver.plan
+
+    @property
+    def running_epoch(self) -> int | None:
+        return None if self._running() is None else self.progress.epoch
+
+    def save(self, *, gather: bool, earlier: Progress | None = None) -> dict[str, Any]:
+        progress = earlier or self.progress.before_reserve or self.progress
+        return self._saving.save(*self._setting(), progress, gather=gather)
+
+    def expect_gathering(self) -> None:
+        """All ranks will save together, so none need post its place at every step."""
+        self._saving.together = True
+
+    def sources(self) -> dict[str, dict[str, float]]:
+        mix, rank = self.plan.mix, self._run().consumer.rank
+        usage = (self.progress.before_reserve or self.progress).usage or Usage()
+        names = mix.stage.names if mix and mix.traceable else ()
+        return (usage.of_rank(rank) if self.plan.counted else usage).report(names)
+
+    def load(self, state: Any, *, allow_changes: bool, levelled: bool = False) -> None:
+        progress = self._saving.load(
+            *self._setting(), state, allow_changes=allow_changes, levelled=levelled
+        )
+        if (running := self._running()) is not None:
+            running.outdated = True
+        self.move_to(progress)
+        self._loaded, self.resumed = self.progress.copy(), True
+        self._offer()
+
+    def skip(self, count: int, workers: Workers, gate: Gate) -> None:
+        def deliver(progress: Progress) -> Iterator[Delivery]:
+            return gate(self._deliveries(progress, workers), progress.steps)
+
+        turn, running, before = self._turn, self._running(), self.progress
+        named = self.clock.upcoming if self.clock.pending else before.epoch
+        self.move_to(seeking.skipped(self.plan, self._run(), before, count, deliver))
+        self._saving.unused = False
+        if turn is not None and running is not None:
+            same_epoch = self.progress.epoch == before.epoch
+            running.go_on_from(self.progress if same_epoch else None)
+            # A trainer will still use the batch that it holds, so a state must not pass over it.
+            self.progress.before_reserve = before.before_reserve
+            if same_epoch:
+                self._turn, turn.begun, turn.answers_name = turn, False, named == before.epoch
+                self.clock.name(named)
+        self._offer()
+
+    def batch_at(self, step: int, workers: Workers) -> Any:
+        known = [one for one in (self.progress, self._loaded) if one is not None]
+        deliver = partial(self._deliveries, workers=workers)
+        return seeking.batch_at(self.plan, self._run(), known, step, deliver)
+
+    def first_run(self) -> Run:
+        """The pass of this rank's first lane, from the start of the epoch."""
+        run = self._run().seeded(epoch=self.progress.epoch)
+        return run if self.plan.counted else run.of_lane(min(Progress(0).lanes_on(run).places))
+
+    def from_the_start(self, workers: Workers) -> Iterator[Delivery]:
+        return self._deliveries(Progress(self.progress.epoch), workers)
+
+    def set_epoch(self, epoch: int) -> None:
+        turn, running = self._turn, self._running()
+        if turn is not None and running is not None and turn.begun:
+            self.clock.name(epoch)
+            turn.answers_name = False
+            return
+        spent = turn is not None and running is None and not turn.answers_name
+        if epoch != self.progress.epoch or spent:
+            if not spent and self._is_loaded_and_unfinished():
+                self.driver.warn(
+                    f"set_epoch({epoch}) gives up the rest of the loaded epoch "
+                    f"{self.progress.epoch}. To finish it, start your loop at loader.epoch."
+                )
+            self.move_to(Progress(epoch))
+        if turn is not None and running is not None:
+            self.clock.name(epoch)
+            self._turn, turn.answers_name, running.progress = turn, True, self.progress
+
+    def let_running_pass_answer(self, epoch: int) -> None:
+        """Take the last `set_epoch` to have meant the running pass, if that is over `epoch`."""
+        if self._turn is not None and self.running_epoch == epoch:
+            self._turn.answers_name = True
+
+    def move_to(self, progress: Progress) -> None:
+        if progress.epoch != self.progress.epoch or not progress.steps:
+            self._loaded = None
+        progress.usage = progress.usage or self.progress.usage
+        self.progress, self._turn = progress, None
+        self.clock.name(progress.epoch)
+
+    def upcoming(self) -> Progress:
+        """Where the next pass would begin."""
+        if self._turn is None:
+            return self.progress
+        if self._turn.answers_name and not self._turn.begun:
+            return copy.deepcopy(self.progress)
+        return Progress(self.clock.upcoming, usage=self.progress.usage)
+
+    def length(self) -> int:
+        over = self._running() is None or self.clock.pending
+        progress = self.upcoming() if over else self.progress
+        return progress.steps_before + self.plan.length(progress.rest_of(self._run()))
+
+    def whole_length(self, epoch: int) -> int:
+        return self.plan.length(Progress(epoch).rest_of(self._run()))
+
+    def steps(self, progress: Progress) -> Steps:
+        """Those of a counted pipe, since this layout took the epoch up."""
+        return self.plan.steps(progress.rest_of(self._run()))
+
+    def new_pass(self, route: Route) -> "Pass":
+        if self._was_only_peeked_at():
+            self.driver.warn(
+                f"a new iter() gives up the rest of the loaded epoch {self.progress.epoch}, after "
+                "one batch. To look at a batch without moving the loader, use loader.batch_at."
+            )
+        self.move_to(self.upcoming())
+        self.clock.take()
+        running = Pass(self, route)
+        self._turn = running.turn
+        return running
+
+    def batches(self, progress: Progress, route: Route) -> Iterator[Any]:
+        plan, world, run = self.plan, self.driver.world(), progress.rest_of(self._run())
+        lanes = None if plan.counted else self.lanes
+        self.driver.advise(run, lanes=self.lanes)
+        start = progress.start if plan.counted else progress.lanes_on(run).schedule.start
+        self._agreement.begin(plan, world, run, lanes, start)
+        done = progress.steps_here
+        keeps_reserve = route.begin(max(plan.length(run) - done, 0) if plan.sized else None)
+        self._saving.unused = False
+        offer = self._saving.offering(*self._setting())
+        batches = route.gate(self._deliveries(progress, route.workers()), progress.steps)
+        pool = buffers.use()
+        for delivered, (batch, changes) in enumerate(batches, 1):
+            self._agreement.step(delivered)
+            if keeps_reserve:
+                progress.before_reserve = progress.copy()
+            if changes:
+                progress.record(changes, delivered=True)
+            progress.steps += 1
+            if offer:
+                offer(progress)
+            yield batch
+        del pool
+        self._agreement.confirm()
+        if self.progress is progress:
+            self.move_to(self.upcoming())
+
+    def _running(self) -> "Pass | None":
+        return None if self._turn is None else self._turn.iterator()
+
+    def _deliveries(self, progress: Progress, workers: Workers) -> Iterator[Delivery]:
+        return deliveries(self.plan, progress.rest_of(self._run()), progress, workers)
+
+    def _offer(self) -> None:
+        if offer := self._saving.offering(*self._setting()):
+            offer(self.progress)
+
+    def _setting(self) -> tuple[Plan, World, Run]:
+        return self.plan, self.driver.world(), self._run()
+
+    def _run(self) -> Run:
+        run = self.plan.run(self.driver.world(), 0, max(self.workers, 1))
+        return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
+
+    def _was_only_peeked_at(self) -> bool:
+        if self._loaded is None or self._turn is None or self.clock.pending:
+            return False
+        return (
+            0 < self._loaded.steps == self.progress.steps - 1 and self._is_loaded_and_unfinished()
+        )
+
+    def _is_loaded_and_unfinished(self) -> bool:
+        progress = self.progress
+        if not (progress.loaded and progress.steps):
+            return False
+        return not self.plan.counted or self.steps(progress).count > progress.steps_here
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on with the next pass."""
+        progress, clock = copy.deepcopy(self.upcoming()), copy.copy(self.clock)
+        own = {
+            "progress": progress,
+            "clock": clock,
+            "_saving": copy.copy(self._saving),
+            "stopwatch": Stopwatch(),
+        }
+        return (
+            vars(self) | own | {"_turn": None, "_loaded": self._loaded if progress.steps else None}
+        )
+
+
+class Pass:
+    """One epoch. Nothing starts before the first batch, so that `set_epoch` can still name it."""
+
+    def __init__(self, feed: Feed, route: Route) -> None:
+        self.progress, self.turn = feed.progress, _Turn(weakref.ref(self))
+        self._feed, self._route = feed, route
+        self._batches: Iterator[Any] | None = None
+        self._returned: float | None = None
+        self.outdated = False
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    def __next__(self) -> Any:
+        if self.outdated:
+            self._feed.driver.warn(
+                "this iterator was made before load_state_dict, so it goes on in its old order, "
+                "and the loader's state does not follow it. Call iter(loader) again."
+            )
+        if self.turn.answers_name and self._feed.progress is self.progress:
+            self.turn.answers_name = False
+            self._feed.clock.count(self.progress.epoch)
+        if self._batches is None:
+            self.turn.begun = True
+            self._batches = guarded(self._feed.batches(self.progress, self._route))
+        asked, last = perf_counter(), self._returned
+        try:
+            return next(self._batches)
+        finally:
+            self._returned = perf_counter()
+            self._feed.stopwatch.note(last, asked, self._returned)
+
+    def go_on_from(self, progress: Progress | None) -> None:
+        """Start again at another place of this epoch, or with None, end."""
+        self.progress, self._batches = progress or self.progress, None if progress else iter(())
+
+    def __len__(self) -> int:
+        return self._feed.length()

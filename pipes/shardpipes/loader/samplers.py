@@ -1,0 +1,237 @@
+"""The samplers of a prepared loader: one rank's share of a global order, by the Steps rule."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, cycle, islice
+from typing import Any
+
+from torch.utils.data import DistributedSampler, Sampler
+
+from shardpipes.core.ranks import Ranks, World
+from shardpipes.core.view import REQUEST_SIZE
+from shardpipes.errors import warn
+from shardpipes.integrations import accelerate
+from shardpipes.loader.seeding import Seeded
+from shardpipes.order.keys import derive, span
+from shardpipes.order.permutation import Permutation
+from shardpipes.order.steps import Remainder, Steps
+from shardpipes.runtime.rank_check import Agreement
+
+# Items taken from a user's sampler at a time, since swapping the generators' states is slow.
+_CHUNK = 256
+_REMEDY = (
+    "Give sp.prepare the same data, seed and batch size on every rank, and call set_epoch on all "
+    "of them or none. For a sampler that knows its rank, pass shard=False."
+)
+
+
+def nested_samplers(sampler: Any) -> list[Any]:
+    """`sampler` and those that it wraps, outermost first."""
+    found: list[Any] = []
+    while sampler is not None and not any(sampler is one for one in found):
+        found.append(sampler)
+        sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
+    return found
+
+
+class RankSampler(DistributedSampler[Any]):
+    """This rank's indices. As a `DistributedSampler`, trainers don't split it again.
+
+    The order is that of the user's sampler `order`, or else of the whole `dataset`. With
+    `whole_batches`, the items of `order` are batches.
+    """
+
+    dataset: Any
+
+    def __init__(
+        self,
+        dataset: Any,
+        order: Any,
+        *,
+        whole_batches: bool,
+        batch_size: int,
+        drop_last: bool,
+        shuffle: bool,
+        seed: int,
+        ranks: Ranks,
+        shard: bool,
+        remainder: Remainder,
+    ) -> None:
+        self.dataset, self.order, self.whole_batches = dataset, order, whole_batches
+        self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
+        self.ranks, self._shard = ranks, shard
+        self._shape = Steps(0, 1, batch_size, 0, remainder, drop_last)
+        self._agreement = Agreement(_REMEDY)
+        self._warned: set[str] = set()
+        self._has_told = self.in_fullsync = False
+        self.namings = 0
+        self._told = self._own_epoch()
+        self._epoch = self._told or 0
+
+    @property
+    def epoch(self) -> int:  # type: ignore[override]
+        if (own := self._own_epoch()) != self._told and own is not None:
+            self._epoch = self._told = own  # the user still calls their sampler's set_epoch
+        return self._epoch
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self._place()[0]
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return self._place()[1]
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch, self.namings = epoch, self.namings + 1
+        self._tell(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        items = chain.from_iterable(self.batches())
+        return chain.from_iterable(items) if self.whole_batches else items
+
+    def __len__(self) -> int:
+        if self.whole_batches:
+            raise TypeError("only the batches of a batch sampler can be counted")
+        steps = self._steps(self._total())
+        return len(range(self.rank, steps.size, steps.ranks))
+
+    def batch_count(self) -> int:
+        return self._steps(self._total()).of_rank(self.rank)
+
+    def batches(self) -> Iterator[list[Any]]:
+        if self.num_replicas > 1:
+            accelerate.refuse_split()
+        for message in self.ranks.advice(World.current()) if self._shard else ():
+            self._warn(message)
+        batches = self._whole_data_set() if self.order is None else self._sampled()
+        for delivered, batch in enumerate(batches, 1):
+            self._agreement.step(delivered)
+            yield batch
+        self._agreement.confirm()
+
+    def _place(self) -> tuple[int, int, int]:
+        """The rank, the number of ranks, and what sets this rank's order apart if it is its own."""
+        world = World.current()
+        rank, ranks = self.ranks.resolve(world)
+        return (rank, ranks, 0) if self._shard and world.distribution == "shard" else (0, 1, rank)
+
+    def _key(self) -> int:
+        return derive("prepare", self.seed, self.epoch, self._place()[2])
+
+    def _steps(self, total: int) -> Steps:
+        return replace(self._shape, total=total, ranks=self.num_replicas)
+
+    def _total(self) -> int:
+        if self.order is None:
+            return len(self.dataset)
+        with self._seeded("draw").active():
+            return len(self.order)
+
+    def _own_epoch(self) -> int | None:
+        epochs = (getattr(one, "epoch", None) for one in nested_samplers(self.order))
+        return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
+
+    def _seeded(self, purpose: str) -> Seeded:
+        key = derive(self._key(), purpose)
+        return Seeded(key, nested_samplers(self.order), enabled=self._shard)
+
+    def _tell(self, epoch: int) -> None:
+        with self._seeded("set_epoch").active():  # many samplers shuffle in set_epoch
+            for sampler in nested_samplers(self.order):
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+        self._told, self._has_told = self._own_epoch(), True
+
+    def _whole_data_set(self) -> Iterator[list[int]]:
+        steps, rank = self._steps(len(self.dataset)), self.rank
+        self._begin(f"epoch {self.epoch}" if self.shuffle else "any epoch")
+        self._warn_if_uneven(steps)
+        permutation = Permutation(self._key(), steps.total) if self.shuffle else None
+        stride = max(REQUEST_SIZE // steps.batch, 1) * steps.ranks
+        for first in range(rank, steps.batches, stride):
+            numbers = span(first, min(first + stride, steps.batches), steps.ranks)
+            positions, sizes = steps.positions(numbers)
+            indices = iter((permutation(positions) if permutation else positions).tolist())
+            yield from (list(islice(indices, size)) for size in sizes.tolist())
+
+    def _sampled(self) -> Iterator[list[Any]]:
+        """The sampler may have no length, or no end, so only its last steps go through `Steps`."""
+        rank, ranks = self.rank, self.num_replicas
+        width = ranks * self._shape.batch
+        items = self._drawn()
+        held = list(islice(items, 2 * width))
+        head = held[:ranks]
+        opening = derive(*(_plain(item) for item in held[:64]))
+        self._begin(f"a sampler order that opens with #{opening:016x}")
+        while len(held) == 2 * width:
+            yield held[rank:width:ranks]
+            held = [*held[width:], *islice(items, width)]
+        steps = self._steps(len(held))
+        self._warn_if_uneven(steps)
+        held += islice(cycle(head), max(steps.size - len(held), 0))
+        steps = self._steps(len(held))
+        for number in range(rank, steps.batches, ranks):
+            yield [held[at] for at in steps.positions(span(number, number + 1))[0].tolist()]
+
+    def _drawn(self) -> Iterator[Any]:
+        if not self._has_told:
+            self._tell(self.epoch)
+        if not self._shard:
+            yield from self.order
+            return
+        seeded = self._seeded("draw")
+        with seeded.active():
+            items = iter(self.order)
+        # Some batch samplers yield one list again and again, and refill it.
+        items = (list(item) if type(item) is list else item for item in items)
+        while True:
+            with seeded.active():
+                chunk = list(islice(items, _CHUNK))
+            yield from chunk
+            if len(chunk) < _CHUNK:
+                return
+
+    def _begin(self, place: str) -> None:
+        facts = {
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+            "the data set's length": len(self.dataset) if self.order is None else None,
+            "the batch size": self._shape.batch,
+            "the remainder": "drop_last" if self.drop_last else self._shape.remainder,
+        }
+        self._agreement.open(self.rank, self.num_replicas, self.ranks.group, facts, place)
+
+    def _warn_if_uneven(self, steps: Steps) -> None:
+        extra = steps.batches % steps.ranks
+        if extra and (self.shuffle or self.order is not None) and not self.in_fullsync:
+            self._warn(
+                f"the ranks are uneven: {extra} of {steps.ranks} get one batch more, so a "
+                "collective on the last step may hang. Give sp.prepare remainder='pad' or 'drop'."
+            )
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+
+class RankBatchSampler(Sampler[Any]):
+    def __init__(self, sampler: RankSampler) -> None:
+        self.sampler = sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = self.sampler.batches()
+        return chain.from_iterable(batches) if self.sampler.whole_batches else batches
+
+    def __len__(self) -> int:
+        return self.sampler.batch_count()
+
+
+def _plain(item: Any) -> str:
+    """The indices in a sampler's item, leaving out objects that print differently on each rank."""
+    if hasattr(item, "tolist"):
+        item = item.tolist()
+    if isinstance(item, list | tuple):
+        return ",".join(map(_plain, item))
+    return ascii(item) if isinstance(item, int | str) else ""

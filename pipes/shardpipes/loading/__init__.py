@@ -1,1 +1,0 @@
-"""Where pipes meet loaders: torch's hooks, epochs, saved state and trainers."""

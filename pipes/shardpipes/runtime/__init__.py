@@ -1,0 +1,1 @@
+"""Iterating a pipe, directly or under torch's and torchdata's loaders."""

@@ -1,0 +1,50 @@
+"""`pipe[i]`: one item of the coming pass, which is not counted as a pass."""
+
+import operator
+import reprlib
+from typing import Any
+
+from shardpipes.core.user_code import current_host
+from shardpipes.order.keys import span
+from shardpipes.order.steps import Steps
+from shardpipes.plan.counting import why_uncounted
+from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.starting import start
+
+
+def item_at(driver: Driver, index: Any) -> Any:
+    plan, index = driver.plan, _checked(index)
+    if not plan.counted:
+        raise TypeError(
+            f"the pipe can't be indexed, because {why_uncounted(plan.root)}. To read up to item i, "
+            "write next(iter(pipe.skip(i))); for the first n items, list(pipe.take(n))."
+        )
+    if index < 0 and plan.root.endless:
+        raise IndexError(f"index {index} counts from the end, but the pipe never ends")
+    if current_host() is None:
+        run = plan.run(driver.world(), epoch=driver.clock.upcoming)
+    else:  # which refuses a second split, as under sp.source(Subset(sharded_pipe, ...))
+        run = start(driver).run
+    view, me = plan.root.view(run).interleaved(run), run.consumer
+    length = Steps(view.length, me.ranks, remainder=run.remainder).of_rank(me.rank)
+    if not -length <= index < length:
+        where = f" on rank {me.rank} of {me.ranks}" if me.ranks > 1 else ""
+        raise IndexError(f"index {index} is out of range for a pipe of {length} items{where}")
+    position = (index % length * me.ranks + me.rank) % view.length  # padding wraps around
+    [item] = view.take(span(position, position + 1))
+    return item
+
+
+def _checked(index: Any) -> int:
+    if isinstance(index, slice):
+        raise TypeError(
+            "a pipe can't be sliced; for pipe[a:b], write pipe.skip(a).take(b - a), "
+            "which count over all ranks"
+        )
+    try:
+        return operator.index(index)
+    except TypeError:
+        raise TypeError(
+            f"a pipe's index must be one integer, not {reprlib.repr(index)}; "
+            "for a field of each item, use .map"
+        ) from None

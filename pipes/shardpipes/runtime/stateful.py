@@ -1,0 +1,75 @@
+"""A pipe as a stateful data set or node, for torchdata's loaders."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, TypeVar
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardpipes import checks
+from shardpipes.runtime.pipe_runtime import Driver, guarded
+from shardpipes.runtime.starting import start
+from shardpipes.state import states
+from shardpipes.state.checksummed_json import parse, seal, unseal
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class PipeDataset(IterableDataset[T_co]):
+    """A plain `IterableDataset` whose state is that of one consumer. Each `iter()` is an epoch."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._loaded: dict[str, Any] | None = None
+        self._current: Callable[[], dict[str, Any]] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Name the next pass. Workers that are not persistent need this before every epoch."""
+        self._driver.set_epoch(checks.integer("epoch", epoch, 0))
+
+    def __len__(self) -> int:
+        return self._driver.length()
+
+    def __iter__(self) -> Iterator[T_co]:
+        loaded, self._loaded = self._loaded, None
+        run = start(self._driver).run.needing(states=True)
+        clock = self._driver.clock
+        place = loaded or {"epoch": run.seeds.epoch, "place": None}
+        clock.resume(place["epoch"], due=run.seeds.epoch)
+        run = run.seeded(epoch=place["epoch"])
+        if place.get("fixed_streams"):
+            run = run.needing(fixed_streams=True)
+        cursor = self._driver.plan.open(run, place["place"])
+        self._current = lambda: place | {"place": cursor.state()}
+        return guarded(cursor.items)
+
+    def state_dict(self) -> dict[str, Any]:
+        unstarted = {"epoch": self._driver.clock.upcoming, "place": None}
+        place = self._loaded or (self._current() if self._current else unstarted)
+        state = self._header | self._consumer()
+        return state | {"place": seal(place, state)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        plan = self._driver.plan
+        expected = states.fitting_header(state, plan, self._driver.world(), batches=True)
+        states.check_fit(state, self._consumer())
+        with states.refusing_damage():
+            if expected["format"] > 1:
+                self._loaded = unseal(state["place"], expected | self._consumer())
+                return
+            epoch, place = parse(state["place"])
+        fixed = place is not None and states.had_one_order(plan, expected["format"])
+        self._loaded = {"epoch": epoch, "place": place} | ({"fixed_streams": True} if fixed else {})
+
+    @cached_property  # a worker is asked for its state after every batch
+    def _header(self) -> dict[str, Any]:
+        return states.header(self._driver.plan, self._driver.world(), batches=True)
+
+    def _consumer(self) -> dict[str, str]:
+        rank, ranks = self._driver.plan.options.ranks.resolve(self._driver.world())
+        info = get_worker_info()
+        worker = f"{info.id} of {info.num_workers}" if info else "0 of 1"
+        return {"rank": f"{rank} of {ranks}", "worker": worker}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_current": None}

@@ -1,0 +1,1 @@
+"""The `mix` stage, which interleaves several pipes by weight."""

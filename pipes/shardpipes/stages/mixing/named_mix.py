@@ -1,0 +1,150 @@
+"""mix, with named inputs. Its weights may count sizes, follow a schedule, or change on a resume."""
+
+import math
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.ledger import Laps, Ledger, Phases
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Trait
+from shardpipes.core.user_code import call, label
+from shardpipes.core.view import Samples, View
+from shardpipes.errors import DataError
+from shardpipes.order.keys import Positions, derive, draws
+from shardpipes.order.mixing import Phased
+from shardpipes.order.routing import groups
+from shardpipes.stages.joins import merged
+from shardpipes.stages.mixing.mix import AnyMix
+from shardpipes.stages.mixing.scheduler import Input, Turns
+
+
+@dataclass(frozen=True, eq=False)
+class NamedMix(AnyMix):
+    names: tuple[str, ...]
+    phases: Phases  # each has a weight for every name, in their order
+    size: Callable[[Any], float] | None
+    # Set by the planner where the pipe is uncounted anyway, so that each lane has its own place.
+    per_consumer: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["counted"] &= not self.per_consumer
+
+    def own_traits(self) -> Trait:
+        traits = super().own_traits() | Trait.NAMES
+        if len(self.phases) > 1:
+            traits |= Trait.SCHEDULED
+        in_bulk = any(one.upstream & Trait.READ_IN_BULK for one in self.parents)
+        if self.size or (in_bulk and len(self.phases) > 1):
+            traits &= ~Trait.KEEPS_COUNT
+        return traits & ~Trait.PASSES_ON if self.size else traits
+
+    def never_ends(self) -> bool:
+        last = compress(self.parents, self.phases[-1][1].values())
+        return (all if self.stop == "first" else any)(parent.endless for parent in last)
+
+    def check(self) -> None:
+        used = {name for _, weights in self.phases for name in weights if weights[name]}
+        inputs = zip(self.names, self.parents, strict=True)
+        finite = [name for name, parent in inputs if name in used and not parent.endless]
+        if finite and self.endless and self.stop == "first":
+            raise ValueError(
+                f"with stop='first', the mix might end with {finite[0]!r} or might never end. "
+                "Cycle that input, or give stop='all'."
+            )
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "weights": self.phases if len(self.phases) > 1 else self.phases[0][1],
+            "size": self.size and True,
+            "stop": self.stop,
+            "seed": self.seed,
+        }
+
+    def order(self, run: Run) -> tuple[list[View], Phased]:
+        own = replace(run.of_input(1), lane_bytes=run.lane_bytes)
+        views = self.views(own)
+        if len(self.phases) > 1:  # or each lane would be a stretch of another phase
+            views = [view.interleaved(own) for view in views]
+        first, taken = run.changed_at or (0, ())
+        return views, Phased(
+            self._key(run),
+            [view.length for view in views],
+            [(start, list(weights.values())) for start, weights in self.phases],
+            first,
+            [dict(taken).get(name, 0) for name in self.names],
+            until_first=self.stop == "first" and not self.endless,
+        )
+
+    def open_view(self, run: Run) -> View:
+        views, order = self.order(run)
+        rows = [list(filter(None, weights.values())) for _, weights in self.phases]
+
+        def mark(samples: Samples, inputs: Positions) -> None:
+            for which, places in groups(inputs):
+                samples[places, 0] = draws(derive(self.names[which]), samples[places, 0])
+
+        def origins(positions: Positions) -> Samples:
+            inputs, inner = order(positions)
+            for which, places in groups(inputs):
+                inner[places] = views[which].lap_of(inner[places]) * len(views) + which
+            return np.stack((inner, inner), axis=1).astype(np.uint64)
+
+        view = merged(views, order.length, order, max(sum(row) / min(row) for row in rows), mark)
+        return replace(view, identify=origins) if run.needs.origins else view
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        ledger, saved = run.ledger or Ledger(), state["sources"] if state else {}
+        # On a later lap of a cycle around the mix, the counts go on.
+        counts = ledger.read()["sources"] if run.seeds.lap and not state else {}
+        inputs = [
+            self._input(run, name, parent, saved.get(name), counts.get(name, (0, 0, 0)))
+            for name, parent in sorted(zip(self.names, self.parents, strict=True))
+        ]
+        consumers = run.consumer.count if self.sharded else 1
+        turns = Turns(inputs, self.phases, consumers, ledger.changes, state)
+        ledger.read = turns.account
+        return Cursor(turns.items(until_first=self.stop == "first"), turns.state, turns.sample)
+
+    def _input(self, run: Run, name: str, parent: Stage, saved: State, counts: Any) -> Input:
+        share = max(weights[name] / math.fsum(weights.values()) for _, weights in self.phases)
+        own = run.of_input(run.ledger.shares.setdefault(name, share) if run.ledger else share)
+        fields, laps = saved or Input.at_start(*counts), Laps()
+        key = run.key(self.seed, self.name, name, run.consumer.number if self.sharded else 0)
+        return Input(
+            name,
+            fields,
+            partial(parent.cursor, replace(own, laps=laps)),
+            partial(self._refuse_starved, parent, run),
+            self.size and partial(_size_of, label("mix's size", self.size), self.size, name),
+            laps,
+            key,
+            run.needs.states,
+            parent.endless,
+        )
+
+
+def _size_of(stage: str, function: Callable[[Any], Any], name: str, item: Any) -> float:
+    if function is len and isinstance(item, Mapping):
+        raise TypeError(
+            f"size=len would count the {len(item)} keys of each dict from {name!r}. Name the "
+            "field, as in size=lambda row: len(row['input_ids'])."
+        )
+    size = call(stage, function, item)
+    if type(size) is not int:
+        size = size.item() if getattr(size, "ndim", None) == 0 else size
+    if not (isinstance(size, int | Real) and 0 <= size < math.inf):  # type: ignore[operator]
+        raise DataError(
+            f"mix's size must give a number of at least 0, not {reprlib.repr(size)} for "
+            f"{reprlib.repr(item)} from {name!r}"
+        )
+    return size if type(size) is int else float(size)

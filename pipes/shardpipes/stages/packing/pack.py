@@ -1,0 +1,174 @@
+"""pack: documents laid end to end, and cut into rows."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardpipes import checks
+from shardpipes.core.cursor import Cursor, Sample, State, unpack
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Effect, Trait
+from shardpipes.order.keys import derive
+from shardpipes.stages.packing.best_fit import BestFit
+from shardpipes.stages.packing.documents import size_of
+from shardpipes.stages.packing.packed_rows import Pad, Rows, checked_pad
+
+# Makes a row of the parts of documents, given the documents' numbers.
+Join = Callable[[list[Any], list[int]], Any]
+
+
+def packing(
+    parent: Stage,
+    length: int,
+    *,
+    split: bool,
+    pad: Pad,
+    positions: bool,
+    overlap: int,
+    drop_last: bool,
+    boundaries: bool,
+) -> Stage:
+    """The stage that `.pack()` adds."""
+    length, overlap = checks.integer("length", length), checks.integer("overlap", overlap, 0)
+    drop_last = checks.flag("drop_last", drop_last)
+    form = (
+        checked_pad(pad),
+        checks.flag("positions", positions),
+        checks.flag("boundaries", boundaries),
+    )
+    if overlap >= length:
+        raise ValueError(f"overlap must be less than the length, {length}, not {overlap}")
+    if checks.flag("split", split):
+        return Pack((parent,), length, *form, overlap, drop_last)
+    if overlap or drop_last:
+        raise ValueError(
+            "with split=False each row holds whole documents and is padded, so "
+            f"{'overlap' if overlap else 'drop_last'}= has no meaning; leave it out"
+        )
+    return BestFit((parent,), length, *form)
+
+
+@dataclass(frozen=True, eq=False)
+class Pack(Stage):
+    """The state is the document in which the next row begins, and `used`.
+
+    That counts the tokens delivered from the document's start, the last `overlap` of which come
+    again. It is 0 only where nothing does.
+    """
+
+    length: int
+    pad: Pad
+    positions: bool
+    boundaries: bool
+    overlap: int
+    drop_last: bool
+
+    name = "pack"
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.PACK
+
+    def own_traits(self) -> Trait:
+        holding = Trait.HOLDS_ONE if self.overlap <= 1 else Trait.NONE
+        return Trait.REGROUPS | holding | (Trait.DROPS_LAST if self.drop_last else Trait.NONE)
+
+    def arguments(self) -> dict[str, Any]:
+        given = {"drop_last": self.drop_last or None, "overlap": self.overlap or None}
+        return {"length": self.length, **given}
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        before, number, used = unpack(state, input=None, document=0, used=0)
+        parent = self.parent.cursor(run, before)
+        # The input's state, number and size for each document that an overlap may reach back to.
+        earlier: deque[tuple[State, int, int]] = deque(maxlen=self.overlap)
+
+        def packs() -> Iterator[Any]:
+            nonlocal before, number, used
+            documents, joined = self._reading(parent.items)
+            parts: list[Any] = []
+            numbers: list[int] = []
+            room, overlap, tracked = self.length, self.overlap, run.needs.states
+            repeated = overlap if used else 0
+            used -= repeated
+            for document in documents:
+                plain = type(document) is np.ndarray or (
+                    type(document) is list
+                    and document
+                    and type(document[0]) is type(document[-1]) is int
+                )
+                size = len(document) if plain else size_of(document)
+                while size - used >= room:
+                    parts.append(document[used : used + room])
+                    numbers.append(number)
+                    used += room
+                    yield joined(parts, numbers)
+                    if used >= overlap:
+                        parts, numbers, room = [], [], self.length
+                        used -= overlap
+                    else:
+                        parts, numbers = _tail(parts[:-1], numbers[:-1], overlap - used)
+                        room, used = self.length - (overlap - used), 0
+                    repeated = overlap
+                if used < size:
+                    parts.append(document[used:] if used else document)
+                    numbers.append(number)
+                    room -= size - used
+                    if overlap:
+                        earlier.append((before, number, size))
+                before, number, used = parent.state() if tracked else None, number + 1, 0
+            if self.length - room > repeated and not self.drop_last:
+                yield joined(parts, numbers)
+
+        def current() -> State:
+            upstream, first, delivered = before, number, used
+            back = 0
+            while 0 < delivered < self.overlap:
+                upstream, first, size = earlier[back := back - 1]
+                delivered += size
+            return {"input": upstream, "document": first, "used": delivered}
+
+        def sample() -> Sample:
+            source, lap = parent.sample()
+            return derive(source, used), lap
+
+        return Cursor(packs(), current, sample)
+
+    def _reading(self, items: Iterator[Any]) -> tuple[Iterator[Any], Join]:
+        """Bare tokens that are only cut keep their type. All else becomes arrays."""
+        first = list(islice(items, 1))
+        documents = chain(first, items)
+        shaped = self.pad is not None or self.positions or self.overlap
+        if not (shaped or (first and isinstance(first[0], Mapping))):
+            return documents, self._joined
+        rows = Rows(self.length, self.pad, self.positions, self.boundaries)
+        return map(rows.document, documents), rows.joined
+
+    def _joined(self, parts: list[Any], numbers: list[int]) -> Any:
+        tokens: Any
+        if isinstance(parts[0], np.ndarray):
+            tokens, like = np.concatenate(parts), np.asarray
+        elif isinstance(parts[0], torch.Tensor):
+            tokens, like = torch.cat(parts), torch.from_numpy  # type: ignore[assignment]
+        else:
+            tokens, like = [], np.ndarray.tolist  # type: ignore[assignment]
+            for part in parts:
+                tokens.extend(part)
+        return (
+            (tokens, like(np.repeat(numbers, list(map(len, parts))))) if self.boundaries else tokens
+        )
+
+
+def _tail(parts: list[Any], numbers: list[int], size: int) -> tuple[list[Any], list[int]]:
+    """The parts that hold the last `size` tokens, and their numbers."""
+    first = len(parts) - 1
+    while size > len(parts[first]):
+        size -= len(parts[first])
+        first -= 1
+    return [parts[first][-size:], *parts[first + 1 :]], numbers[first:]

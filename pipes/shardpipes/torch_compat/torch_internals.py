@@ -1,0 +1,96 @@
+"""What torch's loader and process groups offer only under private names."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data._utils import worker as torch_worker
+
+from shardpipes.callstack import Library, Place, is_calling
+from shardpipes.core.user_code import own_frames
+
+__all__ = ["tree_leaves", "tree_map"]
+
+T = TypeVar("T")
+
+_locks: "dict[int, threading.RLock]" = {}
+
+TORCH = Library("torch", "2.6 to 2.13", ("torch.utils.data",))
+TORCHDATA = Library("torchdata", "0.11", ("torchdata.stateful_dataloader",))
+
+_FETCH = Place(TORCH, "_utils.fetch", "_IterableDatasetFetcher.fetch", ("collate_fn",))
+_WORKER_LOOPS = (
+    Place(TORCH, "_utils.worker", "_worker_loop", ("init_fn",)),
+    Place(TORCHDATA, "worker", "_worker_loop", ("init_fn",)),
+)
+
+
+def in_worker_init() -> bool:
+    """Whether the caller runs under a loader's `worker_init_fn`."""
+    frames = (place.frame(own_frames()) for place in _WORKER_LOOPS)
+    return any(frame is not None and is_calling(frame, "init_fn") for frame in frames)
+
+
+def in_collate() -> bool:
+    """Whether the caller runs under the `collate_fn` of a loader over an iterable data set."""
+    frame = _FETCH.frame(own_frames())
+    return frame is not None and is_calling(frame, "collate_fn")
+
+
+def current_fetch() -> object:
+    """Something that is the same for as long as a worker makes one batch, or else None."""
+    return _FETCH.frame(own_frames())
+
+
+@contextmanager
+def as_worker(worker: int, workers: int, dataset: Any) -> Iterator[None]:
+    """Have `get_worker_info()` answer in this process as it would in that worker."""
+    real = torch_worker._worker_info
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=worker, num_workers=workers, seed=real.seed if real else worker, dataset=dataset
+    )
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = real
+
+
+def call_as_worker(
+    worker: int, workers: int, dataset: Any, function: Callable[..., T], *arguments: Any
+) -> T:
+    """One call at a time, as the threads of a process share `get_worker_info()`."""
+    with _lock_of(os.getpid()), as_worker(worker, workers, dataset):
+        return function(*arguments)
+
+
+def _lock_of(process: int) -> "threading.RLock":
+    return _locks.setdefault(process, threading.RLock())  # a fork may copy one that is held
+
+
+def set_fixed(loader: Any, **attributes: Any) -> None:
+    """Set what torch forbids setting on a finished loader."""
+    vars(loader).update(attributes)
+
+
+def copy_as(kind: type[T], loader: Any) -> T:
+    """A subclass's constructor may take anything, so the attributes are copied instead."""
+    TORCH.require(loader, "_iterator")  # the persistent workers, which a copy must not share
+    twin = object.__new__(kind)
+    vars(twin).update(vars(loader), _iterator=None)
+    return twin
+
+
+def is_resuming_by_replay(loader: Any) -> bool:
+    """Whether this is a `StatefulDataLoader` that has been given a state."""
+    if not any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__):
+        return False
+    TORCHDATA.require(loader, "next_iter_state")
+    return loader.next_iter_state is not None
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
