@@ -33,7 +33,7 @@ ISOLATED = [
 
 def opened(pipe, rank=0, ranks=1, worker=0, workers=1, epoch=0):
     """The iterator of one worker of one rank."""
-    plan = pipe._driver.plan
+    plan = pipe._runtime.plan
     world = World(rank, ranks, World.current().distribution)
     return plan.open(plan.run(world, worker, workers, epoch=epoch)).items
 

@@ -36,7 +36,7 @@ class Library:
 
 
 @dataclass(frozen=True)
-class Place:
+class CallSite:
     """A function of a library, or all the methods of a class."""
 
     library: Library

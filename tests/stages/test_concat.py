@@ -57,5 +57,5 @@ def test_files_and_then_endless_batches_give_whole_batches_on_every_rank(ranks):
 
 def test_a_tiny_file_does_not_make_an_endless_input_read_far_ahead(tmp_path):
     tiny = shards(tmp_path, [2, 3], "txt", "counted").shuffle(block_size=20)
-    plan = tiny.concat(sp.source(range(9)).cycle())._driver.plan
+    plan = tiny.concat(sp.source(range(9)).cycle())._runtime.plan
     assert plan.root.view(plan.run(World.current())).pacing.lookahead <= 5

@@ -19,7 +19,7 @@ from shardpipes.loader.fullsync import FullSync
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import with_own_sources
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.expand import itself
 from shardpipes.workers.transport.parcels import Receiver, Sender
@@ -77,11 +77,13 @@ def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
     loader = loader._loader if isinstance(loader, FullSync) else loader
     if not isinstance(loader, DataLoader):
         raise TypeError(f"profile takes an sp.DataLoader, not a {type(loader).__name__}")
-    steps, feed = checks.integer("steps", steps), loader._informed_feed()
+    steps, epoch_loop = checks.integer("steps", steps), loader._updated_epoch_loop()
     apart = loader.num_workers > 0 and loader.worker_type == "process"
-    driver = feed.driver if apart else Driver(with_own_sources(feed.driver.graph))
-    driver.plan.load(run := feed.first_run())
-    measure = partial(_measure, driver, run, steps, apart)
+    runtime = (
+        epoch_loop.runtime if apart else PipeRuntime(with_own_sources(epoch_loop.runtime.graph))
+    )
+    runtime.plan.load(run := epoch_loop.first_run())
+    measure = partial(_measure, runtime, run, steps, apart)
     # In a worker of the loader's own kind, as the data may need its worker_init_fn.
     names = ("worker_init_fn", "multiprocessing_context", "worker_type")
     options = {name: getattr(loader, name) for name in names}
@@ -90,9 +92,9 @@ def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
         once, None, num_workers=min(loader.num_workers, 1), collate_fn=itself, **options
     )
 
-    stages = dict(zip(driver.plan.stages, measured.seconds, strict=True))
+    stages = dict(zip(runtime.plan.stages, measured.seconds, strict=True))
     pace = _pace(loader, steps) if loader.num_workers else sum(measured.seconds)
-    share = feed.stopwatch.waiting_share
+    share = epoch_loop.stopwatch.waiting_share
     return ProfileReport(
         {f"{number}. {_name(one)}": stages[one] for number, one in enumerate(stages, 1)},
         measured.hand_over,
@@ -102,8 +104,8 @@ def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
     )
 
 
-def _measure(driver: Driver, run: Run, steps: int, apart: bool, _: Any) -> _Measured:
-    plan: Plan = driver.plan
+def _measure(runtime: PipeRuntime, run: Run, steps: int, apart: bool, _: Any) -> _Measured:
+    plan: Plan = runtime.plan
     trace = Trace(plan, None, {})
     last = trace.record(run.needing(unfused=True), steps)
     if not trace.steps:
@@ -124,7 +126,7 @@ def _hand_over(batch: Any) -> float:
 
 def _pace(loader: DataLoader[Any], steps: int) -> float:
     """Each worker's first batch includes its start, so those are left out if there are others."""
-    batches, times = loader._feed.from_the_start(loader._spare_workers()), [perf_counter()]
+    batches, times = loader._epoch_loop.from_the_start(loader._spare_workers()), [perf_counter()]
     times += (perf_counter() for _ in islice(batches, steps + loader.num_workers))
     times = times[loader.num_workers :] if len(times) > loader.num_workers + 1 else times
     return (times[-1] - times[0]) / (len(times) - 1)

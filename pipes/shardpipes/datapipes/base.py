@@ -21,7 +21,7 @@ from shardpipes.datapipes.lengths import nominal_length, states_length
 from shardpipes.datapipes.own import HOOKS, stage_of
 from shardpipes.datapipes.reading_inputs import Input
 from shardpipes.plan.switching import with_seed
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.torch_compat.torch_datapipe import PlainIteration, is_registered_with_torch
 
@@ -105,7 +105,7 @@ class IterDataPipe(
     def _as_pipe(self) -> Any:
         if type(self).__iter__ is IterDataPipe.__iter__:
             raise TypeError(f"{type(self).__name__} needs an __iter__ method")
-        pipe = described(self._driver.graph, self)
+        pipe = described(self._runtime.graph, self)
         # A user's method may have the name of one that torchdata lacked, such as `take`.
         users = (one for one in type(self).__mro__ if not issubclass(IterDataPipe, one))
         for name in {name for one in users for name in vars(one)} - {*HOOKS}:
@@ -114,11 +114,11 @@ class IterDataPipe(
         return pipe
 
     def _like(self, stage: Stage) -> "IterDataPipe[Any]":
-        return _Chained(stage, self._driver.clock.named)
+        return _Chained(stage, self._runtime.clock.named)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_driver" and type(self) is not _Chained:
-            return Driver(stage_of(self, _Feed))
+        if name == "_runtime" and type(self) is not _Chained:
+            return PipeRuntime(stage_of(self, _Feed))
         if name in self.functions:
             return partial(self.functions[name], self)
         needs = next((f": it needs {why}" for why, names in MISSING.items() if name in names), "")
@@ -167,10 +167,10 @@ class _Chained(IterDataPipe[T_co]):
         return self
 
     def __len__(self) -> int:
-        if states_length(graph := self._driver.graph):
+        if states_length(graph := self._runtime.graph):
             with contextlib.suppress(TypeError):
                 return nominal_length(graph)
-        return self._driver.length()
+        return self._runtime.length()
 
     def __getattr__(self, name: str) -> Any:
         if not (name in self.functions or name.startswith("__") or self._described_by is None):
@@ -185,10 +185,10 @@ class _Chained(IterDataPipe[T_co]):
 
     def __getstate__(self) -> Any:
         """torch finds a pipe's inputs by pickling it, and must leave those of this one alone."""
-        return {"_driver": self._driver, "_hooks": self._hooks}
+        return {"_runtime": self._runtime, "_hooks": self._hooks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _described_by=getattr(state["_driver"].graph, "own", None))
+        vars(self).update(state, _described_by=getattr(state["_runtime"].graph, "own", None))
 
     @property
     def set_seed(self) -> Callable[[int], "IterDataPipe[T_co]"]:
@@ -201,14 +201,14 @@ _Chained.__name__ = "IterDataPipe"
 
 
 def _seeded(pipe: IterDataPipe[T_co], seed: int) -> IterDataPipe[T_co]:
-    pipe._driver.replace(with_seed(pipe._graph, checks.integer("seed", seed, None)))
+    pipe._runtime.replace(with_seed(pipe._graph, checks.integer("seed", seed, None)))
     pipe.set_epoch(0)
     return pipe
 
 
 def described(graph: Stage, instance: Any) -> IterDataPipe[Any]:
     pipe: IterDataPipe[Any] = _Chained(graph)
-    _ = pipe._driver.plan
+    _ = pipe._runtime.plan
     vars(pipe)["_described_by"] = instance
     return pipe
 

@@ -135,5 +135,5 @@ def ImageFolder(
     graph = prebuilt(Pipe(source), **options)._graph
     # After the shard, or every consumer would decode every image to find the bad ones.
     pipe = LabelledImages(Skip((graph,)) if skipping else graph)
-    _ = pipe._driver.plan  # options that skipping rules out fail here
+    _ = pipe._runtime.plan  # options that skipping rules out fail here
     return pipe

@@ -3,20 +3,21 @@
 import sys
 from typing import Any
 
-from shardpipes.callstack import Library, Place
+from shardpipes.callstack import CallSite, Library
 from shardpipes.errors import PipeOrderError, StateError, warn
 
 ACCELERATE = Library("Accelerate", "1.0 to 1.16", ("accelerate",))
 
 _SPLITTERS = [
-    Place(ACCELERATE, "data_loader", name)
+    CallSite(ACCELERATE, "data_loader", name)
     for name in ("DataLoaderDispatcher", "IterableDatasetShard", "BatchSamplerShard")
 ]
-_SKIPPER = Place(ACCELERATE, "data_loader", "SkipDataLoader.__iter__")
+_SKIPPER = CallSite(ACCELERATE, "data_loader", "SkipDataLoader.__iter__")
 _PREPARED = [
-    Place(ACCELERATE, "data_loader", name) for name in ("DataLoaderDispatcher", "DataLoaderShard")
+    CallSite(ACCELERATE, "data_loader", name)
+    for name in ("DataLoaderDispatcher", "DataLoaderShard")
 ]
-_SAVE = Place(ACCELERATE, "checkpointing", "save_custom_state")
+_SAVE = CallSite(ACCELERATE, "checkpointing", "save_custom_state")
 _TRAINER = (
     "In place of transformers' Trainer, use shardpipes.integrations.transformers.Trainer "
     "(see docs/trainers.md)."

@@ -7,7 +7,7 @@ say so. This is the one file that touches its private state.
 
 from typing import TYPE_CHECKING, Any
 
-from shardpipes.callstack import Library, Place
+from shardpipes.callstack import CallSite, Library
 from shardpipes.errors import StateError
 
 if TYPE_CHECKING:
@@ -17,11 +17,11 @@ LIGHTNING = Library("Lightning", "2.5 to 2.6", ("lightning.pytorch", "pytorch_li
 
 _SINCE_2_5 = "restarted_mid_epoch"
 _BATCH_COUNTS = ("ready", "started", "processed", "completed")
-_FIT_LOOP = Place(LIGHTNING, "loops.fit_loop", "_FitLoop")
-_PREFETCH = Place(
+_FIT_LOOP = CallSite(LIGHTNING, "loops.fit_loop", "_FitLoop")
+_PREFETCH = CallSite(
     LIGHTNING, "loops.fetchers", "_PrefetchDataFetcher.__iter__", ("prefetch_batches",)
 )
-_SAVE = Place(
+_SAVE = CallSite(
     LIGHTNING, "trainer.connectors.checkpoint_connector", "_CheckpointConnector.dump_checkpoint"
 )
 
@@ -43,7 +43,7 @@ class FitLoop:
         LIGHTNING.require(loop._data_fetcher, "length", "fetched")
         LIGHTNING.require(loop._combined_loader, "limits")
         LIGHTNING.require(loop.trainer, "val_check_batch")
-        self._loop, self._sampler, self._feed = loop, sampler, sampler.feed
+        self._loop, self._sampler, self._epoch_loop = loop, sampler, sampler.epoch_loop
 
     @classmethod
     def calling(cls, sampler: "EpochSampler") -> "FitLoop | None":
@@ -55,24 +55,24 @@ class FitLoop:
         return cls(loop, sampler) if ours else None
 
     def set_epoch(self, epoch: int) -> None:
-        feed = self._feed
+        epoch_loop = self._epoch_loop
         if not (self.resuming and self._goes_on_as_loaded(epoch)):
             self._sampler.name(epoch)
             self._fetch_again_if_stale(epoch)
         # A count left over from a finished epoch is Lightning's to reset, by the old length.
-        if feed.plan.sized and (not self.resuming or feed.progress.steps):
+        if epoch_loop.plan.sized and (not self.resuming or epoch_loop.progress.steps):
             self.end_epoch_at(self._sampler.steps())
 
     def _goes_on_as_loaded(self, epoch: int) -> bool:
-        feed = self._feed
+        epoch_loop = self._epoch_loop
         if not hasattr(self._loop, _SINCE_2_5):
-            feed.driver.warn(
+            epoch_loop.runtime.warn(
                 "before 2.5, Lightning misnumbers the epochs after a checkpoint from an epoch's "
                 "last batch, so an epoch may be repeated. Upgrade Lightning."
             )
         self.load_overlooked_states()
-        if feed.progress.loaded and feed.plan.sized and not self.has_one_loader:
-            resumed, whole = self._sampler.steps(), feed.whole_length(epoch)
+        if epoch_loop.progress.loaded and epoch_loop.plan.sized and not self.has_one_loader:
+            resumed, whole = self._sampler.steps(), epoch_loop.whole_length(epoch)
             if resumed != whole:
                 raise StateError(
                     f"the resumed epoch has {resumed} steps and later ones have {whole}, which "
@@ -80,26 +80,26 @@ class FitLoop:
                     "layout, or join the pipes and use one loader."
                 )
         if self.resuming_mid_epoch:
-            if feed.progress.loaded:
-                if not feed.plan.counted and feed.progress.steps_before:
+            if epoch_loop.progress.loaded:
+                if not epoch_loop.plan.counted and epoch_loop.progress.steps_before:
                     self.align_accumulation()
                 return True  # after max_steps, Lightning names the next epoch too early
-            feed.driver.warn(
+            epoch_loop.runtime.warn(
                 f"the checkpoint holds no state of this loader, so epoch {epoch} starts again"
             )
         return False
 
     def _fetch_again_if_stale(self, epoch: int) -> None:
-        feed = self._feed
-        running = feed.running_epoch
+        epoch_loop = self._epoch_loop
+        running = epoch_loop.running_epoch
         if running is None or running == epoch or not self.keeps_its_iterator:
             return
-        if feed.progress.loaded and running > epoch:
+        if epoch_loop.progress.loaded and running > epoch:
             return  # the named epoch has no batches left, as Lightning is about to find
         if self.has_one_loader:
             self.start_again()
         else:
-            feed.driver.warn(
+            epoch_loop.runtime.warn(
                 f"Lightning fetched from epoch {running} before it named epoch {epoch}, "
                 f"so an order is repeated. Call loader.set_epoch({epoch}) before fit."
             )

@@ -10,16 +10,16 @@ from shardpipes.integrations import accelerate, lightning, ray
 
 if TYPE_CHECKING:
     from shardpipes.loader.data_loader import DataLoader
-    from shardpipes.loader.epoch_loop import Feed
+    from shardpipes.loader.epoch_loop import EpochLoop
 
 
 class EpochSampler:
     """Stands where trainers look for a `DistributedSampler`, through which they name epochs."""
 
-    def __init__(self, loader: "DataLoader[Any]", feed: "Feed") -> None:
+    def __init__(self, loader: "DataLoader[Any]", epoch_loop: "EpochLoop") -> None:
         # Weak, so that dropping the loader stops its persistent workers at once.
         self._loader = weakref.proxy(loader)
-        self.feed = feed
+        self.epoch_loop = epoch_loop
 
     def set_epoch(self, epoch: int) -> None:
         if (fit := lightning.FitLoop.calling(self)) is None:
@@ -30,7 +30,7 @@ class EpochSampler:
     def name(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
         # Lightning names the epoch after iter(), and may have fetched a batch by then.
-        self.feed.let_running_pass_answer(epoch)
+        self.epoch_loop.let_running_pass_answer(epoch)
 
     def steps(self) -> int:
         return len(self._loader)

@@ -15,9 +15,9 @@ from shardpipes.errors import warn
 from shardpipes.integrations.trainers import EpochSampler, counts_epochs_by_length, mark_prepared
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.device import on_device
-from shardpipes.loader.epoch_loop import Feed, Gate, Route
+from shardpipes.loader.epoch_loop import EpochLoop, Gate, Route
 from shardpipes.plan.switching import with_own_sources, with_shuffle
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.batch import Batch
@@ -200,7 +200,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             "pin_memory_device": pin_memory_device,
         }
         given = dataset if isinstance(dataset, BasePipe) else _as_pipe(dataset)
-        graph, named = given._driver.graph, given._driver.clock.named
+        graph, named = given._runtime.graph, given._runtime.clock.named
         if shuffle is not None:
             graph = with_shuffle(graph, checks.flag("shuffle", shuffle))
         pipe = type(given)(graph, named)
@@ -208,35 +208,39 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
 
         clock = EpochClock(named)
         for one in (given, pipe):
-            clock.follow(one._driver.clock)
-        driver = Driver(_batched(graph, batch_size, drop_last, collate_fn))
+            clock.follow(one._runtime.clock)
+        runtime = PipeRuntime(_batched(graph, batch_size, drop_last, collate_fn))
         if (lanes := checks.optional_integer("lanes", lanes)) is not None:
-            driver.plan.check_lanes()
+            runtime.plan.check_lanes()
         self.worker_type = checks.choice("worker_type", worker_type, ("process", "thread"))
         if worker_type == "thread" and num_workers:
-            driver.plan.check_threads()
-        self._feed = Feed(driver, clock, self.num_workers, lanes)
+            runtime.plan.check_threads()
+        self._epoch_loop = EpochLoop(runtime, clock, self.num_workers, lanes)
         self._workers: Workers | None = None
-        set_fixed(self, dataset=pipe, sampler=EpochSampler(self, self._feed))
+        set_fixed(self, dataset=pipe, sampler=EpochSampler(self, self._epoch_loop))
         mark_prepared(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "collate_fn" and "_feed" in vars(self):
+        if name == "collate_fn" and "_epoch_loop" in vars(self):
             raise ValueError("collate_fn can't be set once an sp.DataLoader is made; pass it in")
-        if name == "num_workers" and "_feed" in vars(self):
-            if self._feed.progress.steps:
+        if name == "num_workers" and "_epoch_loop" in vars(self):
+            if self._epoch_loop.progress.steps:
                 raise ValueError(
                     "num_workers can't be set mid-epoch; load the state into a new sp.DataLoader"
                 )
-            self._feed.workers = value
+            self._epoch_loop.workers = value
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts its own workers, and goes on with the next pass."""
-        return vars(self) | {"_feed": copy.copy(self._feed), "_workers": None, "sampler": None}
+        return vars(self) | {
+            "_epoch_loop": copy.copy(self._epoch_loop),
+            "_workers": None,
+            "sampler": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        set_fixed(self, **state | {"sampler": EpochSampler(self, state["_feed"])})
+        set_fixed(self, **state | {"sampler": EpochSampler(self, state["_epoch_loop"])})
 
     @property
     def lanes(self) -> int | None:
@@ -246,7 +250,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> sp.DataLoader(sp.source(range(8)).filter(bool), lanes=4).lanes
             4
         """
-        return self._feed.lanes
+        return self._epoch_loop.lanes
 
     @property
     def epoch(self) -> int:
@@ -258,7 +262,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> loader.epoch
             1
         """
-        return self._informed_feed().progress.epoch
+        return self._updated_epoch_loop().progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass. Naming the epoch of a loaded state keeps its position.
@@ -272,10 +276,14 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> loader.epoch
             3
         """
-        feed = self._feed
-        if feed.resumed and counts_epochs_by_length(sys._getframe(1)) and not feed.plan.sized:
+        epoch_loop = self._epoch_loop
+        if (
+            epoch_loop.resumed
+            and counts_epochs_by_length(sys._getframe(1))
+            and not epoch_loop.plan.sized
+        ):
             return
-        feed.set_epoch(checks.integer("epoch", epoch, 0))
+        epoch_loop.set_epoch(checks.integer("epoch", epoch, 0))
 
     def state_dict(self, *, gather: bool = False) -> dict[str, Any]:
         """The place after the last delivered batch, as plain values.
@@ -292,7 +300,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> json.loads(json.dumps(state)) == state
             True
         """
-        return self._informed_feed().save(gather=gather)
+        return self._updated_epoch_loop().save(gather=gather)
 
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], allow_changes: bool = False
@@ -311,7 +319,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> list(resumed)
             [tensor([2, 3])]
         """
-        self._informed_feed().load(state, allow_changes=checks.flag("allow_changes", allow_changes))
+        self._updated_epoch_loop().load(
+            state, allow_changes=checks.flag("allow_changes", allow_changes)
+        )
 
     def skip(self, n: int) -> None:
         """Move the place that `state_dict` gives on by `n` batches, into later epochs if need be.
@@ -343,7 +353,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             tensor([4, 5])
         """
         step = checks.integer("step", step, 0)
-        batch: T_co = self._informed_feed().batch_at(step, self._spare_workers())
+        batch: T_co = self._updated_epoch_loop().batch_at(step, self._spare_workers())
         if self.device is not None:
             batch = next(on_device([(batch, ())], self.device))[0]
         return batch
@@ -361,11 +371,14 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> loader.stats()["sources"]
             {'a': {'items': 1, 'size': 3, 'laps': 0}}
         """
-        return {"sources": self._feed.sources(), "wait_seconds": self._feed.stopwatch.waited}
+        return {
+            "sources": self._epoch_loop.sources(),
+            "wait_seconds": self._epoch_loop.stopwatch.waited,
+        }
 
     def __len__(self) -> int:
         """The steps of this epoch on this rank: those delivered and those left."""
-        return self._informed_feed().length()
+        return self._updated_epoch_loop().length()
 
     def __iter__(self) -> Iterator[T_co]:  # type: ignore[override]
         return self._new_pass(_ungated)
@@ -376,10 +389,12 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             return batches if self.device is None else on_device(batches, self.device)
 
         route = Route(self.sampler.pass_begins, self._current_workers, moved)
-        return self._informed_feed().new_pass(route)
+        return self._updated_epoch_loop().new_pass(route)
 
     def _skip(self, count: int, gate: Gate) -> None:
-        self._informed_feed().skip(checks.integer("n", count, 0), self._current_workers(), gate)
+        self._updated_epoch_loop().skip(
+            checks.integer("n", count, 0), self._current_workers(), gate
+        )
 
     def _options(self) -> dict[str, Any]:
         # Users may set attributes such as worker_init_fn on a finished loader.
@@ -387,21 +402,21 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
 
     def _current_workers(self) -> Workers:
         if self._workers is None or self._workers.given != self._options():
-            self._workers = Workers(self._feed.driver, self._options())
+            self._workers = Workers(self._epoch_loop.runtime, self._options())
         return self._workers
 
     def _spare_workers(self) -> Workers:
         """Workers that can run beside a pass without disturbing it."""
-        driver = self._feed.driver
+        runtime = self._epoch_loop.runtime
         if not self.num_workers:  # workers have their own copies
-            driver = Driver(with_own_sources(driver.graph))
-        return Workers(driver, self._options() | {"persistent_workers": False, "generator": None})
+            runtime = PipeRuntime(with_own_sources(runtime.graph))
+        return Workers(runtime, self._options() | {"persistent_workers": False, "generator": None})
 
-    def _informed_feed(self) -> Feed:
+    def _updated_epoch_loop(self) -> EpochLoop:
         """The feed, after any `set_epoch` that was called on the pipe rather than on the loader."""
-        for epoch in self._feed.clock.news():
+        for epoch in self._epoch_loop.clock.news():
             self.set_epoch(epoch)
-        return self._feed
+        return self._epoch_loop
 
 
 def _ungated(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:

@@ -12,7 +12,7 @@ from shardpipes.plan.plan import Plan
 from shardpipes.stages.cycle import rank_ran_dry
 from shardpipes.state import usage
 from shardpipes.state.progress import Change, Progress
-from shardpipes.state.requests import Opening, Place, Request
+from shardpipes.state.requests import LanePosition, Opening, Request
 from shardpipes.workers.pool import Workers
 
 Delivery: TypeAlias = tuple[Any, Sequence[Change]]
@@ -40,7 +40,7 @@ def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]
         opening = None
         if step < done + me.workers:
             its_run = replace(run, consumer=replace(me, worker=worker))
-            opening = Opening(its_run, Place(number, number), isolated=False)
+            opening = Opening(its_run, LanePosition(number, number), isolated=False)
         return Request(worker, worker, number, step, opening)
 
     return (reply[0] for _, reply in workers.replies(run, map(request, steps)) if reply)

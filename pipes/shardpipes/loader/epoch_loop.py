@@ -17,8 +17,8 @@ from shardpipes.loader.saving import Saving
 from shardpipes.loader.stopwatch import Stopwatch
 from shardpipes.order.steps import Steps
 from shardpipes.plan.plan import Plan
-from shardpipes.runtime.pipe_runtime import Driver, guarded
-from shardpipes.runtime.rank_check import Agreement
+from shardpipes.runtime.pipe_runtime import PipeRuntime, guarded
+from shardpipes.runtime.rank_check import RankCheck
 from shardpipes.state.clock import EpochClock
 from shardpipes.state.progress import Progress
 from shardpipes.state.usage import Usage
@@ -41,26 +41,28 @@ class Route(NamedTuple):
 class _Turn:
     """What the feed remembers of its latest iterator, which it must not keep alive."""
 
-    iterator: "weakref.ref[Pass]"
+    iterator: "weakref.ref[EpochIterator]"
     begun: bool = False
     # Whether it is the pass that was last named. Until its next batch, a new one replaces it.
     answers_name: bool = False
 
 
-class Feed:
-    def __init__(self, driver: Driver, clock: EpochClock, workers: int, lanes: int | None) -> None:
-        self.driver, self.clock, self.workers, self.lanes = driver, clock, workers, lanes
+class EpochLoop:
+    def __init__(
+        self, runtime: PipeRuntime, clock: EpochClock, workers: int, lanes: int | None
+    ) -> None:
+        self.runtime, self.clock, self.workers, self.lanes = runtime, clock, workers, lanes
         self.progress = Progress(clock.upcoming)
         self.stopwatch = Stopwatch()
         self.resumed = False  # whether a state was ever loaded
         self._turn: _Turn | None = None
         self._loaded: Progress | None = None  # as it was then, if this epoch began with a state
-        self._agreement = Agreement()
-        self._saving = Saving(self._agreement.name)
+        self._rank_check = RankCheck()
+        self._saving = Saving(self._rank_check.name)
 
     @property
     def plan(self) -> Plan:
-        return self.driver.plan
+        return self.runtime.plan
 
     @property
     def running_epoch(self) -> int | None:
@@ -130,7 +132,7 @@ class Feed:
         spent = turn is not None and running is None and not turn.answers_name
         if epoch != self.progress.epoch or spent:
             if not spent and self._is_loaded_and_unfinished():
-                self.driver.warn(
+                self.runtime.warn(
                     f"set_epoch({epoch}) gives up the rest of the loaded epoch "
                     f"{self.progress.epoch}. To finish it, start your loop at loader.epoch."
                 )
@@ -171,24 +173,24 @@ class Feed:
         """Those of a counted pipe, since this layout took the epoch up."""
         return self.plan.steps(progress.rest_of(self._run()))
 
-    def new_pass(self, route: Route) -> "Pass":
+    def new_pass(self, route: Route) -> "EpochIterator":
         if self._was_only_peeked_at():
-            self.driver.warn(
+            self.runtime.warn(
                 f"a new iter() gives up the rest of the loaded epoch {self.progress.epoch}, after "
                 "one batch. To look at a batch without moving the loader, use loader.batch_at."
             )
         self.move_to(self.upcoming())
         self.clock.take()
-        running = Pass(self, route)
+        running = EpochIterator(self, route)
         self._turn = running.turn
         return running
 
     def batches(self, progress: Progress, route: Route) -> Iterator[Any]:
-        plan, world, run = self.plan, self.driver.world(), progress.rest_of(self._run())
+        plan, world, run = self.plan, self.runtime.world(), progress.rest_of(self._run())
         lanes = None if plan.counted else self.lanes
-        self.driver.advise(run, lanes=self.lanes)
+        self.runtime.advise(run, lanes=self.lanes)
         start = progress.start if plan.counted else progress.lanes_on(run).schedule.start
-        self._agreement.begin(plan, world, run, lanes, start)
+        self._rank_check.begin(plan, world, run, lanes, start)
         done = progress.steps_here
         keeps_reserve = route.begin(max(plan.length(run) - done, 0) if plan.sized else None)
         self._saving.unused = False
@@ -196,7 +198,7 @@ class Feed:
         batches = route.gate(self._deliveries(progress, route.workers()), progress.steps)
         pool = buffers.use()
         for delivered, (batch, changes) in enumerate(batches, 1):
-            self._agreement.step(delivered)
+            self._rank_check.step(delivered)
             if keeps_reserve:
                 progress.before_reserve = progress.copy()
             if changes:
@@ -206,11 +208,11 @@ class Feed:
                 offer(progress)
             yield batch
         del pool
-        self._agreement.confirm()
+        self._rank_check.confirm()
         if self.progress is progress:
             self.move_to(self.upcoming())
 
-    def _running(self) -> "Pass | None":
+    def _running(self) -> "EpochIterator | None":
         return None if self._turn is None else self._turn.iterator()
 
     def _deliveries(self, progress: Progress, workers: Workers) -> Iterator[Delivery]:
@@ -221,10 +223,10 @@ class Feed:
             offer(self.progress)
 
     def _setting(self) -> tuple[Plan, World, Run]:
-        return self.plan, self.driver.world(), self._run()
+        return self.plan, self.runtime.world(), self._run()
 
     def _run(self) -> Run:
-        run = self.plan.run(self.driver.world(), 0, max(self.workers, 1))
+        run = self.plan.run(self.runtime.world(), 0, max(self.workers, 1))
         return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
 
     def _was_only_peeked_at(self) -> bool:
@@ -254,41 +256,41 @@ class Feed:
         )
 
 
-class Pass:
+class EpochIterator:
     """One epoch. Nothing starts before the first batch, so that `set_epoch` can still name it."""
 
-    def __init__(self, feed: Feed, route: Route) -> None:
-        self.progress, self.turn = feed.progress, _Turn(weakref.ref(self))
-        self._feed, self._route = feed, route
+    def __init__(self, epoch_loop: EpochLoop, route: Route) -> None:
+        self.progress, self.turn = epoch_loop.progress, _Turn(weakref.ref(self))
+        self._epoch_loop, self._route = epoch_loop, route
         self._batches: Iterator[Any] | None = None
         self._returned: float | None = None
         self.outdated = False
 
-    def __iter__(self) -> "Pass":
+    def __iter__(self) -> "EpochIterator":
         return self
 
     def __next__(self) -> Any:
         if self.outdated:
-            self._feed.driver.warn(
+            self._epoch_loop.runtime.warn(
                 "this iterator was made before load_state_dict, so it goes on in its old order, "
                 "and the loader's state does not follow it. Call iter(loader) again."
             )
-        if self.turn.answers_name and self._feed.progress is self.progress:
+        if self.turn.answers_name and self._epoch_loop.progress is self.progress:
             self.turn.answers_name = False
-            self._feed.clock.count(self.progress.epoch)
+            self._epoch_loop.clock.count(self.progress.epoch)
         if self._batches is None:
             self.turn.begun = True
-            self._batches = guarded(self._feed.batches(self.progress, self._route))
+            self._batches = guarded(self._epoch_loop.batches(self.progress, self._route))
         asked, last = perf_counter(), self._returned
         try:
             return next(self._batches)
         finally:
             self._returned = perf_counter()
-            self._feed.stopwatch.note(last, asked, self._returned)
+            self._epoch_loop.stopwatch.note(last, asked, self._returned)
 
     def go_on_from(self, progress: Progress | None) -> None:
         """Start again at another place of this epoch, or with None, end."""
         self.progress, self._batches = progress or self.progress, None if progress else iter(())
 
     def __len__(self) -> int:
-        return self._feed.length()
+        return self._epoch_loop.length()

@@ -15,7 +15,7 @@ from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.levelling import handing_over, summed, until_first_ends
 from shardpipes.loader.samplers import RankSampler
-from shardpipes.runtime.pipe_runtime import Driver, driver_of
+from shardpipes.runtime.pipe_runtime import PipeRuntime, runtime_of
 from shardpipes.runtime.torch_loader import pipe_of
 from shardpipes.torch_compat.torch_datapipe import unwrapped
 
@@ -62,7 +62,7 @@ def fullsync(loader: Iterable[T], *, share: bool = False) -> "FullSync[T]":
 
 @contextmanager
 def silencing_uneven(warner: Any) -> Iterator[None]:
-    if not isinstance(warner, Driver | RankSampler):
+    if not isinstance(warner, PipeRuntime | RankSampler):
         yield
         return
     warner.in_fullsync = True
@@ -79,7 +79,7 @@ class FullSync(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         # A generator, since Lightning calls iter() once only to see whether it can.
-        with silencing_uneven(self._driver() or getattr(self._loader, "sampler", None)):
+        with silencing_uneven(self._runtime() or getattr(self._loader, "sampler", None)):
             if isinstance(self._loader, DataLoader):
                 # Inside the loader, a batch that is fetched but withheld never enters the state.
                 yield from self._loader._new_pass(self._together)
@@ -106,14 +106,14 @@ class FullSync(Generic[T]):
         else:
             yield from until_first_ends(batches, group, partial(self._report, batches, group))
 
-    def _driver(self) -> Driver | None:
+    def _runtime(self) -> PipeRuntime | None:
         if isinstance(self._loader, DataLoader):
-            return self._loader._feed.driver
-        return driver_of(unwrapped(getattr(self._loader, "dataset", self._loader)))
+            return self._loader._epoch_loop.runtime
+        return runtime_of(unwrapped(getattr(self._loader, "dataset", self._loader)))
 
     def _group(self) -> Any:
-        if (driver := self._driver()) is not None:
-            return driver.plan.options.ranks.group
+        if (runtime := self._runtime()) is not None:
+            return runtime.plan.options.ranks.group
         sampler = getattr(self._loader, "sampler", None)
         return sampler.ranks.group if isinstance(sampler, RankSampler) else None
 
@@ -125,8 +125,8 @@ class FullSync(Generic[T]):
         return sees_pipe or isinstance(getattr(self._loader, "sampler", None), RankSampler)
 
     def _most_counted(self) -> int | None:
-        driver = self._driver()
-        endless = driver is not None and driver.plan.root.endless
+        runtime = self._runtime()
+        endless = runtime is not None and runtime.plan.root.endless
         return _MOST_COUNTED if endless or self._counts_passes() else None
 
     def _report_remainder(self, group: Any, held: int) -> None:
@@ -139,8 +139,8 @@ class FullSync(Generic[T]):
         most = self._most_counted()
         left = held and held + sum(1 for _ in islice(batches, most))
         total, ranks, capped = summed([left, left > 0, most is not None and left > most], group)
-        driver = self._driver()
-        if driver is not None and driver.plan.counted:
+        runtime = self._runtime()
+        if runtime is not None and runtime.plan.counted:
             remedy = " Batches of two or more from sp.DataLoader, or remainder='pad', leave none."
         else:
             remedy = " With share=True, fewer are left than there are ranks."

@@ -92,7 +92,7 @@ def prepare(
 
     if isinstance(loader.dataset, IterableDataset):
         dataset = loader.dataset
-        if shard and not (isinstance(dataset, PipeDataset) and dataset._driver.graph.sharded):
+        if shard and not (isinstance(dataset, PipeDataset) and dataset._runtime.graph.sharded):
             warn(
                 f"sp.prepare can't shuffle or split a {type(dataset).__name__}, and "
                 "leaves it alone. If it splits itself, pass shard=False; if not, load "
@@ -165,7 +165,7 @@ def _prepared_pipe(
     sharding: Sharding | None,
     splitting: dict[str, bool],
 ) -> BasePipe[Any]:
-    graph, plan = pipe._driver.graph, pipe._driver.plan
+    graph, plan = pipe._runtime.graph, pipe._runtime.plan
     if graph.sharded or is_meant_whole(graph):
         asked, own = sharding or Sharding(), plan.options
         _ignore(
@@ -183,7 +183,7 @@ def _prepared_pipe(
         _ignore("the pipe's own seed", seed=seed not in (0, plan.seed))
     elif seed:
         graph = with_seed(graph, seed)
-    return type(pipe)(graph, pipe._driver.clock.named)
+    return type(pipe)(graph, pipe._runtime.clock.named)
 
 
 def _loader_of_pipe(
@@ -205,7 +205,7 @@ def _loader_of_pipe(
         worker_type=loader.worker_type,
         **options,
     )
-    if (upcoming := loader._feed.upcoming()).loaded:
+    if (upcoming := loader._epoch_loop.upcoming()).loaded:
         twin.load_state_dict(loader.state_dict())
     else:
         twin.set_epoch(upcoming.epoch)

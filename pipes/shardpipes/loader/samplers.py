@@ -15,7 +15,7 @@ from shardpipes.loader.seeding import Seeded
 from shardpipes.order.keys import derive, span
 from shardpipes.order.permutation import Permutation
 from shardpipes.order.steps import Remainder, Steps
-from shardpipes.runtime.rank_check import Agreement
+from shardpipes.runtime.rank_check import RankCheck
 
 # Items taken from a user's sampler at a time, since swapping the generators' states is slow.
 _CHUNK = 256
@@ -61,7 +61,7 @@ class RankSampler(DistributedSampler[Any]):
         self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
         self.ranks, self._shard = ranks, shard
         self._shape = Steps(0, 1, batch_size, 0, remainder, drop_last)
-        self._agreement = Agreement(_REMEDY)
+        self._rank_check = RankCheck(_REMEDY)
         self._warned: set[str] = set()
         self._has_told = self.in_fullsync = False
         self.namings = 0
@@ -106,9 +106,9 @@ class RankSampler(DistributedSampler[Any]):
             self._warn(message)
         batches = self._whole_data_set() if self.order is None else self._sampled()
         for delivered, batch in enumerate(batches, 1):
-            self._agreement.step(delivered)
+            self._rank_check.step(delivered)
             yield batch
-        self._agreement.confirm()
+        self._rank_check.confirm()
 
     def _place(self) -> tuple[int, int, int]:
         """The rank, the number of ranks, and what sets this rank's order apart if it is its own."""
@@ -200,7 +200,7 @@ class RankSampler(DistributedSampler[Any]):
             "the batch size": self._shape.batch,
             "the remainder": "drop_last" if self.drop_last else self._shape.remainder,
         }
-        self._agreement.open(self.rank, self.num_replicas, self.ranks.group, facts, place)
+        self._rank_check.open(self.rank, self.num_replicas, self.ranks.group, facts, place)
 
     def _warn_if_uneven(self, steps: Steps) -> None:
         extra = steps.batches % steps.ranks

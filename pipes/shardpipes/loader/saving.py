@@ -12,7 +12,7 @@ from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
 from shardpipes.integrations import trainers
-from shardpipes.loader.state_exchange import Bulletin
+from shardpipes.loader.state_exchange import StateExchange
 from shardpipes.plan.plan import Plan
 from shardpipes.runtime.rank_check import channel
 from shardpipes.state import changes
@@ -27,7 +27,7 @@ class Saving:
     """`name` is the same for the loaders of all ranks."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._bulletin = name, Bulletin()
+        self._name, self._exchange = name, StateExchange()
         self.unused = True  # until the loader has begun a pass, or has been moved
         self.together = False  # whether all ranks always save at once
 
@@ -45,9 +45,9 @@ class Saving:
             dist.all_gather_object(others, state)
         elif progress.steps and _has_peers(plan, world) and trainers.saves_one_ranks_state():
             name = channel(self._name, plan.options.ranks.group)
-            self._bulletin.post(name, rank, progress, state, asked=True)
+            self._exchange.post(name, rank, progress, state, asked=True)
             if rank == 0 or os.environ.get("LOCAL_RANK") == "0":  # each node may save for itself
-                others = self._bulletin.collect(name, list(range(ranks)), progress)
+                others = self._exchange.collect(name, list(range(ranks)), progress)
         return {name: value for one in [*others, state] for name, value in one.items()}
 
     def load(
@@ -87,7 +87,7 @@ class Saving:
 
         def offer(progress: Progress) -> None:
             with suppress(StateError):  # which is raised if the state is ever asked for
-                self._bulletin.post(name, rank, progress, states.save(progress), asked=False)
+                self._exchange.post(name, rank, progress, states.save(progress), asked=False)
 
         return offer
 

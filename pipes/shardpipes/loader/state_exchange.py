@@ -22,7 +22,7 @@ _LARGEST_UNASKED = 64 << 10
 _PATIENCE_SECONDS = 30.0
 
 
-class Bulletin:
+class StateExchange:
     def __init__(self) -> None:
         self._patience = _PATIENCE_SECONDS
 

@@ -11,7 +11,7 @@ from shardpipes.pipe.files import FileMethods
 from shardpipes.pipe.joins import JoinMethods
 from shardpipes.pipe.ordering import OrderMethods
 from shardpipes.plan.explain import explain
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.stateful import PipeDataset
 from shardpipes.torch_compat.torchdata_names import naming_counterparts
 
@@ -36,7 +36,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co], FileMethod
     """
 
     def _like(self, stage: Stage) -> "Pipe[Any]":
-        return Pipe(stage, self._driver.clock.named)
+        return Pipe(stage, self._runtime.clock.named)
 
     def set_shuffle(self, enabled: bool = True) -> Self:
         """Switch this pipe's shuffles, and return it. Switching on adds one if there is none.
@@ -48,7 +48,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co], FileMethod
             >>> list(sp.source(range(4)).shuffle().set_shuffle(False))
             [0, 1, 2, 3]
         """
-        self._driver.set_shuffle(checks.flag("enabled", enabled))
+        self._runtime.set_shuffle(checks.flag("enabled", enabled))
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -64,7 +64,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co], FileMethod
             >>> list(pipe) == first
             True
         """
-        self._driver.set_epoch(checks.integer("epoch", epoch, 0))
+        self._runtime.set_epoch(checks.integer("epoch", epoch, 0))
 
     def explain(self) -> str:
         """Say how the pipe runs, which promises it keeps, and what costs it the others.
@@ -74,7 +74,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co], FileMethod
             >>> "4. No rank waits: yes" in pipe.explain()
             True
         """
-        return explain(self._driver.plan, self._driver.world())
+        return explain(self._runtime.plan, self._runtime.world())
 
     def as_dataset(self) -> PipeDataset[T_co]:
         """A plain `IterableDataset` with `state_dict` and `set_epoch`, for `StatefulDataLoader`.
@@ -87,7 +87,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co], FileMethod
             >>> list(dataset)
             [1, 2, 3]
         """
-        return PipeDataset(Driver(self._graph, self._driver.clock.named))
+        return PipeDataset(PipeRuntime(self._graph, self._runtime.clock.named))
 
     def as_node(self) -> "BaseNode[T_co]":
         """A `torchdata.nodes` node that resumes exactly.

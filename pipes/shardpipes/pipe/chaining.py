@@ -20,14 +20,14 @@ T_co = TypeVar("T_co", covariant=True)
 class Chaining(BasePipe[T_co]):
     @property
     def _graph(self) -> Stage:
-        return self._driver.graph
+        return self._runtime.graph
 
     def _like(self, stage: Stage) -> "Pipe[Any]":
         raise NotImplementedError
 
     def _then(self, stage: Stage) -> "Pipe[Any]":
         pipe = self._like(stage)
-        _ = pipe._driver.plan  # a chain that can't be planned fails here, where it is written
+        _ = pipe._runtime.plan  # a chain that can't be planned fails here, where it is written
         return pipe
 
     def _then_map(self, stage: Map | RandomMap) -> "Pipe[Any]":

@@ -16,16 +16,16 @@ _ENTRY = struct.Struct("<qq?")
 _BY_NAME = -1  # in place of a loader's seed, which is never negative
 
 
-class Announcement(NamedTuple):
+class EpochMessage(NamedTuple):
     loader_seed: int
     epoch: int
     # Whether that seed decides the order of a pipe that has none.
     seeds_order: bool
 
 
-class Announcements:
+class EpochChannel:
     def __init__(self) -> None:
-        self._latest: Announcement | None = None
+        self._latest: EpochMessage | None = None
         # Whether the next iterator of this process is the loader's.
         self._due = False
         self._journal: Path | None = None
@@ -33,7 +33,7 @@ class Announcements:
         self._names_seen = 0
 
     def name(self, epoch: int) -> None:
-        self._write(Announcement(_BY_NAME, epoch, False))
+        self._write(EpochMessage(_BY_NAME, epoch, False))
         self._names_seen += 1
 
     def new_name(self) -> int | None:
@@ -42,10 +42,10 @@ class Announcements:
         unseen, self._names_seen = names[self._names_seen :], max(len(names), self._names_seen)
         return unseen[-1] if unseen else None
 
-    def announce(self, announcement: Announcement, *, to_workers: bool) -> None:
+    def announce(self, message: EpochMessage, *, to_workers: bool) -> None:
         """A loader of this process starts a pass."""
-        self._latest, self._due = announcement, not to_workers
-        self._write(announcement)
+        self._latest, self._due = message, not to_workers
+        self._write(message)
 
     def withdraw(self) -> None:
         """The workers have started, and have their copy."""
@@ -62,11 +62,11 @@ class Announcements:
                 return True
         return False
 
-    def take(self) -> Announcement | None:
+    def take(self) -> EpochMessage | None:
         due, self._due = self._due, False
         return self._latest if due else None
 
-    def _write(self, entry: Announcement) -> None:
+    def _write(self, entry: EpochMessage) -> None:
         if self._journal is None or self._owner != os.getpid():
             descriptor, name = tempfile.mkstemp(prefix="shardpipes-epochs-")
             os.close(descriptor)
@@ -75,10 +75,10 @@ class Announcements:
         with self._journal.open("ab") as file:
             file.write(_ENTRY.pack(*entry))
 
-    def _read(self) -> list[Announcement]:
+    def _read(self) -> list[EpochMessage]:
         data = self._journal.read_bytes() if self._journal else b""
         whole = data[: len(data) - len(data) % _ENTRY.size]
-        return [Announcement(*fields) for fields in _ENTRY.iter_unpack(whole)]
+        return [EpochMessage(*fields) for fields in _ENTRY.iter_unpack(whole)]
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:

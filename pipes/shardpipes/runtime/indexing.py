@@ -8,12 +8,12 @@ from shardpipes.core.user_code import current_host
 from shardpipes.order.keys import span
 from shardpipes.order.steps import Steps
 from shardpipes.plan.counting import why_uncounted
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.starting import start
 
 
-def item_at(driver: Driver, index: Any) -> Any:
-    plan, index = driver.plan, _checked(index)
+def item_at(runtime: PipeRuntime, index: Any) -> Any:
+    plan, index = runtime.plan, _checked(index)
     if not plan.counted:
         raise TypeError(
             f"the pipe can't be indexed, because {why_uncounted(plan.root)}. To read up to item i, "
@@ -22,9 +22,9 @@ def item_at(driver: Driver, index: Any) -> Any:
     if index < 0 and plan.root.endless:
         raise IndexError(f"index {index} counts from the end, but the pipe never ends")
     if current_host() is None:
-        run = plan.run(driver.world(), epoch=driver.clock.upcoming)
+        run = plan.run(runtime.world(), epoch=runtime.clock.upcoming)
     else:  # which refuses a second split, as under sp.source(Subset(sharded_pipe, ...))
-        run = start(driver).run
+        run = start(runtime).run
     view, me = plan.root.view(run).interleaved(run), run.consumer
     length = Steps(view.length, me.ranks, remainder=run.remainder).of_rank(me.rank)
     if not -length <= index < length:

@@ -20,18 +20,18 @@ from shardpipes.plan import advice
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import is_meant_whole, with_shuffle
 from shardpipes.runtime import pickling
-from shardpipes.runtime.epoch_channel import Announcements
+from shardpipes.runtime.epoch_channel import EpochChannel
 from shardpipes.state.clock import EpochClock
 
 
-class Driver:
+class PipeRuntime:
     """It must not be a collection, or torch would pickle the user's data on every graph walk."""
 
     def __init__(self, graph: Stage, epoch: int | None = None) -> None:
         self.graph = graph
         # Direct iteration and stock loaders count apart.
-        self.clock, self.stock_clock = EpochClock(epoch), EpochClock(epoch)
-        self.announcements = Announcements()
+        self.clock, self.torch_loader_clock = EpochClock(epoch), EpochClock(epoch)
+        self.epoch_channel = EpochChannel()
         self.in_fullsync = False
         # Survives the copy that torch's IterableWrapper makes for each pass.
         self.lineage = os.urandom(8)
@@ -51,8 +51,8 @@ class Driver:
 
     def set_epoch(self, epoch: int) -> None:
         self.clock.name(epoch)
-        self.stock_clock.name(epoch)
-        self.announcements.name(epoch)
+        self.torch_loader_clock.name(epoch)
+        self.epoch_channel.name(epoch)
 
     def world(self) -> World:
         # A spawned worker has neither the process group nor the settings of its parent.
@@ -98,17 +98,19 @@ class Driver:
             settings.adopt(of_parent)
         self.__dict__.update(state, graph=pickling.loads(state["graph"]))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Driver":
-        twin = Driver(self.graph)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PipeRuntime":
+        twin = PipeRuntime(self.graph)
         twin.lineage = self.lineage
-        twin.clock, twin.stock_clock = copy.deepcopy((self.clock, self.stock_clock), memo)
+        twin.clock, twin.torch_loader_clock = copy.deepcopy(
+            (self.clock, self.torch_loader_clock), memo
+        )
         return twin
 
 
-def driver_of(dataset: Any) -> Driver | None:
+def runtime_of(dataset: Any) -> PipeRuntime | None:
     """The driver of a pipe, or of one of our own data sets over a pipe."""
-    driver = getattr(dataset, "__dict__", {}).get("_driver")
-    return driver if isinstance(driver, Driver) else None
+    runtime = getattr(dataset, "__dict__", {}).get("_runtime")
+    return runtime if isinstance(runtime, PipeRuntime) else None
 
 
 def guarded(items: Iterator[Any], finish: Callable[[], None] | None = None) -> Iterator[Any]:

@@ -28,7 +28,7 @@ _CONTENT = "the content"
 _made_at: Counter[str] = Counter()
 
 
-class Agreement:
+class RankCheck:
     def __init__(self, remedy: str = _REMEDY, site: str | None = None) -> None:
         self._remedy = remedy
         # Loaders are matched by where they were made, as one rank may make a loader of its own.
@@ -131,8 +131,8 @@ def channel(name: str, group: Any) -> str:
 def compare_workers(plan: Plan, world: World, run: Run) -> None:
     """For one pass of a stock loader, which all ranks start together. The later one raises."""
     if (me := run.consumer).ranks > 1 and has_process_group():
-        agreement = Agreement(site=str(identity(plan, world, batches=True, format=1)))
-        agreement.open(
+        rank_check = RankCheck(site=str(identity(plan, world, batches=True, format=1)))
+        rank_check.open(
             me.rank, me.ranks, plan.options.ranks.group, _workers(plan, run), "any epoch"
         )
 

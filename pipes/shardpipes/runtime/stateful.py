@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes import checks
-from shardpipes.runtime.pipe_runtime import Driver, guarded
+from shardpipes.runtime.pipe_runtime import PipeRuntime, guarded
 from shardpipes.runtime.starting import start
 from shardpipes.state import states
-from shardpipes.state.checksummed_json import parse, seal, unseal
+from shardpipes.state.checksummed_json import parse, verified_fields, with_checksum
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -18,44 +18,44 @@ T_co = TypeVar("T_co", covariant=True)
 class PipeDataset(IterableDataset[T_co]):
     """A plain `IterableDataset` whose state is that of one consumer. Each `iter()` is an epoch."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, runtime: PipeRuntime) -> None:
+        self._runtime = runtime
         self._loaded: dict[str, Any] | None = None
         self._current: Callable[[], dict[str, Any]] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Name the next pass. Workers that are not persistent need this before every epoch."""
-        self._driver.set_epoch(checks.integer("epoch", epoch, 0))
+        self._runtime.set_epoch(checks.integer("epoch", epoch, 0))
 
     def __len__(self) -> int:
-        return self._driver.length()
+        return self._runtime.length()
 
     def __iter__(self) -> Iterator[T_co]:
         loaded, self._loaded = self._loaded, None
-        run = start(self._driver).run.needing(states=True)
-        clock = self._driver.clock
+        run = start(self._runtime).run.needing(states=True)
+        clock = self._runtime.clock
         place = loaded or {"epoch": run.seeds.epoch, "place": None}
         clock.resume(place["epoch"], due=run.seeds.epoch)
         run = run.seeded(epoch=place["epoch"])
         if place.get("fixed_streams"):
             run = run.needing(fixed_streams=True)
-        cursor = self._driver.plan.open(run, place["place"])
+        cursor = self._runtime.plan.open(run, place["place"])
         self._current = lambda: place | {"place": cursor.state()}
         return guarded(cursor.items)
 
     def state_dict(self) -> dict[str, Any]:
-        unstarted = {"epoch": self._driver.clock.upcoming, "place": None}
+        unstarted = {"epoch": self._runtime.clock.upcoming, "place": None}
         place = self._loaded or (self._current() if self._current else unstarted)
         state = self._header | self._consumer()
-        return state | {"place": seal(place, state)}
+        return state | {"place": with_checksum(place, state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        plan = self._driver.plan
-        expected = states.fitting_header(state, plan, self._driver.world(), batches=True)
+        plan = self._runtime.plan
+        expected = states.fitting_header(state, plan, self._runtime.world(), batches=True)
         states.check_fit(state, self._consumer())
         with states.refusing_damage():
             if expected["format"] > 1:
-                self._loaded = unseal(state["place"], expected | self._consumer())
+                self._loaded = verified_fields(state["place"], expected | self._consumer())
                 return
             epoch, place = parse(state["place"])
         fixed = place is not None and states.had_one_order(plan, expected["format"])
@@ -63,10 +63,10 @@ class PipeDataset(IterableDataset[T_co]):
 
     @cached_property  # a worker is asked for its state after every batch
     def _header(self) -> dict[str, Any]:
-        return states.header(self._driver.plan, self._driver.world(), batches=True)
+        return states.header(self._runtime.plan, self._runtime.world(), batches=True)
 
     def _consumer(self) -> dict[str, str]:
-        rank, ranks = self._driver.plan.options.ranks.resolve(self._driver.world())
+        rank, ranks = self._runtime.plan.options.ranks.resolve(self._runtime.world())
         info = get_worker_info()
         worker = f"{info.id} of {info.num_workers}" if info else "0 of 1"
         return {"rank": f"{rank} of {ranks}", "worker": worker}

@@ -11,9 +11,9 @@ from shardpipes.core.stage import Stage
 from shardpipes.errors import StateError
 from shardpipes.integrations import accelerate
 from shardpipes.plan.switching import is_meant_whole
-from shardpipes.runtime.epoch_channel import Announcement
+from shardpipes.runtime.epoch_channel import EpochMessage
 from shardpipes.runtime.indexing import item_at
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import compare_workers
 from shardpipes.runtime.starting import UNSAID, Use, items_of, use_by
 from shardpipes.showing import reprs
@@ -27,11 +27,11 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
     """A graph of stages that can be iterated and loaded, but has no chain methods yet."""
 
     def __init__(self, graph: Stage, epoch: int | None = None) -> None:
-        self._driver = Driver(graph, epoch)
-        super().__init__(_StockLoaders(self._driver), sharded=graph.sharded)
+        self._runtime = PipeRuntime(graph, epoch)
+        super().__init__(_TorchLoaderListener(self._runtime), sharded=graph.sharded)
 
     def __len__(self) -> int:
-        return self._driver.length()
+        return self._runtime.length()
 
     def __getitem__(self, index: SupportsIndex) -> T_co:
         """What `list(pipe)[index]` would give now, on this rank. It reads only that item.
@@ -46,19 +46,19 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
             >>> pipe[0], pipe[-1], list(pipe)
             (5, 4, [5, 2, 3, 1, 0, 4])
         """
-        item: T_co = item_at(self._driver, index)
+        item: T_co = item_at(self._runtime, index)
         return item
 
     def __bool__(self) -> bool:
         return True
 
     def __repr__(self) -> str:
-        return reprs.as_text(self._driver.graph)
+        return reprs.as_text(self._runtime.graph)
 
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        return reprs.as_html(self._driver.graph)
+        return reprs.as_html(self._runtime.graph)
 
 
 def pipe_of(dataset: Any) -> BasePipe[Any] | None:
@@ -67,53 +67,53 @@ def pipe_of(dataset: Any) -> BasePipe[Any] | None:
     return pipe if isinstance(pipe, BasePipe) else None
 
 
-class _StockLoaders:
+class _TorchLoaderListener:
     """Acts on what torch's loaders tell one pipe."""
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+    def __init__(self, runtime: PipeRuntime) -> None:
+        self.runtime = runtime
         self._flag: bool | None = None
         self._loader_collates_packs = False
 
     def __iter__(self) -> Iterator[Any]:
-        items = items_of(self.driver)
+        items = items_of(self.runtime)
         collated, self._loader_collates_packs = self._loader_collates_packs, False
         return warning_of_lists(items, batched=False) if collated else items
 
     def switch(self, shuffle: bool, dataset: Any) -> None:
-        if is_meant_whole(self.driver.graph) and self._may_be_a_table(shuffle, dataset):
+        if is_meant_whole(self.runtime.graph) and self._may_be_a_table(shuffle, dataset):
             return
         if self._flag not in (None, shuffle):
-            self.driver.warn(
+            self.runtime.warn(
                 f"two loaders share this pipe, and shuffle={shuffle} now holds for both. "
                 "Give each its own, for example sp.source(pipe), or use sp.DataLoader."
             )
         self._flag = shuffle
-        self.driver.set_shuffle(shuffle)
+        self.runtime.set_shuffle(shuffle)
 
     def _may_be_a_table(self, shuffle: bool, dataset: Any) -> bool:
         """A table of classes inside a user's DataPipe must keep its order."""
         pipes = torch_datapipe.wrapping(dataset).pipes
         if not any(one.listener is self and one.before_users_code for one in pipes):
             return False
-        alone = all(is_meant_whole(one.listener.driver.graph) for one in pipes)
-        if alone and shuffle != self.driver.plan.shuffled:
-            self.driver.warn(
+        alone = all(is_meant_whole(one.listener.runtime.graph) for one in pipes)
+        if alone and shuffle != self.runtime.plan.shuffled:
+            self.runtime.warn(
                 f"shuffle={shuffle} leaves an .unsharded() pipe inside your DataPipe as it is, "
                 f"since that may be a table. If it is the data, call .set_shuffle({shuffle}) on it."
             )
         return True
 
     def joins_pass(self, seed: int) -> bool:
-        return self.driver.announcements.join(seed, persistent=get_worker_info() is not None)
+        return self.runtime.epoch_channel.join(seed, persistent=get_worker_info() is not None)
 
     def workers_started(self, loader: Any) -> None:
-        driver = self.driver
-        driver.announcements.withdraw()
+        runtime = self.runtime
+        runtime.epoch_channel.withdraw()
         self._loader_collates_packs = False
         # Only now, as the other ranks would wait in torch's collectives for one that has raised.
-        run = driver.plan.run(driver.world(), 0, loader.num_workers)
-        compare_workers(driver.plan, driver.world(), run)
+        run = runtime.plan.run(runtime.world(), 0, loader.num_workers)
+        compare_workers(runtime.plan, runtime.world(), run)
 
     def starts_pass(self, seed: int, loader: Any) -> None:
         if torch_internals.is_resuming_by_replay(loader):
@@ -122,29 +122,29 @@ class _StockLoaders:
                 "samples. Use sp.DataLoader, or give it pipe.as_dataset()."
             )
         accelerate.refuse_skip()
-        driver, world = self.driver, self.driver.world()
+        runtime, world = self.runtime, self.runtime.world()
         workers = 0 if loader is None else loader.num_workers
         use = (
-            use_by(loader.dataset, driver, torch_datapipe.wrapping) if loader is not None else None
+            use_by(loader.dataset, runtime, torch_datapipe.wrapping) if loader is not None else None
         )
-        driver.advise(driver.plan.run(world), on_ranks=use is not Use.SPLITS_IT)
+        runtime.advise(runtime.plan.run(world), on_ranks=use is not Use.SPLITS_IT)
         if use is Use.MAY_YIELD and workers > 1:
-            driver.warn(UNSAID)
+            runtime.warn(UNSAID)
         pipe = None if loader is None else pipe_of(loader.dataset)
         if pipe is not None and loader.batch_size is not None:
             self._check_batching(loader)
         # torch broadcasts the seed over the default group, and not otherwise.
-        ranks = driver.plan.options.ranks.resolve(world)[1]
+        ranks = runtime.plan.options.ranks.resolve(world)[1]
         shared = ranks <= (dist.get_world_size() if has_process_group() else 1)
-        clock = driver.stock_clock
-        announcement = Announcement(seed, clock.take(), shared and clock.named is None)
-        if shared and clock.named is None and driver.plan.shuffled:
+        clock = runtime.torch_loader_clock
+        message = EpochMessage(seed, clock.take(), shared and clock.named is None)
+        if shared and clock.named is None and runtime.plan.shuffled:
             accelerate.warn_of_skip()
-        driver.announcements.announce(announcement, to_workers=workers > 0)
+        runtime.epoch_channel.announce(message, to_workers=workers > 0)
 
     def _check_batching(self, loader: Any) -> None:
         """torch batches each worker's items apart, which its `len` ignores."""
-        size, workers, plan = loader.batch_size, loader.num_workers, self.driver.plan
+        size, workers, plan = loader.batch_size, loader.num_workers, self.runtime.plan
         self._loader_collates_packs = loader.collate_fn is default_collate and makes_packs(
             plan.root
         )
@@ -154,7 +154,7 @@ class _StockLoaders:
         def batches(items: int) -> int:
             return int(items // size if loader.drop_last else -(-items // size))
 
-        items = self.driver.length()
+        items = self.runtime.length()
         made = sum(batches(len(range(worker, items, workers))) for worker in range(workers))
         if made != batches(items):
             cost = (
@@ -162,7 +162,7 @@ class _StockLoaders:
                 if loader.drop_last
                 else "a trainer that stops at len(loader), as Lightning does, loses samples"
             )
-            self.driver.warn(
+            self.runtime.warn(
                 f"len(loader) is {batches(items)}, but the {workers} workers make {made} batches: "
                 f"{cost}. Use sp.DataLoader, whose len is exact."
             )

@@ -16,13 +16,13 @@ _FOREIGN = "torch.save"
 _CHECKSUM = ',"checksum":"'
 
 
-def seal(fields: dict[str, Any], beside: dict[str, Any]) -> str:
+def with_checksum(fields: dict[str, Any], beside: dict[str, Any]) -> str:
     """`beside` is the rest of the state, which the checksum covers too."""
     body = json.dumps(fields, separators=(",", ":"), default=_save)[:-1]
     return f'{body}{_CHECKSUM}{_checksum(body, beside)}"}}'
 
 
-def unseal(text: Any, beside: dict[str, Any]) -> dict[str, Any]:
+def verified_fields(text: Any, beside: dict[str, Any]) -> dict[str, Any]:
     body, _, checksum = text.rpartition(_CHECKSUM) if isinstance(text, str) else ("", "", "")
     if checksum != f'{_checksum(body, beside)}"}}':
         raise StateError(

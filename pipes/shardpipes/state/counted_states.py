@@ -12,7 +12,7 @@ from shardpipes.order.lanes import Lanes
 from shardpipes.plan.identity import mix_identity
 from shardpipes.plan.plan import Plan
 from shardpipes.state import changes
-from shardpipes.state.checksummed_json import seal, unseal
+from shardpipes.state.checksummed_json import verified_fields, with_checksum
 from shardpipes.state.progress import Progress
 from shardpipes.state.states import (
     fitting_header,
@@ -58,7 +58,7 @@ class CountedStates:
         }
         fields = {name: getattr(run.lanes, name) for name in _LANES}
         fields |= {name: value for name, value in more.items() if value}
-        return state | {"lanes": seal(fields, state)}
+        return state | {"lanes": with_checksum(fields, state)}
 
     def _mix(self, run: Run, position: int) -> dict[str, Any] | None:
         plan = self._plan
@@ -113,7 +113,7 @@ class CountedStates:
         numbers = {name: whole(state[name]) for name in _NUMBERS}
         epoch, position, steps, ranks = numbers.values()
         if state["format"] > 1:
-            fields = unseal(state["lanes"], own_header(state) | numbers)
+            fields = verified_fields(state["lanes"], own_header(state) | numbers)
         else:
             fields = dict(zip(_LANES, state["lanes"], strict=False))
         usage = Usage.loaded(fields.get("usage", {})).over(self._run.consumer.ranks)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shardpipes.core.run import Run
 from shardpipes.order.schedule import Schedule
-from shardpipes.state.requests import Opening, Place, Reply, Request
+from shardpipes.state.requests import LanePosition, Opening, Reply, Request
 from shardpipes.state.usage import Usage
 
 # How many of another rank's batches a shared lane may fall behind before it is moved on.
@@ -52,7 +52,7 @@ class Advance(NamedTuple):
     """What delivering a batch changes. It travels with the batch, which may yet be withheld."""
 
     turn: int
-    places: dict[int, Place | None]
+    places: dict[int, LanePosition | None]
 
 
 class HandOver(NamedTuple):
@@ -65,7 +65,7 @@ class HandOver(NamedTuple):
 class LaneProgress:
     schedule: Schedule
     rank: int
-    places: dict[int, Place | None]  # of this rank's lanes; None once a lane has ended
+    places: dict[int, LanePosition | None]  # of this rank's lanes; None once a lane has ended
     turn: int = 0
     backlogs: dict[int, Backlog] = field(default_factory=dict)
     # The batches that each rank has given away on this layout. None if some did, but not how many.
@@ -74,7 +74,7 @@ class LaneProgress:
     @classmethod
     def at_start(cls, lanes: int, rank: int, ranks: int) -> "LaneProgress":
         schedule = Schedule(lanes, ranks)
-        return cls(schedule, rank, dict.fromkeys(schedule.lanes_of(rank), Place(0, None)))
+        return cls(schedule, rank, dict.fromkeys(schedule.lanes_of(rank), LanePosition(0, None)))
 
     def backlog(self, lane: int) -> Backlog:
         return self.backlogs.get(lane, _WHOLE)
@@ -98,7 +98,7 @@ class LaneProgress:
     ) -> Iterator[tuple[Any, Sequence[Advance | Usage]]]:
         """This rank's batches from here on, until all its lanes have ended."""
         going = {lane: place for lane, place in self.places.items() if place is not None}
-        moved: dict[int, Place | None] = {}
+        moved: dict[int, LanePosition | None] = {}
         for request, reply in serve(self.copy()._requests(run, going)) if going else ():
             if reply is None:
                 moved[request.lane] = None
@@ -106,14 +106,14 @@ class LaneProgress:
                 if not going:
                     return
             elif request.turn is None:
-                moved[request.lane] = Place(request.number, reply[1])
+                moved[request.lane] = LanePosition(request.number, reply[1])
             else:
-                moved[request.lane] = Place(request.number + 1, reply[1])
+                moved[request.lane] = LanePosition(request.number + 1, reply[1])
                 used = (Usage.loaded(reply[2]),) if reply[2] else ()
                 yield reply[0], (Advance(request.turn + 1, moved), *used)
                 moved = {}
 
-    def _requests(self, run: Run, going: dict[int, Place]) -> Iterator[Request]:
+    def _requests(self, run: Run, going: dict[int, LanePosition]) -> Iterator[Request]:
         """`going` loses the lanes that are found to have ended, while this runs ahead."""
         schedule, lanes, isolated = self.schedule, self.schedule.lanes, run.hosts_lanes
         hosts = schedule.workers_of(self.rank, run.consumer.workers)

@@ -6,7 +6,7 @@ from shardpipes.order.lanes import Lanes
 from shardpipes.order.schedule import Schedule
 from shardpipes.state.lanes import Backlog, Head, LaneProgress
 from shardpipes.state.progress import Progress
-from shardpipes.state.requests import Place
+from shardpipes.state.requests import LanePosition
 from shardpipes.state.states import whole
 from shardpipes.state.usage import Usage
 
@@ -49,7 +49,7 @@ def progress_of(fields: dict[str, Any], rank: int, ranks: int, named: int | None
     for name, lane in fields["lanes"].items():
         heads = tuple(_head_of(head, count) for head in lane.get("heads", ()))
         lanes.backlogs[int(name)] = Backlog(lane.get("first", 0), heads)
-        place = Place(lane.get("number", 0), lane.get("place"))
+        place = LanePosition(lane.get("number", 0), lane.get("place"))
         lanes.places[int(name)] = None if lane.get("ended") else place
     return progress
 
@@ -67,7 +67,7 @@ def progress_of_format_1(fields: list[Any], rank: int, consumers: Lanes) -> Prog
         return progress
     lanes.turn = whole(turn)
     for worker, (lane, state) in enumerate(zip(lanes.places, states, strict=True)):
-        lanes.places[lane] = Place(int(worker < turn), state)
+        lanes.places[lane] = LanePosition(int(worker < turn), state)
     return progress
 
 

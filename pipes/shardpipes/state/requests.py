@@ -6,7 +6,7 @@ from shardpipes.core.cursor import State
 from shardpipes.core.run import Run
 
 
-class Place(NamedTuple):
+class LanePosition(NamedTuple):
     """A lane's state before its batch `number`."""
 
     number: int
@@ -15,7 +15,7 @@ class Place(NamedTuple):
 
 class Opening(NamedTuple):
     run: Run
-    place: Place
+    place: LanePosition
     isolated: bool  # whether the process may have other passes of the pipe open
 
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from shardpipes.order.schedule import Schedule
 from shardpipes.order.steps import ENDLESS
 from shardpipes.state.lanes import Backlog, Head, LaneProgress
-from shardpipes.state.requests import Place
+from shardpipes.state.requests import LanePosition
 
 _NOTHING = Backlog(ENDLESS)
 
 
-def redealt(old: Sequence[LaneProgress], rank: int, ranks: int) -> LaneProgress:
+def resized(old: Sequence[LaneProgress], rank: int, ranks: int) -> LaneProgress:
     """`old` is the progress of every rank, on one schedule."""
     before, sharers = old[0].schedule, defaultdict(list)
     for one in old:
@@ -57,7 +57,7 @@ def inferred(known: Sequence[LaneProgress], rank: int, taken: int) -> LaneProgre
     return progress
 
 
-def _latest_place(sharers: Sequence[LaneProgress], lane: int, limit: int) -> Place:
+def _latest_place(sharers: Sequence[LaneProgress], lane: int, limit: int) -> LanePosition:
     places = (one.places[lane] for one in sharers)
     usable = (place for place in places if place is not None and place.number <= limit)
-    return max(usable, key=lambda place: place.number, default=Place(0, None))
+    return max(usable, key=lambda place: place.number, default=LanePosition(0, None))

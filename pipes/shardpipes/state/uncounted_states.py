@@ -13,11 +13,11 @@ from shardpipes.order.lanes import Lanes
 from shardpipes.plan.identity import mix_identity
 from shardpipes.plan.plan import Plan
 from shardpipes.state import changes, rank_records
-from shardpipes.state.checksummed_json import parse, seal, unseal
+from shardpipes.state.checksummed_json import parse, verified_fields, with_checksum
 from shardpipes.state.lanes import LaneProgress
 from shardpipes.state.progress import Progress
-from shardpipes.state.requests import Place
-from shardpipes.state.resize import inferred, redealt
+from shardpipes.state.requests import LanePosition
+from shardpipes.state.resize import inferred, resized
 from shardpipes.state.states import (
     fitting_header,
     had_one_order,
@@ -82,7 +82,7 @@ class UncountedStates:
         workers = {} if self._named else {"workers": self._run.consumer.workers}
         fields = rank_records.fields_of(progress) | workers | self._mix
         fields |= {} if rank == self._rank else {"rank": self._rank}
-        record = seal(fields, state | {"of": f"{_KEY}{rank}"})
+        record = with_checksum(fields, state | {"of": f"{_KEY}{rank}"})
         state |= workers
         blank = keys if unused else keys[rank :: self._ranks]
         return state | {f"{_KEY}{one}": "" for one in blank} | {f"{_KEY}{rank}": record}
@@ -170,7 +170,7 @@ class UncountedStates:
                 )
             seat, seats = (rank, whole(state["ranks"], 1)) if self._ranks_share else (0, 1)
             if beside["format"] > 1:
-                fields = unseal(state[key], beside | {"of": key})
+                fields = verified_fields(state[key], beside | {"of": key})
                 workers.add(fields.get("workers"))
                 rank, mix = fields.get("rank", rank), fields.get("mix")
                 records[rank] = rank_records.progress_of(fields, seat, seats, state.get("lanes"))
@@ -234,7 +234,7 @@ class UncountedStates:
         if len(old) < saved.ranks:
             raise _lacking(saved, self._ranks)
         steps = max(one.steps for one in begun)
-        by_lane = redealt(old, self._rank, self._ranks)
+        by_lane = resized(old, self._rank, self._ranks)
         return replace(begun[0], steps=steps, steps_before=steps, by_lane=by_lane)
 
     def _inferred(self, saved: _Saved, rank: int) -> Progress | None:
@@ -247,7 +247,9 @@ class UncountedStates:
         if len({one.steps for one in begun}) > 1 or (handed := known[0].handed_by(rank)) is None:
             return None
         by_lane = inferred(known, rank, begun[0].steps_here + handed)
-        if by_lane is None or (begun[0].changed and Place(0, None) in by_lane.places.values()):
+        if by_lane is None or (
+            begun[0].changed and LanePosition(0, None) in by_lane.places.values()
+        ):
             return None
         return replace(begun[0], by_lane=by_lane)
 
@@ -300,7 +302,7 @@ def _is_exact(progress: Progress, *, alone: bool) -> bool:
     )
 
 
-def _has_heads(lanes: LaneProgress, lane: int, place: Place) -> bool:
+def _has_heads(lanes: LaneProgress, lane: int, place: LanePosition) -> bool:
     position = place.number * lanes.schedule.lanes + lane
     return any(head.reaches(position) for head in lanes.backlog(lane).heads)
 

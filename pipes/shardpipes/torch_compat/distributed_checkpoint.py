@@ -4,11 +4,11 @@ import os
 import reprlib
 from typing import Any
 
-from shardpipes.callstack import Library, Place
+from shardpipes.callstack import CallSite, Library
 from shardpipes.errors import StateError
 
 _CHECKPOINT = Library("torch", "2.6 to 2.13", ("torch.distributed.checkpoint",))
-_LOAD = Place(_CHECKPOINT, "state_dict_loader", "load")
+_LOAD = CallSite(_CHECKPOINT, "state_dict_loader", "load")
 
 
 def is_loading() -> bool:

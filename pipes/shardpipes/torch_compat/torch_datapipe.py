@@ -9,7 +9,7 @@ from torch.utils.data import ChainDataset
 from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrapper
 from torch.utils.data.graph import traverse_dps
 
-from shardpipes.callstack import Place
+from shardpipes.callstack import CallSite
 from shardpipes.integrations import accelerate
 from shardpipes.torch_compat.torch_internals import TORCH
 from shardpipes.torch_compat.torchdata_names import counterpart
@@ -21,9 +21,9 @@ else:
 
 T_co = TypeVar("T_co", covariant=True)
 
-_NEW_LOADER = Place(TORCH, "dataloader", "DataLoader.__init__", ("dataset",))
-_NEW_ITERATOR = Place(TORCH, "dataloader", "_BaseDataLoaderIter.__init__", ("loader",))
-_RESET = Place(TORCH, "dataloader", "_BaseDataLoaderIter._reset", ("loader", "first_iter"))
+_NEW_LOADER = CallSite(TORCH, "dataloader", "DataLoader.__init__", ("dataset",))
+_NEW_ITERATOR = CallSite(TORCH, "dataloader", "_BaseDataLoaderIter.__init__", ("loader",))
+_RESET = CallSite(TORCH, "dataloader", "_BaseDataLoaderIter._reset", ("loader", "first_iter"))
 
 
 class Listener(Protocol):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data._utils import worker as torch_worker
 
-from shardpipes.callstack import Library, Place, is_calling
+from shardpipes.callstack import CallSite, Library, is_calling
 from shardpipes.core.user_code import own_frames
 
 __all__ = ["tree_leaves", "tree_map"]
@@ -22,10 +22,10 @@ _locks: "dict[int, threading.RLock]" = {}
 TORCH = Library("torch", "2.6 to 2.13", ("torch.utils.data",))
 TORCHDATA = Library("torchdata", "0.11", ("torchdata.stateful_dataloader",))
 
-_FETCH = Place(TORCH, "_utils.fetch", "_IterableDatasetFetcher.fetch", ("collate_fn",))
+_FETCH = CallSite(TORCH, "_utils.fetch", "_IterableDatasetFetcher.fetch", ("collate_fn",))
 _WORKER_LOOPS = (
-    Place(TORCH, "_utils.worker", "_worker_loop", ("init_fn",)),
-    Place(TORCHDATA, "worker", "_worker_loop", ("init_fn",)),
+    CallSite(TORCH, "_utils.worker", "_worker_loop", ("init_fn",)),
+    CallSite(TORCHDATA, "worker", "_worker_loop", ("init_fn",)),
 )
 
 

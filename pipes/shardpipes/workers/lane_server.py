@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import sources
 from shardpipes.core.run import Run
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state import usage
 from shardpipes.state.requests import Reply, Request
 
@@ -22,18 +22,18 @@ class _OpenLane:
     state: State
 
 
-class LaneHost:
+class LaneServer:
     """Holds the lanes of one worker."""
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+    def __init__(self, runtime: PipeRuntime) -> None:
+        self.runtime = runtime
         self._lanes: dict[int, _OpenLane] = {}
         self._pass = 0
 
     @property
     def dataset(self) -> Any:
         """For `get_worker_info()`: the user's own data set, if the pipe reads just one."""
-        given = (getattr(source, "data", None) for source in sources(self.driver.graph))
+        given = (getattr(source, "data", None) for source in sources(self.runtime.graph))
         datasets = {id(one): one for one in given if isinstance(one, Dataset)}
         return datasets.popitem()[1] if len(datasets) == 1 else self
 
@@ -43,7 +43,7 @@ class LaneHost:
         _, name, number, turn, opening = request
         if opening is not None:
             run, place, isolated = opening
-            plan = self.driver.plan
+            plan = self.runtime.plan
             cursor = (plan.open_lane if isolated else plan.open)(run, place.state)
             self._lanes[name] = _OpenLane(cursor, place.number, run, place.state)
         if (lane := self._lanes.get(name)) is None:
@@ -57,6 +57,6 @@ class LaneHost:
         if lane.number < number + made:
             del self._lanes[name]
             return None
-        if not (made and lane.state and usage.has_usage(plan := self.driver.plan)):
+        if not (made and lane.state and usage.has_usage(plan := self.runtime.plan)):
             return batch if made else None, lane.state, None
         return batch, lane.state, usage.gained(plan, lane.run, earlier, lane.state)

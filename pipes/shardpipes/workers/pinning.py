@@ -15,7 +15,7 @@ from shardpipes.core.traits import Trait
 from shardpipes.state.requests import Reply
 from shardpipes.torch_compat.torch_internals import tree_map
 from shardpipes.torch_compat.torch_workers import pin_memory
-from shardpipes.workers.lane_server import LaneHost
+from shardpipes.workers.lane_server import LaneServer
 
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
@@ -42,10 +42,10 @@ class Pinner:
         """Or a new thread would take memory on GPU 0."""
         torch.accelerator.set_device_index(self.index)
 
-    def serving(self, host: LaneHost) -> Callable[..., Reply]:
+    def serving(self, host: LaneServer) -> Callable[..., Reply]:
         """For lanes in this process, which collate large tensors straight into pinned memory."""
         # A cache would keep the whole data set there.
-        making = nullcontext if Trait.REMEMBERS in host.driver.graph.upstream else buffers.pinned
+        making = nullcontext if Trait.REMEMBERS in host.runtime.graph.upstream else buffers.pinned
 
         def serve(*arguments: Any) -> Reply:
             with making():

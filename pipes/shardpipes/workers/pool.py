@@ -14,10 +14,10 @@ import torch.multiprocessing
 from shardpipes.core.run import Run
 from shardpipes.order.keys import derive
 from shardpipes.plan.switching import with_own_sources
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state.requests import Reply, Request
 from shardpipes.torch_compat.torch_workers import ExceptionWrapper
-from shardpipes.workers.lane_server import LaneHost
+from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Pinner
 from shardpipes.workers.transport.ahead import ReceivingAhead
 from shardpipes.workers.transport.processes import TO_GO_ON, WorkerProcess
@@ -36,17 +36,17 @@ _MOST_PREFETCH = 64  # more requests could fill a pipe while the worker waits to
 class Workers:
     """`options` are `OPTIONS`, `worker_type` and `device`."""
 
-    def __init__(self, driver: Driver, options: dict[str, Any]) -> None:
+    def __init__(self, runtime: PipeRuntime, options: dict[str, Any]) -> None:
         self.given = options
-        self.driver = driver
+        self.runtime = runtime
         self._pinner = Pinner.of(options["device"]) if options["pin_memory"] else None
         self._persistent: _Crew | None = None
 
     @classmethod
-    def plain(cls, driver: Driver, count: int) -> "Workers":
+    def plain(cls, runtime: PipeRuntime, count: int) -> "Workers":
         """Processes with no loader, whose replies are so small that they may run far ahead."""
         given = {"num_workers": count, "prefetch_factor": _MOST_PREFETCH, "worker_type": "process"}
-        return cls(driver, dict.fromkeys((*OPTIONS, "device")) | given | {"timeout": 0})
+        return cls(runtime, dict.fromkeys((*OPTIONS, "device")) | given | {"timeout": 0})
 
     @property
     def is_direct(self) -> bool:
@@ -56,12 +56,12 @@ class Workers:
     def replies(self, run: Run, requests: Iterator[Request]) -> Generator[tuple[Request, Reply]]:
         """Each request with its reply, in order. The workers take requests a little ahead."""
         if not self.given["num_workers"]:
-            host = LaneHost(self.driver)
+            host = LaneServer(self.runtime)
             serve = self._pinner.serving(host) if self._pinner else host.serve
             yield from ((request, serve(request)) for request in requests)
             return
         if (crew := self._persistent) is None or not crew.is_ready():
-            crew = _Crew(self.driver, self.given, self._base_seed(run), self._pinner)
+            crew = _Crew(self.runtime, self.given, self._base_seed(run), self._pinner)
         if self.given["persistent_workers"]:
             self._persistent = crew
         try:
@@ -82,7 +82,7 @@ class _Crew:
     """Running workers, which serve one pass at a time."""
 
     def __init__(
-        self, driver: Driver, options: dict[str, Any], base_seed: int, pinner: Pinner | None
+        self, runtime: PipeRuntime, options: dict[str, Any], base_seed: int, pinner: Pinner | None
     ) -> None:
         self._timeout, threads = options["timeout"], options["worker_type"] == "thread"
         self._ahead = min(options["prefetch_factor"] or _USUAL_PREFETCH, _MOST_PREFETCH)
@@ -95,16 +95,16 @@ class _Crew:
         self._stop = partial(_stop, self._members, self._pinning, os.getpid())
         self._finalizer = weakref.finalize(self, self._stop, True)
         if threads:
-            driver.plan.check_threads()
+            runtime.plan.check_threads()
         context = options["multiprocessing_context"] or torch.multiprocessing
         for worker in range(count := options["num_workers"]):
             setup = Setup(worker, count, base_seed, options["worker_init_fn"], pinner)
             if threads:
                 self._members.append(
-                    WorkerThread(LaneHost(Driver(with_own_sources(driver.graph))), setup)
+                    WorkerThread(LaneServer(PipeRuntime(with_own_sources(runtime.graph))), setup)
                 )
             else:
-                self._members.append(WorkerProcess(LaneHost(driver), setup, context))
+                self._members.append(WorkerProcess(LaneServer(runtime), setup, context))
 
     def is_ready(self) -> bool:
         """Wait for what an earlier pass asked for, and say whether the workers are still there."""

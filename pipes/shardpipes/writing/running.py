@@ -8,7 +8,7 @@ from itertools import count
 from tqdm import tqdm
 
 from shardpipes.core.run import Run
-from shardpipes.state.requests import Opening, Place, Request
+from shardpipes.state.requests import LanePosition, Opening, Request
 from shardpipes.workers.pool import Workers
 from shardpipes.writing.job import Lane, Share
 from shardpipes.writing.shards import Draft
@@ -30,7 +30,7 @@ def write_share(share: Share, workers: Workers, run: Run, title: str, compares: 
             if not going:
                 return
             for at in list(going):
-                place = Place(0, tasks[at])
+                place = LanePosition(0, tasks[at])
                 opening = None if number else Opening(runs[at], place, run.hosts_lanes)
                 yield Request(at % run.consumer.workers, at, number, number, opening)
 
@@ -65,5 +65,5 @@ def _publish_in_turn(share: Share, waiting: list[deque[tuple[Draft, Lane] | None
 
 
 def _total(workers: Workers, run: Run) -> int | None:
-    pipe, me = workers.driver.plan.root.parent, run.consumer
+    pipe, me = workers.runtime.plan.root.parent, run.consumer
     return len(range(me.rank, pipe.view(run).length, me.ranks)) if pipe.counted else None

@@ -19,7 +19,7 @@ from shardpipes.core.traits import Trait
 from shardpipes.errors import DataError
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.stages.columns.columns import Columns
-from shardpipes.state.checksummed_json import seal, unseal
+from shardpipes.state.checksummed_json import verified_fields, with_checksum
 from shardpipes.writing.batches import Batch, comes_from, is_batch
 from shardpipes.writing.job import Lane, Witness, another_job
 from shardpipes.writing.pattern import Pattern
@@ -55,7 +55,7 @@ class Mark(NamedTuple):
 
     @classmethod
     def of(cls, lane: Lane) -> "Mark":
-        return cls(**unseal(lane.place, {})) if lane.place else cls()
+        return cls(**verified_fields(lane.place, {})) if lane.place else cls()
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +183,7 @@ class _Cutting:
         samples = self._lane.samples + draft.counted.records
         reached = (one for one in self._marks.values() if one.samples <= samples)
         self._mark = max([self._mark, *reached], key=lambda mark: mark.items)
-        place, shards = seal(self._mark._asdict(), {}), self._lane.shards + 1
+        place, shards = with_checksum(self._mark._asdict(), {}), self._lane.shards + 1
         seen = witness(samples - 1) if self._may_shift and self._mark.samples < samples else None
         self._lane = Lane(shards, samples, place, self._first[:samples], witness=seen)
         return self._lane

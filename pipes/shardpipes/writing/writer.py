@@ -17,7 +17,7 @@ from shardpipes.pipe import Pipe
 from shardpipes.plan import advice, switching
 from shardpipes.plan.identity import identity
 from shardpipes.plan.plan import Plan
-from shardpipes.runtime.pipe_runtime import Driver
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
@@ -80,15 +80,15 @@ def write(
         options["dtype"] = token_type(dtype).name
     kind, world = kind_of(names.suffix, options), World.current()
 
-    graph = _split(pipe._driver.graph, world)
+    graph = _split(pipe._runtime.graph, world)
     _check_each_sample_once(Plan(graph), world)
-    driver = Driver(Write((graph,), names, kind.writer, max_bytes, options))
-    plan, epoch = driver.plan, pipe._driver.clock.named or 0
+    runtime = PipeRuntime(Write((graph,), names, kind.writer, max_bytes, options))
+    plan, epoch = runtime.plan, pipe._runtime.clock.named or 0
     run = plan.run(world, 0, max(num_workers, 1), epoch=epoch).needing(states=True)
     plan.load(run)
-    on_ranks = advice.on_ranks(plan if world.size > 1 else pipe._driver.plan, world)
+    on_ranks = advice.on_ranks(plan if world.size > 1 else pipe._runtime.plan, world)
     for message in chain(on_ranks, advice.on_stages(plan, run)):
-        driver.warn(message)
+        runtime.warn(message)
     if comes_from(graph, Collate):
         warn("a batch from .collate() is written as one sample; use .columns() to write its rows")
 
@@ -100,7 +100,7 @@ def write(
         for share in shares:
             title = f"writing {names}" + f", rank {share.rank}" * (job.ranks > 1)
             try:
-                write_share(share, Workers.plain(driver, num_workers), run, title, compares)
+                write_share(share, Workers.plain(runtime, num_workers), run, title, compares)
             except RuntimeError as error:
                 if str(error).endswith(TO_GO_ON):
                     error.args = (str(error).replace(TO_GO_ON, "Run sp.write again to go on."),)

@@ -275,7 +275,7 @@ class JoinForms(Forms[T_co]):
             raise TypeError(
                 "override_seed is for a pipe that random_split has returned, with no key="
             )
-        self._driver.replace(subset(checks.integer("seed", seed, None)))
+        self._runtime.replace(subset(checks.integer("seed", seed, None)))
         return typed(self)
 
     def to_map_datapipe(self, key_value_fn: Callable[[Any], Any] | None = None) -> MapDataPipe[Any]:

@@ -26,8 +26,8 @@ class Epochs:
     """Each `iter()` is the rest of the loader's epoch, in steps that all ranks can make."""
 
     def __init__(self, loader: DataLoader[Any], accumulation: int) -> None:
-        self.loader, self._feed, self._accumulation = loader, loader._feed, accumulation
-        self.sized = self._feed.plan.sized
+        self.loader, self._epoch_loop, self._accumulation = loader, loader._epoch_loop, accumulation
+        self.sized = self._epoch_loop.plan.sized
         self._running: Generator[Any] | None = None
         self._before_update: tuple[int, Progress] | None = None
 
@@ -41,23 +41,23 @@ class Epochs:
 
     @property
     def examples(self) -> int:
-        return self._feed.steps(Progress(self.loader.epoch)).size
+        return self._epoch_loop.steps(Progress(self.loader.epoch)).size
 
     @property
     def batches_left(self) -> int:
-        return self._batches_after(self._feed.progress)
+        return self._batches_after(self._epoch_loop.progress)
 
     def drop_loaded_rest(self) -> int:
         """Go on to the next epoch. Returns the rows of all ranks that this one had left."""
-        rows = self._feed.steps(self._feed.progress).size
-        self._feed.move_to(Progress(self.loader.epoch + 1))
+        rows = self._epoch_loop.steps(self._epoch_loop.progress).size
+        self._epoch_loop.move_to(Progress(self.loader.epoch + 1))
         return rows
 
     def updates_done(self, global_step: int) -> int:
         """The optimizer steps that this layout would have made in this epoch so far."""
         if self.sized:
             return self._updates(max(len(self) - self.batches_left, 0))
-        return min(self._updates(self._feed.progress.steps), global_step)
+        return min(self._updates(self._epoch_loop.progress.steps), global_step)
 
     def steps_until(self, epochs: float) -> int:
         """The optimizer steps that are left until so many epochs of a sized pipe are done."""
@@ -95,15 +95,15 @@ class Epochs:
             self.loader.set_epoch(epoch + 1)
 
     def begin_update(self, global_step: int) -> None:
-        self._before_update = global_step, self._feed.progress.copy()
+        self._before_update = global_step, self._epoch_loop.progress.copy()
 
     def state(self, global_step: int) -> dict[str, Any]:
         """All ranks' places, before any batches that were fetched for an unfinished step."""
         step, earlier = self._before_update or (None, None)
-        return self._feed.save(gather=True, earlier=earlier if step == global_step else None)
+        return self._epoch_loop.save(gather=True, earlier=earlier if step == global_step else None)
 
     def _batches_after(self, progress: Progress) -> int:
-        steps = self._feed.steps(progress)
+        steps = self._epoch_loop.steps(progress)
         return steps.batches // steps.ranks - progress.steps_here
 
     def _updates(self, batches: int) -> int:

@@ -30,7 +30,7 @@ class Evaluation:
     remainder = -1  # the rows that Accelerate should cut off: none
 
     def __init__(self, trainer: Any, loader: DataLoader[Any]) -> None:
-        self._trainer, self._loader, self._feed = trainer, loader, loader._feed
+        self._trainer, self._loader, self._epoch_loop = trainer, loader, loader._epoch_loop
         self._rank, self._ranks = trainer.args.process_index, trainer.args.world_size
         self.end_of_dataloader = False
         self.rows = 0
@@ -53,17 +53,17 @@ class Evaluation:
                 stack.enter_context(_replaced(owner, name, value))
             gradients._add_dataloader(self)
             stack.callback(gradients._remove_dataloader, self)
-            stack.enter_context(silencing_uneven(self._feed.driver))
+            stack.enter_context(silencing_uneven(self._epoch_loop.runtime))
             yield
 
     def __len__(self) -> int:
-        if not self._feed.plan.sized:
+        if not self._epoch_loop.plan.sized:
             raise TypeError("the pipe has no len()")
-        return self._feed.steps(Progress(0)).count
+        return self._epoch_loop.steps(Progress(0)).count
 
     @property
     def examples(self) -> int:
-        return self._feed.steps(Progress(0)).size
+        return self._epoch_loop.steps(Progress(0)).size
 
     def __iter__(self) -> Iterator[Any]:
         steps = self._steps()
@@ -140,8 +140,8 @@ class Evaluation:
         """A step's outputs in the pipe's order, each as a rank and a place in its batch."""
         places = [(rank, at) for rank, size in enumerate(sizes) for at in range(size)]
         # The ranks of a counted pipe take a step's rows in turn, and those of one lane its batches.
-        if self._feed.plan.counted:
-            if self._feed.plan.batch and sizes == self._counts:
+        if self._epoch_loop.plan.counted:
+            if self._epoch_loop.plan.batch and sizes == self._counts:
                 places.sort(key=lambda place: place[1])
         elif self._loader.lanes == 1:
             schedule = Schedule(1, self._ranks)

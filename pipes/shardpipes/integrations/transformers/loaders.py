@@ -26,7 +26,7 @@ def own_loader(given: Any) -> DataLoader[Any] | None:
 def for_training(
     pipe: BasePipe[Any], args: Any, batch_size: int, collate_fn: Any, lanes: int | None
 ) -> DataLoader[Any]:
-    plan = pipe._driver.plan
+    plan = pipe._runtime.plan
     if not plan.shuffled and args.train_sampling_strategy != "sequential":
         warn(
             "the training pipe is not shuffled, and the Trainer leaves its order alone. Chain "
@@ -50,15 +50,15 @@ def for_training(
 def for_evaluation(pipe: BasePipe[Any], args: Any, collate_fn: Any) -> DataLoader[Any]:
     """A loader whose steps hold each row once, in the order of one process with no workers."""
     plan = Plan(graph := rewrite(_split_rows(pipe), _giving_each_row_once))
-    if plan.counted and plan.order_follows_layout(plan.run(pipe._driver.world())):
+    if plan.counted and plan.order_follows_layout(plan.run(pipe._runtime.world())):
         graph = Filter((graph,), _always)  # only an uncounted pipe runs in lanes
     lanes = None if graph.counted or plan.follows_real_ranks else 1
     return _loader(graph, args, batch_size=args.eval_batch_size, collate_fn=collate_fn, lanes=lanes)
 
 
 def check_split(loader: DataLoader[Any], args: Any) -> None:
-    driver = loader._feed.driver
-    rank, ranks = driver.plan.options.ranks.resolve(driver.world())
+    runtime = loader._epoch_loop.runtime
+    rank, ranks = runtime.plan.options.ranks.resolve(runtime.world())
     if (rank, ranks) != (args.process_index, args.world_size):
         raise PipeOrderError(
             f"the pipe gives the share of rank {rank} of {ranks}, but this is the Trainer's "
@@ -68,7 +68,7 @@ def check_split(loader: DataLoader[Any], args: Any) -> None:
 
 
 def check_evaluable(loader: DataLoader[Any]) -> None:
-    plan, world = loader._feed.plan, loader._feed.driver.world()
+    plan, world = loader._epoch_loop.plan, loader._epoch_loop.runtime.world()
     if plan.root.endless and not stopping(plan.root):
         raise ValueError("the Trainer can't evaluate a pipe that never ends; chain .header(n)")
     if world.size > 1 and (plan.options.remainder, plan.distribution(world)) != ("keep", "shard"):
@@ -79,7 +79,7 @@ def check_evaluable(loader: DataLoader[Any]) -> None:
 
 
 def _split_rows(pipe: BasePipe[Any]) -> Stage:
-    graph = pipe._driver.graph
+    graph = pipe._runtime.graph
     if _ends_in_batches(graph):
         raise TypeError(
             "the Trainer batches and collates a pipe's rows, but this pipe gives batches. Leave "
@@ -114,5 +114,5 @@ def _loader(graph: Stage, args: Any, **options: Any) -> DataLoader[Any]:
         in_order=args.dataloader_in_order,
         **options,
     )
-    loader._feed.expect_gathering()
+    loader._epoch_loop.expect_gathering()
     return loader

@@ -17,8 +17,8 @@ def collator_for(graph: Stage, collator: Any) -> Any:
 
 
 def check_batch(loader: DataLoader[Any], batch: Any, model: Any) -> None:
-    driver = loader._feed.driver
-    if not (isinstance(batch, Mapping) and _has_positions(driver.graph)):
+    runtime = loader._epoch_loop.runtime
+    if not (isinstance(batch, Mapping) and _has_positions(runtime.graph)):
         return
     if "position_ids" not in batch:
         cause = "the batch has no position_ids: the model takes none, or the collator drops them"
@@ -28,7 +28,7 @@ def check_batch(loader: DataLoader[Any], batch: Any, model: Any) -> None:
         cause = "the model has a cache. Set use_cache=False"
     else:
         return
-    driver.warn(f"packed documents may attend to each other, as {cause}.")
+    runtime.warn(f"packed documents may attend to each other, as {cause}.")
 
 
 def _has_positions(graph: Stage) -> bool:

@@ -120,7 +120,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return loaders.for_evaluation(data, self.args, self._collator_for(data, "Evaluation"))
 
     def _collator_for(self, pipe: BasePipe[Any], purpose: str) -> Any:
-        collator = packed.collator_for(pipe._driver.graph, self.data_collator)
+        collator = packed.collator_for(pipe._runtime.graph, self.data_collator)
         return self._get_collator_with_removed_columns(collator, purpose)
 
     def evaluation_loop(

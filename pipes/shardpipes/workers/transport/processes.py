@@ -18,7 +18,7 @@ from typing import Any
 from shardpipes.core import buffers
 from shardpipes.state.requests import Reply, Request
 from shardpipes.torch_compat.torch_workers import ExceptionWrapper, become_worker
-from shardpipes.workers.lane_server import LaneHost
+from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Twins
 from shardpipes.workers.transport.parcels import Receiver, Sender
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
@@ -31,7 +31,7 @@ _main_ends: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class WorkerProcess:
-    def __init__(self, host: LaneHost, setup: Setup, context: Any) -> None:
+    def __init__(self, host: LaneServer, setup: Setup, context: Any) -> None:
         # The first is a socket, which can also bring descriptors back. Replies have their own pipe,
         # as reading one from the socket would wake the worker for nothing.
         self._pipe, requests = context.Pipe()
@@ -103,7 +103,7 @@ class WorkerProcess:
         )
 
 
-def _work(host: LaneHost, setup: Setup, pipe: Connection, replies: Connection) -> None:
+def _work(host: LaneServer, setup: Setup, pipe: Connection, replies: Connection) -> None:
     gc.freeze()  # the parent's garbage may hold CUDA memory, which a forked child can't free
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         where = f"in DataLoader worker process {setup.worker}"

@@ -8,14 +8,14 @@ from typing import Any
 
 from shardpipes.state.requests import Reply, Request
 from shardpipes.torch_compat.torch_workers import is_worker_thread
-from shardpipes.workers.lane_server import LaneHost
+from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
 
 _running: "weakref.WeakSet[WorkerThread]" = weakref.WeakSet()
 
 
 class WorkerThread:
-    def __init__(self, host: LaneHost, setup: Setup) -> None:
+    def __init__(self, host: LaneServer, setup: Setup) -> None:
         self._requests: SimpleQueue[tuple[int, Request] | None] = SimpleQueue()
         self._replies: SimpleQueue[Any] = SimpleQueue()
         self._dismissed = self._aborted = False
@@ -53,7 +53,7 @@ class WorkerThread:
         if not self._aborted and self._thread is not threading.current_thread():
             self._thread.join(SECONDS_TO_EXIT)
 
-    def _work(self, host: LaneHost, setup: Setup) -> None:
+    def _work(self, host: LaneServer, setup: Setup) -> None:
         is_worker_thread.set(True)
         failure, serve = None, setup.pinner.serving(host) if setup.pinner else host.serve
         try:
