@@ -8,6 +8,10 @@ from shardpipes.auditing.runner import audit
 from shardpipes.datapipes.sources import FileLister, IterableWrapper
 from shardpipes.errors import DataError, PipeOrderError, ShardpipesWarning, StateError
 from shardpipes.factories import from_arrays, mix, source
+from shardpipes.integrations.accelerate import AccelerateHooks
+from shardpipes.integrations.lightning import LightningHooks
+from shardpipes.integrations.ray import RayHooks
+from shardpipes.integrations.stock_trainer import StockTrainerHooks
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.fullsync import fullsync
 from shardpipes.loader.prepare import prepare
@@ -26,6 +30,7 @@ from shardpipes.settings import configure
 from shardpipes.stages.columns.collate import pad_collate
 from shardpipes.stages.custom import ResumableStage
 from shardpipes.stages.packing.packed_rows import cu_seqlens
+from shardpipes.torch_compat import hooks
 from shardpipes.torch_compat.distributed_checkpoint import gathered_state
 from shardpipes.writing.writer import write
 
@@ -64,6 +69,8 @@ __all__ = [
     "testing",
     "write",
 ]
+
+hooks.register(LightningHooks(), AccelerateHooks(), RayHooks(), StockTrainerHooks())
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

@@ -1,7 +1,8 @@
-"""Recognising the library that is calling. None of them says so, except by the call stack.
+"""All code that walks the call stack.
 
-A search that finds nothing must mean that nothing is there. So as soon as a library is on the
-stack at all, the names that are looked for must exist in it, or the search raises.
+torch's loader and the trainers call a data set without saying who they are, so they are recognised
+by their frames. A search that finds nothing must mean that the library is not calling. So once a
+library is on the stack at all, the names that we look for must exist in it, or the search raises.
 """
 
 import dis
@@ -11,12 +12,19 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, reduce
+from itertools import islice, takewhile
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
+
+_PACKAGE_FOLDER = str(Path(__file__).parent)
 
 
 @dataclass(frozen=True)
 class Library:
+    """Another library whose private names we rely on, and the versions that have them."""
+
     name: str
     supported: str  # the oldest version that works, and the newest that was tried
     packages: tuple[str, ...]  # under which its modules are
@@ -51,7 +59,7 @@ class CallSite:
             return None
         found: dict[str, Any] = {}
         for frame in _callers() if frames is None else frames:
-            module = f"{frame.f_globals.get('__name__')}."
+            module = f"{_module_of(frame)}."
             for package in self.library.packages:
                 if module.startswith(f"{package}."):
                     if package not in found:
@@ -109,8 +117,47 @@ def _lines_reading(code: CodeType, name: str) -> set[int | None]:
     }
 
 
+def own_frames() -> Iterator[FrameType]:
+    """The callers, nearest first, without those that a forked process inherited from its parent."""
+    return takewhile(
+        lambda frame: frame.f_code is not BaseProcess.run.__code__, _frames_from(sys._getframe(1))
+    )
+
+
+def calling_module() -> str:
+    """The name of the module that called the function which asks."""
+    return _module_of(sys._getframe(2))
+
+
+def is_library_module(name: str) -> bool:
+    """Whether a module belongs to shardpipes or torch, and so not to the user."""
+    return name.startswith(("shardpipes.", "torch."))
+
+
+def user_stacklevel() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's nearest line."""
+    ours = takewhile(is_library_module, map(_module_of, _callers()))
+    return sum(1 for _ in ours)  # The count includes this function, as a level starts at 1.
+
+
+def user_location() -> str:
+    """The file names and line numbers of the two nearest callers outside shardpipes."""
+    outside = (frame for frame in _callers() if _PACKAGE_FOLDER not in frame.f_code.co_filename)
+    return " ".join(
+        f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" for frame in islice(outside, 2)
+    )
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
 def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+    """The frames on the stack, starting with the one that called this function."""
+    return _frames_from(sys._getframe(1))
+
+
+def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back

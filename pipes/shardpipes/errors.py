@@ -1,8 +1,8 @@
 """The exceptions that shardpipes raises, and its warning."""
 
-import sys
 import warnings
-from types import FrameType
+
+from shardpipes.callstack import user_stacklevel
 
 
 class PipeOrderError(ValueError):
@@ -55,12 +55,4 @@ class ShardpipesWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the nearest line of the user's own code."""
-    level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and _is_library(frame):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(f"shardpipes: {message}", ShardpipesWarning, stacklevel=level)
-
-
-def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("shardpipes.", "torch."))
+    warnings.warn(f"shardpipes: {message}", ShardpipesWarning, stacklevel=user_stacklevel())

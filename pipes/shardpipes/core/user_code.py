@@ -1,21 +1,19 @@
 """Calling users' code: its errors name the stage, and a pipe inside it knows what called it."""
 
 import inspect
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from multiprocessing.process import BaseProcess
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
+from shardpipes.callstack import is_library_module, own_frames
 from shardpipes.core.run import Run
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOTE = "raised in the shardpipes stage"
-_LIBRARIES = ("shardpipes.", "torch.")
 _CALLERS: set[CodeType] = set()
 
 
@@ -43,21 +41,13 @@ def current_host() -> Host | None:
     return None
 
 
-def own_frames() -> Iterator[FrameType]:
-    """The callers, nearest first, without those that a forked process has inherited."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not BaseProcess.run.__code__:
-        yield frame
-        frame = frame.f_back
-
-
 def mentions(kind: type) -> set[str]:
     """The names that a class's methods use, and the functions that those call."""
     methods = (one for base in kind.__mro__ for one in vars(base).values())
     waiting, seen, names = list(filter(inspect.isfunction, methods)), set(), set[str]()
     while waiting:
         function = waiting.pop()
-        if function not in seen and not str(function.__module__).startswith(_LIBRARIES):
+        if function not in seen and not is_library_module(str(function.__module__)):
             seen.add(function)
             names.update(used := function.__code__.co_names)
             waiting += filter(inspect.isfunction, map(function.__globals__.get, used))

@@ -1,5 +1,5 @@
-"""All that shardpipes knows of other libraries' internals, with one file for each.
+"""Support for trainers, with one file for each.
 
-These files import nothing above `core`: what they act on is handed to them. The exception is
-`transformers`, which makes loaders, and which only users import.
+Each file defines a `TrainerHooks` subclass, and does not import its trainer. The exception is the
+package `transformers`, which subclasses that library's `Trainer`, and which only users import.
 """

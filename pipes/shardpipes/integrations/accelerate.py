@@ -1,10 +1,11 @@
-"""Keeping Accelerate from splitting, or skipping into, what is split already; seeing it save."""
+"""Support for Accelerate."""
 
 import sys
 from typing import Any
 
 from shardpipes.callstack import CallSite, Library
 from shardpipes.errors import PipeOrderError, StateError, warn
+from shardpipes.torch_compat.hooks import TrainerHooks
 
 ACCELERATE = Library("Accelerate", "1.0 to 1.16", ("accelerate",))
 
@@ -24,51 +25,54 @@ _TRAINER = (
 )
 
 
-def is_running() -> bool:
-    state = sys.modules.get("accelerate.state")
-    return state is not None and bool(state.is_initialized())
+class AccelerateHooks(TrainerHooks):
+    """Keeps Accelerate from splitting data twice or skipping into it, and notices its saves."""
 
+    def may_save_alone(self) -> bool:
+        state = sys.modules.get("accelerate.state")
+        return state is not None and bool(state.is_initialized())
 
-def is_saving() -> bool:
-    return _SAVE.frame() is not None
+    def is_saving(self) -> bool:
+        return _SAVE.frame() is not None
 
+    def refuse_split(self) -> None:
+        for splitter in (place.caller() for place in _SPLITTERS):
+            if splitter is None:
+                continue
+            ACCELERATE.require(state := getattr(splitter, "state", splitter), "num_processes")
+            if state.num_processes > 1:
+                raise PipeOrderError(
+                    "Accelerate is splitting this loader over its processes, which would lose or "
+                    "repeat samples. Give accelerator.prepare an sp.DataLoader or "
+                    f"sp.prepare(loader), which it leaves alone. {_TRAINER}"
+                )
 
-def refuse_split() -> None:
-    """Raise inside a loader that Accelerate rebuilt in order to split it over processes."""
-    for splitter in (place.caller() for place in _SPLITTERS):
-        if splitter is None:
-            continue
-        ACCELERATE.require(state := getattr(splitter, "state", splitter), "num_processes")
-        if state.num_processes > 1:
-            raise PipeOrderError(
-                "Accelerate is splitting this loader over its processes, which would lose or "
-                "repeat samples. Give accelerator.prepare an sp.DataLoader or sp.prepare(loader), "
-                f"which it leaves alone. {_TRAINER}"
+    def refuse_skip(self) -> None:
+        if _SKIPPER.frame() is not None:
+            raise StateError(
+                "skip_first_batches builds a new loader with another order, and would lose and "
+                f"repeat samples. Resume with sp.DataLoader's load_state_dict. {_TRAINER}"
             )
 
+    def warn_of_skip(self) -> None:
+        # This only warns, as the program may have restored the state of torch's generator.
+        for prepared in (place.caller() for place in _PREPARED):
+            if prepared is None:
+                continue
+            ACCELERATE.require(prepared, "skip_batches")
+            if prepared.skip_batches:
+                warn(
+                    "skip_first_batches is skipping into an order that was drawn anew, which loses "
+                    "and repeats samples. Resume with sp.DataLoader's load_state_dict. " + _TRAINER
+                )
 
-def refuse_skip() -> None:
-    if _SKIPPER.frame() is not None:
-        raise StateError(
-            "skip_first_batches builds a new loader with another order, and would lose and repeat "
-            f"samples. Resume with sp.DataLoader's load_state_dict. {_TRAINER}"
-        )
+    def unwrap(self, dataset: Any) -> Any:
+        shard = getattr(sys.modules.get("accelerate.data_loader"), "IterableDatasetShard", ())
+        return dataset.dataset if isinstance(dataset, shard) else dataset
 
+    def has_prepared(self, loader: Any) -> bool:
+        return type(loader).__module__.startswith("accelerate.")
 
-def warn_of_skip() -> None:
-    """For a pass that torch's generator orders. A program may have seeded that as it was before."""
-    for prepared in (place.caller() for place in _PREPARED):
-        if prepared is None:
-            continue
-        ACCELERATE.require(prepared, "skip_batches")
-        if prepared.skip_batches:
-            warn(
-                "skip_first_batches is skipping into an order that was drawn anew, which loses and "
-                f"repeats samples. Resume with sp.DataLoader's load_state_dict. {_TRAINER}"
-            )
-
-
-def unwrapped(dataset: Any) -> Any:
-    """The data set that Accelerate has wrapped in order to split it, or else `dataset`."""
-    shard = getattr(sys.modules.get("accelerate.data_loader"), "IterableDatasetShard", ())
-    return dataset.dataset if isinstance(dataset, shard) else dataset
+    def mark_prepared(self, loader: Any) -> None:
+        # If a later Accelerate ignores this attribute, `refuse_split` raises.
+        loader._is_accelerate_prepared = True

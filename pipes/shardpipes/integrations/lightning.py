@@ -5,13 +5,12 @@ epoch that is resumed on another layout has another length, and Lightning has no
 say so. This is the one file that touches its private state.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardpipes.callstack import CallSite, Library
 from shardpipes.errors import StateError
-
-if TYPE_CHECKING:
-    from shardpipes.integrations.trainers import EpochSampler
+from shardpipes.loader.epoch_sampler import EpochSampler
+from shardpipes.torch_compat.hooks import TrainerHooks
 
 LIGHTNING = Library("Lightning", "2.5 to 2.6", ("lightning.pytorch", "pytorch_lightning"))
 
@@ -26,18 +25,29 @@ _SAVE = CallSite(
 )
 
 
-def is_saving() -> bool:
-    return _SAVE.frame() is not None
+class LightningHooks(TrainerHooks):
+    """Keeps Lightning's epoch number and length equal to the loader's, and notices its saves."""
 
+    def set_epoch(self, sampler: EpochSampler, epoch: int) -> bool:
+        if fit := FitLoop.calling(sampler):
+            fit.set_epoch(epoch)
+        return fit is not None
 
-def fetches_ahead() -> bool:
-    return _PREFETCH.frame() is not None
+    def pass_begins(self, sampler: EpochSampler, steps_left: int | None) -> None:
+        if steps_left is not None and (fit := FitLoop.calling(sampler)):
+            fit.end_epoch_at(fit.fetched + steps_left)
+
+    def fetches_ahead(self) -> bool:
+        return _PREFETCH.frame() is not None
+
+    def is_saving(self) -> bool:
+        return _SAVE.frame() is not None
 
 
 class FitLoop:
     """The loop that trains on the loader of `sampler`."""
 
-    def __init__(self, loop: Any, sampler: "EpochSampler") -> None:
+    def __init__(self, loop: Any, sampler: EpochSampler) -> None:
         # Setting an attribute that was renamed would fail silently.
         LIGHTNING.require(loop, "max_batches", "_data_fetcher", "_combined_loader_states_to_load")
         LIGHTNING.require(loop._data_fetcher, "length", "fetched")
@@ -46,7 +56,7 @@ class FitLoop:
         self._loop, self._sampler, self._epoch_loop = loop, sampler, sampler.epoch_loop
 
     @classmethod
-    def calling(cls, sampler: "EpochSampler") -> "FitLoop | None":
+    def calling(cls, sampler: EpochSampler) -> "FitLoop | None":
         if (loop := _FIT_LOOP.caller()) is None:
             return None
         LIGHTNING.require(loop, "_combined_loader")
@@ -57,7 +67,7 @@ class FitLoop:
     def set_epoch(self, epoch: int) -> None:
         epoch_loop = self._epoch_loop
         if not (self.resuming and self._goes_on_as_loaded(epoch)):
-            self._sampler.name(epoch)
+            self._sampler.set_loader_epoch(epoch)
             self._fetch_again_if_stale(epoch)
         # A count left over from a finished epoch is Lightning's to reset, by the old length.
         if epoch_loop.plan.sized and (not self.resuming or epoch_loop.progress.steps):

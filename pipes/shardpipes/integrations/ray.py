@@ -1,6 +1,9 @@
-"""Ray Train's device wrapper, which holds one batch in reserve."""
+"""Support for Ray Train."""
+
+from typing import Any
 
 from shardpipes.callstack import CallSite, Library
+from shardpipes.torch_compat.hooks import TrainerHooks
 
 RAY = Library("Ray", "2.40 to 2.61", ("ray.train.torch",))
 
@@ -9,5 +12,11 @@ _PREFETCH = CallSite(
 )
 
 
-def fetches_ahead() -> bool:
-    return _PREFETCH.frame() is not None
+class RayHooks(TrainerHooks):
+    """Recognises Ray's loader wrapper, which moves each batch to the device one step early."""
+
+    def fetches_ahead(self) -> bool:
+        return _PREFETCH.frame() is not None
+
+    def has_prepared(self, loader: Any) -> bool:
+        return type(loader).__module__.startswith("ray.")

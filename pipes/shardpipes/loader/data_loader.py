@@ -1,8 +1,8 @@
 """`sp.DataLoader`."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
@@ -10,12 +10,13 @@ import torch
 from torch.utils.data import default_convert
 
 from shardpipes import checks
+from shardpipes.callstack import calling_module
 from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
-from shardpipes.integrations.trainers import EpochSampler, counts_epochs_by_length, mark_prepared
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.device import on_device
 from shardpipes.loader.epoch_loop import EpochLoop, Gate, Route
+from shardpipes.loader.epoch_sampler import EpochSampler
 from shardpipes.plan.switching import with_own_sources, with_shuffle
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
@@ -24,6 +25,7 @@ from shardpipes.stages.batch import Batch
 from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.state.clock import EpochClock
+from shardpipes.torch_compat import hooks
 from shardpipes.torch_compat.torch_internals import set_fixed
 from shardpipes.workers.pool import OPTIONS, Workers
 
@@ -218,7 +220,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         self._epoch_loop = EpochLoop(runtime, clock, self.num_workers, lanes)
         self._workers: Workers | None = None
         set_fixed(self, dataset=pipe, sampler=EpochSampler(self, self._epoch_loop))
-        mark_prepared(self)
+        hooks.mark_prepared(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn" and "_epoch_loop" in vars(self):
@@ -277,11 +279,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             3
         """
         epoch_loop = self._epoch_loop
-        if (
-            epoch_loop.resumed
-            and counts_epochs_by_length(sys._getframe(1))
-            and not epoch_loop.plan.sized
-        ):
+        misnumbered = epoch_loop.resumed and hooks.resumes_in_epoch_zero(calling_module())
+        if misnumbered and not epoch_loop.plan.sized:
             return
         epoch_loop.set_epoch(checks.integer("epoch", epoch, 0))
 
@@ -388,7 +387,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             batches = gate(batches, step)
             return batches if self.device is None else on_device(batches, self.device)
 
-        route = Route(self.sampler.pass_begins, self._current_workers, moved)
+        route = Route(partial(hooks.pass_begins, self.sampler), self._current_workers, moved)
         return self._updated_epoch_loop().new_pass(route)
 
     def _skip(self, count: int, gate: Gate) -> None:

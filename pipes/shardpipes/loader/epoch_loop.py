@@ -22,6 +22,7 @@ from shardpipes.runtime.rank_check import RankCheck
 from shardpipes.state.clock import EpochClock
 from shardpipes.state.progress import Progress
 from shardpipes.state.usage import Usage
+from shardpipes.torch_compat import hooks
 from shardpipes.workers.pool import Workers
 
 # Takes deliveries and the number of the first step. It may read ahead, and may end the epoch early.
@@ -31,8 +32,8 @@ Gate: TypeAlias = Callable[[Iterator[Delivery], int], Iterator[Delivery]]
 class Route(NamedTuple):
     """How the batches of one pass get from the workers to the caller."""
 
-    # Told the steps that are left, if known. Says whether the caller keeps a batch in reserve.
-    begin: Callable[[int | None], bool]
+    # Is called before the first batch, with the steps that are left if that is known.
+    begin: Callable[[int | None], None]
     workers: Callable[[], Workers]
     gate: Gate
 
@@ -141,7 +142,7 @@ class EpochLoop:
             self.clock.name(epoch)
             self._turn, turn.answers_name, running.progress = turn, True, self.progress
 
-    def let_running_pass_answer(self, epoch: int) -> None:
+    def apply_epoch_to_iterator(self, epoch: int) -> None:
         """Take the last `set_epoch` to have meant the running pass, if that is over `epoch`."""
         if self._turn is not None and self.running_epoch == epoch:
             self._turn.answers_name = True
@@ -192,7 +193,8 @@ class EpochLoop:
         start = progress.start if plan.counted else progress.lanes_on(run).schedule.start
         self._rank_check.begin(plan, world, run, lanes, start)
         done = progress.steps_here
-        keeps_reserve = route.begin(max(plan.length(run) - done, 0) if plan.sized else None)
+        route.begin(max(plan.length(run) - done, 0) if plan.sized else None)
+        keeps_reserve = hooks.fetches_ahead()
         self._saving.unused = False
         offer = self._saving.offering(*self._setting())
         batches = route.gate(self._deliveries(progress, route.workers()), progress.steps)

@@ -15,7 +15,6 @@ from torch.utils.data import (
 from shardpipes import checks
 from shardpipes.core.ranks import Ranks
 from shardpipes.errors import PipeOrderError, warn
-from shardpipes.integrations import trainers
 from shardpipes.loader import data_loader as pipe_loader
 from shardpipes.loader.prepared import SamplerEpochs, prepared_copy
 from shardpipes.loader.samplers import RankBatchSampler, RankSampler, nested_samplers
@@ -30,6 +29,7 @@ from shardpipes.plan.switching import (
 from shardpipes.runtime.stateful import PipeDataset
 from shardpipes.runtime.torch_loader import BasePipe, pipe_of
 from shardpipes.stages.shard import Shard, Sharding
+from shardpipes.torch_compat import hooks
 from shardpipes.torch_compat.torch_internals import set_fixed
 from shardpipes.workers.pool import OPTIONS
 
@@ -107,7 +107,7 @@ def prepare(
             "repeat samples. Use sp.DataLoader(dataset, ...), which splits, shuffles and resumes."
         )
     prepared = prepared_copy(loader, device)
-    trainers.mark_prepared(prepared)
+    hooks.mark_prepared(prepared)
     batched = loader.batch_sampler is not None
     outermost: Any = loader.batch_sampler if batched else loader.sampler
     samplers = nested_samplers(outermost)
@@ -151,7 +151,7 @@ def _refuse_unfit(loader: Any) -> None:
             f"sp.prepare takes a torch DataLoader, not a {type(loader).__name__}; "
             "wrap a data set in one first, and apply sp.fullsync last"
         )
-    if trainers.has_prepared(loader):
+    if hooks.has_prepared(loader):
         raise PipeOrderError(
             "a trainer has prepared this loader already, and a second split would lose samples. "
             "Call sp.prepare first."

@@ -10,12 +10,12 @@ from torch.utils.data import DistributedSampler, Sampler
 from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.view import REQUEST_SIZE
 from shardpipes.errors import warn
-from shardpipes.integrations import accelerate
 from shardpipes.loader.seeding import Seeded
 from shardpipes.order.keys import derive, span
 from shardpipes.order.permutation import Permutation
 from shardpipes.order.steps import Remainder, Steps
 from shardpipes.runtime.rank_check import RankCheck
+from shardpipes.torch_compat import hooks
 
 # Items taken from a user's sampler at a time, since swapping the generators' states is slow.
 _CHUNK = 256
@@ -101,7 +101,7 @@ class RankSampler(DistributedSampler[Any]):
 
     def batches(self) -> Iterator[list[Any]]:
         if self.num_replicas > 1:
-            accelerate.refuse_split()
+            hooks.refuse_split()
         for message in self.ranks.advice(World.current()) if self._shard else ():
             self._warn(message)
         batches = self._whole_data_set() if self.order is None else self._sampled()

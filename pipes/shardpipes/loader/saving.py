@@ -11,7 +11,6 @@ import torch.distributed as dist
 from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
-from shardpipes.integrations import trainers
 from shardpipes.loader.state_exchange import StateExchange
 from shardpipes.plan.plan import Plan
 from shardpipes.runtime.rank_check import channel
@@ -20,7 +19,7 @@ from shardpipes.state.counted_states import CountedStates
 from shardpipes.state.progress import Progress
 from shardpipes.state.states import Misfit
 from shardpipes.state.uncounted_states import UncountedStates
-from shardpipes.torch_compat import distributed_checkpoint
+from shardpipes.torch_compat import distributed_checkpoint, hooks
 
 
 class Saving:
@@ -43,7 +42,7 @@ class Saving:
         if gather and has_process_group():
             others = [None] * dist.get_world_size()
             dist.all_gather_object(others, state)
-        elif progress.steps and _has_peers(plan, world) and trainers.saves_one_ranks_state():
+        elif progress.steps and _has_peers(plan, world) and hooks.is_saving():
             name = channel(self._name, plan.options.ranks.group)
             self._exchange.post(name, rank, progress, state, asked=True)
             if rank == 0 or os.environ.get("LOCAL_RANK") == "0":  # each node may save for itself
@@ -76,7 +75,7 @@ class Saving:
 
     def offering(self, plan: Plan, world: World, run: Run) -> Callable[[Progress], None] | None:
         """What posts this rank's place, if another may save it without a word to this one."""
-        alone = not self.together and trainers.may_save_alone()
+        alone = not self.together and hooks.may_save_alone()
         if plan.counted or not (alone and _has_peers(plan, world)):
             return None
         states, name = (

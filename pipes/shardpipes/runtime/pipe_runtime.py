@@ -15,13 +15,13 @@ from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
-from shardpipes.integrations import accelerate
 from shardpipes.plan import advice
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import is_meant_whole, with_shuffle
 from shardpipes.runtime import pickling
 from shardpipes.runtime.epoch_channel import EpochChannel
 from shardpipes.state.clock import EpochClock
+from shardpipes.torch_compat import hooks
 
 
 class PipeRuntime:
@@ -85,7 +85,7 @@ class PipeRuntime:
         # A pipe that is whole on purpose, as after `unsharded`, is Accelerate's to split.
         unsaid = not (self.graph.sharded or is_meant_whole(self.graph))
         if unsaid or self.plan.options.ranks.resolve(self.world())[1] > 1:
-            accelerate.refuse_split()
+            hooks.refuse_split()
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_second_split()  # a spawned worker can't see who started it

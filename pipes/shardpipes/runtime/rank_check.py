@@ -6,13 +6,12 @@ now and then. The later of two ranks sees the earlier at once; the earlier sees 
 
 import json
 import os
-import traceback
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from shardpipes.callstack import user_location
 from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
@@ -21,7 +20,6 @@ from shardpipes.plan.identity import differences, identity
 from shardpipes.plan.plan import Plan
 from shardpipes.torch_compat.torch_internals import default_store
 
-_PACKAGE = str(Path(__file__).parent.parent)
 _REMEMBERED_PASSES = 8
 _REMEDY = "Build the same pipe and loader on every rank, and call set_epoch on all of them or none."
 _CONTENT = "the content"
@@ -32,9 +30,7 @@ class RankCheck:
     def __init__(self, remedy: str = _REMEDY, site: str | None = None) -> None:
         self._remedy = remedy
         # Loaders are matched by where they were made, as one rank may make a loader of its own.
-        if site is None:
-            callers = [one for one in traceback.extract_stack() if _PACKAGE not in one.filename]
-            site = " ".join(f"{Path(one.filename).name}:{one.lineno}" for one in callers[-2:])
+        site = user_location() if site is None else site
         _made_at[site] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.name = f"shardpipes/{derive(attempt, site, _made_at[site]):016x}"

@@ -9,7 +9,6 @@ from torch.utils.data import default_collate, get_worker_info
 from shardpipes.core.ranks import has_process_group
 from shardpipes.core.stage import Stage
 from shardpipes.errors import StateError
-from shardpipes.integrations import accelerate
 from shardpipes.plan.switching import is_meant_whole
 from shardpipes.runtime.epoch_channel import EpochMessage
 from shardpipes.runtime.indexing import item_at
@@ -18,7 +17,7 @@ from shardpipes.runtime.rank_check import compare_workers
 from shardpipes.runtime.starting import UNSAID, Use, items_of, use_by
 from shardpipes.showing import reprs
 from shardpipes.stages.columns.collate import makes_packs, warning_of_lists
-from shardpipes.torch_compat import torch_datapipe, torch_internals
+from shardpipes.torch_compat import hooks, torch_datapipe, torch_internals
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -121,7 +120,7 @@ class _TorchLoaderListener:
                 "StatefulDataLoader can't see the state of a pipe, and would lose and repeat "
                 "samples. Use sp.DataLoader, or give it pipe.as_dataset()."
             )
-        accelerate.refuse_skip()
+        hooks.refuse_skip()
         runtime, world = self.runtime, self.runtime.world()
         workers = 0 if loader is None else loader.num_workers
         use = (
@@ -139,7 +138,7 @@ class _TorchLoaderListener:
         clock = runtime.torch_loader_clock
         message = EpochMessage(seed, clock.take(), shared and clock.named is None)
         if shared and clock.named is None and runtime.plan.shuffled:
-            accelerate.warn_of_skip()
+            hooks.warn_of_skip()
         runtime.epoch_channel.announce(message, to_workers=workers > 0)
 
     def _check_batching(self, loader: Any) -> None:

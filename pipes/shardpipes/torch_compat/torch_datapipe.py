@@ -10,7 +10,7 @@ from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrappe
 from torch.utils.data.graph import traverse_dps
 
 from shardpipes.callstack import CallSite
-from shardpipes.integrations import accelerate
+from shardpipes.torch_compat import hooks
 from shardpipes.torch_compat.torch_internals import TORCH
 from shardpipes.torch_compat.torchdata_names import counterpart
 
@@ -134,7 +134,7 @@ def unwrapped(dataset: Any) -> Any:
 
 def passed_on(dataset: Any) -> list[Any]:
     """The data sets whose items `dataset` is known to yield; itself, if it is no such wrapper."""
-    inner = unwrapped(accelerate.unwrapped(unwrapped(dataset)))
+    inner = unwrapped(hooks.unwrap(unwrapped(dataset)))
     if type(inner) is ChainDataset and isinstance(inner.datasets, list | tuple):
         return [one for member in inner.datasets for one in passed_on(member)]
     return [inner]

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data._utils import worker as torch_worker
 
-from shardpipes.callstack import CallSite, Library, is_calling
-from shardpipes.core.user_code import own_frames
+from shardpipes.callstack import CallSite, Library, is_calling, own_frames
 
 __all__ = ["tree_leaves", "tree_map"]
 
