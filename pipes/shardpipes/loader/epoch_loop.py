@@ -3,7 +3,6 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +12,7 @@ from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.loader import seeking
 from shardpipes.loader.deliveries import Delivery, deliveries
+from shardpipes.loader.iterator_phase import Event, IteratorStatus, Phase
 from shardpipes.loader.saving import Saving
 from shardpipes.loader.stopwatch import Stopwatch
 from shardpipes.order.steps import Steps
@@ -38,17 +38,9 @@ class Route(NamedTuple):
     gate: Gate
 
 
-@dataclass
-class _Turn:
-    """What the feed remembers of its latest iterator, which it must not keep alive."""
-
-    iterator: "weakref.ref[EpochIterator]"
-    begun: bool = False
-    # Whether it is the pass that was last named. Until its next batch, a new one replaces it.
-    answers_name: bool = False
-
-
 class EpochLoop:
+    """The mutable part of a loader: its position, its next epoch and its latest iterator."""
+
     def __init__(
         self, runtime: PipeRuntime, clock: EpochClock, workers: int, lanes: int | None
     ) -> None:
@@ -56,7 +48,8 @@ class EpochLoop:
         self.progress = Progress(clock.upcoming)
         self.stopwatch = Stopwatch()
         self.resumed = False  # whether a state was ever loaded
-        self._turn: _Turn | None = None
+        self._status = IteratorStatus(Phase.DETACHED)  # That of the latest iterator.
+        self._iterator: weakref.ref[EpochIterator] | None = None
         self._loaded: Progress | None = None  # as it was then, if this epoch began with a state
         self._rank_check = RankCheck()
         self._saving = Saving(self._rank_check.name)
@@ -87,8 +80,7 @@ class EpochLoop:
         progress = self._saving.load(
             *self._setting(), state, allow_changes=allow_changes, levelled=levelled
         )
-        if (running := self._running()) is not None:
-            running.outdated = True
+        self._status.record(Event.LOAD)
         self.move_to(progress)
         self._loaded, self.resumed = self.progress.copy(), True
         self._offer()
@@ -97,18 +89,19 @@ class EpochLoop:
         def deliver(progress: Progress) -> Iterator[Delivery]:
             return gate(self._deliveries(progress, workers), progress.steps)
 
-        turn, running, before = self._turn, self._running(), self.progress
+        running, before = self._running(), self.progress
         named = self.clock.upcoming if self.clock.pending else before.epoch
-        self.move_to(seeking.skipped(self.plan, self._run(), before, count, deliver))
+        self._set_progress(seeking.skipped(self.plan, self._run(), before, count, deliver))
         self._saving.unused = False
-        if turn is not None and running is not None:
-            same_epoch = self.progress.epoch == before.epoch
-            running.go_on_from(self.progress if same_epoch else None)
+        goes_on = running is not None and self.progress.epoch == before.epoch
+        self._status.record(Event.SKIP if goes_on else Event.MOVE)
+        if running is not None:
+            running.go_on_from(self.progress if goes_on else None)
             # A trainer will still use the batch that it holds, so a state must not pass over it.
             self.progress.before_reserve = before.before_reserve
-            if same_epoch:
-                self._turn, turn.begun, turn.answers_name = turn, False, named == before.epoch
-                self.clock.name(named)
+        if goes_on:
+            self.clock.name(named)
+            self.apply_epoch_to_iterator(named)
         self._offer()
 
     def batch_at(self, step: int, workers: Workers) -> Any:
@@ -125,40 +118,35 @@ class EpochLoop:
         return self._deliveries(Progress(self.progress.epoch), workers)
 
     def set_epoch(self, epoch: int) -> None:
-        turn, running = self._turn, self._running()
-        if turn is not None and running is not None and turn.begun:
+        phase, running = self._status.phase, self._running()
+        if running is not None:
+            if not phase.is_running:
+                self._change_epoch(epoch)
+                running.progress = self.progress
             self.clock.name(epoch)
-            turn.answers_name = False
-            return
-        spent = turn is not None and running is None and not turn.answers_name
-        if epoch != self.progress.epoch or spent:
-            if not spent and self._is_loaded_and_unfinished():
-                self.runtime.warn(
-                    f"set_epoch({epoch}) gives up the rest of the loaded epoch "
-                    f"{self.progress.epoch}. To finish it, start your loop at loader.epoch."
-                )
+            self._status.record(Event.SET_EPOCH)
+        elif phase.is_attached and not phase.has_epoch_set:
+            # The last iterator was dropped, and has used its epoch up.
             self.move_to(Progress(epoch))
-        if turn is not None and running is not None:
-            self.clock.name(epoch)
-            self._turn, turn.answers_name, running.progress = turn, True, self.progress
+        elif epoch != self.progress.epoch:
+            self._change_epoch(epoch)
+            self._status.record(Event.MOVE)
 
     def apply_epoch_to_iterator(self, epoch: int) -> None:
-        """Take the last `set_epoch` to have meant the running pass, if that is over `epoch`."""
-        if self._turn is not None and self.running_epoch == epoch:
-            self._turn.answers_name = True
+        """Take the last `set_epoch` to mean the current iterator, if that is in `epoch`."""
+        if self.running_epoch == epoch:
+            self._status.record(Event.APPLY_EPOCH)
 
     def move_to(self, progress: Progress) -> None:
-        if progress.epoch != self.progress.epoch or not progress.steps:
-            self._loaded = None
-        progress.usage = progress.usage or self.progress.usage
-        self.progress, self._turn = progress, None
-        self.clock.name(progress.epoch)
+        """Make the next iterator start at `progress`."""
+        self._set_progress(progress)
+        self._status.record(Event.MOVE)
 
     def upcoming(self) -> Progress:
         """Where the next pass would begin."""
-        if self._turn is None:
+        if not self._status.phase.is_attached:
             return self.progress
-        if self._turn.answers_name and not self._turn.begun:
+        if self._status.phase is Phase.EPOCH_SET:
             return copy.deepcopy(self.progress)
         return Progress(self.clock.upcoming, usage=self.progress.usage)
 
@@ -182,9 +170,10 @@ class EpochLoop:
             )
         self.move_to(self.upcoming())
         self.clock.take()
-        running = EpochIterator(self, route)
-        self._turn = running.turn
-        return running
+        self._status = IteratorStatus(Phase.CREATED)
+        iterator = EpochIterator(self, route, self._status)
+        self._iterator = weakref.ref(iterator)
+        return iterator
 
     def batches(self, progress: Progress, route: Route) -> Iterator[Any]:
         plan, world, run = self.plan, self.runtime.world(), progress.rest_of(self._run())
@@ -215,7 +204,25 @@ class EpochLoop:
             self.move_to(self.upcoming())
 
     def _running(self) -> "EpochIterator | None":
-        return None if self._turn is None else self._turn.iterator()
+        """The latest iterator, if the caller still holds it and the loader still follows it."""
+        return self._iterator() if self._iterator and self._status.phase.is_attached else None
+
+    def _change_epoch(self, epoch: int) -> None:
+        if epoch == self.progress.epoch:
+            return
+        if self._is_loaded_and_unfinished():
+            self.runtime.warn(
+                f"set_epoch({epoch}) gives up the rest of the loaded epoch "
+                f"{self.progress.epoch}. To finish it, start your loop at loader.epoch."
+            )
+        self._set_progress(Progress(epoch))
+
+    def _set_progress(self, progress: Progress) -> None:
+        if progress.epoch != self.progress.epoch or not progress.steps:
+            self._loaded = None
+        progress.usage = progress.usage or self.progress.usage
+        self.progress = progress
+        self.clock.name(progress.epoch)
 
     def _deliveries(self, progress: Progress, workers: Workers) -> Iterator[Delivery]:
         return deliveries(self.plan, progress.rest_of(self._run()), progress, workers)
@@ -232,7 +239,7 @@ class EpochLoop:
         return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
 
     def _was_only_peeked_at(self) -> bool:
-        if self._loaded is None or self._turn is None or self.clock.pending:
+        if self._loaded is None or not self._status.phase.is_attached or self.clock.pending:
             return False
         return (
             0 < self._loaded.steps == self.progress.steps - 1 and self._is_loaded_and_unfinished()
@@ -252,36 +259,37 @@ class EpochLoop:
             "clock": clock,
             "_saving": copy.copy(self._saving),
             "stopwatch": Stopwatch(),
+            "_status": IteratorStatus(Phase.DETACHED),
+            "_iterator": None,
+            "_loaded": self._loaded if progress.steps else None,
         }
-        return (
-            vars(self) | own | {"_turn": None, "_loaded": self._loaded if progress.steps else None}
-        )
+        return vars(self) | own
 
 
 class EpochIterator:
     """One epoch. Nothing starts before the first batch, so that `set_epoch` can still name it."""
 
-    def __init__(self, epoch_loop: EpochLoop, route: Route) -> None:
-        self.progress, self.turn = epoch_loop.progress, _Turn(weakref.ref(self))
+    def __init__(self, epoch_loop: EpochLoop, route: Route, status: IteratorStatus) -> None:
+        self.progress, self._status = epoch_loop.progress, status
         self._epoch_loop, self._route = epoch_loop, route
         self._batches: Iterator[Any] | None = None
         self._returned: float | None = None
-        self.outdated = False
 
     def __iter__(self) -> "EpochIterator":
         return self
 
     def __next__(self) -> Any:
-        if self.outdated:
+        phase = self._status.phase
+        if phase is Phase.OUTDATED:
             self._epoch_loop.runtime.warn(
                 "this iterator was made before load_state_dict, so it goes on in its old order, "
                 "and the loader's state does not follow it. Call iter(loader) again."
             )
-        if self.turn.answers_name and self._epoch_loop.progress is self.progress:
-            self.turn.answers_name = False
-            self._epoch_loop.clock.count(self.progress.epoch)
+        if phase is not Phase.RUNNING:
+            if phase.has_epoch_set:
+                self._epoch_loop.clock.count(self.progress.epoch)
+            self._status.record(Event.NEXT)
         if self._batches is None:
-            self.turn.begun = True
             self._batches = guarded(self._epoch_loop.batches(self.progress, self._route))
         asked, last = perf_counter(), self._returned
         try:
