@@ -9,8 +9,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardpipes import checks
 from shardpipes.runtime.pipe_runtime import PipeRuntime, guarded
 from shardpipes.runtime.starting import start
-from shardpipes.state import states
-from shardpipes.state.checksummed_json import parse, verified_fields, with_checksum
+from shardpipes.state import format1, states
+from shardpipes.state.checksummed_json import verified_fields, with_checksum
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -56,10 +56,8 @@ class PipeDataset(IterableDataset[T_co]):
         with states.refusing_damage():
             if expected["format"] > 1:
                 self._loaded = verified_fields(state["place"], expected | self._consumer())
-                return
-            epoch, place = parse(state["place"])
-        fixed = place is not None and states.had_one_order(plan, expected["format"])
-        self._loaded = {"epoch": epoch, "place": place} | ({"fixed_streams": True} if fixed else {})
+            else:
+                self._loaded = format1.dataset_fields(state["place"], plan)
 
     @cached_property  # a worker is asked for its state after every batch
     def _header(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from shardpipes.errors import StateError
 from shardpipes.order.lanes import Lanes
 from shardpipes.plan.identity import mix_identity
 from shardpipes.plan.plan import Plan
-from shardpipes.state import changes
+from shardpipes.state import changes, format1
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
 from shardpipes.state.progress import Progress
 from shardpipes.state.states import (
@@ -115,7 +115,7 @@ class CountedStates:
         if state["format"] > 1:
             fields = verified_fields(state["lanes"], own_header(state) | numbers)
         else:
-            fields = dict(zip(_LANES, state["lanes"], strict=False))
+            fields = format1.counted_fields(state["lanes"])
         usage = Usage.loaded(fields.get("usage", {})).over(self._run.consumer.ranks)
         if not position:
             return _Saved(Progress(epoch, usage=usage), ranks, fields)

@@ -54,23 +54,6 @@ def progress_of(fields: dict[str, Any], rank: int, ranks: int, named: int | None
     return progress
 
 
-def progress_of_format_1(fields: list[Any], rank: int, consumers: Lanes) -> Progress:
-    """It has no batch numbers, and any that keep the workers' turns will do."""
-    epoch, steps, turn, states = fields
-    progress = Progress(whole(epoch), whole(steps))
-    if not steps:
-        return progress
-    progress.lanes = consumers
-    progress.by_lane = lanes = LaneProgress.at_start(consumers.count, rank, consumers.ranks)
-    if states is None:
-        progress.replay = steps
-        return progress
-    lanes.turn = whole(turn)
-    for worker, (lane, state) in enumerate(zip(lanes.places, states, strict=True)):
-        lanes.places[lane] = LanePosition(int(worker < turn), state)
-    return progress
-
-
 def _lane_fields(lanes: LaneProgress, lane: int) -> dict[str, Any]:
     place, (first, heads) = lanes.places[lane], lanes.backlog(lane)
     here = _given(ended=True) if place is None else _given(number=place.number, place=place.state)

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardpipes.core.ranks import World
-from shardpipes.core.traits import Trait
 from shardpipes.errors import StateError
 from shardpipes.plan.identity import FORMAT, differences, identity
 from shardpipes.plan.plan import Plan
@@ -81,11 +80,6 @@ def refusing_damage() -> Iterator[None]:
         raise
     except (KeyError, TypeError, ValueError, StopIteration) as error:
         raise StateError(f"the state is damaged or incomplete: {error!r}") from error
-
-
-def had_one_order(plan: Plan, format: int) -> bool:
-    """Whether pipes inside this one's streams were stuck in their first order when it was saved."""
-    return format == 1 and Trait.STREAM in plan.root.upstream
 
 
 def other_layout(saved: str, current: str, remedy: str = "") -> StateError:

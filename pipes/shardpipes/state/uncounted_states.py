@@ -12,15 +12,14 @@ from shardpipes.errors import StateError, warn
 from shardpipes.order.lanes import Lanes
 from shardpipes.plan.identity import mix_identity
 from shardpipes.plan.plan import Plan
-from shardpipes.state import changes, rank_records
-from shardpipes.state.checksummed_json import parse, verified_fields, with_checksum
+from shardpipes.state import changes, format1, rank_records
+from shardpipes.state.checksummed_json import verified_fields, with_checksum
 from shardpipes.state.lanes import LaneProgress
 from shardpipes.state.progress import Progress
 from shardpipes.state.requests import LanePosition
 from shardpipes.state.resize import inferred, resized
 from shardpipes.state.states import (
     fitting_header,
-    had_one_order,
     header,
     is_sampled,
     other_layout,
@@ -176,12 +175,7 @@ class UncountedStates:
                 records[rank] = rank_records.progress_of(fields, seat, seats, state.get("lanes"))
             else:
                 consumers = Lanes(seats, whole(state["workers"], 1))
-                records[rank] = rank_records.progress_of_format_1(
-                    parse(state[key]), seat, consumers
-                )
-                records[rank].fixed_streams = records[rank].steps > 0 and had_one_order(
-                    self._plan, 1
-                )
+                records[rank] = format1.rank_progress(state[key], self._plan, seat, consumers)
         if workers and state.get("workers") not in workers:
             raise StateError("the state's number of workers is not that of its ranks' places")
         return records, mix
