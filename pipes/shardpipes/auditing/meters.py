@@ -13,7 +13,11 @@ from shardpipes.auditing.origins import Memory, Origin, Origins, Tracer, digest
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    SourceTrait,
+)
 from shardpipes.core.view import Gather, Shortcuts, View
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of, piece_of
@@ -109,7 +113,7 @@ class _Meter:
         cursor: Cursor = self._timed(
             self._stage.open_cursor, replace(run, watcher=self._own), state
         )
-        asks = not self._stage.parents or Trait.REMEMBERS in self._stage.traits
+        asks = not self._stage.parents or Behaviour.REMEMBERS in self._stage.traits
         samples = (cursor.sample() for _ in count()) if asks else repeat(None)
         return cursor.through(lambda items: self._watch(items, samples))
 
@@ -130,18 +134,18 @@ class _Meter:
             shortcuts = Shortcuts(gather and self._checked(gather, view, run))
             return view.yielding(take, shortcuts=shortcuts)
         inner = view.shortcuts.inner and (view, self._watch)
-        if Trait.REMEMBERS in self._stage.traits:  # it must be told the positions
+        if Behaviour.REMEMBERS in self._stage.traits:  # it must be told the positions
             inner = None
         shortcuts = Shortcuts(passed_on(gather), passed_on(gathered), view.shortcuts.ahead, inner)
         return view.yielding(take, shortcuts=shortcuts)
 
     def _samples(self, view: View, positions: Positions) -> Iterable[Any]:
-        if Trait.REMEMBERS in self._stage.traits:
+        if Behaviour.REMEMBERS in self._stage.traits:
             return map(tuple, view.identify(positions).tolist())
         if self._stage.parents:
             return repeat(None)
         parts = view.arrangement.parts
-        if parts is not None and Trait.FORWARD_ONLY not in self._stage.traits:
+        if parts is not None and SourceTrait.FORWARD_ONLY not in self._stage.traits:
             touched = piece_of(edges_of(parts), positions).tolist()
             self._trace.parts.update((self._number, part) for part in touched)
         return zip(positions.tolist(), repeat(0))
@@ -162,7 +166,7 @@ class _Meter:
                         one._replace(label=label(row))
                         for one, row in zip(born, members, strict=True)
                     ]
-                if Trait.HOLDS_ARROW in self._stage.traits:
+                if SourceTrait.HOLDS_ARROW in self._stage.traits:
                     return born if digest(list(batch.rows())) == digest(members) else []
                 return born if members and digest(batch) == digest(collate_rows(members)) else []
 
@@ -196,10 +200,10 @@ class _Meter:
         return [origin._replace(label=self._label(item)) for origin in origins]
 
     def _born(self, item: Any, place: int) -> Origin:
-        if Trait.FORWARD_ONLY not in self._stage.traits:
+        if SourceTrait.FORWARD_ONLY not in self._stage.traits:
             self._trace.read[self._number] += 1
         # A stream's order may differ between consumers, so only its content says what an item is.
-        which = digest(item) if Trait.STREAM in self._stage.traits else place
+        which = digest(item) if SourceTrait.STREAM in self._stage.traits else place
         return Origin((self._number, which), (self._number, place))
 
     def _timed(self, work: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,7 +17,10 @@ import torch
 
 from shardpipes.core.graph import walk
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+)
 from shardpipes.stages.packing.documents import is_empty
 
 
@@ -52,7 +55,7 @@ class Tracer:
     @cached_property
     def _ungroups(self) -> bool:
         grouped = any(one.effect is Effect.GROUP for one in walk(self._stage))
-        return grouped or Trait.UNGROUPS in self._stage.traits
+        return grouped or Behaviour.UNGROUPS in self._stage.traits
 
     def took(self, item: Any, origins: Origins) -> None:
         if self._stage.effect is Effect.PACK and is_empty(item):
@@ -65,9 +68,9 @@ class Tracer:
         """`sample` is which one a cache takes the item for."""
         with self._lock:
             traits = self._stage.traits
-            if Trait.REMEMBERS in traits:
+            if Behaviour.REMEMBERS in traits:
                 return self._remembered(item, sample)
-            if self._stage.effect is Effect.EXPAND and Trait.COMBINES not in traits:
+            if self._stage.effect is Effect.EXPAND and Behaviour.COMBINES not in traits:
                 return self._expanded()
             self._last = (item, origins := self._traced(item))
             return origins

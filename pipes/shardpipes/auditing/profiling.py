@@ -12,7 +12,9 @@ from shardpipes import checks
 from shardpipes.auditing.meters import Trace
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    SourceTrait,
+)
 from shardpipes.core.user_code import label
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.fullsync import FullSync
@@ -153,7 +155,7 @@ def _advice(
         yield f"Try more workers: there are {workers}, and the machine has {cores} cores."
     if stages[slowest] < _MOST_OF_IT * total:
         return
-    if Trait.READS_FILES in slowest.traits:
+    if SourceTrait.READS_FILES in slowest.traits:
         remedy = "Read fewer columns, or keep the files local and uncompressed or in zstd."
     elif not slowest.parents:
         remedy = "Make the data set faster, or do its work once beforehand."

@@ -19,7 +19,10 @@ from shardpipes.auditing.report import AuditReport
 from shardpipes.core.graph import having, rewrite, walk
 from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+)
 from shardpipes.order.schedule import Schedule
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
@@ -138,11 +141,11 @@ def _on_any_rank(stage: Stage) -> Stage:
 def _dropping_nothing(stage: Any) -> Any:
     if is_shard(stage):
         return replace(stage, options=replace(stage.options, remainder="keep"))
-    return replace(stage, drop_last=False) if Trait.DROPS_LAST in stage.traits else stage
+    return replace(stage, drop_last=False) if Behaviour.DROPS_LAST in stage.traits else stage
 
 
 def _with_empty_cache(stage: Any) -> Any:
-    return replace(stage, held={}) if Trait.REMEMBERS in stage.traits else stage
+    return replace(stage, held={}) if Behaviour.REMEMBERS in stage.traits else stage
 
 
 @contextmanager
@@ -172,7 +175,7 @@ def _measure(
     delivered = Counter(one.identity for steps in by_rank for one in chain(*steps))
     lost = (expected - delivered).total()
     duplicated = sum(max(times - max(expected[one], copies), 0) for one, times in delivered.items())
-    if Trait.CUTS_SHORT in plan.root.upstream:
+    if Behaviour.CUTS_SHORT in plan.root.upstream:
         # Which samples come before the end depends on the layout; how many should not.
         lost = min(lost, max(expected.total() - delivered.total(), 0))
         if _cuts_packs_short(plan) and sum(map(len, by_rank)) >= len(alone.steps) * copies:
@@ -214,7 +217,7 @@ def _measure(
 
 
 def _cuts_packs_short(plan: Plan) -> bool:
-    before = (one for stage in having(plan.root, Trait.CUTS_SHORT) for one in walk(stage))
+    before = (one for stage in having(plan.root, {Behaviour.CUTS_SHORT}) for one in walk(stage))
     return any(one.effect is Effect.PACK for one in before)
 
 

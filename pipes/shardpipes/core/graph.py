@@ -4,7 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Role,
+    Trait,
+    Traits,
+)
 
 T = TypeVar("T")
 
@@ -19,14 +24,14 @@ def walk(root: Stage, enters: Callable[[Stage], object] = bool) -> Iterator[Stag
     return reversed(found)
 
 
-def having(root: Stage, traits: Trait) -> list[Stage]:
+def having(root: Stage, traits: Traits) -> list[Stage]:
     """The stages that have any of these traits, sources first."""
     return [one for one in walk(root, lambda one: one.upstream & traits) if one.traits & traits]
 
 
-def depth(root: Stage, traits: Trait) -> int:
+def depth(root: Stage, traits: Traits) -> int:
     """How many stages have these traits, for a key that outlasts changes to a named mix."""
-    stages = walk(root, lambda one: one.upstream & traits and Trait.NAMES not in one.traits)
+    stages = walk(root, lambda one: one.upstream & traits and Role.NAMED_MIX not in one.traits)
     return sum(bool(one.traits & traits) for one in stages)
 
 
@@ -84,11 +89,11 @@ def written(root: Stage) -> str:
     """The pipe up to here, as it would be written."""
 
     def text(stage: Stage, inputs: list[str]) -> str:
-        return inputs[0] if Trait.UNWRITTEN in stage.traits else chained(inputs, stage.call())
+        return inputs[0] if Role.UNWRITTEN in stage.traits else chained(inputs, stage.call())
 
     return fold(root, text)
 
 
 def stopping(root: Stage) -> list[Stage]:
     """The stages in which a user's code may end what would be endless."""
-    return [stage for stage in having(root, Trait.MAY_STOP) if stage.endless]
+    return [stage for stage in having(root, {Behaviour.MAY_STOP}) if stage.endless]

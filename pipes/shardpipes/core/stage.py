@@ -7,7 +7,12 @@ from typing import Any, ClassVar, Self
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Run
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.order.steps import Steps
 
@@ -26,19 +31,19 @@ class Stage:
     endless: bool = field(init=False)
     sharded: bool = field(init=False)
     counted: bool = field(init=False)
-    traits: Trait = field(init=False)
-    upstream: Trait = field(init=False)  # the traits of this stage and of all before it
+    traits: Traits = field(init=False)
+    upstream: Traits = field(init=False)  # the traits of this stage and of all before it
 
     name: ClassVar[str]
 
     def __post_init__(self) -> None:
         parents, settled = self.parents, vars(self)
         settled.update(endless=self.never_ends(), sharded=any(one.sharded for one in parents))
-        upstream = traits = self.own_traits()
+        upstream = traits = frozenset(self.own_traits())
         for parent in parents:
             upstream |= parent.upstream
-        counted = Trait.KEEPS_COUNT in traits and all(parent.counted for parent in parents)
-        sharded = Trait.SPLITS in upstream
+        counted = Behaviour.KEEPS_COUNT in traits and all(parent.counted for parent in parents)
+        sharded = Role.SPLITS in upstream
         settled.update(traits=traits, upstream=upstream, counted=counted, sharded=sharded)
 
     # What a stage implements. The defaults are the safe ones.
@@ -47,8 +52,8 @@ class Stage:
     def effect(self) -> Effect:
         return Effect.BARRIER
 
-    def own_traits(self) -> Trait:
-        return Trait.REGROUPS
+    def own_traits(self) -> Traits:
+        return {Behaviour.REGROUPS}
 
     def open_view(self, run: Run) -> View:
         raise NotImplementedError
@@ -65,7 +70,7 @@ class Stage:
 
     def keeps_level(self, ranks: int) -> bool:
         """Whether ranks that get equally many items from a cursor pass on equally many."""
-        return Trait.KEEPS_COUNT in self.traits
+        return Behaviour.KEEPS_COUNT in self.traits
 
     def check(self) -> None:
         """Raise if this stage, once planned, can't keep its meaning."""
@@ -113,8 +118,8 @@ class Source(Stage):
     def effect(self) -> Effect:
         return Effect.SOURCE
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT}
 
     @property
     def split_already(self) -> str:

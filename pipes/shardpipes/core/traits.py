@@ -1,6 +1,8 @@
 """What a stage says about itself. The planner and the audit go by these, never by its name."""
 
-from enum import Enum, Flag, auto
+from collections.abc import Set
+from enum import Enum, auto
+from typing import TypeAlias
 
 
 class Effect(Enum):
@@ -17,61 +19,131 @@ class Effect(Enum):
     BARRIER = auto()  # depends on the order or the position; nothing crosses it
 
 
-class Trait(Flag):
-    NONE = 0
+class Trait(Enum):
+    """A fact that a stage states about itself in `own_traits`. There are three sets of them."""
 
-    # What the output depends on.
-    KEEPS_COUNT = auto()  # its length follows from its parents', without reading any data
-    REGROUPS = auto()  # an output depends on its neighbours, and so on the order and the split
-    FOLLOWS_SAMPLES = auto()  # though it regroups, an output stands for the sample just read
-    KEEPS_PLACES = auto()  # its n-th output stands for its n-th input
-    VARIES = auto()  # differs from epoch to epoch
-    DRAWS = auto()  # the items themselves do, and not only their order
-    PER_CONSUMER = auto()  # reorders inside each consumer's share, and keeps the count
-    SELECTS_BY_PLACE = auto()  # keeps other samples once its files are counted or added to
-    CUTS_SHORT = auto()  # may end before an input does
-    MAY_STOP = auto()  # a user's code decides, so even an endless input may end
-    MAY_EXPAND = auto()  # a user's code may turn files into records, so a second shuffle can follow
-    DROPS_LAST = auto()  # leaves out an incomplete last group, as its field `drop_last` says
-    UNWRITTEN = auto()  # the planner adds it, and no message names it
-    UNRECORDED = auto()  # changes neither the order nor the count, so a resume may add it
 
-    # What it does with items.
-    CHAINS = auto()  # gives all of one parent, then all of the next
-    NAMES = auto()  # a mix that knows its inputs by name, so that they may change on a resume
-    SCHEDULED = auto()  # and whose weights depend on how much it has given
-    HOLDS_ONE = auto()  # of its input it holds at most the latest item, up to its state's "used"
-    PAIRS = auto()  # makes an output from one item of each parent
-    REPEATS = auto()  # runs its parent more than once
-    RESAMPLES = auto()  # gives each item any number of times, in order; a shuffle must follow
-    UNGROUPS = auto()  # takes batches apart
-    COMBINES = auto()  # though work may cross it, an output is made of several inputs
-    REMEMBERS = auto()  # keeps items from pass to pass, in its field `held`
-    PASSES_ON = auto()  # never looks into an item, so columns need not become rows
-    TAKES_COLUMNS = auto()  # given a batch as columns, it makes no rows
-    DROPS_FAILURES = auto()  # removes what `on_error="skip"` marked
+Traits: TypeAlias = Set[Trait]
 
-    # What it asks of its parent.
-    NEEDS_SAMPLES = auto()  # calls `Cursor.sample`
-    NEEDS_FIXED_SAMPLES = auto()  # and relies on getting the same answer in every epoch
 
-    # The stages that the planner moves, inserts and switches; see `plan/roles.py`.
+class Behaviour(Trait):
+    """What a stage does with its items. A new stage needs these, and usually just the first few."""
+
+    # What its output depends on.
+
+    # Its length follows from its parents' lengths, without reading any data.
+    KEEPS_COUNT = auto()
+    # An output depends on neighbouring items, and so on the order and on the split over workers.
+    REGROUPS = auto()
+    # It gives another order or other items in each epoch.
+    VARIES = auto()
+    # It changes the items at random, and not only their order, as `random_map` does.
+    DRAWS = auto()
+    # It regroups, but each output still stands for the sample that it read last.
+    FOLLOWS_SAMPLES = auto()
+    # Its n-th output stands for its n-th input.
+    KEEPS_PLACES = auto()
+    # It reorders the items within each worker's share.
+    PER_CONSUMER = auto()
+    # It selects samples by position, so it keeps others once its files are counted or added to.
+    SELECTS_BY_PLACE = auto()
+
+    # Whether every item comes out once.
+
+    # It may end before an input does, as `header` and `zip` may.
+    CUTS_SHORT = auto()
+    # A user's code decides when it ends, so it may end even if its input is endless.
+    MAY_STOP = auto()
+    # It leaves out an incomplete last group. It must have a field `drop_last`.
+    DROPS_LAST = auto()
+    # It removes the items that `on_error="skip"` marked as failed.
+    DROPS_FAILURES = auto()
+    # It runs through its parent more than once, as `cycle` does.
+    REPEATS = auto()
+    # It gives each item any number of times, in order, so the planner adds a shuffle after it.
+    RESAMPLES = auto()
+
+    # How it combines or splits items.
+
+    # It gives all of one parent and then all of the next, as `concat` does.
+    CHAINS = auto()
+    # It makes each output from one item of every parent, as `zip` does.
+    PAIRS = auto()
+    # The planner may move work across it, although an output is made of several inputs.
+    COMBINES = auto()
+    # It takes batches apart.
+    UNGROUPS = auto()
+    # A user's code may turn files into records, so a second shuffle is allowed after it.
+    MAY_EXPAND = auto()
+
+    # What it keeps in memory.
+
+    # It holds at most its latest input, and its state's "used" says how much of that is used up.
+    HOLDS_ONE = auto()
+    # It keeps items from one epoch to the next. It must keep them in a field `held`.
+    REMEMBERS = auto()
+
+    # What it needs from its parent.
+
+    # It never looks inside an item, so a table's columns need not be turned into rows for it.
+    PASSES_ON = auto()
+    # It takes a batch as columns, without making rows.
+    TAKES_COLUMNS = auto()
+    # It calls `Cursor.sample` to identify each item.
+    NEEDS_SAMPLES = auto()
+    # It also relies on an item having the same identity in every epoch.
+    NEEDS_FIXED_SAMPLES = auto()
+
+
+class Role(Trait):
+    """How the planner treats a stage: what it moves, switches, and records in states.
+
+    `plan/roles.py` has the fields that a stage in each role must have.
+    """
+
+    # It is `sharding_filter`.
     SHARD = auto()
+    # From here on each worker has only its own share. A source may split itself.
+    SPLITS = auto()
+    # It is `unsharded`, which says that every rank is meant to get all the data.
+    WHOLE = auto()
+    # It is `shuffle`.
     SHUFFLE = auto()
+    # It is `local_shuffle`.
     LOCAL_SHUFFLE = auto()
-    SWITCHED = auto()  # no shuffle of items, but `set_shuffle` sets its fields `enabled` and `seed`
+    # It is not a shuffle stage, but `set_shuffle` sets its fields `enabled` and `seed`.
+    SWITCHED = auto()
+    # It is `batch`.
     BATCH = auto()
-    WHOLE = auto()  # says that every rank is meant to get everything
-    SPLITS = auto()  # each consumer has only its own share from here on
+    # It is a mix with named inputs, which may therefore change on a resume.
+    NAMED_MIX = auto()
+    # It is a named mix whose weights follow a schedule.
+    SCHEDULED = auto()
+    # The planner inserted it, so messages do not mention it.
+    UNWRITTEN = auto()
+    # It changes neither the order nor the count, so states do not record it.
+    UNRECORDED = auto()
 
-    # Sources.
-    HAS_PARTS = auto()
-    READS_FILES = auto()
-    FORWARD_ONLY = auto()  # a part can only be read forward, or whole
-    PREFERS_RUNS = auto()  # it can be read anywhere, but a record costs as much as a run of them
-    SHUFFLES_ITSELF = auto()
+
+class SourceTrait(Trait):
+    """How a source can be read, which decides how it is shuffled and split."""
+
+    # It can only be iterated from its start.
     STREAM = auto()
-    HOLDS_ARROW = auto()  # it gathers `Columnar` blocks, and heeds `Needs.references`
+    # It is made of parts, such as files or row groups, which can be shuffled and split whole.
+    HAS_PARTS = auto()
+    # Its samples come from files.
+    READS_FILES = auto()
+    # A part can only be read forward or whole, as a compressed file can.
+    FORWARD_ONLY = auto()
+    # It can be read anywhere, but one record costs about as much as a run of neighbours.
+    PREFERS_RUNS = auto()
+    # It has taken over the work of a shuffle that was chained after it.
+    SHUFFLES_ITSELF = auto()
+    # It can give batches as `Columnar` blocks, and obeys `Needs.references`.
+    HOLDS_ARROW = auto()
 
-    READ_IN_BULK = FORWARD_ONLY | PREFERS_RUNS
-    ANY_SHUFFLE = SHUFFLE | LOCAL_SHUFFLE
+
+ANY_SHUFFLE: Traits = frozenset({Role.SHUFFLE, Role.LOCAL_SHUFFLE})
+# The sources for which reading scattered records is slow.
+READ_IN_BULK: Traits = frozenset({SourceTrait.FORWARD_ONLY, SourceTrait.PREFERS_RUNS})

@@ -12,7 +12,10 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.datapipes.lengths import LengthOf
 from shardpipes.datapipes.reading_inputs import Input, Reading, ReadsInputs
@@ -30,8 +33,8 @@ _END = object()
 class MuxLongest(Join):
     name = "mux_longest"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.PASSES_ON
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.PASSES_ON}
 
     def open_view(self, run: Run) -> View:
         views = self.views(run)

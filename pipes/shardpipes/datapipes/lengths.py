@@ -7,7 +7,11 @@ from typing import Any
 from shardpipes.core.graph import rewrite, walk
 from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Role,
+    Traits,
+)
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.rules import sharding
 from shardpipes.sources.memory import Indexed
@@ -50,8 +54,8 @@ class StatedLength(OneToOne):
 
     name = "set_length"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.UNRECORDED
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Role.UNRECORDED}
 
     def nominal_length(self, of: LengthOf) -> int:
         return self.length

@@ -11,7 +11,11 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Role,
+    Traits,
+)
 from shardpipes.core.user_code import mentions
 from shardpipes.datapipes.clone import copy_attributes, twin_of
 from shardpipes.datapipes.reading_inputs import Input, ReadsInputs
@@ -52,9 +56,9 @@ class _Own(Stage):
     def _has(self, hook: str) -> bool:
         return getattr(type(self.own), hook, None) is not getattr(Pipe, hook, None)
 
-    def own_traits(self) -> Trait:
+    def own_traits(self) -> Traits:
         varies = self._has("set_seed") or self._has("set_epoch")
-        return super().own_traits() | Trait.SWITCHED | (Trait.VARIES if varies else Trait.NONE)
+        return super().own_traits() | {Role.SWITCHED} | ({Behaviour.VARIES} if varies else set())
 
     def arguments(self) -> dict[str, Any]:
         return {
@@ -139,8 +143,8 @@ class _OwnStage(_Own, ReadsInputs):
     def name(self) -> str:  # type: ignore[override]
         return type(self.own).__name__
 
-    def own_traits(self) -> Trait:
-        return super().own_traits() | Trait.MAY_STOP | Trait.MAY_EXPAND
+    def own_traits(self) -> Traits:
+        return super().own_traits() | {Behaviour.MAY_STOP, Behaviour.MAY_EXPAND}
 
     @property
     def _has_a_share(self) -> bool:

@@ -12,7 +12,12 @@ from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpa
 from shardpipes.core.graph import depth
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+    Traits,
+)
 from shardpipes.core.user_code import call, label
 from shardpipes.datapipes.lengths import LengthOf
 from shardpipes.errors import DataError, warn
@@ -34,14 +39,14 @@ class InBatchShuffle(RandomMap):
 
     name = "in_batch_shuffle"
 
-    def own_traits(self) -> Trait:
-        return Trait.SWITCHED | (super().own_traits() if self.enabled else Trait.KEEPS_COUNT)
+    def own_traits(self) -> Traits:
+        return {Role.SWITCHED} | (super().own_traits() if self.enabled else {Behaviour.KEEPS_COUNT})
 
     def arguments(self) -> dict[str, Any]:
         return {"seed": self.seed, "enabled": None if self.enabled else False}
 
     def _applier(self, run: Run) -> Callable[[Iterator[Any], Iterable[Sample]], Iterator[Any]]:
-        key = run.key(self.seed, self.name, depth(self, Trait.DRAWS))
+        key = run.key(self.seed, self.name, depth(self, {Behaviour.DRAWS}))
 
         def permuted(batch: Any, sample: Sample) -> list[Any]:
             return [batch[at] for at in shuffled(derive(key, *sample), len(batch)).tolist()]
@@ -62,8 +67,8 @@ class ShuffledFlatMap(Stage):
     def effect(self) -> Effect:
         return Effect.EXPAND
 
-    def own_traits(self) -> Trait:
-        return Trait.SWITCHED | (Trait.VARIES if self.enabled else Trait.NONE)
+    def own_traits(self) -> Traits:
+        return {Role.SWITCHED} | ({Behaviour.VARIES} if self.enabled else set())
 
     def arguments(self) -> dict[str, Any]:
         return {"buffer_size": self.buffer_size if self.enabled else 1, "seed": self.seed}
@@ -117,8 +122,8 @@ class SubsetOfTotal(Stage):
 
     name = "random_split"
 
-    def own_traits(self) -> Trait:
-        return Trait.CUTS_SHORT | Trait.SELECTS_BY_PLACE
+    def own_traits(self) -> Traits:
+        return {Behaviour.CUTS_SHORT, Behaviour.SELECTS_BY_PLACE}
 
     def arguments(self) -> dict[str, Any]:
         given = {"weights": list(self.weights), "split_seed": self.split_seed}

@@ -7,7 +7,10 @@ from typing import Any
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, discard, tally, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Traits,
+)
 from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
 from shardpipes.stages.custom import outputs_of
@@ -49,8 +52,8 @@ class Input:
 class ReadsInputs(Stage):
     """A resume runs it again from the start of the epoch."""
 
-    def own_traits(self) -> Trait:
-        return Trait.REGROUPS | Trait.FOLLOWS_SAMPLES
+    def own_traits(self) -> Traits:
+        return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES}
 
     def outputs(self, run: Run, inputs: list[Input]) -> Iterator[Any]:
         raise NotImplementedError

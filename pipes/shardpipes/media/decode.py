@@ -14,7 +14,11 @@ import numpy as np
 
 from shardpipes import checks
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Role,
+)
 from shardpipes.errors import DataError
 from shardpipes.formats.base import read_record
 from shardpipes.formats.tar import FILE_KEY, Tar
@@ -139,7 +143,7 @@ def _naming_files(graph: Stage) -> Stage:
     if isinstance(graph, Files) and isinstance(graph.data.format, Tar):
         format = replace(graph.data.format, names_file=True)
         return replace(graph, data=replace(graph.data, format=format))
-    if graph.traits & (Trait.SHARD | Trait.ANY_SHUFFLE | Trait.DROPS_FAILURES | Trait.RESAMPLES):
+    if graph.traits & ({Role.SHARD, Behaviour.DROPS_FAILURES, Behaviour.RESAMPLES} | ANY_SHUFFLE):
         return graph.on(_naming_files(graph.parent))
     return graph
 

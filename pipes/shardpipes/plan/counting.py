@@ -2,12 +2,15 @@
 
 from shardpipes.core.graph import fold, having, sources, walk
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    SourceTrait,
+)
 from shardpipes.plan.roles import is_shard, is_source
 
 
 def why_uncounted(planned: Stage) -> str:
-    if Trait.STREAM in planned.upstream:
+    if SourceTrait.STREAM in planned.upstream:
         return "its source is a stream"
     if (stage := _uncountable(planned)) is not None:
         return f"{stage.name} makes the count depend on the data"
@@ -18,7 +21,7 @@ def why_uncounted(planned: Stage) -> str:
 
 
 def counts_would_help(planned: Stage) -> bool:
-    return Trait.STREAM not in planned.upstream and _uncountable(planned) is None
+    return SourceTrait.STREAM not in planned.upstream and _uncountable(planned) is None
 
 
 def how_to_count(planned: Stage) -> str:
@@ -26,7 +29,7 @@ def how_to_count(planned: Stage) -> str:
         "run `shardpipes index` and give the reader index=, or run `shardpipes count` and give it "
         "counts="
     )
-    if any(not stage.counted for stage in having(planned, Trait.SELECTS_BY_PLACE)):
+    if any(not stage.counted for stage in having(planned, {Behaviour.SELECTS_BY_PLACE})):
         advice += (
             "; that changes which samples random_split puts in each subset, so a model that was "
             "trained before would be validated on its training data, unless you split by key="
@@ -36,7 +39,7 @@ def how_to_count(planned: Stage) -> str:
 
 def _uncountable(planned: Stage) -> Stage | None:
     """A stage that would not be counted even if all files were."""
-    countable = Trait.KEEPS_COUNT | Trait.SELECTS_BY_PLACE
+    countable = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_PLACE}
     return next((one for one in walk(planned) if one.parents and not one.traits & countable), None)
 
 
@@ -52,7 +55,7 @@ def why_remainder_fails(planned: Stage) -> str | None:
         if is_source(stage):
             remedy = f" ({how_to_count(planned)})" if counts_would_help(planned) else ""
             return f"the files are not counted{remedy}"
-        if Trait.KEEPS_COUNT not in stage.traits:
+        if Behaviour.KEEPS_COUNT not in stage.traits:
             return f"{stage.name} runs after the split and changes the count"
         return None
 

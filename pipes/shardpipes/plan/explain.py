@@ -4,13 +4,18 @@ from shardpipes.core.graph import having, sources, stopping, walk, written
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    READ_IN_BULK,
+    Behaviour,
+    Effect,
+    SourceTrait,
+)
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch, is_shard, is_shuffle, is_source
 from shardpipes.stages.columns.columnar import flow_to
 
-_POOLS = Trait.PER_CONSUMER | Trait.REGROUPS
+_POOLS = {Behaviour.PER_CONSUMER, Behaviour.REGROUPS}
 
 
 def explain(plan: Plan, world: World) -> str:
@@ -56,7 +61,7 @@ def _columns(plan: Plan) -> list[str]:
     if maker is None:
         ending = "a batch that is given to .columns() or to the default collate"
         return [f"columns: kept to the end, and into {ending}"]
-    if Trait.TAKES_COLUMNS in maker.traits and flow_to(maker.parent).gathers:
+    if Behaviour.TAKES_COLUMNS in maker.traits and flow_to(maker.parent).gathers:
         return [f"columns: kept up to {maker.name}, so no rows are made"]
     return [f"columns: {maker.name} makes rows{flow.cause and ', as '}{flow.cause}"]
 
@@ -74,9 +79,9 @@ def _repeats_or_drops(plan: Plan, world: World) -> str | None:
         return cause
     if plan.options.remainder != "keep":
         return f"sharding_filter has remainder={plan.options.remainder!r}"
-    if Trait.RESAMPLES in plan.root.upstream:
+    if Behaviour.RESAMPLES in plan.root.upstream:
         return "sample draws with replacement; each draw is delivered once"
-    if dropping := having(plan.root, Trait.DROPS_LAST):
+    if dropping := having(plan.root, {Behaviour.DROPS_LAST}):
         return f"{dropping[0].name} has drop_last=True"
     return "the pipe repeats for ever" if plan.root.endless else None
 
@@ -92,7 +97,7 @@ def _waits(plan: Plan, run: Run) -> str | None:
     if not plan.counted:
         return f"{counting.why_uncounted(plan.root)}; use sp.fullsync(loader, share=True) or cycle"
     last = plan.root
-    while last.effect is Effect.ONE_TO_ONE or Trait.PER_CONSUMER in last.traits:
+    while last.effect is Effect.ONE_TO_ONE or Behaviour.PER_CONSUMER in last.traits:
         last = last.parent
     if not (is_batch(last) and last.sharded and (last.size > 1 or last.drop_last)):
         return "the pipe does not end in batches; use .batch(), sp.DataLoader or remainder="
@@ -106,17 +111,17 @@ def _reads_others(plan: Plan, run: Run) -> str | None:
         if is_shard(stage) and not stage.counted:
             if is_source(stage.parent) and stage.parent.split_already == "all":
                 continue
-            if Trait.STREAM in next(one for one in walk(stage) if not one.counted).traits:
+            if SourceTrait.STREAM in next(one for one in walk(stage) if not one.counted).traits:
                 return "every consumer runs through the whole stream"
             return f"the shard stays after {stage.parent.name}, so every consumer runs up to there"
     for stage in plan.stages:
         if stage.counted and stage.effect is not Effect.ONE_TO_ONE:
-            pools = (one for one in map(_below_maps, stage.parents) if _POOLS in one.traits)
+            pools = (one for one in map(_below_maps, stage.parents) if one.traits >= _POOLS)
             if pool := next(pools, None):
                 return f"{stage.name} deals the batches of {pool.name} anew, from others' pools"
-    if plan.root.upstream & Trait.READ_IN_BULK and run.by == "sample":
+    if plan.root.upstream & READ_IN_BULK and run.by == "sample":
         return "by='sample' makes every consumer read every file"
-    if Trait.FORWARD_ONLY in plan.root.upstream:
+    if SourceTrait.FORWARD_ONLY in plan.root.upstream:
         for shuffle in filter(is_shuffle, plan.stages):
             if not (algorithm := shuffle.algorithm(run.by)).in_lanes:
                 return f"algo={algorithm.name!r} makes every consumer read every file"

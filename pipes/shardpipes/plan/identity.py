@@ -10,7 +10,9 @@ from typing import Any
 from shardpipes.core.graph import chained, fold, sources
 from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Role,
+)
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch
@@ -85,7 +87,7 @@ def _around(text: str, place: int) -> str:
 
 def _describe(root: Stage, seed: int, batches: bool, known: dict[Stage, str] | None = None) -> str:
     def described(stage: Stage, inputs: list[str]) -> str:
-        if Trait.UNRECORDED in stage.traits or (is_batch(stage) and stage.sharded and not batches):
+        if Role.UNRECORDED in stage.traits or (is_batch(stage) and stage.sharded and not batches):
             return inputs[0]
         arguments = ",".join(
             f"{name}={value}"

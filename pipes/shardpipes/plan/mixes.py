@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 from shardpipes.core.graph import rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+)
 from shardpipes.plan.roles import is_batch, is_named_mix, is_shard
 from shardpipes.stages.mixing.accounting import Accounting, Tally
 from shardpipes.stages.mixing.named_mix import NamedMix
@@ -28,19 +32,19 @@ class LastMix(NamedTuple):
     def traceable(self) -> bool:
         """Whether each sample at the end of the counted stages stands for one of the mix."""
         groups = (one for one in self.after if one.counted and one.effect is not Effect.ONE_TO_ONE)
-        return all(Trait.BATCH not in one.traits or _cuts_only(one) for one in groups)
+        return all(Role.BATCH not in one.traits or _cuts_only(one) for one in groups)
 
 
 def _cuts_only(stage: Stage) -> bool:
-    return stage.resumes if is_batch(stage) else bool(stage.traits & Trait.KEEPS_PLACES)
+    return stage.resumes if is_batch(stage) else bool(stage.traits & {Behaviour.KEEPS_PLACES})
 
 
 def last_mix(root: Stage) -> LastMix | None:
     after: list[Stage] = []
-    while Trait.NAMES in root.upstream:
+    while Role.NAMED_MIX in root.upstream:
         if is_named_mix(root):
             return LastMix(root, after[::-1])
-        merges = root.effect is Effect.MERGE and Trait.REPEATS not in root.traits
+        merges = root.effect is Effect.MERGE and Behaviour.REPEATS not in root.traits
         if merges or len(root.parents) > 1:
             break
         after.append(root)
@@ -69,7 +73,7 @@ def with_accounting(root: Stage) -> Stage:
 
     def accounted(stage: Stage) -> Stage | None:
         stateless = stage.effect is Effect.ONE_TO_ONE or is_batch(stage)
-        if stateless and not (stage.parent.counted or Trait.REMEMBERS in stage.traits):
+        if stateless and not (stage.parent.counted or Behaviour.REMEMBERS in stage.traits):
             return None
         return Accounting((stage,))
 

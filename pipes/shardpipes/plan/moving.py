@@ -8,7 +8,13 @@ from dataclasses import replace
 
 from shardpipes.core.graph import all_sources_have, fold, rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Effect,
+    Role,
+    SourceTrait,
+)
 from shardpipes.order.algorithms import PARTS_ONLY
 from shardpipes.plan.roles import is_any_shuffle, is_batch, is_shard, is_shuffle, is_source
 from shardpipes.stages.batch import Batch
@@ -24,17 +30,17 @@ def move_work(graph: Stage) -> Stage:
 
 
 def _move(stage: Stage) -> Stage:
-    if Trait.WHOLE in stage.traits or (is_any_shuffle(stage) and not stage.enabled):
+    if Role.WHOLE in stage.traits or (is_any_shuffle(stage) and not stage.enabled):
         return stage.parent
-    if Trait.RESAMPLES in stage.traits:
+    if Behaviour.RESAMPLES in stage.traits:
         return Shuffle((stage,))
-    if is_shuffle(stage) and Trait.RESAMPLES in stage.upstream:
+    if is_shuffle(stage) and Behaviour.RESAMPLES in stage.upstream:
         stage = _taking_over_draws(stage)
     if stage.counted:
         return stage
     if is_shuffle(stage):
         return _sink_shuffle(stage)
-    if Trait.LOCAL_SHUFFLE in stage.traits:
+    if Role.LOCAL_SHUFFLE in stage.traits:
         return _sink_local_shuffle(stage)
     if is_shard(stage):
         return _sink_shard(stage)
@@ -47,7 +53,7 @@ def _taking_over_draws(shuffle: Shuffle) -> Shuffle:
     """Replace the shuffle that `sample` was given. A buffer alone would leave the draws sorted."""
 
     def bare(below: Stage) -> Stage | None:
-        if is_shuffle(below) and Trait.RESAMPLES in below.parent.traits:
+        if is_shuffle(below) and Behaviour.RESAMPLES in below.parent.traits:
             return below.parent
         return None if below.effect in _ITEMWISE else below
 
@@ -73,11 +79,11 @@ def _permute_sources(top: Stage, seed: int | None, keep_neighbours: bool) -> Sta
     """A buffer mixes only what is near, so the sources under it are permuted too."""
 
     def permuted(stage: Stage) -> Stage | None:
-        if stage.upstream & (Trait.ANY_SHUFFLE | Trait.SHUFFLES_ITSELF):
+        if stage.upstream & ({SourceTrait.SHUFFLES_ITSELF} | ANY_SHUFFLE):
             return stage
         if stage.counted or is_source(stage):
-            by_part = keep_neighbours or Trait.FORWARD_ONLY in stage.upstream
-            if stage.endless or (by_part and not all_sources_have(stage, Trait.HAS_PARTS)):
+            by_part = keep_neighbours or SourceTrait.FORWARD_ONLY in stage.upstream
+            if stage.endless or (by_part and not all_sources_have(stage, SourceTrait.HAS_PARTS)):
                 return stage
             shuffle = Shuffle((stage,), algo=PARTS_ONLY.name if by_part else None, seed=seed)
             if is_source(stage) and not stage.counted:
@@ -107,7 +113,7 @@ def _sink_shard(shard: Shard) -> Stage:
         if is_source(below):
             return below.absorb(shard) or shard.on(below)
         # Only then do the weights of a mix hold in each consumer's share.
-        named = Trait.NAMES in below.traits and shard.options.remainder == "keep"
+        named = Role.NAMED_MIX in below.traits and shard.options.remainder == "keep"
         crosses = below.effect is Effect.ONE_TO_ONE or below in above_files or named
         return None if crosses else shard.on(below)
 
@@ -125,7 +131,7 @@ def _above_files(shard: Shard) -> set[Stage]:
 
     def at_bottom(stage: Stage) -> bool | None:
         if stage.counted or is_source(stage):
-            return shard.options.by == "file" or all_sources_have(stage, Trait.READS_FILES)
+            return shard.options.by == "file" or all_sources_have(stage, SourceTrait.READS_FILES)
         return None
 
     def reaches(stage: Stage, parents: list[bool]) -> bool:

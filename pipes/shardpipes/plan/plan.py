@@ -9,7 +9,10 @@ from shardpipes.core.ranks import World
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Needs, Run, Seeds
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+)
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Steps
 from shardpipes.plan import rules
@@ -39,11 +42,11 @@ class Plan:
         self.batch = next((batch for batch in batches if batch.resumes), None)
         # A position counted in per-rank batches means nothing on another layout.
         self.elastic = self.counted and all(batch.resumes for batch in batches)
-        self.varies = Trait.VARIES in root.upstream
+        self.varies = Behaviour.VARIES in root.upstream
 
     @cached_property
     def shuffled(self) -> bool:
-        drawn = Trait.RESAMPLES in self.graph.upstream
+        drawn = Behaviour.RESAMPLES in self.graph.upstream
         return drawn or any(is_any_shuffle(one) and one.enabled for one in walk(self.graph))
 
     @cached_property
@@ -55,8 +58,8 @@ class Plan:
     def _needs(self) -> Needs:
         uncounted = [one.traits for one in self.stages if not one.counted]
         return Needs(
-            samples=any(Trait.NEEDS_SAMPLES in traits for traits in uncounted),
-            fixed_streams=any(Trait.NEEDS_FIXED_SAMPLES in traits for traits in uncounted),
+            samples=any(Behaviour.NEEDS_SAMPLES in traits for traits in uncounted),
+            fixed_streams=any(Behaviour.NEEDS_FIXED_SAMPLES in traits for traits in uncounted),
         )
 
     @property
@@ -151,7 +154,7 @@ class Plan:
     def order_follows_layout(self, run: Run) -> bool:
         # Whatever is split by part on some layout is so on the smallest.
         alone = replace(run, consumer=Consumer(), lanes=Lanes())
-        return Trait.PER_CONSUMER in self.root.upstream or self.has_own_lanes(alone)
+        return Behaviour.PER_CONSUMER in self.root.upstream or self.has_own_lanes(alone)
 
     def needs_equal_workers(self, run: Run) -> bool:
         """Whether ranks with different numbers of workers would lose samples."""
@@ -160,7 +163,8 @@ class Plan:
         # A random merge hands one consumer's own order to all the others.
         merges = (one for one in self.stages if one.counted and one.effect is Effect.MERGE)
         return self.has_own_lanes(run) or any(
-            Trait.VARIES in one.traits and Trait.PER_CONSUMER in one.upstream for one in merges
+            Behaviour.VARIES in one.traits and Behaviour.PER_CONSUMER in one.upstream
+            for one in merges
         )
 
 

@@ -3,7 +3,11 @@
 from typing import TypeGuard
 
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Effect,
+    Role,
+)
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.mixing.named_mix import NamedMix
 from shardpipes.stages.shard import Shard
@@ -15,24 +19,24 @@ def is_source(stage: Stage) -> TypeGuard[Source]:
 
 
 def is_shard(stage: Stage) -> TypeGuard[Shard]:
-    return Trait.SHARD in stage.traits
+    return Role.SHARD in stage.traits
 
 
 def is_shuffle(stage: Stage) -> TypeGuard[Shuffle]:
-    return Trait.SHUFFLE in stage.traits
+    return Role.SHUFFLE in stage.traits
 
 
 def is_any_shuffle(stage: Stage) -> TypeGuard[AnyShuffle]:
-    return bool(stage.traits & Trait.ANY_SHUFFLE)
+    return bool(stage.traits & ANY_SHUFFLE)
 
 
 def is_switched(stage: Stage) -> TypeGuard[AnyShuffle]:
-    return bool(stage.traits & (Trait.ANY_SHUFFLE | Trait.SWITCHED))
+    return bool(stage.traits & ({Role.SWITCHED} | ANY_SHUFFLE))
 
 
 def is_batch(stage: Stage) -> TypeGuard[Batch]:
-    return Trait.BATCH in stage.traits
+    return Role.BATCH in stage.traits
 
 
 def is_named_mix(stage: Stage) -> TypeGuard[NamedMix]:
-    return Trait.NAMES in stage.traits
+    return Role.NAMED_MIX in stage.traits

@@ -4,7 +4,12 @@ from collections.abc import Sequence
 
 from shardpipes.core.graph import all_sources_have, having, rewrite, walk, written
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+    SourceTrait,
+)
 from shardpipes.errors import PipeOrderError
 from shardpipes.plan.counting import why_remainder_fails
 from shardpipes.plan.roles import is_shard, is_shuffle
@@ -59,14 +64,17 @@ def _shuffled_then_expanded(graph: Stage) -> bool:
 
     def keeps_items(stage: Stage) -> bool:
         return not (
-            stage.effect in (Effect.EXPAND, Effect.PACK) or Trait.MAY_EXPAND in stage.traits
+            stage.effect in (Effect.EXPAND, Effect.PACK) or Behaviour.MAY_EXPAND in stage.traits
         )
 
     if any(map(is_shard, walk(graph, keeps_items))):
         return False
     return all(
-        any(Trait.VARIES in one.traits for one in having(shard, Trait.SHUFFLE | Trait.RESAMPLES))
-        for shard in having(graph, Trait.SHARD)
+        any(
+            Behaviour.VARIES in one.traits
+            for one in having(shard, {Role.SHUFFLE, Behaviour.RESAMPLES})
+        )
+        for shard in having(graph, {Role.SHARD})
     )
 
 
@@ -78,12 +86,12 @@ def add_shard(shard: Shard) -> Stage:
             f"{holder} is sharded already, and a second .sharding_filter() would lose samples. "
             "Remove it, and give its options to the first one."
         )
-    if Trait.LOCAL_SHUFFLE in graph.upstream:
+    if Role.LOCAL_SHUFFLE in graph.upstream:
         raise PipeOrderError(
             ".local_shuffle() gives each consumer its own order, so it belongs after "
             ".sharding_filter(). Use .shuffle() before the shard."
         )
-    if shard.options.by == "file" and not all_sources_have(graph, Trait.HAS_PARTS):
+    if shard.options.by == "file" and not all_sources_have(graph, SourceTrait.HAS_PARTS):
         raise ValueError(
             f"by='file' needs files or part_sizes=, and {written(graph)} has neither; omit by="
         )
@@ -124,7 +132,7 @@ def _check_algorithm(shuffle: Shuffle, options: Sharding) -> None:
             f"algo={algorithm.name!r} needs indices or files, and {written(shuffle.parent)} is a "
             "stream. Use buffer_size=, or shuffle earlier in the chain."
         )
-    if Trait.SCHEDULED in shuffle.upstream and not algorithm.buffers:
+    if Role.SCHEDULED in shuffle.upstream and not algorithm.buffers:
         raise PipeOrderError(
             "a shuffle after a mix would undo its schedule of weights. Shuffle each of its inputs."
         )

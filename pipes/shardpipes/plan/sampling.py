@@ -4,16 +4,21 @@ from collections.abc import Callable
 
 from shardpipes.core.graph import having, rewrite, written
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Effect,
+    Role,
+)
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.weighted import Weights
 from shardpipes.plan.counting import why_uncounted
 from shardpipes.plan.roles import is_shard, is_shuffle
 from shardpipes.stages.sample import WeightedSample
 
-_DEALING = Trait.SHUFFLE | Trait.SHARD
-_CROSSED = _DEALING | Trait.LOCAL_SHUFFLE | Trait.DROPS_FAILURES
-_UNSETTLING = Trait.ANY_SHUFFLE | Trait.SHARD | Trait.VARIES | Trait.REPEATS
+_DEALING = {Role.SHUFFLE, Role.SHARD}
+_CROSSED = _DEALING | {Role.LOCAL_SHUFFLE, Behaviour.DROPS_FAILURES}
+_UNSETTLING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
 
 
 def add_sample(graph: Stage, weights: Weights, count: int) -> Stage:
@@ -25,7 +30,7 @@ def add_sample(graph: Stage, weights: Weights, count: int) -> Stage:
         return dealt(WeightedSample((bare,), weights, count))
 
     placed = rewrite(graph, stop=sampled)
-    if any(is_shard(one) and not one.prebuilt for one in having(graph, Trait.SHARD)):
+    if any(is_shard(one) and not one.prebuilt for one in having(graph, {Role.SHARD})):
         raise PipeOrderError(
             ".sample() draws from the whole data set, so it belongs before .sharding_filter(). "
             f"Write\n    {written(placed)}"
@@ -38,7 +43,9 @@ def _undealt(top: Stage) -> tuple[Stage, Callable[[Stage], Stage]]:
     removed: list[Stage] = []
 
     def ends(stage: Stage) -> Stage | None:
-        crossed = stage.effect is Effect.ONE_TO_ONE or stage.traits & (_DEALING | Trait.CHAINS)
+        crossed = stage.effect is Effect.ONE_TO_ONE or stage.traits & (
+            _DEALING | {Behaviour.CHAINS}
+        )
         return None if crossed else stage
 
     def remove(stage: Stage) -> Stage:

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 
 from shardpipes.core.graph import having, rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Effect,
+    Role,
+)
 from shardpipes.errors import PipeOrderError
 from shardpipes.stages.random_split import SubsetByPlace
 
-_UNSETTLING = Trait.ANY_SHUFFLE | Trait.SHARD | Trait.VARIES | Trait.REPEATS
-_CROSSED = Trait.ANY_SHUFFLE | Trait.SHARD | Trait.CHAINS
+_UNSETTLING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
+_CROSSED = {Role.SHARD, Behaviour.CHAINS} | ANY_SHUFFLE
 
 
 def has_settled_places(graph: Stage) -> bool:
@@ -29,8 +34,8 @@ def add_split(graph: Stage, weights: Sequence[float], which: int, seed: int) -> 
 
 
 def _refuse_regrouped(graph: Stage) -> None:
-    for stage in having(graph, Trait.REGROUPS):
-        if Trait.FOLLOWS_SAMPLES not in stage.traits:
+    for stage in having(graph, {Behaviour.REGROUPS}):
+        if Behaviour.FOLLOWS_SAMPLES not in stage.traits:
             raise PipeOrderError(
                 f"what {stage.name} puts together changes with the epoch and the layout, so the "
                 f"subsets would leak into each other. Call random_split before {stage.name}."

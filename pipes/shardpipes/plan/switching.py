@@ -5,7 +5,11 @@ from dataclasses import replace
 
 from shardpipes.core.graph import rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Effect,
+    Role,
+    SourceTrait,
+)
 from shardpipes.plan.roles import is_shard, is_source, is_switched
 from shardpipes.stages.shard import WORKERS_ONLY, Shard, Unsharded
 from shardpipes.stages.shuffle import Shuffle
@@ -17,7 +21,7 @@ def before_tail(graph: Stage, insert: Callable[[Stage], Stage]) -> Stage:
     """Insert a stage where an unsharded pipe is split over workers: as early as is harmless."""
 
     def inserted(stage: Stage) -> Stage | None:
-        in_tail = stage.effect in _PER_CONSUMER or Trait.LOCAL_SHUFFLE in stage.upstream
+        in_tail = stage.effect in _PER_CONSUMER or Role.LOCAL_SHUFFLE in stage.upstream
         return None if in_tail else insert(stage)
 
     return rewrite(graph, stop=inserted)
@@ -27,7 +31,7 @@ def with_shuffle(graph: Stage, enabled: bool) -> Stage:
     """Switch every shuffle. Switching on adds one before each shard that has none."""
 
     def ensured(stage: Stage) -> Stage:
-        return stage if Trait.SHUFFLE in stage.upstream or not enabled else Shuffle((stage,))
+        return stage if Role.SHUFFLE in stage.upstream or not enabled else Shuffle((stage,))
 
     def switch(stage: Stage) -> Stage:
         if is_switched(stage):
@@ -51,11 +55,11 @@ def split_over_workers(graph: Stage) -> Stage:
 
 
 def is_meant_whole(graph: Stage) -> bool:
-    return Trait.WHOLE in graph.upstream and not graph.sharded
+    return Role.WHOLE in graph.upstream and not graph.sharded
 
 
 def with_own_sources(graph: Stage) -> Stage:
     """A graph that can be read beside this one, in the same process."""
-    if Trait.STREAM not in graph.upstream:
+    if SourceTrait.STREAM not in graph.upstream:
         return graph
     return rewrite(graph, lambda one: one.for_one_lane() if is_source(one) else one)

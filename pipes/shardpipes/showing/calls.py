@@ -6,7 +6,10 @@ from functools import partial
 from typing import Any
 
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    SourceTrait,
+)
 from shardpipes.core.user_code import label
 from shardpipes.showing.text import Brief, clipped, printable
 from shardpipes.sources.files.parquet import Parquet
@@ -51,7 +54,7 @@ def _stage_call(stage: Stage) -> str:
     if callable(size := getattr(stage, "size", None)):
         words.append(f"size={_name_of(size)}")
         arguments.pop("size", None)
-    if Trait.RESAMPLES in stage.traits:
+    if Behaviour.RESAMPLES in stage.traits:
         arguments.pop("weights", None)  # only their hash
     if not getattr(stage, "enabled", True):
         arguments["enabled"] = False
@@ -70,7 +73,7 @@ def _source_call(source: Source) -> str:
         words = [_paths([part.file for part in source.data.parts])]
     elif isinstance(source, Arrays):
         words = [clipped(", ".join(source.names or map(_name_of, source.arrays)), _LONGEST_PATH)]
-    elif isinstance(source, Indexed) and Trait.READS_FILES in source.traits:
+    elif isinstance(source, Indexed) and SourceTrait.READS_FILES in source.traits:
         words = [_paths(source.data)]
     elif isinstance(source, Indexed | Stream) and not _is_prebuilt(source):
         words = [_name_of(source.data)]

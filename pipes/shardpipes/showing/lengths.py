@@ -6,7 +6,9 @@ from shardpipes.core.graph import rewrite, sources
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.formats import parquet
 from shardpipes.index import counts
@@ -29,7 +31,7 @@ class Sketch(Source):
 
     name = "source"
 
-    def own_traits(self) -> Trait:
+    def own_traits(self) -> Traits:
         return self.original.traits
 
     def open_view(self, run: Run) -> View:

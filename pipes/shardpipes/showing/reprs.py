@@ -5,7 +5,9 @@ from html import escape
 
 from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+)
 from shardpipes.plan.plan import Plan
 from shardpipes.showing.calls import call_of
 from shardpipes.showing.lengths import quick_length
@@ -79,7 +81,7 @@ def _chain(stage: Stage, depth: int) -> tuple[list[str], list[str]]:
 def _inputs(join: Stage) -> list[Stage]:
     """`a.concat(b).concat(c)` has three."""
     later: list[Stage] = []
-    while Trait.CHAINS in join.traits and Trait.CHAINS in join.parent.traits:
+    while Behaviour.CHAINS in join.traits and Behaviour.CHAINS in join.parent.traits:
         later += reversed(join.parents[1:])
         join = join.parent
     return [*join.parents, *reversed(later)]

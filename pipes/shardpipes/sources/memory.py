@@ -12,7 +12,11 @@ import torch
 from shardpipes.core import buffers
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import Pacing, Shortcuts, Take, View, source_lanes
 from shardpipes.order.keys import Positions, derive
 from shardpipes.sources.fetching import BatchFetcher, fetches_batches, looked_up
@@ -33,8 +37,10 @@ class Indexed(Source):
 
     name = "source"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | (Trait.NONE if self.part_sizes is None else Trait.HAS_PARTS)
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT} | (
+            set() if self.part_sizes is None else {SourceTrait.HAS_PARTS}
+        )
 
     def outline(self) -> str:
         names = derive(*(self.part_sizes or ()), *names_in(self.data))

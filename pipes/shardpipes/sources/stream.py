@@ -12,7 +12,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardpipes.core.cursor import Cursor, Foreign, Sample, State, discard, tally, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.user_code import Host, blame, calls_user_code, label
 from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
@@ -29,8 +32,8 @@ class Stream(Source):
 
     name = "source"
 
-    def own_traits(self) -> Trait:
-        return Trait.STREAM
+    def own_traits(self) -> Traits:
+        return {SourceTrait.STREAM}
 
     @property
     def split_already(self) -> str:

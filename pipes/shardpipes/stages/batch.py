@@ -10,7 +10,12 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State, chunks
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+    Traits,
+)
 from shardpipes.core.view import Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, draws
 from shardpipes.order.routing import edges_of
@@ -32,9 +37,14 @@ class Batch(Stage):
     def effect(self) -> Effect:
         return Effect.GROUP
 
-    def own_traits(self) -> Trait:
-        dropping = Trait.DROPS_LAST if self.drop_last else Trait.NONE
-        return Trait.KEEPS_COUNT | Trait.REGROUPS | Trait.BATCH | Trait.PASSES_ON | dropping
+    def own_traits(self) -> Traits:
+        dropping = {Behaviour.DROPS_LAST} if self.drop_last else set()
+        return {
+            Behaviour.KEEPS_COUNT,
+            Behaviour.REGROUPS,
+            Role.BATCH,
+            Behaviour.PASSES_ON,
+        } | dropping
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_size": self.size, "drop_last": self.drop_last or None}

@@ -12,7 +12,11 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Traits,
+)
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, derive, span
@@ -33,10 +37,10 @@ class Rebucket(Stage):
     def effect(self) -> Effect:
         return Effect.GROUP
 
-    def own_traits(self) -> Trait:
+    def own_traits(self) -> Traits:
         # Without a shard, a shuffle or a split above it would load a pool for every batch.
-        counted = Trait.KEEPS_COUNT if self.sharded else Trait.NONE
-        return Trait.REGROUPS | Trait.VARIES | Trait.PER_CONSUMER | counted
+        counted = {Behaviour.KEEPS_COUNT} if self.sharded else set()
+        return {Behaviour.REGROUPS, Behaviour.VARIES, Behaviour.PER_CONSUMER} | counted
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_num": self.pool_batches}
@@ -104,8 +108,8 @@ class TokenBuckets(Stage):
     def effect(self) -> Effect:
         return Effect.GROUP
 
-    def own_traits(self) -> Trait:
-        return Trait.REGROUPS | (Trait.VARIES if self.shuffles else Trait.NONE)
+    def own_traits(self) -> Traits:
+        return {Behaviour.REGROUPS} | ({Behaviour.VARIES} if self.shuffles else set())
 
     def arguments(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in ("min_len", "max_len", "buffer_size")}

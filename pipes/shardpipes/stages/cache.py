@@ -10,7 +10,13 @@ from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.graph import all_sources_have, having, splits_itself, walk, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.keys import Positions
@@ -33,16 +39,22 @@ class Cache(OneToOne):
     def effect(self) -> Effect:
         # What can't be cached sample by sample is kept whole, so nothing may reorder it first.
         by_sample = self.counted or (
-            Trait.REGROUPS not in self.upstream and all_sources_have(self, Trait.READS_FILES)
+            Behaviour.REGROUPS not in self.upstream
+            and all_sources_have(self, SourceTrait.READS_FILES)
         )
         return Effect.ONE_TO_ONE if by_sample else Effect.BARRIER
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.REMEMBERS | Trait.NEEDS_SAMPLES | Trait.NEEDS_FIXED_SAMPLES
+    def own_traits(self) -> Traits:
+        return {
+            Behaviour.KEEPS_COUNT,
+            Behaviour.REMEMBERS,
+            Behaviour.NEEDS_SAMPLES,
+            Behaviour.NEEDS_FIXED_SAMPLES,
+        }
 
     def check(self) -> None:
-        for stage in having(self, Trait.REGROUPS):
-            if Trait.VARIES in stage.upstream:
+        for stage in having(self, {Behaviour.REGROUPS}):
+            if Behaviour.VARIES in stage.upstream:
                 raise PipeOrderError(
                     f"what {stage.name} yields changes with every epoch's order, so it can't be "
                     f"cached. Call in_memory_cache before {stage.name}."
@@ -58,22 +70,24 @@ class Cache(OneToOne):
     @cached_property
     def _renewing(self) -> Stage | None:
         """A stage that makes something else of one sample each time, without end."""
-        for stage in having(self, Trait.DRAWS | Trait.PAIRS | Trait.REGROUPS):
-            if Trait.DRAWS in stage.traits or any(one.endless for one in stage.parents):
+        for stage in having(self, {Behaviour.DRAWS, Behaviour.PAIRS, Behaviour.REGROUPS}):
+            if Behaviour.DRAWS in stage.traits or any(one.endless for one in stage.parents):
                 return stage
-            if Trait.PAIRS in stage.traits and not _keeps_partners(stage):
+            if Behaviour.PAIRS in stage.traits and not _keeps_partners(stage):
                 return stage
         return None
 
     def _key_of(self, run: Run) -> Callable[[Sample], Hashable]:
         """An item may also depend on what came beside its sample, on this lap and layout."""
-        combining = having(self, Trait.REGROUPS | Trait.PAIRS)
-        by_lap = any(Trait.REPEATS in stage.upstream for stage in combining)
+        combining = having(self, {Behaviour.REGROUPS, Behaviour.PAIRS})
+        by_lap = any(Behaviour.REPEATS in stage.upstream for stage in combining)
         # A stream that splits itself numbers its samples within each worker's share.
-        by_share = splits_itself(self) or any(one.sharded for one in having(self, Trait.REGROUPS))
+        by_share = splits_itself(self) or any(
+            one.sharded for one in having(self, {Behaviour.REGROUPS})
+        )
         if not (by_lap or by_share):
             return itemgetter(0)
-        me, lanes = run.consumer, run.lanes if Trait.HAS_PARTS in self.upstream else None
+        me, lanes = run.consumer, run.lanes if SourceTrait.HAS_PARTS in self.upstream else None
         seat = (me.rank, me.ranks, me.workers, lanes, run.lane_bytes)
         layout = hash((*seat, run.start, run.remainder, run.by))
         return lambda sample: (layout, sample[0], sample[1] * by_lap)
@@ -97,7 +111,7 @@ class Cache(OneToOne):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         if run.needs.plain or self._renewing:
             return self.parent.cursor(run, state)
-        if Trait.VARIES in self.upstream:
+        if Behaviour.VARIES in self.upstream:
             return self._saving_maps(run, state)
         return self._saving_the_pass(run) if state is None else self.parent.cursor(run, state)
 
@@ -149,11 +163,11 @@ class Cache(OneToOne):
 
 def _keeps_partners(pairing: Stage) -> bool:
     """Inputs that are shuffled alike still pair alike, unless something shifts one of them."""
-    if Trait.VARIES not in pairing.upstream:
+    if Behaviour.VARIES not in pairing.upstream:
         return True
     inputs = (stage for parent in pairing.parents for stage in walk(parent))
     steady = (Effect.SOURCE, Effect.ONE_TO_ONE, Effect.REORDER)
     return all(
-        one.effect in steady or Trait.SHARD in one.traits or Trait.VARIES not in one.upstream
+        one.effect in steady or Role.SHARD in one.traits or Behaviour.VARIES not in one.upstream
         for one in inputs
     )

@@ -11,7 +11,10 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, Sample, State, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Traits,
+)
 from shardpipes.core.view import Samples, View
 from shardpipes.order.keys import Positions, derive, draws
 from shardpipes.order.routing import piece_of
@@ -37,8 +40,8 @@ class Concat(Join):
         super().__post_init__()
         vars(self)["width"] = sum(map(self._width_of, self.parents))
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.CHAINS | Trait.PASSES_ON
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.CHAINS, Behaviour.PASSES_ON}
 
     def _absorbs(self, stage: Stage) -> TypeGuard["Concat"]:
         return isinstance(stage, Concat) and stage.counted == self.counted

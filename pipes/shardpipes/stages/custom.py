@@ -9,7 +9,10 @@ from typing import Any, Generic, TypeVar
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Foreign, Sample, State, tally, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Traits,
+)
 from shardpipes.core.user_code import blame, calls_user_code, label
 from shardpipes.order.keys import derive
 from shardpipes.stages.expand import several
@@ -59,8 +62,8 @@ class Apply(Stage):
 
     name = "apply"
 
-    def own_traits(self) -> Trait:
-        return Trait.REGROUPS | Trait.FOLLOWS_SAMPLES | Trait.MAY_STOP
+    def own_traits(self) -> Traits:
+        return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES, Behaviour.MAY_STOP}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         if not isinstance(self.fn, ResumableStage):

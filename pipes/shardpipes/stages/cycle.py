@@ -12,7 +12,11 @@ from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
 from shardpipes.core.graph import sources, splits_itself, written
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Traits,
+)
 from shardpipes.core.view import REQUEST_SIZE, Pacing, Samples, View
 from shardpipes.errors import DataError, warn
 from shardpipes.order.keys import Positions, derive, draws
@@ -48,8 +52,8 @@ class Cycle(Stage):
     def effect(self) -> Effect:
         return Effect.MERGE
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.REPEATS | Trait.PASSES_ON
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.REPEATS, Behaviour.PASSES_ON}
 
     def never_ends(self) -> bool:
         return self.laps is None or (self.laps > 0 and self.parent.endless)
@@ -109,7 +113,7 @@ class Cycle(Stage):
         if run.laps is not None and self.laps is None:
             run.laps.read = lambda: lap
         lap, parent = first, self.parent.cursor(run.on_lap(first), upstream)
-        chances = run.consumer.count if self.sharded and Trait.VARIES in self.upstream else 1
+        chances = run.consumer.count if self.sharded and Behaviour.VARIES in self.upstream else 1
         patience = _EMPTY_LAPS * chances
         patience = patience if run.named_lanes else min(patience, _MOST_EMPTY_LAPS)
 

@@ -8,7 +8,11 @@ from typing import Any
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Traits,
+)
 from shardpipes.core.user_code import blame, calls_user_code, label
 from shardpipes.core.view import View
 from shardpipes.stages.skipping import Failed
@@ -22,8 +26,8 @@ class OneToOne(Stage):
     def effect(self) -> Effect:
         return Effect.ONE_TO_ONE
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT}
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
         raise NotImplementedError
@@ -75,8 +79,8 @@ class Filter(Stage):
     def effect(self) -> Effect:
         return Effect.FILTER
 
-    def own_traits(self) -> Trait:
-        return Trait.NONE
+    def own_traits(self) -> Traits:
+        return set()
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         before = self.parent

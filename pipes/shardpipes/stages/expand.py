@@ -8,7 +8,11 @@ from typing import Any
 from shardpipes.core.cursor import Cursor, State, chunks
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Traits,
+)
 from shardpipes.core.user_code import blame, calls_user_code, label
 from shardpipes.stages.replay import Replay
 
@@ -33,10 +37,10 @@ class FlatMap(Stage):
     def effect(self) -> Effect:
         return Effect.EXPAND
 
-    def own_traits(self) -> Trait:
+    def own_traits(self) -> Traits:
         if self.batch_size is not None:
-            return Trait.REGROUPS | Trait.COMBINES
-        return Trait.UNGROUPS if self.ungroups else Trait.NONE
+            return {Behaviour.REGROUPS, Behaviour.COMBINES}
+        return {Behaviour.UNGROUPS} if self.ungroups else set()
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}

@@ -15,7 +15,11 @@ from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.reading import MOST_LOOKAHEAD
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Traits,
+)
 from shardpipes.core.view import Arrangement, Pacing, Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, derive, draws, span
 from shardpipes.order.routing import groups, inverse
@@ -30,8 +34,8 @@ class Join(Stage):
     def effect(self) -> Effect:
         return Effect.MERGE
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT}
 
     def views(self, run: Run) -> list[View]:
         return [parent.view(run) for parent in self.parents]

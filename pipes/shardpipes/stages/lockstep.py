@@ -9,7 +9,13 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import having, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Effect,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes
@@ -39,10 +45,10 @@ class _Lockstep(Join):
 class Mux(_Lockstep):
     name = "mux"
 
-    def own_traits(self) -> Trait:
+    def own_traits(self) -> Traits:
         counted = all(parent.counted for parent in self.parents)
-        always = Trait.KEEPS_COUNT | Trait.CUTS_SHORT | Trait.PASSES_ON
-        return always | (Trait.NONE if counted else Trait.REGROUPS)
+        always = {Behaviour.KEEPS_COUNT, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
+        return always | (set() if counted else {Behaviour.REGROUPS})
 
     def open_view(self, run: Run) -> View:
         views = self.views(run)
@@ -61,12 +67,12 @@ class Mux(_Lockstep):
 class Zip(_Lockstep):
     name = "zip"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.PAIRS
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.PAIRS}
 
     def check(self) -> None:
         shuffles = {
-            tuple(one.call() for one in having(parent, Trait.ANY_SHUFFLE | Trait.SHUFFLES_ITSELF))
+            tuple(one.call() for one in having(parent, {SourceTrait.SHUFFLES_ITSELF} | ANY_SHUFFLE))
             for parent in self.parents
         }
         if len(shuffles) > 1:
@@ -76,12 +82,12 @@ class Zip(_Lockstep):
         if self.sharded and not self.counted:
             kinds = {parent.counted for parent in self.parents}
             unsure = any(
-                Trait.KEEPS_COUNT not in one.traits and (one.parents or one.sharded)
+                Behaviour.KEEPS_COUNT not in one.traits and (one.parents or one.sharded)
                 for one in walk(self)
             )
             if unsure or len(kinds) > 1:
                 raise _misaligned("are each split in their own way")
-        if not self.counted and Trait.SHUFFLES_ITSELF in self.upstream:
+        if not self.counted and SourceTrait.SHUFFLES_ITSELF in self.upstream:
             raise _misaligned("are files that are each shuffled in their own way")
 
     def advice(self, run: Run) -> Iterator[str]:
@@ -121,7 +127,7 @@ class Zip(_Lockstep):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # Buffers of one seed give one order only for inputs of one length.
-        return self._rows(run, state, bool(self.upstream & Trait.ANY_SHUFFLE))
+        return self._rows(run, state, bool(self.upstream & ANY_SHUFFLE))
 
 
 def _merges_of_shares(stage: Stage) -> tuple[str, ...]:

@@ -10,7 +10,10 @@ from shardpipes.core.cursor import Cursor, State, tally, unpack
 from shardpipes.core.graph import sources
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Traits,
+)
 from shardpipes.core.view import View
 
 
@@ -35,8 +38,13 @@ class Enumerate(_Positional):
 
     name = "enumerate"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.REGROUPS | Trait.FOLLOWS_SAMPLES | Trait.KEEPS_PLACES
+    def own_traits(self) -> Traits:
+        return {
+            Behaviour.KEEPS_COUNT,
+            Behaviour.REGROUPS,
+            Behaviour.FOLLOWS_SAMPLES,
+            Behaviour.KEEPS_PLACES,
+        }
 
     def open_view(self, run: Run) -> View:
         source = self._ordered(run)
@@ -58,8 +66,13 @@ class Header(_Positional):
 
     name = "header"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.CUTS_SHORT | Trait.PASSES_ON | Trait.KEEPS_PLACES
+    def own_traits(self) -> Traits:
+        return {
+            Behaviour.KEEPS_COUNT,
+            Behaviour.CUTS_SHORT,
+            Behaviour.PASSES_ON,
+            Behaviour.KEEPS_PLACES,
+        }
 
     def never_ends(self) -> bool:
         return False
@@ -96,8 +109,8 @@ class Stride(_Positional):
     def name(self) -> str:  # type: ignore[override]
         return "skip" if self.step == 1 else "round_robin_demux"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.CUTS_SHORT | Trait.PASSES_ON
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
 
     def keeps_level(self, ranks: int) -> bool:
         return not self.sharded or self.step > 1 or self.start % ranks == 0

@@ -10,7 +10,10 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.graph import depth
 from shardpipes.core.run import Run
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Traits,
+)
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, derive
@@ -26,8 +29,8 @@ class RandomMap(OneToOne):
 
     name = "random_map"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.VARIES | Trait.DRAWS | Trait.NEEDS_SAMPLES
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.VARIES, Behaviour.DRAWS, Behaviour.NEEDS_SAMPLES}
 
     def open_view(self, run: Run) -> View:
         source, apply = self.parent.view(run), self._applier(run)
@@ -42,7 +45,7 @@ class RandomMap(OneToOne):
         return parent.through(lambda items: apply(items, iter(parent.sample, None)))
 
     def _applier(self, run: Run) -> Callable[[Iterator[Any], Iterable[Sample]], Iterator[Any]]:
-        key = run.key(None, self.name, depth(self, Trait.DRAWS))
+        key = run.key(None, self.name, depth(self, {Behaviour.DRAWS}))
         stage = label(self.name, self.fn)
 
         def applied(item: Any, sample: Sample) -> Any:

@@ -14,7 +14,11 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import fold, splits_itself, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Traits,
+)
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import View
 from shardpipes.order import splitting
@@ -56,10 +60,10 @@ class SubsetByPlace(_Subset):
     def effect(self) -> Effect:
         return Effect.BARRIER if self.by_index else Effect.FILTER
 
-    def own_traits(self) -> Trait:
-        counted = Trait.KEEPS_COUNT if self.by_index else Trait.NONE
-        needs = Trait.NEEDS_SAMPLES | Trait.NEEDS_FIXED_SAMPLES
-        return needs | Trait.SELECTS_BY_PLACE | Trait.PASSES_ON | counted
+    def own_traits(self) -> Traits:
+        counted = {Behaviour.KEEPS_COUNT} if self.by_index else set()
+        needs = {Behaviour.NEEDS_SAMPLES, Behaviour.NEEDS_FIXED_SAMPLES}
+        return needs | {Behaviour.SELECTS_BY_PLACE, Behaviour.PASSES_ON} | counted
 
     def advice(self, run: Run) -> Iterator[str]:
         if run.consumer.count > 1 and splits_itself(self):
@@ -91,8 +95,8 @@ class SubsetByKey(_Subset):
 
     key_fn: Callable[[Any], Any]
 
-    def own_traits(self) -> Trait:
-        return Trait.NONE
+    def own_traits(self) -> Traits:
+        return set()
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"by": "key"}

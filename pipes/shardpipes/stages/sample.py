@@ -9,7 +9,10 @@ import numpy as np
 from shardpipes.core.graph import written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Traits,
+)
 from shardpipes.core.view import Samples, View
 from shardpipes.order.keys import Positions, draws
 from shardpipes.order.routing import edges_of
@@ -28,8 +31,8 @@ class WeightedSample(Stage):
 
     name = "sample"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.VARIES | Trait.RESAMPLES | Trait.PASSES_ON
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.VARIES, Behaviour.RESAMPLES, Behaviour.PASSES_ON}
 
     def arguments(self) -> dict[str, Any]:
         weights = f"{len(self.weights)} #{self.weights.digest}"

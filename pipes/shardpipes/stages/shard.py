@@ -12,7 +12,13 @@ from shardpipes.core.graph import having, sources, written
 from shardpipes.core.ranks import Ranks
 from shardpipes.core.run import Run, SplitBy
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    READ_IN_BULK,
+    Behaviour,
+    Role,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes
@@ -52,8 +58,8 @@ class Shard(Stage):
 
     name = "sharding_filter"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.SHARD | Trait.SPLITS | Trait.PASSES_ON
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Role.SHARD, Role.SPLITS, Behaviour.PASSES_ON}
 
     def arguments(self) -> dict[str, Any]:
         remainder, by = self.options.remainder, self.options.by
@@ -63,9 +69,9 @@ class Shard(Stage):
         }
 
     def advice(self, run: Run) -> Iterator[str]:
-        files = having(self, Trait.READS_FILES)
+        files = having(self, {SourceTrait.READS_FILES})
         if self.counted:
-            wasteful = run.by == "sample" and bool(self.upstream & Trait.READ_IN_BULK)
+            wasteful = run.by == "sample" and bool(self.upstream & READ_IN_BULK)
         else:
             wasteful = bool(files)
         if wasteful and (run.consumer.count > 1 or self.options != WORKERS_ONLY):
@@ -138,5 +144,5 @@ class Unsharded(OneToOne):
 
     name = "unsharded"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.WHOLE
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Role.WHOLE}

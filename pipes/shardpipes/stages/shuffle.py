@@ -12,7 +12,14 @@ from shardpipes.core.graph import depth
 from shardpipes.core.reading import MOST_LOOKAHEAD
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Effect,
+    Role,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import LaneCount, View, lanes_for
 from shardpipes.order import buffer
 from shardpipes.order.algorithms import (
@@ -46,13 +53,15 @@ class AnyShuffle(Stage):
     def effect(self) -> Effect:
         return Effect.REORDER
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.PASSES_ON | (Trait.VARIES if self.enabled else Trait.NONE)
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.PASSES_ON} | (
+            {Behaviour.VARIES} if self.enabled else set()
+        )
 
     @cached_property
     def depth(self) -> int:
         """Keeps stacked shuffles independent, while the inputs of a zip get one order."""
-        return depth(self.parent, Trait.ANY_SHUFFLE)
+        return depth(self.parent, ANY_SHUFFLE)
 
     @property
     def capacity(self) -> int:
@@ -98,8 +107,8 @@ class Shuffle(AnyShuffle):
             (parent,), algo=chosen.name if chosen else None, seed=seed, implied=implied, **given
         )
 
-    def own_traits(self) -> Trait:
-        return super().own_traits() | Trait.SHUFFLE
+    def own_traits(self) -> Traits:
+        return super().own_traits() | {Role.SHUFFLE}
 
     def arguments(self) -> dict[str, Any]:
         names = ("algo", "buffer_size", "block_size", "lanes", "seed")
@@ -113,18 +122,18 @@ class Shuffle(AnyShuffle):
         """The chosen algorithm, or what "auto" comes to on this stage's input."""
         finite = self.counted and not self.endless
         open_to_runs = self.chosen is None or (self.implied and self.chosen is BLOCKS)
-        if Trait.PREFERS_RUNS in self.upstream and open_to_runs and finite and by != "file":
+        if SourceTrait.PREFERS_RUNS in self.upstream and open_to_runs and finite and by != "file":
             return RUNS
         if self.chosen is not None:
             return self.chosen
         if not finite:
             return BUFFER
-        return BLOCKS if by == "file" or Trait.FORWARD_ONLY in self.upstream else NAIVE
+        return BLOCKS if by == "file" or SourceTrait.FORWARD_ONLY in self.upstream else NAIVE
 
     def lanes_order(self, by: str) -> InLanes | None:
         """How it shuffles inside lanes, if it does so on this input."""
         algorithm = self.algorithm(by)
-        by_part = not self.endless and Trait.HAS_PARTS in self.upstream
+        by_part = not self.endless and SourceTrait.HAS_PARTS in self.upstream
         return algorithm.in_lanes if self.counted and (by_part or not algorithm.whole) else None
 
     def open_view(self, run: Run) -> View:
@@ -154,7 +163,7 @@ class Shuffle(AnyShuffle):
         block = self.capacity if algorithm.buffers else self.block_size or default_block
         cuts = lanes_for(lanes, run).cuts(source.length)
         permutation = (key, algorithm.name, block, lanes, sizes.tobytes(), files.tobytes())
-        if how.in_runs and Trait.FORWARD_ONLY in self.upstream:
+        if how.in_runs and SourceTrait.FORWARD_ONLY in self.upstream:
             files = span(0, sizes.size)  # a run is a whole part
         elif how.in_runs:
             lane = max(int(cuts[1]), 1)
@@ -181,8 +190,8 @@ class Shuffle(AnyShuffle):
 class LocalShuffle(AnyShuffle):
     name = "local_shuffle"
 
-    def own_traits(self) -> Trait:
-        return super().own_traits() | Trait.LOCAL_SHUFFLE | Trait.PER_CONSUMER
+    def own_traits(self) -> Traits:
+        return super().own_traits() | {Role.LOCAL_SHUFFLE, Behaviour.PER_CONSUMER}
 
     def arguments(self) -> dict[str, Any]:
         return {"buffer_size": self.capacity, "seed": self.seed}

@@ -8,7 +8,11 @@ from shardpipes import checks
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Traits,
+)
 from shardpipes.errors import warn
 
 OnError: TypeAlias = Literal["raise", "skip"]
@@ -35,8 +39,8 @@ class Skip(Stage):
     def effect(self) -> Effect:
         return Effect.FILTER
 
-    def own_traits(self) -> Trait:
-        return Trait.DROPS_FAILURES
+    def own_traits(self) -> Traits:
+        return {Behaviour.DROPS_FAILURES}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         return self.parent.cursor(run, state).through(_without_failures)

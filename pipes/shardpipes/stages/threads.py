@@ -14,7 +14,11 @@ from shardpipes.core.graph import splits_itself
 from shardpipes.core.ledger import Account
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Role,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.stages.elementwise import Map, OneToOne
 from shardpipes.storage.daemons import in_threads
@@ -78,8 +82,8 @@ class Prefetch(OneToOne):
 
     name = "prefetch"
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.UNRECORDED | Trait.PASSES_ON
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Role.UNRECORDED, Behaviour.PASSES_ON}
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
         return prefetched(self.size, items)

@@ -6,7 +6,10 @@ from typing import Any
 from shardpipes.core.cursor import State
 from shardpipes.core.graph import walk
 from shardpipes.core.ranks import World
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+)
 from shardpipes.errors import StateError
 from shardpipes.plan.identity import differences, identity, mix_identity
 from shardpipes.plan.plan import Plan
@@ -45,7 +48,7 @@ class Changes:
         """What has changed."""
         other_data = all(one["data"] != self._state["data"] for one in self._headers)
         if other_data and any(
-            Trait.SELECTS_BY_PLACE in one.traits and not self._is_in_same_input(one)
+            Behaviour.SELECTS_BY_PLACE in one.traits and not self._is_in_same_input(one)
             for one in self._plan.stages
         ):
             raise StateError(
@@ -113,7 +116,7 @@ class Changes:
         """Raise unless each of an uncounted pipe's lanes can change its mix by itself."""
         assert self._plan.mix is not None
         mix, after = self._plan.mix
-        if mix.counted or any(Trait.REPEATS in one.traits for one in after):
+        if mix.counted or any(Behaviour.REPEATS in one.traits for one in after):
             raise reordered()
         if count > 1 and not mix.sharded:
             raise refusal(
@@ -170,12 +173,14 @@ def holds_one(plan: Plan) -> bool:
         one
         for one in after
         if not (
-            one.effect in (Effect.ONE_TO_ONE, Effect.FILTER) or Trait.KEEPS_PLACES in one.traits
+            one.effect in (Effect.ONE_TO_ONE, Effect.FILTER) or Behaviour.KEEPS_PLACES in one.traits
         )
     ]
     # A stage before it that counts its items would miss those that are left out.
-    first = next((one for one in after if Trait.KEEPS_PLACES in one.traits or one in holders), None)
-    return holders == [first] and Trait.HOLDS_ONE in holders[0].traits
+    first = next(
+        (one for one in after if Behaviour.KEEPS_PLACES in one.traits or one in holders), None
+    )
+    return holders == [first] and Behaviour.HOLDS_ONE in holders[0].traits
 
 
 def reordered() -> StateError:

@@ -7,7 +7,9 @@ Two parts of that format live in lower layers: `Source.outline` gives its `data`
 from collections.abc import Sequence
 from typing import Any
 
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    SourceTrait,
+)
 from shardpipes.order.lanes import Lanes
 from shardpipes.plan.plan import Plan
 from shardpipes.state.checksummed_json import parse
@@ -49,4 +51,4 @@ def dataset_fields(text: str, plan: Plan) -> dict[str, Any]:
 
 def _has_stream(plan: Plan) -> bool:
     """Under format 1 a pipe inside a stream never reshuffled, so a resumed epoch must not."""
-    return Trait.STREAM in plan.root.upstream
+    return SourceTrait.STREAM in plan.root.upstream

@@ -11,7 +11,9 @@ import torch
 
 from shardpipes.core import buffers
 from shardpipes.core.buffers import Bytes
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+)
 from shardpipes.state.requests import Reply
 from shardpipes.torch_compat.torch_internals import tree_map
 from shardpipes.torch_compat.torch_workers import pin_memory
@@ -45,7 +47,9 @@ class Pinner:
     def serving(self, host: LaneServer) -> Callable[..., Reply]:
         """For lanes in this process, which collate large tensors straight into pinned memory."""
         # A cache would keep the whole data set there.
-        making = nullcontext if Trait.REMEMBERS in host.runtime.graph.upstream else buffers.pinned
+        making = (
+            nullcontext if Behaviour.REMEMBERS in host.runtime.graph.upstream else buffers.pinned
+        )
 
         def serve(*arguments: Any) -> Reply:
             with making():

@@ -11,7 +11,11 @@ import torch
 from shardpipes.core.arrow import values_of
 from shardpipes.core.graph import fold
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+)
 from shardpipes.writing.values import Unfit, fields_of
 
 _ROWS_AT_ONCE = 1024
@@ -59,7 +63,7 @@ def comes_from(last: Stage, kind: type[Stage]) -> bool:
     def settled(stage: Stage) -> bool | None:
         if isinstance(stage, kind):
             return True
-        passes = Trait.PASSES_ON in stage.traits and Trait.BATCH not in stage.traits
+        passes = Behaviour.PASSES_ON in stage.traits and Role.BATCH not in stage.traits
         return None if passes or stage.effect in _KEEPING else False
 
     return fold(last, lambda stage, parents: all(parents), settled)

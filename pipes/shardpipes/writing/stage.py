@@ -15,7 +15,12 @@ from shardpipes.core.cursor import NO_SAMPLE, Cursor, State
 from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Role,
+    SourceTrait,
+)
 from shardpipes.errors import DataError
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.stages.columns.columns import Columns
@@ -218,8 +223,8 @@ def _first_prints(pipe: Stage, run: Run, most: int) -> list[str]:
 
 def _has_fixed_places(pipe: Stage) -> bool:
     """Whether the n-th sample comes from the same input, whatever the user's functions return."""
-    if Trait.STREAM in pipe.upstream or comes_from(pipe, Columns):
+    if SourceTrait.STREAM in pipe.upstream or comes_from(pipe, Columns):
         return False
     stages = (one for one in walk(pipe) if one.parents)
-    keeps = Trait.KEEPS_COUNT | Trait.SELECTS_BY_PLACE | Trait.SHARD | Trait.ANY_SHUFFLE
+    keeps = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_PLACE, Role.SHARD} | ANY_SHUFFLE
     return all(one.traits & keeps for one in stages)

@@ -9,7 +9,10 @@ from typing import Any, TypeAlias
 
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.datapipes.files.saving import OWN_PREFIX
 from shardpipes.errors import DataError
@@ -27,8 +30,8 @@ class _Listing(Indexed):
 
     name = "FileLister"
 
-    def own_traits(self) -> Trait:
-        return super().own_traits() | Trait.READS_FILES
+    def own_traits(self) -> Traits:
+        return super().own_traits() | {SourceTrait.READS_FILES}
 
     def open_view(self, run: Run) -> View:
         return super().open_view(run).arranged(lanes=None)

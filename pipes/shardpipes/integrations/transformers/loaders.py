@@ -5,7 +5,10 @@ from typing import Any
 
 from shardpipes.core.graph import rewrite, stopping
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Effect,
+    Role,
+)
 from shardpipes.errors import PipeOrderError, warn
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.fullsync import FullSyncLoader
@@ -89,7 +92,7 @@ def _split_rows(pipe: BasePipe[Any]) -> Stage:
 
 
 def _ends_in_batches(stage: Stage) -> bool:
-    while stage.effect is Effect.ONE_TO_ONE and Trait.UNRECORDED in stage.traits:
+    while stage.effect is Effect.ONE_TO_ONE and Role.UNRECORDED in stage.traits:
         stage = stage.parent
     return stage.effect is Effect.GROUP
 

@@ -16,7 +16,11 @@ from shardpipes.core.arrow import arrow_module
 from shardpipes.core.block import Block
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import Shortcuts, View
 from shardpipes.formats import hive, parquet, row_filter
 from shardpipes.formats.arrow_block import Table
@@ -45,9 +49,9 @@ class Parquet(Source):
 
     name = "read_parquet"
 
-    def own_traits(self) -> Trait:
-        reading = Trait.HAS_PARTS | Trait.READS_FILES | Trait.FORWARD_ONLY
-        return Trait.KEEPS_COUNT | Trait.HOLDS_ARROW | reading
+    def own_traits(self) -> Traits:
+        reading = {SourceTrait.HAS_PARTS, SourceTrait.READS_FILES, SourceTrait.FORWARD_ONLY}
+        return {Behaviour.KEEPS_COUNT, SourceTrait.HOLDS_ARROW} | reading
 
     def outline(self) -> str:
         if self.filter is None:

@@ -9,7 +9,11 @@ from typing import Any
 from shardpipes.core.block import Block
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import Arrangement, Pacing, View, source_lanes
 from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.records import Records
@@ -31,11 +35,11 @@ class Way(Enum):
     UNCOUNTED = "uncounted"
 
 
-_TRAITS = {
-    Way.INDEXED: Trait.KEEPS_COUNT,
-    Way.IN_RUNS: Trait.KEEPS_COUNT | Trait.PREFERS_RUNS,
-    Way.COUNTED: Trait.KEEPS_COUNT | Trait.FORWARD_ONLY,
-    Way.UNCOUNTED: Trait.FORWARD_ONLY,
+_TRAITS: dict[Way, Traits] = {
+    Way.INDEXED: {Behaviour.KEEPS_COUNT},
+    Way.IN_RUNS: {Behaviour.KEEPS_COUNT, SourceTrait.PREFERS_RUNS},
+    Way.COUNTED: {Behaviour.KEEPS_COUNT, SourceTrait.FORWARD_ONLY},
+    Way.UNCOUNTED: {SourceTrait.FORWARD_ONLY},
 }
 
 
@@ -53,8 +57,8 @@ class Files(Source):
         # A copy's index looks at the files again, whose times may be others on its machine.
         return {name: value for name, value in vars(self).items() if name != "_indexed_data"}
 
-    def own_traits(self) -> Trait:
-        return Trait.HAS_PARTS | Trait.READS_FILES | _TRAITS[self.way]
+    def own_traits(self) -> Traits:
+        return {SourceTrait.HAS_PARTS, SourceTrait.READS_FILES} | _TRAITS[self.way]
 
     def records(self, run: Run) -> RecordFiles:
         return self.data.reporting(run.watcher.scanned) if run.watcher else self.data

@@ -13,7 +13,11 @@ from shardpipes import checks
 from shardpipes.core import buffers
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import Arrangement, Shortcuts, View
 from shardpipes.errors import DataError, warn
 from shardpipes.formats.tokens import Marks, token_type
@@ -58,8 +62,8 @@ class Tokens(Source):
             warn(f"the pipe is empty: the files hold {total} tokens, and a window takes {length}")
         return cls((), data, length, overlap, positions)
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.HAS_PARTS | Trait.READS_FILES
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, SourceTrait.HAS_PARTS, SourceTrait.READS_FILES}
 
     def arguments(self) -> dict[str, Any]:
         return {"length": self.length, "overlap": self.overlap or None}

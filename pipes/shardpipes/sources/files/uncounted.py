@@ -11,7 +11,12 @@ import numpy as np
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Role,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import DEFAULT_BLOCK_SIZE
 from shardpipes.formats.files import BLOCK_BYTES
 from shardpipes.formats.records import Records
@@ -53,9 +58,9 @@ class DealtFiles(Files):
             if not file.size:  # it is dealt to no one, so no one else would find it cut off
                 next(self.data.scan(index), None)
 
-    def own_traits(self) -> Trait:
-        shuffled = Trait.VARIES | Trait.SHUFFLES_ITSELF if self.shuffle else Trait.NONE
-        split = Trait.SPLITS if self.split else Trait.NONE
+    def own_traits(self) -> Traits:
+        shuffled = {Behaviour.VARIES, SourceTrait.SHUFFLES_ITSELF} if self.shuffle else set()
+        split = {Role.SPLITS} if self.split else set()
         return super().own_traits() | shuffled | split
 
     def arguments(self) -> dict[str, Any]:

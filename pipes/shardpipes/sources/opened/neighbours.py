@@ -7,7 +7,13 @@ from typing import Any, ClassVar, Self
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Effect,
+    Role,
+    Traits,
+)
 from shardpipes.errors import PipeOrderError
 from shardpipes.sources.opened.handles import Item, pair
 
@@ -37,16 +43,18 @@ class Neighbours(Stage):
     def checked(cls, parent: Stage, *given: Any) -> Self:
         stage = cls((parent,), *given)
         below = stage._below
-        expands = below.effect is Effect.EXPAND or Trait.MAY_EXPAND in below.traits
-        if not expands and stage.upstream & (Trait.SPLITS | Trait.ANY_SHUFFLE):
+        expands = below.effect is Effect.EXPAND or Behaviour.MAY_EXPAND in below.traits
+        if not expands and stage.upstream & ({Role.SPLITS} | ANY_SHUFFLE):
             raise PipeOrderError(
                 f"{cls.name}() needs {cls.members} side by side; shuffle and shard "
                 f"before {cls.maker}(), or after {cls.name}()"
             )
         return stage
 
-    def own_traits(self) -> Trait:
-        return Trait.COMBINES | (Trait.NONE if self.effect is Effect.EXPAND else Trait.REGROUPS)
+    def own_traits(self) -> Traits:
+        return {Behaviour.COMBINES} | (
+            set() if self.effect is Effect.EXPAND else {Behaviour.REGROUPS}
+        )
 
     @property
     def _below(self) -> Stage:

@@ -20,7 +20,13 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.errors import DataError, warn
 from shardpipes.stages.columns.columnar import (
@@ -54,9 +60,9 @@ class Collate(Map):
         usual = fn is None or fn is torchs_collate
         return cls((parent,), collate_rows if usual else checks.function("collate_fn", fn))
 
-    def own_traits(self) -> Trait:
-        columns = Trait.TAKES_COLUMNS if self.is_usual else Trait.NONE
-        return Trait.KEEPS_COUNT | Trait.UNRECORDED | columns
+    def own_traits(self) -> Traits:
+        columns = {Behaviour.TAKES_COLUMNS} if self.is_usual else set()
+        return {Behaviour.KEEPS_COUNT, Role.UNRECORDED} | columns
 
     @property
     def is_usual(self) -> bool:
@@ -72,10 +78,12 @@ class Collate(Map):
             return batches.transformed(self.transform)
         if not (joins_nothing(self.parent) or self._gathers):
             return batches.transformed(self.transform)
-        return gathered_view(batches, _collated if Trait.HOLDS_ARROW in self.upstream else None)
+        return gathered_view(
+            batches, _collated if SourceTrait.HOLDS_ARROW in self.upstream else None
+        )
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        if Trait.HOLDS_ARROW in self.upstream and self._gathers and not run.needs.plain:
+        if SourceTrait.HOLDS_ARROW in self.upstream and self._gathers and not run.needs.plain:
             return referenced_cursor(self.parent, run, state, _collated)
         batches = self.parent.cursor(run, state)
         if self.is_usual and makes_packs(self):

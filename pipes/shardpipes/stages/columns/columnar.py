@@ -12,7 +12,12 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import fold, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    Behaviour,
+    Role,
+    SourceTrait,
+)
 from shardpipes.core.view import View
 from shardpipes.stages.threads import prefetched
 
@@ -41,13 +46,13 @@ def _through(stage: Stage, inputs: list[Flow]) -> Flow:
         types = stage.column_types()
         return Flow(types, row_maker=None if types else stage)
     first = next((one for one in inputs if one.row_maker), inputs[0])
-    batches = first.batches + (Trait.BATCH in stage.traits)
-    if Trait.PASSES_ON not in stage.traits or batches > 1:
+    batches = first.batches + (Role.BATCH in stage.traits)
+    if Behaviour.PASSES_ON not in stage.traits or batches > 1:
         return Flow(None, batches, first.row_maker or stage, first.cause)
     if cause := next(filter(None, (_difference(inputs[0], one) for one in inputs[1:])), ""):
         return first._replace(types=None) if first.row_maker else Flow(None, batches, stage, cause)
     # A buffer's rows would each keep a block alive, and a batch would touch hundreds.
-    takes_references = Trait.HOLDS_ARROW in stage.upstream and not stage.traits & Trait.ANY_SHUFFLE
+    takes_references = SourceTrait.HOLDS_ARROW in stage.upstream and not stage.traits & ANY_SHUFFLE
     if not (first.row_maker or stage.counted or takes_references):
         return Flow(first.types, batches, stage, "the pipe is uncounted there")
     return first._replace(batches=batches)
@@ -65,7 +70,9 @@ def _difference(one: Flow, other: Flow) -> str:
 
 
 def joins_nothing(root: Stage) -> bool:
-    return Trait.REPEATS not in root.upstream and all(len(one.parents) < 2 for one in walk(root))
+    return Behaviour.REPEATS not in root.upstream and all(
+        len(one.parents) < 2 for one in walk(root)
+    )
 
 
 def gathered_view(batches: View, finish: Finish | None) -> View:

@@ -15,7 +15,12 @@ from shardpipes.core.block import Columnar
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Role,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.stages.columns.collate import rows_to_columns
@@ -49,8 +54,8 @@ class Columns(OneToOne):
                     )
         return cls((parent,), format, fill_null, pad)
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.UNRECORDED | Trait.TAKES_COLUMNS
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Role.UNRECORDED, Behaviour.TAKES_COLUMNS}
 
     @cached_property
     def _flow(self) -> Flow:
@@ -58,7 +63,7 @@ class Columns(OneToOne):
 
     @property
     def _from_arrow(self) -> bool:
-        return Trait.HOLDS_ARROW in self.upstream
+        return SourceTrait.HOLDS_ARROW in self.upstream
 
     def open_view(self, run: Run) -> View:
         batches, named = self.parent.view(run), isinstance(next(iter(self._flow.types or [0])), str)

@@ -8,7 +8,12 @@ from shardpipes.core.cursor import Cursor, State, unpack
 from shardpipes.core.ledger import Account, Ledger
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Role,
+    Traits,
+)
 from shardpipes.core.view import View
 
 
@@ -21,8 +26,8 @@ class _Unseen(Stage):
     def keeps_level(self, ranks: int) -> bool:
         return True
 
-    def own_traits(self) -> Trait:
-        return Trait.KEEPS_COUNT | Trait.UNRECORDED | Trait.PASSES_ON | Trait.UNWRITTEN
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Role.UNRECORDED, Behaviour.PASSES_ON, Role.UNWRITTEN}
 
 
 @dataclass(frozen=True, eq=False)

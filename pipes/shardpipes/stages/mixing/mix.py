@@ -10,7 +10,11 @@ from shardpipes.core.cursor import Cursor, State, tally, unpack
 from shardpipes.core.graph import splits_itself, stopping, walk, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    READ_IN_BULK,
+    Behaviour,
+    Traits,
+)
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.order.keys import derive, draws, span
@@ -33,12 +37,12 @@ class AnyMix(Join):
 
     name = "mix"
 
-    def own_traits(self) -> Trait:
-        traits = Trait.VARIES | Trait.CUTS_SHORT | Trait.PASSES_ON
+    def own_traits(self) -> Traits:
+        traits = {Behaviour.VARIES, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
         # An endless order can't be cut into lanes, so each consumer mixes its own files instead.
-        if self.endless and any(one.upstream & Trait.READ_IN_BULK for one in self.parents):
+        if self.endless and any(one.upstream & READ_IN_BULK for one in self.parents):
             return traits
-        return traits | Trait.KEEPS_COUNT
+        return traits | {Behaviour.KEEPS_COUNT}
 
     def keeps_level(self, ranks: int) -> bool:
         return self.stop != "first"  # each consumer draws for itself, and so stops elsewhere

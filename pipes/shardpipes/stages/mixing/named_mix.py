@@ -15,7 +15,12 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.ledger import Laps, Ledger, Phases
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Trait
+from shardpipes.core.traits import (
+    READ_IN_BULK,
+    Behaviour,
+    Role,
+    Traits,
+)
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import Samples, View
 from shardpipes.errors import DataError
@@ -39,14 +44,14 @@ class NamedMix(AnyMix):
         super().__post_init__()
         vars(self)["counted"] &= not self.per_consumer
 
-    def own_traits(self) -> Trait:
-        traits = super().own_traits() | Trait.NAMES
+    def own_traits(self) -> Traits:
+        traits = super().own_traits() | {Role.NAMED_MIX}
         if len(self.phases) > 1:
-            traits |= Trait.SCHEDULED
-        in_bulk = any(one.upstream & Trait.READ_IN_BULK for one in self.parents)
+            traits |= {Role.SCHEDULED}
+        in_bulk = any(one.upstream & READ_IN_BULK for one in self.parents)
         if self.size or (in_bulk and len(self.phases) > 1):
-            traits &= ~Trait.KEEPS_COUNT
-        return traits & ~Trait.PASSES_ON if self.size else traits
+            traits -= {Behaviour.KEEPS_COUNT}
+        return traits - {Behaviour.PASSES_ON} if self.size else traits
 
     def never_ends(self) -> bool:
         last = compress(self.parents, self.phases[-1][1].values())

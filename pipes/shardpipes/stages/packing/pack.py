@@ -13,7 +13,11 @@ from shardpipes import checks
 from shardpipes.core.cursor import Cursor, Sample, State, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Trait
+from shardpipes.core.traits import (
+    Behaviour,
+    Effect,
+    Traits,
+)
 from shardpipes.order.keys import derive
 from shardpipes.stages.packing.best_fit import BestFit
 from shardpipes.stages.packing.documents import size_of
@@ -75,9 +79,11 @@ class Pack(Stage):
     def effect(self) -> Effect:
         return Effect.PACK
 
-    def own_traits(self) -> Trait:
-        holding = Trait.HOLDS_ONE if self.overlap <= 1 else Trait.NONE
-        return Trait.REGROUPS | holding | (Trait.DROPS_LAST if self.drop_last else Trait.NONE)
+    def own_traits(self) -> Traits:
+        holding = {Behaviour.HOLDS_ONE} if self.overlap <= 1 else set()
+        return (
+            {Behaviour.REGROUPS} | holding | ({Behaviour.DROPS_LAST} if self.drop_last else set())
+        )
 
     def arguments(self) -> dict[str, Any]:
         given = {"drop_last": self.drop_last or None, "overlap": self.overlap or None}
