@@ -13,11 +13,7 @@ from shardpipes.auditing.origins import Memory, Origin, Origins, Tracer, digest
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    SourceTrait,
-)
+from shardpipes.core.traits import Behaviour, Effect, SourceTrait
 from shardpipes.core.view import Gather, Shortcuts, View
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of, piece_of

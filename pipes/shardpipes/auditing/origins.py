@@ -17,10 +17,7 @@ import torch
 
 from shardpipes.core.graph import walk
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-)
+from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.stages.packing.documents import is_empty
 
 

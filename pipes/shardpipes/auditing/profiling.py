@@ -12,9 +12,7 @@ from shardpipes import checks
 from shardpipes.auditing.meters import Trace
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    SourceTrait,
-)
+from shardpipes.core.traits import SourceTrait
 from shardpipes.core.user_code import label
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.fullsync import FullSync

@@ -19,10 +19,7 @@ from shardpipes.auditing.report import AuditReport
 from shardpipes.core.graph import having, rewrite, walk
 from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-)
+from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.order.schedule import Schedule
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan

@@ -4,12 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Role,
-    Trait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Role, Trait, Traits
 
 T = TypeVar("T")
 

@@ -7,12 +7,7 @@ from typing import Any, ClassVar, Self
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Run
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.view import View
 from shardpipes.order.steps import Steps
 

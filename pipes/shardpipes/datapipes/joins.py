@@ -12,10 +12,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import View
 from shardpipes.datapipes.lengths import LengthOf
 from shardpipes.datapipes.reading_inputs import Input, Reading, ReadsInputs

@@ -7,11 +7,7 @@ from typing import Any
 from shardpipes.core.graph import rewrite, walk
 from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Role, Traits
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.rules import sharding
 from shardpipes.sources.memory import Indexed

@@ -11,11 +11,7 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Role, Traits
 from shardpipes.core.user_code import mentions
 from shardpipes.datapipes.clone import copy_attributes, twin_of
 from shardpipes.datapipes.reading_inputs import Input, ReadsInputs

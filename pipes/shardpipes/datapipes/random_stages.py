@@ -12,12 +12,7 @@ from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpa
 from shardpipes.core.graph import depth
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.datapipes.lengths import LengthOf
 from shardpipes.errors import DataError, warn

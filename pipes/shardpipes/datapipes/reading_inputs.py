@@ -7,10 +7,7 @@ from typing import Any
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, discard, tally, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
 from shardpipes.stages.custom import outputs_of

@@ -14,11 +14,7 @@ import numpy as np
 
 from shardpipes import checks
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Behaviour,
-    Role,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role
 from shardpipes.errors import DataError
 from shardpipes.formats.base import read_record
 from shardpipes.formats.tar import FILE_KEY, Tar

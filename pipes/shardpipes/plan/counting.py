@@ -2,10 +2,7 @@
 
 from shardpipes.core.graph import fold, having, sources, walk
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    SourceTrait,
-)
+from shardpipes.core.traits import Behaviour, SourceTrait
 from shardpipes.plan.roles import is_shard, is_source
 
 

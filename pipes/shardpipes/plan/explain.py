@@ -4,12 +4,7 @@ from shardpipes.core.graph import having, sources, stopping, walk, written
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    READ_IN_BULK,
-    Behaviour,
-    Effect,
-    SourceTrait,
-)
+from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch, is_shard, is_shuffle, is_source

@@ -10,9 +10,7 @@ from typing import Any
 from shardpipes.core.graph import chained, fold, sources
 from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Role,
-)
+from shardpipes.core.traits import Role
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch

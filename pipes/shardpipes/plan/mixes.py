@@ -5,11 +5,7 @@ from typing import NamedTuple
 
 from shardpipes.core.graph import rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role
 from shardpipes.plan.roles import is_batch, is_named_mix, is_shard
 from shardpipes.stages.mixing.accounting import Accounting, Tally
 from shardpipes.stages.mixing.named_mix import NamedMix

@@ -8,13 +8,7 @@ from dataclasses import replace
 
 from shardpipes.core.graph import all_sources_have, fold, rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Behaviour,
-    Effect,
-    Role,
-    SourceTrait,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.order.algorithms import PARTS_ONLY
 from shardpipes.plan.roles import is_any_shuffle, is_batch, is_shard, is_shuffle, is_source
 from shardpipes.stages.batch import Batch

@@ -9,10 +9,7 @@ from shardpipes.core.ranks import World
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Needs, Run, Seeds
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-)
+from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Steps
 from shardpipes.plan import rules

@@ -3,11 +3,7 @@
 from typing import TypeGuard
 
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Effect,
-    Role,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Effect, Role
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.mixing.named_mix import NamedMix
 from shardpipes.stages.shard import Shard

@@ -4,12 +4,7 @@ from collections.abc import Sequence
 
 from shardpipes.core.graph import all_sources_have, having, rewrite, walk, written
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-    SourceTrait,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
 from shardpipes.plan.counting import why_remainder_fails
 from shardpipes.plan.roles import is_shard, is_shuffle

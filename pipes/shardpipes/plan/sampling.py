@@ -4,12 +4,7 @@ from collections.abc import Callable
 
 from shardpipes.core.graph import having, rewrite, written
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Behaviour,
-    Effect,
-    Role,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.weighted import Weights
 from shardpipes.plan.counting import why_uncounted

@@ -4,12 +4,7 @@ from collections.abc import Sequence
 
 from shardpipes.core.graph import having, rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Behaviour,
-    Effect,
-    Role,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role
 from shardpipes.errors import PipeOrderError
 from shardpipes.stages.random_split import SubsetByPlace
 

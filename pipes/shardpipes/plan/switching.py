@@ -5,11 +5,7 @@ from dataclasses import replace
 
 from shardpipes.core.graph import rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Effect,
-    Role,
-    SourceTrait,
-)
+from shardpipes.core.traits import Effect, Role, SourceTrait
 from shardpipes.plan.roles import is_shard, is_source, is_switched
 from shardpipes.stages.shard import WORKERS_ONLY, Shard, Unsharded
 from shardpipes.stages.shuffle import Shuffle

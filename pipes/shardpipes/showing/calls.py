@@ -6,10 +6,7 @@ from functools import partial
 from typing import Any
 
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    SourceTrait,
-)
+from shardpipes.core.traits import Behaviour, SourceTrait
 from shardpipes.core.user_code import label
 from shardpipes.showing.text import Brief, clipped, printable
 from shardpipes.sources.files.parquet import Parquet

@@ -6,9 +6,7 @@ from shardpipes.core.graph import rewrite, sources
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import (
-    Traits,
-)
+from shardpipes.core.traits import Traits
 from shardpipes.core.view import View
 from shardpipes.formats import parquet
 from shardpipes.index import counts

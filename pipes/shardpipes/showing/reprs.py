@@ -5,9 +5,7 @@ from html import escape
 
 from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-)
+from shardpipes.core.traits import Behaviour
 from shardpipes.plan.plan import Plan
 from shardpipes.showing.calls import call_of
 from shardpipes.showing.lengths import quick_length

@@ -12,11 +12,7 @@ import torch
 from shardpipes.core import buffers
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.core.traits import (
-    Behaviour,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Pacing, Shortcuts, Take, View, source_lanes
 from shardpipes.order.keys import Positions, derive
 from shardpipes.sources.fetching import BatchFetcher, fetches_batches, looked_up

@@ -12,10 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardpipes.core.cursor import Cursor, Foreign, Sample, State, discard, tally, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.core.traits import (
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import SourceTrait, Traits
 from shardpipes.core.user_code import Host, blame, calls_user_code, label
 from shardpipes.errors import StateError
 from shardpipes.order.keys import derive

@@ -10,12 +10,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State, chunks
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.view import Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, draws
 from shardpipes.order.routing import edges_of

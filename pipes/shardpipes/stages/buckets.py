@@ -12,11 +12,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, derive, span

@@ -10,13 +10,7 @@ from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.graph import all_sources_have, having, splits_itself, walk, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.keys import Positions

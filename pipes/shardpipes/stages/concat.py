@@ -11,10 +11,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, Sample, State, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import Samples, View
 from shardpipes.order.keys import Positions, derive, draws
 from shardpipes.order.routing import piece_of

@@ -9,10 +9,7 @@ from typing import Any, Generic, TypeVar
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Foreign, Sample, State, tally, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.user_code import blame, calls_user_code, label
 from shardpipes.order.keys import derive
 from shardpipes.stages.expand import several

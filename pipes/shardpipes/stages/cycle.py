@@ -12,11 +12,7 @@ from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
 from shardpipes.core.graph import sources, splits_itself, written
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.core.view import REQUEST_SIZE, Pacing, Samples, View
 from shardpipes.errors import DataError, warn
 from shardpipes.order.keys import Positions, derive, draws

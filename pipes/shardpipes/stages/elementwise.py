@@ -8,11 +8,7 @@ from typing import Any
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.core.user_code import blame, calls_user_code, label
 from shardpipes.core.view import View
 from shardpipes.stages.skipping import Failed

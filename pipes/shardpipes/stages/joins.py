@@ -15,11 +15,7 @@ from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.reading import MOST_LOOKAHEAD
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.core.view import Arrangement, Pacing, Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, derive, draws, span
 from shardpipes.order.routing import groups, inverse

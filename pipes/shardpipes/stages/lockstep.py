@@ -9,13 +9,7 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import having, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Behaviour,
-    Effect,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, SourceTrait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes

@@ -10,10 +10,7 @@ from shardpipes.core.cursor import Cursor, State, tally, unpack
 from shardpipes.core.graph import sources
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import View
 
 

@@ -10,10 +10,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.graph import depth
 from shardpipes.core.run import Run
-from shardpipes.core.traits import (
-    Behaviour,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, derive

@@ -14,11 +14,7 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import fold, splits_itself, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import View
 from shardpipes.order import splitting

@@ -9,10 +9,7 @@ import numpy as np
 from shardpipes.core.graph import written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import Samples, View
 from shardpipes.order.keys import Positions, draws
 from shardpipes.order.routing import edges_of

@@ -12,13 +12,7 @@ from shardpipes.core.graph import having, sources, written
 from shardpipes.core.ranks import Ranks
 from shardpipes.core.run import Run, SplitBy
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    READ_IN_BULK,
-    Behaviour,
-    Role,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import READ_IN_BULK, Behaviour, Role, SourceTrait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes

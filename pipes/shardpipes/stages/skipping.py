@@ -8,11 +8,7 @@ from shardpipes import checks
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.errors import warn
 
 OnError: TypeAlias = Literal["raise", "skip"]

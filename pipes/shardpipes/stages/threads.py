@@ -14,11 +14,7 @@ from shardpipes.core.graph import splits_itself
 from shardpipes.core.ledger import Account
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Role, Traits
 from shardpipes.core.view import View
 from shardpipes.stages.elementwise import Map, OneToOne
 from shardpipes.storage.daemons import in_threads

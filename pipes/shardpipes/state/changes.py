@@ -6,10 +6,7 @@ from typing import Any
 from shardpipes.core.cursor import State
 from shardpipes.core.graph import walk
 from shardpipes.core.ranks import World
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-)
+from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.errors import StateError
 from shardpipes.plan.identity import differences, identity, mix_identity
 from shardpipes.plan.plan import Plan

@@ -7,9 +7,7 @@ Two parts of that format live in lower layers: `Source.outline` gives its `data`
 from collections.abc import Sequence
 from typing import Any
 
-from shardpipes.core.traits import (
-    SourceTrait,
-)
+from shardpipes.core.traits import SourceTrait
 from shardpipes.order.lanes import Lanes
 from shardpipes.plan.plan import Plan
 from shardpipes.state.checksummed_json import parse

@@ -11,9 +11,7 @@ import torch
 
 from shardpipes.core import buffers
 from shardpipes.core.buffers import Bytes
-from shardpipes.core.traits import (
-    Behaviour,
-)
+from shardpipes.core.traits import Behaviour
 from shardpipes.state.requests import Reply
 from shardpipes.torch_compat.torch_internals import tree_map
 from shardpipes.torch_compat.torch_workers import pin_memory

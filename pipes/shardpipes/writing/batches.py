@@ -11,11 +11,7 @@ import torch
 from shardpipes.core.arrow import values_of
 from shardpipes.core.graph import fold
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role
 from shardpipes.writing.values import Unfit, fields_of
 
 _ROWS_AT_ONCE = 1024

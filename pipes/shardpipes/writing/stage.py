@@ -15,12 +15,7 @@ from shardpipes.core.cursor import NO_SAMPLE, Cursor, State
 from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Behaviour,
-    Role,
-    SourceTrait,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role, SourceTrait
 from shardpipes.errors import DataError
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.stages.columns.columns import Columns

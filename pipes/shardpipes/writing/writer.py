@@ -92,7 +92,8 @@ def write(
     if comes_from(graph, Collate):
         warn("a batch from .collate() is written as one sample; use .columns() to write its rows")
 
-    facts = identity(plan, world, batches=True) | {"epoch": epoch, "max_bytes": max_bytes}
+    # A stored job holds these texts as state format 2 words them.
+    facts = identity(plan, world, batches=True, format=2) | {"epoch": epoch, "max_bytes": max_bytes}
     facts |= {"digits": names.digits, "options": {key: str(one) for key, one in options.items()}}
     wanted = Description(FORMAT, facts, run.consumer.ranks, run.consumer.workers)
     with joined(names, wanted, run.consumer.rank, kind) as (job, shares):

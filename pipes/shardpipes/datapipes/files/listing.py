@@ -9,10 +9,7 @@ from typing import Any, TypeAlias
 
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import SourceTrait, Traits
 from shardpipes.core.view import View
 from shardpipes.datapipes.files.saving import OWN_PREFIX
 from shardpipes.errors import DataError

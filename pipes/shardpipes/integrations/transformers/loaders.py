@@ -5,10 +5,7 @@ from typing import Any
 
 from shardpipes.core.graph import rewrite, stopping
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Effect,
-    Role,
-)
+from shardpipes.core.traits import Effect, Role
 from shardpipes.errors import PipeOrderError, warn
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.fullsync import FullSyncLoader

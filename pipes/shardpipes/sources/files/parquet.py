@@ -16,11 +16,7 @@ from shardpipes.core.arrow import arrow_module
 from shardpipes.core.block import Block
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Shortcuts, View
 from shardpipes.formats import hive, parquet, row_filter
 from shardpipes.formats.arrow_block import Table

@@ -9,11 +9,7 @@ from typing import Any
 from shardpipes.core.block import Block
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.core.traits import (
-    Behaviour,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Arrangement, Pacing, View, source_lanes
 from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.records import Records

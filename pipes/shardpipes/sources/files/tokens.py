@@ -13,11 +13,7 @@ from shardpipes import checks
 from shardpipes.core import buffers
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.core.traits import (
-    Behaviour,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Arrangement, Shortcuts, View
 from shardpipes.errors import DataError, warn
 from shardpipes.formats.tokens import Marks, token_type

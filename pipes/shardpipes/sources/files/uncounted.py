@@ -11,12 +11,7 @@ import numpy as np
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Role,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
 from shardpipes.core.view import DEFAULT_BLOCK_SIZE
 from shardpipes.formats.files import BLOCK_BYTES
 from shardpipes.formats.records import Records

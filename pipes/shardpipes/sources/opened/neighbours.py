@@ -7,13 +7,7 @@ from typing import Any, ClassVar, Self
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Behaviour,
-    Effect,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, Traits
 from shardpipes.errors import PipeOrderError
 from shardpipes.sources.opened.handles import Item, pair
 

@@ -20,13 +20,7 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError, warn
 from shardpipes.stages.columns.columnar import (

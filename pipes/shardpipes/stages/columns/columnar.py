@@ -12,12 +12,7 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import fold, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import (
-    ANY_SHUFFLE,
-    Behaviour,
-    Role,
-    SourceTrait,
-)
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role, SourceTrait
 from shardpipes.core.view import View
 from shardpipes.stages.threads import prefetched
 

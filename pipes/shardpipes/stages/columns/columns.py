@@ -15,12 +15,7 @@ from shardpipes.core.block import Columnar
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Role,
-    SourceTrait,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.stages.columns.collate import rows_to_columns

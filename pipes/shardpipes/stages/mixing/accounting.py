@@ -8,12 +8,7 @@ from shardpipes.core.cursor import Cursor, State, unpack
 from shardpipes.core.ledger import Account, Ledger
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.view import View
 
 

@@ -10,11 +10,7 @@ from shardpipes.core.cursor import Cursor, State, tally, unpack
 from shardpipes.core.graph import splits_itself, stopping, walk, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    READ_IN_BULK,
-    Behaviour,
-    Traits,
-)
+from shardpipes.core.traits import READ_IN_BULK, Behaviour, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.order.keys import derive, draws, span

@@ -15,12 +15,7 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.ledger import Laps, Ledger, Phases
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    READ_IN_BULK,
-    Behaviour,
-    Role,
-    Traits,
-)
+from shardpipes.core.traits import READ_IN_BULK, Behaviour, Role, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import Samples, View
 from shardpipes.errors import DataError

@@ -13,11 +13,7 @@ from shardpipes import checks
 from shardpipes.core.cursor import Cursor, Sample, State, unpack
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import (
-    Behaviour,
-    Effect,
-    Traits,
-)
+from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.order.keys import derive
 from shardpipes.stages.packing.best_fit import BestFit
 from shardpipes.stages.packing.documents import size_of
