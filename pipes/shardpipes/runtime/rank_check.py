@@ -16,8 +16,8 @@ from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
 from shardpipes.order.keys import derive
-from shardpipes.plan.identity import differences, identity
 from shardpipes.plan.plan import Plan
+from shardpipes.state.identity import differences, identity
 from shardpipes.torch_compat.torch_internals import default_store
 
 _REMEMBERED_PASSES = 8

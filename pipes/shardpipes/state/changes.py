@@ -8,9 +8,9 @@ from shardpipes.core.graph import walk
 from shardpipes.core.ranks import World
 from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.errors import StateError
-from shardpipes.plan.identity import differences, identity, mix_identity
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch
+from shardpipes.state.identity import differences, identity, mix_identity
 
 HINT = (
     "If that is meant, load_state_dict(state, allow_changes=True) goes on with other weights or "

@@ -9,10 +9,10 @@ from shardpipes.core.run import Run
 from shardpipes.core.view import lanes_for
 from shardpipes.errors import StateError
 from shardpipes.order.lanes import Lanes
-from shardpipes.plan.identity import mix_identity
 from shardpipes.plan.plan import Plan
 from shardpipes.state import changes, format1
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
+from shardpipes.state.identity import mix_identity
 from shardpipes.state.progress import Progress
 from shardpipes.state.states import (
     fitting_header,

@@ -11,8 +11,8 @@ from typing import Any
 
 from shardpipes.core.ranks import World
 from shardpipes.errors import StateError
-from shardpipes.plan.identity import FORMAT, differences, identity
 from shardpipes.plan.plan import Plan
+from shardpipes.state.identity import FORMAT, differences, identity
 
 _SAMPLED = re.compile(r" holding #\w+")
 

@@ -10,10 +10,10 @@ from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
 from shardpipes.order.lanes import Lanes
-from shardpipes.plan.identity import mix_identity
 from shardpipes.plan.plan import Plan
 from shardpipes.state import changes, format1, rank_records
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
+from shardpipes.state.identity import mix_identity
 from shardpipes.state.lanes import LaneProgress
 from shardpipes.state.progress import Progress
 from shardpipes.state.requests import LanePosition

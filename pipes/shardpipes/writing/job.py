@@ -15,7 +15,7 @@ from filelock import Timeout
 
 from shardpipes.errors import DataError
 from shardpipes.index import counts, written
-from shardpipes.plan.identity import differences
+from shardpipes.state.identity import differences
 from shardpipes.storage.cache import lock_for, partial_for
 from shardpipes.storage.files import File
 from shardpipes.storage.local import local_files

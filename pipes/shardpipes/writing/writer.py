@@ -15,12 +15,12 @@ from shardpipes.formats.tokens import token_type
 from shardpipes.order.lanes import Lanes
 from shardpipes.pipe import Pipe
 from shardpipes.plan import advice, switching
-from shardpipes.plan.identity import identity
 from shardpipes.plan.plan import Plan
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
+from shardpipes.state.identity import identity
 from shardpipes.workers.pool import Workers
 from shardpipes.workers.transport.processes import TO_GO_ON
 from shardpipes.writing.batches import comes_from
