@@ -66,7 +66,7 @@ STAGES = {
     "shuffled buckets": lambda pipe: pipe.max_token_bucketize(
         60.5, float, 0, None, 7, shuffle=True
     ),
-    "pack": lambda pipe: pipe.map(lambda x: [x] * (x % 7)).pack(5, boundaries=True),
+    "pack": lambda pipe: pipe.map(lambda x: [x] * (x % 7)).pack(5),
     "pack, overlap": lambda pipe: pipe.map(lambda x: [x] * (x % 4)).pack(5, pad=0, overlap=3),
     "best fit": lambda pipe: pipe.map(lambda x: {"ids": [x] * (x % 7)}).pack(9, split=False),
     "apply": lambda pipe: pipe.apply(pairs).random_map(draw),

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from shardpipes import datapipes, datasets, formats, testing
 from shardpipes.auditing.profiling import profile
 from shardpipes.auditing.runner import audit
-from shardpipes.datapipes.sources import FileLister, IterableWrapper
 from shardpipes.errors import DataError, PipeOrderError, ShardpipesWarning, StateError
 from shardpipes.factories import from_arrays, mix, source
 from shardpipes.integrations.accelerate import AccelerateHooks
@@ -37,8 +36,6 @@ from shardpipes.writing.writer import write
 __all__ = [
     "DataError",
     "DataLoader",
-    "FileLister",
-    "IterableWrapper",
     "Pipe",
     "PipeOrderError",
     "ResumableStage",

@@ -120,7 +120,7 @@ def test_every_public_docstring_has_its_arguments_and_an_example():
     """pytest runs the examples, as it does every doctest in the package."""
     public, faults = dict(public_callables()), []
     assert {"Pipe.map", "DataLoader.epoch", "RecordFormat.decode", "IMDB"} <= public.keys()
-    assert {"FileLister", "shardpipes.datapipes.iter.IterDataPipe.unzip"} <= public.keys()
+    assert {"read_csv", "shardpipes.datapipes.iter.IterDataPipe.unzip"} <= public.keys()
     for name, value in public.items():
         text = inspect.cleandoc(value.__doc__ or "")
         listed = re.findall(r"^    (\S[^:]*): \S", section(text, "Args"), re.MULTILINE)

@@ -16,9 +16,9 @@ import shardpipes as sp
 import shardpipes.datapipes as dp
 from file_helpers import COMPRESSORS, tar_bytes, write_shards
 from helpers import flat, simulate
+from shardpipes.datapipes.files import archives
 from shardpipes.datapipes.iter import FileLister, IterableWrapper
 from shardpipes.formats.crc32c import crc32c
-from shardpipes.sources.opened import archives
 from shardpipes.testing import assert_resumable
 
 MEMBERS = [("a.txt", b"one\ntwo\n"), ("deep/" + "b" * 120, b"3" * 700), ("empty", b"")]
@@ -90,16 +90,17 @@ def test_rar_names_its_extra(monkeypatch):
         holding("x", b"").load_from_rar()
 
 
-def test_links_in_a_tar():
-    link = tarfile.TarInfo("link")
+def test_links_in_a_tar(tmp_path):
+    link = tarfile.TarInfo("link.txt")
     link.type, link.linkname = tarfile.SYMTYPE, "a.txt"
     data = link.tobuf() + tar_bytes(MEMBERS[:1]) + tar_bytes(MEMBERS[2:])
     with pytest.warns(sp.ShardpipesWarning, match="links"):
         assert [path for path, _ in holding("x", data).load_from_tar("r|")] == [
             *("x/a.txt", "x/empty")
         ]
+    (path := tmp_path / "x.tar").write_bytes(data)
     with pytest.raises(sp.DataError, match="--dereference"):
-        list(sp.source([("x", data)]).load_from_tar())
+        list(sp.read_tar(path))
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,6 @@ def test_listing(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert list(FileLister()) == ["./a.txt", "./b.txt", "./c.csv"]
-    assert list(sp.FileLister()) == ["a.txt", "b.txt", "c.csv"]
-    assert type(sp.FileLister()) is sp.Pipe
     assert list(FileLister(["deep", "a.txt"], abspath=True)) == [
         str(tmp_path / name) for name in ("deep/d.txt", "a.txt")
     ]
@@ -82,20 +80,19 @@ def test_streams(tmp_path):
         list(IterableWrapper([str(path)]).readlines())
 
 
-@pytest.mark.parametrize("start", [sp.source, IterableWrapper])
 @pytest.mark.parametrize(
     "content", [b"a\r\n\nb\rc", b"a\r\n", b"\n\n", b"", b"x" * (1 << 20) + b"\r\ny"], ids=len
 )
-def test_lines_keep_their_ends(tmp_path, start, content):
+def test_lines_keep_their_ends(tmp_path, content):
     def lines(pipe):
         return list(pipe.readlines(strip_newline=False, return_path=False))
 
     (path := tmp_path / "a").write_bytes(content)
-    assert lines(start([path]).open_files("b")) == content.splitlines(keepends=True)
+    assert lines(IterableWrapper([path]).open_files("b")) == content.splitlines(keepends=True)
     text = content.decode()
-    assert lines(start([("a", io.StringIO(text, ""))])) == text.splitlines(keepends=True)
+    assert lines(IterableWrapper([("a", io.StringIO(text, ""))])) == text.splitlines(keepends=True)
     with path.open() as file:
-        assert lines(start([path]).open_files()) == list(file)
+        assert lines(IterableWrapper([path]).open_files()) == list(file)
 
 
 def test_lines_that_cannot_be_decoded():
@@ -152,9 +149,8 @@ def test_csv_headers_and_odd_rows():
         pipe.parse_csv(delimeter=";")
 
 
-@pytest.mark.parametrize("start", [sp.source, IterableWrapper])
-def test_the_advice_on_quotes_helps(start):
-    pipe = start([("a", b'x,y\n1,"2\n3,4\n')])
+def test_the_advice_on_quotes_helps():
+    pipe = IterableWrapper([("a", b'x,y\n1,"2\n3,4\n')])
     with pytest.raises(sp.DataError, match=r"a, line 2: a quote opens.*quoting=csv\.QUOTE_NONE"):
         list(pipe.parse_csv())
     assert list(pipe.parse_csv(quoting=csv.QUOTE_NONE)) == [["x", "y"], ["1", '"2'], ["3", "4"]]
@@ -167,14 +163,19 @@ def test_quotes_are_as_strict_as_asked():
         list(holding(b'"a" b').parse_csv(strict=True))
     with pytest.raises(sp.DataError, match="line 1: a quote opens"):
         list(holding(b'"x,y\n1,2\n').parse_csv_as_dict())
-    with pytest.raises(sp.DataError, match=r"bad quoting.*quoting=csv\.QUOTE_NONE"):
-        list(sp.source([("a", b'"a" b')]).parse_csv())
+
+
+def test_blank_lines_are_left_out_on_request():
+    pipe = holding(b'a;b\n\n ;\t;\r\n"";""\n"c\n\n";d\n;')
+    assert len(list(pipe.parse_csv(delimiter=";"))) == 6
+    rows = pipe.parse_csv(delimiter=";", skip_blank_lines=True)
+    assert list(rows) == [["a", "b"], ["", ""], ["c\n\n", "d"]]
 
 
 def test_json():
     parsed = dp.iter.JsonParser(holding(io.StringIO("[1.5]"), "a.json"), parse_float=str)
     assert (list(parsed), len(parsed)) == ([("a.json", ["1.5"])], 1)
-    unpacked = sp.source([("a.json.gz", gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(b"7"))))])
+    unpacked = holding(gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(b"7"))), "a.json.gz")
     assert list(unpacked.parse_json_files()) == [("a.json.gz", 7)]
 
 

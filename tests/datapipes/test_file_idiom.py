@@ -11,6 +11,7 @@ from torch.utils.data.datapipes import iter as torch_pipes
 import shardpipes as sp
 from file_helpers import write_shards
 from helpers import flat, simulate
+from shardpipes.datapipes.iter import FileLister, IterableWrapper
 from shardpipes.testing import assert_resumable
 
 
@@ -19,20 +20,15 @@ def test_file_lister_agrees_with_torch(tmp_path):
     write_shards(tmp_path / "deeper", [1], "csv")
     for options in ({}, {"masks": ["*.csv", "*1.txt"], "recursive": True}):
         expected = sorted(torch_pipes.FileLister(str(tmp_path), **options))
-        assert list(sp.FileLister(tmp_path, **options)) == expected
+        assert list(FileLister(tmp_path, **options)) == expected
     with pytest.raises(sp.DataError, match=r"matches.*\*\.tar"):
-        sp.FileLister(tmp_path, "*.tar")
-
-
-def test_iterable_wrapper_protects_its_items():
-    pipe = sp.IterableWrapper([[1], [2]]).map(list.pop)
-    assert list(pipe) == list(pipe) == [1, 2]
+        FileLister(tmp_path, "*.tar")
 
 
 def test_lines_and_json(tmp_path):
     path = tmp_path / "a.json"
     path.write_bytes(b'\xef\xbb\xbf{"a":\r\n"\xc3\xa9"}')
-    files = sp.FileLister(tmp_path)
+    files = FileLister(tmp_path)
     assert list(files.open_files().readlines()) == [(str(path), '{"a":'), (str(path), '"é"}')]
     binary = files.open_files("b")
     assert list(binary.readlines(skip_lines=1, return_path=False)) == ['"é"}'.encode()]
@@ -51,14 +47,12 @@ def test_lines_and_json(tmp_path):
 
 def test_the_idiom_is_split_by_file_and_resumes(tmp_path):
     opened = []
-    files = sp.FileLister(write_shards(tmp_path, [6] * 4, "csv")).map(
-        lambda p: opened.append(p) or p
-    )
+    files = FileLister(write_shards(tmp_path, [6] * 4, "csv")).map(lambda p: opened.append(p) or p)
     rows = files.open_files().parse_csv(skip_lines=1, as_tuple=True)
     early = files.shuffle().sharding_filter().open_files().parse_csv(skip_lines=1, as_tuple=True)
     for pipe in (rows.shuffle().sharding_filter(), early.shuffle(buffer_size=4)):
         opened.clear()
-        assert sorted(flat(simulate(pipe, 2, 2))) == sorted((str(n), "x\r\ny") for n in range(24))
+        assert sorted(flat(simulate(pipe, 2, 2))) == sorted((str(n), "x\ny") for n in range(24))
         assert len(opened) == 4
         assert_resumable(lambda pipe=pipe: pipe)
 
@@ -66,7 +60,7 @@ def test_the_idiom_is_split_by_file_and_resumes(tmp_path):
 @pytest.mark.parametrize("compression", ["", ".gz"])
 def test_webdataset(tmp_path, compression):
     members = (
-        sp.FileLister(write_shards(tmp_path, [3] * 4, "tar", compression))
+        FileLister(write_shards(tmp_path, [3] * 4, "tar", compression))
         .open_files("b")
         .load_from_tar()
     )
@@ -89,8 +83,10 @@ def test_zip_archives():
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("folder/", "")
         archive.writestr("folder/a.csv", "1,2\n")
-    pipe = sp.source([("x.zip", buffer.getvalue())]).load_from_zip().parse_csv(return_path=True)
+    pipe = (
+        IterableWrapper([("x.zip", buffer.getvalue())]).load_from_zip().parse_csv(return_path=True)
+    )
     assert list(pipe) == [("x.zip/folder/a.csv", ["1", "2"])]
     assert_resumable(lambda: pipe)
     with pytest.raises(sp.DataError, match=r"x\.zip"):
-        list(sp.source([("x.zip", buffer.getvalue()[:-9])]).load_from_zip())
+        list(IterableWrapper([("x.zip", buffer.getvalue()[:-9])]).load_from_zip())

@@ -430,8 +430,6 @@ def test_a_plain_pipe_points_to_the_counterpart_of_each_torchdata_name():
     own = {name for name in dir(IterableWrapper([1])) if not name.startswith("_")}
     own -= {*dir(plain), "functions", "override_seed", "register_datapipe_as_function", "reset"}
     assert own <= METHODS.keys()
-    with pytest.raises(TypeError, match="length=, which is torchdata's"):
-        sp.FileLister(length=3)
     for name in METHODS:
         with pytest.raises(AttributeError, match=r"torchdata's: .* shardpipes\.datapipes"):
             getattr(plain, name)
@@ -447,6 +445,7 @@ def test_a_plain_pipe_points_to_the_counterpart_of_each_torchdata_name():
                     method(**{argument: 1})
 
 
-def test_the_package_points_to_a_class_form():
-    with pytest.raises(AttributeError, match=r"'FileOpener', but shardpipes\.datapipes\.iter has"):
-        _ = sp.FileOpener
+@pytest.mark.parametrize("name", ["FileOpener", "FileLister", "IterableWrapper"])
+def test_the_package_points_to_a_class_form(name):
+    with pytest.raises(AttributeError, match=rf"'{name}', but shardpipes\.datapipes\.iter has"):
+        getattr(sp, name)

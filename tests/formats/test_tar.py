@@ -85,7 +85,8 @@ def test_a_sample_whose_members_are_apart_is_an_error(save, names):
     path = save("a.tar", archive(names))
     with pytest.raises(sp.DataError, match=r"a\.tar.*not side by side.*--sort=name"):
         list(sp.read_tar(path, on_error="skip"))
-    assert len(list(sp.FileLister(path).open_files("b").load_from_tar())) == len(names.split())
+    members = sp.datapipes.iter.FileLister(path).open_files("b").load_from_tar()
+    assert len(list(members)) == len(names.split())
 
 
 @pytest.mark.parametrize("start", [0, 7])

@@ -10,6 +10,7 @@ from release_files import LONG_PART_SIZES, PART_SIZES, SIZE
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, get_worker_info
 
 import shardpipes as sp
+from shardpipes.datapipes.iter import FileLister, IterableWrapper
 
 
 class Seat(NamedTuple):
@@ -111,7 +112,7 @@ def _presharded(how):
 
 
 def _listed(name, expand):
-    return Source(lambda seat: sp.FileLister(seat.folder / name), expand)
+    return Source(lambda seat: FileLister(seat.folder / name), expand)
 
 
 def _lines_of(paths):
@@ -126,7 +127,7 @@ def _samples_of(paths):
 SOURCES = {
     "range": Source(lambda seat: sp.source(range(SIZE))),
     "list": Source(lambda seat: sp.source([str(one) for one in range(SIZE)])),
-    "IterableWrapper": Source(lambda seat: sp.IterableWrapper([[one] for one in range(SIZE)])),
+    "IterableWrapper": Source(lambda seat: IterableWrapper([[one] for one in range(SIZE)])),
     "array": Source(lambda seat: sp.source(np.arange(SIZE))),
     "named arrays": Source(lambda seat: sp.from_arrays(id=np.arange(SIZE), y=[1] * SIZE)),
     "unnamed arrays": Source(lambda seat: sp.from_arrays(torch.arange(SIZE), np.ones(SIZE))),
@@ -154,9 +155,9 @@ SOURCES = {
     "two uncounted jsonl files": _files(sp.read_jsonl, "jsonl_gz/{1,3}.jsonl.gz"),
     "parquet": _files(sp.read_parquet, "parquet"),
     "FileLister lines": _listed("txt", _lines_of),
-    "FileLister csv": _listed("csv", lambda paths: paths.open_files().parse_csv(skip_lines=1)),
+    "FileLister csv": _listed("csv", lambda paths: paths.open_files("b").parse_csv(skip_lines=1)),
     "FileLister webdataset": _listed("tar", _samples_of),
-    "FileLister expanded first": Source(lambda seat: _lines_of(sp.FileLister(seat.folder / "txt"))),
+    "FileLister expanded first": Source(lambda seat: _lines_of(FileLister(seat.folder / "txt"))),
     "Digits": Source(lambda seat, **options: sp.datasets.Digits("test", **options), prebuilt=True),
     "ImageFolder": Source(
         lambda seat, **options: sp.datasets.ImageFolder(seat.folder / "images", **options),

@@ -1,5 +1,6 @@
 """The shuffles and stages that every source is combined with."""
 
+from dataclasses import fields
 from functools import partial
 
 from release_sources import LONG_SOURCES, SOURCES, number
@@ -117,6 +118,31 @@ def _nested_concat(chain):
     return chain.records().concat(chain.other_records()).concat(chain.other_records(2000))
 
 
+def _with_document_ids(packs):
+    """Turn the rows of `pack(positions=True)` into the recorded `(tokens, document numbers)`.
+
+    A further stage would not match the recorded states, so this extends the stage itself. The
+    numbers come from the row's positions, and from the document at which the stage's state is.
+    """
+    stage = packs._graph
+
+    class WithDocumentIds(type(stage)):
+        def open_cursor(self, run, state):
+            cursor = super().open_cursor(run, state)
+
+            def numbered(row):
+                after, begun = cursor.state(), (row["position_ids"] == 0).cumsum()
+                last = after["document"] if after["used"] else after["document"] - 1
+                return row["input_ids"].tolist(), (last + begun - begun[-1]).tolist()
+
+            return cursor.through(partial(map, numbered))
+
+    arguments = {field.name: getattr(stage, field.name) for field in fields(stage) if field.init}
+    return sp.Pipe(WithDocumentIds(**arguments))
+
+
+# A DataPipe's `zip` and `max_token_bucketize` save other states than those of a plain pipe, which
+# were recorded. So these call the methods of `sp.Pipe`.
 STAGES = {
     "none": lambda c: c.sharded(),
     "filter": lambda c: c.sharded().filter(kept),
@@ -129,7 +155,7 @@ STAGES = {
     "batch": lambda c: c.sharded().batch(2),
     "batch first": lambda c: c.finish(c.records().batch(2)),
     "unbatch": lambda c: c.sharded().batch(5).unbatch(),
-    "pack": lambda c: c.sharded().map(tokens).pack(5, boundaries=True),
+    "pack": lambda c: _with_document_ids(c.sharded().map(tokens).pack(5, positions=True)),
     "pack first": lambda c: c.finish(c.records().map(tokens).pack(5, drop_last=True)),
     "local_shuffle": lambda c: c.sharded().local_shuffle(5),
     "enumerate": lambda c: c.sharded().enumerate(3),
@@ -145,7 +171,9 @@ STAGES = {
         lambda item: number(item) % 4, buffer_size=6, group_size=3, guaranteed_group_size=1
     ),
     "bucketbatch": lambda c: _bucketed(c.sharded()),
-    "max_token_bucketize": lambda c: c.sharded().map(tokens).max_token_bucketize(9, buffer_size=8),
+    "max_token_bucketize": lambda c: sp.Pipe.max_token_bucketize(
+        c.sharded().map(tokens), 9, buffer_size=8
+    ),
     "apply generator": lambda c: c.sharded().apply(_with_the_one_before),
     "ResumableStage": lambda c: c.sharded().apply(RunningTotal()),
     "random_map": lambda c: c.sharded().random_map(with_a_draw),
@@ -165,7 +193,7 @@ STAGES = {
     ),
     "concat": lambda c: c.sharded().concat(c.other_sharded()),
     "nested concat, random_map": lambda c: c.finish(_nested_concat(c)).random_map(with_a_draw),
-    "zip": lambda c: c.finish(c.records().zip(c.other_records())),
+    "zip": lambda c: c.finish(sp.Pipe.zip(c.records(), c.other_records())),
     "mux": lambda c: c.sharded().mux(c.other_sharded()),
     "mix until first": lambda c: _mixed(c, "first"),
     "mix until all": lambda c: _mixed(c, "all").random_map(with_a_draw),

@@ -13,18 +13,16 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 APIS = {release: load_records("api.json", release) for release in RELEASES}
 RECORDED = APIS[1]
-# Later code need not keep these names and parameters of a release. The states that were saved with
-# them must still load, which release_2_retired.py sees to.
-RETIRED = {
-    2: {
-        "sp": ("FileLister", "IterableWrapper"),
-        "pipe": (
-            *("open_files", "readlines", "parse_csv", "parse_json_files"),
-            *("load_from_tar", "load_from_zip", "webdataset"),
-        ),
-    }
+# These names and parameters were removed on purpose. The states that were saved with them must
+# still load, which release_2_retired.py and the first release's table check.
+REMOVED_NAMES = {
+    "sp": ("FileLister", "IterableWrapper"),
+    "pipe": (
+        *("open_files", "readlines", "parse_csv", "parse_json_files"),
+        *("load_from_tar", "load_from_zip", "webdataset"),
+    ),
 }
-RETIRED_PARAMETERS = {2: {"pack": "KEYWORD_ONLY boundaries=False"}}
+REMOVED_PARAMETERS = {"pack": "KEYWORD_ONLY boundaries=False"}
 READER_OPTIONS = {"counts": None, "on_error": "skip", "storage_options": {}, "cache_limit": 1 << 30}
 FACTORY_OPTIONS = {
     "shuffle": True,
@@ -88,9 +86,9 @@ def each(section):
 
 def promised_members(release, owner):
     members = deepcopy(APIS[release]["objects"][owner])
-    for name in RETIRED.get(release, {}).get(owner, ()):
+    for name in REMOVED_NAMES.get(owner, ()):
         del members[name]
-    for name, parameter in RETIRED_PARAMETERS.get(release, {}).items():
+    for name, parameter in REMOVED_PARAMETERS.items():
         if name in members:
             members[name]["parameters"].remove(parameter)
     return members
@@ -106,6 +104,16 @@ def test_names_and_signatures(release, owner):
         for name, then in members.items()
         for problem in breaks(then, describe(getattr(value, name), owner))
     ] == []
+
+
+def test_what_was_removed_on_purpose_is_gone():
+    objects = public_objects(1)
+    for owner, names in REMOVED_NAMES.items():
+        for name in names:
+            with pytest.raises(AttributeError, match=r"shardpipes\.datapipes\.iter"):
+                getattr(objects[owner], name)
+    for name, parameter in REMOVED_PARAMETERS.items():
+        assert parameter not in describe(getattr(objects["pipe"], name), "pipe")["parameters"]
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,6 @@ def test_a_sharded_pipe_is_not_split_again_through_its_indices():
         lambda pipe: sp.prepare(DataLoader(pipe, 2)),
         lambda pipe: sp.DataLoader(pipe, 2),
         lambda pipe: sp.source(pipe).batch(2).collate(),
-        lambda pipe: sp.IterableWrapper(pipe).batch(2).collate(),
         lambda pipe: sp.datapipes.iter.IterableWrapper(pipe).batch(2).collate(),
     ],
 )

@@ -50,7 +50,6 @@ def test_paths_length_and_functions(tmp_path):
         (NUMBERS.batch(4).rows2columnar(), "3 items", ".rows2columnar()"),
         (NUMBERS.zip_with_map({"secret": 1}, str), "10 items", ".zip_with_map(str)"),
         (NUMBERS.demux(2, tokenize)[0], "uncounted", ".demux(tokenize)"),
-        (NUMBERS.open_files().parse_json_files(), "10 items", ".open_files().parse_json_files()"),
         (NUMBERS.sample([1] * 10, 10**9), "1,000,000,000 items", "(num_samples=1000000000)"),
         (NUMBERS.zip(sp.from_arrays(x=[1])), "1 item", "[source(range), from_arrays(x)].zip()"),
         (sp.datasets.IMDB(split="test"), "counted, see len()", ".sharding_filter()"),
@@ -59,6 +58,11 @@ def test_paths_length_and_functions(tmp_path):
 def test_stages_are_shown_as_they_were_written(pipe, size, ending):
     assert repr(pipe).startswith(f"<Pipe ({size}):")
     assert repr(pipe).replace("\n  ", "").endswith(f"{ending}>")
+
+
+def test_file_methods_that_run_as_maps_are_shown_by_their_names():
+    pipe = sp.datapipes.iter.IterableWrapper(NUMBERS).open_files().parse_json_files()
+    assert repr(pipe).replace("\n  ", "").endswith(".open_files().parse_json_files()>")
 
 
 @pytest.mark.parametrize("kind", ["txt", "csv", "tar", "parquet"])

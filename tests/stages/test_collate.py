@@ -91,18 +91,19 @@ def test_what_is_a_document_still_packs(document):
     assert list(sp.source([document]).pack(2)) == [list(document)]
 
 
-@pytest.mark.parametrize("boundaries", [False, True])
-def test_packs_that_would_be_transposed_warn(boundaries):
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_packs_that_would_be_transposed_warn(in_pairs):
     def packs(kind):
-        return sp.source([kind(range(6))]).pack(3, boundaries=boundaries)
+        rows = sp.source([kind(range(6))]).pack(3)
+        return rows.map(lambda row: (row, row)) if in_pairs else rows
 
     for batched in (sp.DataLoader, DataLoader, lambda pipe, size: pipe.batch(size).collate()):
         with pytest.warns(sp.ShardpipesWarning, match=r"sp\.pad_collate"):
             list(batched(packs(list), 2))
         [batch] = batched(packs(np.array), 2)
-        assert (batch[0] if boundaries else batch).shape == (2, 3)
+        assert (batch[0] if in_pairs else batch).shape == (2, 3)
     [batch] = sp.DataLoader(packs(list), 2, collate_fn=sp.pad_collate)
-    assert (batch[0] if boundaries else batch).shape == (2, 3)
+    assert (batch[0] if in_pairs else batch).shape == (2, 3)
 
 
 def test_pad_collate_pads_the_frames_of_waveforms():

@@ -23,6 +23,12 @@ def documents(sizes):
     return [list(islice(tokens, size)) for size in sizes]
 
 
+def owners_of(tokens, texts):
+    """The number of the document that each token is from, or -1 for padding."""
+    owners = {token: number for number, text in enumerate(texts) for token in text}
+    return [owners.get(token, -1) for token in tokens]
+
+
 def labelled(tokens):
     return {"input_ids": tokens, "labels": [-token for token in tokens]}
 
@@ -30,7 +36,7 @@ def labelled(tokens):
 def plain(row):
     if isinstance(row, dict):
         return {name: column.tolist() for name, column in row.items()}
-    return tuple(map(plain, row)) if isinstance(row, tuple) else row.tolist()
+    return row.tolist()
 
 
 def rows(items, *arguments, **options):
@@ -42,12 +48,11 @@ def expected_row(members, length):
     tokens, owners = map(list, zip(*members, strict=True))
     padding = length - len(tokens)
     owners += [-1] * padding
-    fields = {
+    return {
         "input_ids": tokens + [0] * padding,
         "labels": [-token for token in tokens] + [-100] * padding,
         "position_ids": [owners[:place].count(owner) for place, owner in enumerate(owners)],
     }
-    return fields, owners
 
 
 @given(SIZES, st.integers(1, 6), st.integers(0, 5), st.sampled_from(["keep", "pad", "drop"]))
@@ -57,7 +62,7 @@ def test_rows_are_windows_over_the_documents(sizes, stride, overlap, last):
     starts = range(0, max(len(stream) - overlap, bool(stream)), stride)
     windows = [stream[start : start + length] for start in starts]
     options = {"pad": 0 if last == "pad" else None, "drop_last": last == "drop", "overlap": overlap}
-    assert rows(list(map(labelled, texts)), length, positions=True, boundaries=True, **options) == [
+    assert rows(list(map(labelled, texts)), length, positions=True, **options) == [
         expected_row(window, length if last == "pad" else len(window))
         for window in windows
         if last != "drop" or len(window) == length
@@ -69,8 +74,8 @@ def test_best_fit_gives_each_document_once_and_whole(sizes, length, pool):
     texts = documents(sizes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(best_fit, "_ROWS", pool)
-        got = rows(list(map(labelled, texts)), length, False, positions=True, boundaries=True)
-    members = [sorted(set(owners) - {-1}) for _, owners in got]
+        got = rows(list(map(labelled, texts)), length, False, positions=True)
+    members = [sorted({*owners_of(row["input_ids"], texts)} - {-1}) for row in got]
     assert sorted(chain(*members)) == [number for number, text in enumerate(texts) if text]
     assert got == [
         expected_row([(token, number) for number in numbers for token in texts[number]], length)
@@ -220,9 +225,10 @@ def test_wrong_documents_are_named(items, options, error, message):
 
 @given(SIZES.filter(any), st.booleans())
 def test_cu_seqlens_are_the_edges_of_documents_rows_and_padding(sizes, split):
-    pipe = sp.source(documents(sizes)).pack(9, split, 0, positions=True, boundaries=True)
-    [(batch, owners)] = pipe.batch(99).collate()
-    runs = [(row, owner) for row, some in enumerate(owners.tolist()) for owner in some]
+    texts = documents(sizes)
+    [batch] = sp.source(texts).pack(9, split, 0, positions=True).batch(99).collate()
+    owners = [owners_of(tokens, texts) for tokens in batch["input_ids"].tolist()]
+    runs = [(row, owner) for row, some in enumerate(owners) for owner in some]
     edges = sp.cu_seqlens(batch["position_ids"])
     assert edges.tolist() == [*map(runs.index, dict.fromkeys(runs)), len(runs)]
     assert edges.dtype == torch.int32

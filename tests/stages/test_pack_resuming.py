@@ -60,9 +60,7 @@ def test_a_resume_is_exact_at_every_row(small_pools, kind, sizes):
     def make():
         longest = 6 if kind == "best fit" else None
         documents = sp.source([range(20 * n, 20 * n + size) for n, size in enumerate(sizes)])
-        packs = documents.map(lambda tokens: tokens[:longest]).pack(
-            6, boundaries=True, **KINDS[kind]
-        )
+        packs = documents.map(lambda tokens: tokens[:longest]).pack(6, **KINDS[kind])
         return packs.random_map(draw)
 
     assert_resumable(make)

@@ -288,14 +288,13 @@ def test_packing_before_the_shuffle_does_not_make_everyone_read_everything(tmp_p
 def test_pack_carries_over(kind):
     tokens = iter(range(21))
     documents = sp.source([kind(list(islice(tokens, size))) for size in (3, 3, 5, 2, 7, 1)])
-    packs = list(documents.pack(8, boundaries=True))
-    assert [list(map(int, pack)) for pack, _ in packs] == [
+    packs = list(documents.pack(8))
+    assert [list(map(int, pack)) for pack in packs] == [
         [*range(8)],
         [*range(8, 16)],
         [*range(16, 21)],
     ]
-    assert list(map(int, packs[1][1])) == [2, 2, 2, 3, 3, 4, 4, 4]
-    assert all(type(pack) is type(ids) is type(kind([0])) for pack, ids in packs)
+    assert all(type(pack) is type(kind([0])) for pack in packs)
     assert len(list(documents.pack(8, drop_last=True))) == 2
     assert_resumable(lambda: documents.pack(8))
     with pytest.raises(TypeError, match="not a str"):

@@ -4,10 +4,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from shardpipes import checks
 from shardpipes.core.stage import Stage
-from shardpipes.pipe import batches, files, items, joins, ordering
+from shardpipes.pipe import batches, items, joins, ordering
 from shardpipes.pipe.batches import BatchMethods
 from shardpipes.pipe.chaining import inputs_of
-from shardpipes.pipe.files import FileMethods
 from shardpipes.pipe.joins import JoinMethods
 from shardpipes.pipe.ordering import OrderMethods
 from shardpipes.plan.explain import explain
@@ -24,7 +23,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 @naming_counterparts
-class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co], FileMethods[T_co]):
+class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co]):
     """A description of a data set. Chaining returns a new pipe and leaves this one unchanged.
 
     Start one with `sp.source`, `sp.from_arrays`, a reader, or a factory in `sp.datasets`.
@@ -103,5 +102,5 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co], FileMethod
 
 
 # Their annotations name `Pipe`, which they can't import, and `typing.get_type_hints` looks there.
-for _family in (batches, files, items, joins, ordering):
+for _family in (batches, items, joins, ordering):
     vars(_family)["Pipe"] = Pipe

@@ -219,7 +219,6 @@ class BatchMethods(Chaining[T_co]):
         overlap: int = 0,
         *,
         drop_last: bool = False,
-        boundaries: bool = False,
     ) -> "Pipe[Any]":
         """Lay documents end to end in rows of `length` tokens.
 
@@ -235,11 +234,10 @@ class BatchMethods(Chaining[T_co]):
                 tokens go under "input_ids".
             overlap: Begin each row with this many of the last row's tokens.
             drop_last: Leave out a last row that is short.
-            boundaries: Yield `(row, ids)`, where `ids` numbers each token's document.
 
         Examples:
-            >>> list(sp.source([[1, 2], [3, 4, 5]]).pack(3, boundaries=True))
-            [([1, 2, 3], [0, 0, 1]), ([4, 5], [1, 1])]
+            >>> list(sp.source([[1, 2], [3, 4, 5]]).pack(3))
+            [[1, 2, 3], [4, 5]]
             >>> list(sp.source([[1, 2], [3, 4, 5], [6]]).pack(4, split=False))
             [array([1, 2, 0, 0]), array([3, 4, 5, 6])]
         """
@@ -251,6 +249,5 @@ class BatchMethods(Chaining[T_co]):
             positions=positions,
             overlap=overlap,
             drop_last=drop_last,
-            boundaries=boundaries,
         )
         return self._then(stage)

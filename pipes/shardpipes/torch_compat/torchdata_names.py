@@ -17,7 +17,7 @@ _USES = {
     "use .enumerate()": "add_index",
     "use .map(fn, num_threads=n)": "async_map_batches threadpool_map",
     "use .map(fn)": "check_hash drop flatten read_from_stream slice",
-    "use .flatmap(fn)": "load_from_rar repeat",
+    "use .flatmap(fn)": "load_from_rar load_from_zip repeat",
     "use .flatmap(fn).shuffle()": "shuffled_flatmap",
     "use .local_shuffle(buffer_size) before .batch()": "in_batch_shuffle",
     "use .apply(generator_function)": "lines_to_paragraphs zip_longest",
@@ -32,8 +32,12 @@ _USES = {
     "leave it out, as parsers go by suffix": "decompress extract load_from_bz2 load_from_xz",
     "use sp.fullsync(loader)": "fullsync",
     "use the loader's pin_memory=True": "pin_memory",
-    "use sp.FileLister": "list_files",
-    "use sp.read_csv": "parse_csv_as_dict",
+    "give a reader, such as sp.read_lines, the folder": "list_files",
+    "give a reader, such as sp.read_lines, the paths": "open_files",
+    "use sp.read_lines": "readlines",
+    "use sp.read_csv": "parse_csv parse_csv_as_dict",
+    "use sp.read_json": "parse_json_files",
+    "use sp.read_tar": "load_from_tar webdataset",
     "use sp.read_parquet": "dataframe load_parquet_as_df",
     "use sp.read_files with a format": "load_from_tfrecord",
     "use sp.read_tar(paths).decode()": "routed_decode",
@@ -48,8 +52,6 @@ _USES = {
 METHODS = {name: use for use, names in _USES.items() for name in names.split()}
 
 _NO_BUFFER = "leave it out, as nothing is buffered"
-_NO_LENGTH = "leave it out, as len() is exact"
-_STRICT = "give the right encoding="
 ARGUMENTS = {
     "batch": {"wrapper_class": "follow it with .map(wrapper_class)"},
     "bucketbatch": {"use_in_batch_shuffle": "leave it out"},
@@ -58,18 +60,9 @@ ARGUMENTS = {
     "filter": {"filter_fn": "write fn="},
     "fork": {"buffer_size": _NO_BUFFER, "copy": "follow it with .map(copy.deepcopy)"},
     "in_memory_cache": {"size": "leave it out"},
-    "load_from_tar": {"mode": "leave it out", "length": _NO_LENGTH},
-    "load_from_zip": {"length": _NO_LENGTH},
     "map_batches": {"input_col": "put a .map(itemgetter(column)) before it"},
     "max_token_bucketize": {"include_padding": "leave it out, as padding always counts"},
-    "open_files": {"length": _NO_LENGTH},
-    "parse_csv": {"errors": _STRICT, "decode": "leave it out"}
-    | dict.fromkeys(
-        ("dialect", "doublequote", "escapechar", "quotechar", "skipinitialspace", "strict"),
-        "use .flatmap with csv.reader",
-    ),
     "random_split": {"total_length": "leave it out", "target": "pick from the list it returns"},
-    "readlines": {"errors": _STRICT},
     "sharding_filter": {"sharding_group_filter": "leave it out, as it splits ranks and workers"},
     "shuffle": {"unbatch_level": "put .unbatch(level) before it"},
 }
@@ -83,10 +76,6 @@ def naming_counterparts(kind: T) -> T:
     for name, arguments in ARGUMENTS.items():
         setattr(kind, name, _refusing(getattr(kind, name), arguments))
     return kind
-
-
-def naming_listers_counterparts(lister: F) -> F:
-    return _refusing(lister, {"length": _NO_LENGTH, "non_deterministic": "leave it out"})
 
 
 def _refusing(method: F, arguments: dict[str, str]) -> F:

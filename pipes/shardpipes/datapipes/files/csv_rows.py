@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from shardpipes.datapipes.files.contents import text_records
+from shardpipes.datapipes.files.handles import Item, file_of
 from shardpipes.errors import DataError, warn
 from shardpipes.formats.base import MAX_RECORD_BYTES
 from shardpipes.formats.lines import EndedLines
-from shardpipes.sources.opened.contents import NO_QUOTING, text_records
-from shardpipes.sources.opened.handles import Item, file_of
 from shardpipes.storage.urls import public
 
 _USUAL_DELIMITERS = ";\t|"
@@ -24,6 +24,7 @@ class CsvRows:
     skip_lines: int
     with_path: bool
     fmtparams: dict[str, Any]
+    skip_blank_lines: bool = False
 
     def __post_init__(self) -> None:
         self._reader(iter(()))  # which refuses wrong parameters
@@ -36,7 +37,10 @@ class CsvRows:
         # The csv module has only this process-wide limit.
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         ended: list[bool] = []
-        reader = self._reader(self._lines(text_records(path, file, self.format), ended))
+        lines = self._lines(text_records(path, file, self.format), ended)
+        last_line = [""]
+        reader = self._reader(_recording_last(lines, last_line) if self.skip_blank_lines else lines)
+        filler = f" \t\r\n{reader.dialect.delimiter}" if self.skip_blank_lines else ""
         shown, line = public(str(path)), self.skip_lines + 1
         checks_names = self.kind is dict
         try:
@@ -55,8 +59,10 @@ class CsvRows:
                         f"{shown}, line {line}, has more fields than the header, and they go under "
                         "the key None. Check delimiter= and skip_lines=, or name a restkey="
                     )
-                row = tuple(row) if self.kind is tuple else row
-                yield (path, row) if self.with_path else row
+                # The line decides, and not the row: a quoted empty field is not blank.
+                if not filler or last_line[0].strip(filler):
+                    row = tuple(row) if self.kind is tuple else row
+                    yield (path, row) if self.with_path else row
                 line = self.skip_lines + reader.line_num + 1
         except DataError:
             raise
@@ -80,8 +86,14 @@ class CsvRows:
             warn(f"{shown} has the one column {reprlib.repr(names[0])}; it may need delimiter=")
 
 
+def _recording_last(lines: Iterator[str], last_line: list[str]) -> Iterator[str]:
+    for line in lines:
+        last_line[0] = line
+        yield line
+
+
 def _never_closed() -> csv.Error:
     return csv.Error(
         "a quote opens here and never closes. The file is cut off, or its quotes are plain text "
-        f"and it needs {NO_QUOTING}; strict=False takes the rest of it as one field"
+        "and it needs quoting=csv.QUOTE_NONE; strict=False takes the rest of it as one field"
     )

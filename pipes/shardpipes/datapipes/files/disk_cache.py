@@ -13,13 +13,13 @@ from filelock import FileLock, Timeout
 from shardpipes.core.graph import rewrite, sources
 from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
+from shardpipes.datapipes.files.handles import pair
 from shardpipes.datapipes.files.hashes import Hashes
 from shardpipes.datapipes.files.saving import local, own_file, path_from, staged
 from shardpipes.datapipes.files.streams import byte_chunks
 from shardpipes.errors import DataError, PipeOrderError
 from shardpipes.plan.plan import Plan
 from shardpipes.sources.memory import Indexed
-from shardpipes.sources.opened.handles import pair
 from shardpipes.stages.elementwise import OneToOne
 from shardpipes.stages.expand import FlatMap
 

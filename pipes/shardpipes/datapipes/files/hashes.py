@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from shardpipes import checks
+from shardpipes.datapipes.files.handles import Item, LazyFile, pair
 from shardpipes.datapipes.files.streams import BadContent, byte_chunks
-from shardpipes.sources.opened.handles import Item, LazyFile, pair
 from shardpipes.storage.urls import public
 
 

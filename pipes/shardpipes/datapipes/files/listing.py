@@ -1,4 +1,4 @@
-"""Listing the files of folders, for `sp.FileLister` and torchdata's listers."""
+"""Listing the files of folders, for `FileLister` and the other listers."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,10 +34,6 @@ class _Listing(Indexed):
         return super().open_view(run).arranged(lanes=None)
 
 
-def as_pathlib(root: Root, path: Path) -> str:
-    return str(path)
-
-
 def absolute(root: Root, path: Path) -> str:
     return os.path.abspath(path)
 
@@ -54,7 +50,7 @@ class Lister:
     masks: Masks
     recursive: bool = False
     # Writes a file's path, from its root and the path that pathlib gives.
-    spell: Callable[[Root, Path], str] = as_pathlib
+    spell: Callable[[Root, Path], str] = under_root
 
     def __call__(self, root: Root) -> list[str]:
         if not os.path.exists(root):
@@ -87,7 +83,6 @@ class Lister:
 class UrlLister(Lister):
     """Takes URLs too. A mask may also match the whole of one."""
 
-    spell: Callable[[Root, Path], str] = under_root
     options: Mapping[str, Any] = field(repr=False)
     by_prefix: bool = False
 

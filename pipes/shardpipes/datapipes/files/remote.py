@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from shardpipes import checks
+from shardpipes.datapipes.files.handles import Item, LazyFile, text_encoding
+from shardpipes.datapipes.files.inner import unpacking
 from shardpipes.datapipes.lengths import LengthOf
-from shardpipes.sources.opened.handles import Item, LazyFile, text_encoding
-from shardpipes.sources.opened.inner import unpacking
 from shardpipes.stages.skipping import Skip
 from shardpipes.storage.compression import compression_named
 from shardpipes.storage.connections import basic

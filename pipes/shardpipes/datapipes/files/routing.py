@@ -7,9 +7,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from shardpipes.datapipes.files.handles import Item, naming, pair
 from shardpipes.datapipes.files.streams import read_from_stream
 from shardpipes.media.codecs import decode_image
-from shardpipes.sources.opened.handles import Item, naming, pair
 
 Handler = Callable[[Any, Any], Any]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from shardpipes import checks
+from shardpipes.datapipes.files.handles import Item, pair
 from shardpipes.datapipes.files.streams import byte_chunks
-from shardpipes.sources.opened.handles import Item, pair
 from shardpipes.storage.filesystems import connect
 from shardpipes.storage.urls import is_url, public
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
+from shardpipes.datapipes.files.handles import Item, LazyFile, pair
 from shardpipes.errors import DataError
 from shardpipes.formats.base import CHUNK_BYTES
-from shardpipes.sources.opened.handles import Item, LazyFile, pair
 
 _WHOLE = (str, bytes, bytearray, memoryview)
 

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from shardpipes.datapipes.files.contents import records
+from shardpipes.datapipes.files.handles import Item, file_of
 from shardpipes.datapipes.files.streams import BadContent
 from shardpipes.formats.base import MAX_RECORD_BYTES
 from shardpipes.formats.custom import Custom
 from shardpipes.formats.tfrecord import TFRecord
-from shardpipes.sources.opened.contents import records
-from shardpipes.sources.opened.handles import Item, file_of
 from shardpipes.storage.urls import public
 
 Shape: TypeAlias = Sequence[int] | None

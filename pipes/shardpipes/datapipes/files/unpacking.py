@@ -9,11 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from shardpipes import checks
+from shardpipes.datapipes.files.archives import Members
+from shardpipes.datapipes.files.handles import Item, LazyFile, file_of
+from shardpipes.datapipes.files.inner import unpacking
 from shardpipes.datapipes.files.streams import BadContent
-from shardpipes.sources.opened.archives import Members
-from shardpipes.sources.opened.contents import member_path
-from shardpipes.sources.opened.handles import Item, LazyFile, file_of
-from shardpipes.sources.opened.inner import unpacking
 from shardpipes.storage.compression import (
     compressed,
     compression_named,
@@ -27,10 +26,11 @@ _TYPES = {"gzip": "gzip", "lzma": "xz", "bz2": "bzip2", "zstd": "zstd", "tar": "
 
 def members(find: Callable[[str, LazyFile], Members], item: Item) -> Iterator[Item]:
     path, archive = file_of(item)
-    folder = path if is_url(str(path)) else os.path.normpath(str(path))
+    folder = public(str(path) if is_url(str(path)) else os.path.normpath(str(path)))
     for name, file in find(path, archive):
         # With no "..", or saving a member under its path could write anywhere.
-        yield member_path(folder, posixpath.normpath(f"/{name}")), file
+        inside = posixpath.normpath(f"/{name}").lstrip("/")
+        yield f"{folder}/{inside}", file
 
 
 def without_suffix(compression: str, suffix: str, item: Item) -> Item:

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shardpipes import checks
-from shardpipes.datapipes.files import remote
+from shardpipes.datapipes.files import handles, remote
 from shardpipes.datapipes.files.listing import Lister, Masks, UrlLister, absolute, under_root
 from shardpipes.datapipes.forms.shared import Forms, Next, with_length
-from shardpipes.sources.opened import handles
 from shardpipes.stages.elementwise import Map
 from shardpipes.storage.paths import unbraced
 

@@ -1,27 +1,23 @@
 """The functional forms that turn files into records."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from shardpipes import checks
-from shardpipes.datapipes.files import routing, streams, tfrecord_examples
+from shardpipes.datapipes.files import contents, routing, streams, tfrecord_examples
 from shardpipes.datapipes.files.csv_rows import CsvRows
+from shardpipes.datapipes.files.paragraphs import Paragraphs, by_newlines
+from shardpipes.datapipes.files.webdataset import WebDataset
 from shardpipes.datapipes.forms.shared import Forms, Next, with_length
 from shardpipes.formats.base import MAX_RECORD_BYTES
 from shardpipes.formats.lines import EndedLines
-from shardpipes.sources.opened import contents
-from shardpipes.sources.opened.paragraphs import Paragraphs, by_newlines
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class ParsingForms(Forms[T_co]):
-    if TYPE_CHECKING:
-
-        def parse_json_files(self, **options: Any) -> Next: ...
-        def webdataset(self) -> Next: ...
-
     def read_from_stream(self, chunk: int | None = None) -> Next:
         """Turn each `(path, file)` into `(path, content)`.
 
@@ -82,11 +78,14 @@ class ParsingForms(Forms[T_co]):
         """
         return self._then(Paragraphs.checked(self._graph, checks.function("joiner", joiner)))
 
-    def parse_csv(self, *, as_tuple: bool = False, **options: Any) -> Next:
+    def parse_csv(
+        self, *, as_tuple: bool = False, skip_blank_lines: bool = False, **options: Any
+    ) -> Next:
         """Yield the rows of each `(path, file)`, as `csv.reader` does.
 
         Args:
             as_tuple: Make each row a tuple.
+            skip_blank_lines: Leave out lines that hold only spaces, tabs and delimiters.
             **options: As for `parse_csv_as_dict`.
 
         Examples:
@@ -94,7 +93,9 @@ class ParsingForms(Forms[T_co]):
             >>> list(IterableWrapper([("a.csv", b"tea;3")]).parse_csv(delimiter=";"))
             [['tea', '3']]
         """
-        return self._expand("parse_csv", _csv_rows(tuple if as_tuple else list, **options))
+        skips = checks.flag("skip_blank_lines", skip_blank_lines)
+        rows = _csv_rows(tuple if as_tuple else list, **options)
+        return self._expand("parse_csv", replace(rows, skip_blank_lines=skips))
 
     def parse_csv_as_dict(self, **options: Any) -> Next:
         """Yield what `csv.DictReader` does. A quote that never closes is an error.
@@ -109,6 +110,29 @@ class ParsingForms(Forms[T_co]):
             [{'drink': 'tea', 'cups': '3'}]
         """
         return self._expand("parse_csv_as_dict", _csv_rows(dict, **options))
+
+    def parse_json_files(self, **options: Any) -> Next:
+        """Turn each `(path, file)` into `(path, value)`.
+
+        Args:
+            **options: For `json.loads`.
+
+        Examples:
+            >>> from shardpipes.datapipes.iter import IterableWrapper
+            >>> list(IterableWrapper([("a.json", b"[1, 2]")]).parse_json_files())
+            [('a.json', [1, 2])]
+        """
+        return self._each(partial(contents.json_value, options))
+
+    def webdataset(self) -> Next:
+        """Group neighbouring `(path, content)` items into dicts of `__key__` and `.extension`.
+
+        Examples:
+            >>> from shardpipes.datapipes.iter import IterableWrapper
+            >>> list(IterableWrapper([("7.txt", "cat"), ("7.cls", 0)]).webdataset())
+            [{'__key__': '7', '.txt': 'cat', '.cls': 0}]
+        """
+        return self._then(WebDataset.checked(self._graph))
 
     def routed_decode(
         self, *handlers: routing.Handler, key_fn: Callable[[str], Any] = routing.extension_of

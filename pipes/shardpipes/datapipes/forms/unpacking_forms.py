@@ -4,9 +4,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shardpipes import checks
-from shardpipes.datapipes.files import unpacking
+from shardpipes.datapipes.files import archives, unpacking
 from shardpipes.datapipes.forms.shared import Forms, Next, with_length
-from shardpipes.sources.opened import archives
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -31,7 +30,7 @@ class UnpackingForms(Forms[T_co]):
         """
         if not (isinstance(mode, str) and mode.startswith("r")):
             raise ValueError(f"mode must be one for reading, such as 'r:*', not {mode!r}")
-        return self._members("load_from_tar", partial(archives.in_tar, skips_links=True), length)
+        return self._members("load_from_tar", archives.in_tar, length)
 
     def load_from_zip(self, length: int = -1) -> Next:
         """Yield `(path/member, file)` for the members of each archive.

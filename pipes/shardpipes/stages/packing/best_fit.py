@@ -27,7 +27,6 @@ class BestFit(Stage):
     length: int
     pad: Pad
     positions: bool
-    boundaries: bool
 
     name = "pack"
 
@@ -41,7 +40,7 @@ class BestFit(Stage):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)
         pad = 0 if self.pad is None else self.pad
-        rows = Rows(self.length, pad, self.positions, self.boundaries)
+        rows = Rows(self.length, pad, self.positions)
 
         def chosen() -> Iterator[dict[int, Fields]]:
             for pool in self._pools(map(rows.document, replay.parent.items)):
@@ -54,7 +53,7 @@ class BestFit(Stage):
         def joined(members: dict[int, Fields]) -> Any:
             if run.watcher:
                 run.watcher.chose(list(members))
-            return rows.joined(list(members.values()), list(members))
+            return rows.joined(list(members.values()))
 
         return replay.cursor(chosen()).through(lambda choices: map(joined, choices))
 

@@ -19,8 +19,8 @@ from shardpipes.stages.packing.best_fit import BestFit
 from shardpipes.stages.packing.documents import size_of
 from shardpipes.stages.packing.packed_rows import Pad, Rows, checked_pad
 
-# Makes a row of the parts of documents, given the documents' numbers.
-Join = Callable[[list[Any], list[int]], Any]
+# Makes a row of the parts of documents.
+Join = Callable[[list[Any]], Any]
 
 
 def packing(
@@ -32,26 +32,21 @@ def packing(
     positions: bool,
     overlap: int,
     drop_last: bool,
-    boundaries: bool,
 ) -> Stage:
     """The stage that `.pack()` adds."""
     length, overlap = checks.integer("length", length), checks.integer("overlap", overlap, 0)
     drop_last = checks.flag("drop_last", drop_last)
-    form = (
-        checked_pad(pad),
-        checks.flag("positions", positions),
-        checks.flag("boundaries", boundaries),
-    )
+    pad, positions = checked_pad(pad), checks.flag("positions", positions)
     if overlap >= length:
         raise ValueError(f"overlap must be less than the length, {length}, not {overlap}")
     if checks.flag("split", split):
-        return Pack((parent,), length, *form, overlap, drop_last)
+        return Pack((parent,), length, pad, positions, overlap, drop_last)
     if overlap or drop_last:
         raise ValueError(
             "with split=False each row holds whole documents and is padded, so "
             f"{'overlap' if overlap else 'drop_last'}= has no meaning; leave it out"
         )
-    return BestFit((parent,), length, *form)
+    return BestFit((parent,), length, pad, positions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +60,6 @@ class Pack(Stage):
     length: int
     pad: Pad
     positions: bool
-    boundaries: bool
     overlap: int
     drop_last: bool
 
@@ -95,7 +89,6 @@ class Pack(Stage):
             nonlocal before, number, used
             documents, joined = self._reading(parent.items)
             parts: list[Any] = []
-            numbers: list[int] = []
             room, overlap, tracked = self.length, self.overlap, run.needs.states
             repeated = overlap if used else 0
             used -= repeated
@@ -108,25 +101,23 @@ class Pack(Stage):
                 size = len(document) if plain else size_of(document)
                 while size - used >= room:
                     parts.append(document[used : used + room])
-                    numbers.append(number)
                     used += room
-                    yield joined(parts, numbers)
+                    yield joined(parts)
                     if used >= overlap:
-                        parts, numbers, room = [], [], self.length
+                        parts, room = [], self.length
                         used -= overlap
                     else:
-                        parts, numbers = _tail(parts[:-1], numbers[:-1], overlap - used)
+                        parts = _tail(parts[:-1], overlap - used)
                         room, used = self.length - (overlap - used), 0
                     repeated = overlap
                 if used < size:
                     parts.append(document[used:] if used else document)
-                    numbers.append(number)
                     room -= size - used
                     if overlap:
                         earlier.append((before, number, size))
                 before, number, used = parent.state() if tracked else None, number + 1, 0
             if self.length - room > repeated and not self.drop_last:
-                yield joined(parts, numbers)
+                yield joined(parts)
 
         def current() -> State:
             upstream, first, delivered = before, number, used
@@ -148,29 +139,26 @@ class Pack(Stage):
         documents = chain(first, items)
         shaped = self.pad is not None or self.positions or self.overlap
         if not (shaped or (first and isinstance(first[0], Mapping))):
-            return documents, self._joined
-        rows = Rows(self.length, self.pad, self.positions, self.boundaries)
+            return documents, _joined
+        rows = Rows(self.length, self.pad, self.positions)
         return map(rows.document, documents), rows.joined
 
-    def _joined(self, parts: list[Any], numbers: list[int]) -> Any:
-        tokens: Any
-        if isinstance(parts[0], np.ndarray):
-            tokens, like = np.concatenate(parts), np.asarray
-        elif isinstance(parts[0], torch.Tensor):
-            tokens, like = torch.cat(parts), torch.from_numpy  # type: ignore[assignment]
-        else:
-            tokens, like = [], np.ndarray.tolist  # type: ignore[assignment]
-            for part in parts:
-                tokens.extend(part)
-        return (
-            (tokens, like(np.repeat(numbers, list(map(len, parts))))) if self.boundaries else tokens
-        )
+
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    if isinstance(parts[0], torch.Tensor):
+        return torch.cat(parts)
+    tokens: list[Any] = []
+    for part in parts:
+        tokens.extend(part)
+    return tokens
 
 
-def _tail(parts: list[Any], numbers: list[int], size: int) -> tuple[list[Any], list[int]]:
-    """The parts that hold the last `size` tokens, and their numbers."""
+def _tail(parts: list[Any], size: int) -> list[Any]:
+    """The parts that hold the last `size` tokens."""
     first = len(parts) - 1
     while size > len(parts[first]):
         size -= len(parts[first])
         first -= 1
-    return [parts[first][-size:], *parts[first + 1 :]], numbers[first:]
+    return [parts[first][-size:], *parts[first + 1 :]]

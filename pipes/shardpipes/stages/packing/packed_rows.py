@@ -15,7 +15,6 @@ from shardpipes.stages.packing.documents import TOKENS, Fields, fields_of
 Pad: TypeAlias = float | Mapping[Any, float] | None
 
 _IGNORED = -100  # the default `ignore_index` of torch's losses
-_NO_DOCUMENT = -1
 _POSITIONS = "position_ids"
 
 
@@ -32,9 +31,8 @@ def checked_pad(pad: Any) -> Pad:
 class Rows:
     """Checks one pass's documents against its first, and joins their parts into arrays."""
 
-    def __init__(self, length: int, pad: Pad, positions: bool, boundaries: bool) -> None:
-        self._length, self._pad = length, pad
-        self._positions, self._boundaries = positions, boundaries
+    def __init__(self, length: int, pad: Pad, positions: bool) -> None:
+        self._length, self._pad, self._positions = length, pad, positions
         self._bare = True
         self._names: set[Any] = set()
         self._pads: dict[Any, float] = {}
@@ -67,16 +65,15 @@ class Rows:
                 "the tokenizer's return_attention_mask=False, or rename it."
             )
 
-    def joined(self, parts: list[Fields], numbers: list[int]) -> Any:
+    def joined(self, parts: list[Fields]) -> Any:
         sizes = [part.size for part in parts]
         if padding := self._length - sum(sizes) if self._pads else 0:
-            sizes, numbers = [*sizes, padding], [*numbers, _NO_DOCUMENT]
+            sizes.append(padding)
         row = {name: self._column(name, parts, padding) for name in parts[0].arrays}
         if self._positions:
             starts = np.cumsum([0, *sizes], dtype=np.int64)
             row[_POSITIONS] = np.arange(starts[-1], dtype=np.int64) - starts[:-1].repeat(sizes)
-        item = row[TOKENS] if self._bare and not self._positions else row
-        return (item, np.array(numbers, np.int64).repeat(sizes)) if self._boundaries else item
+        return row[TOKENS] if self._bare and not self._positions else row
 
     def _column(self, name: Any, parts: list[Fields], padding: int) -> NDArray[Any]:
         column = np.concatenate([part.arrays[name] for part in parts])

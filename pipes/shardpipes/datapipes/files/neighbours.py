@@ -8,8 +8,8 @@ from shardpipes.core.cursor import NO_SAMPLE, Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, Traits
+from shardpipes.datapipes.files.handles import Item, pair
 from shardpipes.errors import PipeOrderError
-from shardpipes.sources.opened.handles import Item, pair
 
 # The keys of items that are in no group. The second also ends the group before it.
 LEFT_OUT, GAP = object(), object()

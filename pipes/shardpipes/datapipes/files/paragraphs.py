@@ -6,8 +6,8 @@ from typing import Any
 
 from shardpipes.core.stage import Stage
 from shardpipes.core.user_code import call, label
-from shardpipes.sources.opened.handles import Item
-from shardpipes.sources.opened.neighbours import GAP, Neighbours
+from shardpipes.datapipes.files.handles import Item
+from shardpipes.datapipes.files.neighbours import GAP, Neighbours
 
 
 def by_newlines(lines: list[Any]) -> Any:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from shardpipes import checks
+from shardpipes.datapipes.files.handles import LazyFile, naming
+from shardpipes.datapipes.files.inner import inner_stream
 from shardpipes.formats.tar import regular_files
-from shardpipes.sources.opened.handles import LazyFile, naming
-from shardpipes.sources.opened.inner import inner_stream
 from shardpipes.storage.compression import unpacked
 
 Members = Iterator[tuple[str, LazyFile]]
@@ -17,9 +17,9 @@ Members = Iterator[tuple[str, LazyFile]]
 HELD_BYTES = 256 << 20
 
 
-def in_tar(path: str, file: LazyFile, *, skips_links: bool = False) -> Members:
+def in_tar(path: str, file: LazyFile) -> Members:
     with naming(path), file.stored() as stored, unpacked(stored) as stream:
-        for name, start, size in regular_files(stream, skips_links=skips_links):
+        for name, start, size in regular_files(stream, skips_links=True):
             if size > HELD_BYTES:
                 yield name, LazyFile(partial(inner_stream, path, file, unpacked, start, size))
             elif len(content := stream.read(size)) == size:

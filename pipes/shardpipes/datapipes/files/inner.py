@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, BinaryIO
 
-from shardpipes.sources.opened.handles import LazyFile, naming
+from shardpipes.datapipes.files.handles import LazyFile, naming
 from shardpipes.storage.compression import unpacked
 
 # Makes the inner stream from the outer one.

@@ -1,33 +1,21 @@
 """Reading the content of `(path, file)` items."""
 
-import csv
 import json
-import posixpath
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any, cast
 
 from shardpipes import checks
+from shardpipes.datapipes.files.handles import Item, LazyFile, file_of, naming
 from shardpipes.formats.base import MAX_RECORD_BYTES, Format, read_record
-from shardpipes.formats.csv import Csv
 from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.lines import EndedLines, Lines
-from shardpipes.sources.opened import archives
-from shardpipes.sources.opened.handles import Item, LazyFile, file_of, naming
 from shardpipes.storage.compression import decompressed, strip_compression
 from shardpipes.storage.paths import File
 from shardpipes.storage.store import Store
-from shardpipes.storage.urls import public
-
-NO_QUOTING = "quoting=csv.QUOTE_NONE"
-
-
-@dataclass(frozen=True)
-class _OpenedCsv(Csv):
-    no_quoting = NO_QUOTING
 
 
 class _Unpacked(File):
@@ -62,19 +50,10 @@ def line_reader(
     decode: bool,
     encoding: str,
     with_path: bool,
-    errors: str = "strict",
+    errors: str,
 ) -> Callable[[Item], Iterator[Any]]:
     format = (Lines if strip_newline else EndedLines)(MAX_RECORD_BYTES, encoding, errors=errors)
     return partial(lines, format, checks.integer("skip_lines", skip_lines, 0), decode, with_path)
-
-
-def row_reader(
-    skip_lines: int, encoding: str, with_path: bool, as_tuple: bool, delimiter: str, quoting: int
-) -> Callable[[Item], Iterator[Any]]:
-    checks.choice("quoting", quoting, (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE))
-    quoted = quoting != csv.QUOTE_NONE
-    format = _OpenedCsv(MAX_RECORD_BYTES, encoding, False, delimiter, quoted, skip_lines)
-    return partial(rows, format, as_tuple, with_path)
 
 
 def lines(format: Lines, skip: int, decode: bool, with_path: bool, item: Item) -> Iterator[Any]:
@@ -87,12 +66,6 @@ def lines(format: Lines, skip: int, decode: bool, with_path: bool, item: Item) -
         yield (path, result) if with_path else result
 
 
-def rows(format: Lines, as_tuple: bool, with_path: bool, item: Item) -> Iterator[Any]:
-    for row in text_records(*file_of(item), format):
-        result = tuple(row) if as_tuple else row
-        yield (item[0], result) if with_path else result
-
-
 def json_value(options: dict[str, Any], item: Item) -> Item:
     path, file = file_of(item)
     with naming(path), file.stored() as stored:
@@ -101,17 +74,3 @@ def json_value(options: dict[str, Any], item: Item) -> Item:
         return path, json.loads(
             data.decode(str(file.text_encoding)) if recoded else data, **options
         )
-
-
-def tar_members(item: Item) -> Iterator[Item]:
-    for name, file in archives.in_tar(*file_of(item)):
-        yield member_path(item[0], name), file
-
-
-def zip_members(item: Item) -> Iterator[Item]:
-    for name, file in archives.in_zip(*file_of(item)):
-        yield member_path(item[0], name), file
-
-
-def member_path(archive: str, name: str) -> str:
-    return f"{public(str(archive))}/{posixpath.normpath(name).lstrip('/')}"

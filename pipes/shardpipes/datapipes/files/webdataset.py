@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from shardpipes.datapipes.files.handles import Item
+from shardpipes.datapipes.files.neighbours import LEFT_OUT, Neighbours
 from shardpipes.formats.tar import split_name
-from shardpipes.sources.opened.handles import Item
-from shardpipes.sources.opened.neighbours import LEFT_OUT, Neighbours
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,1 +1,0 @@
-"""Files as `(path, file)` items, for `open_files` and the methods that follow it."""
