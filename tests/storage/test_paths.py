@@ -65,7 +65,7 @@ def test_a_writers_own_folder_is_skipped_with_a_warning_unless_named(tmp_path, s
     with serve(tmp_path) if serve else nullcontext() as server:
         top = f"{server.url if server else tmp_path}/d"
         for pattern in ("/", "/**/*.txt"):
-            with pytest.warns(UserWarning, match="1 files under _staging were passed over"):
+            with pytest.warns(UserWarning, match="1 files under _staging were skipped"):
                 assert names(top + pattern) == ["c.txt", "a.txt"]
         for pattern in ("/_staging/", "/_staging/b.txt", "/_st*/*.txt"):
             assert names(top + pattern) == ["b.txt"]
@@ -102,7 +102,7 @@ def test_files_passed_over_are_reported(tmp_path):
     with pytest.raises(DataError, match=r"no data files.*part-0"):
         expand(tmp_path, suffixes=[".jsonl"])
     write(tmp_path, "a.jsonl")
-    with pytest.warns(UserWarning, match="passed over.*part-0"):
+    with pytest.warns(UserWarning, match="skipped.*part-0"):
         assert names(tmp_path, suffixes=[".jsonl"]) == ["a.jsonl"]
 
 

@@ -23,7 +23,7 @@ from storage_helpers import (
 
 import shardpipes as sp
 from shardpipes import DataError
-from shardpipes.storage import background, ranges
+from shardpipes.storage import background, streams
 from shardpipes.storage.cache import build_once, cache_root
 from shardpipes.storage.files import File, Piece
 from shardpipes.storage.paths import expand
@@ -82,7 +82,7 @@ def test_without_ranges_the_file_is_taken_once(server, files, options):
         assert Store(options).fetch(files[0], start, start + 9) == content(0)[start : start + 9]
     assert server.count() == 2
     check(files[1], Store(options, SIZE))
-    with pytest.warns(sp.ShardpipesWarning, match="raise cache_limit"):
+    with pytest.warns(sp.ShardpipesWarning, match="increase cache_limit"):
         Store(options, SIZE).fetch(files[0], 5, 9)
 
 
@@ -175,8 +175,8 @@ def test_a_transfer_goes_on_after_its_reader_has_left(server, files):
 
 @pytest.mark.parametrize("limit", [None, 0])
 def test_a_far_seek_does_not_wait_for_what_lies_before(server, files, monkeypatch, limit):
-    monkeypatch.setattr(ranges, "_FAR_BYTES", SIZE // 4)
-    monkeypatch.setattr(ranges, "_STEP_BYTES", SIZE // 16)
+    monkeypatch.setattr(streams, "_FAR_BYTES", SIZE // 4)
+    monkeypatch.setattr(streams, "_STEP_BYTES", SIZE // 16)
     with Store(cache_limit=limit).open(files[0]) as stream:
         stream.seek(SIZE // 2 + 7)
         assert stream.read() == content(0)[SIZE // 2 + 7 :]

@@ -1,4 +1,24 @@
-"""Prebuilt data sets, with the shuffle stage and the `sharding_filter` already inside."""
+"""Prebuilt data sets, with the shuffle stage and the `sharding_filter` already inside.
+
+A published data set is downloaded and parsed into a record file when it is first read.
+
+The data sets:
+    text, media   the published text, image and audio data sets
+    cc100         CC-100, which is streamed from its download
+    digits        a small data set that ships with the package
+    image_folder  a user's images, in one folder for each class
+
+How they are made:
+    catalogue     each data set's URLs, checksums and layout, from catalogue.toml
+    factory       makes a data set's function from its catalogue entry
+    prebuilt      adds the shuffle and the `sharding_filter`
+    published     the source stage, which runs the steps below
+    download      downloads and verifies a file
+    archives      reads the members of a zip or tar
+    split         one split, and the input that its parser gets
+    parsers       one parser for each file layout
+    records       the cached file of parsed items
+"""
 
 from shardpipes.datasets.catalogue import class_names
 from shardpipes.datasets.cc100 import CC100

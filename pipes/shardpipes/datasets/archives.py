@@ -1,4 +1,4 @@
-"""Reading a download's members as streams. No member's name ever becomes a path on disk."""
+"""Reading the members of a downloaded archive as streams, without extracting them to disk."""
 
 import io
 import posixpath
@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from shardpipes.storage.compression import decompressed, strip_compression
 
-# What a download may unpack to: this many times its size, and at least the floor.
+# What a download may unpack to: this many times its size, but at least FLOOR_BYTES.
 MAX_RATIO = 50
 FLOOR_BYTES = 64 << 20
 _BUFFER_BYTES = 1 << 16
@@ -19,6 +19,8 @@ Members = Iterator[tuple[str, IO[bytes]]]
 
 
 class _Budget:
+    """The bytes that a download may still unpack to, as a guard against zip bombs."""
+
     def __init__(self, path: Path) -> None:
         self.limit = self.left = max(MAX_RATIO * path.stat().st_size, FLOOR_BYTES)
 
@@ -29,7 +31,7 @@ class _Budget:
 
 
 class _Metered(io.RawIOBase):
-    """For content that does not declare its size."""
+    """A stream that charges what is read to a budget, for content of undeclared size."""
 
     def __init__(self, stream: IO[bytes], budget: _Budget) -> None:
         self._stream, self._budget = stream, budget
@@ -45,9 +47,10 @@ class _Metered(io.RawIOBase):
 
 
 def members(path: Path, nested: str = "") -> Members:
-    """The regular files in a zip or tar, or a plain file itself. Each is valid until the next.
+    """Yield (name, stream) for each regular file in a zip or tar, or for a plain file itself.
 
-    A member whose base name is `nested` is a tar too, and gives its own members.
+    A stream is valid until the next is yielded. A member whose base name is `nested` is itself a
+    tar, and its members are yielded in its place.
     """
     budget, name = _Budget(path), strip_compression(path.name)
     with path.open("rb") as file:

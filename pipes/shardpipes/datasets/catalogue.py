@@ -1,4 +1,4 @@
-"""What is known of each data set, read from catalogue.toml."""
+"""The description of each published data set, read from catalogue.toml."""
 
 from importlib.resources import files
 
@@ -8,12 +8,12 @@ from shardpipes import checks
 
 
 class Download(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A published file. Those with the same role and split are alternatives, the best first."""
+    """A published file. Files with the same role and split are alternatives, best first."""
 
     name: str
-    role: str = ""
-    splits: tuple[str, ...] = ()  # that it holds, if not all
-    urls: tuple[str, ...] = ()  # none: it is used if it is there, or on the mirror
+    role: str = ""  # such as "images" or "labels", if a split needs several files
+    splits: tuple[str, ...] = ()  # the splits that it holds; empty for all
+    urls: tuple[str, ...] = ()  # if empty, the file must be in its folder or on the mirror
     checksum: str = ""  # algorithm:digest
     size: int | None = None
 
@@ -22,15 +22,17 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Which columns of a tab-separated file make an item."""
 
     columns: tuple[int, ...]
-    types: tuple[str, ...]
+    types: tuple[str, ...]  # for each column, the name of its conversion in parsers/tables.py
     header: bool = True
     quoted: bool = False
-    no_label: str | None = None  # in the first column, marks a row that is no sample
+    no_label: str | None = None  # a first column with this value marks a row to skip
 
 
 class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    format: str
-    item: str
+    """One data set's table in catalogue.toml."""
+
+    format: str  # the name of its parser in published.py
+    item: str  # what an item is, in words
     splits: dict[str, int]  # published counts, for the default languages; 0 if there is none
     files: tuple[Download, ...]
     licence: str
@@ -40,13 +42,13 @@ class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     classes: tuple[str, ...] = ()
     first_label: int = 0
     table: Table | None = None
-    test_table: Table | None = None
-    shape: tuple[int, ...] = ()
+    test_table: Table | None = None  # if the test split has other columns
+    shape: tuple[int, ...] = ()  # of an image
     languages: tuple[str, ...] = ()
     language_checksums: dict[str, str] = {}
 
     def downloads(self, split: str, language: str = "") -> dict[str, list[Download]]:
-        """For each role, the files of which `split` needs one."""
+        """Return, for each role, the alternative files of which `split` needs one."""
         roles: dict[str, list[Download]] = {}
         for file in self.files:
             if split in (file.splits or self.splits):
@@ -69,7 +71,7 @@ def class_names(name: str) -> dict[int, str]:
     """The name of each label of a data set.
 
     Args:
-        name: That of the data set's factory.
+        name: The data set's name, such as "IMDB".
 
     Examples:
         >>> sp.datasets.class_names("IMDB")

@@ -21,6 +21,8 @@ from shardpipes.storage.store import Store
 
 @dataclass(frozen=True)
 class _Lines:
+    """An iterable of (language code, line), which downloads its file when first iterated."""
+
     split: DatasetSplit
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
@@ -34,6 +36,8 @@ class _Lines:
 
 @dataclass(frozen=True, eq=False)
 class _Corpus(Stream):
+    """The source stage of CC100."""
+
     name = "CC100"
 
     def outline(self) -> str:
@@ -45,7 +49,7 @@ def CC100(
 ) -> Pipe[tuple[str, str]]:
     """Web text in one of 115 languages, as (language code, line). A blank line ends a document.
 
-    The pipe is uncounted, and its shuffle is a buffer.
+    The pipe has no `len()`, and it shuffles with a buffer.
 
     Args:
         root: Downloads go to `<root>/datasets/`. By default they go to the cache.

@@ -1,4 +1,4 @@
-"""Getting a published file into its folder: once, whole and verified."""
+"""Downloading a data set's file into its folder, once per machine, and verifying its checksum."""
 
 import hashlib
 import os
@@ -15,14 +15,15 @@ from shardpipes.storage.retries import Outage
 from shardpipes.storage.transfer import download
 from shardpipes.storage.urls import is_url, public, without_query
 
-# For each host at first, so that one that is down does not hold up the next.
+# How long each host is retried at first, so that a host that is down does not delay the next.
 _FIRST_SECONDS = 2
-_QUIET_SECONDS = 0.5
+_QUIET_SECONDS = 0.5  # a shorter download shows no progress bar
 
 Root = str | os.PathLike[str] | None
 
 
 def folder_for(name: str, root: Root) -> Path:
+    """Return the folder for the downloads of the data set `name`."""
     if root is not None and not isinstance(root, str | os.PathLike):
         raise TypeError(f"root must be a path, not {type(root).__name__}")
     if root is not None and is_url(os.fspath(root)):
@@ -33,20 +34,20 @@ def folder_for(name: str, root: Root) -> Path:
 
 
 def fetch(folder: Path, choices: Sequence[Download]) -> Path:
-    """The path of one of `choices`, which is downloaded unless one is in `folder` already."""
-    if found := _present(folder, choices):
-        return found
+    """Return the path of one of the alternatives `choices`, downloading it if none is present."""
+    if path := _present(folder, choices):
+        return path
     try:
         with lock_for(folder / choices[0].name):
-            if found := _present(folder, choices):
-                return found
+            if path := _present(folder, choices):
+                return path
             problems = [
                 f"{folder / name} is there, but its checksum is not the published one"
                 for name in dict.fromkeys(file.name for file in choices)
                 if (folder / name).exists()
             ]
-            if found := _from_any_host(folder, choices, problems):
-                return found
+            if path := _from_any_host(folder, choices, problems):
+                return path
     except OSError as error:
         problems = [f"can't write in {folder}: {os.strerror(error.errno or 0)}"]
     first = choices[0]
@@ -59,7 +60,11 @@ def fetch(folder: Path, choices: Sequence[Download]) -> Path:
 
 
 def _from_any_host(folder: Path, choices: Sequence[Download], problems: list[str]) -> Path | None:
-    """Try each host briefly; then those that have an outage share `retry_seconds`."""
+    """Download from the first host that works, or add the failures to `problems`.
+
+    Each host is tried briefly first. Those with an outage are then tried again, and share
+    `retry_seconds`.
+    """
     hosts, failures = _addresses(folder.name, choices), {}
     for patient in (False, True):
         seconds = settings.current.retry_seconds / (len(hosts) or 1) if patient else _FIRST_SECONDS
@@ -79,11 +84,13 @@ def _from_any_host(folder: Path, choices: Sequence[Download], problems: list[str
 
 
 def _present(folder: Path, choices: Sequence[Download]) -> Path | None:
+    """Return the first of `choices` that is in `folder` with the right checksum, or None."""
     paths = (folder / name for name in dict.fromkeys(file.name for file in choices))
     return next((path for path in paths if _verified(path, path.name, choices)), None)
 
 
 def _verified(path: Path, name: str, choices: Sequence[Download]) -> bool:
+    """Whether `path` has the checksum of any of the `choices` that are called `name`."""
     if not path.is_file() or not path.stat().st_size:
         return False
     return any(_matches(path, file.checksum) for file in choices if file.name == name)
@@ -99,6 +106,7 @@ def _matches(path: Path, checksum: str) -> bool:
 
 
 def _addresses(name: str, choices: Sequence[Download]) -> list[tuple[str, Download]]:
+    """Return each URL to try, with its file. SHARDPIPES_MIRROR replaces the published URLs."""
     mirror = os.environ.get("SHARDPIPES_MIRROR")
     if not mirror:
         return [(url, file) for file in choices for url in file.urls]
@@ -112,6 +120,7 @@ def _addresses(name: str, choices: Sequence[Download]) -> list[tuple[str, Downlo
 def _download(
     url: str, target: Path, file: Download, choices: Sequence[Download], seconds: float
 ) -> Path:
+    """Download `url` to `target`, resuming a partial file if a checksum can confirm it."""
     partial = partial_for(target)
     if partial.exists() and file.checksum:
         # What a killed process left may be whole, or from another host; the checksum decides.
@@ -129,6 +138,7 @@ def _download(
 def _complete(
     url: str, target: Path, file: Download, choices: Sequence[Download], seconds: float
 ) -> Path:
+    """Download the rest of the partial file, verify it, and rename it to `target`."""
     partial = partial_for(target)
     with tqdm(
         desc=f"{target.parent.name}/{target.name}",
@@ -139,11 +149,11 @@ def _complete(
         delay=_QUIET_SECONDS,
     ) as bar:
 
-        def report(held: int) -> None:
-            if file.size and held > 2 * file.size:
+        def report(size: int) -> None:
+            if file.size and size > 2 * file.size:
                 partial.unlink()
                 raise DataError(f"{public(url)} is far larger than the published {file.size} bytes")
-            bar.update(held - bar.n)
+            bar.update(size - bar.n)
 
         download(url, partial, report, seconds)
     if not _verified(partial, target.name, choices):

@@ -1,4 +1,4 @@
-"""Making a factory from its entry in the catalogue."""
+"""Making a data set's public function, such as `IMDB`, from its entry in the catalogue."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar, Unpack, cast, overload
@@ -28,7 +28,7 @@ Examples:
 
 
 class Factory(Protocol[T_co]):
-    """A name as `split` gives a pipe; a tuple of names gives a tuple of pipes."""
+    """A data set's function. `split` as a name gives a pipe; as a tuple, a tuple of pipes."""
 
     @overload
     def __call__(self, root: Root, split: str, **options: Unpack[Options]) -> Pipe[T_co]: ...
@@ -41,16 +41,17 @@ class Factory(Protocol[T_co]):
 
 
 def factory(name: str) -> Factory[Any]:
+    """Return the function of the data set `name`, with a generated docstring."""
     entry = CATALOGUE[name]
-    every = tuple(entry.splits)
+    all_splits = tuple(entry.splits)
 
-    def make(root: Root = None, split: str | tuple[str, ...] = every, **options: Any) -> Any:
+    def make(root: Root = None, split: str | tuple[str, ...] = all_splits, **options: Any) -> Any:
         return pipes(name, root, split, options)  # type: ignore[arg-type]
 
     counts = ", ".join(f"{split} {count:,}" for split, count in entry.splits.items())
     make.__name__ = make.__qualname__ = name
     make.__module__ = __package__
-    make.__doc__ = _DOCSTRING.format(name=name, entry=entry, counts=counts, first=every[0])
+    make.__doc__ = _DOCSTRING.format(name=name, entry=entry, counts=counts, first=all_splits[0])
     return cast(Factory[Any], make)
 
 
@@ -62,15 +63,16 @@ def pipes(
     languages: tuple[str, ...] = (),
     evaluation_sets: dict[str, str] | None = None,
 ) -> Any:
+    """Return the pipe of one split, or a tuple of pipes for several."""
     entry = CATALOGUE[name]
     if isinstance(root, str) and root in entry.splits and not isinstance(split, str):
         raise ValueError(f"the first argument is root, a folder; write {name}(split={root!r})")
     folder = folder_for(name, root)
 
-    def pipe(wanted: str) -> Pipe[Any]:
-        checks.choice(f"{name}'s split", wanted, entry.splits)
-        evaluation_set = (evaluation_sets or {}).get(wanted, "")
-        chosen = DatasetSplit(name, wanted, entry, folder, languages, evaluation_set)
-        return prebuilt(Pipe(Published((), chosen)), **options)
+    def pipe(split_name: str) -> Pipe[Any]:
+        checks.choice(f"{name}'s split", split_name, entry.splits)
+        evaluation_set = (evaluation_sets or {}).get(split_name, "")
+        dataset_split = DatasetSplit(name, split_name, entry, folder, languages, evaluation_set)
+        return prebuilt(Pipe(Published((), dataset_split)), **options)
 
     return tuple(map(pipe, split)) if split and isinstance(split, tuple | list) else pipe(split)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Images in one folder for each class."""
+"""`ImageFolder`: a data set of local images, with one folder for each class."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ from shardpipes.media.codecs import decode_image
 from shardpipes.pipe import Pipe
 from shardpipes.sources.memory import Indexed
 from shardpipes.stages.skipping import Failed, OnError, Skip, skips
-from shardpipes.storage.files import chosen, hidden
+from shardpipes.storage.files import data_files, hidden
 from shardpipes.storage.local import walk
 from shardpipes.storage.urls import public
 
@@ -25,7 +25,10 @@ _SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", "
 
 
 class _Images:
-    """The names are in one buffer, which forked workers share without copying."""
+    """A sequence of (image, label), which decodes an image when it is indexed.
+
+    The file names are in one bytes object, which forked workers share without copying it.
+    """
 
     def __init__(
         self, folder: str, classes: list[str], labelled: list[tuple[int, str]], skips: bool
@@ -50,7 +53,7 @@ class _Images:
             return decode_image(path.read_bytes(), "RGB"), int(self.labels[index])
         except (ImportError, MemoryError):
             raise
-        except Exception as error:  # Pillow's formats raise many kinds
+        except Exception as error:  # Pillow's formats raise many types of error
             reason = f"can't read the image {path}: {error}"
             if self.skips:
                 return Failed(lambda: reason)
@@ -59,6 +62,8 @@ class _Images:
 
 @dataclass(frozen=True, eq=False)
 class _Folder(Indexed):
+    """The source stage of `ImageFolder`."""
+
     name = "ImageFolder"
 
     def outline(self) -> str:
@@ -69,7 +74,7 @@ class _Folder(Indexed):
 
 
 class LabelledImages(Pipe[tuple[Tensor, int]]):
-    """What `ImageFolder` gives. The pipes that are chained on it have neither attribute."""
+    """The pipe that `ImageFolder` returns. Pipes chained on it lack its two properties."""
 
     @property
     def classes(self) -> list[str]:
@@ -97,7 +102,7 @@ def ImageFolder(
 
     Args:
         path: A local folder, with a folder for each class.
-        on_error: "skip" leaves out what can't be read, with a warning. The pipe is then uncounted.
+        on_error: "skip" leaves out unreadable images, with a warning. The pipe then has no `len()`.
         **options: `shuffle` (off by default), `seed`, and the arguments of `sharding_filter`.
 
     Examples:
@@ -115,10 +120,11 @@ def ImageFolder(
     if not os.path.isdir(folder):
         raise DataError(f"there is no local folder {public(os.fspath(path))}")
     names = [
-        file.url[len(folder) :].lstrip(os.sep) for file in chosen(walk(folder), folder, _SUFFIXES)
+        file.url[len(folder) :].lstrip(os.sep)
+        for file in data_files(walk(folder), folder, _SUFFIXES)
     ]
     classes = sorted(
-        one.name for one in os.scandir(folder) if one.is_dir() and not hidden(one.name)
+        entry.name for entry in os.scandir(folder) if entry.is_dir() and not hidden(entry.name)
     )
     if not classes:
         raise DataError(f"{folder} has no class folders; put the images in one folder per class")
@@ -133,7 +139,7 @@ def ImageFolder(
     labelled.sort(key=lambda image: (image[0], os.path.split(image[1])))
     source = _Folder((), _Images(folder, classes, labelled, skipping))
     graph = prebuilt(Pipe(source), **options)._graph
-    # After the shard, or every consumer would decode every image to find the bad ones.
+    # Skip after sharding, or every worker would decode every image to find the bad ones.
     pipe = LabelledImages(Skip((graph,)) if skipping else graph)
-    _ = pipe._runtime.plan  # options that skipping rules out fail here
+    _ = pipe._runtime.plan  # raises here if an option can't be combined with skipping
     return pipe

@@ -1,4 +1,7 @@
-"""Images, as uint8 channels x height x width, and clips, as float32 channels x frames."""
+"""The published image and audio data sets.
+
+Images are uint8 tensors of channels x height x width, and clips float32 of channels x frames.
+"""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The ending that every data set factory shares."""
+"""The shuffle and the `sharding_filter` that end every prebuilt data set's pipe."""
 
 from dataclasses import replace
 from typing import Any, TypedDict, TypeVar, Unpack
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Options(TypedDict, total=False):
-    """What every factory takes: the shuffle's switch and seed, and `sharding_filter`'s options."""
+    """The options of every data set: `shuffle`, `seed`, and those of `sharding_filter`."""
 
     shuffle: bool
     seed: int | None
@@ -27,7 +27,7 @@ class Options(TypedDict, total=False):
 
 
 def prebuilt(pipe: Pipe[T], **options: Unpack[Options]) -> Pipe[T]:
-    """Add the shuffle, off unless `shuffle=True`, and then the shard."""
+    """Append a shuffle, which is off unless `shuffle=True`, and a `sharding_filter`."""
     sharding: dict[str, Any] = dict(options)
     for name in sharding:
         checks.choice("a data set's option", name, Options.__annotations__)

@@ -1,4 +1,4 @@
-"""The source of a published split. It downloads and parses when a pass first needs it."""
+"""The source stage of a published data set."""
 
 import csv
 import hashlib
@@ -16,20 +16,21 @@ from shardpipes.core.stage import Source
 from shardpipes.core.view import View
 from shardpipes.datasets.parsers import images, prose, speech, tables, translation
 from shardpipes.datasets.records import Damaged, Records, Writer
-from shardpipes.datasets.split import DatasetSplit, Reading
+from shardpipes.datasets.split import DatasetSplit, ParserInput
 from shardpipes.errors import DataError, warn
 from shardpipes.storage.cache import build_once, cache_root
 from shardpipes.storage.compression import damage_errors
 
-# Raise it when a parser's output or the layout of the record file changes.
+# Increase this when a parser's output or the layout of the record file changes.
 _REVISION = 1
 
-_FORMATS: dict[str, tuple[Callable[[Reading], Iterable[Any]], Callable[[Records], View]]] = {
+# For each `format` in the catalogue: its parser, and the method that reads the parsed items back.
+_FORMATS: dict[str, tuple[Callable[[ParserInput], Iterable[Any]], Callable[[Records], View]]] = {
     "labelled_csv": (tables.labelled_csv, Records.tuples),
     "table": (tables.table, Records.tuples),
     "imdb": (prose.imdb, Records.tuples),
     "lines": (prose.lines, Records.tuples),
-    "whole_lines": (Reading.lines, Records.tuples),
+    "whole_lines": (ParserInput.lines, Records.tuples),
     "stripped_lines": (prose.stripped_lines, Records.tuples),
     "conll": (prose.conll, Records.lists),
     "tabbed_conll": (partial(prose.conll, separator="\t"), Records.lists),
@@ -55,6 +56,8 @@ _MALFORMED: tuple[type[Exception], ...] = (
 
 @dataclass(frozen=True, eq=False)
 class Published(Source):
+    """One split of a published data set, downloaded and parsed when it is first needed."""
+
     split: DatasetSplit
 
     name = "dataset"
@@ -78,20 +81,21 @@ class Published(Source):
         return _FORMATS[split.entry.format][1](records)
 
     def _parse(self, path: Path) -> None:
+        """Download the split's files, and write their items to the record file `path`."""
         split = self.split
         paths = split.fetch()
         with path.open("wb") as out:
             writer = Writer(out)
-            reading = Reading(split, paths, writer.keep)
+            inputs = ParserInput(split, paths, writer.store_blob)
             try:
-                writer.write(_FORMATS[split.entry.format][0](reading))
+                writer.write(_FORMATS[split.entry.format][0](inputs))
             except _MALFORMED + damage_errors() as error:
                 raise DataError(
-                    f"can't make {split} from {reading.place}, "
+                    f"can't make {split} from {inputs.location}, "
                     f"after {writer.count} items: {type(error).__name__}: {error}"
                 ) from error
         if not writer.count:
-            raise DataError(f"{reading.place} holds no items of {split}")
+            raise DataError(f"{inputs.location} holds no items of {split}")
         # IWSLT's counts depend on the languages.
         published = 0 if split.entry.format == "iwslt" else split.entry.splits[split.name]
         if published not in (0, writer.count):

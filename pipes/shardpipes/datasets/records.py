@@ -1,6 +1,7 @@
-"""A parsed split on disk: kept bytes, the items, their offsets, and the number of items.
+"""The record file, which holds a parsed split in the cache.
 
-The file is memory-mapped, so all of a machine's workers share one copy.
+It consists of any blobs (such as undecoded audio clips), the items, their offsets, and the number
+of items. The file is memory-mapped, so all of a machine's workers share one copy.
 """
 
 import math
@@ -33,23 +34,27 @@ _WORD = 8
 
 
 class Writer:
+    """The writer of a record file. All blobs must be stored before the first item."""
+
     def __init__(self, out: BinaryIO) -> None:
         self._out = out
         self.count = 0
 
-    def keep(self, data: bytes) -> tuple[int, int]:
+    def store_blob(self, data: bytes) -> tuple[int, int]:
+        """Write a blob, and return its start and stop offsets."""
         assert not self.count, "items must lie side by side"
         start = self._out.tell()
         return start, start + self._out.write(data)
 
     def write(self, items: Iterable[Any]) -> None:
-        out, encode, offsets, at = self._out, msgspec.msgpack.Encoder().encode, array("q"), 0
+        """Write all items, bytes as they are and others as MessagePack, and end the file."""
+        out, encode, offsets, offset = self._out, msgspec.msgpack.Encoder().encode, array("q"), 0
         for item in items:
-            at = at or out.tell()
-            offsets.append(at)
-            at += out.write(item if isinstance(item, bytes) else encode(item))
+            offset = offset or out.tell()
+            offsets.append(offset)
+            offset += out.write(item if isinstance(item, bytes) else encode(item))
             self.count += 1
-        offsets.append(at)
+        offsets.append(offset)
         out.write(bytes(-out.tell() % _WORD))
         out.write(offsets)
         out.write(array("q", [self.count]))
@@ -58,11 +63,15 @@ class Writer:
 
 
 class Damaged(DataError):
+    """A record file is truncated or otherwise invalid, and must be built again."""
+
     pass
 
 
 @dataclass(frozen=True)
 class _Items(Format):
+    """The format of a record file's items, each of which `decode` parses."""
+
     decode: Callable[[Any], Any]
 
     def parse(
@@ -72,7 +81,7 @@ class _Items(Format):
 
 
 class _Spans(Offsets):
-    """The index of items that lie side by side between `edges`."""
+    """The index of items that are contiguous, so that item i spans `edges[i : i + 2]`."""
 
     def __init__(self, data: RecordFiles, edges: Positions) -> None:
         super().__init__(data, [Entry("", 0, "", edges.size - 1, int(edges[-1] - edges[0]), 0)])
@@ -86,6 +95,8 @@ class _Spans(Offsets):
 
 
 class Records:
+    """An open record file. Each public method returns a view for one type of item."""
+
     def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
         self._shape, self._data = shape, mapped(path)
         self._file = File(str(path), self._data.size, "")
@@ -94,29 +105,31 @@ class Records:
             self._count = int(words[-1])
             self._offsets = words[-self._count - 2 : -1]
             padding = (len(words) - self._count - 2) * _WORD - int(self._offsets[-1])
-            whole = self._count > 0 and 0 <= padding < _WORD
+            intact = self._count > 0 and 0 <= padding < _WORD
         except (ValueError, IndexError):
-            whole = False
-        if not whole:
+            intact = False
+        if not intact:
             raise Damaged(f"{path} is damaged")
 
     def _view(self, decode: Callable[[Any], Any]) -> View:
         data = RecordFiles((self._file,), _Items(MAX_RECORD_BYTES, decode), Store())
         index = _Spans(data, self._offsets)
-        # Through the map that is open, as the cache may be cleared during an epoch.
+        # Reuse the map that is already open, as the cache may be cleared during an epoch.
         index.maps.allowed = True
         index.maps.of(self._file.url, self._data)
         reader = SeekingReader(data, index)
         return View(self._count, partial(reader.take, blockwise=False))
 
     def tuples(self) -> View:
-        """Items that are tuples or strings."""
+        """Return a view of items that are tuples or strings."""
         return self._view(msgspec.msgpack.Decoder(tuple | str).decode)
 
     def lists(self) -> View:
         return self._view(msgspec.msgpack.decode)
 
     def clips(self) -> View:
+        """Return a view of (waveform, label, sample rate, ...), decoding each clip's blob."""
+
         def decode(record: bytes) -> tuple[Any, ...]:
             (start, stop), label, *rest = msgspec.msgpack.decode(record)
             waveform, rate = decode_audio(self._data[start:stop].tobytes())
@@ -125,6 +138,7 @@ class Records:
         return self._view(decode)
 
     def images(self) -> View:
+        """Return a view of (image, label), which can also gather a whole batch at once."""
         shape = self._shape
         rows = np.ndarray((self._count, 1 + math.prod(shape)), np.uint8, self._data)
         labels, images = rows[:, 0], rows[:, 1:].reshape(-1, *shape)

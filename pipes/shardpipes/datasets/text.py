@@ -110,7 +110,7 @@ def IWSLT2016(
         language_pair: The source language and the target language.
         valid_set: The evaluation set that is the split "valid": "dev2010", or "tst2010" to
             "tst2014".
-        test_set: The one that is the split "test".
+        test_set: The evaluation set that is the split "test".
         **options: `shuffle` (off by default), `seed`, and the arguments of `sharding_filter`.
 
     Examples:
@@ -120,10 +120,10 @@ def IWSLT2016(
     if "en" not in pair:
         raise ValueError(f"IWSLT2016's language_pair must include 'en', but is {pair}")
     sets = {"valid": valid_set, "test": test_set}
-    for name, chosen in sets.items():
+    for name, set_name in sets.items():
         # Czech has no tst2014, which matters only if that split is asked for.
         lacking = "cs" in pair and name in (split if isinstance(split, tuple | list) else [split])
-        checks.choice(f"{name}_set for {pair}", chosen, _TED_SETS[:-1] if lacking else _TED_SETS)
+        checks.choice(f"{name}_set for {pair}", set_name, _TED_SETS[:-1] if lacking else _TED_SETS)
     return pipes("IWSLT2016", root, split, options, pair, sets)
 
 
@@ -148,8 +148,9 @@ def IWSLT2017(
     return pipes("IWSLT2017", root, split, options, _pair("IWSLT2017", language_pair), sets)
 
 
-def _pair(name: str, given: Sequence[str]) -> tuple[str, ...]:
-    if not isinstance(given, tuple | list) or len(given) != 2 or given[0] == given[1]:
-        raise ValueError(f"language_pair must be two languages, as ('de', 'en'), not {given!r}")
+def _pair(name: str, pair: Sequence[str]) -> tuple[str, ...]:
+    """Validate the `language_pair` of the data set `name`."""
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[0] == pair[1]:
+        raise ValueError(f"language_pair must be two languages, as ('de', 'en'), not {pair!r}")
     known = CATALOGUE[name].languages
-    return tuple(checks.choice(f"a language of {name}", language, known) for language in given)
+    return tuple(checks.choice(f"a language of {name}", language, known) for language in pair)

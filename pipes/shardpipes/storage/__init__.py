@@ -1,1 +1,35 @@
-"""Paths, downloads and the disk cache."""
+"""Listing and opening local and remote files, and the disk cache for the remote ones.
+
+Most callers need only `paths.expand`, which lists files, and `store.Store`, which opens them.
+
+Listing:
+    paths            expands the paths that a user gives into a list of files
+    local, listing   list local and remote folders and globs
+    files            a listed file, a byte range of it, and which files of a folder are data
+    beside           finds a sidecar file, such as the .idx next to a .bin
+    single           opens one URL without listing it
+    urls             parses URLs, and removes their credentials for messages
+
+Reading:
+    store            opens listed files
+    streams          seekable streams over a remote file, which choose the byte ranges to request
+    cached_reader    reads a byte range through the cache, and downloads it there
+    uncached_reader  reads a byte range with `cache_limit=0`
+    compression      gzip, bzip2, xz and zstd
+
+The cache:
+    cache            its folder, its locks, and building a file once across processes
+    eviction         keeps the downloads under `cache_limit`
+
+The network:
+    transfer         downloads that resume after a failure; picks the backend for a URL
+    web, s3          the HTTP and S3 backends
+    filesystems      the backend for any other fsspec protocol
+    connections      HTTP connection pools and proxies
+    replies          the metadata and the errors that all backends share
+    retries          which failures to retry, and for how long
+
+Threads:
+    background       the prefetch queue
+    daemons          a pool of daemon threads
+"""

@@ -1,4 +1,8 @@
-"""The threads that transfer files, and who goes first. A forked child starts with none."""
+"""The background threads that download files, and the queue of prefetches.
+
+A download that a reader waits for gets a head start over large prefetches. A forked child starts
+with an empty queue and no threads.
+"""
 
 import os
 import threading
@@ -9,27 +13,31 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 THREADS = 16
-# Small transfers wait for replies, so many may run. Large ones would share the line with the
-# file that is being read.
+# Small downloads mostly wait for the server, so many may run at once. Large downloads would take
+# bandwidth from the file that is being read.
 _LARGE_AT_ONCE = 4
 _LARGE_BYTES = 4 << 20
 _HEAD_START_STEPS = 25
 
 
 class _Job(NamedTuple):
+    """A queued prefetch. Jobs with equal keys download the same bytes."""
+
     key: Hashable
     run: Callable[[], object]
     large: bool
 
 
 class _Queue:
+    """A process's prefetches, which start in order as threads become free."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.waiting: deque[_Job] = deque()
-        self.keys: set[Hashable] = set()
-        self.running = self.large = 0
-        self.urgent: set[object] = set()
-        self.spare = threading.Semaphore(THREADS)
+        self.keys: set[Hashable] = set()  # of the waiting and running jobs
+        self.running = self.large = 0  # how many jobs run, and how many of them are large
+        self.urgent: set[object] = set()  # a marker for each download that a reader waits for
+        self.unattended = threading.Semaphore(THREADS)
 
     def submit(self, job: _Job) -> None:
         with self.lock:
@@ -39,6 +47,7 @@ class _Queue:
                 self._start()
 
     def _start(self) -> None:
+        """Start waiting jobs, as far as the limits allow. The caller holds the lock."""
         while self.waiting and self.running < THREADS:
             if self.large + self.waiting[0].large > _LARGE_AT_ONCE:
                 return
@@ -48,8 +57,8 @@ class _Queue:
 
     def _work(self, job: _Job) -> None:
         if job.large:
-            self._give_way()
-        # Whoever needs the result does the job again, and gets the error.
+            self._wait_for_urgent()
+        # A reader that needs these bytes repeats the download, and gets the error then.
         with suppress(Exception):
             job.run()
         with self.lock, suppress(RuntimeError):  # no thread starts while Python exits
@@ -57,8 +66,8 @@ class _Queue:
             self.running, self.large = self.running - 1, self.large - job.large
             self._start()
 
-    def _give_way(self) -> None:
-        """Let urgent transfers have a head start, also one that is about to begin."""
+    def _wait_for_urgent(self) -> None:
+        """Sleep briefly while an urgent download runs. The first sleep allows one to begin."""
         for _ in range(_HEAD_START_STEPS):
             time.sleep(0.01)
             if not self.urgent:
@@ -69,19 +78,20 @@ _queue = _Queue()
 
 
 def start(function: Callable[..., object], *arguments: object) -> threading.Thread:
+    """Call `function` in a daemon thread at once, bypassing the queue."""
     thread = threading.Thread(target=function, args=arguments, name="shardpipes-fetch", daemon=True)
     thread.start()
     return thread
 
 
 def submit(key: Hashable, job: Callable[[], object], size: int) -> None:
-    """Run `job`, which moves `size` bytes, soon, unless one with this key is waiting or running."""
+    """Queue `job`, which downloads `size` bytes, unless a job with `key` is waiting or running."""
     _queue.submit(_Job(key, job, size > _LARGE_BYTES))
 
 
 @contextmanager
 def urgent() -> Iterator[None]:
-    """Marks a transfer that a reader waits for."""
+    """Mark the block as a download that a reader is waiting for."""
     marks = _queue.urgent
     marks.add(mark := object())
     try:
@@ -90,9 +100,9 @@ def urgent() -> Iterator[None]:
         marks.discard(mark)
 
 
-def spare_places() -> threading.Semaphore:
-    """Bounds the transfers that go on after their readers have left."""
-    return _queue.spare
+def unattended_slots() -> threading.Semaphore:
+    """Return the semaphore that limits the downloads whose readers have been closed."""
+    return _queue.unattended
 
 
 def _after_fork() -> None:

@@ -1,4 +1,4 @@
-"""Looking for a file that may lie beside a listed one."""
+"""Finding a sidecar file, such as the .idx that belongs to a .bin."""
 
 import os
 from collections.abc import Mapping
@@ -7,12 +7,12 @@ from typing import Any
 from shardpipes.storage.files import File
 from shardpipes.storage.local import local_files
 from shardpipes.storage.retries import is_absence, retried
-from shardpipes.storage.transfer import remote
+from shardpipes.storage.transfer import backend_for
 from shardpipes.storage.urls import without_query
 
 
 def file_beside(file: File, suffix: str, options: Mapping[str, Any]) -> File | None:
-    """The file that has `suffix` in place of this one's, if there is one."""
+    """Return the file at the same path as `file` but with `suffix`, or None if there is none."""
     if not file.remote:
         path = os.path.splitext(file.url)[0] + suffix
         return local_files(path, ())[0] if os.path.isfile(path) else None
@@ -21,7 +21,7 @@ def file_beside(file: File, suffix: str, options: Mapping[str, Any]) -> File | N
 
     def attempt() -> File | None:
         try:
-            size, version, _ = remote(url, options).stat()
+            size, version, _ = backend_for(url, options).stat()
         except Exception as error:
             if is_absence(error):
                 return None

@@ -1,4 +1,4 @@
-"""The folder that a machine's processes share, and making a file in it exactly once."""
+"""The cache folder that a machine's processes share, and building a file in it exactly once."""
 
 import os
 import shutil
@@ -10,31 +10,34 @@ from filelock import FileLock
 
 
 def cache_root() -> Path:
-    chosen = os.environ.get("SHARDPIPES_CACHE") or platformdirs.user_cache_dir("shardpipes")
-    return Path(chosen).expanduser().absolute()
+    root = os.environ.get("SHARDPIPES_CACHE") or platformdirs.user_cache_dir("shardpipes")
+    return Path(root).expanduser().absolute()
 
 
 def lock_for(target: Path, *, wait: bool = True) -> FileLock:
-    """The lock on making `target`. The kernel frees it if its holder dies."""
+    """Return the lock that guards writing `target`. The kernel frees it if its holder dies."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise type(error)(
             error.errno,
             f"can't make the folder {target.parent} ({error.strerror}); "
-            f"SHARDPIPES_CACHE moves the cache, which is now {cache_root()}",
+            f"set SHARDPIPES_CACHE to move the cache, which is at {cache_root()}",
         ) from None
     path = target.with_name(f".{target.name}.lock")
     return FileLock(path, timeout=-1 if wait else 0, poll_interval=0.005)
 
 
 def partial_for(target: Path) -> Path:
-    """Where the holder of the lock writes `target`. The next holder finds what a kill left."""
+    """Return the temporary path at which the lock's holder writes `target`.
+
+    The path is fixed, so that the next holder finds what a killed process left.
+    """
     return target.with_name(f".{target.name}.part")
 
 
 def build_once(target: Path, build: Callable[[Path], None]) -> Path:
-    """Return `target`, a file or folder that one process's `build` writes if it is missing."""
+    """Return `target`, a file or folder. If it is missing, one process writes it with `build`."""
     if not target.exists():
         try:
             _build(target, build)

@@ -1,4 +1,4 @@
-"""Compressed files, recognised by their suffix."""
+"""Reading and writing compressed files, which are recognised by their suffix or first bytes."""
 
 import bz2
 import gzip
@@ -26,15 +26,23 @@ _MAGIC = {
 }
 
 
-class _Members(io.RawIOBase):
-    """Compressed streams, one after another.
+class _MultiStreamReader(io.RawIOBase):
+    """The decompressed content of several concatenated compressed streams.
 
-    The standard readers take a damaged later stream for trailing junk, or padding for damage.
+    The standard library's readers mistake a damaged later stream for trailing junk, or zero padding
+    for damage. `allow_gaps` permits zeros between streams, and not only after the last.
     """
 
-    def __init__(self, stream: BinaryIO, new: Callable[[], Any], *, gaps: bool) -> None:
-        self._stream, self._new, self._gaps, self._start = stream, new, gaps, stream.tell()
-        self._member, self._at = new(), 0
+    def __init__(
+        self, stream: BinaryIO, new_decompressor: Callable[[], Any], *, allow_gaps: bool
+    ) -> None:
+        self._stream, self._new_decompressor, self._allow_gaps, self._start = (
+            stream,
+            new_decompressor,
+            allow_gaps,
+            stream.tell(),
+        )
+        self._decompressor, self._position = new_decompressor(), 0
 
     def readable(self) -> bool:
         return True
@@ -43,52 +51,56 @@ class _Members(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        while whence == io.SEEK_END and self._next(1 << 20):
+        while whence == io.SEEK_END and self._decompress(1 << 20):
             pass
-        wanted = offset if whence == io.SEEK_SET else self._at + offset
-        if wanted < self._at:
+        wanted = offset if whence == io.SEEK_SET else self._position + offset
+        if wanted < self._position:
             self._stream.seek(self._start)
-            self._member, self._at = self._new(), 0
-        while self._at < wanted and self._next(min(wanted - self._at, 1 << 20)):
+            self._decompressor, self._position = self._new_decompressor(), 0
+        while self._position < wanted and self._decompress(min(wanted - self._position, 1 << 20)):
             pass
-        return self._at
+        return self._position
 
     def readall(self) -> bytes:
-        return b"".join(iter(lambda: self._next(1 << 20), b""))
+        return b"".join(iter(lambda: self._decompress(1 << 20), b""))
 
     def readinto(self, buffer: Any) -> int:
         into = memoryview(buffer).cast("B")
-        data = self._next(len(into)) if into else b""
+        data = self._decompress(len(into)) if into else b""
         into[: len(data)] = data
         return len(data)
 
-    def _next(self, most: int) -> bytes:
-        while self._member is not None:
-            given = b""
-            if self._member.eof:
-                given = self._past_padding(self._member.unused_data)
-                self._member = self._new() if given else None
-            elif self._member.needs_input and not (given := self._stream.read(_READ_BYTES)):
+    def _decompress(self, max_bytes: int) -> bytes:
+        """Return up to `max_bytes` of decompressed data, or b"" at the end."""
+        while self._decompressor is not None:
+            raw = b""
+            if self._decompressor.eof:
+                raw = self._skip_padding(self._decompressor.unused_data)
+                self._decompressor = self._new_decompressor() if raw else None
+            elif self._decompressor.needs_input and not (raw := self._stream.read(_READ_BYTES)):
                 raise EOFError("the compressed data ends before its end marker")
-            if self._member is not None and (data := self._member.decompress(given, most)):
-                self._at += len(data)
+            if self._decompressor is not None and (
+                data := self._decompressor.decompress(raw, max_bytes)
+            ):
+                self._position += len(data)
                 return cast(bytes, data)
         return b""
 
-    def _past_padding(self, given: bytes) -> bytes:
+    def _skip_padding(self, raw: bytes) -> bytes:
+        """Skip the zeros after a stream, and return the next stream's first bytes, if any."""
         padded = False
-        while given := given or self._stream.read(_READ_BYTES):
-            padded = padded or given[0] == 0
-            if given := given.lstrip(b"\0"):
-                if padded and not self._gaps:
+        while raw := raw or self._stream.read(_READ_BYTES):
+            padded = padded or raw[0] == 0
+            if raw := raw.lstrip(b"\0"):
+                if padded and not self._allow_gaps:
                     raise OSError("there are zeros where a compressed stream should start")
                 break
-        return given
+        return raw
 
 
 def _zstd() -> Any:
     zstd = checks.optional_module(_ZSTD, "zstd")
-    # What `zstd --long=31` needs. Only a file that has such a window takes the memory.
+    # Allow the window that `zstd --long=31` needs. Only a file that uses it takes the memory.
     window = zstd.DecompressionParameter.window_log_max
     return zstd.ZstdDecompressor(options={window: window.bounds()[1]})
 
@@ -98,7 +110,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "xz": lzma.LZMADecompressor,
     "zstd": _zstd,
 }
-# For each suffix: its compression, and the suffix that it stands for besides.
+# For each suffix: its compression, and the suffix that replaces it after decompression.
 _FORMATS = {
     ".gz": ("gzip", ""),
     ".tgz": ("gzip", ".tar"),
@@ -113,7 +125,7 @@ _FORMATS = {
 
 
 def compression_of(head: bytes) -> str | None:
-    """The compression that a file's first 10 bytes show, whatever its name.
+    """Return the compression that a file's first 10 bytes show, or None.
 
     >>> compression_of(gzip.compress(b"a")), compression_of(b"BZh, said he")
     ('gzip', None)
@@ -129,6 +141,7 @@ def _suffix(name: str) -> str:
 
 
 def compressed(name: str) -> bool:
+    """Whether `name` ends in the suffix of a compressed file."""
     return name.lower().endswith(_SUFFIXES) and _suffix(name) in _FORMATS
 
 
@@ -142,40 +155,49 @@ def strip_compression(name: str) -> str:
 
 
 def decompressed(stream: BinaryIO, name: str) -> BinaryIO:
-    """The content of the seekable `stream`. Closing the result does not close `stream`.
+    """Return the content of the seekable `stream`, decompressed if `name` has such a suffix.
 
-    A plain name gives `stream` itself. Reading a cut-off or damaged file raises one of
-    `damage_errors()`.
+    Closing a decompressing stream does not close `stream`. For any other name, the result is
+    `stream` itself. Reading a truncated or damaged file raises one of `damage_errors()`.
     """
     return unpacked(stream, compression_named(name)) if compressed(name) else stream
 
 
 def compression_named(name: str) -> str:
-    """The compression of a name that is `compressed`."""
+    """Return the compression that the suffix of `name` stands for. It must have such a suffix."""
     return _FORMATS[_suffix(name)][0]
 
 
 def unpacked(stream: BinaryIO, presumed: str | None = None) -> BinaryIO:
-    """As `decompressed`, by the first bytes. If those show nothing it is `presumed`, or plain."""
+    """Like `decompressed`, but detect the compression from the first bytes of `stream`.
+
+    If they show none, `presumed` is used. Without that, `stream` itself is returned.
+    """
     start = stream.tell()
     head = stream.read(10)
     stream.seek(start)
-    kind = compression_of(head)
-    if kind != "gzip" and kind not in _DECOMPRESSORS:
-        kind = presumed
-    if kind is None:
+    compression = compression_of(head)
+    if compression != "gzip" and compression not in _DECOMPRESSORS:
+        compression = presumed
+    if compression is None:
         return stream
     if not head:
-        # gzip would take a file of no bytes for an empty text; its magic number alone is cut off.
+        # gzip reads an empty file as empty text. A bare magic number makes it report truncation.
         return cast(BinaryIO, gzip.open(io.BytesIO(b"\x1f\x8b")))
-    if kind == "gzip":
+    if compression == "gzip":
         return cast(BinaryIO, gzip.open(stream))
     # Only xz allows zeros between its streams.
-    return io.BufferedReader(_Members(stream, _DECOMPRESSORS[kind], gaps=kind == "xz"), _READ_BYTES)
+    return io.BufferedReader(
+        _MultiStreamReader(stream, _DECOMPRESSORS[compression], allow_gaps=compression == "xz"),
+        _READ_BYTES,
+    )
 
 
 def compressing(stream: BinaryIO, name: str) -> BinaryIO:
-    """Writes one gzip or zstd stream, which ends in a checksum. Closing it leaves `stream` open."""
+    """Return a writer of one gzip or zstd stream, which ends in a checksum.
+
+    Closing the writer leaves `stream` open.
+    """
     if compression_named(name) == "gzip":
         # With no name and no time in it, the same content makes the same file.
         return cast(BinaryIO, gzip.GzipFile("", "wb", _GZIP_LEVEL, stream, mtime=0))
@@ -185,6 +207,9 @@ def compressing(stream: BinaryIO, name: str) -> BinaryIO:
 
 
 def damage_errors() -> tuple[type[Exception], ...]:
-    """What reading a damaged file raises. Call it in the `except` clause, after zstd has loaded."""
+    """Return the exception types that reading a damaged file raises.
+
+    Call this in the `except` clause itself, as zstd's error is included only once zstd is imported.
+    """
     zstd = sys.modules.get(_ZSTD)
     return (EOFError, OSError, zlib.error, lzma.LZMAError, *([zstd.ZstdError] if zstd else []))

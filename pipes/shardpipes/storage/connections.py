@@ -1,4 +1,4 @@
-"""This process's HTTP connections, which are kept for the next request."""
+"""This process's HTTP connection pools, and the proxies that the environment sets."""
 
 import os
 import ssl
@@ -15,12 +15,15 @@ _PROXY_VARIABLES = (
 )
 _KEPT_PER_HOST = 96
 
-# A forked child keeps its parent's entries unused: their sockets and locks are not its own.
+# A forked child never uses its parent's entries, whose sockets and locks belong to the parent.
 _pools: dict[tuple[int, str, bool, str], urllib3.PoolManager] = {}
 
 
 def pool_for(origin: str, authorization: str) -> urllib3.PoolManager:
-    """What reaches `origin`: directly, or through the environment's proxy, with that header."""
+    """Return the pool that reaches `origin`, directly or through the environment's proxy.
+
+    `authorization` is the Proxy-Authorization header, unless the proxy's URL has credentials.
+    """
     proxy = _proxy(origin, tuple(map(os.environ.get, _PROXY_VARIABLES)))
     secure = origin.startswith("https:") or proxy.startswith("https:")
     key = os.getpid(), proxy, secure, authorization
@@ -28,14 +31,18 @@ def pool_for(origin: str, authorization: str) -> urllib3.PoolManager:
 
 
 def basic(userinfo: str) -> str:
-    """The header value for `user:password`."""
+    """Return the HTTP Basic authorization header for a URL's `user:password`."""
     pair = unquote_to_bytes(userinfo if ":" in userinfo else f"{userinfo}:")
     return f"Basic {b64encode(pair).decode()}"
 
 
 @lru_cache(256)
 def _proxy(origin: str, variables: object) -> str:
-    """Cached while the variables stay, as the look-up costs a good part of a request."""
+    """Return the URL of the proxy for `origin`, or "" if there is none.
+
+    The look-up costs a good part of a request, so it is cached. `variables` is only a cache key,
+    which makes a change of the environment take effect.
+    """
     parts = urlsplit(origin)
     proxy = getproxies().get(parts.scheme)
     if not proxy or proxy_bypass(parts.netloc):

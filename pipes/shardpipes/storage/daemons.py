@@ -1,4 +1,4 @@
-"""Working in threads that delay neither an exit nor a child that is forked beside them."""
+"""A pool of daemon threads, which block neither the process's exit nor a forked child."""
 
 import os
 import sys
@@ -14,26 +14,29 @@ T = TypeVar("T")
 
 
 class Pool:
-    """Not an executor, as Ctrl-C and an exit would wait for that through an outage."""
+    """A minimal pool of daemon threads, which start as jobs are submitted.
+
+    With a `ThreadPoolExecutor`, Ctrl-C and an exit would wait until a network outage ends.
+    """
 
     def __init__(self, threads: int) -> None:
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._most, self._started, self._abandoned = threads, 0, False
+        self._max_threads, self._started, self._abandoned = threads, 0, False
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         self._jobs.put((future := Future[T](), partial(function, *arguments)))
-        if self._started < self._most:
+        if self._started < self._max_threads:
             self._started += 1
             threading.Thread(target=self._work, name="shardpipes", daemon=True).start()
         return future
 
     def close(self) -> None:
-        """The threads end once they have done what was submitted."""
+        """Let the threads end once they have run all submitted jobs."""
         for _ in range(self._started):
             self._jobs.put(None)
 
     def abandon(self) -> None:
-        """What has not begun is left undone."""
+        """Close the pool, and discard the jobs that have not started."""
         self._abandoned = True
         self.close()
 
@@ -49,7 +52,7 @@ class Pool:
 def in_threads(
     function: Callable[[Any], T], arguments: Iterable[Any], threads: int, ahead: int
 ) -> Generator[T, None, None]:
-    """`map`, in order, with at most `ahead` results begun and not yet taken."""
+    """Yield `function` of each argument in order, with up to `ahead` more calls submitted."""
     pool, pending = Pool(threads), deque[Future[T]]()
     try:
         for argument in arguments:
@@ -63,15 +66,18 @@ def in_threads(
 
 
 @lru_cache(1)
-def _cached_properties(imported: int) -> list[Any]:
-    """The package's own. They are looked for again only when more modules are `imported`."""
+def _cached_properties(module_count: int) -> list[Any]:
+    """Return every `cached_property` of shardpipes' classes.
+
+    `module_count` is only a cache key, so that the search is repeated after further imports.
+    """
     return [
         member
         for name, module in sys.modules.copy().items()
         if name.startswith("shardpipes.")
-        for kind in list(vars(module).values())
-        if isinstance(kind, type) and kind.__module__ == name
-        for member in list(vars(kind).values())
+        for cls in list(vars(module).values())
+        if isinstance(cls, type) and cls.__module__ == name
+        for member in list(vars(cls).values())
         if isinstance(member, cached_property)
     ]
 
@@ -81,8 +87,9 @@ def _after_fork() -> None:
         member.lock = threading.RLock()
 
 
-# Until Python 3.12, a cached_property has one lock for all instances, which a thread of the parent
-# may have held. The search is made in the parent, where it copies no pages.
+# Before Python 3.12, a cached_property has one lock for all instances. A thread of the parent may
+# hold it during a fork, so the child replaces it. The search runs in the parent, where it causes no
+# copy-on-write of pages.
 if sys.version_info < (3, 12) and hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=lambda: _cached_properties(len(sys.modules)), after_in_child=_after_fork

@@ -1,4 +1,4 @@
-"""A listed file, and which of a folder's files count as data."""
+"""A listed file, a byte range of it, and the rules for which files of a folder are data."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from shardpipes.storage.urls import is_url, is_web, public
 _MARKER = re.compile(r"_(SUCCESS|temporary|(common_)?metadata|(started|committed)_.*|_MACOSX)")
 # Hadoop and pyarrow skip every name with a "_" in front, but `_background_noise_` is data.
 _SCRATCH = re.compile(r"_(staging|temporary)([-_.].*)?|_delta_log|_spark_metadata")
-# What lies beside data without being data.
+# Files that accompany data without being data.
 _COMPANION = re.compile(
     r"(readme|licen[cs]e|notice|copying|citation|changelog|(md5|sha\d+)sums)\b.*"
     r"|.*\.(md|rst|py|sh|ipynb|ya?ml|toml|ini|crc|md5|sha\d+|idx|lock|log)|thumbs\.db",
@@ -31,9 +31,9 @@ _COMPANION = re.compile(
 class File:
     """A file as it was when listed. `url` may hold credentials; `str(file)` does not."""
 
-    url: str
+    url: str  # or the absolute path of a local file
     size: int
-    version: str
+    version: str  # an ETag or a modification time; "" if unknown
 
     @property
     def remote(self) -> bool:
@@ -56,7 +56,10 @@ class File:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Encoded(File):
-    """A file that its server keeps compressed under a plain name. `name` has the true suffix."""
+    """A file that is served with a Content-Encoding under a name with no compression suffix.
+
+    `name` appends the matching `suffix`, so that readers decompress the file.
+    """
 
     suffix: str
 
@@ -74,6 +77,7 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, file: File) -> "Piece":
+        """Return the range that covers all of `file`."""
         return cls(file, 0, file.size)
 
     @property
@@ -86,7 +90,7 @@ class Piece(NamedTuple):
 
 
 def many_files(urls: list[str], sizes: list[int], versions: list[str]) -> list[File]:
-    """As `map(File, ...)`, but filled a field at a time: a frozen class's `__init__` is slow."""
+    """Build a `File` for each URL, one field at a time, as a frozen class's `__init__` is slow."""
     files: list[File] = list(map(object.__new__, repeat(File, len(urls))))
     for field, values in (("url", urls), ("size", sizes), ("version", versions)):
         deque(map(getattr(File, field).__set__, files, values), maxlen=0)
@@ -98,19 +102,22 @@ def visible(names: list[str]) -> list[str]:
 
 
 def hidden(name: str) -> bool:
+    """Whether listings skip `name`: a dot file, or a marker such as `_SUCCESS`."""
     return name[:1] == "." or (name[:1] == "_" and _MARKER.fullmatch(name) is not None)
 
 
 def is_companion(file: File) -> bool:
+    """Whether `file` is one that usually accompanies data, such as a README or a checksum."""
     return _COMPANION.fullmatch(file.name) is not None
 
 
 def is_scratch(folder: str) -> bool:
+    """Whether `folder` is the name of a writer's working folder, such as Spark's `_staging`."""
     return _SCRATCH.fullmatch(folder) is not None
 
 
 def without_scratch(files: list[File], location: str) -> list[File]:
-    """The files of `location`, less those in writers' own folders that it does not name."""
+    """Drop the files in scratch folders, with a warning, unless `location` names the folder."""
     named = [part for part in location.split("/") if part.startswith("_")]
     skipped = {
         file.url: part
@@ -123,8 +130,8 @@ def without_scratch(files: list[File], location: str) -> list[File]:
         return files
     message = (
         f"in {public(location)}, {len(skipped)} files under "
-        f"{' and '.join(sorted(set(skipped.values())))} were passed over, as writers keep their "
-        "own files there; add that folder to the paths to read them"
+        f"{' and '.join(sorted(set(skipped.values())))} were skipped, as tools such as Spark "
+        "keep their working files there; add that folder to the paths to read them"
     )
     if len(skipped) == len(files):
         raise DataError(message)
@@ -132,9 +139,12 @@ def without_scratch(files: list[File], location: str) -> list[File]:
     return [file for file in files if file.url not in skipped]
 
 
-def chosen(files: Iterable[File], folder: str, suffixes: tuple[str, ...]) -> list[File]:
-    """A folder's data files, sorted. Files passed over are reported if they could be data."""
-    kept, passed = [], []
+def data_files(files: Iterable[File], folder: str, suffixes: tuple[str, ...]) -> list[File]:
+    """Return a folder's files that end in one of `suffixes`, sorted. No suffixes means all.
+
+    Other files cause a warning if they could be data.
+    """
+    kept, skipped = [], []
     for file in sorted(files, key=attrgetter("url")):
         if (
             not suffixes
@@ -143,16 +153,16 @@ def chosen(files: Iterable[File], folder: str, suffixes: tuple[str, ...]) -> lis
         ):
             kept.append(file)
         elif not is_companion(file):
-            passed.append(file)
+            skipped.append(file)
     others = ""
-    if passed:
+    if skipped:
         others = (
-            f"{len(passed)} files that don't end in {' or '.join(suffixes)} were passed over "
-            f"({reprlib.repr([file.name for file in passed[:4]])}); "
+            f"{len(skipped)} files that don't end in {' or '.join(suffixes)} were skipped "
+            f"({reprlib.repr([file.name for file in skipped[:4]])}); "
             "a glob such as 'folder/*' reads files of any name"
         )
     if not kept:
         raise DataError(f"the folder {public(folder)} has no data files{others and ': '}{others}")
-    if passed:
+    if skipped:
         warn(f"in {public(folder)}, {others}")
     return kept

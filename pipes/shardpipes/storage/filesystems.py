@@ -1,4 +1,4 @@
-"""S3 and the other fsspec file systems."""
+"""Reading through fsspec, with file system instances that are safe to use after a fork."""
 
 import inspect
 import os
@@ -12,7 +12,7 @@ from math import inf
 from typing import Any
 
 from shardpipes import checks
-from shardpipes.storage.replies import CHANGED, NO_SIZE, NoRanges, Stat, Unusable
+from shardpipes.storage.replies import CHANGED, NO_SIZE, RangesUnsupported, Stat, UnusableResponse
 from shardpipes.storage.urls import is_web
 
 # Requests grow from the first size to the second, so that the first bytes come soon.
@@ -26,10 +26,10 @@ _VERSION_KEYS = (
 )
 
 # The folders that the current listing could not read, each with its error.
-unlisted: ContextVar[list[tuple[str, Exception]]] = ContextVar("unlisted")
-_checked: dict[tuple[str, str], float] = {}
+listing_failures: ContextVar[list[tuple[str, Exception]]] = ContextVar("unlisted")
+_last_checked: dict[tuple[str, str], float] = {}  # by URL and version
 
-# A forked child keeps its parent's entries unused: finalizing one would close shared sockets.
+# A forked child keeps its parent's objects, unused: finalizing them would close shared sockets.
 _instances: dict[tuple[int, str], Any] = {}
 _inherited: list[Any] = []
 # Held across a fork, so that no child inherits a half-imported library.
@@ -37,18 +37,20 @@ _connecting = threading.RLock()
 
 
 def _hub() -> dict[str, Any]:
+    """Return the globals of huggingface_hub's HTTP module, or harmless ones if not imported."""
     return vars(sys.modules.get("huggingface_hub.utils._http", os))
 
 
 def _before_fork() -> None:
     _connecting.acquire()
-    # The Hub's own hook closes its client in the child, which waits for a lock that a thread of
-    # ours may have held. That hook runs before ours if the Hub was imported first.
+    # huggingface_hub's fork hook closes its client in the child, and waits there for a lock that
+    # one of our threads may have held. That hook runs before ours if the Hub was imported first.
     if (client := _hub().get("_GLOBAL_CLIENT")) is not None:
         client.close = partial(_close_if_own, client, os.getpid())
 
 
 def _close_if_own(client: Any, owner: int) -> None:
+    """Close `client` in the process that created it. A forked child keeps it open, unused."""
     if os.getpid() == owner:
         type(client).close(client)
     else:
@@ -72,30 +74,35 @@ if hasattr(os, "register_at_fork"):
 
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """This process's file system for `url`, and the path in it."""
+    """Return this process's file system for `url`, and the path within it."""
     protocol = url.partition("://")[0].lower()
     if "::" in protocol:
-        raise Unusable("chained URLs are not supported, as shardpipes caches by itself")
+        raise UnusableResponse("chained URLs are not supported, as shardpipes caches by itself")
     with _connecting:
         import fsspec
 
         if protocol in _EXTRAS:
             checks.optional_module(*_EXTRAS[protocol])
-        kind = fsspec.get_filesystem_class(protocol)
-        settings = {**kind._get_kwargs_from_urls(url), **options}
+        system_class = fsspec.get_filesystem_class(protocol)
+        settings = {**system_class._get_kwargs_from_urls(url), **options}
         key = os.getpid(), fsspec.utils.tokenize(protocol, settings)
         if key not in _instances:
-            _instances[key] = _reporting(kind(**{"skip_instance_cache": True, **settings}))
-    return _instances[key], kind._strip_protocol(url)
+            _instances[key] = _with_error_reporting(
+                system_class(**{"skip_instance_cache": True, **settings})
+            )
+    return _instances[key], system_class._strip_protocol(url)
 
 
-def _reporting(system: Any) -> Any:
-    """fsspec's walk drops a folder that fails, and `on_error` does not reach its deeper calls."""
+def _with_error_reporting(system: Any) -> Any:
+    """Patch the walk of `system` to record the folders that fail in `listing_failures`.
+
+    fsspec silently drops such a folder, and does not pass `on_error` on to its recursive calls.
+    """
     name = "_walk" if system.async_impl else "walk"
     walk = getattr(system, name)
 
     def reporting(path: str, *arguments: Any, **options: Any) -> Any:
-        if (failures := unlisted.get(None)) is not None:
+        if (failures := listing_failures.get(None)) is not None:
             options["on_error"] = lambda error: failures.append((path, error))
         return walk(path, *arguments, **options)
 
@@ -105,22 +112,26 @@ def _reporting(system: Any) -> Any:
 
 
 def version_of(info: Mapping[str, Any]) -> str:
+    """Return the ETag, modification time or the like from fsspec's `info`, or ""."""
     return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
 
 
-class Stored:
-    """One file. `size` and `version`, once known, must hold for all that is read."""
+class FsspecFile:
+    """A remote file that is read through fsspec.
+
+    Once `size` and `version` are known, a read raises if the file no longer matches them.
+    """
 
     def __init__(
         self, url: str, options: Mapping[str, Any], size: int | None, version: str
     ) -> None:
         self._url, self._options, self._size, self._version = url, options, size, version
-        self._hub = url.startswith("hf://")
+        self._on_hub = url.startswith("hf://")
 
     def stat(self) -> Stat:
         system, path = connect(self._url, self._options)
-        if self._hub:
-            # Otherwise it lists the whole folder.
+        if self._on_hub:
+            # Without these arguments, the Hub's file system lists the whole folder.
             info = system.info(path, refresh=True, expand_info=True)
         else:
             system.invalidate_cache(path)
@@ -128,42 +139,47 @@ class Stored:
         if info["type"] == "directory":
             raise IsADirectoryError
         if (size := info["size"]) is None:
-            raise Unusable(NO_SIZE)
+            raise UnusableResponse(NO_SIZE)
         if not size and is_web(self._url):
-            # Some servers give the length of a HEAD's own, empty, body.
+            # Some servers answer HEAD with a Content-Length of 0.
             size = len(system.cat_file(path))
         return Stat(size, version_of(info))
 
     def chunks(self, start: int, stop: int | None, skip: bool) -> Generator[bytes, None, None]:
+        """Yield the bytes from `start` up to `stop`, or to the end if that is None.
+
+        If the server ignores the range, `skip` allows dropping the bytes before `start`.
+        """
         system, path = connect(self._url, self._options)
         if self._size is None:
             self._size, self._version, _ = self.stat()
-        size, at, step = self._size, start, _FIRST_BYTES
+        size, offset, step = self._size, start, _FIRST_BYTES
         if start > size:
-            raise Unusable(CHANGED)
+            raise UnusableResponse(CHANGED)
         end = size if stop is None else stop
-        exact = {"cache_type": "none"} if self._hub else {}
-        while at < end:
-            upto = min(at + step, end)
-            # An open end shows a file that has grown.
-            chunk = system.cat_file(path, start=at, end=None if upto == size else upto, **exact)
-            if len(chunk) == size != upto - at:
+        exact = {"cache_type": "none"} if self._on_hub else {}
+        while offset < end:
+            upto = min(offset + step, end)
+            # The last request has no end, which reveals whether the file has grown.
+            chunk = system.cat_file(path, start=offset, end=None if upto == size else upto, **exact)
+            if len(chunk) == size != upto - offset:
                 if start and not skip:
-                    raise NoRanges
-                chunk, upto = chunk[at:end], end
-            # Pieces of two versions must not be joined. With `skip`, some came earlier.
-            joined = at > start or (skip and start > 0)
-            self._check(now=len(chunk) != upto - at or (joined and upto == end))
-            if len(chunk) != upto - at:
-                raise ConnectionError(f"{len(chunk)} bytes came where {upto - at} were asked for")
+                    raise RangesUnsupported
+                chunk, upto = chunk[offset:end], end
+            # Bytes of two versions must not be joined. With `skip`, the caller has earlier bytes.
+            joined = offset > start or (skip and start > 0)
+            self._check_unchanged(force=len(chunk) != upto - offset or (joined and upto == end))
+            if len(chunk) != upto - offset:
+                raise ConnectionError(f"asked for {upto - offset} bytes, but received {len(chunk)}")
             yield chunk
-            at, step = upto, min(2 * step, _CHUNK_BYTES)
+            offset, step = upto, min(2 * step, _CHUNK_BYTES)
 
-    def _check(self, *, now: bool) -> None:
+    def _check_unchanged(self, *, force: bool) -> None:
+        """Raise if the file has changed. Unless `force`, a recent check is trusted."""
         key = self._url, self._version
-        if now or time.monotonic() - _checked.get(key, -inf) > _TRUSTED_SECONDS:
-            _checked.pop(key, None)
+        if force or time.monotonic() - _last_checked.get(key, -inf) > _TRUSTED_SECONDS:
+            _last_checked.pop(key, None)
             size, version, _ = self.stat()
             if size != self._size or self._version not in ("", version):
-                raise Unusable(CHANGED)
-            _checked[key] = time.monotonic()
+                raise UnusableResponse(CHANGED)
+            _last_checked[key] = time.monotonic()

@@ -1,4 +1,4 @@
-"""Listing remote files, in few round trips."""
+"""Listing remote files, folders and globs, in few round trips."""
 
 import glob
 import os
@@ -11,9 +11,9 @@ from shardpipes.errors import DataError
 from shardpipes.storage import filesystems
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.daemons import in_threads
-from shardpipes.storage.files import Encoded, File, chosen, hidden, is_scratch
+from shardpipes.storage.files import Encoded, File, data_files, hidden, is_scratch
 from shardpipes.storage.retries import retried
-from shardpipes.storage.transfer import remote
+from shardpipes.storage.transfer import backend_for
 from shardpipes.storage.urls import is_url, is_web, public, without_query
 
 T = TypeVar("T")
@@ -24,12 +24,13 @@ _PARALLEL_REQUESTS, _QUEUED_REQUESTS = 64, 4096
 def remote_files(
     urls: list[str], options: Mapping[str, Any], suffixes: tuple[str, ...]
 ) -> dict[str, list[File]]:
+    """Return the files that each URL stands for. A folder gives those with `suffixes`."""
     if not urls:
         return {}
     known = _listed_together(urls, options)
 
     def resolve(url: str) -> list[File]:
-        return [known[url]] if url in known else _resolved(url, options, suffixes)
+        return [known[url]] if url in known else _list_url(url, options, suffixes)
 
     return dict(zip(urls, _in_parallel(resolve, urls), strict=True))
 
@@ -39,7 +40,7 @@ def _in_parallel(function: Callable[[str], T], urls: list[str]) -> list[T]:
 
 
 def _listed_together(urls: list[str], options: Mapping[str, Any]) -> dict[str, File]:
-    """One listing in place of a request for each of many names in one S3 or Hub folder."""
+    """Look up URLs that share an S3 or Hub folder with one listing, not one request each."""
     folders: dict[str, list[str]] = {}
     for url in urls:
         if re.fullmatch(r"(s3|hf)://[^*?\[]+/[^*?\[/]+", url):
@@ -62,35 +63,37 @@ def _listed_together(urls: list[str], options: Mapping[str, Any]) -> dict[str, F
     return known
 
 
-def _resolved(url: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
-    pattern = "*" in without_query(url) if is_web(url) else glob.has_magic(without_query(url))
+def _list_url(url: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+    """Return the files of one URL, which may be a file, a folder or a glob."""
+    is_pattern = "*" in without_query(url) if is_web(url) else glob.has_magic(without_query(url))
 
-    def single() -> File | None:
-        nonlocal pattern
+    def as_file() -> File | None:
+        nonlocal is_pattern
         try:
-            return stated_file(url, options)
+            return stat_file(url, options)
         except IsADirectoryError:
-            pattern = False
+            is_pattern = False
         except FileNotFoundError:
-            if not pattern:
+            if not is_pattern:
                 raise
         return None
 
-    def stated(link: str) -> File:
-        return retried(lambda: stated_file(link, options), link, options)
+    def stat(link: str) -> File:
+        return retried(lambda: stat_file(link, options), link, options)
 
-    many = "*" in without_query(url) or url.endswith("/")
-    if not many and (file := retried(single, url, options)):
+    never_a_file = "*" in without_query(url) or url.endswith("/")
+    if not never_a_file and (file := retried(as_file, url, options)):
         return [file]
     files = retried(
-        lambda: (_matches if pattern else _folder)(url, options, suffixes), url, options
+        lambda: (_list_glob if is_pattern else _list_folder)(url, options, suffixes), url, options
     )
     # A web server's index pages give no sizes.
-    return _in_parallel(stated, [file.url for file in files]) if is_web(url) else files
+    return _in_parallel(stat, [file.url for file in files]) if is_web(url) else files
 
 
-def stated_file(url: str, options: Mapping[str, Any]) -> File:
-    size, version, encoding = remote(url, options).stat()
+def stat_file(url: str, options: Mapping[str, Any]) -> File:
+    """Ask the server for the size and version of the file at `url`, without retrying."""
+    size, version, encoding = backend_for(url, options).stat()
     file = File(url, size, version)
     if encoding and size and not compressed(file.name):
         return Encoded(url, size, version, ".gz" if encoding == "gzip" else ".zst")
@@ -98,7 +101,7 @@ def stated_file(url: str, options: Mapping[str, Any]) -> File:
 
 
 def files_in(url: str, options: Mapping[str, Any]) -> list[str]:
-    """The sorted URLs of all files directly in a folder, or that of a file itself."""
+    """Return the sorted URLs of the files directly in a folder, or a file's own URL."""
     files = retried(lambda: _listing(url, options, "ls"), url, options)
     return sorted(file.url for file in files if not file.url.endswith("/"))
 
@@ -110,52 +113,56 @@ def files_from(prefix: str, options: Mapping[str, Any]) -> list[str]:
     return sorted(file.url for file in files if not file.url.endswith("/"))
 
 
-def _folder(url: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+def _list_folder(url: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+    """Return the data files at any depth below a folder."""
     files = _visible(_listing(url.rstrip("/") + "/", options, "find"), url)
-    return chosen([file for file in files if not file.url.endswith("/")], url, suffixes)
+    return data_files([file for file in files if not file.url.endswith("/")], url, suffixes)
 
 
-def _matches(pattern: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+def _list_glob(pattern: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+    """Return the files that match a glob, and the data files of the folders that match."""
     fixed = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
     files = []
     for match in _visible(_listing(pattern, options, "glob"), fixed):
         if not match.url.endswith("/"):
             files.append(match)
         elif "**" not in pattern and match.url != f"{fixed}/":
-            files += _folder(match.url, options, suffixes)
+            files += _list_folder(match.url, options, suffixes)
     if not files:
         raise DataError(f"no file matches {public(pattern)}")
     return sorted(files, key=lambda file: file.url)
 
 
 def _listing(url: str, options: Mapping[str, Any], method: str, **arguments: str) -> list[File]:
-    """What the file system's `ls`, `find` or `glob` gives. A folder's URL ends in a slash."""
+    """Call the file system's `ls`, `find` or `glob`. A folder's URL in the result ends in "/"."""
     system, path = filesystems.connect(url, options)
     system.invalidate_cache()
     failures: list[tuple[str, Exception]] = []
-    token = filesystems.unlisted.set(failures)
+    token = filesystems.listing_failures.set(failures)
     try:
         listed = getattr(system, method)(path, detail=True, **arguments)
     finally:
-        filesystems.unlisted.reset(token)
+        filesystems.listing_failures.reset(token)
     for folder, error in failures:
-        if not isinstance(error, FileNotFoundError) and _wanted(folder, path, method == "glob"):
+        if not isinstance(error, FileNotFoundError) and _could_match(
+            folder, path, method == "glob"
+        ):
             raise error
     if method == "ls":
         listed = {info["name"]: info for info in listed}
     to_url, files = _url_maker(url, path), {}
-    # An index page without links gives itself, with no details.
+    # For an index page without links, fsspec returns the page itself, with no details.
     for name, info in filter(lambda entry: entry[1], listed.items()):
-        found = name if is_url(name) else to_url(name)
+        file_url = name if is_url(name) else to_url(name)
         if info["type"] == "directory":
-            found = found.rstrip("/") + "/"
-        # An index page's links with a query only sort it.
-        if not (is_web(found) and found != without_query(found)):
-            files[found] = File(found, info["size"] or 0, filesystems.version_of(info))
+            file_url = file_url.rstrip("/") + "/"
+        # On an index page, a link with a query only sorts the page.
+        if not (is_web(file_url) and file_url != without_query(file_url)):
+            files[file_url] = File(file_url, info["size"] or 0, filesystems.version_of(info))
     return list(files.values())
 
 
-def _wanted(folder: str, path: str, is_pattern: bool) -> bool:
+def _could_match(folder: str, path: str, is_pattern: bool) -> bool:
     """Whether `folder` could hold files that a listing of `path` gives."""
     parts, asked = folder.rstrip("/").split("/"), path.rstrip("/").split("/")
     if any((hidden(part) or is_scratch(part)) and part not in asked for part in parts):
@@ -165,7 +172,10 @@ def _wanted(folder: str, path: str, is_pattern: bool) -> bool:
 
 
 def _url_maker(url: str, path: str) -> Callable[[str], str]:
-    """Puts back what a file system took off `url` to get `path`, such as a host or a password."""
+    """Return a function that turns the file system's paths back into URLs.
+
+    It restores what the file system removed from `url` to get `path`, such as a host or a password.
+    """
     scheme, _, rest = url.partition("://")
     written, stripped = rest.rstrip("/").split("/"), path.rstrip("/").split("/")
     while written and stripped and written[-1] == stripped[-1]:
@@ -174,5 +184,6 @@ def _url_maker(url: str, path: str) -> Callable[[str], str]:
 
 
 def _visible(files: list[File], folder: str) -> list[File]:
+    """Drop the files that have a hidden name in their path below `folder`."""
     start = len(folder.rstrip("/")) + 1
     return [file for file in files if not any(map(hidden, file.url[start:].split("/")))]

@@ -1,4 +1,4 @@
-"""From what a user writes to a list of files, in the same order on every machine."""
+"""Expanding the paths that a user gives into files, in the same order on every machine."""
 
 import math
 import os
@@ -35,11 +35,11 @@ def expand(
     """
     options, wanted = storage_options or {}, tuple(suffix.lower() for suffix in suffixes)
     names = [name for location in locations_of(paths) for name in unbraced(location)]
-    found = remote_files([name for name in names if is_url(name)], options, wanted)
+    remote = remote_files([name for name in names if is_url(name)], options, wanted)
     files: list[File] = []
     for name in names:
-        listed = found[name] if name in found else local_files(name, wanted)
-        files += without_scratch(listed, name if name in found else os.path.abspath(name))
+        listed = remote[name] if name in remote else local_files(name, wanted)
+        files += without_scratch(listed, name if name in remote else os.path.abspath(name))
     if len({file.url for file in files}) < len(files):
         seen = set()
         for file in files:
@@ -50,12 +50,13 @@ def expand(
 
 
 def locations_of(paths: Paths) -> list[str]:
+    """Validate `paths`, and return them as a list of strings, with `~` expanded."""
     if isinstance(paths, set | frozenset):
         raise TypeError("paths can't be a set, whose order differs between processes; sort it")
     single = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
-    given: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
+    items: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
     locations = []
-    for item in given:
+    for item in items:
         if not isinstance(item, str | os.PathLike):
             raise TypeError(f"a path must be a str or a Path, not {type(item).__name__}")
         location = os.fsdecode(item)
@@ -70,9 +71,10 @@ def locations_of(paths: Paths) -> list[str]:
 
 
 def unbraced(location: str) -> list[str]:
+    """Expand brace ranges such as `{0..9}`. A local path that exists is taken literally."""
     if "{" not in location or os.path.lexists(location):
         return [location]
-    # The library spells a range out in memory before it yields anything.
+    # Count first, as braceexpand builds a whole range in memory before it yields anything.
     ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", location)
     count = math.prod(abs(int(a) - int(b)) // (int(step or 1) or 1) + 1 for a, b, step in ranges)
     if count <= MAX_BRACE_NAMES:
@@ -82,4 +84,4 @@ def unbraced(location: str) -> list[str]:
             return [location]
         if len(names) <= MAX_BRACE_NAMES:
             return names
-    raise DataError(f"{public(location)} stands for more than {MAX_BRACE_NAMES:,} names")
+    raise DataError(f"{public(location)} expands to more than {MAX_BRACE_NAMES:,} names")

@@ -1,4 +1,4 @@
-"""What every kind of server says about a file, and the ways in which it can disappoint."""
+"""The file metadata and the errors that the HTTP, S3 and fsspec backends share."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,20 +8,24 @@ NO_SIZE = "the server does not give the file's size; download the file first"
 
 
 class Stat(NamedTuple):
+    """A remote file's size, version (such as an ETag, or "") and Content-Encoding."""
+
     size: int
     version: str
     encoding: str = ""
 
 
-class Unusable(Exception):
-    """A reply that asking again would not mend."""
+class UnusableResponse(Exception):
+    """A problem with a response that a retry would not solve, such as a changed file."""
 
 
-class NoRanges(Exception):
-    """The server sends the whole file where a part of it was asked for."""
+class RangesUnsupported(Exception):
+    """The server answered a range request with the whole file."""
 
 
 class HTTPError(Exception):
+    """A response with an error status."""
+
     def __init__(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
         super().__init__(f"HTTP Error {status}: {reason}")
         self.status, self.headers = status, headers

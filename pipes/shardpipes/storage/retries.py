@@ -1,4 +1,4 @@
-"""Which failures are worth waiting out, and the waiting."""
+"""Retrying failed requests: which failures to retry, for how long, and with what backoff."""
 
 import errno
 import random
@@ -16,37 +16,38 @@ import urllib3
 
 from shardpipes import settings
 from shardpipes.errors import DataError, warn
-from shardpipes.storage.replies import CHANGED, NoRanges, Unusable
+from shardpipes.storage.replies import CHANGED, RangesUnsupported, UnusableResponse
 from shardpipes.storage.urls import describe, is_web, origin, public
 
 T = TypeVar("T")
 
-# The key of a storage option that only the library sets: the seconds to wait for a web server.
+# The key of a storage option that only shardpipes sets: the seconds to wait for a web server.
 TIMEOUT = "shardpipes.timeout"
-# For a failure that may be an outage, but more likely is a mistake.
-_DOUBT_SECONDS = 8
+# How long to retry a failure that may be an outage, but more likely is a user's mistake.
+_BRIEF_RETRY_SECONDS = 8
 _WARN_SECONDS = 15
 _LONGEST_PAUSE = 15
-_LASTING = (
-    *(Unusable, FileNotFoundError, PermissionError, IsADirectoryError),
+_PERMANENT_ERRORS = (
+    *(UnusableResponse, FileNotFoundError, PermissionError, IsADirectoryError),
     *(ValueError, TypeError, NotImplementedError),
 )
-# Each library has its own classes for a broken line, and they are named alike.
-_BROKEN_LINE = re.compile(r"Connect|Timeout|Protocol|Payload|Incomplete|Transport|SSLEOF")
+# Each library has its own classes for network errors, but their names are alike.
+_NETWORK_ERROR_NAME = re.compile(r"Connect|Timeout|Protocol|Payload|Incomplete|Transport|SSLEOF")
 _UNREACHABLE = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
-_answered: set[str] = set()
-_warned: dict[str, float] = {}
+_answered: set[str] = set()  # the origins that this process has reached
+_warned: dict[str, float] = {}  # when each origin's outage was last warned of
 
 
 class Outage(DataError):
-    """A server that exists has failed for as long as there was to wait."""
+    """A server that is known to exist kept failing until the time for retries ran out."""
 
 
-class Patience:
-    """The clock of one request's failures.
+class Retrier:
+    """The retry state of one request: its consecutive failures, and when they began.
 
-    `listed` says that the host is known to exist. `seconds` shortens `retry_seconds`.
+    `listed` says that the file was listed, so its host is known to exist. `seconds` can shorten
+    `retry_seconds`.
     """
 
     def __init__(
@@ -56,30 +57,32 @@ class Patience:
         self._origin = origin(url)
         self._seconds = min(seconds, settings.current.retry_seconds, options.get(TIMEOUT, inf))
         self._failures, self._since = 0, 0.0
-        self.unusable = False  # whether the last failure says that earlier bytes are of no use
+        self.unusable = False  # whether the last failure invalidates the bytes received so far
 
     @property
     def answered(self) -> bool:
+        """Whether this process has ever reached the host."""
         return self._origin in _answered
 
-    def progressed(self) -> None:
+    def record_success(self) -> None:
+        """Record a success, which restarts the time for retries."""
         self._failures = 0
         _answered.add(self._origin)
 
     def wait(self, error: Exception) -> Exception | None:
-        """Pause before the next try, or return the error to give up with.
+        """Sleep and return None if the request should be retried, or return the error to raise.
 
-        Raise that outside the handler, so that the library's error, with its credentials, is not
-        chained to it.
+        Raise it outside the `except` block, so that the library's error, which may hold
+        credentials, is not chained to it.
         """
-        if isinstance(error, ImportError | MemoryError | DataError | NoRanges):
+        if isinstance(error, ImportError | MemoryError | DataError | RangesUnsupported):
             return error
         causes = _causes(error)
-        status, asked = _reply(causes)
-        self.unusable = isinstance(error, Unusable) or status == 416
-        if status or not any(map(_unreached, causes)):
+        status, retry_after = _status_and_retry_after(causes)
+        self.unusable = isinstance(error, UnusableResponse) or status == 416
+        if status or not any(map(_is_unreachable, causes)):
             _answered.add(self._origin)
-        worth = self._worth(causes, status)
+        retry_for = self._seconds_to_retry(causes, status)
         # fsspec reports any failure of an HTTP request as a missing file.
         masked = isinstance(error, FileNotFoundError) and is_web(self._url) and error.__cause__
         cause = describe(masked or error, self._url, dict(self._options))
@@ -90,15 +93,17 @@ class Patience:
         if not self._failures:
             self._since = now
         waited = now - self._since
-        left = min(worth, self._seconds) - waited
-        # One more try is always made, as a kept connection may just have been closed.
-        if not worth or (self._failures and left <= 0):
-            if worth < inf:
+        left = min(retry_for, self._seconds) - waited
+        # One more try is always made, as a pooled connection may just have been closed.
+        if not retry_for or (self._failures and left <= 0):
+            if retry_for < inf:
                 return DataError(message)
             return Outage(f"{message} (for {waited:.0f} s; see sp.configure(retry_seconds=))")
         backoff = min(0.05 * 2 ** min(self._failures, 10), _LONGEST_PAUSE)
         # SystemRandom leaves the user's seeded generator alone.
-        pause = max(min(max(asked, backoff * random.SystemRandom().uniform(0.75, 1.25)), left), 0)
+        pause = max(
+            min(max(retry_after, backoff * random.SystemRandom().uniform(0.75, 1.25)), left), 0
+        )
         if waited + pause >= _WARN_SECONDS and now - _warned.get(self._origin, -inf) > 300:
             _warned[self._origin] = now
             warn(f"{message}; trying for up to {left:.0f} s more, as retry_seconds allows")
@@ -106,66 +111,74 @@ class Patience:
         self._failures += 1
         return None
 
-    def _worth(self, causes: list[BaseException], status: int | None) -> float:
-        """For how many seconds to try again."""
+    def _seconds_to_retry(self, causes: list[BaseException], status: int | None) -> float:
+        """Return for how many seconds a failure with these causes is worth retrying."""
         if status:
-            passing = status in (408, 425, 429) or (status >= 500 and status not in (501, 505))
-            return inf if passing else 0
+            transient = status in (408, 425, 429) or (status >= 500 and status not in (501, 505))
+            return inf if transient else 0
         if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
             return 0
         if not self.answered:
             for cause in causes:
                 if isinstance(cause, socket.gaierror) and cause.errno != socket.EAI_AGAIN:
                     return 0
-            if not self._listed and any(map(_unreached, causes)):
-                return _DOUBT_SECONDS
-        if any(map(_broken_line, causes)):
+            if not self._listed and any(map(_is_unreachable, causes)):
+                return _BRIEF_RETRY_SECONDS
+        if any(map(_is_network_error, causes)):
             return inf
-        return 0 if isinstance(causes[0], _LASTING) else _DOUBT_SECONDS
+        return 0 if isinstance(causes[0], _PERMANENT_ERRORS) else _BRIEF_RETRY_SECONDS
 
 
 def retried(attempt: Callable[[], T], url: str, options: Mapping[str, Any]) -> T:
-    patience = Patience(url, options)
+    """Return the result of `attempt`, which is retried after transient failures."""
+    retrier = Retrier(url, options)
     while True:
         try:
             result = attempt()
         except Exception as error:
-            failure = patience.wait(error)
+            failure = retrier.wait(error)
         else:
-            patience.progressed()
+            retrier.record_success()
             return result
         if failure:
             raise failure
 
 
 def is_absence(error: Exception) -> bool:
-    """Whether a reply says that no such file is there. A store may answer that with a refusal."""
+    """Whether `error` means that the file does not exist. Some stores answer 401 or 403 then."""
     causes = _causes(error)
-    if status := _reply(causes)[0]:
+    if status := _status_and_retry_after(causes)[0]:
         return status in (401, 403, 404, 410)
-    # fsspec reports a broken line as a missing file too.
+    # fsspec reports a network error as a missing file too.
     missing = isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError)
-    return missing and not any(_broken_line(one) or _unreached(one) for one in causes)
+    return missing and not any(
+        _is_network_error(cause) or _is_unreachable(cause) for cause in causes
+    )
 
 
 def _causes(error: BaseException) -> list[BaseException]:
+    """Return `error` and the chain of exceptions that caused it, outermost first."""
     causes = [error]
     while len(causes) < 10:
         last = causes[-1]
         # botocore and urllib3 keep some causes among the arguments.
-        held = (*last.args, *getattr(last, "kwargs", {}).values())
-        inner = last.__cause__ or next((x for x in held if isinstance(x, BaseException)), None)
+        arguments = (*last.args, *getattr(last, "kwargs", {}).values())
+        inner = last.__cause__ or next(
+            (value for value in arguments if isinstance(value, BaseException)), None
+        )
         if inner is None:
             break
         causes.append(inner)
     return causes
 
 
-def _broken_line(error: BaseException) -> bool:
-    return any(_BROKEN_LINE.search(kind.__name__) for kind in type(error).__mro__)
+def _is_network_error(error: BaseException) -> bool:
+    """Whether `error` is a failed, dropped or timed-out connection, in any library."""
+    return any(_NETWORK_ERROR_NAME.search(cls.__name__) for cls in type(error).__mro__)
 
 
-def _unreached(error: BaseException) -> bool:
+def _is_unreachable(error: BaseException) -> bool:
+    """Whether `error` means that no connection to the host could be made."""
     return (
         isinstance(error, socket.gaierror)
         or getattr(error, "errno", None) in _UNREACHABLE
@@ -173,24 +186,24 @@ def _unreached(error: BaseException) -> bool:
     )
 
 
-def _reply(causes: list[BaseException]) -> tuple[int | None, float]:
-    """The HTTP status and the seconds of `Retry-After`, wherever a library keeps them."""
+def _status_and_retry_after(causes: list[BaseException]) -> tuple[int | None, float]:
+    """Return the HTTP status, or None, and `Retry-After` in seconds, from any library's error."""
     for cause in causes:
         if tunnel := re.match(r"Tunnel connection failed: (\d{3})", str(cause)):
             return int(tunnel[1]), 0
-    # aiohttp gives a reply that was cut off the code 400.
-    for cause in takewhile(lambda cause: not _broken_line(cause), causes):
+    # aiohttp reports a truncated response as status 400.
+    for cause in takewhile(lambda cause: not _is_network_error(cause), causes):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
             metadata = response.get("ResponseMetadata", {})
             status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
         else:
             holder = cause if response is None else response
-            found = (getattr(holder, name, None) for name in ("status", "status_code", "code"))
-            status, headers = next(filter(None, found), None), getattr(holder, "headers", None)
+            codes = (getattr(holder, name, None) for name in ("status", "status_code", "code"))
+            status, headers = next(filter(None, codes), None), getattr(holder, "headers", None)
         if isinstance(status, int) and 300 <= status < 600:
             with suppress(urllib3.exceptions.InvalidHeader):
-                asked = (headers or {}).get("retry-after", "0")
-                return status, urllib3.Retry().parse_retry_after(asked)
+                retry_after = (headers or {}).get("retry-after", "0")
+                return status, urllib3.Retry().parse_retry_after(retry_after)
             return status, 0
     return None, 0

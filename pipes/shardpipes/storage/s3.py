@@ -1,15 +1,20 @@
-"""One object on S3. s3fs's own reads neither stream nor say which version they gave."""
+"""Reading an object from S3."""
 
 from collections.abc import Generator
 from typing import Any
 
-from shardpipes.storage.filesystems import Stored, connect
-from shardpipes.storage.replies import CHANGED, NoRanges, Unusable
+from shardpipes.storage.filesystems import FsspecFile, connect
+from shardpipes.storage.replies import CHANGED, RangesUnsupported, UnusableResponse
 
 _CHUNK_BYTES = 1 << 20
 
 
-class S3Object(Stored):
+class S3Object(FsspecFile):
+    """An S3 object that is read with GetObject directly.
+
+    s3fs's own reads neither stream nor say which version of the object they returned.
+    """
+
     def chunks(self, start: int, stop: int | None, skip: bool) -> Generator[bytes, None, None]:
         system, path = connect(self._url, self._options)
         from fsspec.asyn import sync
@@ -20,28 +25,34 @@ class S3Object(Stored):
             request["VersionId"] = version_id
         if start or stop not in (None, self._size):
             request["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
-        reply = system.call_s3("get_object", **request)
+        response = system.call_s3("get_object", **request)
         try:
-            if "Range" in request and "ContentRange" not in reply:
-                raise NoRanges if not skip else Unusable("the server ignores range requests")
-            size = int(reply.get("ContentRange", "").rpartition("/")[2] or reply["ContentLength"])
-            tag = reply.get("ETag", "")
-            other = tag and self._version.strip('"') not in ("", tag.strip('"'))
-            if self._size not in (None, size) or other:
-                raise Unusable(CHANGED)
+            if "Range" in request and "ContentRange" not in response:
+                raise (
+                    RangesUnsupported
+                    if not skip
+                    else UnusableResponse("the server ignores range requests")
+                )
+            size = int(
+                response.get("ContentRange", "").rpartition("/")[2] or response["ContentLength"]
+            )
+            tag = response.get("ETag", "")
+            changed = tag and self._version.strip('"') not in ("", tag.strip('"'))
+            if self._size not in (None, size) or changed:
+                raise UnusableResponse(CHANGED)
             self._version = tag
-            left = reply["ContentLength"]
-            while left and (chunk := sync(system.loop, _read, reply["Body"], left)):
+            left = response["ContentLength"]
+            while left and (chunk := sync(system.loop, _read, response["Body"], left)):
                 left -= len(chunk)
                 yield chunk
             if left:
-                raise ConnectionError(f"the reply was cut off {left} bytes before its end")
+                raise ConnectionError(f"the response was cut off {left} bytes before its end")
         finally:
-            system.loop.call_soon_threadsafe(reply["Body"].close)
+            system.loop.call_soon_threadsafe(response["Body"].close)
 
 
 async def _read(body: Any, left: int) -> bytes:
-    """Gathers what comes in small parts, as each trip to the event loop costs a thread switch."""
+    """Read about a chunk from `body`, as each trip to the event loop costs a thread switch."""
     data = bytearray()
     while len(data) < min(left, _CHUNK_BYTES) and (part := await body.read(_CHUNK_BYTES)):
         data += part

@@ -1,32 +1,32 @@
-"""One URL, taken as it is written, and read with nothing stored."""
+"""Opening one URL as it is written, without expanding it and without the cache."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from shardpipes.storage.files import Encoded, File
-from shardpipes.storage.listing import stated_file
-from shardpipes.storage.replies import NO_SIZE, Unusable
+from shardpipes.storage.listing import stat_file
+from shardpipes.storage.replies import NO_SIZE, UnusableResponse
 from shardpipes.storage.retries import retried
-from shardpipes.storage.transfer import content_of
+from shardpipes.storage.transfer import read_url
 
-# A small reply may be made for each request, and so differ from what was said of it.
+# A small response may be generated for each request, so its size and version can't be relied on.
 _TAKEN_WHOLE_BYTES = 4 << 20
 
 
 def file_or_content(url: str, options: Mapping[str, Any]) -> File | bytes:
-    """A file that can be streamed, or the content of one that is small or states no size."""
+    """Return a `File` to stream, or the content itself if it is small or of unknown size."""
 
-    def stated() -> File | None:
+    def stat() -> File | None:
         try:
-            return stated_file(url, options)
+            return stat_file(url, options)
         except IsADirectoryError:
             return None
-        except Unusable as error:
+        except UnusableResponse as error:
             if error.args != (NO_SIZE,):
                 raise
             return None
 
-    file = retried(stated, url, options)
+    file = retried(stat, url, options)
     if file and (file.size > _TAKEN_WHOLE_BYTES or isinstance(file, Encoded)):
         return file
-    return content_of(url, options)
+    return read_url(url, options)

@@ -1,4 +1,4 @@
-"""Opening listed files, the remote ones through the disk cache."""
+"""Opening listed files. Remote files are read through the disk cache."""
 
 import io
 import os
@@ -10,20 +10,28 @@ from typing import Any, BinaryIO, cast
 
 from shardpipes import checks
 from shardpipes.errors import DataError, warn
-from shardpipes.storage import background, copies
+from shardpipes.storage import background
+from shardpipes.storage.cached_reader import (
+    CachedReader,
+    CacheWriter,
+    cache_path,
+    cached_bytes,
+    is_finished,
+    open_finished,
+)
 from shardpipes.storage.files import File, Piece
-from shardpipes.storage.ranges import Arriving, Part, Pieced, Ranges
-from shardpipes.storage.replies import CHANGED, NoRanges
-from shardpipes.storage.transfer import streamed
-from shardpipes.storage.uncached_reader import Flow
+from shardpipes.storage.replies import CHANGED, RangesUnsupported
+from shardpipes.storage.streams import DownloadingStream, PartialStream, RangeReader, RemoteStream
+from shardpipes.storage.transfer import stream_range
+from shardpipes.storage.uncached_reader import UncachedReader
 
-# The files that this process has taken whole, for want of ranges.
-_taken_whole: set[File] = set()
+# The files that this process has downloaded whole, because their servers ignore range requests.
+_downloaded_whole: set[File] = set()
 
 
 @dataclass(frozen=True)
 class Store:
-    """How to reach remote files, and how many bytes of them the cache may hold."""
+    """An opener of listed files, which holds a reader's `storage_options` and `cache_limit`."""
 
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
     cache_limit: int | None = None
@@ -38,87 +46,100 @@ class Store:
         object.__setattr__(self, "cache_limit", limit)
 
     def open(self, file: File) -> BinaryIO:
-        """The file's bytes as stored. A remote file is read as it arrives, once per machine."""
+        """Open a file, without decompressing it.
+
+        A remote file is downloaded once per machine, and can be read during the download.
+        """
         if not file.remote:
             try:
                 return open(file.url, "rb")
             except OSError as error:
                 raise _unreadable(file, error) from None
-        if finished := self._finished(file):
-            return finished
+        if cached := self._open_cached(file):
+            return cached
         whole = Piece.of(file)
         if self.cache_limit == 0:
-            raw = Pieced(file, partial(Flow, options=self._options, skip=True))
+            raw = RemoteStream(file, partial(UncachedReader, options=self._options, skip=True))
         else:
-            raw = Arriving(file, self._part, partial(copies.held, whole), self.prefetch)
+            raw = DownloadingStream(file, self._reader, partial(cached_bytes, whole), self.prefetch)
         return io.BufferedReader(raw, 1 << 16)
 
     def open_ranges(self, file: File, spans: Iterable[tuple[int, int]] = ()) -> BinaryIO:
-        """As `open`, but only what is read is transferred, and each of `spans` as a unit."""
+        """Like `open`, but download only what is read. Each of `spans` is one request."""
         if not file.remote:
             return self.open(file)
-        return self._finished(file) or cast(
-            BinaryIO, Ranges(file, self._part, spans, partial(self._without_ranges, file))
+        return self._open_cached(file) or cast(
+            BinaryIO, PartialStream(file, self._reader, spans, partial(self._check_fallback, file))
         )
 
     def fetch(self, file: File, start: int, stop: int) -> bytes:
-        """Exactly these bytes, which are not stored."""
+        """Return the bytes from `start` up to `stop`.
+
+        Nothing is cached, unless the server ignores range requests.
+        """
         if not 0 <= start <= stop <= file.size:
-            raise DataError(f"{file} has {file.size} bytes, so not those from {start} to {stop}")
+            raise DataError(
+                f"can't read bytes {start} to {stop} of {file}, which has {file.size} bytes"
+            )
         if not file.remote:
             return _local_range(file, start, stop)
-        if finished := self._finished(file):
-            with finished:
-                finished.seek(start)
-                if len(data := finished.read(stop - start)) == stop - start:
+        if cached := self._open_cached(file):
+            with cached:
+                cached.seek(start)
+                if len(data := cached.read(stop - start)) == stop - start:
                     return data
-        with suppress(NoRanges):
-            return b"".join(streamed(Piece(file, start, stop), self._options))
-        self._without_ranges(file)
+        with suppress(RangesUnsupported):
+            return b"".join(stream_range(Piece(file, start, stop), self._options))
+        self._check_fallback(file)
         parts = []
-        with closing(self._part(Piece.of(file))) as whole:
-            whole.read(file.size - 1, 1)  # a transfer that stopped would start again from the top
+        with closing(self._reader(Piece.of(file))) as whole:
+            # Wait for the last byte, as an interrupted download would have to start over.
+            whole.read(file.size - 1, 1)
             while start < stop:
                 parts.append(whole.read(start, stop - start))
                 start += len(parts[-1])
-        _taken_whole.add(file)
+        _downloaded_whole.add(file)
         return b"".join(parts)
 
     def prefetch(self, wanted: Iterable[File | Piece]) -> None:
-        """Start to transfer these, in order, as far as they fit in the cache."""
+        """Queue downloads of these files or ranges, in order, as far as they fit in the cache."""
         total = 0
-        for one in wanted:
-            piece = Piece.of(one) if isinstance(one, File) else one
-            if not piece.file.remote:
+        for target in wanted:
+            byte_range = Piece.of(target) if isinstance(target, File) else target
+            if not byte_range.file.remote:
                 continue
-            total += piece.size
+            total += byte_range.size
             if self.cache_limit is not None and total > self.cache_limit:
                 return
-            if piece.size and not any(map(copies.is_finished, {piece, Piece.of(piece.file)})):
-                writer = copies.Writer(
-                    piece, copies.path_of(piece), self._options, self.cache_limit
-                )
-                background.submit(writer.target, writer.write_ahead, piece.size)
+            covering = {byte_range, Piece.of(byte_range.file)}
+            if byte_range.size and not any(map(is_finished, covering)):
+                path = cache_path(byte_range)
+                writer = CacheWriter(byte_range, path, self._options, self.cache_limit)
+                background.submit(writer.target, writer.prefetch, byte_range.size)
 
     @property
     def _options(self) -> Mapping[str, Any]:
         return self.storage_options or {}
 
-    def _finished(self, file: File) -> BinaryIO | None:
-        return None if self.cache_limit == 0 else copies.open_finished(Piece.of(file))
+    def _open_cached(self, file: File) -> BinaryIO | None:
+        """Open the file's cached copy, or return None if there is no complete one."""
+        return None if self.cache_limit == 0 else open_finished(Piece.of(file))
 
-    def _part(self, piece: Piece) -> Part:
+    def _reader(self, byte_range: Piece) -> RangeReader:
         if self.cache_limit == 0:
-            return Flow(piece, self._options, skip=False)
-        return copies.Copy(piece, self._options, self.cache_limit)
+            return UncachedReader(byte_range, self._options, skip=False)
+        return CachedReader(byte_range, self._options, self.cache_limit)
 
-    def _without_ranges(self, file: File) -> None:
-        """Allow the whole file in place of a range, unless each range would cost all of it."""
+    def _check_fallback(self, file: File) -> None:
+        """Check that the whole file may be downloaded, as its server ignores range requests.
+
+        Raises if caching is off, and warns if the file was downloaded before and has been evicted.
+        """
         cause = f"the server of {file} ignores range requests, so the file has to be cached whole"
         if self.cache_limit == 0:
             raise DataError(f"{cause}, which cache_limit=0 forbids") from None
-        if self.cache_limit and file in _taken_whole and not copies.held(Piece.of(file)):
-            warn(f"{cause}, and it was evicted and is transferred again; raise cache_limit")
+        if self.cache_limit and file in _downloaded_whole and not cached_bytes(Piece.of(file)):
+            warn(f"{cause}, but it was evicted and is downloaded again; increase cache_limit")
 
 
 def _local_range(file: File, start: int, stop: int) -> bytes:
@@ -127,8 +148,8 @@ def _local_range(file: File, start: int, stop: int) -> bytes:
         try:
             data = os.pread(descriptor, stop - start, start)
             # One call gives at most 2 GiB.
-            while (at := start + len(data)) < stop and (
-                more := os.pread(descriptor, stop - at, at)
+            while (offset := start + len(data)) < stop and (
+                more := os.pread(descriptor, stop - offset, offset)
             ):
                 data += more
             status = os.fstat(descriptor)

@@ -1,4 +1,4 @@
-"""A remote file's bytes, from wherever a failure stopped them."""
+"""Downloading a remote file's bytes, and resuming where a failure interrupted them."""
 
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -8,74 +8,90 @@ from typing import Any
 
 from shardpipes.errors import DataError
 from shardpipes.storage.files import Piece
-from shardpipes.storage.filesystems import Stored
-from shardpipes.storage.replies import CHANGED, Unusable
-from shardpipes.storage.retries import TIMEOUT, Patience
+from shardpipes.storage.filesystems import FsspecFile
+from shardpipes.storage.replies import CHANGED, UnusableResponse
+from shardpipes.storage.retries import TIMEOUT, Retrier
 from shardpipes.storage.s3 import S3Object
 from shardpipes.storage.urls import is_web, without_query
-from shardpipes.storage.web import Web
+from shardpipes.storage.web import HttpFile
 
 
-def remote(
+def backend_for(
     url: str, options: Mapping[str, Any], size: int | None = None, version: str = "", name: str = ""
-) -> Web | Stored:
-    """Options other than `headers` are aiohttp's, so they send HTTP through fsspec."""
+) -> HttpFile | FsspecFile:
+    """Return the object that reads `url`, by its protocol.
+
+    HTTP options other than `headers` are meant for aiohttp, so with them HTTP goes through fsspec.
+    """
     if is_web(url) and options.keys() <= {"headers", TIMEOUT}:
         headers, timeout = options.get("headers") or {}, options.get(TIMEOUT)
-        return Web(url, headers, size, version, name or without_query(url), timeout)
-    return (S3Object if url.startswith("s3://") else Stored)(url, options, size, version)
+        return HttpFile(url, headers, size, version, name or without_query(url), timeout)
+    return (S3Object if url.startswith("s3://") else FsspecFile)(url, options, size, version)
 
 
-def streamed(
-    piece: Piece, options: Mapping[str, Any], *, skip: bool = False, seconds: float = inf
+def stream_range(
+    byte_range: Piece, options: Mapping[str, Any], *, skip: bool = False, seconds: float = inf
 ) -> Generator[bytes, None, None]:
-    """Exactly the bytes of `piece`. A server without ranges raises `NoRanges`, unless `skip`."""
-    file, start, stop = piece
-    patience = Patience(file.url, options, listed=True, seconds=seconds)
+    """Yield exactly the bytes of `byte_range`, retrying for at most `seconds`.
+
+    If the server ignores range requests, this raises `RangesUnsupported`, or, with `skip`, drops
+    the bytes before the range.
+    """
+    file, start, stop = byte_range
+    retrier = Retrier(file.url, options, listed=True, seconds=seconds)
     return _resumed(
-        remote(file.url, options, file.size, file.version, file.name), start, stop, skip, patience
+        backend_for(file.url, options, file.size, file.version, file.name),
+        start,
+        stop,
+        skip,
+        retrier,
     )
 
 
-def content_of(url: str, options: Mapping[str, Any]) -> bytes:
-    """All that `url` gives now, whatever its size."""
-    return b"".join(_resumed(remote(url, options), 0, None, True, Patience(url, options)))
+def read_url(url: str, options: Mapping[str, Any]) -> bytes:
+    """Return the current content of `url`, whatever its size."""
+    return b"".join(_resumed(backend_for(url, options), 0, None, True, Retrier(url, options)))
 
 
 def download(url: str, partial: Path, report: Callable[[int], object], seconds: float) -> None:
-    """Complete `partial`, keeping the bytes that it has. The caller holds its lock."""
+    """Download `url` to `partial`, after the bytes that are already there.
+
+    `report` receives the size so far. The caller holds the file's lock.
+    """
     with partial.open("ab") as out:
-        held, patience = out.tell(), Patience(url, {}, seconds=seconds)
+        start, retrier = out.tell(), Retrier(url, {}, seconds=seconds)
         try:
-            for chunk in _resumed(remote(url, {}), held, None, True, patience):
+            for chunk in _resumed(backend_for(url, {}), start, None, True, retrier):
                 out.write(chunk)
                 report(out.tell())
         except DataError:
             # Bytes of another version, or past the file's end, would fail every later try too.
-            if not out.tell() or patience.unusable:
+            if not out.tell() or retrier.unusable:
                 partial.unlink(missing_ok=True)
             raise
 
 
 def _resumed(
-    source: Web | Stored, start: int, stop: int | None, skip: bool, patience: Patience
+    source: HttpFile | FsspecFile, start: int, stop: int | None, skip: bool, retrier: Retrier
 ) -> Generator[bytes, None, None]:
-    at = start
-    while at != stop:
+    """Yield the bytes from `start` up to `stop`, and request the rest again after a failure."""
+    offset = start
+    while offset != stop:
         try:
-            with closing(source.chunks(at, stop, skip or at > start)) as chunks:
+            with closing(source.chunks(offset, stop, skip or offset > start)) as chunks:
                 for chunk in chunks:
-                    end = at + len(chunk)
-                    # The last bytes wait for the reply's end, so that none passes for whole.
+                    end = offset + len(chunk)
+                    # Check that the response ends before yielding its last bytes, so that a file
+                    # that has grown never looks complete.
                     if stop is not None and end >= stop and (end > stop or next(chunks, b"")):
-                        raise Unusable(f"it has more than {stop} bytes: {CHANGED}")
-                    patience.progressed()
-                    at = end
+                        raise UnusableResponse(f"it has more than {stop} bytes: {CHANGED}")
+                    retrier.record_success()
+                    offset = end
                     yield chunk
-            if stop in (None, at):
+            if stop in (None, offset):
                 return
-            raise ConnectionError(f"the reply was cut off at byte {at} of {stop}")
+            raise ConnectionError(f"the response was cut off at byte {offset} of {stop}")
         except Exception as error:
-            failure = patience.wait(error)
+            failure = retrier.wait(error)
         if failure:
             raise failure

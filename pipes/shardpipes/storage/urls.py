@@ -1,4 +1,4 @@
-"""Showing locations and failures without their credentials."""
+"""Parsing URLs, and removing their credentials from paths and errors that are shown."""
 
 import re
 from urllib.parse import unquote
@@ -29,8 +29,8 @@ def without_userinfo(url: str) -> tuple[str, str]:
     """The URL without `user:password@`, and that part without its `@`."""
     if "@" not in url or _CONTAINER.match(url):
         return url, ""
-    found = _USERINFO.search(url)
-    return _USERINFO.sub("", url), found[0][:-1] if found else ""
+    match = _USERINFO.search(url)
+    return _USERINFO.sub("", url), match[0][:-1] if match else ""
 
 
 def origin(url: str) -> str:
@@ -43,7 +43,7 @@ def origin(url: str) -> str:
 
 
 def public(location: str) -> str:
-    """A location that is safe to show.
+    """Return `location` without its credentials and query, so that it is safe to show.
 
     >>> public("https://me:secret@host/a.tar?token=secret")
     'https://host/a.tar'
@@ -52,18 +52,19 @@ def public(location: str) -> str:
 
 
 def describe(error: BaseException, url: str, options: object = None) -> str:
-    """A library's error as text, less what it quotes of the URL's secrets or of the options."""
-    text = _ANY_URL.sub(lambda found: public(found[0]), str(error))
+    """Return a library's error as text, without any secrets from the URL or the options."""
+    text = _ANY_URL.sub(lambda match: public(match[0]), str(error))
     bare, userinfo = without_userinfo(url)
     secrets = [bare[len(without_query(bare)) :], *userinfo.split(":", 1), *_texts(options)]
     for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
         if len(secret) > 3:
-            # A header's value is quoted escaped.
+            # An error may quote a header's value in its escaped form.
             text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def _texts(value: object) -> list[str]:
+    """Return the strings among the values of nested dicts."""
     if isinstance(value, dict):
         return [text for item in value.values() for text in _texts(item)]
     return [value] if isinstance(value, str) else []

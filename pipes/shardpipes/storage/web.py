@@ -1,4 +1,4 @@
-"""One file on a web server."""
+"""Reading a file from an HTTP server, with urllib3."""
 
 import re
 from collections.abc import Generator, Iterator, Mapping
@@ -10,7 +10,14 @@ from urllib3 import BaseHTTPResponse
 
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.connections import basic, pool_for
-from shardpipes.storage.replies import CHANGED, NO_SIZE, HTTPError, NoRanges, Stat, Unusable
+from shardpipes.storage.replies import (
+    CHANGED,
+    NO_SIZE,
+    HTTPError,
+    RangesUnsupported,
+    Stat,
+    UnusableResponse,
+)
 from shardpipes.storage.urls import is_web, origin, without_query, without_userinfo
 
 _TIMEOUT = urllib3.Timeout(connect=20, read=60)
@@ -20,8 +27,11 @@ _REDIRECTS = 10
 _UNQUOTED = "%/:=&?~#+!$,;'@()*[]"
 
 
-class Web:
-    """`size` and `version`, once known, must hold for every reply."""
+class HttpFile:
+    """A file on an HTTP server.
+
+    Once `size` and `version` are known, a read raises if a response does not match them.
+    """
 
     def __init__(
         self,
@@ -35,95 +45,113 @@ class Web:
         self._timeout = timeout or _TIMEOUT
         self._stored_compressed = compressed(name)
         self._url, userinfo = without_userinfo(url)
-        self._private = urllib3.HTTPHeaderDict(headers)
-        self._for_proxy = self._private.pop("Proxy-Authorization", "")
+        self._user_headers = urllib3.HTTPHeaderDict(headers)
+        self._proxy_authorization = self._user_headers.pop("Proxy-Authorization", "")
         if userinfo:
-            self._private["Authorization"] = basic(userinfo)
+            self._user_headers["Authorization"] = basic(userinfo)
         self._size, self._version = size, version
 
     def stat(self) -> Stat:
         size = None
         try:
-            with self._request("HEAD") as (reply, url):
-                size = _total(reply)
+            with self._request("HEAD") as (response, url):
+                size = _total_size(response)
         except HTTPError as error:
-            # A signed URL is good for GET alone.
+            # A signed URL may be valid only for GET.
             if error.status not in (400, 403, 405, 501):
                 raise
-        # Some servers give the length of a HEAD's own, empty, body.
+        # Some servers answer HEAD with a Content-Length of 0.
         if not size:
-            with self._request("GET", "bytes=0-0", also=416) as (reply, url):
-                size = 0 if reply.status == 416 else _total(reply)
-                if size is None and not reply.read1(1):
+            with self._request("GET", "bytes=0-0", allowed_status=416) as (response, url):
+                size = 0 if response.status == 416 else _total_size(response)
+                if size is None and not response.read1(1):
                     size = 0
-        if without_query(url).endswith("/") and "html" in reply.headers.get("Content-Type", ""):
+        if without_query(url).endswith("/") and "html" in response.headers.get("Content-Type", ""):
             raise IsADirectoryError
         if size is None:
-            raise Unusable(NO_SIZE)
-        return Stat(size, _version(reply), _encoding(reply))
+            raise UnusableResponse(NO_SIZE)
+        return Stat(size, _version(response), _encoding(response))
 
     def chunks(self, start: int, stop: int | None, skip: bool) -> Generator[bytes, None, None]:
-        """The bytes from `start`. Those before it are dropped if they come and `skip` is true."""
+        """Yield the bytes from `start` up to `stop`, or to the end if that is None.
+
+        If the server ignores the range, `skip` allows dropping the bytes before `start`.
+        """
         whole = start == 0 and stop in (None, self._size)
         last = "" if stop is None or stop == self._size else stop - 1
-        with self._request("GET", None if whole else f"bytes={start}-{last}") as (reply, _):
-            total = _total(reply)
-            if decode := self._encoded_on_the_way(reply, total):
+        with self._request("GET", None if whole else f"bytes={start}-{last}") as (response, _):
+            total = _total_size(response)
+            if decode := self._compressed_in_transit(response, total):
                 total = None
-            self._check(reply, total)
-            at = 0
-            if reply.status == 206:
-                if _encoding(reply) and self._size is not None and not self._stored_compressed:
-                    raise Unusable("the server compressed a range, though it was asked not to")
-                found = re.match(r"bytes (\d+)-", reply.headers.get("Content-Range", ""))
-                if not found or (at := int(found[1])) > start:
-                    raise Unusable("the server sent another range than was asked for")
+            self._check_unchanged(response, total)
+            offset = 0
+            if response.status == 206:
+                if _encoding(response) and self._size is not None and not self._stored_compressed:
+                    raise UnusableResponse(
+                        "the server compressed a range, though it was asked not to"
+                    )
+                match = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+                if not match or (offset := int(match[1])) > start:
+                    raise UnusableResponse(
+                        "the server sent a different byte range than was requested"
+                    )
             elif start and not skip:
-                raise NoRanges
+                raise RangesUnsupported
             end = total if stop is None else stop
-            # At the file's end, reading on shows a file that has grown.
+            # Read past the expected end of the file, which reveals whether it has grown.
             upto = None if stop == self._size else stop
-            while (upto is None or at < upto) and (chunk := reply.read1(_CHUNK_BYTES, decode)):
-                if at + len(chunk) > start:
-                    yield chunk[max(start - at, 0) : None if upto is None else upto - at]
-                at += len(chunk)
-            if end is not None and at < end:
-                raise ConnectionError(f"the reply was cut off at byte {at} of {end}")
+            while (upto is None or offset < upto) and (
+                chunk := response.read1(_CHUNK_BYTES, decode)
+            ):
+                if offset + len(chunk) > start:
+                    yield chunk[max(start - offset, 0) : None if upto is None else upto - offset]
+                offset += len(chunk)
+            if end is not None and offset < end:
+                raise ConnectionError(f"the response was cut off at byte {offset} of {end}")
 
-    def _encoded_on_the_way(self, reply: BaseHTTPResponse, total: int | None) -> bool:
-        """Whether the server compressed this reply unasked, and not the file that it listed."""
-        if not _encoding(reply) or reply.status != 200 or self._size in (None, total):
+    def _compressed_in_transit(self, response: BaseHTTPResponse, total: int | None) -> bool:
+        """Whether the server compressed this response on the fly; the listed file is not."""
+        if not _encoding(response) or response.status != 200 or self._size in (None, total):
             return False
         return total is not None or not self._stored_compressed
 
-    def _check(self, reply: BaseHTTPResponse, total: int | None) -> None:
+    def _check_unchanged(self, response: BaseHTTPResponse, total: int | None) -> None:
+        """Raise if the response shows that the file has changed, and remember its version."""
         if None not in (self._size, total) and self._size != total:
-            raise Unusable(f"it has {total} bytes, where {self._size} were expected: {CHANGED}")
+            raise UnusableResponse(
+                f"it has {total} bytes, where {self._size} were expected: {CHANGED}"
+            )
         if known := self._version:
-            # A tag is compared with a tag, and a date with a date.
-            given = [_bare(reply.headers.get(name, "")) for name in ("ETag", "Last-Modified")]
-            if _bare(known) not in given and given[known.endswith("GMT")]:
-                raise Unusable(CHANGED)
-        if reply.headers.get("ETag") or not known:
-            self._version = _version(reply)
+            # The known version is an ETag or a date. Raise only if that header is present.
+            received = [
+                _bare_tag(response.headers.get(name, "")) for name in ("ETag", "Last-Modified")
+            ]
+            if _bare_tag(known) not in received and received[known.endswith("GMT")]:
+                raise UnusableResponse(CHANGED)
+        if response.headers.get("ETag") or not known:
+            self._version = _version(response)
 
     @contextmanager
     def _request(
-        self, method: str, wanted: str | None = None, also: int = 200
+        self, method: str, range_header: str | None = None, allowed_status: int = 200
     ) -> Iterator[tuple[BaseHTTPResponse, str]]:
-        """Follows redirects itself, as each step has its own proxy and its own right to headers."""
+        """Send a request, and yield the response and its final URL.
+
+        Redirects are followed here, as each hop may have another proxy, and the user's headers must
+        not be sent once a redirect has left the origin.
+        """
         url = quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", self._url), safe=_UNQUOTED)
-        home, away = origin(url), False
+        first_origin, left_origin = origin(url), False
         for _ in range(_REDIRECTS + 1):
-            there = origin(url)
-            away = away or there != home
+            hop_origin = origin(url)
+            left_origin = left_origin or hop_origin != first_origin
             # Some hosts refuse a library's own User-Agent.
             headers = urllib3.HTTPHeaderDict({"User-Agent": "shardpipes"})
-            headers.update({} if away else self._private)
+            headers.update({} if left_origin else self._user_headers)
             headers["Accept-Encoding"] = "identity"
-            if wanted:
-                headers["Range"] = wanted
-            reply = pool_for(there, self._for_proxy).urlopen(
+            if range_header:
+                headers["Range"] = range_header
+            response = pool_for(hop_origin, self._proxy_authorization).urlopen(
                 method,
                 url,
                 headers=headers,
@@ -135,43 +163,44 @@ class Web:
                 enforce_content_length=False,
             )
             try:
-                if not (moved := reply.get_redirect_location()):
-                    if reply.status >= 300 and reply.status != also:
-                        raise HTTPError(reply.status, reply.reason, reply.headers)
-                    yield reply, url
+                if not (location := response.get_redirect_location()):
+                    if response.status >= 300 and response.status != allowed_status:
+                        raise HTTPError(response.status, response.reason, response.headers)
+                    yield response, url
                     return
             finally:
-                _finish(reply)
-            url = urljoin(url, quote(moved, safe=_UNQUOTED, encoding="latin-1"))
+                _release(response)
+            url = urljoin(url, quote(location, safe=_UNQUOTED, encoding="latin-1"))
             if not is_web(url):
-                raise Unusable("it redirects to what is not an HTTP URL")
-        raise Unusable(f"it redirects more than {_REDIRECTS} times")
+                raise UnusableResponse("it redirects to a URL that is not HTTP")
+        raise UnusableResponse(f"it redirects more than {_REDIRECTS} times")
 
 
-def _finish(reply: BaseHTTPResponse) -> None:
-    """Keep the connection, unless much of the reply is unread."""
-    if (left := reply.length_remaining) is not None and left <= _DRAINED_BYTES:
-        with suppress(RuntimeError):  # it was being decoded
-            reply.drain_conn()
-    reply.close()
-    reply.release_conn()
+def _release(response: BaseHTTPResponse) -> None:
+    """Return the connection to the pool, or close it if much of the response is unread."""
+    if (left := response.length_remaining) is not None and left <= _DRAINED_BYTES:
+        with suppress(RuntimeError):  # urllib3 refuses if the response was being decoded
+            response.drain_conn()
+    response.close()
+    response.release_conn()
 
 
-def _total(reply: BaseHTTPResponse) -> int | None:
-    header = "Content-Range" if reply.status == 206 else "Content-Length"
-    total = reply.headers.get(header, "").rpartition("/")[2]
+def _total_size(response: BaseHTTPResponse) -> int | None:
+    """Return the size of the whole file, if the response gives it."""
+    header = "Content-Range" if response.status == 206 else "Content-Length"
+    total = response.headers.get(header, "").rpartition("/")[2]
     return int(total) if total.isdecimal() else None
 
 
-def _version(reply: BaseHTTPResponse) -> str:
-    return reply.headers.get("ETag") or reply.headers.get("Last-Modified") or ""
+def _version(response: BaseHTTPResponse) -> str:
+    return response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
 
 
-def _bare(tag: str) -> str:
-    """Servers weaken a tag, or mark it, when they might compress."""
+def _bare_tag(tag: str) -> str:
+    """Normalise an ETag, which servers weaken or mark when they might compress the response."""
     return tag.removeprefix("W/").strip('"').removesuffix("-gzip")
 
 
-def _encoding(reply: BaseHTTPResponse) -> str:
-    encoding = reply.headers.get("Content-Encoding", "").lower().removeprefix("x-")
+def _encoding(response: BaseHTTPResponse) -> str:
+    encoding = response.headers.get("Content-Encoding", "").lower().removeprefix("x-")
     return encoding if encoding in ("gzip", "zstd") else ""

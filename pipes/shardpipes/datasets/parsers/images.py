@@ -1,16 +1,17 @@
-"""Images of one size. An item is a label's byte and then the pixels, plane by plane."""
+"""Parsers of fixed-size images. An item is a label byte and then the pixels, channel by channel."""
 
 import math
 import struct
 from collections.abc import Iterator
 
-from shardpipes.datasets.split import Reading
+from shardpipes.datasets.split import ParserInput
 
 
-def idx(reading: Reading) -> Iterator[bytes]:
-    _, height, width = reading.split.entry.shape
+def idx(inputs: ParserInput) -> Iterator[bytes]:
+    """Parse MNIST's pair of IDX files."""
+    _, height, width = inputs.split.entry.shape
     labels, images = (
-        b"".join(stream.read() for _, stream in reading.members(role))
+        b"".join(stream.read() for _, stream in inputs.members(role))
         for role in ("labels", "images")
     )
     count, size = len(labels) - 8, height * width
@@ -20,17 +21,19 @@ def idx(reading: Reading) -> Iterator[bytes]:
         or len(images) != 16 + count * size
     ):
         raise ValueError(f"it does not hold {count} images of {height}x{width} in IDX format")
-    for at in range(count):
-        yield labels[8 + at : 9 + at] + images[16 + at * size : 16 + (at + 1) * size]
+    for index in range(count):
+        yield labels[8 + index : 9 + index] + images[16 + index * size : 16 + (index + 1) * size]
 
 
-def cifar(reading: Reading, labels: int = 1) -> Iterator[bytes]:
-    """Of a record's `labels`, the last is kept."""
-    split = reading.split
+def cifar(inputs: ParserInput, labels: int = 1) -> Iterator[bytes]:
+    """Parse CIFAR's binary batches. A record starts with `labels` label bytes; the last is kept."""
+    split = inputs.split
     names, size = split.entry.members[split.name].split(), labels + math.prod(split.entry.shape)
-    batches = {name: stream.read() for name, stream in reading.named(names)}
+    batches = {name: stream.read() for name, stream in inputs.named(names)}
     for name in names:
         batch = batches.pop(name)
         if len(batch) % size:
             raise ValueError(f"{name} does not hold whole records of {size} bytes")
-        yield from (batch[at + labels - 1 : at + size] for at in range(0, len(batch), size))
+        yield from (
+            batch[start + labels - 1 : start + size] for start in range(0, len(batch), size)
+        )

@@ -1,4 +1,4 @@
-"""Lines, tagged sentences, reviews, questions and news stories."""
+"""Parsers of lines, tagged sentences, reviews, questions and news stories."""
 
 import hashlib
 import json
@@ -7,38 +7,41 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from shardpipes.datasets.split import Reading, text
+from shardpipes.datasets.split import ParserInput, text
 
 _SENTENCE_ENDS = (*".!?'\")`", "\N{RIGHT SINGLE QUOTATION MARK}", "\N{RIGHT DOUBLE QUOTATION MARK}")
 _HIGHLIGHT = "@highlight"
 
 
-def lines(reading: Reading) -> Iterator[str]:
-    return (line.removesuffix("\n") for line in reading.lines())
+def lines(inputs: ParserInput) -> Iterator[str]:
+    return (line.removesuffix("\n") for line in inputs.lines())
 
 
-def stripped_lines(reading: Reading) -> Iterator[str]:
-    return map(str.strip, reading.lines())
+def stripped_lines(inputs: ParserInput) -> Iterator[str]:
+    return map(str.strip, inputs.lines())
 
 
-def conll(reading: Reading, separator: str = " ") -> Iterator[list[list[str]]]:
-    for filled, sentence in groupby(stripped_lines(reading), bool):
+def conll(inputs: ParserInput, separator: str = " ") -> Iterator[list[list[str]]]:
+    """Yield each sentence as a list of its columns, such as its words and their tags."""
+    for filled, sentence in groupby(stripped_lines(inputs), bool):
         if filled:
             yield list(map(list, zip(*(row.split(separator) for row in sentence), strict=True)))
 
 
-def imdb(reading: Reading) -> list[tuple[int, str]]:
-    path = re.compile(rf"aclImdb/{reading.split.name}/(neg|pos)/\d+_\d+\.txt")
+def imdb(inputs: ParserInput) -> list[tuple[int, str]]:
+    """Return (label, review), with the negative reviews (1) before the positive (2)."""
+    path = re.compile(rf"aclImdb/{inputs.split.name}/(neg|pos)/\d+_\d+\.txt")
     reviews = [
-        (1 if found[1] == "neg" else 2, stream.read().decode(errors="ignore").rstrip("\r\n"))
-        for name, stream in reading.members()
-        if (found := path.fullmatch(name))
+        (1 if match[1] == "neg" else 2, stream.read().decode(errors="ignore").rstrip("\r\n"))
+        for name, stream in inputs.members()
+        if (match := path.fullmatch(name))
     ]
     return sorted(reviews, key=lambda review: review[0])
 
 
-def squad(reading: Reading) -> Iterator[tuple[Any, ...]]:
-    for article in json.loads("".join(reading.lines()))["data"]:
+def squad(inputs: ParserInput) -> Iterator[tuple[Any, ...]]:
+    """Yield (context, question, answers, answer offsets). No answer is [""] and [-1]."""
+    for article in json.loads("".join(inputs.lines()))["data"]:
         for paragraph in article["paragraphs"]:
             for question in paragraph["qas"]:
                 answers = question["answers"] or [{"text": "", "answer_start": -1}]
@@ -50,18 +53,20 @@ def squad(reading: Reading) -> Iterator[tuple[Any, ...]]:
                 )
 
 
-def stories(reading: Reading) -> Iterator[tuple[str, str]]:
+def stories(inputs: ParserInput) -> Iterator[tuple[str, str]]:
+    """Yield (article, abstract) for the CNN and Daily Mail stories in the split's URL list."""
     wanted = {
         f"{hashlib.sha1(url.strip().encode(), usedforsecurity=False).hexdigest()}.story"
-        for url in reading.lines("list")
+        for url in inputs.lines("list")
     }
     for role in ("cnn", "dailymail"):
-        for name, stream in reading.members(role):
+        for name, stream in inputs.members(role):
             if name.rpartition("/")[2] in wanted:
                 yield _story(text(stream))
 
 
 def _story(lines: Iterable[str]) -> tuple[str, str]:
+    """Split a story into its article and its highlights, and end each line as a sentence."""
     article: list[str] = []
     abstract: list[str] = []
     current = article

@@ -1,0 +1,242 @@
+"""Reading a byte range of a remote file through the disk cache.
+
+One thread on the machine downloads the range into a partial file, and renames that file when it is
+complete. Any number of readers, in any process, read it meanwhile.
+
+A partial file only grows, and only by bytes of the version that was listed. So the bytes in a
+reader's open file are always correct, even if the writer dies or the cache is deleted.
+"""
+
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import Timeout
+
+from shardpipes.errors import DataError
+from shardpipes.storage import background, eviction
+from shardpipes.storage.cache import cache_root, lock_for, partial_for
+from shardpipes.storage.files import Piece
+from shardpipes.storage.transfer import stream_range
+
+# How often a waiting reader tries to take the download over, in case its writer has died.
+_TAKE_OVER_SECONDS = 0.1
+# A prefetch stops retrying soon. It leaves a long outage to the reader, which can report it.
+_PREFETCH_RETRY_SECONDS = 2
+
+
+def cache_path(byte_range: Piece) -> Path:
+    """Return the path of a range's complete cache file. Eviction reads the size from its name."""
+    file = byte_range.file
+    key = (file.url, file.version, *(() if byte_range.whole else (file.size, byte_range.start)))
+    identity = hashlib.sha256(ascii(key).encode()).hexdigest()
+    return cache_root() / "remote" / f"{identity[:40]}-{byte_range.size}"
+
+
+def _size_of(path: Path) -> int:
+    """Return the size of the file at `path`, or -1 if there is none."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return -1
+
+
+def is_finished(byte_range: Piece) -> bool:
+    """Whether all of the range is in the cache."""
+    return _size_of(cache_path(byte_range)) == byte_range.size
+
+
+def cached_bytes(byte_range: Piece) -> int:
+    """Return how many bytes of the range have been downloaded so far."""
+    target = cache_path(byte_range)
+    return max(_size_of(partial_for(target)), _size_of(target), 0)
+
+
+def open_finished(byte_range: Piece) -> BinaryIO | None:
+    """Open the range's cache file and mark it as used, or return None if it is incomplete."""
+    path = cache_path(byte_range)
+    with suppress(OSError):
+        stream = path.open("rb")
+        if os.fstat(stream.fileno()).st_size == byte_range.size:
+            eviction.mark_used(path)
+            return stream
+        stream.close()
+    return None
+
+
+@dataclass(frozen=True)
+class CacheWriter:
+    """The download of one byte range to `target`, its path in the cache."""
+
+    byte_range: Piece
+    target: Path
+    options: Mapping[str, Any] = field(repr=False)
+    limit: int | None  # the user's cache_limit
+
+    def prefetch(self) -> None:
+        """Download the range before any reader needs it."""
+        self.write(lambda out: None, lambda: True, ahead=True)
+
+    def write(
+        self, on_open: Callable[[BinaryIO], object], keep_going: Callable[[], bool], *, ahead: bool
+    ) -> None:
+        """Complete the cache file, unless another thread or process is writing it.
+
+        `on_open` receives the partial file once it is open. The download stops early when
+        `keep_going` returns false. `ahead` marks a prefetch.
+        """
+        target, partial, size = self.target, partial_for(self.target), self.byte_range.size
+        with suppress(Timeout), lock_for(target, wait=False):
+            if _size_of(target) == size:
+                return
+            # Without a version, the bytes that a killed process left may be of other content.
+            if not self.byte_range.file.version or _size_of(partial) > size:
+                partial.unlink(missing_ok=True)
+            if self.limit and not eviction.reserve(target, self.limit, ahead=ahead):
+                return
+            with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as out:
+                on_open(out)
+                try:
+                    finished = self._fill(
+                        out, keep_going, _PREFETCH_RETRY_SECONDS if ahead else inf
+                    )
+                finally:
+                    still_linked = _is_same_file(out, partial)
+                    if still_linked and not _size_of(partial):
+                        partial.unlink(missing_ok=True)
+            if finished and still_linked:
+                eviction.mark_used(partial, unread=ahead)
+                partial.replace(target)
+
+    def _fill(self, out: BinaryIO, keep_going: Callable[[], bool], seconds: float) -> bool:
+        """Append the missing bytes to `out`, and return whether it is complete."""
+        byte_range, written_to = self.byte_range, out.seek(0, os.SEEK_END)
+        rest = byte_range._replace(start=byte_range.start + written_to)
+        with closing(
+            stream_range(rest, self.options, skip=byte_range.whole, seconds=seconds)
+        ) as chunks:
+            for chunk in chunks:
+                if os.fstat(out.fileno()).st_size < written_to:
+                    return False  # the file was truncated, and writing more would leave a hole
+                rest_of_chunk = memoryview(chunk)
+                while rest_of_chunk:
+                    written = os.pwrite(out.fileno(), rest_of_chunk, written_to)
+                    written_to, rest_of_chunk = written_to + written, rest_of_chunk[written:]
+                if written_to < byte_range.size and not keep_going():
+                    return False
+        return True
+
+
+class CachedReader:
+    """A reader of one byte range from the cache. It starts the download if none is running."""
+
+    def __init__(self, byte_range: Piece, options: Mapping[str, Any], limit: int | None) -> None:
+        self.byte_range, self._target = byte_range, cache_path(byte_range)
+        self._writer = CacheWriter(byte_range, self._target, options, limit)
+        self._stream = open_finished(byte_range)
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._last_attempt, self._write_errors, self._closed = -inf, 0, False
+
+    def read(self, offset: int, max_bytes: int) -> bytes:
+        """Return 1 to `max_bytes` bytes from `offset` in the remote file, once they are cached."""
+        offset, pause = offset - self.byte_range.start, 0.0005
+        while True:
+            writing = self._thread is not None and self._thread.is_alive()
+            if self._stream and (data := os.pread(self._stream.fileno(), max_bytes, offset)):
+                if self._thread and offset + len(data) == self.byte_range.size:
+                    self._thread.join()  # or the process could exit before the file is renamed
+                return data
+            if failure := None if writing else self._failure:
+                self._failure = None
+                raise failure
+            if not writing and self._last_attempt > -inf and self._reopen():
+                continue
+            if not writing and time.monotonic() - self._last_attempt > _TAKE_OVER_SECONDS:
+                self._start_download()
+                continue
+            time.sleep(pause := min(pause * 1.3, 0.01))
+
+    def close(self) -> None:
+        self._closed = True
+        if self._stream:
+            self._stream.close()
+            if self._last_attempt > -inf:
+                eviction.mark_used(self._target)  # a prefetched file no longer counts as unread
+
+    def _reopen(self) -> bool:
+        """Open the file that is in the cache, and return whether it replaced the open file."""
+        for path in (partial_for(self._target), self._target):
+            size = _size_of(path)
+            if 0 < size <= self.byte_range.size and (
+                path != self._target or size == self.byte_range.size
+            ):
+                if self._stream and _is_same_file(self._stream, path):
+                    return False
+                with suppress(FileNotFoundError):
+                    self._use(path.open("rb"))
+                    return True
+        return False
+
+    def _use(self, stream: BinaryIO) -> None:
+        if self._stream:
+            self._stream.close()
+        self._stream = stream
+
+    def _start_download(self) -> None:
+        """Try to become the writer, and wait until the partial file is open or the try ends."""
+        settled = threading.Event()
+        self._thread = background.start(self._write, settled)
+        settled.wait()
+        self._last_attempt = time.monotonic()
+
+    def _write(self, settled: threading.Event) -> None:
+        """Run the download, in a background thread. A failure is kept for `read` to raise."""
+        slots, has_slot = background.unattended_slots(), False
+
+        def on_open(out: BinaryIO) -> None:
+            self._use(os.fdopen(os.dup(out.fileno()), "rb", buffering=0))
+            settled.set()
+
+        def keep_going() -> bool:
+            nonlocal has_slot
+            # Continue after the reader is closed, if a slot is free: a reader that wanted only
+            # the start of a file is likely to come back.
+            if self._closed and not has_slot:
+                stack.close()
+                if not (has_slot := slots.acquire(blocking=False)):
+                    return False
+                stack.callback(slots.release)
+            return True
+
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(background.urgent())
+                self._writer.write(on_open, keep_going, ahead=False)
+        except OSError as error:
+            self._write_errors += 1
+            if not isinstance(error, FileNotFoundError) or self._write_errors > 3:
+                self._failure = DataError(
+                    f"can't write {self.byte_range.file} to the cache {cache_root()}: "
+                    f"{error.strerror}; set SHARDPIPES_CACHE to another folder, "
+                    "or pass cache_limit= to store less"
+                )
+        except Exception as error:
+            self._failure = error
+        finally:
+            settled.set()
+
+
+def _is_same_file(stream: BinaryIO, path: Path) -> bool:
+    """Whether `path` still names the file that `stream` has open."""
+    try:
+        return os.path.samestat(os.fstat(stream.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
