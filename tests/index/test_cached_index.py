@@ -30,7 +30,7 @@ def cached(pattern="*.idx"):
 
 def test_processes_share_the_work(tmp_path, scanned, monkeypatch):
     folder, write = write_shards(tmp_path, [5] * 8, "txt"), packs.write_pack
-    monkeypatch.setattr(packs, "_MOST_FILES", 1)
+    monkeypatch.setattr(packs, "_MAX_FILES", 1)
     monkeypatch.setattr(packs, "write_pack", lambda *a, **k: time.sleep(0.1) or write(*a, **k))
     first, second = run_ranks(2, lambda rank: (len(sp.read_lines(folder)), scanned))
     assert first[0] == second[0] == 40

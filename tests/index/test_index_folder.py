@@ -34,7 +34,7 @@ def large(monkeypatch):
 
 @pytest.fixture
 def a_pack_for_each_file(monkeypatch):
-    monkeypatch.setattr(packs, "_MOST_FILES", 1)
+    monkeypatch.setattr(packs, "_MAX_FILES", 1)
 
 
 def ids(pipe):
@@ -145,7 +145,7 @@ import sys, time
 from shardpipes.cli import main
 from shardpipes.formats import RecordFormat, register
 from shardpipes.index import packs
-packs._MOST_FILES = 1
+packs._MAX_FILES = 1
 class Slow(RecordFormat):
     name = "slow"
     def record_size(self, data):

@@ -1,4 +1,7 @@
-"""Writing an index folder. Its packs are all the record there is of the work that is done."""
+"""Writing an index folder, for `shardpipes index`.
+
+The finished packs are the only record of progress, so a rerun scans just the files that they lack.
+"""
 
 import multiprocessing
 import os
@@ -21,12 +24,14 @@ from shardpipes.index.packs import Entry
 
 _PACKS = 64
 _SECONDS_BETWEEN_REPORTS = 0.2
-# In a job's process: the work, and the bytes that all jobs have scanned.
+# Set in each process of the pool: the job, and a shared count of the bytes scanned.
 _building: Any = None
 _scanned: Any = None
 
 
 class Building:
+    """The job of indexing the files of `data` into `folder`."""
+
     def __init__(self, data: RecordFiles, folder: Path) -> None:
         self._data, self._folder = data, folder
         self._names = naming.short_names(data.files)
@@ -34,27 +39,37 @@ class Building:
 
     def run(self, rank: int, ranks: int, jobs: int) -> int:
         """Scan this rank's share of the new and changed files, and return how many those were."""
-        data, (found, _) = self._data, self._found()
-        # With no version, nothing says that a file is the one that was scanned.
-        known = [entry and file.version for entry, file in zip(found, data.files, strict=True)]
-        mine = list(packs.portions(data.files, _PACKS))[rank::ranks]
-        work = [new for portion in mine if (new := [at for at in portion if not known[at]])]
+        data, (entries, _) = self._data, self._existing_entries()
+        # A file without a version is always scanned, as it may have changed.
+        known = [entry and file.version for entry, file in zip(entries, data.files, strict=True)]
+        share = list(packs.file_groups(data.files, _PACKS))[rank::ranks]
+        work = [
+            missing
+            for group in share
+            if (missing := [index for index in group if not known[index]])
+        ]
         if work:
-            total = sum(data.files[at].size for new in work for at in new)
-            _run(self, work, jobs, total, f"rank {rank}" if ranks > 1 else "indexing")
+            total = sum(data.files[index].size for missing in work for index in missing)
+            _run_in_processes(self, work, jobs, total, f"rank {rank}" if ranks > 1 else "indexing")
         return sum(map(len, work))
 
-    def write(self, new: list[int], report: Callable[[int], None]) -> None:
-        data = replace(self._data, files=tuple(self._data.files[at] for at in new))
-        named = [(self._names[at], packs.version_of(self._data.files[at])) for at in new]
+    def write(self, indices: list[int], report: Callable[[int], None]) -> None:
+        """Scan the files with these indices into one pack. `report` gets the bytes scanned."""
+        data = replace(self._data, files=tuple(self._data.files[index] for index in indices))
+        named = [
+            (self._names[index], packs.version_of(self._data.files[index])) for index in indices
+        ]
         packs.write_pack(self._folder, data, named, checksums=True, report=report)
 
     def finish(self) -> list[Entry | None]:
-        """Each file's entry. Whichever rank finds them all writes the manifest."""
-        found, all_packs = self._found()
-        entries = [entry for entry in found if entry is not None]
-        if len(entries) == len(found):
-            used = {pack: at for at, pack in enumerate(dict.fromkeys(one.pack for one in entries))}
+        """Return each file's entry or None, and write the manifest if all files have one."""
+        by_file, all_packs = self._existing_entries()
+        entries = [entry for entry in by_file if entry is not None]
+        if len(entries) == len(by_file):
+            used = {
+                pack: number
+                for number, pack in enumerate(dict.fromkeys(entry.pack for entry in entries))
+            }
             files = [
                 msgspec.structs.replace(entry, name=name, pack=used[entry.pack])
                 for name, entry in zip(self._names, entries, strict=True)
@@ -64,14 +79,14 @@ class Building:
             unfinished = self._folder / f".{uuid.uuid4().hex}.part"
             unfinished.write_bytes(packs.dumps(manifest))
             unfinished.replace(self._folder / MANIFEST)
-        return found
+        return by_file
 
-    def _found(self) -> tuple[list[Entry | None], list[tuple[str, int]]]:
-        """Each file's latest entry, and the names and sizes of the packs."""
+    def _existing_entries(self) -> tuple[list[Entry | None], list[tuple[str, int]]]:
+        """Return each file's latest entry or None, and the names and sizes of the packs."""
         entries, listed = {}, list[tuple[str, int]]()
-        everything = packs.packs_in(self._folder, set())
+        all_packs = packs.packs_in(self._folder, set())
         for name, pack, directory in sorted(
-            everything, key=lambda one: os.path.getmtime(self._folder / one[0])
+            all_packs, key=lambda item: os.path.getmtime(self._folder / item[0])
         ):
             if naming.same_records(directory.reader, directory.options, self._data.format):
                 for entry in directory.files:
@@ -83,13 +98,16 @@ class Building:
         ], listed
 
 
-def _run(building: Building, tasks: list[list[int]], jobs: int, total: int, title: str) -> None:
+def _run_in_processes(
+    building: Building, tasks: list[list[int]], jobs: int, total: int, title: str
+) -> None:
+    """Write a pack for each task in up to `jobs` processes, and show a progress bar."""
     # Forked, so that a format which the calling script defines needs no import.
     context = multiprocessing.get_context("fork" if hasattr(os, "fork") else None)
     scanned = context.Value("q")
-    pool = ProcessPoolExecutor(min(jobs, len(tasks)), context, _begin, (building, scanned))
+    pool = ProcessPoolExecutor(min(jobs, len(tasks)), context, _init_process, (building, scanned))
     try:
-        left = {pool.submit(_write, task) for task in tasks}
+        left = {pool.submit(_write_task, task) for task in tasks}
         with tqdm(desc=title, total=total, unit="B", unit_scale=True, disable=None) as progress:
             while left:
                 done, left = wait(left, _SECONDS_BETWEEN_REPORTS)
@@ -100,23 +118,23 @@ def _run(building: Building, tasks: list[list[int]], jobs: int, total: int, titl
         pool.shutdown(cancel_futures=True)
 
 
-def _begin(building: Building, scanned: Any) -> None:
+def _init_process(building: Building, scanned: Any) -> None:
     global _building, _scanned
     _building, _scanned = building, scanned
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def _end_with_parent() -> None:
-    """The pool's processes would otherwise wait for ever for a parent that was killed."""
+    """Exit when the parent dies, as the pool's processes would otherwise wait for ever."""
     parent = os.getppid()
     while os.getppid() == parent:
         time.sleep(_SECONDS_BETWEEN_REPORTS)
     os._exit(1)
 
 
-def _write(new: list[int]) -> None:
+def _write_task(indices: list[int]) -> None:
     def report(size: int) -> None:
         with _scanned.get_lock():
             _scanned.value += size
 
-    _building.write(new, report)
+    _building.write(indices, report)

@@ -1,4 +1,7 @@
-"""The index that plain local files get by themselves, in the cache. Processes share the work."""
+"""The index that is built automatically for plain local files, and kept in the cache.
+
+Processes that read the same files share the work: each locks a group of files and writes its pack.
+"""
 
 import os
 import socket
@@ -20,28 +23,37 @@ from shardpipes.order.keys import derive
 from shardpipes.storage.cache import cache_root, lock_for
 from shardpipes.storage.files import File
 
-_PACKS = 8  # enough for a machine's ranks to share the work; each costs a map at every start
+_PACKS = 8  # enough for a machine's ranks to share the work; each is mapped at every start
 _KEPT_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 class CachedOffsets(Offsets):
-    """Every pack is mapped at once, so that no eviction can disturb a reader."""
+    """The offsets of local files, from packs in the cache that are built if missing.
+
+    All packs are memory-mapped at the start, so that eviction can't disturb a reader.
+    """
 
     def __init__(self, data: RecordFiles, stamps: list[str]) -> None:
-        build = _Build(data, stamps)
-        entries, self._in_use = build.finished()
+        build = _CacheBuilder(data, stamps)
+        entries, self._in_use = build.run()
         self._stamps, self._folder = stamps, build.folder
         super().__init__(data, entries)
 
     @classmethod
     def of(cls, data: RecordFiles) -> "CachedOffsets":
-        """The files' times may be others than were listed, as on another machine's copy."""
-        found = [(file.url, status_of(file.url)) for file in data.files]
-        for file, (_, now) in zip(data.files, found, strict=True):
-            if now.st_size != file.size:  # another rank may have counted it as it was
+        """Index the files as they are on this machine.
+
+        Their sizes must be the listed ones. Their modification times may differ, as a pipe can be
+        unpickled on a machine that has a copy of the data.
+        """
+        statuses = [(file.url, status_of(file.url)) for file in data.files]
+        for file, (_, status) in zip(data.files, statuses, strict=True):
+            if status.st_size != file.size:  # another rank may have counted the earlier content
                 raise changed(file)
-        files = tuple(File(url, now.st_size, str(now.st_mtime_ns)) for url, now in found)
-        return cls(replace(data, files=files), [_stamp(now) for _, now in found])
+        files = tuple(
+            File(url, status.st_size, str(status.st_mtime_ns)) for url, status in statuses
+        )
+        return cls(replace(data, files=files), [_stamp(status) for _, status in statuses])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker must read the same version of the files as its parent counted.
@@ -59,22 +71,22 @@ class CachedOffsets(Offsets):
         )
 
 
-class _Build:
-    """Finds the packs that a listing needs, and writes those that no one has."""
+class _CacheBuilder:
+    """A search for the packs that a list of files needs, which writes the missing ones."""
 
     def __init__(self, data: RecordFiles, stamps: list[str]) -> None:
         self._data, format = data, data.format
         self._machine = f"{socket.gethostname()} {status_of(data.files[0].url).st_dev}"
-        above = os.path.commonpath({os.path.dirname(file.url) for file in data.files})
-        which = (packs.FORMAT, format.reader, str(format.options()), format.max_record_bytes)
-        self.folder = cache_root() / "index" / f"{derive(*which, ascii(above)):016x}"
-        self._seen: set[str] = set()
+        parent = os.path.commonpath({os.path.dirname(file.url) for file in data.files})
+        identity = (packs.FORMAT, format.reader, str(format.options()), format.max_record_bytes)
+        self.folder = cache_root() / "index" / f"{derive(*identity, ascii(parent)):016x}"
+        self._seen: set[str] = set()  # the names of the packs in _mapped
         self._mapped: list[tuple[str, Rows, packs.Directory]] = []
-        self._entries: dict[tuple[str, str], Entry] = {}
+        self._entries: dict[tuple[str, str], Entry] = {}  # by path and stamp
         self._keys = [(file.url, stamp) for file, stamp in zip(data.files, stamps, strict=True)]
 
-    def finished(self) -> tuple[list[Entry], dict[int, tuple[str, Rows]]]:
-        """Each file's entry, and the name and rows of each pack that those are in."""
+    def run(self) -> tuple[list[Entry], dict[int, tuple[str, Rows]]]:
+        """Return each file's entry, and the name and rows of each pack that is needed."""
         built = self._complete()
         entries = list(map(self._entries.__getitem__, self._keys))
         used = {entry.pack for entry in entries}
@@ -86,33 +98,38 @@ class _Build:
         return entries, {pack: self._mapped[pack][:2] for pack in used}
 
     def _complete(self) -> bool:
-        """First do what no one else is doing, and then wait for the rest."""
-        self._look()
-        left, built = list(packs.portions(self._data.files, _PACKS)), False
-        while left := [portion for portion in left if self._missing(portion)]:
+        """Make sure that every file is in a pack, and return whether this process wrote any.
+
+        It first takes the groups that no other process has locked, and then waits for the rest.
+        """
+        self._load_new_packs()
+        left, built = list(packs.file_groups(self._data.files, _PACKS)), False
+        while left := [group for group in left if self._missing(group)]:
             for wait in (False, True):
-                for portion in filter(self._missing, left):
-                    name = f"{derive(ascii(self._keys[portion[0]][0])):016x}"
+                for group in filter(self._missing, left):
+                    name = f"{derive(ascii(self._keys[group[0]][0])):016x}"
                     with suppress(Timeout), lock_for(self.folder / name, wait=wait):
-                        built |= self._build(portion)
+                        built |= self._build(group)
         return built
 
-    def _build(self, portion: range) -> bool:
-        self._look()
-        if missing := self._missing(portion):
-            some = replace(self._data, files=tuple(self._data.files[at] for at in missing))
-            named = [self._keys[at] for at in missing]
+    def _build(self, group: range) -> bool:
+        """Write a pack for the files of `group` that lack one, and return whether it did."""
+        self._load_new_packs()
+        if missing := self._missing(group):
+            subset = replace(self._data, files=tuple(self._data.files[index] for index in missing))
+            named = [self._keys[index] for index in missing]
             try:
-                packs.write_pack(self.folder, some, named, machine=self._machine, checksums=False)
+                packs.write_pack(self.folder, subset, named, machine=self._machine, checksums=False)
             except FileNotFoundError:  # the cache was cleared meanwhile
                 return False
-            self._look()
+            self._load_new_packs()
         return bool(missing)
 
-    def _missing(self, portion: range) -> list[int]:
-        return [at for at in portion if self._keys[at] not in self._entries]
+    def _missing(self, group: range) -> list[int]:
+        return [index for index in group if self._keys[index] not in self._entries]
 
-    def _look(self) -> None:
+    def _load_new_packs(self) -> None:
+        """Map the packs that have appeared in the folder since the last call."""
         with suppress(FileNotFoundError, NotADirectoryError):
             for name, pack, directory in packs.packs_in(self.folder, self._seen):
                 for entry in directory.files:
@@ -121,21 +138,26 @@ class _Build:
                 self._mapped.append((name, packs.rows_of(pack), directory))
 
     def _evict(self, used: set[int]) -> None:
-        """Another machine may share the cache, and have files of its own at the same paths."""
+        """Delete this machine's outdated packs, and any cached index that has long been unused.
+
+        Another machine may share the cache and have different files at the same paths, so its packs
+        are never judged outdated.
+        """
         for pack, (name, _, directory) in enumerate(self._mapped):
-            own = pack not in used and directory.machine == self._machine
-            if own and not any(map(_is_current, directory.files)):
+            unused_here = pack not in used and directory.machine == self._machine
+            if unused_here and not any(map(_is_current, directory.files)):
                 with suppress(OSError):
                     (self.folder / name).unlink()
-        # Unlike rglob, this passes over a folder that another process has just removed.
-        for above, folders, files in os.walk(self.folder.parent):
-            for path in map(Path(above).joinpath, folders + files):
+        # Unlike rglob, os.walk skips a folder that another process has just removed.
+        for parent, folders, files in os.walk(self.folder.parent):
+            for path in map(Path(parent).joinpath, folders + files):
                 with suppress(OSError):
                     if path.stat().st_mtime < time.time() - _KEPT_UNUSED_SECONDS:
                         (Path.rmdir if path.is_dir() else Path.unlink)(path)
 
 
 def _stamp(status: os.stat_result) -> str:
+    """Return a version string that changes whenever the file is modified or replaced."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"
 
 

@@ -1,4 +1,4 @@
-"""The index that `shardpipes index` writes and `index=` reads (see docs/files.md)."""
+"""Reading the index folder that `shardpipes index` writes (see docs/files.md)."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -20,14 +20,18 @@ from shardpipes.storage.store import Store
 from shardpipes.storage.urls import is_url, public, without_query
 
 MANIFEST = "shardpipes-index.idx"
-_MOST_OPEN_PACKS = 4096
+_MAX_OPEN_PACKS = 4096
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that a manifest has in every format."""
+
     format: int
 
 
 class Manifest(_Versioned):
+    """The index folder's table of contents: the reader's options, the packs and the files."""
+
     reader: str
     options: dict[str, Any]
     packs: list[tuple[str, int]]  # names and sizes
@@ -35,19 +39,20 @@ class Manifest(_Versioned):
 
 
 def is_index_file(file: File) -> bool:
+    """Whether `file` is a manifest or a pack, and so is not data."""
     return ".idx" in file.url and (
         file.name == MANIFEST or bool(packs.PACK_NAME.fullmatch(file.name))
     )
 
 
 def _parsed(text: bytes) -> _Versioned:
-    """Of another format, whose fields may be any, only the number."""
+    """Parse and validate a manifest. For an unknown format, return only the format's number."""
     try:
         manifest: Manifest = packs.loads(text, Manifest)
         if not all(packs.PACK_NAME.fullmatch(name) for name, _ in manifest.packs):
-            raise ValueError("it names other files than packs")
+            raise ValueError("it lists a pack with an invalid name")
         if not {entry.pack for entry in manifest.files} <= set(range(len(manifest.packs))):
-            raise ValueError("it lacks a file's pack")
+            raise ValueError("a file's entry refers to a pack that is not listed")
     except ValueError:
         other: _Versioned = packs.loads(text, _Versioned)
         if other.format == packs.FORMAT:
@@ -57,6 +62,11 @@ def _parsed(text: bytes) -> _Versioned:
 
 
 class StoredOffsets(Offsets):
+    """The offsets in the local or remote folder that `index=` names.
+
+    Packs are opened when they are first needed.
+    """
+
     def __init__(self, location: Any, data: RecordFiles) -> None:
         if not isinstance(location, str | os.PathLike):
             raise TypeError(
@@ -72,12 +82,12 @@ class StoredOffsets(Offsets):
         entries = list(self._entries(data.files, manifest))
         super().__init__(data, entries)
         self._versions = [entry.version for entry in entries]
-        self._trusted = np.zeros(len(entries), bool)  # as far as they were looked at
+        self._trusted = np.zeros(len(entries), bool)  # the files known to be unchanged so far
         self._opened: dict[int, Rows] = {}
-        # No one will read these.
-        for at in np.flatnonzero(self.counts == 0).tolist() if data.format.padded else ():
-            if entries[at].row != packs.NO_ROWS and not self.trusts(np.array([at])):
-                self.check_ending(at, 0)
+        # Files without records are never read, so check here that they still have none.
+        for index in np.flatnonzero(self.counts == 0).tolist() if data.format.padded else ():
+            if entries[index].row != packs.NO_ROWS and not self.trusts(np.array([index])):
+                self.check_ending(index, 0)
 
     def __str__(self) -> str:
         return f"the index {public(self._location)}"
@@ -86,23 +96,23 @@ class StoredOffsets(Offsets):
         return vars(self) | {"_opened": {}}
 
     def trusts(self, files: Positions) -> bool:
-        for at in set(files[~self._trusted[files]].tolist()):
-            file = self.data.files[at]
-            if not (file.version and packs.version_of(file) == self._versions[at]):
+        for index in set(files[~self._trusted[files]].tolist()):
+            file = self.data.files[index]
+            if not (file.version and packs.version_of(file) == self._versions[index]):
                 return False
-            self._trusted[at] = True
+            self._trusted[index] = True
         return True
 
     def whole_pack(self, pack: int) -> Rows:
         if (rows := self._opened.get(pack)) is None:
-            if len(self._opened) >= _MOST_OPEN_PACKS:
+            if len(self._opened) >= _MAX_OPEN_PACKS:
                 self._opened.clear()
             rows = self._opened[pack] = self._open(pack)
         return rows
 
-    def some_of_pack(self, pack: int, start: int, stop: int) -> Rows:
+    def pack_slice(self, pack: int, start: int, stop: int) -> Rows:
         if not (file := self._pack_files[pack]).remote:
-            return super().some_of_pack(pack, start, stop)
+            return super().pack_slice(pack, start, stop)
         return np.frombuffer(
             self.data.store.fetch(file, start * ROW.itemsize, stop * ROW.itemsize), ROW
         )
@@ -153,6 +163,7 @@ class StoredOffsets(Offsets):
         return cast(Manifest, manifest)
 
     def _entries(self, files: Sequence[File], manifest: Manifest) -> Iterator[Entry]:
+        """Yield the entry of each file, and raise if one is missing or has another size."""
         find = naming.finder({entry.name: entry for entry in manifest.files})
         for file in files:
             if (entry := find(file)) is None:

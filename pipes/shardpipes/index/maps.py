@@ -1,4 +1,4 @@
-"""Files that are mapped into memory, within what one process may have."""
+"""Memory-mapping files, within the limits of one process."""
 
 import ctypes
 import os
@@ -16,11 +16,15 @@ _MOST_BYTES = 16 << 30
 # From this size on, a system call for each record costs less than the page faults of a map.
 _LONG_RECORD = 4096
 
-_allowed: "weakref.WeakKeyDictionary[Maps, int]" = weakref.WeakKeyDictionary()
+# How many maps each living instance may open.
+_reserved: "weakref.WeakKeyDictionary[Maps, int]" = weakref.WeakKeyDictionary()
 
 
 def mapped(path: str | Path) -> NDArray[np.uint8]:
-    """Python's mmap keeps a descriptor open for each map, and torch's does not."""
+    """Map a file as an array of bytes.
+
+    This uses torch, because Python's mmap keeps a file descriptor open for each map.
+    """
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         # torch takes only names that are valid UTF-8.
@@ -29,21 +33,28 @@ def mapped(path: str | Path) -> NDArray[np.uint8]:
 
 
 class Maps:
-    """The maps of one listing, which all its passes share."""
+    """The memory maps of one source's data files, which all its epochs share.
+
+    `allowed` says whether the files should be mapped at all, or read with `pread`.
+    """
 
     def __init__(self, files: int, records: int, record_bytes: int) -> None:
         self._sizes = files, records, record_bytes
         self._open: dict[str, Any] = {}
-        room = _MOST_MAPS - sum(list(_allowed.values()))
+        room = _MOST_MAPS - sum(list(_reserved.values()))
         self.allowed = files <= room and record_bytes <= min(_MOST_BYTES, records * _LONG_RECORD)
         self.allowed |= not hasattr(os, "pread")
-        _allowed[self] = files * self.allowed
+        _reserved[self] = files * self.allowed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Maps, self._sizes
 
     def of(self, path: str, content: Any = None) -> Any:
-        """A slice of the result is a copy, made in one step where a memoryview takes two."""
+        """Return the map of `path`. Pass `content` if the file is mapped already.
+
+        The result is a ctypes array, as slicing that gives bytes in one step; a memoryview takes
+        two.
+        """
         if path not in self._open:
             content = mapped(path) if content is None else content
             self._open[path] = (ctypes.c_char * content.size).from_buffer(content)

@@ -1,4 +1,7 @@
-"""Naming files from their common folder down, so that what is known of them can move with them."""
+"""Matching an index or a count file with the listed files and the reader's options.
+
+Files are named relative to their common folder, so that the data can be moved.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +16,7 @@ T = TypeVar("T")
 
 
 def short_names(files: Sequence[File]) -> list[str]:
+    """Return each file's path relative to the folder that all of them share."""
     paths = [_path(file).split("/") for file in files]
     folders = zip(*(path[:-1] for path in paths), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
@@ -23,7 +27,7 @@ def short_names(files: Sequence[File]) -> list[str]:
 
 
 def finder(named: Mapping[str, T]) -> Callable[[File], T | None]:
-    """Finds the longest name that a file's path ends in."""
+    """Return a function that looks a file up by the longest name that its path ends in."""
     depth = 1 + max((name.count("/") for name in named), default=0)
 
     def find(file: File) -> T | None:
@@ -38,7 +42,11 @@ def finder(named: Mapping[str, T]) -> Callable[[File], T | None]:
 def same_records(
     reader: str, options: Mapping[str, Any], format: Format, *, strict: bool = True
 ) -> bool:
-    # A delimiter that was named for one and worked out for the other moves no record.
+    """Whether the stored `reader` and `options` split files into the same records as `format`.
+
+    Delimiters are compared only if `strict`, and if both sides give one.
+    """
+    # A delimiter that is explicit on one side and inferred on the other makes no difference.
     both_named = options.get("delimiter") and format.options().get("delimiter")
     ignored = {} if both_named and strict else {"delimiter": None}
     return reader == format.reader and {**options, **ignored} == format.options() | ignored
@@ -47,7 +55,8 @@ def same_records(
 def check_format(
     source: Any, reader: str, options: Mapping[str, Any], format: Format, command: str
 ) -> None:
-    # A wrong count shows when the file is read, and a wrong offset does not.
+    """Raise if `source` was made for another reader, or with other options, than `format`."""
+    # An index is checked more strictly: reading reveals a wrong count, but not a wrong offset.
     if not same_records(reader, options, format, strict=command == "index"):
         raise DataError(
             f"{source} was made for {reader} with {options}, but this is {format.reader} with "

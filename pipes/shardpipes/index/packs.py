@@ -1,4 +1,8 @@
-"""A pack: one file of an index, with the offsets of some data files (see docs/files.md)."""
+"""Reading and writing packs, the files that an index consists of (see docs/files.md).
+
+A pack covers several data files. It holds a `ROW` for each record, then a JSON `Directory`, and
+then a trailer with the directory's length.
+"""
 
 import json
 import os
@@ -30,21 +34,25 @@ Rows: TypeAlias = NDArray[np.void]
 
 _TRAILER = struct.Struct("<Q8s")
 _MAGIC = b"SPINDEX1"
-_MOST_FILES = 1024
-_LEAST_BYTES, _MOST_BYTES = 1 << 20, 256 << 20
+_MAX_FILES = 1024
+_MIN_BYTES, _MAX_BYTES = 1 << 20, 256 << 20
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
+    """One data file's entry in a pack's directory or in a manifest."""
+
     name: str
     size: int
     version: str
     records: int
     record_bytes: int
     row: int  # where its rows begin in the pack; NO_ROWS for a compressed file
-    pack: int = 0  # its place in whatever lists the packs
+    pack: int = 0  # the index of its pack, in the manifest or among the loaded packs
 
 
 class Directory(msgspec.Struct):
+    """A pack's table of contents. `machine` is set only for packs in the cache."""
+
     reader: str
     options: dict[str, Any]
     machine: str
@@ -52,16 +60,19 @@ class Directory(msgspec.Struct):
 
 
 def version_of(file: File) -> str:
-    """With its place, as files in two folders may agree in name, size and time."""
+    """Return the file's version with a hash of its path.
+
+    The path is needed, as files in two folders may have the same name, size and modification time.
+    """
     return f"{file.version} at {derive(ascii(str(file))):016x}"
 
 
-def portions(files: Sequence[File], count: int) -> Iterator[range]:
-    """The files of each pack, for about `count` packs. Every process cuts a listing alike."""
-    limit = min(max(sum(file.size for file in files) // count, _LEAST_BYTES), _MOST_BYTES)
+def file_groups(files: Sequence[File], count: int) -> Iterator[range]:
+    """Split the files into about `count` groups, one for each pack, alike in every process."""
+    limit = min(max(sum(file.size for file in files) // count, _MIN_BYTES), _MAX_BYTES)
     first = size = 0
     for stop, file in enumerate(files, 1):
-        if (size := size + file.size) >= limit or stop - first == _MOST_FILES or stop == len(files):
+        if (size := size + file.size) >= limit or stop - first == _MAX_FILES or stop == len(files):
             yield range(first, stop)
             first, size = stop, 0
 
@@ -75,13 +86,13 @@ def write_pack(
     checksums: bool,
     report: Callable[[int], object] = lambda size: None,
 ) -> None:
-    """Scan all of `data`'s files, and enter each under its name and version."""
+    """Scan the files of `data` into a pack in `folder`. `named` has their names and versions."""
     unfinished = folder / f".{uuid.uuid4().hex}.part"
     try:
         with unfinished.open("wb") as out:
             entries = [
-                Entry(name, file.size, version, *_scanned(data, at, out, checksums, report))
-                for at, (file, (name, version)) in enumerate(zip(data.files, named, strict=True))
+                Entry(name, file.size, version, *_write_rows(data, index, out, checksums, report))
+                for index, (file, (name, version)) in enumerate(zip(data.files, named, strict=True))
             ]
             directory = dumps(
                 Directory(data.format.reader, data.format.options(), machine, entries)
@@ -92,13 +103,14 @@ def write_pack(
         unfinished.unlink(missing_ok=True)
 
 
-def _scanned(
-    data: RecordFiles, at: int, out: IO[bytes], checksums: bool, report: Callable[[int], object]
+def _write_rows(
+    data: RecordFiles, index: int, out: IO[bytes], checksums: bool, report: Callable[[int], object]
 ) -> tuple[int, int, int]:
-    file, records, record_bytes, reported = data.files[at], 0, 0, 0
+    """Write the rows of one file to `out`, and return its (records, record bytes, first row)."""
+    file, records, record_bytes, reported = data.files[index], 0, 0, 0
     row = NO_ROWS if compressed(file.name) else out.tell() // ROW.itemsize
-    data.store.prefetch(data.files[at + 1 : at + 3])
-    for chunk in data.scan(at):
+    data.store.prefetch(data.files[index + 1 : index + 3])
+    for chunk in data.scan(index):
         sizes = chunk.ends - chunk.starts
         records, record_bytes = records + sizes.size, record_bytes + int(sizes.sum())
         if row != NO_ROWS:
@@ -117,7 +129,7 @@ def _scanned(
 
 
 def read_directory(pack: NDArray[np.uint8]) -> Directory | None:
-    """None if the pack is cut off or damaged."""
+    """Return the pack's directory, or None if the pack is truncated or damaged."""
     if pack.size < _TRAILER.size:
         return None
     size, magic = _TRAILER.unpack(pack[-_TRAILER.size :].data)
@@ -132,12 +144,12 @@ def read_directory(pack: NDArray[np.uint8]) -> Directory | None:
 
 
 def packs_in(folder: Path, seen: set[str]) -> Iterator[tuple[str, NDArray[np.uint8], Directory]]:
-    """The whole packs whose names are not yet in `seen`, which gains them."""
+    """Yield (name, content, directory) of each intact pack not in `seen`, and add it there."""
     for name in sorted(filter(PACK_NAME.fullmatch, set(os.listdir(folder)) - seen)):
         try:
             directory = read_directory(pack := mapped(folder / name))
         except (OSError, RuntimeError):
-            if (folder / name).exists():  # and was not evicted just now
+            if (folder / name).exists():  # otherwise it has just been evicted
                 raise
             continue
         if directory is not None:
@@ -146,19 +158,21 @@ def packs_in(folder: Path, seen: set[str]) -> Iterator[tuple[str, NDArray[np.uin
 
 
 def rows_of(pack: NDArray[np.uint8]) -> Rows:
+    """View a pack's bytes as rows. The last of them are the directory's bytes, not records."""
     return pack[: pack.size - pack.size % ROW.itemsize].view(ROW)
 
 
 def dumps(value: Any) -> bytes:
-    """With Python's json, as msgspec refuses the names of files that are not valid UTF-8."""
+    """Encode with Python's json, as msgspec refuses file names that are not valid UTF-8."""
     return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
 
 
-def loads(text: bytes, kind: Any) -> Any:
+def loads(text: bytes, cls: Any) -> Any:
+    """Decode what `dumps` wrote as the type `cls`, or raise `ValueError`."""
     try:
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(text, type=cls)
     except (ValueError, msgspec.DecodeError):
         try:
-            return msgspec.convert(json.loads(text), kind)
+            return msgspec.convert(json.loads(text), cls)
         except msgspec.ValidationError as error:
             raise ValueError(error) from None

@@ -1,4 +1,4 @@
-"""What is known of Parquet files before they are read: one schema, and each row group's rows."""
+"""The common schema of Parquet files and the rows of each row group, read from their footers."""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -25,16 +25,30 @@ _THREADS = 16
 
 
 class _Footer(NamedTuple):
+    """What is needed of one Parquet file's footer."""
+
     schema: Any
     rows: list[int]  # of each row group
-    data_bytes: list[int]  # and its bytes, uncompressed
-    # Of a remote file: where, in each row group, lie a column that the filter may name, and, under
-    # None, all those that are asked for.
+    data_bytes: list[int]  # of each row group, uncompressed
+    # For a remote file, the byte ranges in each row group: of each column that the filter may name,
+    # and, under None, of all the columns that the user asked for.
     spans: dict[str | None, list[list[parquet.Span]]]
 
 
 class RowGroups:
-    """Those with a row that passes the filter. `files` counts the entries of `read`."""
+    """The row groups of a Parquet data set that have at least one row that passes the filter.
+
+    With a filter, its columns are read here to count those rows.
+
+    Attributes:
+        read: The files that the filter does not rule out by their partition values.
+        files, numbers, sizes: For each row group, its file's index in `read`, its number within
+            that file, and its number of rows that pass.
+        schema: The columns that the user gets.
+        decoded: Those columns, and any others that the filter needs.
+        spans: For each remote file and row group, the byte ranges to download.
+        digest: A checksum of which rows pass.
+    """
 
     def __init__(
         self,
@@ -48,77 +62,92 @@ class RowGroups:
         footer_of = partial(_footer, store=store, columns=columns, filter=str(expression))
         first = footer_of(files[0])
         self._keys = partitions.values
-        self._listed = self._by_partition(len(files), first.schema, expression)
-        self.read = [files[at] for at in self._listed]
-        footers = self._each(lambda at: footer_of(files[at]) if at else first, self._listed)
+        self._listed = self._prune_files(len(files), first.schema, expression)
+        self.read = [files[index] for index in self._listed]
+        footers = self._map(lambda index: footer_of(files[index]) if index else first, self._listed)
         schemas = _distinct(self.read, footers) or [(first.schema, files[0])]
-        self._from_folders = [self._not_in(footer.schema) for footer in footers]
-        self.schema = self._common(schemas, columns or _same_names(schemas, partitions.implied))
+        self._from_folders = [self._keys_missing_from(footer.schema) for footer in footers]
+        self.schema = self._common_schema(
+            schemas, columns or _same_names(schemas, partitions.implied)
+        )
         self.filter, self.decoded = None, self.schema
         if expression is not None:
-            self.filter = RowFilter(expression, self._looked_at(schemas, expression))
-            more = [one for one in self.filter.schema if one.name not in self.schema.names]
+            self.filter = RowFilter(expression, self._filter_schema(schemas, expression))
+            more = [field for field in self.filter.schema if field.name not in self.schema.names]
             self.decoded = arrow_module().schema([*self.schema, *more])
-        looked_at = self.filter.schema.names if self.filter else []
-        self.spans = [_spans(footer, [None, *looked_at]) for footer in footers]
+        filter_columns = self.filter.schema.names if self.filter else []
+        self.spans = [_spans(footer, [None, *filter_columns]) for footer in footers]
         self._count(footers)
         if self.filter and not self.sizes.size:
             warn(f"no row passes filters={expression}, so the pipe is empty")
 
     def constants(self, file: int) -> dict[str, Any]:
+        """Return the values that a file's `key=value` folders give to all its rows."""
         return {key: self._keys[key][self._listed[file]] for key in self._from_folders[file]}
 
-    def _not_in(self, schema: Any) -> list[str]:
-        """A column that a file holds itself is not taken from its folders."""
+    def _keys_missing_from(self, schema: Any) -> list[str]:
+        """Return the partition keys that are not columns of `schema`; a stored column wins."""
         return [key for key in self._keys if not schema.get_all_field_indices(key)]
 
-    def _each(self, work: Callable[[int], T], which: Sequence[int], busy: bool = False) -> list[T]:
+    def _map(self, work: Callable[[int], T], indices: Sequence[int], busy: bool = False) -> list[T]:
+        """Map `work` over `indices`, in threads if it is `busy` or the files are remote."""
         if not (busy or (self.read and self.read[0].remote)):
-            return list(map(work, which))
-        return list(in_threads(work, which, _THREADS, len(which)))
+            return list(map(work, indices))
+        return list(in_threads(work, indices, _THREADS, len(indices)))
 
     def _with_keys(self, schema: Any) -> list[Any]:
-        own = [one.with_type(plain(one.type)) for one in schema]
+        """Return the fields of `schema`, followed by those of the partition keys."""
+        stored = [column.with_type(plain(column.type)) for column in schema]
         field = arrow_module().field
-        return own + [field(key, self._keys[key].type) for key in self._not_in(schema)]
+        return stored + [
+            field(key, self._keys[key].type) for key in self._keys_missing_from(schema)
+        ]
 
-    def _by_partition(self, count: int, schema: Any, expression: Any) -> Sequence[int]:
-        if expression is None or not (keys := self._not_in(schema)):
+    def _prune_files(self, count: int, schema: Any, expression: Any) -> Sequence[int]:
+        """Return the indices of the files whose partition values can pass the filter."""
+        if expression is None or not (keys := self._keys_missing_from(schema)):
             return range(count)
         if row_filter.columns_of(expression, fields := self._with_keys(schema)) is None:
-            return range(count)  # which is reported, unless other files make up for it
-        values = [{key: self._keys[key][at] for key in keys} for at in range(count)]
+            return range(count)  # reported later, unless other files have the columns
+        values = [{key: self._keys[key][index] for key in keys} for index in range(count)]
         return row_filter.can_match(expression, arrow_module().schema(fields), values)
 
-    def _common(self, schemas: list[tuple[Any, File]], names: Sequence[str]) -> Any:
-        kinds: dict[str, list[tuple[Any, File]]] = {name: [] for name in names}
+    def _common_schema(self, schemas: list[tuple[Any, File]], names: Sequence[str]) -> Any:
+        """Return a schema of the columns `names`, with types that fit every file."""
+        types: dict[str, list[tuple[Any, File]]] = {name: [] for name in names}
         for schema, file in schemas:
-            own = {field.name: field.type for field in self._with_keys(schema)}
-            if not own.keys() >= kinds.keys():
-                raise _other_columns(file, list(own), names)
+            file_types = {field.name: field.type for field in self._with_keys(schema)}
+            if not file_types.keys() >= types.keys():
+                raise _columns_error(file, list(file_types), names)
             if twice := [name for name in names if len(schema.get_all_field_indices(name)) > 1]:
                 raise DataError(f"{file} has the column {twice[0]!r} twice; omit it with columns=")
-            for name, found in kinds.items():
-                found.append((own[name], file))
-        return arrow_module().schema([(name, common_type(name, kinds[name])) for name in names])
+            for name, seen in types.items():
+                seen.append((file_types[name], file))
+        return arrow_module().schema([(name, common_type(name, types[name])) for name in names])
 
-    def _looked_at(self, schemas: list[tuple[Any, File]], expression: Any) -> Any:
+    def _filter_schema(self, schemas: list[tuple[Any, File]], expression: Any) -> Any:
+        """Return the schema of the columns that the filter reads."""
         text, fields = str(expression), self._with_keys(schemas[0][0])
-        for at, field in enumerate(fields):
+        for index, field in enumerate(fields):
             if field.name in text:
                 with suppress(DataError):  # raised again below, if the filter does need it
-                    fields[at] = self._common(schemas, [field.name]).field(0)
+                    fields[index] = self._common_schema(schemas, [field.name]).field(0)
         if (names := row_filter.columns_of(expression, fields)) is None:
             raise row_filter.unfit(expression, fields, schemas[0][1])
-        return self._common(schemas, names or [fields[0].name])
+        return self._common_schema(schemas, names or [fields[0].name])
 
     def _count(self, footers: list[_Footer]) -> None:
-        """A filtered order depends only on which rows pass, not on how the others were found."""
+        """Count the rows of each row group that pass, and set the arrays and `digest`.
+
+        The digest depends only on which rows pass, not on how the others were ruled out.
+        """
         kept: list[dict[int, tuple[int, int]]]
         if self.filter is None:
-            kept = [{at: (rows, 0) for at, rows in enumerate(one.rows)} for one in footers]
+            kept = [
+                {number: (rows, 0) for number, rows in enumerate(footer.rows)} for footer in footers
+            ]
         else:
-            kept = self._each(partial(self._passing, footers), range(len(footers)), busy=True)
+            kept = self._map(partial(self._count_passing, footers), range(len(footers)), busy=True)
         table = [
             (file, number, rows, footer.rows[number], footer.data_bytes[number], crc)
             for file, footer in enumerate(footers)
@@ -132,27 +161,28 @@ class RowGroups:
         listed = np.array(self._listed, np.int64)[self.files]
         self.digest = zlib.crc32(np.stack((listed, self.numbers, crcs)).astype("<i8").tobytes())
 
-    def _passing(self, footers: list[_Footer], file: int) -> dict[int, tuple[int, int]]:
-        """For each row group with rows that pass: how many, and a checksum of which."""
+    def _count_passing(self, footers: list[_Footer], file: int) -> dict[int, tuple[int, int]]:
+        """Return, by row group, how many rows pass and a CRC of their numbers, if any do."""
         assert self.filter is not None
-        found = {}
-        for number, parts in self._verdicts(self.filter, footers[file], file):
+        passing = {}
+        for number, parts in self._passing_rows(self.filter, footers[file], file):
             count = crc = 0
             for kept in parts:
                 count, crc = count + kept.size, zlib.crc32(kept.astype("<i8").data, crc)
             if count:
-                found[number] = count, crc
-        return found
+                passing[number] = count, crc
+        return passing
 
-    def _verdicts(
-        self, filter: RowFilter, footer: _Footer, at: int
+    def _passing_rows(
+        self, filter: RowFilter, footer: _Footer, index: int
     ) -> Iterator[tuple[int, Iterator[Any]]]:
-        file, constants = self.read[at], self.constants(at)
-        looked_at = {key: constants[key] for key in filter.schema.names if key in constants}
+        """Yield each row group that may match, with arrays of its passing rows' numbers."""
+        file, constants = self.read[index], self.constants(index)
+        filter_constants = {key: constants[key] for key in filter.schema.names if key in constants}
         spans = list(chain.from_iterable(_spans(footer, filter.schema.names)))
         with parquet.naming(file):
             stream = parquet.stream_of(file, self._store)
-            numbers = filter.row_groups(stream, len(footer.rows), looked_at)
+            numbers = filter.row_groups(stream, len(footer.rows), filter_constants)
         opened, decoder = parquet.opened(file, self._store, spans), parquet.Decoder(filter.schema)
 
         def passing(number: int) -> Iterator[Any]:
@@ -168,38 +198,48 @@ def _footer(file: File, store: Store, columns: Sequence[str] | None, filter: str
     opened = parquet.opened(file, store)
     with parquet.naming(file):
         groups = list(map(opened.metadata.row_group, range(opened.num_row_groups)))
-        rows, sizes = [one.num_rows for one in groups], [one.total_byte_size for one in groups]
+        rows = [group.num_rows for group in groups]
+        sizes = [group.total_byte_size for group in groups]
         schema = opened.schema_arrow
         spans: dict[str | None, Any] = {}
         if file.remote:
-            spans = {one: parquet.spans_of(opened, [one]) for one in schema.names if one in filter}
+            spans = {
+                name: parquet.spans_of(opened, [name]) for name in schema.names if name in filter
+            }
             spans[None] = parquet.spans_of(opened, set(columns or schema.names))
         return _Footer(schema, rows, sizes, spans)
 
 
 def _spans(footer: _Footer, names: Sequence[str | None]) -> list[list[parquet.Span]]:
+    """Return, for each row group, the merged byte ranges of these columns."""
     columns = (footer.spans[name] for name in names if name in footer.spans)
     return [parquet.merged(chain(*group)) for group in zip(*columns, strict=True)]
 
 
 def _distinct(files: Sequence[File], footers: Sequence[_Footer]) -> list[tuple[Any, File]]:
-    """Each schema, with the first file that has it. A file without rows has guessed types."""
-    found: list[tuple[Any, File]] = []
+    """Return each distinct schema, with the first file that has it.
+
+    Files without rows are ignored, as their writer had to guess the types.
+    """
+    distinct: list[tuple[Any, File]] = []
     for file, footer in zip(files, footers, strict=True):
-        if any(footer.rows) and not any(footer.schema.equals(one) for one, _ in found[-8:]):
-            found.append((footer.schema, file))
-    return found
+        if any(footer.rows) and not any(
+            footer.schema.equals(schema) for schema, _ in distinct[-8:]
+        ):
+            distinct.append((footer.schema, file))
+    return distinct
 
 
 def _same_names(schemas: list[tuple[Any, File]], keys: list[str]) -> list[str]:
+    """Return the column names and partition keys, or raise if the files' columns differ."""
     names: list[str] = schemas[0][0].names
     for schema, file in schemas:
         if {*schema.names, *keys} != {*names, *keys}:
-            raise _other_columns(file, schema.names, names)
+            raise _columns_error(file, schema.names, names)
     return names + [key for key in keys if key not in names]
 
 
-def _other_columns(file: File, has: Sequence[str], wanted: Sequence[str]) -> DataError:
+def _columns_error(file: File, has: Sequence[str], wanted: Sequence[str]) -> DataError:
     return DataError(
         f"{file} has the columns {has}, not {list(wanted)}; "
         "pass columns= with names that all the files have"

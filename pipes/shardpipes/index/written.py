@@ -1,4 +1,7 @@
-"""What `sp.write` leaves beside its shards, as far as readers need it (see docs/writing.md)."""
+"""Reading the job folders that `sp.write` leaves next to its shards (see docs/writing.md).
+
+A finished job has a count file, which gives a reader of those shards a length without a scan.
+"""
 
 import hashlib
 import os
@@ -15,29 +18,31 @@ from shardpipes.storage.files import File
 
 HOME = ".shardpipes-written"
 JOB = "job.json"
-COUNTS = "counts.json"  # it is made last, and so says that the job is finished
+COUNTS = "counts.json"  # written last, so it marks a finished job
 
 _JOB_NAME = re.compile(r"(.*)\{\}(.*)\.job")
 _ENDING_BYTES = 4096
 
 
 def job_folder(folder: Path, prefix: str, suffix: str) -> Path:
+    """Return the job folder for the shards in `folder` that have this prefix and suffix."""
     return folder / HOME / f"{prefix}{{}}{suffix}.job"
 
 
 def shard_names(prefix: str, suffix: str) -> re.Pattern[str]:
+    """Return the pattern of a job's shard names, which captures the shard's number."""
     return re.compile(f"{re.escape(prefix)}([0-9]+){re.escape(suffix)}")
 
 
 def ending_of(path: str | Path) -> str:
-    """A hash of a file's last bytes. A compressed shard has the checksum of all of it there."""
+    """Return a hash of a file's last bytes, where a compressed shard has its checksum."""
     with open(path, "rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _ENDING_BYTES, 0))
         return hashlib.blake2b(file.read(), digest_size=8).hexdigest()
 
 
 def finished_jobs(files: Sequence[File]) -> list[Path]:
-    """The folders of the jobs that wrote some of these files. An unfinished one is warned of."""
+    """Return the folders of the finished jobs that wrote any of `files`. Warn of the others."""
     finished = []
     for job in _jobs(files):
         if (job / COUNTS).exists():
@@ -51,38 +56,43 @@ def finished_jobs(files: Sequence[File]) -> list[Path]:
 
 
 def counts_of(data: RecordFiles, jobs: Sequence[Path]) -> counts.Counts | None:
-    """The counts that these jobs left, if every file is a shard that is still as they wrote it."""
+    """Return the counts that `jobs` left, or None unless every file is their unchanged shard."""
     known: dict[str, counts.FileCount] = {}
     for job in jobs:
         try:
             document = counts.read(File(str(job / COUNTS), 0, ""), data.store)
         except DataError as error:
-            warn(f"the pipe is not counted: {error}")
+            warn(f"the pipe is not counted, so it has no len(): {error}")
             return None
         if naming.same_records(document.reader, document.options, data.format):
             folder = os.path.join(job.parents[1], "")
-            known |= {folder + name: claim for name, claim in document.files.items()}
+            known |= {folder + name: entry for name, entry in document.files.items()}
     if not all(file.url in known for file in data.files):
         return None
     for file in data.files:
         if not is_as_written(file, known[file.url]):
             warn(
-                f"{file} has changed since sp.write counted it, so the pipe is not counted. "
-                "Run `shardpipes count`, and give the reader counts=."
+                f"{file} has changed since sp.write counted it, so the pipe is not counted and has "
+                "no len(). Run `shardpipes count`, and pass its output to the reader as counts=."
             )
             return None
-    claims = [known[file.url] for file in data.files]
-    return counts.Counts(data.files, claims, f"the count file in {HOME}")
+    entries = [known[file.url] for file in data.files]
+    return counts.Counts(data.files, entries, f"the count file in {HOME}")
 
 
-def is_as_written(file: File, claim: counts.FileCount) -> bool:
-    """A copy has another time, and must still be read in the same order."""
-    if file.size != claim.size:
+def is_as_written(file: File, entry: counts.FileCount) -> bool:
+    """Whether `file` is the shard that `entry` describes, or a copy of it.
+
+    A copy has another modification time but must be read in the same order, so its last bytes are
+    compared.
+    """
+    if file.size != entry.size:
         return False
-    return file.version == claim.modified or ending_of(file.url) == claim.ending
+    return file.version == entry.modified or ending_of(file.url) == entry.ending
 
 
 def _jobs(files: Sequence[File]) -> Iterator[Path]:
+    """Yield the folders of the jobs whose shard names match any of the local `files`."""
     names = defaultdict(list)
     for file in files:
         if not file.remote:
