@@ -9,6 +9,7 @@ RANKS = 2
 
 
 def launch(epochs: int) -> int:
+    """Run the demo on a free local port, and return its exit status."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -5,6 +5,8 @@ from torch import nn
 
 
 class DigitClassifier(nn.Module):
+    """A small convolutional network from 8x8 images with values 0 to 16 to ten scores."""
+
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential(

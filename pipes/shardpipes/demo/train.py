@@ -54,18 +54,20 @@ def train(epochs: int) -> bool:
                 f"duplicated {duplicated}, order {order}, loss {loss.item():.3f}",
                 flush=True,
             )
-    right, total = _evaluate(model.module)
+    correct, total = _evaluate(model.module)
     if leader:
-        print(f"test accuracy {right / total:.1%} ({right} of {total})")
+        print(f"test accuracy {correct / total:.1%} ({correct} of {total})")
     return exact
 
 
 def _identity(image: torch.Tensor) -> bytes:
+    """Return an image's bytes, which identify its sample."""
     return image.numpy().tobytes()
 
 
 @torch.no_grad()
 def _evaluate(model: torch.nn.Module) -> list[int]:
+    """Return the numbers of correct predictions and of test samples, over all ranks."""
     tally = torch.zeros(2, dtype=torch.int64)
     for images, labels in Digits(split="test").batch(BATCH_SIZE).collate():
         tally += torch.tensor([(model(images).argmax(1) == labels).sum(), len(labels)])

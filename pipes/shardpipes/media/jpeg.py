@@ -1,4 +1,4 @@
-"""A JPEG straight to a small tensor: libjpeg-turbo shrinks as it decodes, and torch resizes."""
+"""Decoding a JPEG to a small tensor: libjpeg-turbo shrinks as it decodes, and torch resizes."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.nn.functional import interpolate
 from shardpipes import checks
 from shardpipes.media.crops import Framing
 
-# By Pillow's mode.
+# simplejpeg's name for each Pillow mode that the fast path supports.
 COLOUR_SPACES = {"L": "GRAY", "RGB": "RGB", "RGBA": "RGBA"}
 # By EXIF orientation: whether to swap rows and columns, and then the direction of each.
 _TURNS = {
@@ -25,13 +25,17 @@ _TURNS = {
 
 
 def turn_for(orientation: int) -> tuple[bool, int, int]:
+    """Return whether an EXIF orientation swaps the axes, and the step along each: 1 or -1."""
     return _TURNS.get(orientation, (False, 1, 1))
 
 
 def decode_scaled(
     data: bytes, size: tuple[int, int], mode: str, orientation: int, framing: Framing
 ) -> torch.Tensor:
-    """`size` is the stored width and height. Any flaw in the file is a `ValueError`."""
+    """Decode, crop and resize a JPEG whose stored (width, height) is `size`.
+
+    Any flaw in the file, even a harmless one, raises `ValueError`.
+    """
     swapped, down, across = turn_for(orientation)
     box, reduction = framing.region(*(size[::-1] if swapped else size))
     left, top, right, bottom = (-(-edge // reduction) for edge in box)
@@ -45,6 +49,7 @@ def decode_scaled(
 
 
 def _reduced(data: bytes, size: tuple[int, int], mode: str, reduction: int) -> NDArray[Any]:
+    """Decode a JPEG at 1/`reduction` of its size, as height x width x channels."""
     simplejpeg = checks.optional_module("simplejpeg", "image")
     width, height = (-(-side // reduction) if reduction > 1 else 0 for side in size)
     pixels: NDArray[Any] = simplejpeg.decode_jpeg(
