@@ -123,7 +123,7 @@ def test_decompress(suffix, file_type):
 def test_decompress_opens_archives():
     tar = holding("a.tar.gz", gzip.compress(tar_bytes(MEMBERS))).decompress()
     [(_, archive)] = tar
-    assert [(one.name, archive.extractfile(one).read()) for one in archive] == MEMBERS
+    assert [(member.name, archive.extractfile(member).read()) for member in archive] == MEMBERS
     assert len(list(tar.load_from_tar())) == 3
     [(_, archive)] = holding("a.zip", zip_bytes(MEMBERS)).decompress()
     assert archive.open("a.txt").read() == MEMBERS[0][1]
@@ -140,7 +140,7 @@ def test_one_compressed_file(suffix, load):
 def test_webdataset(tmp_path):
     files = FileLister(write_shards(tmp_path, [2] * 4, "tar")).shuffle().sharding_filter()
     samples = dp.iter.WebDataset(files.open_files("b").load_from_tar(length=16).routed_decode())
-    assert sorted(one[".cls"] for one in flat(simulate(samples, 2, 2))) == list(range(8))
+    assert sorted(sample[".cls"] for sample in flat(simulate(samples, 2, 2))) == list(range(8))
     assert sp.audit(samples, world_size=2, num_workers=2).ok
     assert_resumable(lambda: samples)
 
@@ -165,7 +165,7 @@ def framed(*records):
         crc = slow_crc(data)
         return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
-    return b"".join(checked(struct.pack("<Q", len(one))) + checked(one) for one in records)
+    return b"".join(checked(struct.pack("<Q", len(record))) + checked(record) for record in records)
 
 
 # As protobuf serialises them, by TensorFlow's example.proto.
@@ -181,7 +181,7 @@ SEQUENCE = bytes.fromhex(
 
 def plainly(value):
     if isinstance(value, dict):
-        return {name: plainly(one) for name, one in value.items()}
+        return {name: plainly(feature) for name, feature in value.items()}
     if isinstance(value, list):
         return list(map(plainly, value))
     return (value.tolist(), value.dtype) if isinstance(value, torch.Tensor) else value

@@ -206,7 +206,9 @@ def test_paragraphs():
     assert sorted(flat(simulate(doubled, 1, 2))) == sorted(doubled)
 
 
-class OwnLines(IterDataPipe):
+class UserLines(IterDataPipe):
+    """A user's version of `readlines`."""
+
     def __init__(self, files):
         self.files = files
 
@@ -214,7 +216,9 @@ class OwnLines(IterDataPipe):
         return ((path, line.strip()) for path, file in self.files for line in file)
 
 
-class OwnMembers(OwnLines):
+class UserMembers(UserLines):
+    """A user's stage that yields the members of samples."""
+
     def __iter__(self):
         for path, _ in self.files:
             yield from ((f"{path}/0.{extension}", extension) for extension in "ab")
@@ -224,12 +228,12 @@ CHAINS = {
     "dicts": (lambda files: files.parse_csv_as_dict(fieldnames=["line"]), 12),
     "chunks": (lambda files: files.read_from_stream(9), 8),
     "paragraphs": (lambda files: files.readlines().lines_to_paragraphs(), 8),
-    "own paragraphs": (lambda files: OwnLines(files).lines_to_paragraphs(), 8),
-    "own samples": (lambda files: OwnMembers(files).webdataset(), 4),
+    "own paragraphs": (lambda files: UserLines(files).lines_to_paragraphs(), 8),
+    "own samples": (lambda files: UserMembers(files).webdataset(), 4),
 }
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. every consumer of FileLister...map...Own")
+@pytest.mark.filterwarnings("ignore:shardpipes.* FileLister...map...User")
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.parametrize("lister", ["eager", "lazy", "braces"])
 def test_the_promises_hold(tmp_path, name, lister):
@@ -269,8 +273,8 @@ def test_check_hash(tmp_path):
     checked = FileOpener([str(path)]).check_hash(right, "md5")
     assert (list(checked.readlines(return_path=False)), len(checked)) == (["x"], 1)
     hashes = {"a": hashlib.sha256(content).hexdigest()}
-    for given in (content, content.decode()):
-        assert list(dp.iter.HashChecker(holding(given), hashes)) == [("a", given)]
+    for data in (content, content.decode()):
+        assert list(dp.iter.HashChecker(holding(data), hashes)) == [("a", data)]
     [(_, file)] = holding(io.BytesIO(content)).check_hash(hashes)
     assert file.read() == content
     with pytest.raises(RuntimeError, match=f"a has the sha256 hash .*, and not {hashes['a']}"):
@@ -287,9 +291,9 @@ def test_saving(tmp_path):
     assert len(saved) == 3
     assert list(saved) == [str(tmp_path / "new" / name) for name in "abc"]
     list(holding("2", tmp_path / "new/a").save_to_disk("a"))
-    found = {path.name: path.read_bytes() for path in (tmp_path / "new").iterdir()}
-    assert found == {"a": b"12", "b": "é".encode(), "c": b"3"}
-    with pytest.raises(ValueError, match="no local path"):
+    saved = {path.name: path.read_bytes() for path in (tmp_path / "new").iterdir()}
+    assert saved == {"a": b"12", "b": "é".encode(), "c": b"3"}
+    with pytest.raises(ValueError, match="not a local path"):
         list(holding(b"", "memory://a").save_to_disk())
 
 
@@ -302,7 +306,7 @@ def test_a_saved_file_is_whole_or_not_there(tmp_path):
         raise KeyError
 
     with pytest.raises(KeyError):
-        list(IterableWrapper([path]).map(lambda one: (one, chunks())).save_to_disk("wb"))
+        list(IterableWrapper([path]).map(lambda target: (target, chunks())).save_to_disk("wb"))
     assert (os.listdir(tmp_path), path.read_text()) == (["a"], "old")
 
 

@@ -1,4 +1,4 @@
-"""The file idiom of torchdata."""
+"""torchdata's way of reading files: list them, open them, and parse them, in one chain."""
 
 import io
 import pickle
@@ -72,7 +72,7 @@ def test_webdataset(tmp_path, compression):
     }
     pipe = samples.shuffle().sharding_filter()
     assert sorted(
-        one[".id"] + one[".cls"] for one in DataLoader(pipe, None, num_workers=2)
+        sample[".id"] + sample[".cls"] for sample in DataLoader(pipe, None, num_workers=2)
     ) == list(range(0, 24, 2))
     assert_resumable(lambda: pipe)
     with pytest.raises(sp.PipeOrderError, match="side by side"):

@@ -161,11 +161,11 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "items", "arguments", "expected", "sized"), CASES)
 def test_results_and_lengths(name, items, arguments, expected, sized):
-    kind = getattr(forms, name)
+    class_form = getattr(forms, name)
     for pipe in (
-        kind(IterableWrapper(items), **arguments),
-        kind(datapipe=wrapped(items, stream=True).set_length(len(items)), **arguments),
-        getattr(IterableWrapper(items), kind._method)(**arguments),
+        class_form(IterableWrapper(items), **arguments),
+        class_form(datapipe=wrapped(items, stream=True).set_length(len(items)), **arguments),
+        getattr(IterableWrapper(items), class_form._method)(**arguments),
     ):
         assert isinstance(pipe, IterDataPipe)
         assert list(pipe) == list(pipe) == expected
@@ -193,18 +193,22 @@ def test_joins(stream):
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=4), st.booleans(), st.integers(1, 3))
 def test_the_longest_joins_lose_nothing_on_any_layout(sizes, stream, ranks):
-    inputs = [range(10 * at, 10 * at + size) for at, size in enumerate(sizes)]
+    inputs = [range(10 * index, 10 * index + size) for index, size in enumerate(sizes)]
     first, *others = (wrapped(items, stream) for items in inputs)
     rows = [
-        tuple(items[at] if at < len(items) else -1 for items in inputs) for at in range(max(sizes))
+        tuple(items[index] if index < len(items) else -1 for items in inputs)
+        for index in range(max(sizes))
     ]
     zipped, muxed = first.zip_longest(*others, fill_value=-1), first.mux_longest(*others)
-    assert (list(zipped), list(muxed)) == (rows, [one for row in rows for one in row if one >= 0])
+    assert (list(zipped), list(muxed)) == (
+        rows,
+        [item for row in rows for item in row if item >= 0],
+    )
     assert sorted(flat(simulate(zipped.shuffle().sharding_filter(), ranks, 2))) == sorted(rows)
     assert sorted(flat(simulate(muxed.shuffle().sharding_filter(), ranks, 2))) == sorted(muxed)
 
 
-def test_an_endless_input_goes_on_after_the_others():
+def test_an_endless_input_continues_after_the_others():
     assert list(IterableWrapper([7]).mux_longest(IterableWrapper([]).cycle())) == [7]
     ones = IterableWrapper([1]).cycle()
     assert list(IterableWrapper([7, 8]).mux_longest(ones).header(6)) == [7, 1, 8, 1, 1, 1]
@@ -251,26 +255,26 @@ def test_zip_with_iter_pairs_rightly_after_a_shuffle_and_a_shard():
     assert sorted(flat(simulate(pairs, 2, 2))) == list(labels)
     with pytest.raises(BufferError, match="buffer_size=3"):
         list(pipe.zip_with_iter(labels, int, itemgetter(0), buffer_size=3))
-    with pytest.raises(BufferError, match="take the shard out"):
+    with pytest.raises(BufferError, match=r"remove sharding_filter\(\) from ref_datapipe"):
         simulate(pipe.zip_with_iter(labels.sharding_filter(), int, itemgetter(0)), 2)
     with pytest.raises(ValueError, match="the key 1 twice"):
         list(IterableWrapper([0]).zip_with_iter([1, 1], int))
 
 
 def test_lengths_of_uncounted_pipes():
-    some = IterableWrapper(range(10)).filter(lambda x: x < 5)
-    stated = forms.LengthSetter(some, 3)
+    filtered = IterableWrapper(range(10)).filter(lambda x: x < 5)
+    stated = forms.LengthSetter(filtered, 3)
     assert (len(stated), list(stated)) == (3, [0, 1, 2, 3, 4])
     assert len(IterableWrapper(range(10)).set_length(4)) == 4
     assert len(stated.map(str).concat(stated).cycle(2).batch(5)) == 3
     assert len(stated.sharding_filter(rank=1, world_size=2)) == 1
     assert len(DataLoader(stated, batch_size=2)) == 2
-    assert (len(some.header(4)), len(stated.header(4))) == (4, 3)
-    assert len(some.sharding_filter(rank=1, world_size=2).header(5)) == 2
+    assert (len(filtered.header(4)), len(stated.header(4))) == (4, 3)
+    assert len(filtered.sharding_filter(rank=1, world_size=2).header(5)) == 2
     assert len(IterableWrapper({"a": 1, "b": 2}.items())) == 2
     with pytest.raises(TypeError, match="never ends"):
         len(IterableWrapper([1]).cycle())
-    # Our loader's is exact, or there is none.
+    # sp.DataLoader has an exact length or none, never a nominal one.
     with pytest.raises(TypeError, match="no len"):
         len(sp.DataLoader(stated))
 
@@ -297,7 +301,7 @@ def test_random_split_has_exact_sizes_and_a_target(stream):
         numbers.random_split(weights, 0, target="test")
 
 
-def test_a_wrong_total_length_loses_nothing_in_silence():
+def test_a_wrong_total_length_raises_or_warns():
     numbers = wrapped(range(10), stream=True)
     with pytest.raises(sp.DataError, match="total_length=9, but there are more"):
         list(numbers.random_split([1, 1], 0, 9)[0])
@@ -324,7 +328,7 @@ def test_random_forms_can_be_seeded_and_switched(name):
 def test_shuffled_flatmap_keeps_each_iterables_order_and_opens_few():
     items = list(IterableWrapper(range(8)).shuffled_flatmap(lambda n: [(n, 0), (n, 1)], None, 2))
     assert all(items.index((n, 0)) < items.index((n, 1)) for n in range(8))
-    assert max(sum(1 - 2 * last for _, last in items[:at]) for at in range(16)) == 2
+    assert max(sum(1 - 2 * last for _, last in items[:index]) for index in range(16)) == 2
 
 
 def test_bucketbatch_and_the_sample_multiplexer():
@@ -347,9 +351,9 @@ def test_a_sampler_gives_indices():
 
 
 def test_threads_are_initialised_and_coroutines_bounded():
-    own, running, most = threading.local(), 0, 0
+    local, running, most = threading.local(), 0, 0
     pipe = IterableWrapper(range(9)).threadpool_map(
-        lambda x: own.base + x, initializer=setattr, initargs=(own, "base", 10)
+        lambda x: local.base + x, initializer=setattr, initargs=(local, "base", 10)
     )
     assert list(pipe) == list(range(10, 19))
 
@@ -385,16 +389,16 @@ def test_the_wrapper_protects_its_data_and_takes_pipes():
     assert list(IterableWrapper([lock := threading.Lock()])) == [lock]
     assert list(IterableWrapper(sp.source(range(3))).repeat(2).skip(4)) == [2, 2]
     assert isinstance(IterableWrapper(rows).batch(2, wrapper_class=DataChunk).take(1), IterDataPipe)
-    torchs = torch.utils.data.datapipes.iter.IterableWrapper(range(9))
-    assert sorted(flat(simulate(forms.Mapper(torchs, abs).sharding_filter(), 2, 2))) == list(
+    torch_pipe = torch.utils.data.datapipes.iter.IterableWrapper(range(9))
+    assert sorted(flat(simulate(forms.Mapper(torch_pipe, abs).sharding_filter(), 2, 2))) == list(
         range(9)
     )
 
 
-def test_one_of_torchs_that_cannot_be_pickled_is_taken_too():
-    torchs = torch.utils.data.datapipes.iter.IterableWrapper([1], deepcopy=False)
-    torchs.held = (one for one in "ab")
-    assert list(forms.Mapper(torchs, str)) == ["1"]
+def test_a_torch_datapipe_that_cannot_be_pickled_is_accepted():
+    torch_pipe = torch.utils.data.datapipes.iter.IterableWrapper([1], deepcopy=False)
+    torch_pipe.held = (item for item in "ab")
+    assert list(forms.Mapper(torch_pipe, str)) == ["1"]
 
 
 def test_the_wrong_order_raises():
@@ -413,7 +417,7 @@ def test_both_of_torchs_sharding_priorities_split_once():
     assert simulate(by_worker, 2, 2) == [list(range(12))] * 2
 
 
-def test_fullsync_levels_the_ranks():
+def test_fullsync_gives_the_ranks_equal_steps():
     pipe = IterableWrapper(range(7)).sharding_filter().fullsync()
 
     def body(rank):
@@ -427,18 +431,22 @@ def test_fullsync_levels_the_ranks():
 
 def test_a_plain_pipe_points_to_the_counterpart_of_each_torchdata_name():
     plain = sp.source([1])
-    own = {name for name in dir(IterableWrapper([1])) if not name.startswith("_")}
-    own -= {*dir(plain), "functions", "override_seed", "register_datapipe_as_function", "reset"}
-    assert own <= METHODS.keys()
+    datapipe_only = {name for name in dir(IterableWrapper([1])) if not name.startswith("_")}
+    datapipe_only -= {
+        *dir(plain),
+        "functions",
+        "override_seed",
+        "register_datapipe_as_function",
+        "reset",
+    }
+    assert datapipe_only <= METHODS.keys()
     for name in METHODS:
         with pytest.raises(AttributeError, match=r"torchdata's: .* shardpipes\.datapipes"):
             getattr(plain, name)
     for name in {*dir(plain)} - {*dir(torch.utils.data.IterDataPipe)}:
         if not name.startswith("_") and inspect.ismethod(method := getattr(plain, name)):
-            theirs = inspect.signature(getattr(IterableWrapper([1]), name)).parameters.values()
-            named = {
-                one.name for one in theirs if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
-            }
+            parameters = inspect.signature(getattr(IterableWrapper([1]), name)).parameters.values()
+            named = {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
             for argument in named - inspect.signature(method).parameters.keys():
                 assert argument in ARGUMENTS[name]
                 with pytest.raises(TypeError, match=f"{argument}=, which is torchdata's"):

@@ -63,7 +63,7 @@ def test_a_table_is_whole_in_every_worker():
         assert IterableWrapper(["a1", "a2"]).to_map_datapipe()["a"] == "2"
 
 
-def test_a_users_own():
+def test_a_users_subclass_becomes_a_chain_method():
     @functional_datapipe("reversed")
     class Reversed(MapDataPipe):
         def __init__(self, source):

@@ -60,7 +60,7 @@ def test_http(server, streamed, monkeypatch):
     assert (len(pipe), server.requests) == (1, [])
     assert list(pipe.readlines()) == [(f"{server.url}/0.txt?v=*", line) for line in (b"0", b"1")]
     assert server.count() == 1
-    sent = {(one["Authorization"], one["X-Key"]) for one in server.headers}
+    sent = {(headers["Authorization"], headers["X-Key"]) for headers in server.headers}
     assert sent == {("Basic bWU6cCU0MTp3", "k")}
     members = dp.iter.OnlineReader(urls(server, "all.tgz")).load_from_tar()
     assert list(numbers(members)) == list(range(6))
@@ -101,7 +101,7 @@ def test_http_refuses_what_it_cannot_honour():
     ):
         with pytest.raises(TypeError, match=remedy):
             pipe.read_from_http(**options)
-    with pytest.raises(ValueError, match="no HTTP URL"):
+    with pytest.raises(ValueError, match="not an HTTP URL"):
         list(pipe.read_from_http())
 
 
@@ -228,8 +228,8 @@ def test_a_cache_of_format_1(tmp_path):
         return texts.end_caching()
 
     def stored(root):
-        files = (one for one in root.rglob("*") if one.suffix in (".txt", ".json"))
-        return {one.relative_to(root): one.read_text() for one in files}
+        files = (file for file in root.rglob("*") if file.suffix in (".txt", ".json"))
+        return {file.relative_to(root): file.read_text() for file in files}
 
     old = shutil.copytree(FORMAT_1, tmp_path / "old")
     assert list(pipe(old)) == [f"{old}/all/{x}.txt" for x in "ba"]
@@ -263,7 +263,7 @@ def test_a_kill_leaves_nothing_that_passes_for_whole(server, tmp_path, entry):
     assert (list(tmp_path.rglob("*.part")), server.count()) == ([], 1)
 
 
-def test_waiting_for_another_maker(tmp_path):
+def test_waiting_for_another_process(tmp_path):
     begun, go_on = threading.Event(), threading.Event()
 
     def slowly(path):

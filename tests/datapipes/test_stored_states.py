@@ -1,4 +1,7 @@
-"""A checkpoint holds only a seed, so the dialect's orders and places are a format."""
+"""Stored states of DataPipes still load, and give the recorded orders.
+
+A state holds only a seed and positions, so the orders are part of the state format.
+"""
 
 import json
 from itertools import islice

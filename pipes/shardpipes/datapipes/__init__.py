@@ -1,4 +1,8 @@
-"""torchdata's last DataPipes API, on top of `Pipe`."""
+"""The DataPipes API of torchdata 0.7 to 0.9, built on `Pipe`.
+
+Most DataPipes have two spellings: a functional form, which is a chain method such as
+`pipe.map(fn)`, and a class form, such as `Mapper(pipe, fn)`.
+"""
 
 from torch.utils.data import DataChunk
 

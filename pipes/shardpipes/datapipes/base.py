@@ -1,4 +1,8 @@
-"""`IterDataPipe`, and what calling a subclass of it returns."""
+"""`IterDataPipe`, and the pipes that calling one of its subclasses returns.
+
+An instance of a subclass only describes a stage. The metaclass wraps it in a `_Chained`, which is
+the pipe that runs that stage, and which forwards attribute access to the instance.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sized
@@ -9,17 +13,17 @@ from typing import Any, ClassVar, TypeVar
 from shardpipes import checks
 from shardpipes.core.stage import Stage
 from shardpipes.datapipes import functions
-from shardpipes.datapipes.forms.item_forms import ItemForms
-from shardpipes.datapipes.forms.join_forms import JoinForms
-from shardpipes.datapipes.forms.opening_forms import OpeningForms
-from shardpipes.datapipes.forms.order_forms import OrderForms
-from shardpipes.datapipes.forms.parsing_forms import ParsingForms
-from shardpipes.datapipes.forms.saving_forms import SavingForms
+from shardpipes.datapipes.forms.items import ItemForms
+from shardpipes.datapipes.forms.joins import JoinForms
+from shardpipes.datapipes.forms.opening import OpeningForms
+from shardpipes.datapipes.forms.ordering import OrderForms
+from shardpipes.datapipes.forms.parsing import ParsingForms
+from shardpipes.datapipes.forms.saving import SavingForms
 from shardpipes.datapipes.forms.shared import graph_of
-from shardpipes.datapipes.forms.unpacking_forms import UnpackingForms
-from shardpipes.datapipes.lengths import nominal_length, states_length
-from shardpipes.datapipes.own import HOOKS, stage_of
+from shardpipes.datapipes.forms.unpacking import UnpackingForms
+from shardpipes.datapipes.lengths import nominal_length, uses_nominal_length
 from shardpipes.datapipes.reading_inputs import Input
+from shardpipes.datapipes.user_stages import HOOKS, stage_of
 from shardpipes.plan.switching import with_seed
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
@@ -27,7 +31,7 @@ from shardpipes.torch_compat.torch_datapipe import PlainIteration, is_registered
 
 T_co = TypeVar("T_co", covariant=True)
 
-# The DataPipes that need a service, or a library that is no longer kept up.
+# The methods that we lack, under what they need: a service, or an unmaintained library.
 MISSING = {
     "torcharrow, which was discontinued; use sp.read_parquet": ("dataframe", "load_parquet_as_df"),
     "a service; give open_files_by_fsspec or a reader the URL": (
@@ -36,12 +40,13 @@ MISSING = {
 }
 
 
-class _Chaining(PlainIteration):
-    """An instance of a subclass only describes a stage. The caller gets the pipe that runs it."""
+class _DataPipeMeta(PlainIteration):
+    """The metaclass that makes a call of a DataPipe class return the pipe that runs it."""
 
-    def __call__(cls, *given: Any, **named: Any) -> Any:
-        made = super().__call__(*given, **named)
-        return made._as_pipe() if isinstance(made, IterDataPipe) else made  # by its own __new__
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        instance = super().__call__(*args, **kwargs)
+        # A class with its own __new__ may return anything.
+        return instance._as_pipe() if isinstance(instance, IterDataPipe) else instance
 
     def __instancecheck__(cls, value: Any) -> bool:
         is_instance = super().__instancecheck__
@@ -56,7 +61,7 @@ class IterDataPipe(
     UnpackingForms[T_co],
     ParsingForms[T_co],
     SavingForms[T_co],
-    metaclass=_Chaining,
+    metaclass=_DataPipeMeta,
 ):
     """A `Pipe` with torchdata's methods, and the base class of your own DataPipes.
 
@@ -86,8 +91,8 @@ class IterDataPipe(
         """Do what `functional_datapipe` does.
 
         Args:
-            name: The new method's.
-            kind: The class that it calls.
+            name: The new method's name.
+            kind: The class that the method calls.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -103,12 +108,13 @@ class IterDataPipe(
         functions.register(IterDataPipe, name, kind)
 
     def _as_pipe(self) -> Any:
+        """Return the pipe that runs the stage which this instance describes."""
         if type(self).__iter__ is IterDataPipe.__iter__:
             raise TypeError(f"{type(self).__name__} needs an __iter__ method")
         pipe = described(self._runtime.graph, self)
-        # A user's method may have the name of one that torchdata lacked, such as `take`.
-        users = (one for one in type(self).__mro__ if not issubclass(IterDataPipe, one))
-        for name in {name for one in users for name in vars(one)} - {*HOOKS}:
+        # A user's method wins over a method of ours that torchdata lacked, such as `take`.
+        user_classes = (cls for cls in type(self).__mro__ if not issubclass(IterDataPipe, cls))
+        for name in {name for cls in user_classes for name in vars(cls)} - {*HOOKS}:
             if name[0] != "_" and isfunction(getattr(IterDataPipe, name, None)):
                 vars(pipe)[name] = getattr(self, name)
         return pipe
@@ -118,14 +124,17 @@ class IterDataPipe(
 
     def __getattr__(self, name: str) -> Any:
         if name == "_runtime" and type(self) is not _Chained:
-            return PipeRuntime(stage_of(self, _Feed))
+            return PipeRuntime(stage_of(self, _InputProxy))
         if name in self.functions:
             return partial(self.functions[name], self)
-        needs = next((f": it needs {why}" for why, names in MISSING.items() if name in names), "")
-        if not needs and is_registered_with_torch(name):
-            needs = ": import its class's base, and functional_datapipe, from shardpipes.datapipes"
+        hint = next((f": it needs {why}" for why, names in MISSING.items() if name in names), "")
+        if not hint and is_registered_with_torch(name):
+            hint = (
+                ": its class is registered with torch's DataPipes. Import its base class, and "
+                "functional_datapipe, from shardpipes.datapipes"
+            )
         raise AttributeError(
-            f"{type(self).__name__!r} object has no attribute {name!r}{needs}", name=name, obj=self
+            f"{type(self).__name__!r} object has no attribute {name!r}{hint}", name=name, obj=self
         )
 
     def __len__(self) -> int:
@@ -154,7 +163,11 @@ class IterDataPipe(
 
 
 class _Chained(IterDataPipe[T_co]):
-    """Has the attributes of the instance that describes its last stage, if there is one."""
+    """The class of every DataPipe that a user holds: a graph of stages with torchdata's methods.
+
+    If its last stage came from a DataPipe class, `_described_by` is that class's instance, and this
+    pipe forwards attribute access to it.
+    """
 
     _described_by: Any = None
 
@@ -167,7 +180,7 @@ class _Chained(IterDataPipe[T_co]):
         return self
 
     def __len__(self) -> int:
-        if states_length(graph := self._runtime.graph):
+        if uses_nominal_length(graph := self._runtime.graph):
             with contextlib.suppress(TypeError):
                 return nominal_length(graph)
         return self._runtime.length()
@@ -184,41 +197,46 @@ class _Chained(IterDataPipe[T_co]):
             setattr(self._described_by, name, value)
 
     def __getstate__(self) -> Any:
-        """torch finds a pipe's inputs by pickling it, and must leave those of this one alone."""
+        """Hide the inputs from torch, which pickles a pipe to find its inputs and changes them."""
         return {"_runtime": self._runtime, "_hooks": self._hooks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _described_by=getattr(state["_runtime"].graph, "own", None))
+        vars(self).update(state, _described_by=getattr(state["_runtime"].graph, "datapipe", None))
 
     @property
     def set_seed(self) -> Callable[[int], "IterDataPipe[T_co]"]:
-        """Give this pipe's shuffles a seed, start its epochs again, and return it."""
-        # Not a method, which torch's loader would call with a seed of its own.
-        return partial(_seeded, self)
+        """Give this pipe's shuffles a seed, start again from epoch 0, and return it."""
+        # This is a property because torch's DataLoader would call a method with its own seed.
+        return partial(_set_seed, self)
 
 
 _Chained.__name__ = "IterDataPipe"
 
 
-def _seeded(pipe: IterDataPipe[T_co], seed: int) -> IterDataPipe[T_co]:
+def _set_seed(pipe: IterDataPipe[T_co], seed: int) -> IterDataPipe[T_co]:
     pipe._runtime.replace(with_seed(pipe._graph, checks.integer("seed", seed, None)))
     pipe.set_epoch(0)
     return pipe
 
 
 def described(graph: Stage, instance: Any) -> IterDataPipe[Any]:
+    """Return a DataPipe that runs `graph` and has the attributes of `instance`."""
     pipe: IterDataPipe[Any] = _Chained(graph)
-    _ = pipe._runtime.plan
+    _ = pipe._runtime.plan  # a chain that can't be planned fails here, where it is written
     vars(pipe)["_described_by"] = instance
     return pipe
 
 
 def as_datapipe(data: Any) -> IterDataPipe[Any]:
+    """Wrap a pipe or an iterable as a DataPipe, unless it is one already."""
     return data if type(data) is _Chained else _Chained(graph_of(data))
 
 
-class _Feed(_Chained[T_co]):
-    """Stands in for an input while a user's DataPipe runs."""
+class _InputProxy(_Chained[T_co]):
+    """The pipe that replaces an input attribute while a user's DataPipe runs.
+
+    It yields the items of the current run, and has the length and attributes of the original.
+    """
 
     def __init__(self, items: Input, original: Sized) -> None:
         super().__init__(graph_of(items))

@@ -1,9 +1,12 @@
-"""torchdata's iterable DataPipes, in their class forms."""
+"""The class forms of torchdata's iterable DataPipes.
+
+Most only call the chain method that they name, and `Form` generates their docstrings.
+"""
 
 from typing import TypeVar
 
 from shardpipes.datapipes.base import IterDataPipe
-from shardpipes.datapipes.forms.class_forms import (
+from shardpipes.datapipes.forms.classes import (
     Form,
     IterableWrapper,
     MapToIterConverter,
@@ -330,7 +333,7 @@ class XzFileLoader(Form[T_co], method="load_from_xz"): ...
 class ZipArchiveLoader(Form[T_co], method="load_from_zip"): ...
 
 
-# What needs a service, or torcharrow.
+# These need a service or torcharrow, and raise when they are called.
 
 
 class AISFileLister(Unavailable, like="list_files_by_ais"): ...

@@ -1,4 +1,4 @@
-"""The joins that go on to their longest input, and the one by key."""
+"""The stages of `mux_longest`, `zip_longest` and `zip_with_iter`, and a shortcut for `zip`."""
 
 import reprlib
 from collections import deque
@@ -28,6 +28,8 @@ _END = object()
 
 @dataclass(frozen=True, eq=False)
 class MuxLongest(Join):
+    """Yields one item of each input in turn, skipping the inputs that have ended."""
+
     name = "mux_longest"
 
     def own_traits(self) -> Traits:
@@ -36,7 +38,7 @@ class MuxLongest(Join):
     def open_view(self, run: Run) -> View:
         views = self.views(run)
         lengths = np.minimum([view.length for view in views], ENDLESS // len(views))
-        # In each phase the same inputs take turns; then the shortest of them drops out.
+        # Within a phase the same inputs take turns. A phase ends when the shortest of them does.
         rounds = np.unique([0, *lengths])
         active = lengths > rounds[:-1, None]
         inputs, widths = np.argsort(~active, axis=1, kind="stable"), active.sum(axis=1)
@@ -44,8 +46,8 @@ class MuxLongest(Join):
 
         def route(positions: Positions) -> tuple[Positions, Positions]:
             phase = piece_of(edges, positions)
-            turn, seat = np.divmod(positions - edges[phase], widths[phase])
-            return inputs[phase, seat], rounds[phase] + turn
+            turn, slot = np.divmod(positions - edges[phase], widths[phase])
+            return inputs[phase, slot], rounds[phase] + turn
 
         return merged(views, int(edges[-1]), route, len(views))
 
@@ -63,13 +65,15 @@ class MuxLongest(Join):
                     yield item
 
         def current() -> State:
-            return {"inputs": [one.state() for one in cursors], "last": last}
+            return {"inputs": [cursor.state() for cursor in cursors], "last": last}
 
         return Cursor(items(), current, lambda: sample_of_input(last, cursors[last]))
 
 
 @dataclass(frozen=True, eq=False)
 class ZipLongest(Zip):
+    """Yields tuples until all inputs have ended, with `fill` for those that ended earlier."""
+
     fill: Any
 
     name = "zip_longest"
@@ -82,13 +86,13 @@ class ZipLongest(Zip):
         longest = max(views, key=lambda view: view.length)
 
         def column(view: View, positions: Positions) -> Iterator[Any]:
-            has = positions < view.length
-            items = view.take(positions[has]) if has.any() else iter(())
-            return (next(items) if one else self.fill for one in has.tolist())
+            in_range = positions < view.length
+            items = view.take(positions[in_range]) if in_range.any() else iter(())
+            return (next(items) if present else self.fill for present in in_range.tolist())
 
         return View(
             longest.length,
-            lambda at: zip(*(column(view, at) for view in views), strict=True),
+            lambda positions: zip(*(column(view, positions) for view in views), strict=True),
             longest.identify,
             common_arrangement(views),
             common_pacing(views, 1),
@@ -99,18 +103,20 @@ class ZipLongest(Zip):
 
         def rows() -> Iterator[tuple[Any, ...]]:
             nonlocal first
-            for row in zip_longest(*(one.items for one in cursors), fillvalue=_END):
-                first = next(at for at, item in enumerate(row) if item is not _END)
+            for row in zip_longest(*(cursor.items for cursor in cursors), fillvalue=_END):
+                first = next(index for index, item in enumerate(row) if item is not _END)
                 yield tuple(self.fill if item is _END else item for item in row)
 
         def current() -> State:
-            return {"inputs": [one.state() for one in cursors]}
+            return {"inputs": [cursor.state() for cursor in cursors]}
 
         return Cursor(rows(), current, lambda: sample_of_input(first, cursors[first]))
 
 
 @dataclass(frozen=True, eq=False)
 class KeyedZip(ReadsInputs):
+    """Pairs each item of the first input with the item of the second that has the same key."""
+
     key_fn: Callable[[Any], Any]
     other_key_fn: Callable[[Any], Any]
     merge_fn: Callable[[Any, Any], Any] | None
@@ -126,7 +132,10 @@ class KeyedZip(ReadsInputs):
         return of(self.parent)
 
     def _inputs(self, run: Run, reading: Reading) -> list[Input]:
-        """The second is a table: its items are no samples, to the audit or to a later stage."""
+        """Treat the second input as a lookup table, whose items do not count as samples.
+
+        Neither the audit nor a later stage sees them.
+        """
         items, table = self.parents
         return [
             Input(items, run, 0, reading),
@@ -141,12 +150,12 @@ class KeyedZip(ReadsInputs):
             while key not in waiting:
                 if (other := next(others, _END)) is _END:
                     raise self._unmatched(key, overflowed)
-                if (found := self.other_key_fn(other)) in waiting:
-                    raise ValueError(f"ref_datapipe has the key {reprlib.repr(found)} twice")
+                if (other_key := self.other_key_fn(other)) in waiting:
+                    raise ValueError(f"ref_datapipe has the key {reprlib.repr(other_key)} twice")
                 if self.buffer_size is not None and len(waiting) > self.buffer_size:
                     overflowed = True
                     del waiting[next(iter(waiting))]
-                waiting[found] = other
+                waiting[other_key] = other
             other = waiting.pop(key)
             merged = (item, other) if self.merge_fn is None else self.merge_fn(item, other)
             yield (key, merged) if self.keep_key else merged
@@ -155,31 +164,43 @@ class KeyedZip(ReadsInputs):
         message = f"ref_datapipe has no item left with the key {reprlib.repr(key)}."
         if overflowed:
             message += (
-                f" Some were let go at buffer_size={self.buffer_size}; pass None to keep all."
+                f" Some items were discarded at buffer_size={self.buffer_size}; pass "
+                "buffer_size=None to keep all."
             )
         if self.parents[1].sharded:
-            message += " It may be another consumer's: take the shard out of ref_datapipe."
+            message += (
+                " Another worker or rank may have that item: remove sharding_filter() from "
+                "ref_datapipe."
+            )
         return BufferError(message)
 
 
 def rejoined(inputs: Sequence[Stage]) -> Stage | None:
-    """The zip of maps of one pipe, as after `unzip`, as one map. That pipe then runs only once."""
+    """Turn a zip of maps of one pipe, as after `unzip`, into one map, or else return None.
+
+    The shared pipe then runs only once.
+    """
     chains = list(map(_maps_below, inputs))
-    shared = next((one for one in chains[0] if all(one in chain for chain in chains)), None)
+    shared = next(
+        (candidate for candidate in chains[0] if all(candidate in chain for chain in chains)), None
+    )
     if shared is None or len(inputs) < 2:
         return None
     return Map((shared,), _Branches([chain[: chain.index(shared)][::-1] for chain in chains]))
 
 
 def _maps_below(stage: Stage) -> list[Any]:
-    found = [stage]
+    """List `stage` and the stages before it, back to the first that is not a plain map."""
+    chain = [stage]
     while type(stage) is Map and not stage.skips:
-        found.append(stage := stage.parent)
-    return found
+        chain.append(stage := stage.parent)
+    return chain
 
 
 @dataclass(frozen=True)
 class _Branches:
+    """A function that runs several chains of maps on one item, and returns a tuple of results."""
+
     branches: list[list[Map]]
 
     __name__ = "zip"

@@ -1,4 +1,8 @@
-"""The `len` that torchdata gives an uncounted pipe. No split or state goes by it."""
+"""The nominal length: the `len` that torchdata gives a pipe whose true length is unknown.
+
+It may be wrong, as `set_length` accepts any number, so no split or state depends on it. A stage
+supplies one with a method `nominal_length(of)`, where `of(stage)` gives that of another stage.
+"""
 
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
@@ -20,16 +24,22 @@ LengthOf = Callable[[Stage], int]
 
 
 def nominal_length(graph: Stage) -> int:
-    """The length if each stage that states one were a range of that length. Else a TypeError."""
+    """Return the nominal length of a graph, or raise TypeError if it has none.
+
+    Each stage that states a length is replaced by a range of that length, and the result is
+    counted.
+    """
     plan = Plan(rewrite(graph, stop=_as_range))
     return plan.length(plan.run(World.current()))
 
 
-def states_length(graph: Stage) -> bool:
-    return not graph.counted or any(isinstance(one, StatedLength) for one in walk(graph))
+def uses_nominal_length(graph: Stage) -> bool:
+    """Whether `len` should try the nominal length before the exact one."""
+    return not graph.counted or any(isinstance(stage, StatedLength) for stage in walk(graph))
 
 
 def _as_range(stage: Stage) -> Stage | None:
+    """Return a range as long as the stage claims to be, or None if it claims no length."""
     if hasattr(stage, "nominal_length"):
         return Indexed((), range(stage.nominal_length(nominal_length)))
     if isinstance(stage, Stream) and isinstance(stage.data, Sized):
@@ -46,6 +56,8 @@ def _as_range(stage: Stage) -> Stage | None:
 
 @dataclass(frozen=True, eq=False)
 class StatedLength(OneToOne):
+    """The stage of `set_length`, which changes only what `len` returns."""
+
     length: int
 
     name = "set_length"

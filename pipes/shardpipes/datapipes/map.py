@@ -51,8 +51,8 @@ class MapDataPipe(Dataset[T_co]):
         """Do what `functional_datapipe` does.
 
         Args:
-            name: The new method's.
-            kind: The class that it calls.
+            name: The new method's name.
+            kind: The class that the method calls.
 
         Examples:
             >>> from shardpipes.datapipes.map import SequenceWrapper
@@ -79,7 +79,7 @@ class MapDataPipe(Dataset[T_co]):
         return True
 
     def __iter__(self) -> Iterator[T_co]:
-        return (self[at] for at in range(len(self)))
+        return (self[index] for index in range(len(self)))
 
     def map(self, fn: Callable[[T_co], Any] = itself) -> "MapDataPipe[Any]":
         """Change each item when it is read.
@@ -112,7 +112,7 @@ class MapDataPipe(Dataset[T_co]):
         return Batcher(self, batch_size, drop_last, wrapper_class)
 
     def concat(self, *datapipes: Any) -> "MapDataPipe[Any]":
-        """This one's items, then each other's.
+        """This DataPipe's items, followed by those of each other DataPipe.
 
         Args:
             *datapipes: The others.
@@ -125,7 +125,7 @@ class MapDataPipe(Dataset[T_co]):
         return Concater(self, *datapipes)
 
     def zip(self, *datapipes: Any) -> "MapDataPipe[tuple[Any, ...]]":
-        """Tuples of the items that have one index.
+        """Tuples of the items that have the same index.
 
         Args:
             *datapipes: The others.
@@ -150,24 +150,27 @@ class MapDataPipe(Dataset[T_co]):
     def unzip(
         self, sequence_length: int, columns_to_skip: Sequence[int] | None = None
     ) -> "list[MapDataPipe[Any]]":
-        """A DataPipe for each place in the items.
+        """A DataPipe for each column of the items.
 
         Args:
-            sequence_length: The places in an item.
-            columns_to_skip: The places that get none.
+            sequence_length: The number of columns in an item.
+            columns_to_skip: The columns that get no DataPipe.
 
         Examples:
             >>> from shardpipes.datapipes.map import SequenceWrapper
-            >>> [list(one) for one in SequenceWrapper([(1, "a"), (2, "b")]).unzip(2)]
+            >>> [list(column) for column in SequenceWrapper([(1, "a"), (2, "b")]).unzip(2)]
             [[1, 2], ['a', 'b']]
         """
-        return [Mapper(self, itemgetter(at)) for at in kept(sequence_length, columns_to_skip)]
+        return [
+            Mapper(self, itemgetter(column))
+            for column in kept_columns(sequence_length, columns_to_skip)
+        ]
 
     def to_iter_datapipe(self, indices: Iterable[Any] | None = None) -> "IterDataPipe[T_co]":
         """A counted `IterDataPipe` over the items.
 
         Args:
-            indices: Those of the items to yield; by default all.
+            indices: The indices of the items to yield; by default all.
 
         Examples:
             >>> from shardpipes.datapipes.map import SequenceWrapper
@@ -182,7 +185,7 @@ class MapDataPipe(Dataset[T_co]):
         """`to_iter_datapipe(indices).shuffle()`.
 
         Args:
-            indices: Those of the items to yield; by default all.
+            indices: The indices of the items to yield; by default all.
 
         Examples:
             >>> from shardpipes.datapipes.map import SequenceWrapper
@@ -192,11 +195,12 @@ class MapDataPipe(Dataset[T_co]):
         return self.to_iter_datapipe(indices).shuffle()
 
 
-def kept(sequence_length: int, columns_to_skip: Sequence[int] | None) -> list[int]:
-    places = range(checks.integer("sequence_length", sequence_length))
-    if not (found := [at for at in places if at not in (columns_to_skip or ())]):
+def kept_columns(sequence_length: int, columns_to_skip: Sequence[int] | None) -> list[int]:
+    """Return the indices of the columns that `unzip` makes a DataPipe for."""
+    columns = range(checks.integer("sequence_length", sequence_length))
+    if not (indices := [column for column in columns if column not in (columns_to_skip or ())]):
         raise ValueError(f"columns_to_skip={columns_to_skip} leaves none of the columns")
-    return found
+    return indices
 
 
 class SequenceWrapper(MapDataPipe[T_co]):
@@ -266,8 +270,8 @@ class Batcher(MapDataPipe[Any]):
 
     def __getitem__(self, index: int) -> Any:
         start = range(len(self))[index] * self.batch_size
-        places = range(start, min(start + self.batch_size, len(self.datapipe)))
-        return self.wrapper_class([self.datapipe[at] for at in places])
+        members = range(start, min(start + self.batch_size, len(self.datapipe)))
+        return self.wrapper_class([self.datapipe[member] for member in members])
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.datapipe), self.batch_size)
@@ -275,8 +279,10 @@ class Batcher(MapDataPipe[Any]):
 
 
 class _Join(MapDataPipe[T_co]):
+    """The base of the map-style DataPipes that have several inputs."""
+
     def __init__(self, *datapipes: Any) -> None:
-        if not datapipes or any(isinstance(one, Pipe) for one in datapipes):
+        if not datapipes or any(isinstance(datapipe, Pipe) for datapipe in datapipes):
             raise TypeError(f"{type(self).__name__} takes one or more map-style DataPipes")
         self.datapipes = datapipes
 
@@ -293,11 +299,11 @@ class Concater(_Join[T_co]):
     """
 
     def __getitem__(self, index: int) -> Any:
-        left = range(len(self))[index]
+        offset = range(len(self))[index]
         for datapipe in self.datapipes:
-            if left < len(datapipe):
-                return datapipe[left]
-            left -= len(datapipe)
+            if offset < len(datapipe):
+                return datapipe[offset]
+            offset -= len(datapipe)
 
     def __len__(self) -> int:
         return sum(map(len, self.datapipes))
@@ -315,9 +321,9 @@ class Zipper(_Join[tuple[Any, ...]]):
     """
 
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
-        if isinstance(index, int) and index < 0:  # the inputs may end at different places
+        if isinstance(index, int) and index < 0:  # the inputs may differ in length
             index = range(len(self))[index]
-        return tuple(one[index] for one in self.datapipes)
+        return tuple(datapipe[index] for datapipe in self.datapipes)
 
     def __len__(self) -> int:
         return min(map(len, self.datapipes))
@@ -360,7 +366,7 @@ class IterToMapConverter(MapDataPipe[Any]):
     """
 
     def __init__(self, datapipe: Any, key_value_fn: Callable[[Any], Any] | None = None) -> None:
-        # A shard would leave each consumer with a part of the table.
+        # With its shard, each worker would get only a part of the table.
         self.datapipe = datapipe.unsharded() if isinstance(datapipe, Pipe) else datapipe
         self.key_value_fn = checks.function("key_value_fn", key_value_fn or itself)
 
@@ -390,7 +396,7 @@ class Shuffler:
 
     Args:
         datapipe: The input.
-        indices: Those of the items to yield; by default all.
+        indices: The indices of the items to yield; by default all.
 
     Examples:
         >>> list(sp.datapipes.map.Shuffler(range(5)))
@@ -406,11 +412,11 @@ class UnZipper:
 
     Args:
         source_datapipe: The input.
-        sequence_length: The places in an item.
-        columns_to_skip: The places that get no DataPipe.
+        sequence_length: The number of columns in an item.
+        columns_to_skip: The columns that get no DataPipe.
 
     Examples:
-        >>> [list(one) for one in sp.datapipes.map.UnZipper([(1, "a")], 2)]
+        >>> [list(column) for column in sp.datapipes.map.UnZipper([(1, "a")], 2)]
         [[1], ['a']]
     """
 

@@ -23,12 +23,15 @@ from shardpipes.stages.expand import several
 from shardpipes.stages.random_map import RandomMap
 from shardpipes.stages.replay import Replay
 
+# How many random draws or memberships are computed in one NumPy call.
 _AT_ONCE = 1024
 _END = object()
 
 
 @dataclass(frozen=True, eq=False)
 class InBatchShuffle(RandomMap):
+    """Permutes the items inside each batch, by the seed and the identity of the batch."""
+
     seed: int | None = None
     enabled: bool = True
 
@@ -44,13 +47,18 @@ class InBatchShuffle(RandomMap):
         key = run.key(self.seed, self.name, depth(self, {Behaviour.DRAWS}))
 
         def permuted(batch: Any, sample: Sample) -> list[Any]:
-            return [batch[at] for at in shuffled(derive(key, *sample), len(batch)).tolist()]
+            return [batch[index] for index in shuffled(derive(key, *sample), len(batch)).tolist()]
 
         return partial(map, permuted) if self.enabled else lambda batches, samples: batches
 
 
 @dataclass(frozen=True, eq=False)
 class ShuffledFlatMap(Stage):
+    """Keeps up to `buffer_size` results of `fn` open, and yields from a random one each time.
+
+    A resume replays the epoch from its start.
+    """
+
     fn: Callable[[Any], Iterable[Any]]
     buffer_size: int
     seed: int | None = None
@@ -75,9 +83,12 @@ class ShuffledFlatMap(Stage):
             NO_SAMPLE,
         )
         key = run.key(self.seed, self.name, run.consumer.number if self.sharded else 0)
-        blocks = (draws(key, span(at, at + _AT_ONCE)).tolist() for at in count(0, _AT_ONCE))
+        draw_blocks = (
+            draws(key, span(start, start + _AT_ONCE)).tolist() for start in count(0, _AT_ONCE)
+        )
 
         def opened(number: int, item: Any) -> tuple[int, Iterator[Any], Sample, Iterator[int]]:
+            """Return the item's number, outputs and identity, and a counter for its outputs."""
             outputs = call(stage, lambda: iter(several(self.fn(item), self.name)))
             return (
                 number,
@@ -89,16 +100,16 @@ class ShuffledFlatMap(Stage):
         def items() -> Iterator[Any]:
             nonlocal last
             waiting = map(opened, count(), replay.parent.items)
-            held = list(islice(waiting, self.arguments()["buffer_size"]))
-            for draw in chain.from_iterable(blocks):
-                if not held:
+            active = list(islice(waiting, self.arguments()["buffer_size"]))
+            for draw in chain.from_iterable(draw_blocks):
+                if not active:
                     return
-                number, outputs, (source, lap), numbers = held[at := draw % len(held)]
+                number, outputs, (source, lap), output_numbers = active[slot := draw % len(active)]
                 if (item := call(stage, next, outputs, _END)) is _END:
-                    held[at : at + 1] = islice(waiting, 1)
+                    active[slot : slot + 1] = islice(waiting, 1)
                     continue
                 if run.needs.samples:
-                    last = derive(source, next(numbers)), lap
+                    last = derive(source, next(output_numbers)), lap
                 if run.watcher:
                     run.watcher.chose([number])
                 yield item
@@ -108,10 +119,10 @@ class ShuffledFlatMap(Stage):
 
 @dataclass(frozen=True, eq=False)
 class SubsetOfTotal(Stage):
-    """A subset of an exact size, of a pipe whose length only its user knows."""
+    """One subset of `random_split` over an uncounted pipe, sized exactly by `total_length`."""
 
     weights: Sequence[float]
-    which: int
+    subset_index: int  # among the weights
     split_seed: int
     total: int
 
@@ -121,8 +132,8 @@ class SubsetOfTotal(Stage):
         return {Behaviour.CUTS_SHORT, Behaviour.SELECTS_BY_PLACE}
 
     def arguments(self) -> dict[str, Any]:
-        given = {"weights": list(self.weights), "split_seed": self.split_seed}
-        return given | {"subset": self.which, "total_length": self.total}
+        split = {"weights": list(self.weights), "split_seed": self.split_seed}
+        return split | {"subset": self.subset_index, "total_length": self.total}
 
     def nominal_length(self, of: LengthOf) -> int:
         return self._subset.length
@@ -130,20 +141,23 @@ class SubsetOfTotal(Stage):
     @property
     def _subset(self) -> splitting.Subset:
         key = derive(self.name, self.split_seed, self.total)
-        return splitting.Subset(key, self.total, self.weights, self.which)
+        return splitting.Subset(key, self.total, self.weights, self.subset_index)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         upstream, done = unpack(state, input=None, taken=0)
         parent, subset = self.parent.cursor(run, upstream), self._subset
         items, taken = tally(parent.items, done)
         edges = (
-            span(at, min(at + _AT_ONCE, self.total) + 1) for at in range(done, self.total, _AT_ONCE)
+            span(start, min(start + _AT_ONCE, self.total) + 1)
+            for start in range(done, self.total, _AT_ONCE)
         )
-        members = chain.from_iterable(np.diff(subset.count_below(one)).tolist() for one in edges)
+        memberships = chain.from_iterable(
+            np.diff(subset.count_below(chunk)).tolist() for chunk in edges
+        )
 
         def kept() -> Iterator[Any]:
             for item in items:
-                if (is_member := next(members, None)) is None:
+                if (is_member := next(memberships, None)) is None:
                     raise DataError(
                         f"random_split has total_length={self.total}, but there are more items; "
                         "correct it, or leave it out for subsets of approximate sizes"
@@ -151,6 +165,6 @@ class SubsetOfTotal(Stage):
                 if is_member:
                     yield item
             if taken() < self.total:
-                warn(f"random_split has total_length={self.total}, but only {taken()} items came")
+                warn(f"random_split has total_length={self.total}, but got only {taken()} items")
 
         return Cursor(kept(), lambda: {"input": parent.state(), "taken": taken()}, parent.sample)

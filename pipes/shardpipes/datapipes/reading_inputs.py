@@ -1,4 +1,4 @@
-"""Stages that read their inputs when and as often as they like."""
+"""The base of stages that iterate their inputs themselves, at any time and any number of times."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,39 +15,44 @@ from shardpipes.stages.joins import sample_of_input
 
 
 class Reading:
-    """What a stage has taken of all its inputs."""
+    """How many items a stage has taken from all its inputs, and where the last came from."""
 
     def __init__(self) -> None:
         self.taken = 0
+        # The input's index, its lap and its cursor.
         self.last: tuple[int, int, Cursor] | None = None
 
     def sample(self) -> Sample:
+        """Return the identity of the item that was taken last."""
         if self.last is None:
             return NO_SAMPLE
-        which, laps, cursor = self.last
-        source, lap = sample_of_input(which, cursor)
+        index, laps, cursor = self.last
+        source, lap = sample_of_input(index, cursor)
         return source, derive(lap, laps) if laps else lap
 
 
 class Input:
-    """One input. Each iteration of it is another lap."""
+    """A re-iterable over one input of a stage. Each iteration is another lap of that input."""
 
-    def __init__(self, stage: Stage, run: Run, which: int, reading: Reading) -> None:
-        self._stage, self._run, self._which, self._reading = stage, run, which, reading
+    def __init__(self, stage: Stage, run: Run, index: int, reading: Reading) -> None:
+        self._stage, self._run, self._index, self._reading = stage, run, index, reading
         self.laps = 0
 
     def __iter__(self) -> Iterator[Any]:
         lap, reading, self.laps = self.laps, self._reading, self.laps + 1
         cursor = self._stage.cursor(self._run.on_lap(lap), None)
-        place = self._which, lap, cursor
+        origin = self._index, lap, cursor
         for item in cursor.items:
-            reading.taken, reading.last = reading.taken + 1, place
+            reading.taken, reading.last = reading.taken + 1, origin
             yield item
 
 
 @dataclass(frozen=True, eq=False)
 class ReadsInputs(Stage):
-    """A resume runs it again from the start of the epoch."""
+    """A stage that iterates its inputs itself, in `outputs`.
+
+    Its state is only the number of outputs, so a resume runs it again from the start of the epoch.
+    """
 
     def own_traits(self) -> Traits:
         return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES}
@@ -56,7 +61,7 @@ class ReadsInputs(Stage):
         raise NotImplementedError
 
     def _inputs(self, run: Run, reading: Reading) -> list[Input]:
-        return [Input(one, run, which, reading) for which, one in enumerate(self.parents)]
+        return [Input(parent, run, index, reading) for index, parent in enumerate(self.parents)]
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         [done], reading = unpack(state, made=0), Reading()
@@ -67,5 +72,7 @@ class ReadsInputs(Stage):
         items, made = tally(outputs)
         discard(items, done)
         if made() < done:
-            raise StateError(f"the state is {done} items into {self.name}, which now has {made()}")
+            raise StateError(
+                f"the state was saved after {done} items of {self.name}, which now has {made()}"
+            )
         return Cursor(items, lambda: {"made": made()}, sample)

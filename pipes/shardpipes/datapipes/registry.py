@@ -1,4 +1,4 @@
-"""`functional_datapipe`."""
+"""The `functional_datapipe` decorator, which adds a chain method to all DataPipes."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,7 +13,7 @@ def functional_datapipe(name: str) -> Callable[[T], T]:
     """Make a DataPipe class a chain method of all DataPipes of its kind.
 
     Args:
-        name: The method's name, which no other may have.
+        name: The method's name, which must not be taken yet.
 
     Examples:
         >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -27,14 +27,14 @@ def functional_datapipe(name: str) -> Callable[[T], T]:
         [2, 4]
     """
 
-    def register(kind: T) -> T:
+    def register(cls: T) -> T:
         for base in (IterDataPipe, MapDataPipe):
-            if isinstance(kind, type) and issubclass(kind, base):
-                base.register_datapipe_as_function(name, kind)
-                return kind
+            if isinstance(cls, type) and issubclass(cls, base):
+                base.register_datapipe_as_function(name, cls)
+                return cls
         raise TypeError(
             f"functional_datapipe takes a subclass of shardpipes.datapipes' IterDataPipe or "
-            f"MapDataPipe, not {kind!r}; import its base class from there too"
+            f"MapDataPipe, not {cls!r}; import its base class from there too"
         )
 
     return register

@@ -1,4 +1,7 @@
-"""Users' code that is split over the workers here, and so must not split itself as well."""
+"""Hiding the other workers from users' code that might split the data by itself.
+
+The pipe already splits that code's output over the workers, so a second split would lose samples.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from shardpipes.torch_compat.torch_internals import call_as_worker
 
 
 def as_only_worker(start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-    """The items of `start()`, to which `get_worker_info()` shows one worker."""
+    """Iterate `start()` while `get_worker_info()` reports a single worker to it."""
     info = get_worker_info()
     if info is None or info.num_workers == 1:
         return iter(start())
@@ -23,7 +26,10 @@ def as_only_worker(start: Callable[[], Iterable[Any]]) -> Iterator[Any]:
 
 @dataclass(frozen=True, eq=False)
 class Unsplit(Stream):
-    """One of torch's DataPipes. Any data set inside it might go by `get_worker_info()`."""
+    """A source that reads one of torch's DataPipes as if there were a single worker.
+
+    Any data set inside that DataPipe might split itself by `get_worker_info()`.
+    """
 
     def _iterator(self, host: Host) -> Iterator[Any]:
         return as_only_worker(partial(super()._iterator, host))

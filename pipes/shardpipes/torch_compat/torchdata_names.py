@@ -1,4 +1,4 @@
-"""What to tell someone who gives a plain pipe one of torchdata's names or arguments."""
+"""The advice in the error for a torchdata method or argument that is used on a plain pipe."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -7,13 +7,13 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T", bound=type)
 F = TypeVar("F", bound=Callable[..., Any])
 
-_DIALECT = (
+_OR_DATAPIPES = (
     "or start the chain from shardpipes.datapipes.iter, whose IterableWrapper also takes a pipe"
 )
 _BY_URL = "give a reader, such as sp.read_lines, the URL"
 
-# For each use, the names of the methods that it replaces.
-_USES = {
+# Each piece of advice, with the names of the torchdata methods that it is for.
+_ADVICE = {
     "use .enumerate()": "add_index",
     "use .map(fn, num_threads=n)": "async_map_batches threadpool_map",
     "use .map(fn)": "check_hash drop flatten read_from_stream slice",
@@ -29,7 +29,7 @@ _USES = {
     "use .sharding_filter()": "sharding_round_robin_dispatch",
     "use .shuffle(seed=)": "set_seed",
     "leave it out, as len() is exact": "set_length",
-    "leave it out, as parsers go by suffix": "decompress extract load_from_bz2 load_from_xz",
+    "leave it out, as readers decompress files": "decompress extract load_from_bz2 load_from_xz",
     "use sp.fullsync(loader)": "fullsync",
     "use the loader's pin_memory=True": "pin_memory",
     "give a reader, such as sp.read_lines, the folder": "list_files",
@@ -49,9 +49,10 @@ _USES = {
         "list_files_by_fsspec open_files_by_fsspec list_files_by_iopath open_files_by_iopath"
     ),
 }
-METHODS = {name: use for use, names in _USES.items() for name in names.split()}
+METHODS = {name: advice for advice, names in _ADVICE.items() for name in names.split()}
 
 _NO_BUFFER = "leave it out, as nothing is buffered"
+# For each method of `Pipe`, the arguments that only torchdata's has, with advice for each.
 ARGUMENTS = {
     "batch": {"wrapper_class": "follow it with .map(wrapper_class)"},
     "bucketbatch": {"use_in_batch_shuffle": "leave it out"},
@@ -69,23 +70,27 @@ ARGUMENTS = {
 
 
 def counterpart(name: str) -> str:
-    return f", which is torchdata's: {METHODS[name]}, {_DIALECT}" if name in METHODS else ""
+    """Return the end of the error for a missing method: what to use, if it is torchdata's."""
+    return f", which is torchdata's: {METHODS[name]}, {_OR_DATAPIPES}" if name in METHODS else ""
 
 
-def naming_counterparts(kind: T) -> T:
+def naming_counterparts(cls: T) -> T:
+    """Decorate `Pipe`, so that its methods reject torchdata's arguments with advice."""
     for name, arguments in ARGUMENTS.items():
-        setattr(kind, name, _refusing(getattr(kind, name), arguments))
-    return kind
+        setattr(cls, name, _refusing(getattr(cls, name), arguments))
+    return cls
 
 
 def _refusing(method: F, arguments: dict[str, str]) -> F:
+    """Wrap a method so that it raises TypeError, with advice, for the keywords in `arguments`."""
+
     @wraps(method)
-    def checked(*given: Any, **named: Any) -> Any:
-        for name in filter(arguments.__contains__, named):
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for name in filter(arguments.__contains__, kwargs):
             raise TypeError(
                 f"{method.__name__} has no argument {name}=, which is torchdata's: "
-                f"{arguments[name]}, {_DIALECT}"
+                f"{arguments[name]}, {_OR_DATAPIPES}"
             )
-        return method(*given, **named)
+        return method(*args, **kwargs)
 
     return cast(F, checked)

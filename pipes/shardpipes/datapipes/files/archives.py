@@ -1,4 +1,4 @@
-"""The files in an archive, each with its name there."""
+"""Iterating the members of tar, zip and rar archives as `(name, file)`."""
 
 import zipfile
 from collections.abc import Iterator
@@ -27,28 +27,30 @@ def in_tar(path: str, file: LazyFile) -> Members:
 
 
 def in_zip(path: str, file: LazyFile) -> Members:
-    return _in_listed(zipfile.ZipFile, (), path, file)
+    return _in_zip_like(zipfile.ZipFile, (), path, file)
 
 
 def in_rar(path: str, file: LazyFile) -> Members:
     rarfile = checks.optional_module("rarfile", "rar")
-    # By default it takes damage for the archive's end.
-    return _in_listed(partial(rarfile.RarFile, errors="strict"), (rarfile.Error,), path, file)
+    # Without errors="strict", rarfile treats damage as the end of the archive.
+    return _in_zip_like(partial(rarfile.RarFile, errors="strict"), (rarfile.Error,), path, file)
 
 
-def _in_listed(
-    kind: Any, errors: tuple[type[Exception], ...], path: str, file: LazyFile
+def _in_zip_like(
+    archive_type: Any, errors: tuple[type[Exception], ...], path: str, file: LazyFile
 ) -> Members:
-    with naming(path, *errors), file.stored() as stored, kind(stored) as archive:
+    """Iterate an archive with `ZipFile`'s interface. `errors` are what it raises for damage."""
+    with naming(path, *errors), file.stored() as stored, archive_type(stored) as archive:
         for number, member in enumerate(archive.infolist()):
             if member.file_size > HELD_BYTES:
-                enter = partial(_listed_member, kind, number)
+                enter = partial(_open_member, archive_type, number)
                 opener = partial(inner_stream, path, file, enter, errors=errors)
                 yield member.filename, LazyFile(opener)
             elif not member.is_dir():
                 yield member.filename, LazyFile.of(archive.read(member))
 
 
-def _listed_member(kind: Any, number: int, stored: BinaryIO) -> Any:
-    archive = kind(stored)
+def _open_member(archive_type: Any, number: int, stored: BinaryIO) -> Any:
+    """Open the archive's member with this number."""
+    archive = archive_type(stored)
     return archive.open(archive.infolist()[number])

@@ -1,4 +1,4 @@
-"""Reading the content of `(path, file)` items."""
+"""Parsing the file of a `(path, file)` item into lines, records or a JSON value."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -19,25 +19,29 @@ from shardpipes.storage.store import Store
 
 
 class _Unpacked(File):
+    """A file that is decompressed already, so its name must not suggest a compression."""
+
     @property
     def name(self) -> str:
         return strip_compression(super().name)
 
 
-def _listed(path: str, file: LazyFile) -> File:
+def _as_file(path: str, file: LazyFile) -> File:
+    """Describe the item as the `File` that the record formats expect."""
     return (_Unpacked if file.unpacked else File)(str(path), 0, "")
 
 
 def records(path: str, file: LazyFile, format: Format) -> Iterator[Any]:
+    """Parse the file with one of the readers' formats."""
     store = cast(Store, SimpleNamespace(open=lambda _: file.stored()))
-    return RecordFiles((_listed(path, file),), format, store).items(0)
+    return RecordFiles((_as_file(path, file),), format, store).items(0)
 
 
 def text_records(path: str, file: LazyFile, format: Lines) -> Iterator[Any]:
-    """A file that was opened as text has its own encoding, and may turn each line end into LF."""
-    found = records(path, file, replace(format, encoding=file.text_encoding or format.encoding))
+    """Parse a text file, with the encoding and the newline mode that it was opened with."""
+    parsed = records(path, file, replace(format, encoding=file.text_encoding or format.encoding))
     translates = file.text_encoding is not None and file.newline is None
-    return map(_with_lf, found) if translates and isinstance(format, EndedLines) else found
+    return map(_with_lf, parsed) if translates and isinstance(format, EndedLines) else parsed
 
 
 def _with_lf(line: str) -> str:
@@ -52,6 +56,7 @@ def line_reader(
     with_path: bool,
     errors: str,
 ) -> Callable[[Item], Iterator[Any]]:
+    """Check the arguments of `readlines`, and return its function of one item."""
     format = (Lines if strip_newline else EndedLines)(MAX_RECORD_BYTES, encoding, errors=errors)
     return partial(lines, format, checks.integer("skip_lines", skip_lines, 0), decode, with_path)
 
@@ -69,7 +74,7 @@ def lines(format: Lines, skip: int, decode: bool, with_path: bool, item: Item) -
 def json_value(options: dict[str, Any], item: Item) -> Item:
     path, file = file_of(item)
     with naming(path), file.stored() as stored:
-        data = read_record(decompressed(stored, _listed(path, file).name))
+        data = read_record(decompressed(stored, _as_file(path, file).name))
         recoded = file.text_encoding not in (None, "utf-8")
         return path, json.loads(
             data.decode(str(file.text_encoding)) if recoded else data, **options

@@ -1,4 +1,4 @@
-"""Rows as the csv module reads them, with any of its format parameters."""
+"""Parsing CSV files with the csv module, which accepts any of its format parameters."""
 
 import csv
 import reprlib
@@ -19,7 +19,9 @@ _USUAL_DELIMITERS = ";\t|"
 
 @dataclass(frozen=True)
 class CsvRows:
-    kind: type  # of a row: list, tuple or dict
+    """A function that yields the rows of one `(path, file)` item."""
+
+    row_type: type  # list, tuple or dict
     format: EndedLines
     skip_lines: int
     with_path: bool
@@ -27,10 +29,10 @@ class CsvRows:
     skip_blank_lines: bool = False
 
     def __post_init__(self) -> None:
-        self._reader(iter(()))  # which refuses wrong parameters
+        self._reader(iter(()))  # raises now for wrong parameters
 
     def _reader(self, lines: Iterator[str]) -> Any:
-        return (csv.DictReader if self.kind is dict else csv.reader)(lines, **self.fmtparams)
+        return (csv.DictReader if self.row_type is dict else csv.reader)(lines, **self.fmtparams)
 
     def __call__(self, item: Item) -> Iterator[Any]:
         path, file = file_of(item)
@@ -41,13 +43,13 @@ class CsvRows:
         last_line = [""]
         reader = self._reader(_recording_last(lines, last_line) if self.skip_blank_lines else lines)
         filler = f" \t\r\n{reader.dialect.delimiter}" if self.skip_blank_lines else ""
-        shown, line = public(str(path)), self.skip_lines + 1
-        checks_names = self.kind is dict
+        public_path, line = public(str(path)), self.skip_lines + 1
+        checks_names = self.row_type is dict
         try:
-            while checks_names and reader.fieldnames == []:  # an empty line is no header
+            while checks_names and reader.fieldnames == []:  # an empty line is not a header
                 reader.fieldnames = None
             if checks_names and reader.fieldnames:
-                self._check_header(reader.fieldnames, shown, cut_off=bool(ended))
+                self._check_header(reader.fieldnames, public_path, cut_off=bool(ended))
                 line = self.skip_lines + reader.line_num + 1
             for row in reader:
                 # Only a quote that is still open makes the reader look past a row's last line.
@@ -56,37 +58,43 @@ class CsvRows:
                 if checks_names and None in row and "restkey" not in self.fmtparams:
                     checks_names = False
                     warn(
-                        f"{shown}, line {line}, has more fields than the header, and they go under "
-                        "the key None. Check delimiter= and skip_lines=, or name a restkey="
+                        f"{public_path}, line {line}, has more fields than the header, and "
+                        "they go under the key None. Check delimiter= and skip_lines=, or pass "
+                        "restkey="
                     )
                 # The line decides, and not the row: a quoted empty field is not blank.
                 if not filler or last_line[0].strip(filler):
-                    row = tuple(row) if self.kind is tuple else row
+                    row = tuple(row) if self.row_type is tuple else row
                     yield (path, row) if self.with_path else row
                 line = self.skip_lines + reader.line_num + 1
         except DataError:
             raise
         except (csv.Error, ValueError) as error:
-            raise DataError(f"{shown}, line {line}: {error}") from None
+            raise DataError(f"{public_path}, line {line}: {error}") from None
 
     def _lines(self, lines: Iterator[str], ended: list[bool]) -> Iterator[str]:
+        """Yield the lines after `skip_lines`, and append to `ended` once there are no more."""
         yield from islice(lines, self.skip_lines, None)
         ended.append(True)
 
-    def _check_header(self, names: list[str], shown: str, *, cut_off: bool) -> None:
+    def _check_header(self, names: list[str], public_path: str, *, cut_off: bool) -> None:
         if cut_off and self.fmtparams.get("strict", True):
             raise _never_closed()
         if len(set(names)) < len(names):
             warn(
-                f"{shown} names a column twice, in {reprlib.repr(names)}, and only the last of "
-                "them is kept. Give fieldnames= and skip_lines=1"
+                f"{public_path} names a column twice, in {reprlib.repr(names)}, and only the last "
+                "of them is kept. Give fieldnames= and skip_lines=1"
             )
         stated = self.fmtparams.keys() & {"delimiter", "dialect", "fieldnames"}
         if len(names) == 1 and not stated and set(names[0]) & set(_USUAL_DELIMITERS):
-            warn(f"{shown} has the one column {reprlib.repr(names[0])}; it may need delimiter=")
+            warn(
+                f"{public_path} has only the column {reprlib.repr(names[0])}; it may need "
+                "delimiter="
+            )
 
 
 def _recording_last(lines: Iterator[str], last_line: list[str]) -> Iterator[str]:
+    """Yield the lines, keeping the latest in `last_line[0]`."""
     for line in lines:
         last_line[0] = line
         yield line

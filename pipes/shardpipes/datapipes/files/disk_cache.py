@@ -1,4 +1,9 @@
-"""on_disk_cache() and end_caching(): the stages between them run once for each item, ever."""
+"""`on_disk_cache()` and `end_caching()`, which save the files that the stages between them make.
+
+Each input item has an entry, which is a path. If the item gives one file at that path, the file is
+the whole entry. Otherwise a hidden JSON record beside the path lists the item's files. The stages
+run only for items whose files are missing or fail their checks.
+"""
 
 import json
 import os
@@ -15,7 +20,7 @@ from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
 from shardpipes.datapipes.files.handles import pair
 from shardpipes.datapipes.files.hashes import Hashes
-from shardpipes.datapipes.files.saving import local, own_file, path_from, staged
+from shardpipes.datapipes.files.saving import helper_file, local, path_from, staged
 from shardpipes.datapipes.files.streams import byte_chunks
 from shardpipes.errors import DataError, PipeOrderError
 from shardpipes.plan.plan import Plan
@@ -25,13 +30,13 @@ from shardpipes.stages.expand import FlatMap
 
 PathFn = Callable[[Any], Any] | None
 
-# Of the record that lists an entry's files, unless the entry itself is its only one.
+# The version of the JSON record that lists an entry's files.
 _FORMAT = 1
 
 
 @dataclass(frozen=True, eq=False)
 class CacheStart(OneToOne):
-    """Only a mark, which `end_caching` takes out."""
+    """The marker that `on_disk_cache` leaves in the graph, and that `end_caching` removes."""
 
     filepath_fn: PathFn
     hashes: Hashes | None
@@ -44,20 +49,20 @@ class CacheStart(OneToOne):
 
 
 def cached(graph: Stage, filepath_fn: PathFn, same_fn: bool, timeout: float | None) -> Stage:
-    """One stage in place of all from the last `CacheStart` on."""
+    """Replace the last `CacheStart` and all stages after it by one stage that uses the cache."""
     starts: set[CacheStart] = set()
-    stand_in = Indexed((), ())
+    placeholder = Indexed((), ())
 
     def replaced(stage: Stage) -> Stage | None:
         if not isinstance(stage, CacheStart):
             return None
         starts.add(stage)
-        return stand_in
+        return placeholder
 
     work = rewrite(graph, stop=replaced)
     if not starts:
         raise RuntimeError("end_caching() needs an on_disk_cache() of its own before it")
-    if len(starts) > 1 or set(sources(work)) != {stand_in} or work.sharded:
+    if len(starts) > 1 or set(sources(work)) != {placeholder} or work.sharded:
         raise PipeOrderError(
             "the stages between on_disk_cache() and end_caching() run for each item by itself, so "
             "they can't shard, or join another pipe. Do that before or after them."
@@ -76,69 +81,73 @@ def cached(graph: Stage, filepath_fn: PathFn, same_fn: bool, timeout: float | No
 
 @dataclass(frozen=True)
 class _Cache:
-    """An item's entry is a path: its one file, or the name under which its files are listed."""
+    """Finds the cached files of an item, or makes them under a lock."""
 
-    entry_fn: PathFn
+    entry_fn: PathFn  # gives an input item's entry
     hashes: Hashes | None
     extra_check_fn: Callable[[str], Any] | None
-    work: Stage = field(repr=False)
-    filepath_fn: PathFn
+    work: Stage = field(repr=False)  # the cached stages, over a placeholder source
+    filepath_fn: PathFn  # gives an output's path
     timeout: float | None
 
     def files_of(self, item: Any) -> list[str]:
         entry = local(path_from(self.entry_fn, item))
-        if found := self._found(entry):
-            return found
-        # Beside the entry, as machines may share that folder. The kernel frees it after a kill.
-        lock = own_file(Path(entry), ".lock")
+        if files := self._saved_files(entry):
+            return files
+        # The lock is beside the entry, because several machines may share that folder. The kernel
+        # releases it if the process is killed.
+        lock = helper_file(Path(entry), ".lock")
         lock.parent.mkdir(parents=True, exist_ok=True)
         try:
-            held = FileLock(lock).acquire(-1 if self.timeout is None else self.timeout)
+            acquired = FileLock(lock).acquire(-1 if self.timeout is None else self.timeout)
         except Timeout:
             raise TimeoutError(
                 f"another process is still making {entry} after timeout={self.timeout} seconds"
             ) from None
-        with held:
-            return self._found(entry) or self._made(entry, item)
+        with acquired:
+            return self._saved_files(entry) or self._make_files(entry, item)
 
-    def _found(self, entry: str) -> list[str]:
-        is_file = os.path.isfile(entry)  # asked first, as it appears after its record
-        if (files := _listed(entry)) is None:
+    def _saved_files(self, entry: str) -> list[str]:
+        """Return the entry's files, or an empty list if any is missing or fails a check."""
+        is_file = os.path.isfile(entry)  # check this first: the file appears after its record
+        if (files := _read_record(entry)) is None:
             files = [entry] if is_file else []
         for path in files:
-            if not os.path.isfile(path) or (self.hashes and not self.hashes.holds_for(path)):
+            if not os.path.isfile(path) or (self.hashes and not self.hashes.matches_file(path)):
                 return []
         if files and self.extra_check_fn and os.path.exists(entry):
             return files if self.extra_check_fn(entry) else []
         return files
 
-    def _made(self, entry: str, item: Any) -> list[str]:
+    def _make_files(self, entry: str, item: Any) -> list[str]:
+        """Run the cached stages on one item, save their outputs, and return the paths."""
         source = Indexed((), [item])
         plan = Plan(rewrite(self.work, stop=lambda stage: None if stage.parents else source))
         files: dict[str, str] = {}
-        whole, record = os.path.abspath(entry), own_file(Path(entry), ".json")
-        # The entry's own file comes last, or after a kill it would pass for all of them.
-        with ExitStack() as last:
+        entry_path, record = os.path.abspath(entry), helper_file(Path(entry), ".json")
+        # The file at the entry's path is renamed last. Otherwise, after a kill, it would look like
+        # a complete entry of one file.
+        with ExitStack() as at_end:
             for metadata, content in map(pair, plan.open(plan.run(World(0, 1, "shard"))).items):
                 path = local(path_from(self.filepath_fn, metadata))
-                if (place := os.path.abspath(path)) in files:
+                if (absolute := os.path.abspath(path)) in files:
                     raise DataError(
                         f"end_caching would save two items as {path}; filter out one of them, "
                         "or give it a filepath_fn that tells them apart"
                     )
-                files[place] = entry if place == whole else path
-                with ExitStack() as now:
-                    part = (last if place == whole else now).enter_context(
-                        staged(path, content, whole)
+                files[absolute] = entry if absolute == entry_path else path
+                with ExitStack() as at_once:
+                    temporary = (at_end if absolute == entry_path else at_once).enter_context(
+                        staged(path, content, entry_path)
                     )
                     if self.hashes:
-                        with part.open("rb") as written:
+                        with temporary.open("rb") as written:
                             self.hashes.check(path, byte_chunks(written))
-            # No file at all is not recorded, so what was skipped is tried again.
-            if files.keys() <= {whole}:
+            # An item that gave no file gets no record, so a skipped download is tried again.
+            if files.keys() <= {entry_path}:
                 record.unlink(missing_ok=True)
             else:
-                with staged(str(record), _record_of(entry, list(files.values())), whole):
+                with staged(str(record), _record_of(entry, list(files.values())), entry_path):
                     pass
         return list(files.values())
 
@@ -148,16 +157,22 @@ def _folder_of(entry: str) -> str:
 
 
 def _record_of(entry: str, files: list[str]) -> str:
-    """Paths are relative to the entry's folder where they can be, so that it may be moved."""
+    """Return the JSON record that lists an entry's files.
+
+    Paths are relative to the entry's folder where possible, so that the folder can be moved.
+    """
     folder = _folder_of(entry)
     listed = [[path.startswith(folder), path.removeprefix(folder)] for path in files]
     return json.dumps({"format": _FORMAT, "files": listed})
 
 
-def _listed(entry: str) -> list[str] | None:
-    """None if there is no record, and no files if it is damaged or of another format."""
+def _read_record(entry: str) -> list[str] | None:
+    """Read the files in an entry's record.
+
+    Return None if there is no record, and an empty list if it is damaged or of another format.
+    """
     try:
-        record = json.loads(own_file(Path(entry), ".json").read_bytes())
+        record = json.loads(helper_file(Path(entry), ".json").read_bytes())
         files = record["files"] if record["format"] == _FORMAT else []
         return [_folder_of(entry) + name if inside else name for inside, name in files]
     except FileNotFoundError:

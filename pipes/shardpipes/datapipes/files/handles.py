@@ -1,4 +1,4 @@
-"""What stands in for an open file in a `(path, file)` item."""
+"""`LazyFile`, the file in a `(path, file)` item, and helpers to open and check such items."""
 
 import bz2
 import gzip
@@ -23,10 +23,10 @@ Item: TypeAlias = tuple[str, Any]
 
 
 class LazyFile:
-    """Acts as a file, but opens only when used, so that items can be buffered and pickled.
+    """A file object that opens only when used, so that items can be buffered and pickled.
 
-    `stored()` opens the bytes anew. If `unpacked`, they are no longer compressed as the path says.
-    `newline` is that of the builtin `open`.
+    `stored()` opens a fresh stream of the bytes. `unpacked` means that those are decompressed
+    already, whatever the path's suffix says. `newline` is as for the builtin `open`.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class LazyFile:
 
     @classmethod
     def of(cls, file: Any) -> "LazyFile":
-        """`file` itself, or one over the content of some other stream or of bytes."""
+        """Return a `LazyFile` as it is, and wrap bytes or the whole content of another stream."""
         if isinstance(file, LazyFile):
             return file
         if not (isinstance(file, bytes) or hasattr(file, "read")):
@@ -49,7 +49,7 @@ class LazyFile:
         content = file if isinstance(file, bytes) else file.read()
         if isinstance(content, str):
             return cls(partial(io.BytesIO, content.encode()), "utf-8", True, "")
-        inner = getattr(file, "file_obj", file)  # in torch's StreamWrapper
+        inner = getattr(file, "file_obj", file)  # unwraps torch's StreamWrapper
         unpacked = isinstance(inner, gzip.GzipFile | bz2.BZ2File | lzma.LZMAFile)
         return cls(partial(io.BytesIO, content), None, unpacked)
 
@@ -88,12 +88,14 @@ class LazyFile:
 
 
 def pair(item: Any) -> Item:
+    """Return an item's path and content, or raise TypeError if it is not such a pair."""
     if not (isinstance(item, tuple | list) and len(item) > 1):
         raise TypeError(f"expected (path, content), as open_files yields, not {reprlib.repr(item)}")
     return item[0], item[1]
 
 
 def file_of(item: Any) -> tuple[str, LazyFile]:
+    """Return an item's path, and its content as a `LazyFile`."""
     path, file = pair(item)
     return path, LazyFile.of(file)
 
@@ -111,7 +113,7 @@ def naming(path: str, *others: type[Exception]) -> Iterator[None]:
 
 
 def text_encoding(mode: str, encoding: str | None) -> str | None:
-    """None for a binary mode."""
+    """Check `mode`, and return the encoding to read with, or None for a binary mode."""
     binary = "b" in checks.choice("mode", mode, ("r", "t", "rt", "b", "rb"))
     if binary and encoding is not None:
         raise ValueError(f"encoding={encoding!r} has no meaning in mode {mode!r}; omit it")
@@ -121,6 +123,7 @@ def text_encoding(mode: str, encoding: str | None) -> str | None:
 def opener(
     mode: str, encoding: str | None, options: Mapping[str, Any] | None = None
 ) -> Callable[[Any], tuple[str, LazyFile]]:
+    """Return the function that turns a path into `(path, LazyFile)`."""
     return partial(open_lazily, text_encoding(mode, encoding), Store(options))
 
 
@@ -131,5 +134,7 @@ def open_lazily(encoding: str | None, store: Store, path: Any) -> tuple[str, Laz
 def _open(store: Store, path: Any) -> BinaryIO:
     files = expand(path, storage_options=store.storage_options)
     if len(files) > 1:
-        raise ValueError(f"open_files takes one file for each item, but one names {len(files)}")
+        raise ValueError(
+            f"open_files takes one file for each item, but an item matches {len(files)}"
+        )
     return store.open(files[0])

@@ -15,17 +15,20 @@ from shardpipes.storage.urls import public
 
 @dataclass(frozen=True)
 class Hashes:
+    """The expected hash of each path, from the user's `hash_dict`."""
+
     expected: Mapping[Any, str]
-    kind: str
+    hash_type: str
 
     def __post_init__(self) -> None:
         if not isinstance(self.expected, Mapping):
             raise TypeError(f"hash_dict must map paths to hashes, not {self.expected!r}")
-        checks.choice("hash_type", self.kind, ("md5", "sha1", "sha256", "sha512"))
-        spelled = {str(path): str(value).lower() for path, value in self.expected.items()}
-        object.__setattr__(self, "expected", spelled)
+        checks.choice("hash_type", self.hash_type, ("md5", "sha1", "sha256", "sha512"))
+        normalised = {str(path): str(value).lower() for path, value in self.expected.items()}
+        object.__setattr__(self, "expected", normalised)
 
     def check_hash(self, item: Item) -> Item:
+        """Return the item if its content has the expected hash, and raise otherwise."""
         path, content = pair(item)
         if hasattr(content, "read"):
             content = LazyFile.of(content)
@@ -36,27 +39,30 @@ class Hashes:
         return path, content
 
     def check(self, path: Any, chunks: Iterable[bytes]) -> None:
-        shown = public(str(path))
+        public_path = public(str(path))
         if (expected := self.expected.get(str(path))) is None:
-            raise BadContent(f"hash_dict has no hash for {shown}")
-        if (found := _digest(self.kind, chunks)) != expected:
-            raise BadContent(f"{shown} has the {self.kind} hash {found}, and not {expected}")
+            raise BadContent(f"hash_dict has no hash for {public_path}")
+        if (actual := _digest(self.hash_type, chunks)) != expected:
+            raise BadContent(
+                f"{public_path} has the {self.hash_type} hash {actual}, and not {expected}"
+            )
 
-    def holds_for(self, path: str) -> bool:
+    def matches_file(self, path: str) -> bool:
+        """Whether the local file at `path` has the expected hash."""
         status = os.stat(path)
         version = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
-        return _of_file(self.kind, path, version) == self.expected.get(path)
+        return _file_digest(self.hash_type, path, version) == self.expected.get(path)
 
 
-def _digest(kind: str, chunks: Iterable[bytes]) -> str:
-    digest = hashlib.new(kind, usedforsecurity=False)
+def _digest(hash_type: str, chunks: Iterable[bytes]) -> str:
+    digest = hashlib.new(hash_type, usedforsecurity=False)
     for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
 
 
 @lru_cache(1 << 16)
-def _of_file(kind: str, path: str, version: object) -> str:
-    """Cached, so that not every epoch reads the file twice."""
+def _file_digest(hash_type: str, path: str, version: object) -> str:
+    """Hash a file. The result is cached by `version`, so later epochs do not read it again."""
     with open(path, "rb") as file:
-        return _digest(kind, byte_chunks(file))
+        return _digest(hash_type, byte_chunks(file))

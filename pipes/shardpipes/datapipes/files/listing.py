@@ -11,7 +11,7 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import SourceTrait, Traits
 from shardpipes.core.view import View
-from shardpipes.datapipes.files.saving import OWN_PREFIX
+from shardpipes.datapipes.files.saving import HELPER_PREFIX
 from shardpipes.errors import DataError
 from shardpipes.sources.memory import Indexed
 from shardpipes.storage.listing import files_from, files_in
@@ -23,7 +23,10 @@ Masks: TypeAlias = str | Sequence[str]
 
 @dataclass(frozen=True, eq=False)
 class _Listing(Indexed):
-    """Paths. The shard crosses the stages that expand them, as it does for a reader."""
+    """A source of file paths.
+
+    The planner moves the shard before the stages that expand the paths, as it does for a reader.
+    """
 
     name = "FileLister"
 
@@ -39,26 +42,28 @@ def absolute(root: Root, path: Path) -> str:
 
 
 def under_root(root: Root, path: Path) -> str:
-    """The root stays as it was written, with its "./" if it has one."""
+    """Return the path with its root as the user wrote it, including any leading `./`."""
     return os.fspath(root) if path == Path(root) else os.path.join(root, path.relative_to(root))
 
 
 @dataclass(frozen=True)
 class Lister:
-    """Gives the sorted files of one root whose names match a mask."""
+    """A function that returns the sorted files of one root whose names match a mask."""
 
     masks: Masks
     recursive: bool = False
-    # Writes a file's path, from its root and the path that pathlib gives.
-    spell: Callable[[Root, Path], str] = under_root
+    # Makes the path to yield, from its root and the path that pathlib gives.
+    format_path: Callable[[Root, Path], str] = under_root
 
     def __call__(self, root: Root) -> list[str]:
         if not os.path.exists(root):
             raise DataError(f"{public(str(root))} does not exist")
         pattern = "**/*" if self.recursive else "*"
-        found = Path(root).glob(pattern) if os.path.isdir(root) else [Path(root)]
+        candidates = Path(root).glob(pattern) if os.path.isdir(root) else [Path(root)]
         return sorted(
-            self.spell(root, path) for path in found if self.takes(path.name) and path.is_file()
+            self.format_path(root, path)
+            for path in candidates
+            if self.accepts(path.name) and path.is_file()
         )
 
     @property
@@ -66,29 +71,33 @@ class Lister:
         masks = self.masks or "*"
         return [masks] if isinstance(masks, str) else list(masks)
 
-    def takes(self, name: str) -> bool:
+    def accepts(self, name: str) -> bool:
         matches = any(fnmatchcase(name, pattern) for pattern in self.patterns)
-        return matches and not name.startswith(OWN_PREFIX)
+        return matches and not name.startswith(HELPER_PREFIX)
 
     def source(self, root: Root | Iterable[Root]) -> Stage:
-        """A counted source of what is there now."""
+        """List the roots at once, and return a counted source of their files."""
         roots = [root] if isinstance(root, str | os.PathLike) else list(root)
-        if not (paths := [path for one in roots for path in self(one)]):
-            shown = [public(str(one)) for one in roots]
+        if not (paths := [path for folder in roots for path in self(folder)]):
+            shown = [public(str(folder)) for folder in roots]
             raise DataError(f"no file in {shown} matches {self.patterns}")
         return _Listing((), paths, (1,) * len(paths))
 
 
 @dataclass(frozen=True, kw_only=True)
 class UrlLister(Lister):
-    """Takes URLs too. A mask may also match the whole of one."""
+    """A `Lister` that takes URLs too. A mask may also match a whole URL."""
 
     options: Mapping[str, Any] = field(repr=False)
-    by_prefix: bool = False
+    by_prefix: bool = False  # whether a root is the start of a name, as in S3, and not a folder
 
     def __call__(self, root: Root) -> list[str]:
         url = os.fspath(root)
         if not is_url(local := url.removeprefix("file://")):
             return [url.removesuffix(local) + path for path in super().__call__(local)]
         urls = (files_from if self.by_prefix else files_in)(url, self.options)
-        return [one for one in urls if self.takes(one.rpartition("/")[2]) or self.takes(one)]
+        return [
+            file_url
+            for file_url in urls
+            if self.accepts(file_url.rpartition("/")[2]) or self.accepts(file_url)
+        ]

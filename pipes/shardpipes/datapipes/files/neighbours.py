@@ -1,4 +1,4 @@
-"""Stages that make one item of neighbouring `(path, content)` items."""
+"""The base of the stages that merge neighbouring `(path, content)` items into one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,31 +11,38 @@ from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, Traits
 from shardpipes.datapipes.files.handles import Item, pair
 from shardpipes.errors import PipeOrderError
 
-# The keys of items that are in no group. The second also ends the group before it.
+# The keys of items that are in no group. `GAP` also ends the current group.
 LEFT_OUT, GAP = object(), object()
 
 
 @dataclass(frozen=True, eq=False)
 class Neighbours(Stage):
-    """Groups by key. It reads one item ahead, so its state is from before that one."""
+    """Joins consecutive items that have the same key.
 
-    # For the error: what must be side by side, and the method that makes it of a file.
+    It reads one item ahead to find a group's end, so it saves its input's state from before that
+    item.
+    """
+
+    # For the error message: what must be side by side, and the method that reads it from a file.
     members: ClassVar[str]
     maker: ClassVar[str]
 
     def key(self, path: Any, content: Any) -> Any:
+        """Return the item's key, or `LEFT_OUT`, or `GAP`."""
         raise NotImplementedError
 
     def joined(self, key: Any, group: list[Item]) -> Any:
+        """Make one output from a group."""
         raise NotImplementedError
 
     def gives_whole_groups(self, below: Stage) -> bool:
-        """Whether no group spans two inputs of this expanding stage."""
+        """Whether each group comes from a single input of `below`, which is an expanding stage."""
         return True
 
     @classmethod
-    def checked(cls, parent: Stage, *given: Any) -> Self:
-        stage = cls((parent,), *given)
+    def checked(cls, parent: Stage, *args: Any) -> Self:
+        """Make the stage, or raise if an earlier shuffle or shard would break up the groups."""
+        stage = cls((parent,), *args)
         below = stage._below
         expands = below.effect is Effect.EXPAND or Behaviour.MAY_EXPAND in below.traits
         if not expands and stage.upstream & ({Role.SPLITS} | ANY_SHUFFLE):
@@ -52,6 +59,7 @@ class Neighbours(Stage):
 
     @property
     def _below(self) -> Stage:
+        """The nearest earlier stage that is not a map or a filter."""
         below = self.parent
         while below.effect in (Effect.ONE_TO_ONE, Effect.FILTER):
             below = below.parent
@@ -59,7 +67,7 @@ class Neighbours(Stage):
 
     @property
     def effect(self) -> Effect:
-        # Whole files may be shuffled and split under it, but not their members.
+        # The planner may shuffle and split whole files before this stage, but not their members.
         below = self._below
         whole = below.effect is Effect.EXPAND and self.gives_whole_groups(below)
         return Effect.EXPAND if whole else Effect.BARRIER
@@ -73,14 +81,14 @@ class Neighbours(Stage):
             group: list[Item] = []
             key, ended = None, False
             for item in map(pair, parent.items):
-                if (found := self.key(*item)) is GAP:
+                if (item_key := self.key(*item)) is GAP:
                     ended = True
-                elif found is not LEFT_OUT:
-                    if group and (ended or found != key):
+                elif item_key is not LEFT_OUT:
+                    if group and (ended or item_key != key):
                         yield self.joined(key, group)
                         group = []
                     group.append(item)
-                    key, ended = found, False
+                    key, ended = item_key, False
                     identity = parent.sample() if run.needs.samples else identity
                 before = parent.state() if run.needs.states else None
             if group:

@@ -1,4 +1,4 @@
-"""lines_to_paragraphs()."""
+"""The stage of `lines_to_paragraphs()`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ def by_newlines(lines: list[Any]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Paragraphs(Neighbours):
+    """Joins a file's lines up to each empty line."""
+
     joiner: Callable[[list[Any]], Any]
 
     name, members, maker = "lines_to_paragraphs", "the lines of a file", "readlines"
@@ -27,5 +29,5 @@ class Paragraphs(Neighbours):
         return key, call(label(self.name, self.joiner), self.joiner, [line for _, line in group])
 
     def gives_whole_groups(self, below: Stage) -> bool:
-        # Any other stage may have been given a file's lines one by one.
+        # Only `readlines` is sure to yield all of a file's lines from one input item.
         return below.name == self.maker

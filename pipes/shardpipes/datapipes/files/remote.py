@@ -20,8 +20,8 @@ from shardpipes.storage.single import file_or_content
 from shardpipes.storage.store import Store
 from shardpipes.storage.urls import is_url, is_web, public
 
-# The options of requests that say only what is done anyway, if they are true.
-_ALWAYS = ("allow_redirects", "stream", "verify")
+# Options of `requests` that are accepted if True, because we always behave that way.
+_ALWAYS_TRUE = ("allow_redirects", "stream", "verify")
 _REMEDIES = {
     "cookies": "give headers={'Cookie': ...}",
     "params": "put the query in the URL",
@@ -31,13 +31,14 @@ _REMEDIES = {
 _DRIVE_HOSTS = ("drive.google.com", "docs.google.com")
 
 
-def web_options(timeout: float | None, given: dict[str, Any]) -> dict[str, Any]:
-    headers, auth = dict(given.pop("headers", None) or {}), given.pop("auth", None)
-    for name, value in given.items():
-        if value is not None and not (name in _ALWAYS and value is True):
+def web_options(timeout: float | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Translate the options of `requests` into storage options, or raise if we can't honour one."""
+    headers, auth = dict(kwargs.pop("headers", None) or {}), kwargs.pop("auth", None)
+    for name, value in kwargs.items():
+        if value is not None and not (name in _ALWAYS_TRUE and value is True):
             remedy = _REMEDIES.get(name, "call requests in a map")
             raise TypeError(
-                f"of the options of requests, only headers=, auth= and timeout= are taken; "
+                f"only the options headers=, auth= and timeout= of requests are supported; "
                 f"for {name}=, {remedy}"
             )
     if auth is not None:
@@ -53,29 +54,33 @@ def web_options(timeout: float | None, given: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Download:
+    """A function that turns an HTTP URL into `(url, file)`, without using the disk cache."""
+
     options: Mapping[str, Any] = field(repr=False)
     refuses_drive: bool
 
     def __call__(self, url: str) -> Item:
         if not (isinstance(url, str) and is_web(url)):
             raise ValueError(
-                f"{public(str(url))} is no HTTP URL; open_files_by_fsspec takes the other kinds"
+                f"{public(str(url))} is not an HTTP URL; use open_files_by_fsspec for it"
             )
         if self.refuses_drive and urlsplit(url).hostname in _DRIVE_HOSTS:
             raise ValueError(
                 f"Google Drive may answer {public(url)} with a page and not the file; download "
                 "it first, or give read_from_http a direct link"
             )
-        if isinstance(found := file_or_content(url, self.options), bytes):
-            return url, LazyFile.of(found)
-        file = LazyFile(partial(Store(self.options, cache_limit=0).open, found))
-        if isinstance(found, Encoded):
-            return url, unpacking(url, file, compression_named(found.name))
+        if isinstance(reply := file_or_content(url, self.options), bytes):
+            return url, LazyFile.of(reply)
+        file = LazyFile(partial(Store(self.options, cache_limit=0).open, reply))
+        if isinstance(reply, Encoded):
+            return url, unpacking(url, file, compression_named(reply.name))
         return url, file
 
 
 @dataclass(frozen=True, eq=False)
 class SkipUrls(Skip):
+    """Drops the URLs that failed. As in torchdata, `len` still counts them."""
+
     def nominal_length(self, of: LengthOf) -> int:
         return of(self.parent)
 
@@ -83,7 +88,7 @@ class SkipUrls(Skip):
 def open_by_fsspec(
     mode: str, options: Mapping[str, Any], for_open: Mapping[str, Any], path: Any
 ) -> Item:
-    """For options that only a file system's own `open` knows."""
+    """Open a file through fsspec's own `open`, for options that only the file system knows."""
     url, rest = str(path), dict(for_open)
     encoding, newline = text_encoding(mode, rest.pop("encoding", None)), rest.pop("newline", None)
     stored = partial(_opened, url if is_url(url) else f"file://{url}", options, rest)
@@ -96,6 +101,7 @@ def _opened(url: str, options: Mapping[str, Any], for_open: Mapping[str, Any]) -
 
 
 def s3_options(request_timeout_ms: float, region: str) -> dict[str, Any]:
+    """Translate the arguments of torchdata's S3 DataPipes into options for s3fs."""
     options: dict[str, Any] = {"client_kwargs": {"region_name": region}} if region else {}
     if request_timeout_ms > 0:
         seconds = request_timeout_ms / 1000

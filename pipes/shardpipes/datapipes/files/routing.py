@@ -1,4 +1,4 @@
-"""routed_decode()."""
+"""The function behind `routed_decode()`, and its default handler."""
 
 import json
 import os
@@ -19,7 +19,7 @@ def _image(data: bytes) -> Any:
 
 
 # As in `decode`, pickles are absent on purpose: loading one runs code.
-_USUAL: dict[str, Callable[[Any], Any]] = {
+_DECODERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), int),
     **dict.fromkeys(("json", "jsn"), json.loads),
@@ -31,13 +31,16 @@ def extension_of(path: str) -> str:
     return os.path.splitext(path)[1][1:]
 
 
-def usual_handler(key: Any, data: Any) -> Any:
-    decode = _USUAL.get(str(key).lower())
+def default_handler(key: Any, data: Any) -> Any:
+    """Decode data by its extension, or return None for an unknown extension."""
+    decode = _DECODERS.get(str(key).lower())
     return decode and decode(data.encode() if isinstance(data, str) else data)
 
 
 @dataclass(frozen=True)
 class Router:
+    """A function that decodes an item with the first handler that returns something."""
+
     handlers: list[Handler]
     key_fn: Callable[[str], Any]
 
@@ -45,7 +48,7 @@ class Router:
         path, data = read_from_stream(item) if hasattr(pair(item)[1], "read") else pair(item)
         key = self.key_fn(path)
         for handler in self.handlers:
-            with naming(path) if handler is usual_handler else nullcontext():
+            with naming(path) if handler is default_handler else nullcontext():
                 if (result := handler(key, data)) is not None:
                     return path, result
         return path, data

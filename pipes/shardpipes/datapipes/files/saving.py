@@ -16,50 +16,59 @@ from shardpipes.datapipes.files.streams import byte_chunks
 from shardpipes.storage.filesystems import connect
 from shardpipes.storage.urls import is_url, public
 
-# Begins the names of unfinished files, locks and records. The listers pass over them.
-OWN_PREFIX = ".shardpipes-"
+# The prefix of our unfinished files, locks and records. The listers skip such files.
+HELPER_PREFIX = ".shardpipes-"
 WRITING_MODES = ("w", "wt", "wb")
 
 
-def own_file(beside: Path, suffix: str, owner: str = "") -> Path:
-    """Its name is short, however long that of `beside` is."""
+def helper_file(beside: Path, suffix: str, owner: str = "") -> Path:
+    """Return the path of a hidden helper file in the folder of `beside`.
+
+    The name is a hash, so it is short however long the name of `beside` is.
+    """
     key = blake2b(os.fsencode(f"{owner}/{beside.name}"), digest_size=12).hexdigest()
-    return beside.parent / f"{OWN_PREFIX}{key}{suffix}"
+    return beside.parent / f"{HELPER_PREFIX}{key}{suffix}"
 
 
 @contextmanager
 def staged(path: str, content: Any, owner: str) -> Iterator[Path]:
-    """A file with `content`, which becomes `path` if the block ends well.
+    """Write `content` to a temporary file, and rename it to `path` unless the block raises.
 
-    Only one process at a time may be `owner`. It writes over what a killed one has left.
+    Only one process at a time may use a given `owner`. It overwrites what a killed process with
+    that `owner` left behind.
     """
-    part = own_file(Path(path), ".part", owner)
-    part.parent.mkdir(parents=True, exist_ok=True)
+    temporary = helper_file(Path(path), ".part", owner)
+    temporary.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with part.open("wb") as out:
+        with temporary.open("wb") as out:
             out.writelines(byte_chunks(content))
-        yield part
-        part.replace(path)
+        yield temporary
+        temporary.replace(path)
     finally:
-        part.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def path_from(filepath_fn: Callable[[Any], Any] | None, given: Any) -> str:
-    path = given if filepath_fn is None else filepath_fn(given)
+def path_from(filepath_fn: Callable[[Any], Any] | None, metadata: Any) -> str:
+    """Return `filepath_fn(metadata)` as a str, or without a function, the metadata itself."""
+    path = metadata if filepath_fn is None else filepath_fn(metadata)
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"filepath_fn must give one path for each item, not {reprlib.repr(path)}")
     return str(os.fspath(path))
 
 
 def local(path: str) -> str:
+    """Return the path, or raise if it is a URL."""
     if is_url(path):
-        raise ValueError(f"{public(path)} is no local path; give a filepath_fn that makes one")
+        raise ValueError(f"{public(path)} is not a local path; give a filepath_fn that makes one")
     return path
 
 
 @dataclass(frozen=True)
 class Save:
-    """Saves `(metadata, content)`, and gives the path. With `options`, that may be a URL."""
+    """A function that saves `(metadata, content)` and returns the path.
+
+    The path may be a URL only if `options`, the file system's options, is not None.
+    """
 
     mode: str
     filepath_fn: Callable[[Any], Any] | None
@@ -88,7 +97,7 @@ class Save:
         return path
 
     def _through_fsspec(self, url: str, content: Any) -> None:
-        # Read first: a store would keep what came before a failure.
+        # Read everything first. If reading failed midway, the store would keep a partial file.
         data = b"".join(byte_chunks(content))
         system, path = connect(url, self.options or {})
         as_text = "b" not in self.mode

@@ -14,11 +14,14 @@ _WHOLE = (str, bytes, bytearray, memoryview)
 
 
 class BadContent(DataError, RuntimeError):
-    """For where torchdata raised a RuntimeError, which its users may catch."""
+    """A `DataError` that is also the `RuntimeError` which torchdata's users may catch."""
 
 
 def _opened(file: Any) -> Any:
-    """One of our own files is read anew, as its item may come more than once."""
+    """Return a context manager for the stream.
+
+    A `LazyFile` is read from its start through a copy, because its item may come more than once.
+    """
     if not hasattr(file, "read"):
         raise TypeError(f"expected a file after the path, not {reprlib.repr(file)}")
     return copy.copy(file) if isinstance(file, LazyFile) else nullcontext(file)
@@ -38,7 +41,7 @@ def chunks_from_stream(size: int, item: Item) -> Iterator[Item]:
 
 
 def byte_chunks(content: Any) -> Iterator[bytes]:
-    """Of a file, bytes, a text, or an iterable of the last two. Text becomes UTF-8."""
+    """Yield the bytes of a file, bytes, a str, or an iterable of bytes or strs. Text is UTF-8."""
     if hasattr(content, "read"):
         content = (chunk for _, chunk in chunks_from_stream(CHUNK_BYTES, ("", content)))
     elif isinstance(content, _WHOLE) or not isinstance(content, Iterable):

@@ -1,4 +1,4 @@
-"""TFRecord's examples as dicts of tensors."""
+"""Reading the examples of TFRecord files as dicts of tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -22,7 +22,8 @@ def checked(spec: Spec | None) -> Spec | None:
     if spec is not None and not (
         isinstance(spec, Mapping)
         and all(
-            one is None or (isinstance(one, Sequence) and len(one) == 2) for one in spec.values()
+            entry is None or (isinstance(entry, Sequence) and len(entry) == 2)
+            for entry in spec.values()
         )
     ):
         raise TypeError(f"spec must map names to (shape, dtype) or to None, not {spec!r}")
@@ -31,13 +32,13 @@ def checked(spec: Spec | None) -> Spec | None:
 
 def examples(spec: Spec | None, item: Item) -> Iterator[dict[str, Any]]:
     path, file = file_of(item)
-    for number, found in enumerate(records(path, file, Custom.of(TFRecord(), MAX_RECORD_BYTES))):
+    for number, features in enumerate(records(path, file, Custom.of(TFRecord(), MAX_RECORD_BYTES))):
         example = {}
-        for name in found if spec is None else spec:
+        for name in features if spec is None else spec:
             try:
-                if name not in found:
-                    raise ValueError(f"the record has only {sorted(found)}")
-                example[name] = _shaped(found[name], *(spec and spec[name]) or (None, None))
+                if name not in features:
+                    raise ValueError(f"the record has only {sorted(features)}")
+                example[name] = _shaped(features[name], *(spec and spec[name]) or (None, None))
             except (ValueError, TypeError, RuntimeError) as error:
                 raise BadContent(
                     f"{public(str(path))}, record {number}: {name!r} does not fit spec: {error}"
@@ -46,6 +47,7 @@ def examples(spec: Spec | None, item: Item) -> Iterator[dict[str, Any]]:
 
 
 def _shaped(value: Any, shape: Shape, dtype: Any) -> Any:
+    """Give a feature the shape and dtype of its spec. A tuple is a `SequenceExample`'s list."""
     to_tensor = isinstance(dtype, torch.dtype)
     if shape is None and not to_tensor:
         return list(map(_plain, value)) if isinstance(value, tuple) else _plain(value)
@@ -56,8 +58,9 @@ def _shaped(value: Any, shape: Shape, dtype: Any) -> Any:
         tensor = torch.from_numpy(np.array(value))
         tensor = tensor if shape is None else tensor.reshape(tuple(shape))
         return tensor.to(dtype) if to_tensor else tensor
-    return np.array([one for row in rows for one in row], object).reshape(shape).tolist()
+    return np.array([element for row in rows for element in row], object).reshape(shape).tolist()
 
 
 def _plain(feature: Any) -> Any:
+    """Turn an array into a tensor, and leave a list of bytes as it is."""
     return torch.from_numpy(feature) if isinstance(feature, np.ndarray) else feature

@@ -1,4 +1,4 @@
-"""Archives and compressed files, as torchdata names and opens them."""
+"""Unpacking archives and compressed files, with the paths and objects that torchdata yields."""
 
 import os
 import posixpath
@@ -20,15 +20,16 @@ from shardpipes.storage.compression import (
 )
 from shardpipes.storage.urls import is_url, public
 
-# For each of torchdata's file types, our name.
+# Our name for each of torchdata's file types.
 _TYPES = {"gzip": "gzip", "lzma": "xz", "bz2": "bzip2", "zstd": "zstd", "tar": "tar", "zip": "zip"}
 
 
 def members(find: Callable[[str, LazyFile], Members], item: Item) -> Iterator[Item]:
+    """Yield `(archive path/member name, file)` for the members that `find` lists."""
     path, archive = file_of(item)
     folder = public(str(path) if is_url(str(path)) else os.path.normpath(str(path)))
     for name, file in find(path, archive):
-        # With no "..", or saving a member under its path could write anywhere.
+        # Remove any "..", or saving a member under its path could write anywhere.
         inside = posixpath.normpath(f"/{name}").lstrip("/")
         yield f"{folder}/{inside}", file
 
@@ -38,18 +39,20 @@ def without_suffix(compression: str, suffix: str, item: Item) -> Item:
     return str(path).removesuffix(suffix), unpacking(path, file, compression)
 
 
-def file_type_of(given: Any) -> str | None:
-    """From a name, or from a member of torchdata's enum."""
-    if given is None:
+def file_type_of(file_type: Any) -> str | None:
+    """Return our name for a `file_type`, which is a str or a member of torchdata's enum."""
+    if file_type is None:
         return None
-    return _TYPES[checks.choice("file_type", str(getattr(given, "value", given)).lower(), _TYPES)]
+    return _TYPES[
+        checks.choice("file_type", str(getattr(file_type, "value", file_type)).lower(), _TYPES)
+    ]
 
 
-def decompress(kind: str | None, item: Item) -> Item:
+def decompress(file_type: str | None, item: Item) -> Item:
     path, file = file_of(item)
-    if (kind := kind or _by_suffix(public(str(path)))) in _ARCHIVES:
-        return path, _ARCHIVES[kind](file.stored, None, file.unpacked)
-    return path, unpacking(path, file, kind)
+    if (file_type := file_type or _by_suffix(public(str(path)))) in _ARCHIVES:
+        return path, _ARCHIVES[file_type](file.stored, None, file.unpacked)
+    return path, unpacking(path, file, file_type)
 
 
 def _by_suffix(path: str) -> str:
@@ -63,7 +66,7 @@ def _by_suffix(path: str) -> str:
 
 
 class _LazyArchive(LazyFile):
-    """Acts as an open archive. `load_from_tar` and `load_from_zip` still find its bytes."""
+    """An archive object that opens when used. `load_from_tar` and `load_from_zip` take it too."""
 
     @cached_property
     def _stream(self) -> Any:
@@ -71,18 +74,23 @@ class _LazyArchive(LazyFile):
 
     @cached_property
     def _bytes(self) -> Any:
-        return LazyFile(self.stored)  # which closes itself, as an archive would not close it
+        # An archive does not close a stream that it is given, but a LazyFile closes itself.
+        return LazyFile(self.stored)
 
     def _archive(self, stored: Any) -> Any:
         raise NotImplementedError
 
 
 class _LazyTar(_LazyArchive):
+    """Acts as a `tarfile.TarFile`."""
+
     def _archive(self, stored: Any) -> Any:
         return tarfile.open(fileobj=stored)
 
 
 class _LazyZip(_LazyArchive):
+    """Acts as a `zipfile.ZipFile`."""
+
     def _archive(self, stored: Any) -> Any:
         return zipfile.ZipFile(stored)
 

@@ -1,4 +1,4 @@
-"""webdataset()."""
+"""The stage of `webdataset()`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ from shardpipes.formats.tar import split_name
 
 @dataclass(frozen=True, eq=False)
 class WebDataset(Neighbours):
+    """Joins the neighbouring files whose names differ only in their extension into one dict."""
+
     name, members, maker = "webdataset", "the members of a sample", "load_from_tar"
 
     def key(self, path: str, content: Any) -> Any:

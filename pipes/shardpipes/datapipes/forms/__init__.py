@@ -1,1 +1,1 @@
-"""torchdata's chain methods (its functional forms), and the classes that stand for them."""
+"""The chain methods of `IterDataPipe`, in a file for each family, and the class forms' bases."""

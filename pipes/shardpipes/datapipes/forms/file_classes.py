@@ -1,4 +1,4 @@
-"""The class forms for files that are more than a name for a chain method."""
+"""The class forms for files that do more than call a chain method."""
 
 from typing import Any, ClassVar, TypeVar
 
@@ -7,7 +7,7 @@ from shardpipes.datapipes.base import MISSING, as_datapipe
 from shardpipes.datapipes.files.listing import Lister, Masks, UrlLister, absolute, under_root
 from shardpipes.datapipes.files.remote import refuse_iopath
 from shardpipes.datapipes.files.routing import Handler
-from shardpipes.datapipes.forms.class_forms import Form
+from shardpipes.datapipes.forms.classes import Form
 from shardpipes.datapipes.forms.shared import with_length
 from shardpipes.pipe import Pipe
 from shardpipes.torch_compat.torch_datapipe import is_torchs
@@ -16,7 +16,10 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 def _listing(method: str, lister: Lister, root: Any) -> Any:
-    """Folders are listed now, and so counted. Those of a pipe may not exist until it runs."""
+    """List folders at once, which gives a counted pipe, or lazily if they come from a pipe.
+
+    The folders that a pipe yields may not exist until it runs.
+    """
     if isinstance(root, Pipe) or is_torchs(root):
         return as_datapipe(root)._expand(method, lister)
     return as_datapipe(Pipe(lister.source(root)))
@@ -114,12 +117,12 @@ class RoutedDecoder(Form[T_co], method="routed_decode"):
             >>> list(decoder)
             [('a.txt', b'HI')]
         """
-        handlers = [checks.function("a handler", one) for one in handler]
+        handlers = [checks.function("a handler", function) for function in handler]
         self.datapipe._graph.fn.handlers[:0] = handlers
 
 
 class Unavailable(Form[Any]):
-    """It can be imported, so that the rest of a program runs."""
+    """A DataPipe that we lack. It raises only when called, so that importing it still works."""
 
     _needs: ClassVar[str]
 
@@ -128,5 +131,5 @@ class Unavailable(Form[Any]):
         if needs := next((why for why, names in MISSING.items() if like in names), needs):
             cls._needs, cls.__doc__ = needs, f"Not available: it needs {needs}."
 
-    def __init__(self, *given: Any, **named: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(f"{type(self).__name__} needs {self._needs}")

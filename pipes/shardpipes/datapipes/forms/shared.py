@@ -1,4 +1,4 @@
-"""What the files of functional forms share."""
+"""The base class and the helpers that all families of chain methods use."""
 
 import copy
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from shardpipes.datapipes.base import IterDataPipe
 
 T_co = TypeVar("T_co", covariant=True)
+# What a chain method returns.
 Next: TypeAlias = "IterDataPipe[Any]"
 
 
 class Forms(Pipe[T_co]):
-    """A part of `IterDataPipe`'s methods."""
+    """The base of each family of `IterDataPipe`'s chain methods."""
 
     if TYPE_CHECKING:
 
@@ -29,21 +30,25 @@ class Forms(Pipe[T_co]):
         def _expand(self, method: str, fn: Any) -> Next: ...
 
     def _each(self, fn: Callable[[Any], Any]) -> Next:
+        """Chain a `map` of `fn`."""
         return self._then(Map((self._graph,), fn))
 
 
 def typed(pipe: Any) -> Next:
-    """`Pipe`'s methods give a DataPipe another DataPipe, which their annotations can't say."""
+    """Cast a pipe to `IterDataPipe`.
+
+    Called on a DataPipe, `Pipe`'s methods return a DataPipe, which their annotations can't say.
+    """
     return pipe  # type: ignore[no-any-return]
 
 
 def with_length(pipe: Any, length: int) -> Next:
-    """torchdata's `length=`, where -1 states none."""
+    """Apply torchdata's `length=` argument, where -1 means that no length is stated."""
     return typed(pipe if checks.integer("length", length, -1) == -1 else pipe.set_length(length))
 
 
 def graph_of(data: Any) -> Stage:
-    """Of a pipe, or of anything else that torchdata would iterate."""
+    """Return the graph of a pipe, or a source over anything else that torchdata would iterate."""
     if isinstance(data, Pipe):
         return data._graph
     if isinstance(data, str | bytes | Mapping | KeysView | ValuesView | ItemsView):
@@ -52,10 +57,11 @@ def graph_of(data: Any) -> Stage:
 
 
 def pipes_of(inputs: Iterable[Any]) -> Iterator[Pipe[Any]]:
-    return (one if isinstance(one, Pipe) else Pipe(graph_of(one)) for one in inputs)
+    return (data if isinstance(data, Pipe) else Pipe(graph_of(data)) for data in inputs)
 
 
 def copied(item: Any) -> Any:
+    """Return a deep copy of the item, or the item itself if it can't be copied."""
     try:
         return copy.deepcopy(item)
     except TypeError:  # such as an open file

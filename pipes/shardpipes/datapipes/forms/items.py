@@ -22,6 +22,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True, eq=False)
 class _Multiplies(FlatMap):
+    """A flatmap that yields `times` outputs for each item, and so has a nominal length."""
+
     times: int = 1
 
     def arguments(self) -> dict[str, Any]:
@@ -40,6 +42,8 @@ def _as_list(*columns: Any) -> list[Any]:
 
 
 class ItemForms(Forms[T_co]):
+    """The chain methods that work on each item or batch by itself."""
+
     if TYPE_CHECKING:
 
         def map(self, fn: Callable[..., Any], *columns: Any, **options: Any) -> Next: ...
@@ -66,7 +70,7 @@ class ItemForms(Forms[T_co]):
 
         Args:
             conversion: A function of a batch.
-            collate_fn: The same. It wins if both are given.
+            collate_fn: Another name for `conversion`. It wins if both are given.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -114,7 +118,7 @@ class ItemForms(Forms[T_co]):
             scheduled_tasks: A bound on the threads.
             max_workers: The threads; by default as many as `ThreadPoolExecutor` has.
             initializer: Is called once in each thread.
-            initargs: Its arguments.
+            initargs: The arguments of `initializer`.
             thread_name_prefix: Has no effect.
 
         Examples:
@@ -122,8 +126,8 @@ class ItemForms(Forms[T_co]):
             >>> list(IterableWrapper([-1, -2]).threadpool_map(abs, max_workers=2))
             [1, 2]
         """
-        usual = min(32, (os.cpu_count() or 1) + 4)  # as ThreadPoolExecutor has it
-        threads = checks.optional_integer("max_workers", max_workers) or usual
+        default_threads = min(32, (os.cpu_count() or 1) + 4)  # ThreadPoolExecutor's default
+        threads = checks.optional_integer("max_workers", max_workers) or default_threads
         threads = min(threads, checks.integer("scheduled_tasks", scheduled_tasks))
         if initializer is not None:
             fn = Initialised(checks.function("fn", fn), partial(initializer, *initargs))
@@ -200,7 +204,7 @@ class ItemForms(Forms[T_co]):
         Args:
             index: Where a slice starts, or a dict's key, or a list of indices or keys.
             stop: Where the slice ends.
-            step: Its step.
+            step: The slice's step.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -226,7 +230,7 @@ class ItemForms(Forms[T_co]):
         """Give each dict its number, as `enumerate` counts.
 
         Args:
-            index_name: The key for it.
+            index_name: The key for the number.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -239,7 +243,7 @@ class ItemForms(Forms[T_co]):
         """Turn each batch into a dict of lists. A key that some rows lack has a shorter list.
 
         Args:
-            column_names: The keys to keep of dicts, or the names for the places of lists.
+            column_names: The keys to keep of dicts, or names for the fields of lists and tuples.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -265,7 +269,7 @@ class ItemForms(Forms[T_co]):
         """Keep each sample in this process once it is made.
 
         Args:
-            size: Warns, and is no limit.
+            size: Sets no limit, and warns of that.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper

@@ -17,6 +17,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class OrderForms(Forms[T_co]):
+    """The chain methods that shuffle, shard, cut and group."""
+
     if TYPE_CHECKING:
 
         def unbatch(self, unbatch_level: int = 1) -> Next: ...
@@ -28,7 +30,7 @@ class OrderForms(Forms[T_co]):
 
         Args:
             unbatch_level: The levels of `batch` to undo first.
-            **options: Those of `Pipe.shuffle`, such as `buffer_size`.
+            **options: The arguments of `Pipe.shuffle`, such as `buffer_size`.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -45,7 +47,7 @@ class OrderForms(Forms[T_co]):
         Args:
             sharding_group_filter: With torch's `MULTIPROCESSING` priority, split over workers
                 alone.
-            **options: Those of `Pipe.sharding_filter`.
+            **options: The arguments of `Pipe.sharding_filter`.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -91,7 +93,7 @@ class OrderForms(Forms[T_co]):
         """Yield only the first items.
 
         Args:
-            limit: How many, counted over all consumers. None sets no limit.
+            limit: How many, counted over all workers and ranks. None sets no limit.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -137,13 +139,13 @@ class OrderForms(Forms[T_co]):
         *,
         shuffle: bool = False,
     ) -> Next:
-        """Batch items of like length, up to a budget of tokens.
+        """Batch items of similar length, up to a budget of tokens.
 
         Args:
             max_token_count: The budget of a batch.
             len_fn: Gives an item's length.
             min_len: Shorter items are left out.
-            max_len: Longer ones are left out. Otherwise one over the budget is an error.
+            max_len: Longer items are left out. Without it, an item over the budget is an error.
             buffer_size: The items that are sorted together.
             include_padding: Count each item as long as its batch's longest.
             shuffle: Shuffle each buffer's batches.
@@ -153,8 +155,8 @@ class OrderForms(Forms[T_co]):
             >>> list(IterableWrapper(["aaa", "b", "cc"]).max_token_bucketize(3))
             [['b', 'cc'], ['aaa']]
         """
-        given = max_token_count, len_fn, min_len, max_len, buffer_size
-        stage: Any = super().max_token_bucketize(*given, shuffle=shuffle)._graph
+        limits = max_token_count, len_fn, min_len, max_len, buffer_size
+        stage: Any = super().max_token_bucketize(*limits, shuffle=shuffle)._graph
         return self._then(replace(stage, padded=checks.flag("include_padding", include_padding)))
 
     def in_batch_shuffle(self) -> Next:
@@ -203,7 +205,7 @@ class OrderForms(Forms[T_co]):
 def _fullsync(items: Iterator[Any]) -> Iterator[Any]:
     if get_worker_info() is not None:
         raise RuntimeError(
-            "a loader's worker can't reach the other ranks; take .fullsync() out of the pipe, and "
-            "iterate sp.fullsync(loader)"
+            ".fullsync() does not work with num_workers > 0, because a worker can't reach the "
+            "other ranks. Remove it from the pipe, and iterate sp.fullsync(loader)"
         )
     return iter(FullSync(items, share=False))

@@ -10,7 +10,7 @@ from shardpipes import checks
 from shardpipes.core.stage import Stage
 from shardpipes.datapipes.forms.shared import Forms, Next, graph_of, pipes_of, typed
 from shardpipes.datapipes.joins import KeyedZip, MuxLongest, ZipLongest, rejoined
-from shardpipes.datapipes.map import IterToMapConverter, MapDataPipe, kept
+from shardpipes.datapipes.map import IterToMapConverter, MapDataPipe, kept_columns
 from shardpipes.datapipes.random_stages import SubsetOfTotal
 from shardpipes.pipe import inputs_of
 from shardpipes.plan.rules import check_join
@@ -23,14 +23,16 @@ _COPIES = {"shallow": copying.copy, "deep": copying.deepcopy}
 
 
 class JoinForms(Forms[T_co]):
+    """The chain methods that join pipes or split a pipe."""
+
     if TYPE_CHECKING:
 
         def zip_with_map(
-            self, map_datapipe: Any, key_fn: Any, *more: Any, **named: Any
+            self, map_datapipe: Any, key_fn: Any, *args: Any, **kwargs: Any
         ) -> Next: ...
 
     def concat(self, *datapipes: Any) -> Next:
-        """This pipe's items, then each other's.
+        """This pipe's items, followed by those of each other pipe.
 
         Args:
             *datapipes: The others.
@@ -89,7 +91,7 @@ class JoinForms(Forms[T_co]):
 
         Args:
             *datapipes: The others.
-            fill_value: Stands for those that have ended.
+            fill_value: Replaces the item of a pipe that has ended.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -108,14 +110,14 @@ class JoinForms(Forms[T_co]):
         buffer_size: int | None = 10_000,
         merge_fn: Callable[[Any, Any], Any] | None = None,
     ) -> Next:
-        """Pair each item with the one of another pipe that has its key, or raise.
+        """Pair each item with the other pipe's item that has the same key, or raise.
 
         Args:
-            ref_datapipe: The other pipe. Unless it has a shard, each consumer reads all of it.
+            ref_datapipe: The other pipe. Unless it is sharded, each worker reads all of it.
             key_fn: Gives an item's key.
             ref_key_fn: Gives the key of the other's items; by default `key_fn`.
             keep_key: Yield `(key, pair)`.
-            buffer_size: The most of the other's items that wait for their turn, or None.
+            buffer_size: How many of the other pipe's items may wait for a match, or None for any.
             merge_fn: Makes one item of the two.
 
         Examples:
@@ -146,12 +148,12 @@ class JoinForms(Forms[T_co]):
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
-            >>> [list(one) for one in IterableWrapper("ab").fork(2)]
+            >>> [list(pipe) for pipe in IterableWrapper("ab").fork(2)]
             [['a', 'b'], ['a', 'b']]
         """
         forks = super().fork(num_instances)
         if checks.choice("copy", copy, (None, *_COPIES)):
-            forks = [one.map(_COPIES[str(copy)]) for one in forks]
+            forks = [fork.map(_COPIES[str(copy)]) for fork in forks]
         return forks[0] if len(forks) == 1 else forks
 
     def demux(
@@ -171,7 +173,7 @@ class JoinForms(Forms[T_co]):
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
-            >>> [list(one) for one in IterableWrapper(range(5)).demux(2, lambda x: x % 2)]
+            >>> [list(pipe) for pipe in IterableWrapper(range(5)).demux(2, lambda x: x % 2)]
             [[0, 2, 4], [1, 3]]
         """
         return super().demux(num_instances, classifier_fn, drop_none)
@@ -185,7 +187,7 @@ class JoinForms(Forms[T_co]):
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
-            >>> [list(one) for one in IterableWrapper("abc").round_robin_demux(2)]
+            >>> [list(pipe) for pipe in IterableWrapper("abc").round_robin_demux(2)]
             [['a', 'c'], ['b']]
         """
         count = checks.integer("num_instances", num_instances)
@@ -197,19 +199,22 @@ class JoinForms(Forms[T_co]):
         buffer_size: int = 1000,
         columns_to_skip: Sequence[int] | None = None,
     ) -> list[Next]:
-        """A pipe for each place in the items. Each reads the data for itself.
+        """A pipe for each column of the items. Each reads the data for itself.
 
         Args:
-            sequence_length: The places in an item.
+            sequence_length: The number of columns in an item.
             buffer_size: Has no effect.
-            columns_to_skip: The places that get no pipe.
+            columns_to_skip: The columns that get no pipe.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
-            >>> [list(one) for one in IterableWrapper([(1, "a"), (2, "b")]).unzip(2)]
+            >>> [list(column) for column in IterableWrapper([(1, "a"), (2, "b")]).unzip(2)]
             [[1, 2], ['a', 'b']]
         """
-        return [typed(self).map(itemgetter(at)) for at in kept(sequence_length, columns_to_skip)]
+        return [
+            typed(self).map(itemgetter(column))
+            for column in kept_columns(sequence_length, columns_to_skip)
+        ]
 
     def random_split(
         self,
@@ -226,7 +231,7 @@ class JoinForms(Forms[T_co]):
             weights: Their shares, in a dict by name, or in a list.
             seed: Decides the members.
             total_length: Makes the sizes exact on an uncounted pipe too, if no shuffle or shard
-                comes before. Every consumer then reads all of that pipe.
+                comes before. Every worker then reads all of that pipe.
             target: The name of the one subset to return, in place of a list of all.
             key: As for `Pipe.random_split`.
 
@@ -249,21 +254,22 @@ class JoinForms(Forms[T_co]):
         return subsets[names.index(target)]
 
     def _reseedable_subsets(self, weights: Any, seed: int, total_length: int | None) -> list[Any]:
+        """Make the subsets, each with a function that `override_seed` rebuilds its stage with."""
         shares = checks.weights(weights.values() if isinstance(weights, Mapping) else weights)
         seed = checks.integer("seed", seed, None)
         total = checks.optional_integer("total_length", total_length, 0)
         subsets = []
-        for which in range(len(shares)):
-            subset = partial(_subset, self._graph, shares, which, total)
+        for index in range(len(shares)):
+            subset = partial(_subset, self._graph, shares, index, total)
             subsets.append(pipe := self._then(subset(seed)))
             vars(pipe)["_with_split_seed"] = subset
         return subsets
 
     def override_seed(self, seed: int) -> Next:
-        """Make this subset of `random_split` that of another seed, and return it.
+        """Draw this subset of `random_split` again with another seed, and return it.
 
         Args:
-            seed: The new one.
+            seed: The seed to draw it with.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -273,13 +279,13 @@ class JoinForms(Forms[T_co]):
         """
         if (subset := vars(self).get("_with_split_seed")) is None:
             raise TypeError(
-                "override_seed is for a pipe that random_split has returned, with no key="
+                "override_seed works only on a pipe that random_split returned, without key="
             )
         self._runtime.replace(subset(checks.integer("seed", seed, None)))
         return typed(self)
 
     def to_map_datapipe(self, key_value_fn: Callable[[Any], Any] | None = None) -> MapDataPipe[Any]:
-        """A table of this pipe's `(key, value)` items. Each consumer reads all of them.
+        """A table of this pipe's `(key, value)` items. Each worker reads all of them.
 
         Args:
             key_value_fn: Makes such a pair of an item.
@@ -293,9 +299,11 @@ class JoinForms(Forms[T_co]):
 
 
 def _subset(
-    graph: Stage, shares: Sequence[float], which: int, total: int | None, seed: int
+    graph: Stage, shares: Sequence[float], index: int, total: int | None, seed: int
 ) -> Stage:
-    by_place = add_split(graph, shares, which, seed)  # which refuses what would leak, in any case
+    """Make one subset's stage, with an exact size if `total` is needed and usable for that."""
+    # Always call this, because it raises if the subsets of this graph would overlap.
+    by_position = add_split(graph, shares, index, seed)
     if total is None or graph.counted or not has_settled_places(graph):
-        return by_place
-    return SubsetOfTotal((graph,), shares, which, seed, total)
+        return by_position
+    return SubsetOfTotal((graph,), shares, index, seed, total)

@@ -1,4 +1,4 @@
-"""A user's own DataPipe is a stage, or a source."""
+"""A user's `IterDataPipe` subclass runs as a stage, or as a source."""
 
 import gc
 import pickle
@@ -19,6 +19,8 @@ from shardpipes.testing import assert_resumable
 
 @functional_datapipe("plus")
 class Plus(IterDataPipe[int]):
+    """Adds `amount` to each item, and counts its passes."""
+
     amount = 0
 
     def __init__(self, source_dp, amount=1):
@@ -52,6 +54,8 @@ class Chunks(IterDataPipe):
 
 
 class Count(IterDataPipe):
+    """A source of the numbers below `stop`."""
+
     def __init__(self, stop):
         self.stop = stop
 
@@ -62,7 +66,7 @@ class Count(IterDataPipe):
         return self.stop
 
 
-def ready(size=24):
+def shuffled_and_sharded(size=24):
     return IterableWrapper(range(size)).shuffle().sharding_filter()
 
 
@@ -85,7 +89,7 @@ def test_it_chains_and_keeps_its_attributes():
 @pytest.mark.parametrize("loader", [DataLoader, sp.DataLoader])
 def test_the_shuffle_and_the_shard_before_it_work_on_ranks_and_workers(loader):
     def body(rank):
-        batches = loader(Chunks(ready().plus(0)), None, num_workers=2)
+        batches = loader(Chunks(shuffled_and_sharded().plus(0)), None, num_workers=2)
         return [flat(list(batches)) for _ in range(2)]
 
     first, second = (flat(list(epoch)) for epoch in zip(*run_ranks(2, body), strict=True))
@@ -95,7 +99,7 @@ def test_the_shuffle_and_the_shard_before_it_work_on_ranks_and_workers(loader):
 
 @pytest.mark.parametrize("loader", [DataLoader, sp.DataLoader])
 def test_the_loader_switches_the_shuffle_before_it(loader):
-    assert list(loader(ready().plus(0), None, shuffle=False)) == list(range(24))
+    assert list(loader(shuffled_and_sharded().plus(0), None, shuffle=False)) == list(range(24))
     unshuffled = IterableWrapper(range(24)).sharding_filter().plus(0)
     assert list(loader(unshuffled, None, shuffle=True)) != list(range(24))
 
@@ -107,20 +111,20 @@ def test_without_a_shard_or_before_it_no_sample_is_repeated():
 
 
 def test_a_second_shuffle_may_follow_but_not_a_first():
-    assert sorted(flat(simulate(ready().plus(0).shuffle(), 2))) == list(range(24))
+    assert sorted(flat(simulate(shuffled_and_sharded().plus(0).shuffle(), 2))) == list(range(24))
     with pytest.raises(sp.PipeOrderError, match="only this rank's shard"):
         Count(4).sharding_filter().plus().shuffle()
     with pytest.raises(sp.PipeOrderError, match="sharded already"):
-        ready().plus().sharding_filter()
+        shuffled_and_sharded().plus().sharding_filter()
 
 
 def test_it_resumes_also_in_lanes_and_threads():
-    assert_resumable(lambda: Chunks(ready()))
+    assert_resumable(lambda: Chunks(shuffled_and_sharded()))
     assert_resumable(lambda: Count(9).shuffle().sharding_filter().plus(), num_workers=2)
     for options in ({"lanes": 4}, {"num_workers": 3, "worker_type": "thread"}):
-        assert sorted(flat(list(sp.DataLoader(Chunks(ready(40)), None, **options)))) == list(
-            range(40)
-        )
+        assert sorted(
+            flat(list(sp.DataLoader(Chunks(shuffled_and_sharded(40)), None, **options)))
+        ) == list(range(40))
 
 
 def test_branches_and_broken_off_passes_share_no_buffer():
@@ -130,10 +134,12 @@ def test_branches_and_broken_off_passes_share_no_buffer():
 
 
 def test_the_audit_follows_it():
-    assert sp.audit(Chunks(ready().plus(0)), world_size=2, num_workers=2).ok
+    assert sp.audit(Chunks(shuffled_and_sharded().plus(0)), world_size=2, num_workers=2).ok
 
 
 class Joined(IterDataPipe):
+    """Chains several inputs, and looks their items up in a table."""
+
     def __init__(self, pipes, table=None):
         self.pipes, self.table = pipes, table
 
@@ -148,10 +154,10 @@ class Joined(IterDataPipe):
 )
 def test_several_inputs_and_a_table(holder):
     table = IterableWrapper([(n, -n) for n in range(9)]).unsharded()
-    pipe = Joined(holder([ready(9), ready(5)]), table)
+    pipe = Joined(holder([shuffled_and_sharded(9), shuffled_and_sharded(5)]), table)
     assert sorted(flat(simulate(pipe, 2, 2))) == sorted(-n for n in [*range(9), *range(5)])
     with pytest.raises(sp.PipeOrderError, match="sharded pipe with an unsharded one"):
-        Joined(holder([ready(9), Count(3)]))
+        Joined(holder([shuffled_and_sharded(9), Count(3)]))
 
 
 def test_it_may_chain_on_its_input_and_read_it_again():
@@ -163,14 +169,16 @@ def test_it_may_chain_on_its_input_and_read_it_again():
             for _ in range(2):
                 yield flat(list(self.source.batch(5).plus([])))
 
-    for share in simulate(Twice(ready()), 2):
+    for share in simulate(Twice(shuffled_and_sharded()), 2):
         assert len(share[0]) == 12
-    first, second = Twice(ready())
+    first, second = Twice(shuffled_and_sharded())
     assert first != second
     assert sorted(first) == sorted(second) == list(range(24))
 
 
 class Drawing(IterDataPipe):
+    """A source that shuffles itself with the seed that it is given."""
+
     def set_seed(self, seed):
         self.seed = seed
 
@@ -189,26 +197,28 @@ def test_all_consumers_get_one_seed_that_is_new_in_each_epoch():
 
 
 class ByWorker(Count):
+    """A source that splits itself over the workers without declaring `presharded`."""
+
     def __iter__(self):
         info = get_worker_info()
         return (n for n in super().__iter__() if n % info.num_workers == info.id)
 
 
-def test_one_that_may_split_itself_must_say_so():
+def test_a_datapipe_that_may_split_itself_must_say_so():
     with pytest.raises(sp.PipeOrderError, match="an attribute of that name"):
         list(sp.DataLoader(ByWorker(8), None, num_workers=2))
 
-    class Said(ByWorker):
+    class Declared(ByWorker):
         presharded = "workers"
 
-    assert sorted(DataLoader(Said(8), None, num_workers=2)) == list(range(8))
+    assert sorted(DataLoader(Declared(8), None, num_workers=2)) == list(range(8))
 
     class Splitting(Plus):
         def __iter__(self):
             yield from [get_worker_info()]
 
     with pytest.warns(sp.ShardpipesWarning, match="asks get_worker_info"):
-        list(Splitting(ready(1)))
+        list(Splitting(shuffled_and_sharded(1)))
 
 
 def test_a_long_chain_pickles_its_data_once():
@@ -232,7 +242,10 @@ def test_a_class_form_can_be_subclassed():
             yield from super().__iter__()
             yield None
 
-    assert (list(Negated(ready(1))), len(Negated(ready(3)))) == ([0], 3)
+    assert (list(Negated(shuffled_and_sharded(1))), len(Negated(shuffled_and_sharded(3)))) == (
+        [0],
+        3,
+    )
     assert list(Padded(Count(2))) == [0, -1, None]
 
 
@@ -251,7 +264,7 @@ def test_errors_name_the_class_and_bad_classes_are_refused():
 
 
 class SplitInside(IterableDataset):
-    """As Hugging Face's streams are."""
+    """A data set that splits itself over the workers, as Hugging Face's streams do."""
 
     def __iter__(self):
         info = get_worker_info()
@@ -259,6 +272,8 @@ class SplitInside(IterableDataset):
 
 
 class Wrapping(IterDataPipe):
+    """A source that chains data sets which are not pipes."""
+
     def __init__(self, *datasets):
         self.datasets = datasets
 
@@ -268,19 +283,23 @@ class Wrapping(IterDataPipe):
 
 
 class EveryNth(Plus):
+    """A stage that splits its input over the workers."""
+
     def __iter__(self):
         info = get_worker_info()
         return iter(list(self.source_dp)[info.id :: info.num_workers])
 
 
 @pytest.mark.parametrize("loader", [DataLoader, sp.DataLoader])
-def test_a_split_of_its_own_before_ours_loses_nothing(loader):
-    torchs = torch.utils.data.datapipes.iter.IterableWrapper(SplitInside())
-    pipe = Wrapping(SplitInside(), SplitInside()).concat(torchs, EveryNth(Count(12)))
+def test_a_users_split_by_worker_before_the_shard_loses_nothing(loader):
+    torch_pipe = torch.utils.data.datapipes.iter.IterableWrapper(SplitInside())
+    pipe = Wrapping(SplitInside(), SplitInside()).concat(torch_pipe, EveryNth(Count(12)))
     assert sorted(loader(pipe, None, num_workers=2)) == sorted([*range(12)] * 4)
 
 
 class Buckets(IterDataPipe):
+    """Holds its inputs and buffers in nested containers, and iterates through a bound method."""
+
     def __init__(self, pairs):
         self.pairs, self.buckets = pairs, defaultdict(list, {0: []})
         self.fill = self._fill
@@ -298,12 +317,12 @@ class Buckets(IterDataPipe):
 
 
 def test_nested_attributes_and_bound_methods_belong_to_the_pass():
-    pipe = Buckets([(ready(), 5)])
+    pipe = Buckets([(shuffled_and_sharded(), 5)])
     assert_resumable(lambda: pipe)
     assert sorted(flat(simulate(pipe, 2, 2))) == list(range(24))
 
 
-def test_an_input_that_is_read_behind_its_back_raises():
+def test_an_input_that_is_read_through_a_closure_raises():
     class Closing(Plus):
         def __init__(self, source):
             self.source, self.items = source, lambda: source
@@ -312,7 +331,7 @@ def test_an_input_that_is_read_behind_its_back_raises():
             yield from self.items()
 
     with pytest.raises(sp.PipeOrderError, match="read no pipe among its attributes"):
-        simulate(Closing(ready()), 1, 2)
+        simulate(Closing(shuffled_and_sharded()), 1, 2)
 
 
 def test_what_one_consumer_keeps_reaches_no_other():
@@ -323,7 +342,7 @@ def test_what_one_consumer_keeps_reaches_no_other():
                     self.buffer.append(item)
                     yield item
 
-    pipe = Unique(ready())
+    pipe = Unique(shuffled_and_sharded())
     assert sp.audit(pipe, world_size=2, num_workers=2).ok
     for options in ({"lanes": 2}, {"num_workers": 2, "worker_type": "thread"}, {}):
         assert sorted(sp.DataLoader(pipe, None, **options)) == list(range(24))
@@ -358,34 +377,36 @@ def test_classes_of_other_shapes():
         def __new__(cls, source):
             return [source, source]
 
-    source = ready()
+    source = shuffled_and_sharded()
     assert sorted(flat(simulate(Slotted(source), 2, 2))) == list(range(24))
     assert Slotted(source).take(2) == Both(source) == [source, source]
 
 
-class Told(Count):
+class RecordsSetters(Count):
+    """Yields the arguments that its setters were called with."""
+
     def set_shuffle(self, shuffle):
-        self.told = [shuffle]
+        self.received = [shuffle]
 
     def set_epoch(self, epoch):
-        self.told = [*getattr(self, "told", [])[:1], epoch]
+        self.received = [*getattr(self, "received", [])[:1], epoch]
 
     def set_seed(self, seed):
         self.seed = seed
 
     def __iter__(self):
-        yield self.told, self.seed
+        yield self.received, self.seed
 
 
 def test_its_setters_follow_those_of_the_pipe():
-    pipe = Told(1).map(tuple).set_shuffle(False)
+    pipe = RecordsSetters(1).map(tuple).set_shuffle(False)
     pipe.set_epoch(3)
-    assert [told for _ in range(2) for told, _ in pipe] == [[False, 3], [False, 4]]
+    assert [received for _ in range(2) for received, _ in pipe] == [[False, 3], [False, 4]]
     first, again, other = (next(iter(pipe.set_seed(seed)))[1] for seed in (1, 1, 2))
     assert first == again != other
 
 
-def test_subsets_of_a_seeded_one_never_leak():
+def test_subsets_of_a_seeded_datapipe_never_overlap():
     train, valid = Drawing().random_split([2, 1], seed=0)
     trained = set(train)
     with pytest.warns(sp.ShardpipesWarning, match="keeps the seed"):
@@ -395,4 +416,4 @@ def test_subsets_of_a_seeded_one_never_leak():
 def test_a_method_that_was_registered_with_torch_says_so(monkeypatch):
     monkeypatch.setitem(torch.utils.data.IterDataPipe.functions, "mine", Plus)
     with pytest.raises(AttributeError, match=r"functional_datapipe, from shardpipes\.datapipes"):
-        ready().mine()
+        shuffled_and_sharded().mine()

@@ -18,6 +18,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class ParsingForms(Forms[T_co]):
+    """The chain methods that turn files into records."""
+
     def read_from_stream(self, chunk: int | None = None) -> Next:
         """Turn each `(path, file)` into `(path, content)`.
 
@@ -47,10 +49,10 @@ class ParsingForms(Forms[T_co]):
         """Yield `(path, line)` for the lines of each `(path, file)`.
 
         Args:
-            skip_lines: The lines to pass over at the top of each file.
+            skip_lines: The number of lines to skip at the top of each file.
             strip_newline: Leave out each line's ending.
             decode: Turn the lines of a binary file into str.
-            encoding: The one to decode them with.
+            encoding: The encoding to decode them with.
             errors: What to do with bytes that don't decode, as for `bytes.decode`.
             return_path: If false, yield only the lines.
 
@@ -149,7 +151,9 @@ class ParsingForms(Forms[T_co]):
             >>> list(IterableWrapper([("a.cls", b"7"), ("a.json", b"[1]")]).routed_decode())
             [('a.cls', 7), ('a.json', [1])]
         """
-        chosen = [checks.function("a handler", one) for one in handlers] or [routing.usual_handler]
+        chosen = [checks.function("a handler", handler) for handler in handlers] or [
+            routing.default_handler
+        ]
         return self._each(routing.Router(chosen, checks.function("key_fn", key_fn)))
 
     def load_from_tfrecord(
@@ -171,7 +175,7 @@ class ParsingForms(Forms[T_co]):
 
 
 def _csv_rows(
-    kind: type,
+    row_type: type,
     /,
     skip_lines: int = 0,
     strip_newline: bool = True,
@@ -181,8 +185,12 @@ def _csv_rows(
     return_path: bool = False,
     **fmtparams: Any,
 ) -> CsvRows:
-    """Rows are always decoded, and never hold the line's end."""
+    """Make the function that parses one CSV file.
+
+    `strip_newline` and `decode` have no effect: rows are always decoded, and never hold a line
+    ending.
+    """
     format = EndedLines(MAX_RECORD_BYTES, encoding, errors=errors)
     return CsvRows(
-        kind, format, checks.integer("skip_lines", skip_lines, 0), return_path, fmtparams
+        row_type, format, checks.integer("skip_lines", skip_lines, 0), return_path, fmtparams
     )

@@ -11,11 +11,13 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class UnpackingForms(Forms[T_co]):
+    """The chain methods that unpack archives and decompress files."""
+
     def load_from_tar(self, mode: str = "r:*", length: int = -1) -> Next:
-        """Yield `(path/member, file)` for the members of each archive, but for links.
+        """Yield `(path/member, file)` for the members of each archive, except links.
 
         Args:
-            mode: Any for reading. The content tells the compression.
+            mode: Any mode for reading. The compression is detected from the content.
             length: What `len` gives, unless it is -1.
 
         Examples:
@@ -29,7 +31,7 @@ class UnpackingForms(Forms[T_co]):
             [b'hello']
         """
         if not (isinstance(mode, str) and mode.startswith("r")):
-            raise ValueError(f"mode must be one for reading, such as 'r:*', not {mode!r}")
+            raise ValueError(f"mode must be a mode for reading, such as 'r:*', not {mode!r}")
         return self._members("load_from_tar", archives.in_tar, length)
 
     def load_from_zip(self, length: int = -1) -> Next:

@@ -15,6 +15,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class OpeningForms(Forms[T_co]):
+    """The chain methods that list files, open them and download them."""
+
     def list_files(
         self,
         masks: Masks = "",
@@ -90,7 +92,7 @@ class OpeningForms(Forms[T_co]):
         Args:
             length: What `len` gives, unless it is -1.
             request_timeout_ms: How long to wait for the server, if above 0.
-            region: The bucket's.
+            region: The bucket's region.
             masks: A pattern for names, such as "*.csv", or a list of them.
 
         Examples:
@@ -102,7 +104,7 @@ class OpeningForms(Forms[T_co]):
         return with_length(self._expand("list_files_by_s3", lister), length)
 
     def shard_expand(self) -> Next:
-        """Spell out the braces in each name.
+        """Expand the braces in each name.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -116,7 +118,7 @@ class OpeningForms(Forms[T_co]):
 
         Args:
             mode: "r" for text, or "b" for bytes.
-            encoding: That of text; UTF-8 by default.
+            encoding: The encoding of text; UTF-8 by default.
             length: What `len` gives, unless it is -1.
 
         Examples:
@@ -184,7 +186,7 @@ class OpeningForms(Forms[T_co]):
 
         Args:
             request_timeout_ms: How long to wait for the server, if above 0.
-            region: The bucket's.
+            region: The bucket's region.
             buffer_size: Has no effect.
             multi_part_download: Has no effect.
 
@@ -200,7 +202,7 @@ class OpeningForms(Forms[T_co]):
         """Turn each URL into `(url, file)`. Nothing is kept on disk.
 
         Args:
-            timeout: The seconds to wait for a silent server, and to go on trying a failing one.
+            timeout: The seconds to wait for a silent server, and to keep retrying a failing one.
             skip_on_error: Leave out, with a warning, the URLs that can't be opened.
             **kwargs: `headers=`, and `auth=(user, password)`.
 
@@ -218,8 +220,8 @@ class OpeningForms(Forms[T_co]):
 
         Args:
             timeout: As for `read_from_http`.
-            skip_on_error: Likewise.
-            **kwargs: Likewise.
+            skip_on_error: As for `read_from_http`.
+            **kwargs: As for `read_from_http`.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper

@@ -1,4 +1,4 @@
-"""The base of the classes that stand for a chain method, and those that start a chain."""
+"""The base of the class forms, and the class forms that start a chain."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
@@ -16,7 +16,11 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Form(IterDataPipe[T_co]):
-    """Calling it gives `datapipe`, unless a user's subclass iterates that in its own way."""
+    """A DataPipe class that stands for a chain, which its `__init__` stores in `datapipe`.
+
+    By default that chain is the method named by the class keyword `method=`, called on the first
+    argument. Calling the class returns the chain, unless a user's subclass overrides `__iter__`.
+    """
 
     _method: ClassVar[str]
     datapipe: Any
@@ -26,13 +30,14 @@ class Form(IterDataPipe[T_co]):
         if method is not None:
             cls._method, cls.__doc__ = method, f"The class form of `IterDataPipe.{method}`."
 
-    def __init__(self, *given: Any, **named: Any) -> None:
-        first, *others = functions.split_input(type(self), given, named)
-        self.datapipe = getattr(as_datapipe(first), self._method)(*others, **named)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        first, *others = functions.split_input(type(self), args, kwargs)
+        self.datapipe = getattr(as_datapipe(first), self._method)(*others, **kwargs)
 
     def _as_pipe(self) -> Any:
         if type(self).__iter__ is not Form.__iter__:
             return super()._as_pipe()
+        # A list of pipes can't be wrapped, and a subset would lose its `override_seed`.
         if type(self.datapipe) is list or "_with_split_seed" in vars(self.datapipe):
             return self.datapipe
         return described(self.datapipe._graph, self)
@@ -68,7 +73,7 @@ class MapToIterConverter(Form[T_co]):
 
     Args:
         datapipe: A map-style DataPipe.
-        indices: Those of the items to yield; by default all.
+        indices: The indices of the items to yield; by default all.
 
     Examples:
         >>> list(sp.datapipes.iter.MapToIterConverter({"a": 1, "b": 2}, ["b"]))
@@ -84,7 +89,7 @@ class SampleMultiplexer(Form[T_co]):
 
     Args:
         pipes_to_weights_dict: The weight of each pipe, above 0.
-        seed: For the draws.
+        seed: The seed of the draws.
 
     Examples:
         >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -101,13 +106,13 @@ class SampleMultiplexer(Form[T_co]):
 
 
 class Sampler(Form[Any]):
-    """What one of torch's samplers yields: indices, and not items.
+    """Yield the indices, not the items, that one of torch's samplers draws.
 
     Args:
         datapipe: The sampler's `data_source`. It must have a length.
         sampler: The sampler's class.
-        sampler_args: Its other arguments.
-        sampler_kwargs: Those by name.
+        sampler_args: The sampler's other positional arguments.
+        sampler_kwargs: The sampler's keyword arguments.
 
     Examples:
         >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -122,6 +127,6 @@ class Sampler(Form[Any]):
         sampler_args: tuple[Any, ...] | None = None,
         sampler_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        len(datapipe)  # which raises here if it has none
-        made = sampler(*sampler_args or (), data_source=datapipe, **sampler_kwargs or {})
-        self.datapipe = as_datapipe(made)
+        len(datapipe)  # raises now if the DataPipe has no length
+        instance = sampler(*sampler_args or (), data_source=datapipe, **sampler_kwargs or {})
+        self.datapipe = as_datapipe(instance)

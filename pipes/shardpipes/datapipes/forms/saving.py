@@ -18,6 +18,8 @@ def _optional(name: str, function: Any) -> Any:
 
 
 class SavingForms(Forms[T_co]):
+    """The chain methods that check, save and cache files."""
+
     def check_hash(
         self, hash_dict: Mapping[Any, str], hash_type: str = "sha256", rewind: bool = True
     ) -> Next:
@@ -153,7 +155,7 @@ class SavingForms(Forms[T_co]):
             mode: "w" or "wb".
             filepath_fn: Gives the path from the metadata; by default that is the path.
             same_filepath_fn: Use the `filepath_fn` of `on_disk_cache`.
-            skip_read: Has no effect, as only a content that is a file is read.
+            skip_read: Has no effect, as content is read only if it is a file.
             timeout: The seconds to wait for another process; by default, as long as it lives.
 
         Examples:
