@@ -1,15 +1,16 @@
 """cycle."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from shardpipes.core.cursor import Cursor, Sample, State, tally, unpack
+from shardpipes.core.cursor import Cursor, Sample, State, discard, tally, unpack
 from shardpipes.core.graph import sources, splits_itself, written
+from shardpipes.core.ledger import Account
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
@@ -108,13 +109,20 @@ class Cycle(Stage):
         first, upstream = unpack(state, lap=0, input=None)
         if run.laps is not None and self.laps is None:
             run.laps.read = lambda: lap
+        # A named mix before this stage counts on from lap to lap, and the counts steer its order.
+        # So the state holds them as they were when the lap began, in case the mix starts it again.
+        counts = state.get("counts") if run.ledger and state else None
+        if run.ledger and counts is not None:
+            run.ledger.read = partial(dict, sources=counts)
+        elif run.ledger and first:
+            run.ledger.read = partial(self._replay_laps, run, first, run.ledger.read)
         lap, parent = first, self.parent.cursor(run.on_lap(first), upstream)
         chances = run.consumer.count if self.sharded and Behaviour.VARIES in self.upstream else 1
         patience = _EMPTY_LAPS * chances
         patience = patience if run.named_lanes else min(patience, _MOST_EMPTY_LAPS)
 
         def laps() -> Iterator[Iterator[Any]]:
-            nonlocal lap, parent
+            nonlocal lap, parent, counts
             empty = 0
             while self.laps is None or lap < self.laps:
                 items, taken = tally(parent.items)
@@ -125,14 +133,26 @@ class Cycle(Stage):
                 if self.laps is None and empty > patience:
                     self._report_empty_share(run)
                     return
+                counts = run.ledger and run.ledger.read()["sources"]
                 lap, parent = lap + 1, self.parent.cursor(run.on_lap(lap + 1), None)
 
         def sample() -> Sample:
             source, inner_lap = parent.sample()
             return source, derive(inner_lap, lap)
 
-        items = chain.from_iterable(laps())
-        return Cursor(items, lambda: {"lap": lap, "input": parent.state()}, sample)
+        def current() -> State:
+            fields = {"lap": lap, "input": parent.state()}
+            return fields if counts is None else fields | {"counts": counts}
+
+        return Cursor(chain.from_iterable(laps()), current, sample)
+
+    def _replay_laps(self, run: Run, laps: int, at_start: Callable[[], Account]) -> Account:
+        """The mix's counts after so many laps, which a state of format 2 does not hold."""
+        assert run.ledger is not None
+        ledger = replace(run.ledger, read=at_start)
+        for lap in range(laps):
+            discard(self.parent.cursor(replace(run, ledger=ledger).on_lap(lap), None).items, None)
+        return ledger.read()
 
     def _report_empty_share(self, run: Run) -> None:
         """An idle worker only slows its rank down, but an idle rank makes all others wait."""

@@ -66,7 +66,7 @@ class Tally(_Unseen):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         assert run.ledger is not None
-        earlier = run.ledger.read()["sources"] if run.seeds.lap else {}
+        earlier = run.ledger.read()["sources"] if run.seeds.lap and not state else {}
         done, counts = unpack(state, input=None, sources=earlier)
         counts = {name: counts.get(name, [0, 0, 0]) for name in self.names}
         parent = self.parent.cursor(run, done)
