@@ -243,7 +243,7 @@ def test_a_damaged_state_is_refused(make):
     state = state_after(sp.DataLoader(make(), 4), 2)
     missing = {key: value for key, value in state.items() if key not in ("position", "rank_0")}
     garbled = state | {"position": -1, "rank_0": "[1,"}
-    for damaged in ({}, None, state | {"format": 1}, state | {"format": 3}, missing, garbled):
+    for damaged in ({}, None, state | {"format": 1}, state | {"format": 99}, missing, garbled):
         with pytest.raises(sp.StateError):
             resumed(damaged, make(), 4)
 

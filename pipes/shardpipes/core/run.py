@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from shardpipes.core.stage import Stage
     from shardpipes.core.view import View
 
+# The format of new states. It covers their fields, and the order that a seed gives.
+FORMAT = 3
+
 SplitBy: TypeAlias = Literal["auto", "file", "sample"]
 
 # What the blocks of all named lanes may hold together, and the least for one. Orders go by these.
@@ -90,6 +93,8 @@ class Run:
     start: int = 0
     # Where its mix was changed: the position, and what each input had given by then.
     changed_at: tuple[int, tuple[tuple[str, int], ...]] | None = None
+    # A run that began under an earlier state format keeps that format's orders.
+    order_format: int = FORMAT
     ledger: Ledger | None = field(default=None, compare=False)
     laps: Laps | None = field(default=None, compare=False)
     needs: Needs = field(default_factory=Needs)

@@ -129,6 +129,10 @@ class Source(Stage):
         """A short text that tells this data from other data; if `sampled`, by some content too."""
         return self.outline()
 
+    def content_digests(self) -> tuple[int, ...] | None:
+        """Hashes of ever larger samples of its files, if `fingerprint` does not cover those."""
+        return None
+
     def column_types(self) -> dict[Any, Any] | None:
         """By name, if what it gathers can be joined with what a source of equal types gathers."""
         return None

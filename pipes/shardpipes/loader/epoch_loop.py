@@ -3,13 +3,14 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 from shardpipes.core import buffers
 from shardpipes.core.ranks import World
-from shardpipes.core.run import Run
+from shardpipes.core.run import FORMAT, Run
 from shardpipes.loader import seeking
 from shardpipes.loader.deliveries import Delivery, deliveries
 from shardpipes.loader.iterator_phase import Event, IteratorStatus, Phase
@@ -21,6 +22,7 @@ from shardpipes.runtime.pipe_runtime import PipeRuntime, guarded
 from shardpipes.runtime.rank_check import RankCheck
 from shardpipes.state.clock import EpochClock
 from shardpipes.state.progress import Progress
+from shardpipes.state.states import saved_fields
 from shardpipes.state.usage import Usage
 from shardpipes.torch_compat import hooks
 from shardpipes.workers.pool import Workers
@@ -48,6 +50,7 @@ class EpochLoop:
         self.progress = Progress(clock.upcoming)
         self.stopwatch = Stopwatch()
         self.resumed = False  # whether a state was ever loaded
+        self._order_format = FORMAT  # See `Run.order_format`.
         self._status = IteratorStatus(Phase.DETACHED)  # That of the latest iterator.
         self._iterator: weakref.ref[EpochIterator] | None = None
         self._loaded: Progress | None = None  # as it was then, if this epoch began with a state
@@ -77,9 +80,18 @@ class EpochLoop:
         return (usage.of_rank(rank) if self.plan.counted else usage).report(names)
 
     def load(self, state: Any, *, allow_changes: bool, levelled: bool = False) -> None:
+        states = state if isinstance(state, list | tuple) and state else [state]
+        order_format = saved_fields(states[0])["order_format"]
+        run = replace(self._run(), order_format=order_format)
         progress = self._saving.load(
-            *self._setting(), state, allow_changes=allow_changes, levelled=levelled
+            self.plan,
+            self.runtime.world(),
+            run,
+            states,
+            allow_changes=allow_changes,
+            levelled=levelled,
         )
+        self._order_format = order_format
         self._status.record(Event.LOAD)
         self.move_to(progress)
         self._loaded, self.resumed = self.progress.copy(), True
@@ -236,6 +248,7 @@ class EpochLoop:
 
     def _run(self) -> Run:
         run = self.plan.run(self.runtime.world(), 0, max(self.workers, 1))
+        run = replace(run, order_format=self._order_format)
         return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
 
     def _was_only_peeked_at(self) -> bool:

@@ -54,12 +54,11 @@ class Saving:
         plan: Plan,
         world: World,
         run: Run,
-        state: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        states: Sequence[Mapping[str, Any]],
         *,
         allow_changes: bool,
         levelled: bool,
     ) -> Progress:
-        states: Any = state if isinstance(state, list | tuple) and state else [state]
         counted = partial(CountedStates, levelled=levelled)
         kind = counted if plan.counted else UncountedStates
         try:

@@ -91,8 +91,12 @@ class BatchMethods(Chaining[T_co]):
             [1, 2, 3]
         """
         levels = checks.integer("unbatch_level", unbatch_level, -1)
+        expand, options = (
+            partial(unbatched, levels),
+            {"unbatch_level": None if levels == 1 else levels},
+        )
         return self._then(
-            FlatMap((self._graph,), partial(unbatched, levels), "unbatch", ungroups=True)
+            FlatMap((self._graph,), expand, "unbatch", ungroups=True, options=options)
         )
 
     def rows2columnar(

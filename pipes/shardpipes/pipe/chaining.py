@@ -33,8 +33,8 @@ class Chaining(BasePipe[T_co]):
     def _then_map(self, stage: Map | RandomMap) -> "Pipe[Any]":
         return self._then(Skip((stage,)) if stage.skips else stage)
 
-    def _expand(self, method: str, fn: Any) -> "Pipe[Any]":
-        return self._then(FlatMap((self._graph,), fn, method))
+    def _expand(self, method: str, fn: Any, **options: Any) -> "Pipe[Any]":
+        return self._then(FlatMap((self._graph,), fn, method, options=options))
 
 
 def inputs_of(join: str, pipes: Sequence[Any]) -> tuple[Stage, ...]:

@@ -100,7 +100,9 @@ class ItemMethods(Chaining[T_co]):
             >>> list(sp.source(range(5)).filter(lambda x: x % 2))
             [1, 3]
         """
-        return self._then(Filter((self._graph,), fields.reading(fn, input_col)))
+        return self._then(
+            Filter((self._graph,), fields.reading(fn, input_col), {"input_col": input_col})
+        )
 
     def flatmap(
         self, fn: Callable[..., Iterable[U]] | None = None, input_col: Any = None
@@ -115,7 +117,8 @@ class ItemMethods(Chaining[T_co]):
             >>> list(sp.source(["a b", "c"]).flatmap(str.split))
             ['a', 'b', 'c']
         """
-        return self._expand("flatmap", fields.reading(itself if fn is None else fn, input_col))
+        expand = fields.reading(itself if fn is None else fn, input_col)
+        return self._expand("flatmap", expand, input_col=input_col)
 
     def map_batches(self, fn: Callable[[list[T_co]], Iterable[U]], batch_size: int) -> "Pipe[U]":
         """Call `fn` on lists of items, and yield its results one by one. Their number is free.

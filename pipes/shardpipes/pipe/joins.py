@@ -10,6 +10,7 @@ from shardpipes.pipe.items import ItemMethods
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.stages import lookups
 from shardpipes.stages.concat import Concat
+from shardpipes.stages.elementwise import Filter
 from shardpipes.stages.lockstep import Mux, Zip
 
 if TYPE_CHECKING:
@@ -124,4 +125,9 @@ class JoinMethods(ItemMethods[T_co]):
         """
         count = checks.integer("num_instances", num_instances)
         route = partial(lookups.routed_to, checks.function("classifier_fn", classifier_fn))
-        return [self.filter(partial(route, which, count, drop_none)) for which in range(count)]
+        return [
+            self._then(
+                Filter((self._graph,), partial(route, branch, count, drop_none), {"branch": branch})
+            )
+            for branch in range(count)
+        ]

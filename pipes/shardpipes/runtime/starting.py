@@ -4,6 +4,7 @@ Only what a loader's data set yields is split over the loader's workers.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache, partial
 from itertools import chain
@@ -158,6 +159,8 @@ def _inside_stage(runtime: PipeRuntime, host: Host) -> Start:
         )
     place = (outer.consumer.worker, outer.consumer.workers) if outer and stream_splits else (0, 1)
     run = plan.run(runtime.world(), *place)
+    if outer is not None:
+        run = replace(run, order_format=outer.order_format)
     ranks_are_its_own = host.split_already == "all" or (
         stream_splits and outer is not None and outer.consumer.ranks == 1
     )

@@ -1,12 +1,14 @@
 """A pipe as a stateful data set or node, for torchdata's loaders."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes import checks
+from shardpipes.core.run import FORMAT
 from shardpipes.runtime.pipe_runtime import PipeRuntime, guarded
 from shardpipes.runtime.starting import start
 from shardpipes.state import format1, states
@@ -21,6 +23,7 @@ class PipeDataset(IterableDataset[T_co]):
     def __init__(self, runtime: PipeRuntime) -> None:
         self._runtime = runtime
         self._loaded: dict[str, Any] | None = None
+        self._order_format = FORMAT  # See `Run.order_format`.
         self._current: Callable[[], dict[str, Any]] | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -36,7 +39,7 @@ class PipeDataset(IterableDataset[T_co]):
         clock = self._runtime.clock
         place = loaded or {"epoch": run.seeds.epoch, "place": None}
         clock.resume(place["epoch"], due=run.seeds.epoch)
-        run = run.seeded(epoch=place["epoch"])
+        run = replace(run.seeded(epoch=place["epoch"]), order_format=self._order_format)
         if place.get("fixed_streams"):
             run = run.needing(fixed_streams=True)
         cursor = self._runtime.plan.open(run, place["place"])
@@ -47,7 +50,7 @@ class PipeDataset(IterableDataset[T_co]):
         unstarted = {"epoch": self._runtime.clock.upcoming, "place": None}
         place = self._loaded or (self._current() if self._current else unstarted)
         state = self._header | self._consumer()
-        return state | {"place": with_checksum(place, state)}
+        return state | {"place": with_checksum(place | self._common_fields, state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         plan = self._runtime.plan
@@ -58,10 +61,18 @@ class PipeDataset(IterableDataset[T_co]):
                 self._loaded = verified_fields(state["place"], expected | self._consumer())
             else:
                 self._loaded = format1.dataset_fields(state["place"], plan)
+        self._order_format = states.saved_fields(state)["order_format"]
+        vars(self).pop("_common_fields", None)
 
     @cached_property  # a worker is asked for its state after every batch
     def _header(self) -> dict[str, Any]:
         return states.header(self._runtime.plan, self._runtime.world(), batches=True)
+
+    @cached_property
+    def _common_fields(self) -> dict[str, Any]:
+        plan, world = self._runtime.plan, self._runtime.world()
+        run = replace(plan.run(world), order_format=self._order_format)
+        return states.common_fields(plan, world, run)
 
     def _consumer(self) -> dict[str, str]:
         rank, ranks = self._runtime.plan.options.ranks.resolve(self._runtime.world())

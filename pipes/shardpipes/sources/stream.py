@@ -36,6 +36,9 @@ class Stream(Source):
     def split_already(self) -> str:
         return self.presharded or ("unknown" if isinstance(self.data, IterableDataset) else "none")
 
+    def arguments(self) -> dict[str, Any]:
+        return {"presharded": None if self.presharded == "none" else self.presharded}
+
     def outline(self) -> str:
         return "a stream"
 

@@ -163,7 +163,12 @@ class GroupBy(Stage):
     name = "groupby"
 
     def arguments(self) -> dict[str, Any]:
-        return {"buffer_size": self.buffer_size, "group_size": self.group_size}
+        return {
+            "buffer_size": self.buffer_size,
+            "group_size": self.group_size,
+            "guaranteed_group_size": self.least_size,
+            "drop_remaining": self.drop_remaining or None,
+        }
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)

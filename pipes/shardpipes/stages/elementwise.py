@@ -1,7 +1,7 @@
 """Stages that look at one item at a time."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -68,8 +68,13 @@ class Map(OneToOne):
 @dataclass(frozen=True, eq=False)
 class Filter(Stage):
     fn: Callable[[Any], Any]
+    # The method's arguments that decide which items `fn` keeps. States are checked by them.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     name = "filter"
+
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.options)
 
     @property
     def effect(self) -> Effect:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardpipes.core.cursor import Cursor, State, chunks
@@ -24,6 +24,8 @@ class FlatMap(Stage):
     batch_size: int | None = None
     # Whether the items are batches, and `fn` gives their members.
     ungroups: bool = False
+    # The method's arguments that decide which items `fn` gives. States are checked by them.
+    options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -39,7 +41,7 @@ class FlatMap(Stage):
         return {Behaviour.UNGROUPS} if self.ungroups else set()
 
     def arguments(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size}
+        return {"batch_size": self.batch_size, **self.options}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)

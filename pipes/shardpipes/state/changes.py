@@ -10,7 +10,9 @@ from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.errors import StateError
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch
+from shardpipes.state import content
 from shardpipes.state.identity import differences, identity, mix_identity
+from shardpipes.state.states import saved_fields
 
 HINT = (
     "If that is meant, load_state_dict(state, allow_changes=True) goes on with other weights or "
@@ -35,16 +37,21 @@ class Changes:
             identity(plan, world, batches=batches, format=state["format"], sampled=sampled)
             for sampled in (False, True)
         ]
-        self._mixes = [mix_identity(plan, batches=batches, sampled=one) for one in (False, True)]
+        self._mixes = [
+            mix_identity(plan, batches=batches, sampled=sampled, format=state["format"])
+            for sampled in (False, True)
+        ]
+        self._other_content = content.changed(plan, saved_fields(state)["files"])
 
     def _differences(self) -> str:
         header = next((one for one in self._headers if one["data"] == self._state["data"]), None)
-        return differences(header or self._headers[-1], dict(self._state), "in the state")
+        different = differences(header or self._headers[-1], dict(self._state), "in the state")
+        return different or "the files have other content"
 
     def between_epochs(self) -> str:
         """What has changed."""
         other_data = all(one["data"] != self._state["data"] for one in self._headers)
-        if other_data and any(
+        if (other_data or self._other_content) and any(
             Behaviour.SELECTS_BY_PLACE in one.traits and not self._is_in_same_input(one)
             for one in self._plan.stages
         ):
@@ -69,7 +76,8 @@ class Changes:
         return [
             name
             for name, saved in self._saved["inputs"].items()
-            if name in hashes[0] and all(one[name] != saved for one in hashes)
+            if name in hashes[0]
+            and (name in self._other_content or all(one[name] != saved for one in hashes))
         ]
 
     def mid_epoch(self) -> str:

@@ -15,6 +15,7 @@ from shardpipes.state.checksummed_json import verified_fields, with_checksum
 from shardpipes.state.identity import mix_identity
 from shardpipes.state.progress import Progress
 from shardpipes.state.states import (
+    common_fields,
     fitting_header,
     header,
     is_sampled,
@@ -58,6 +59,7 @@ class CountedStates:
         }
         fields = {name: getattr(run.lanes, name) for name in _LANES}
         fields |= {name: value for name, value in more.items() if value}
+        fields |= common_fields(self._plan, self._world, run)
         return state | {"lanes": with_checksum(fields, state)}
 
     def _mix(self, run: Run, position: int) -> dict[str, Any] | None:

@@ -9,15 +9,15 @@ from typing import Any
 
 from shardpipes.core.graph import chained, fold, sources
 from shardpipes.core.ranks import World
+from shardpipes.core.run import FORMAT
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Role
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch
+from shardpipes.state import format2
 
-FORMAT = 2
-
-_LONGEST = {1: 300, 2: 4096}
+_LONGEST, _LONGEST_IN_FORMAT_1 = 4096, 300
 _DIGEST = len("... 0123456789abcdef")
 _CONTEXT = 60
 
@@ -34,11 +34,13 @@ def identity(
         "seed": plan.seed or 0,
         "distribution": plan.distribution(world),
         "data": _shortened(" + ".join(data), format),
-        "pipe": _shortened(_describe(plan.root, plan.seed or 0, batches), format),
+        "pipe": _shortened(_describe(plan.root, plan.seed or 0, batches, format), format),
     }
 
 
-def mix_identity(plan: Plan, *, batches: bool, sampled: bool) -> dict[str, Any] | None:
+def mix_identity(
+    plan: Plan, *, batches: bool, sampled: bool, format: int = FORMAT
+) -> dict[str, Any] | None:
     """The last mix, taken apart, to tell what has changed. The hashes are of texts as above."""
     if plan.mix is None:
         return None
@@ -46,10 +48,10 @@ def mix_identity(plan: Plan, *, batches: bool, sampled: bool) -> dict[str, Any] 
 
     def of_input(parent: Stage) -> str:
         data = (source.fingerprint(sampled=sampled) for source in sources(parent))
-        return f"{derive(ascii((*data, _describe(parent, seed, batches)))):016x}"
+        return f"{derive(ascii((*data, _describe(parent, seed, batches, format)))):016x}"
 
     bare = {name: value for name, value in mix.arguments().items() if name != "weights"}
-    rest = _describe(plan.root, seed, batches, {mix: f"{mix.name}{bare}{mix.counted}"})
+    rest = _describe(plan.root, seed, batches, format, {mix: f"{mix.name}{bare}{mix.counted}"})
     return {
         "weights": [list(phase) for phase in mix.phases],
         "inputs": dict(zip(mix.names, map(of_input, mix.parents), strict=True)),
@@ -83,14 +85,17 @@ def _around(text: str, place: int) -> str:
     return "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
 
 
-def _describe(root: Stage, seed: int, batches: bool, known: dict[Stage, str] | None = None) -> str:
+def _describe(
+    root: Stage, seed: int, batches: bool, format: int, known: dict[Stage, str] | None = None
+) -> str:
     def described(stage: Stage, inputs: list[str]) -> str:
         if Role.UNRECORDED in stage.traits or (is_batch(stage) and stage.sharded and not batches):
             return inputs[0]
+        unrecorded = format2.UNRECORDED_ARGUMENTS.get(stage.name, ()) if format <= 2 else ()
         arguments = ",".join(
             f"{name}={value}"
             for name, value in stage.arguments().items()
-            if value is not None and (name, value) != ("seed", seed)
+            if value is not None and (name, value) != ("seed", seed) and name not in unrecorded
         )
         return chained(inputs, f"{stage.name}({arguments})" if arguments else stage.name)
 
@@ -98,9 +103,9 @@ def _describe(root: Stage, seed: int, batches: bool, known: dict[Stage, str] | N
 
 
 def _shortened(text: str, format: int) -> str:
-    text, longest = ascii(text)[1:-1], _LONGEST[format]
+    text, longest = ascii(text)[1:-1], _LONGEST_IN_FORMAT_1 if format == 1 else _LONGEST
     if len(text) <= longest:
         return text
-    # Format 2 keeps the end too, where the batch size stands.
+    # Later formats keep the end too, where the batch size stands.
     kept = text[: longest - _DIGEST] if format == 1 else f"{text[:2000]} ... {text[-2000:]}"
     return f"{kept}... {derive(text):016x}"

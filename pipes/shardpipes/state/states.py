@@ -10,9 +10,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardpipes.core.ranks import World
+from shardpipes.core.run import FORMAT, Run
 from shardpipes.errors import StateError
 from shardpipes.plan.plan import Plan
-from shardpipes.state.identity import FORMAT, differences, identity
+from shardpipes.state import content
+from shardpipes.state.checksummed_json import parse
+from shardpipes.state.identity import differences, identity
 
 _SAMPLED = re.compile(r" holding #\w+")
 
@@ -32,6 +35,38 @@ def header(plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
     return {"format": FORMAT, **identity(plan, world, batches=batches, sampled=sampled)}
 
 
+def common_fields(plan: Plan, world: World, run: Run) -> dict[str, Any]:
+    """What every kind of state adds to its checksummed JSON."""
+    fields = {
+        "files": is_sampled(plan, world) and content.digests(plan),
+        "order_format": run.order_format < FORMAT and run.order_format,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def saved_fields(state: Any) -> dict[str, Any]:
+    """The `common_fields` of a saved state. Its checksum is verified later, with the rest of it."""
+    if (format := _format_of(state)) < 3:
+        return {"files": {}, "order_format": format}
+    records = (value for key, value in state.items() if key.startswith(("lanes", "rank_", "place")))
+    fields = parse(next((text for text in records if text and isinstance(text, str)), "{}"))
+    with refusing_damage():
+        return {
+            "files": dict(fields.get("files", {})),
+            "order_format": whole(fields.get("order_format", format)),
+        }
+
+
+def check_content(state: Any, plan: Plan) -> None:
+    """Raise if the files that `state` was saved with have changed."""
+    if changed := content.changed(plan, saved_fields(state)["files"]):
+        whose = f" of the mix's input {changed[0]!r}" if changed[0] else ""
+        raise Misfit(
+            f"the state does not fit: the files{whose} have the same names and sizes as when it "
+            "was saved, but other content or another order. Restore them as they were."
+        )
+
+
 def fitting_header(state: Any, plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
     """This pipe's header in the form that `state` has, which must agree with it."""
     format = _format_of(state)
@@ -47,6 +82,7 @@ def fitting_header(state: Any, plan: Plan, world: World, *, batches: bool) -> di
             "fingerprint= from the start."
         )
     check_fit(state, expected)
+    check_content(state, plan)
     return {"format": format, **expected}
 
 
@@ -78,7 +114,7 @@ def refusing_damage() -> Iterator[None]:
         yield
     except StateError:
         raise
-    except (KeyError, TypeError, ValueError, StopIteration) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, StopIteration) as error:
         raise StateError(f"the state is damaged or incomplete: {error!r}") from error
 
 

@@ -19,6 +19,7 @@ from shardpipes.state.progress import Progress
 from shardpipes.state.requests import LanePosition
 from shardpipes.state.resize import inferred, resized
 from shardpipes.state.states import (
+    common_fields,
     fitting_header,
     header,
     is_sampled,
@@ -63,6 +64,10 @@ class UncountedStates:
         return header(self._plan, self._world, batches=True)
 
     @cached_property
+    def _common(self) -> dict[str, Any]:
+        return common_fields(self._plan, self._world, self._run)
+
+    @cached_property
     def _mix(self) -> dict[str, Any]:
         mix = mix_identity(self._plan, batches=True, sampled=is_sampled(self._plan, self._world))
         return {"mix": mix | {"holds_one": changes.holds_one(self._plan)}} if mix else {}
@@ -79,7 +84,7 @@ class UncountedStates:
         state |= {"lanes": self._named} if self._named else {}
         # Ranks may differ in this, so each one's record holds its own.
         workers = {} if self._named else {"workers": self._run.consumer.workers}
-        fields = rank_records.fields_of(progress) | workers | self._mix
+        fields = rank_records.fields_of(progress) | workers | self._mix | self._common
         fields |= {} if rank == self._rank else {"rank": self._rank}
         record = with_checksum(fields, state | {"of": f"{_KEY}{rank}"})
         state |= workers

@@ -17,6 +17,7 @@ from shardpipes.index.cached import CachedOffsets
 from shardpipes.index.counts import Counts
 from shardpipes.index.offsets import Offsets
 from shardpipes.order.keys import span
+from shardpipes.sources.files.content import content_digests
 from shardpipes.sources.files.forward import ForwardReader, Prefetcher, blockwise_view
 from shardpipes.sources.files.requests import Request
 from shardpipes.sources.files.seeking import SeekingReader
@@ -66,6 +67,13 @@ class Files(Source):
 
     def outline(self) -> str:
         return f"{self.data.fingerprint}, {self.way.value}"
+
+    def content_digests(self) -> tuple[int, ...]:
+        return self._content_digests
+
+    @cached_property
+    def _content_digests(self) -> tuple[int, ...]:
+        return content_digests(self.data.files, self.data.store)
 
     def open_view(self, run: Run) -> View:
         return self._forward_view(run) if self.way is Way.COUNTED else self._seeking_view(run)
