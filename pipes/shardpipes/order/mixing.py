@@ -96,6 +96,7 @@ class Phased:
     """An `Interleaving` for each set of weights, from position `first` on.
 
     `taken` is what each source had given by then. A phase whose sources are used up ends early.
+    With `like`, each phase takes as much from each source as in that order, so both have one length.
     """
 
     def __init__(
@@ -107,6 +108,7 @@ class Phased:
         taken: Sequence[int],
         *,
         until_first: bool,
+        like: "Phased | None" = None,
     ) -> None:
         self._phases: list[_Phase] = []
         self.length, before = first, np.array(taken, np.int64)
@@ -115,11 +117,13 @@ class Phased:
             if end <= (start := self.length):
                 continue
             sources = np.flatnonzero(weights)
+            following = like._phases[len(self._phases) + 1 :] if like else []
+            limits = following[0].before if following else np.array(lengths)
             order = Interleaving(
                 derive(key, start) if start else key,
-                (np.array(lengths) - before)[sources].tolist(),
+                (limits - before)[sources].tolist(),
                 list(filter(None, weights)),
-                until_first=until_first,
+                until_first=until_first and not following,
             )
             self._phases.append(_Phase(start, before, sources, order))
             self.length = min(start + order.length, end)

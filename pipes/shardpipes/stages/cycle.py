@@ -75,7 +75,10 @@ class Cycle(Stage):
             period = run.lanes.count * run.lanes.batch
             lanes = replace(run.lanes, phase=(run.lanes.phase + lap * size) % period)
             on_lap = replace(run.on_lap(lap), lanes=lanes)
-            return self.parent.view(on_lap).interleaved(on_lap)
+            view = self.parent.view(on_lap).interleaved(on_lap)
+            if view.length < size:  # Only a scheduled mix under the orders of format 2 can be.
+                return view.reindexed(lambda positions: positions % view.length)
+            return view
 
         def route(positions: Positions) -> tuple[Positions, Positions]:
             return np.divmod(positions, size)

@@ -76,14 +76,23 @@ class NamedMix(AnyMix):
         if len(self.phases) > 1:  # or each lane would be a stretch of another phase
             views = [view.interleaved(own) for view in views]
         first, taken = run.changed_at or (0, ())
-        return views, Phased(
-            self._key(run),
-            [view.length for view in views],
-            [(start, list(weights.values())) for start, weights in self.phases],
-            first,
-            [dict(taken).get(name, 0) for name in self.names],
+        phased = partial(
+            Phased,
+            lengths=[view.length for view in views],
+            phases=[(start, list(weights.values())) for start, weights in self.phases],
+            first=first,
+            taken=[dict(taken).get(name, 0) for name in self.names],
             until_first=self.stop == "first" and not self.endless,
         )
+        order = phased(self._key(run))
+        if len(self.phases) == 1 or self.endless or run.order_format <= 2:
+            return views, order
+        # What each input has given when the weights change is random, and can decide where the mix
+        # ends. `len` and `cycle` need the same length in every epoch and lap.
+        reference = phased(0)
+        if order.length != reference.length:
+            order = phased(self._key(run), like=reference)
+        return views, order
 
     def open_view(self, run: Run) -> View:
         views, order = self.order(run)
