@@ -21,7 +21,10 @@ from shardpipes.state.identity import differences, identity
 from shardpipes.torch_compat.torch_internals import default_store
 
 _REMEMBERED_PASSES = 8
-_REMEDY = "Build the same pipe and loader on every rank, and call set_epoch on all of them or none."
+_REMEDY = (
+    "Build the same pipe and loader on every rank, and call set_epoch on all of them or none. If the "
+    "ranks saved at different steps, give each the list of all their states."
+)
 _CONTENT = "the content"
 _made_at: Counter[str] = Counter()
 
@@ -55,6 +58,8 @@ class RankCheck:
             "the remainder": "drop_last" if plan.batch and plan.batch.drop_last else run.remainder,
             "the batch size": plan.batch.size if plan.batch else None,
         }
+        if not plan.counted and plan.needs_equal_workers(run):
+            facts[f"the num_workers that epoch {run.seeds.epoch} began with"] = run.lanes.workers
         varies = plan.varies or start
         place = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
         self.open(me.rank, me.ranks, plan.options.ranks.group, facts, place)
@@ -97,7 +102,9 @@ class RankCheck:
             self._compare(rank, *json.loads(text))
 
     def _compare(self, rank: int, facts: Any, history: Any, unposted: str | None) -> None:
-        binding = {name: value for name, value in self._facts.items() if name != _CONTENT}
+        binding = {
+            name: value for name, value in self._facts.items() if name != _CONTENT and name in facts
+        }
         different = differences(binding, facts, f"on rank {rank}")
         # Only a warning, as each rank may have drawn random data of its own on purpose.
         if not (different or self._warned) and self._facts.get(_CONTENT) != facts.get(_CONTENT):

@@ -42,6 +42,7 @@ _GATHER = (
 class _Saved:
     ranks: int
     named: int | None  # the `lanes=` of the loader that saved it
+    workers: int | None  # its `num_workers`, if it had no `lanes=`
     records: dict[int, Progress]
     listed: bool  # whether it sets out all ranks, so that one without a record is missing
     mix: Any  # see `mix_identity`
@@ -83,7 +84,9 @@ class UncountedStates:
         rank = 0 if keys and unused else self._rank
         state |= {"lanes": self._named} if self._named else {}
         # Ranks may differ in this, so each one's record holds its own.
-        workers = {} if self._named else {"workers": self._run.consumer.workers}
+        # Before its first step, a resumed epoch may already be bound to the saved number.
+        split = self._run.lanes if progress.steps else progress.lanes or self._run.lanes
+        workers = {} if self._named else {"workers": split.workers}
         fields = rank_records.fields_of(progress) | workers | self._mix | self._common
         fields |= {} if rank == self._rank else {"rank": self._rank}
         record = with_checksum(fields, state | {"of": f"{_KEY}{rank}"})
@@ -137,15 +140,48 @@ class UncountedStates:
 
     def _progress(self, saved: _Saved) -> Progress:
         same_ranks, own = saved.ranks == self._ranks, saved.records.get(self._rank)
-        if same_ranks and own is not None and not own.steps:
-            return own
         if not saved.begun and len({one.epoch for one in saved.records.values()}) == 1:
-            return next(iter(saved.records.values()))
+            start = own or next(iter(saved.records.values()))
+            return self._at_epoch_start(saved, start) if same_ranks else start
         if saved.begun:
             self._check_lanes(saved, own or saved.begun[0])
+        if same_ranks and self._ranks_share:
+            self._check_later_epochs(saved)
+        if same_ranks and own is not None and not own.steps:
+            return self._at_epoch_start(saved, own)
         if not same_ranks:
             return self._resized(saved)
         return own or self._inferred(saved, self._rank) or self._to_replay(saved)
+
+    def _at_epoch_start(self, saved: _Saved, start: Progress) -> Progress:
+        """`start`, set to split its epoch as the ranks that have begun that epoch do."""
+        if not self._ranks_share:
+            return start
+        for other in saved.begun:
+            if other.epoch == start.epoch:
+                return replace(start, lanes=other.lanes, fixed_streams=other.fixed_streams)
+        # A rank whose state is missing may have begun. After the first epoch it may just as well
+        # be in the one before, so nothing follows, and `RankCheck` has to catch a difference.
+        unknown = len(saved.records) < saved.ranks and not start.epoch
+        if unknown and saved.workers and self._split_follows_workers():
+            return replace(start, lanes=Lanes(saved.ranks, saved.workers))
+        return start
+
+    def _check_later_epochs(self, saved: _Saved) -> None:
+        """Raise if some ranks have begun an epoch that the others would split in another way."""
+        epoch = min(record.epoch for record in saved.records.values())
+        for record in saved.begun:
+            other_split = record.lanes not in (None, self._run.lanes)
+            if record.epoch > epoch and other_split and self._split_follows_workers():
+                raise other_layout(
+                    f"num_workers={saved.workers}",
+                    f"num_workers={self._run.consumer.workers}",
+                    "its ranks are in different epochs. Resume with the saved num_workers.",
+                )
+
+    def _split_follows_workers(self) -> bool:
+        """Whether a rank's share of an epoch depends on the number of workers."""
+        return not self._plan.follows_real_ranks and self._plan.needs_equal_workers(self._run)
 
     def _read(self, states: Sequence[Mapping[str, Any]]) -> _Saved:
         records: dict[int, Progress] = {}
@@ -159,7 +195,8 @@ class UncountedStates:
                 raise StateError(_MIXED)
         first = states[0]
         listed = len(states) > 1 or f"{_KEY}{first.get('lanes')}" in first
-        saved = _Saved(whole(first["ranks"], 1), first.get("lanes"), records, listed, mix)
+        workers = whole(first["workers"], 1) if "workers" in first else None
+        saved = _Saved(whole(first["ranks"], 1), first.get("lanes"), workers, records, listed, mix)
         if not records:
             raise _lacking(saved, self._ranks)
         return saved
