@@ -40,8 +40,9 @@ class Saving:
         rank, ranks = plan.options.ranks.resolve(world)
         others: list[Any] = []
         if gather and has_process_group():
-            others = [None] * dist.get_world_size()
-            dist.all_gather_object(others, state)
+            group = plan.options.ranks.group
+            others = [None] * dist.get_world_size(group)
+            dist.all_gather_object(others, state, group)
         elif progress.steps and _has_peers(plan, world) and hooks.is_saving():
             name = channel(self._name, plan.options.ranks.group)
             self._exchange.post(name, rank, progress, state, asked=True)
