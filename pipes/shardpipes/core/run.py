@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 from shardpipes.core.ledger import Laps, Ledger
 from shardpipes.order.keys import derive
 from shardpipes.order.lanes import Lanes
+from shardpipes.order.resized_batches import Resize
 from shardpipes.order.steps import Remainder
 
 if TYPE_CHECKING:
@@ -93,6 +94,10 @@ class Run:
     start: int = 0
     # Where its mix was changed: the position, and what each input had given by then.
     changed_at: tuple[int, tuple[tuple[str, int], ...]] | None = None
+    # Where a counted pipe that ends in `bucketbatch` went on with another number of ranks.
+    resizes: tuple[Resize, ...] = ()
+    # Whether a resize left too few samples for all ranks, so that the last step repeats some.
+    padded: bool = False
     # A run that began under an earlier state format keeps that format's orders.
     order_format: int = FORMAT
     ledger: Ledger | None = field(default=None, compare=False)
@@ -132,6 +137,11 @@ class Run:
         lane_bytes = self.lane_bytes and max(int(self.lane_bytes * share), _LEAST_INPUT_BYTES)
         own = replace(self, lane_bytes=lane_bytes, changed_at=None, ledger=None, laps=None)
         return own.needing(origins=False)
+
+    @property
+    def last_step_remainder(self) -> Remainder:
+        """The `remainder` of the steps that the loader delivers."""
+        return "pad" if self.padded else self.remainder
 
     @property
     def named_lanes(self) -> int | None:

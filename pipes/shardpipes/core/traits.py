@@ -115,6 +115,8 @@ class Role(Trait):
     SWITCHED = auto()
     # It is `batch`.
     BATCH = auto()
+    # It is the part of `bucketbatch` that sorts the batches, and it obeys `Run.resizes`.
+    BUCKETS = auto()
     # It is a mix with named inputs, which may therefore change on a resume.
     NAMED_MIX = auto()
     # It is a named mix whose weights follow a schedule.

@@ -79,7 +79,7 @@ class EpochLoop:
         names = mix.stage.names if mix and mix.traceable else ()
         return (usage.of_rank(rank) if self.plan.counted else usage).report(names)
 
-    def load(self, state: Any, *, allow_changes: bool, levelled: bool = False) -> None:
+    def load(self, state: Any, *, allow_changes: bool) -> None:
         states = state if isinstance(state, list | tuple) and state else [state]
         order_format = saved_fields(states[0])["order_format"]
         run = replace(self._run(), order_format=order_format)
@@ -89,7 +89,6 @@ class EpochLoop:
             run,
             states,
             allow_changes=allow_changes,
-            levelled=levelled,
         )
         self._order_format = order_format
         self._status.record(Event.LOAD)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -58,16 +57,14 @@ class Saving:
         states: Sequence[Mapping[str, Any]],
         *,
         allow_changes: bool,
-        levelled: bool,
     ) -> Progress:
-        counted = partial(CountedStates, levelled=levelled)
-        kind = counted if plan.counted else UncountedStates
+        kind = CountedStates if plan.counted else UncountedStates
         try:
             progress = kind(plan, world, run).load(states)
         except Misfit as misfit:
             if not allow_changes:
                 raise StateError(f"{str(misfit).rstrip('.')}. {changes.HINT}") from None
-            kind = counted if "position" in states[0] else UncountedStates
+            kind = CountedStates if "position" in states[0] else UncountedStates
             progress, said = kind(plan, world, run).load_changed(states)
             warn(f"going on at step {progress.steps} of epoch {progress.epoch}, where {said}")
         progress.loaded, self.unused = True, False

@@ -67,7 +67,7 @@ def _pass_over(plan: Plan, run: Run, progress: Progress, most: int, deliver: Del
 
 def _began_here(plan: Plan, run: Run, progress: Progress) -> bool:
     """Whether the steps before a resume were those that this layout would have made."""
-    if progress.changed:
+    if progress.changed or progress.resizes:
         return False
     if not (plan.counted and progress.steps_before):
         return not progress.steps_before

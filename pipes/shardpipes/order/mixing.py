@@ -96,7 +96,7 @@ class Phased:
     """An `Interleaving` for each set of weights, from position `first` on.
 
     `taken` is what each source had given by then. A phase whose sources are used up ends early.
-    With `like`, each phase takes as much from each source as in that order, so both have one length.
+    With `like`, each phase takes as much from each source as there, so both are equally long.
     """
 
     def __init__(

@@ -24,7 +24,7 @@ def explain(plan: Plan, world: World) -> str:
         "No rank waits": _waits(plan, run),
         "Own share only": _reads_others(plan, run),
         "Exact resume": None,
-        "Elastic resume": _inelastic(plan) if plan.counted else _keeps_layout(plan, world),
+        "Elastic resume": _refuses_resize(plan, world),
         "Same global batches on any layout": (
             _needs_lanes(plan, world, uncounted) if uncounted else _layout_matters(plan, world, run)
         ),
@@ -136,6 +136,12 @@ def _needs_lanes(plan: Plan, world: World, uncounted: str) -> str:
         if _keeps_layout(plan, world)
         else f"{uncounted}; it holds under sp.DataLoader(lanes=)"
     )
+
+
+def _refuses_resize(plan: Plan, world: World) -> str | None:
+    if not plan.counted:
+        return _keeps_layout(plan, world)
+    return None if plan.resizes_buckets else _inelastic(plan)
 
 
 def _inelastic(plan: Plan) -> str | None:

@@ -9,7 +9,7 @@ from shardpipes.core.ranks import World
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Needs, Run, Seeds
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect
+from shardpipes.core.traits import Behaviour, Effect, Role
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Steps
 from shardpipes.plan import rules
@@ -39,6 +39,8 @@ class Plan:
         self.batch = next((batch for batch in batches if batch.resumes), None)
         # A position counted in per-rank batches means nothing on another layout.
         self.elastic = self.counted and all(batch.resumes for batch in batches)
+        # Unless they are `bucketbatch`'s, which it can give to other ranks.
+        self.resizes_buckets = self.counted and len(batches) == 1 and _ends_in_buckets(self.root)
         self.varies = Behaviour.VARIES in root.upstream
 
     @cached_property
@@ -128,7 +130,9 @@ class Plan:
         return self._output_steps(run, self.root.view(run).length)
 
     def _output_steps(self, run: Run, length: int) -> Steps:
-        return Steps(length, run.consumer.ranks, 1, 0 if self.batch else run.start, run.remainder)
+        return Steps(
+            length, run.consumer.ranks, 1, 0 if self.batch else run.start, run.last_step_remainder
+        )
 
     def length(self, run: Run) -> int:
         """The number of items that the rank of `run` has left."""
@@ -163,6 +167,12 @@ class Plan:
             Behaviour.VARIES in one.traits and Behaviour.PER_CONSUMER in one.upstream
             for one in merges
         )
+
+
+def _ends_in_buckets(stage: Stage) -> bool:
+    while stage.effect is Effect.ONE_TO_ONE:
+        stage = stage.parent
+    return Role.BUCKETS in stage.traits
 
 
 def _mark_resuming_batch(stage: Stage) -> Stage | None:

@@ -22,8 +22,8 @@ from shardpipes.torch_compat.torch_internals import default_store
 
 _REMEMBERED_PASSES = 8
 _REMEDY = (
-    "Build the same pipe and loader on every rank, and call set_epoch on all of them or none. If the "
-    "ranks saved at different steps, give each the list of all their states."
+    "Build the same pipe and loader on every rank, and call set_epoch on all of them or none. If "
+    "the ranks saved at different steps, give each the list of all their states."
 )
 _CONTENT = "the content"
 _made_at: Counter[str] = Counter()
@@ -58,8 +58,9 @@ class RankCheck:
             "the remainder": "drop_last" if plan.batch and plan.batch.drop_last else run.remainder,
             "the batch size": plan.batch.size if plan.batch else None,
         }
-        if not plan.counted and plan.needs_equal_workers(run):
-            facts[f"the num_workers that epoch {run.seeds.epoch} began with"] = run.lanes.workers
+        if not plan.counted:
+            workers = run.lanes.workers if plan.needs_equal_workers(run) else None
+            facts[f"the num_workers that epoch {run.seeds.epoch} began with"] = workers
         varies = plan.varies or start
         place = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
         self.open(me.rank, me.ranks, plan.options.ranks.group, facts, place)

@@ -47,8 +47,11 @@ class Batch(Stage):
     def steps(self, run: Run, total: int) -> Steps:
         if not self.sharded:
             return Steps(total, batch=self.size, drop_last=self.drop_last)
-        start = run.start if self.resumes else 0
-        return Steps(total, run.consumer.ranks, self.size, start, run.remainder, self.drop_last)
+        if self.resumes:
+            ranks, start, remainder = run.consumer.ranks, run.start, run.last_step_remainder
+        else:  # A state counts these batches, so they stay as the epoch's first layout cut them.
+            ranks, start, remainder = run.lanes.ranks, 0, run.remainder
+        return Steps(total, ranks, self.size, start, remainder, self.drop_last)
 
     def samples(self, run: Run) -> View:
         """The input, in the order in which it is cut into batches."""

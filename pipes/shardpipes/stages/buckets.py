@@ -12,11 +12,13 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.user_code import call, label
-from shardpipes.core.view import View
+from shardpipes.core.view import Samples, View
+from shardpipes.order import resized_batches
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
+from shardpipes.stages.batch import Batch
 from shardpipes.stages.replay import Replay
 
 
@@ -36,13 +38,18 @@ class Rebucket(Stage):
     def own_traits(self) -> Traits:
         # Without a shard, a shuffle or a split above it would load a pool for every batch.
         counted = {Behaviour.KEEPS_COUNT} if self.sharded else set()
-        return {Behaviour.REGROUPS, Behaviour.VARIES, Behaviour.PER_CONSUMER} | counted
+        return {
+            Behaviour.REGROUPS,
+            Behaviour.VARIES,
+            Behaviour.PER_CONSUMER,
+            Role.BUCKETS,
+        } | counted
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_num": self.pool_batches}
 
     def open_view(self, run: Run) -> View:
-        batches, stride = self.parent.view(run), run.consumer.ranks * run.lanes.workers
+        batches, stride = self.parent.view(run), run.lanes.count
         key, reach = run.key(None, self.name), stride * self.pool_batches
         latest: dict[int, tuple[int, Callable[[], list[Any]]]] = {}
 
@@ -60,7 +67,35 @@ class Rebucket(Stage):
             turns = (positions % reach // stride).tolist()
             return (batches()[turn] for batches, turn in zip(pools, turns, strict=True))
 
-        return batches.yielding(take)
+        view = batches.yielding(take)
+        return self._after_resizes(view, run) if run.resizes else view
+
+    def _after_resizes(self, view: View, run: Run) -> View:
+        """`view` for an epoch that has gone on with other numbers of ranks."""
+        batch, stride, key = self.parent, run.lanes.count, run.key(None, self.name)
+        assert isinstance(batch, Batch)
+        steps, reach = batch.steps(run, batch.samples(run).length), stride * self.pool_batches
+
+        def size_of(position: int) -> int:
+            turn = position % reach // stride
+            pool = span(first := position - turn * stride, min(first + reach, view.length), stride)
+            return int(steps.positions(pool[shuffled(derive(key, first), pool.size)[[turn]]])[1][0])
+
+        batches = resized_batches.original(view.length, stride)
+        for resize in run.resizes:
+            batches = resized_batches.resized(
+                batches, resize, self.pool_batches, None if batch.drop_last else size_of
+            )
+
+        def take(positions: Positions) -> Iterator[Any]:
+            slices = batches.slices(positions)
+            pairs = zip(view.take(slices[:, 0]), slices[:, 1:].tolist(), strict=True)
+            return (whole[start:stop] for whole, (start, stop) in pairs)
+
+        def identify(positions: Positions) -> Samples:
+            return view.identify(batches.slices(positions)[:, 0])
+
+        return view.yielding(take, length=batches.length, identify=identify)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.view import lanes_for
-from shardpipes.errors import StateError
+from shardpipes.errors import StateError, warn
 from shardpipes.order.lanes import Lanes
+from shardpipes.order.resized_batches import Resize
 from shardpipes.plan.plan import Plan
 from shardpipes.state import changes, format1
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
@@ -37,9 +38,8 @@ class _Saved(NamedTuple):
 
 
 class CountedStates:
-    def __init__(self, plan: Plan, world: World, run: Run, levelled: bool = False) -> None:
+    def __init__(self, plan: Plan, world: World, run: Run) -> None:
         self._plan, self._world, self._run = plan, world, run
-        self._levelled = levelled  # whether the caller ends an epoch when a rank has no batch
 
     def save(self, progress: Progress) -> dict[str, Any]:
         run = progress.rest_of(self._run)
@@ -56,6 +56,8 @@ class CountedStates:
             "usage": progress.usage and progress.usage.fields(),
             "changed_at": progress.changed_at,
             "mix": self._mix(run, position),
+            "resizes": progress.resizes,
+            "padded": progress.padded,
         }
         fields = {name: getattr(run.lanes, name) for name in _LANES}
         fields |= {name: value for name, value in more.items() if value}
@@ -125,25 +127,43 @@ class CountedStates:
         progress = Progress(
             epoch, steps, start=position, steps_before=steps, lanes=began_on, usage=usage
         )
+        progress.resizes = tuple(Resize(*resize) for resize in fields.get("resizes", ()))
+        progress.padded = fields.get("padded", False)
         if "changed_at" in fields:
             first, taken = fields["changed_at"]
             progress.changed, progress.changed_at = True, (first, tuple(map(tuple, taken)))
         return _Saved(progress, ranks, fields)
 
     def _checked(self, saved: _Saved) -> Progress:
+        """The saved progress, made to fit this number of ranks."""
         progress, ranks, _ = saved
         if not (position := progress.start):
             return progress
-        left = self._plan.steps(progress.rest_of(self._run))
+        plan, consumer = self._plan, self._run.consumer
+        left = plan.steps(progress.rest_of(self._run))
         if position > left.total:
             raise StateError(f"the state is at position {position} of only {left.total} samples")
-        if ranks != left.ranks and position < left.total and not self._plan.elastic:
-            raise other_layout(f"{ranks} ranks", f"{left.ranks}")
-        too_few = position < left.total and 0 < left.size < left.ranks
-        if ranks != left.ranks and too_few and not self._levelled:
-            raise StateError(
-                f"only {left.size} samples of epoch {progress.epoch} are left for {left.ranks} "
-                "ranks, so some would wait for ever. Resume on fewer ranks, or from another "
-                "state. A run that begins with remainder='pad' or 'drop' never meets this."
-            )
-        return progress
+        if ranks == consumer.ranks or position == left.total:
+            return progress
+        if plan.resizes_buckets:
+            resize = Resize(position, consumer.ranks, consumer.workers)
+            progress = replace(progress, resizes=(*progress.resizes, resize))
+        elif not plan.elastic:
+            raise other_layout(f"{ranks} ranks", f"{consumer.ranks}")
+        return self._with_equal_steps(replace(progress, padded=False))
+
+    def _with_equal_steps(self, progress: Progress) -> Progress:
+        """Pad the last step of a training pass if too few samples are left for all the ranks."""
+        left = self._plan.steps(progress.rest_of(self._run))
+        too_few = left.size < left.ranks or self._plan.resizes_buckets
+        if self._plan.root.endless or not (too_few and (missing := -left.size % left.ranks)):
+            return progress
+        cause = (
+            f"too few samples of epoch {progress.epoch} are left to give each of the {left.ranks} "
+            "ranks a last batch"
+        )
+        if not self._plan.shuffled:
+            warn(f"{cause}. The pipe is not shuffled, so it repeats none, and {missing} get none.")
+            return progress
+        warn(f"{cause}, so {missing} of them get one that repeats samples of that epoch.")
+        return replace(progress, padded=True)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from shardpipes.core.run import Run
 from shardpipes.order.lanes import Lanes
+from shardpipes.order.resized_batches import Resize
 from shardpipes.state.lanes import Advance, HandOver, LaneProgress
 from shardpipes.state.usage import Usage
 
@@ -22,6 +23,9 @@ class Progress:
     lanes: Lanes | None = None
     # Counted pipes: the position at which this layout took the epoch up.
     start: int = 0
+    # See the fields of `Run` with these names.
+    resizes: tuple[Resize, ...] = ()
+    padded: bool = False
     # Other pipes, once begun. `replay` is a number of batches that are still to be passed over.
     by_lane: LaneProgress | None = None
     replay: int = 0
@@ -43,6 +47,8 @@ class Progress:
     def rest_of(self, run: Run) -> Run:
         """`run`, made to go on from here."""
         run = replace(run.seeded(epoch=self.epoch), start=self.start, changed_at=self.changed_at)
+        if self.resizes or self.padded:
+            run = replace(run, resizes=self.resizes, padded=self.padded)
         if self.lanes is not None:
             run = replace(run, lanes=self.lanes, lane_bytes=None)
         return run.needing(fixed_streams=True) if self.fixed_streams else run

@@ -163,7 +163,7 @@ class UncountedStates:
         # A rank whose state is missing may have begun. After the first epoch it may just as well
         # be in the one before, so nothing follows, and `RankCheck` has to catch a difference.
         unknown = len(saved.records) < saved.ranks and not start.epoch
-        if unknown and saved.workers and self._split_follows_workers():
+        if unknown and saved.workers and self._split_follows_workers(saved):
             return replace(start, lanes=Lanes(saved.ranks, saved.workers))
         return start
 
@@ -172,16 +172,17 @@ class UncountedStates:
         epoch = min(record.epoch for record in saved.records.values())
         for record in saved.begun:
             other_split = record.lanes not in (None, self._run.lanes)
-            if record.epoch > epoch and other_split and self._split_follows_workers():
+            if record.epoch > epoch and other_split and self._split_follows_workers(saved):
                 raise other_layout(
                     f"num_workers={saved.workers}",
                     f"num_workers={self._run.consumer.workers}",
                     "its ranks are in different epochs. Resume with the saved num_workers.",
                 )
 
-    def _split_follows_workers(self) -> bool:
-        """Whether a rank's share of an epoch depends on the number of workers."""
-        return not self._plan.follows_real_ranks and self._plan.needs_equal_workers(self._run)
+    def _split_follows_workers(self, saved: _Saved) -> bool:
+        """Whether a rank's share of an epoch may differ between the saved workers and these."""
+        runs = (self._run, replace(self._run, lanes=Lanes(saved.ranks, saved.workers or 1)))
+        return not self._plan.follows_real_ranks and any(map(self._plan.needs_equal_workers, runs))
 
     def _read(self, states: Sequence[Mapping[str, Any]]) -> _Saved:
         records: dict[int, Progress] = {}

@@ -23,7 +23,7 @@ def write(folder: Path, state: dict[str, Any]) -> None:
 def restore(folder: Path, loader: DataLoader[Any], *, allow_changes: bool) -> None:
     state = _read(path := folder / NAME)
     try:
-        loader._updated_epoch_loop().load(state, allow_changes=allow_changes, levelled=True)
+        loader.load_state_dict(state, allow_changes)
     except StateError as error:
         said = str(error).replace("load_state_dict(state, ", "train(resume_from_checkpoint=..., ")
         raise StateError(f"{path}: {said.rstrip('.')}. {_ANEW}") from None

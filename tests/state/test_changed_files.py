@@ -1,0 +1,112 @@
+"""A state is refused by files that have its names and sizes, but other content."""
+
+import os
+import shutil
+
+import pytest
+
+import shardpipes as sp
+from file_helpers import READERS, WRITERS, write_shards
+from servers import http_server
+
+OTHER_CONTENT = "same names and sizes"
+
+
+def loader(pipe):
+    return sp.DataLoader(pipe.shuffle(), 4, collate_fn=list)
+
+
+def saved(pipe):
+    """A state after one batch, and the batches that follow it."""
+    batches = iter(first := loader(pipe))
+    next(batches)
+    return first.state_dict(), list(batches)
+
+
+def swap(first, second):
+    content = first.read_bytes()
+    first.write_bytes(second.read_bytes())
+    second.write_bytes(content)
+
+
+def write(path, ids, kind="jsonl"):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(WRITERS[kind](list(ids)))
+    return path
+
+
+@pytest.mark.parametrize("counted", [True, False])
+@pytest.mark.parametrize("kind", READERS)
+def test_two_records_that_changed_places(tmp_path, kind, counted):
+    def pipe():
+        records = READERS[kind](tmp_path / f"x.{kind}")
+        return records if counted else records.filter(bool)
+
+    ids = list(range(1000, 1200))
+    size = write(tmp_path / f"x.{kind}", ids, kind).stat().st_size
+    state, _ = saved(pipe())
+    ids[70], ids[71] = ids[71], ids[70]
+    assert write(tmp_path / f"x.{kind}", ids, kind).stat().st_size == size
+    with pytest.raises(sp.StateError, match=OTHER_CONTENT):
+        loader(pipe()).load_state_dict(state)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_swapped_files_of_one_name(tmp_path, remote):
+    paths = [write(tmp_path / f"{n}/x.jsonl", range(100 * n, 100 * n + 100)) for n in (1, 2)]
+    with http_server(tmp_path) as server:
+        urls = [f"{server.url}/{n}/x.jsonl" for n in (1, 2)] if remote else paths
+        state, _ = saved(sp.read_jsonl(urls))
+        swap(*paths)
+        for path in paths:
+            os.utime(path, (1, 1))
+        with pytest.raises(sp.StateError, match=OTHER_CONTENT):
+            loader(sp.read_jsonl(urls)).load_state_dict(state)
+
+
+def test_a_copy_loads_wherever_it_is(tmp_path):
+    folder = write_shards(tmp_path / "data", [3000] * 6, "jsonl", ".gz")
+    state, rest = saved(sp.read_jsonl(folder))
+    shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    with http_server(tmp_path) as server:
+        for paths in (tmp_path / "copy", server.url + "/copy/shard-{000..005}.jsonl.gz"):
+            (resumed := loader(sp.read_jsonl(paths))).load_state_dict(state)
+            assert list(resumed) == rest
+            loader(sp.read_jsonl(folder)).load_state_dict(saved(sp.read_jsonl(paths))[0])
+
+
+def test_a_state_is_saved_although_a_file_is_gone(tmp_path):
+    batches = iter(first := loader(sp.read_jsonl(write(tmp_path / "x.jsonl", range(20)))))
+    next(batches)
+    rest = list(loader(sp.read_jsonl(tmp_path / "x.jsonl")))[1:]
+    (tmp_path / "x.jsonl").rename(tmp_path / "moved")
+    state = first.state_dict()
+    (resumed := loader(sp.read_jsonl(write(tmp_path / "x.jsonl", range(20))))).load_state_dict(
+        state
+    )
+    assert list(resumed) == rest
+
+
+def test_as_dataset_checks_them_too(tmp_path):
+    path = write(tmp_path / "x.jsonl", range(10, 30))
+    state = sp.read_jsonl(path).as_dataset().state_dict()
+    with pytest.raises(sp.StateError, match=OTHER_CONTENT):
+        sp.read_jsonl(write(path, range(29, 9, -1))).as_dataset().load_state_dict(state)
+
+
+def test_allow_changes_takes_other_content_only_between_epochs(tmp_path):
+    def mixed():
+        inputs = {name: sp.read_jsonl(tmp_path / name) for name in "ab"}
+        return sp.DataLoader(sp.mix(inputs, {"a": 1, "b": 1}), 4, collate_fn=list)
+
+    write(tmp_path / "a/x.jsonl", range(10, 30))
+    write(tmp_path / "b/x.jsonl", range(30, 50))
+    batches = iter(first := mixed())
+    next(batches)
+    mid_epoch, _, after = first.state_dict(), list(batches), first.state_dict()
+    write(tmp_path / "b/x.jsonl", range(49, 29, -1))
+    with pytest.raises(sp.StateError, match="input 'b'"):
+        mixed().load_state_dict(mid_epoch, allow_changes=True)
+    with pytest.warns(sp.ShardpipesWarning, match="other content"):
+        (resumed := mixed()).load_state_dict(after, allow_changes=True)
+    assert (resumed.epoch, len(resumed)) == (1, 10)

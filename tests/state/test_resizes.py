@@ -1,0 +1,177 @@
+"""Resuming on other ranks or workers, from states that leave little room for it."""
+
+import json
+from functools import partial
+from itertools import islice
+
+import pytest
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from resume_pipes import buckets, loaders
+
+import shardpipes as sp
+from file_helpers import id_of, write_shards
+from helpers import flat, run_ranks
+
+THREADS = {"worker_type": "thread"}
+too_few_is_fine = pytest.mark.filterwarnings("ignore:shardpipes. (too few|the ranks are uneven)")
+
+
+@too_few_is_fine
+@given(
+    size=st.integers(1, 300),
+    batch_size=st.integers(1, 6),
+    layouts=st.lists(
+        st.tuples(st.integers(1, 5), st.sampled_from([0, 0, 2])), min_size=2, max_size=4
+    ),
+    data=st.data(),
+)
+def test_buckets_resume_on_any_ranks(size, batch_size, layouts, data):
+    pipe, seen, state = partial(buckets, size=size, batch_size=batch_size), [], None
+    for ranks, workers in layouts[:-1]:
+        team = loaders(pipe, ranks, state, num_workers=workers, **THREADS)
+        done = state["steps"] if state else 0
+        steps = data.draw(st.integers(0, max(min(map(len, team)) - done - 1, 0)))
+        seen += flat([list(islice(loader, steps)) for loader in team])
+        state = json.loads(json.dumps(team[0].state_dict()))
+    ranks, workers = layouts[-1]
+    rest = [list(loader) for loader in loaders(pipe, ranks, state, num_workers=workers, **THREADS)]
+    seen += flat(rest)
+    assert set(seen) == set(range(size))
+    assert all(0 < len(batch) <= batch_size for batches in rest for batch in batches)
+    assert len(seen) - size < ranks * batch_size
+    if state["position"] and state["ranks"] != ranks:
+        assert len(set(map(len, rest))) == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 4, 7])
+@pytest.mark.parametrize("steps", [1, 2, 9, 20])
+def test_resized_buckets_give_each_sample_once_in_equal_steps(ranks, steps):
+    team = loaders(buckets, 2)
+    seen = flat([list(islice(loader, steps)) for loader in team])
+    team = loaders(buckets, ranks, team[0].state_dict())
+    lengths, rest = set(map(len, team)), [list(loader) for loader in team]
+    assert sorted(seen + flat(rest)) == list(range(203))
+    assert {steps + len(batches) for batches in rest} == lengths
+    assert len(lengths) == 1
+    assert sorted(flat([list(loader) for loader in team])) == list(range(203))
+
+
+def test_resized_buckets_stay_full_under_drop_last():
+    team = loaders(pipe := partial(buckets, drop_last=True), 2)
+    seen = flat([list(islice(loader, 2)) for loader in team])
+    rest = [list(loader) for loader in loaders(pipe, 4, team[0].state_dict())]
+    assert [[len(batch) for batch in batches] for batches in rest] == [[4] * 11] * 4
+    assert len(set(seen + flat(rest))) == 16 + 4 * 11 * 4
+
+
+def test_a_rank_loads_little_more_than_its_share_of_resized_buckets():
+    def pipe(shard):
+        samples = shard(sp.source(range(6400)).map(lambda n: loaded.append(n) or n))
+        return samples.bucketbatch(4, batch_num=10)
+
+    loaded = []
+    next(iter(first := loaders(pipe, 8)[0]))
+    [resumed, *_] = loaders(pipe, 7, first.state_dict())
+    loaded.clear()
+    assert len(flat(list(resumed))) < len(loaded) < 6400 / 7 * 2
+
+
+def test_buckets_that_ended_go_on_with_the_next_epoch():
+    team = loaders(pipe := partial(buckets, size=9), 3)
+    assert len(flat([list(islice(loader, 1)) for loader in team])) == 9
+    team = loaders(pipe, 2, team[0].state_dict())
+    assert [list(loader) for loader in team] == [[], []]
+    assert sorted(flat([list(loader) for loader in team])) == list(range(9))
+
+
+@pytest.mark.parametrize(("shuffle", "steps"), [(True, [1, 1, 1]), (False, [1, 1, 0])])
+def test_two_samples_for_three_ranks(shuffle, steps):
+    def pipe(shard):
+        return shard(sp.source(range(10)).shuffle().set_shuffle(shuffle)).batch(4)
+
+    team = loaders(pipe, 2)
+    seen = flat([next(iter(loader)) for loader in team])
+    with pytest.warns(sp.ShardpipesWarning, match="too few samples of epoch 0"):
+        team = loaders(pipe, 3, team[0].state_dict())
+    again = loaders(pipe, 3, team[0].state_dict())
+    rest = [list(loader) for loader in team]
+    assert [len(batches) for batches in rest] == steps
+    assert sorted({*seen, *flat(rest)}) == list(range(10))
+    assert [list(loader) for loader in again] == rest
+    assert sorted(flat([list(loader) for loader in team])) == list(range(10))
+
+
+@pytest.fixture(params=[[10] * 8, [30, 20, 30]])
+def expanded(request, tmp_path):
+    """Ranks get whole files where there are enough of them for all workers, and else samples."""
+    folder = write_shards(tmp_path / "data", request.param)
+    return lambda shard: shard(sp.read_jsonl(folder).flatmap(lambda row: [id_of(row)]))
+
+
+def saved_at(pipe, steps, epoch=0):
+    """What two ranks with two workers deliver in so many steps each, and their states."""
+    team = loaders(pipe, 2, num_workers=2, **THREADS)
+    for loader in team:
+        loader.set_epoch(epoch)
+    seen = flat([list(islice(loader, count)) for loader, count in zip(team, steps, strict=True)])
+    return seen, [loader.state_dict() for loader in team]
+
+
+@pytest.mark.parametrize("steps", [(0, 2), (2, 0)])
+@pytest.mark.parametrize("epoch", [0, 1])
+@pytest.mark.parametrize("workers", [0, 3])
+def test_a_rank_that_had_not_begun_splits_as_the_others_do(expanded, steps, epoch, workers):
+    seen, states = saved_at(expanded, steps, epoch)
+    states = [loader.state_dict() for loader in loaders(expanded, 2, states)]
+    rest = [list(loader) for loader in loaders(expanded, 2, states, num_workers=workers, **THREADS)]
+    assert sorted(seen + flat(rest)) == list(range(80))
+
+
+def test_in_the_first_epoch_its_own_state_is_enough(expanded):
+    seen, states = saved_at(expanded, (0, 2))
+    team = loaders(expanded, 2)
+    for loader, state in zip(team, states, strict=True):
+        loader.load_state_dict(state)
+        loader.load_state_dict(loader.state_dict())
+    assert sorted(seen + flat([list(loader) for loader in team])) == list(range(80))
+
+
+def test_in_a_later_epoch_ranks_that_split_differently_raise(expanded):
+    states = saved_at(expanded, (0, 2), epoch=1)[1]
+
+    def body(rank):
+        loader = sp.DataLoader(expanded(lambda pipe: pipe.sharding_filter()), None)
+        loader.load_state_dict(states[rank])
+        if rank:
+            next(iter(loader))
+        dist.barrier()
+        if not rank:
+            with pytest.raises(sp.StateError, match=r"num_workers that epoch 1.*list of all"):
+                next(iter(loader))
+        dist.barrier()
+        return True
+
+    assert run_ranks(2, body) == [True, True]
+
+
+def test_ranks_in_the_middle_of_different_epochs_need_the_same_workers(expanded):
+    states = [saved_at(expanded, (2, 2), epoch)[1][epoch] for epoch in range(2)]
+    with pytest.raises(sp.StateError, match="different epochs"):
+        loaders(expanded, 2, states)
+    assert [loader.epoch for loader in loaders(expanded, 2, states, num_workers=2)] == [0, 1]
+
+
+def test_gathering_needs_only_the_ranks_of_the_group():
+    def body(rank):
+        group = dist.new_group([0, 1])
+        if rank == 2:
+            return dist.barrier()
+        loader = sp.DataLoader(sp.source(range(9)).sharding_filter(group=group).filter(bool), 2)
+        next(iter(loader))
+        state = loader.state_dict(gather=True)
+        dist.barrier()
+        return [key for key in state if key.startswith("rank_")]
+
+    assert run_ranks(3, body, timeout=20) == [["rank_0", "rank_1"]] * 2 + [None]
