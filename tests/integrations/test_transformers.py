@@ -177,15 +177,18 @@ def test_other_processes_finish_the_epochs_of_a_counted_pipe(tmp_path):
     assert_epochs(first + second + third, range(14), 2)
 
 
-def test_a_resume_with_fewer_rows_left_than_processes_goes_on_in_the_next_epoch(tmp_path):
+def test_a_resume_with_fewer_rows_left_than_processes_trains_on_them(tmp_path):
     new = partial(make, tmp_path, counted(5), num_train_epochs=2)
 
     def resumed():
-        with pytest.warns(sp.ShardpipesWarning, match="epoch 0 leaves out its last 1 rows"):
+        with pytest.warns(sp.ShardpipesWarning, match="too few samples of epoch 0"):
             return trained(new(save_strategy="no"), tmp_path / "checkpoint-2")
 
-    on(1, lambda: trained(new()))
-    assert sorted(flat(together(on(2, resumed)))) == list(range(5))
+    first = together(on(1, lambda: trained(new())))
+    last_step, *next_epoch = together(on(2, resumed))
+    assert len(flat(last_step)) == 2
+    assert set(flat([first[:2], last_step])) == set(range(5))
+    assert sorted(flat(next_epoch)) == list(range(5))
 
 
 def test_with_lanes_other_processes_make_the_same_steps_and_keep_the_stats(tmp_path):

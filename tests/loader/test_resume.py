@@ -228,7 +228,6 @@ def test_state_survives_torch_load(make):
         (counted(), counted().set_shuffle(False), "pipe is 'source.sharding_filter' here"),
         (counted(), counted().filter(bool), "pipe is"),
         (counted(), counted(distribution="random_seed_offset"), "distribution"),
-        (counted(10), counted(10, rank=0, world_size=3), "only 2 samples.*3 ranks"),
         (streamed(rank=0, world_size=2), streamed(), r"lacks the places of ranks \[1\]"),
         (counted().batch(2), counted(rank=0, world_size=2).batch(2), "on 1 ranks"),
     ],

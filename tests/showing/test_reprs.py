@@ -49,7 +49,7 @@ def test_paths_length_and_functions(tmp_path):
         (NUMBERS.batch(4).collate(), "3 items", ".collate()"),
         (NUMBERS.batch(4).rows2columnar(), "3 items", ".rows2columnar()"),
         (NUMBERS.zip_with_map({"secret": 1}, str), "10 items", ".zip_with_map(str)"),
-        (NUMBERS.demux(2, tokenize)[0], "uncounted", ".demux(tokenize)"),
+        (NUMBERS.demux(2, tokenize)[0], "uncounted", ".demux(tokenize, branch=0)"),
         (NUMBERS.sample([1] * 10, 10**9), "1,000,000,000 items", "(num_samples=1000000000)"),
         (NUMBERS.zip(sp.from_arrays(x=[1])), "1 item", "[source(range), from_arrays(x)].zip()"),
         (sp.datasets.IMDB(split="test"), "counted, see len()", ".sharding_filter()"),

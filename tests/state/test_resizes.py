@@ -129,6 +129,15 @@ def test_a_rank_that_had_not_begun_splits_as_the_others_do(expanded, steps, epoc
     assert sorted(seen + flat(rest)) == list(range(80))
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_one_rank_had_not_begun_and_the_other_had_ended(expanded, ranks):
+    seen, states = saved_at(expanded, (0, None))
+    team = loaders(expanded, ranks, states)
+    team = loaders(expanded, ranks, [loader.state_dict() for loader in team])
+    rest = [list(loader) for loader in team if loader.epoch == 0]
+    assert sorted(seen + flat(rest)) == list(range(80))
+
+
 def test_in_the_first_epoch_its_own_state_is_enough(expanded):
     seen, states = saved_at(expanded, (0, 2))
     team = loaders(expanded, 2)

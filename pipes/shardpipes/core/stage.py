@@ -129,8 +129,8 @@ class Source(Stage):
         """A short text that tells this data from other data; if `sampled`, by some content too."""
         return self.outline()
 
-    def content_digests(self) -> tuple[int, ...] | None:
-        """Hashes of ever larger samples of its files, if `fingerprint` does not cover those."""
+    def content_digests(self) -> dict[str, int] | None:
+        """Hashes of samples of its files, by name, if `fingerprint` does not cover those."""
         return None
 
     def column_types(self) -> dict[Any, Any] | None:

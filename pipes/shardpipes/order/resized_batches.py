@@ -65,7 +65,7 @@ def resized(
     def earlier_positions(positions: Positions) -> Positions:
         """Within a window, list the batches by old worker, and give each new one a run of them."""
         windows, offsets = np.divmod(positions - start, window)
-        result = start + windows * window
+        result: Positions = start + windows * window
         sizes = np.minimum(end - result, window)
         for size in np.unique(sizes).tolist():
             chosen, old, new = sizes == size, Lanes(batches.consumers), Lanes(consumers)

@@ -4,7 +4,7 @@ A state's `data` text has only their names and sizes. The hashes of their conten
 from it, because they depend on where the files are: remote ones get a smaller sample.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from shardpipes.core.graph import sources
 from shardpipes.core.stage import Stage
@@ -12,24 +12,29 @@ from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
 
 
-def digests(plan: Plan) -> dict[str, list[str]]:
+def digests(plan: Plan) -> dict[str, dict[str, str]]:
     """The hashes for each input of the pipe's named mix, or else for the whole pipe under ""."""
     mix = plan.mix.stage if plan.mix else None
     inputs = zip(mix.names, mix.parents, strict=True) if mix else [("", plan.root)]
     return {name: hashes for name, stage in inputs if (hashes := _digests_of(stage))}
 
 
-def changed(plan: Plan, saved: Mapping[str, Sequence[str]]) -> list[str]:
+def changed(plan: Plan, saved: Mapping[str, Mapping[str, str]]) -> list[str]:
     """The keys of `digests` under which a sample that both sides have taken differs."""
     current = digests(plan) if saved else {}
     return [
         name
         for name, hashes in saved.items()
-        if any(then != now for then, now in zip(hashes, current.get(name, ()), strict=False))
+        if any(hashes.get(size, digest) != digest for size, digest in current.get(name, {}).items())
     ]
 
 
-def _digests_of(stage: Stage) -> list[str]:
-    by_source = [source.content_digests() for source in sources(stage)]
+def _digests_of(stage: Stage) -> dict[str, str]:
+    """One hash over all the stage's files, for each sample that all of its sources have taken."""
+    by_source = (source.content_digests() for source in sources(stage))
     sampled = [hashes for hashes in by_source if hashes is not None]
-    return [f"{derive(*hashes):016x}" for hashes in zip(*sampled, strict=False)]
+    return {
+        size: f"{derive(*(hashes[size] for hashes in sampled)):016x}"
+        for size in (sampled[0] if sampled else ())
+        if all(size in hashes for hashes in sampled)
+    }

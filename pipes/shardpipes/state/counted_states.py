@@ -160,10 +160,10 @@ class CountedStates:
             return progress
         cause = (
             f"too few samples of epoch {progress.epoch} are left to give each of the {left.ranks} "
-            "ranks a last batch"
+            f"ranks a last batch, so {missing} of them will"
         )
         if not self._plan.shuffled:
-            warn(f"{cause}. The pipe is not shuffled, so it repeats none, and {missing} get none.")
+            warn(f"{cause} make one step fewer. A pipe that is not shuffled never repeats samples.")
             return progress
-        warn(f"{cause}, so {missing} of them get one that repeats samples of that epoch.")
+        warn(f"{cause} get a batch that repeats samples of that epoch.")
         return replace(progress, padded=True)

@@ -47,9 +47,19 @@ class _Saved:
     listed: bool  # whether it sets out all ranks, so that one without a record is missing
     mix: Any  # see `mix_identity`
 
-    @property
+    @cached_property
     def begun(self) -> list[Progress]:
-        return [one for one in self.records.values() if one.steps]
+        """The records from the middle of an epoch, which say how that epoch is split.
+
+        If some ranks have ended an epoch that the others have not begun, this has a stand-in.
+        """
+        epochs = {record.epoch for record in self.records.values()}
+        begun = [record for record in self.records.values() if record.steps]
+        if begun or len(epochs) == 1:
+            return begun
+        lanes = Lanes(self.ranks, self.workers) if self.workers else None
+        by_lane = LaneProgress.at_start(lanes.count if lanes else self.named or 1, 0, self.ranks)
+        return [Progress(min(epochs), steps=1, steps_before=1, lanes=lanes, by_lane=by_lane)]
 
 
 class UncountedStates:
@@ -140,11 +150,10 @@ class UncountedStates:
 
     def _progress(self, saved: _Saved) -> Progress:
         same_ranks, own = saved.ranks == self._ranks, saved.records.get(self._rank)
-        if not saved.begun and len({one.epoch for one in saved.records.values()}) == 1:
+        if not saved.begun:
             start = own or next(iter(saved.records.values()))
             return self._at_epoch_start(saved, start) if same_ranks else start
-        if saved.begun:
-            self._check_lanes(saved, own or saved.begun[0])
+        self._check_lanes(saved, own or saved.begun[0])
         if same_ranks and self._ranks_share:
             self._check_later_epochs(saved)
         if same_ranks and own is not None and not own.steps:
@@ -247,7 +256,7 @@ class UncountedStates:
             raise other_layout(f"{saved.ranks} ranks", f"{self._ranks}")
         epoch = min(one.epoch for one in saved.records.values())
         begun = saved.begun
-        if not begun or any(one.epoch > epoch + (not one.steps) for one in saved.records.values()):
+        if any(one.epoch > epoch + (not one.steps) for one in saved.records.values()):
             raise other_layout(
                 f"{saved.ranks} ranks",
                 f"{self._ranks}",
@@ -292,9 +301,7 @@ class UncountedStates:
 
     def _to_replay(self, saved: _Saved) -> Progress:
         """Where this rank is if it has made as many steps as the rank that saved."""
-        if not (begun := saved.begun):
-            raise _lacking(saved, self._ranks)
-        other, me = begun[0], self._run.consumer
+        other, me = saved.begun[0], self._run.consumer
         lanes = _lanes(other)
         other_workers = other.lanes is not None and other.lanes.workers != me.workers
         made_otherwise = other.steps_before or other_workers or other.changed

@@ -22,7 +22,7 @@ _SMALL_SAMPLE = 4, 8
 _LARGE_SAMPLE = 1024, 4096
 
 
-def content_digests(files: Sequence[File], store: Store) -> tuple[int, ...]:
+def content_digests(files: Sequence[File], store: Store) -> dict[str, int]:
     """The hash of a small sample, and for local files that of a large one too.
 
     The result is empty if a file can't be read. That must not cost the user a checkpoint, and
@@ -35,11 +35,11 @@ def content_digests(files: Sequence[File], store: Store) -> tuple[int, ...]:
     small = list(_windows(files, *_SMALL_SAMPLE))
     try:
         if any(file.remote for file in files):
-            return (derive(*in_threads(checksum, small, len(small) or 1, len(small))),)
+            return {"small": derive(*in_threads(checksum, small, len(small) or 1, len(small)))}
         large = _windows(files, *_LARGE_SAMPLE)
-        return derive(*map(checksum, small)), derive(*map(checksum, large))
+        return {"small": derive(*map(checksum, small)), "large": derive(*map(checksum, large))}
     except DataError:
-        return ()
+        return {}
 
 
 def _windows(files: Sequence[File], most_files: int, most_windows: int) -> Iterator[_Range]:

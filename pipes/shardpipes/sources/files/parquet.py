@@ -63,11 +63,11 @@ class Parquet(Source):
     def column_types(self) -> dict[Any, Any]:
         return {field.name: field.type for field in self._row_groups.schema}
 
-    def content_digests(self) -> tuple[int, ...]:
+    def content_digests(self) -> dict[str, int]:
         return self._content_digests
 
     @cached_property
-    def _content_digests(self) -> tuple[int, ...]:
+    def _content_digests(self) -> dict[str, int]:
         return content_digests(self.files, self.store)
 
     def open_view(self, run: Run) -> View:

@@ -68,11 +68,11 @@ class Files(Source):
     def outline(self) -> str:
         return f"{self.data.fingerprint}, {self.way.value}"
 
-    def content_digests(self) -> tuple[int, ...]:
+    def content_digests(self) -> dict[str, int]:
         return self._content_digests
 
     @cached_property
-    def _content_digests(self) -> tuple[int, ...]:
+    def _content_digests(self) -> dict[str, int]:
         return content_digests(self.data.files, self.data.store)
 
     def open_view(self, run: Run) -> View:
