@@ -1,4 +1,4 @@
-"""`sp.profile`."""
+"""`sp.profile`, which times each stage of a loader's pipe and suggests how to speed it up."""
 
 import os
 from collections.abc import Iterator
@@ -22,21 +22,21 @@ from shardpipes.plan.switching import with_own_sources
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.expand import itself
-from shardpipes.workers.transport.parcels import Receiver, Sender
+from shardpipes.workers.transport.shared_memory import Receiver, Sender
 
-_NEGLIGIBLE_WAIT = 0.02
-_MOST_OF_IT = 0.4
-_BATCHES_HANDED_OVER = 5
+_NEGLIGIBLE_WAIT = 0.02  # as a share of the training loop's time
+_DOMINANT_SHARE = 0.4  # a cost with this share of a batch's time gets advice of its own
+_HAND_OVER_TRIALS = 5
 
 
 @dataclass(frozen=True, repr=False)
 class ProfileReport:
-    """Times are in seconds for one batch."""
+    """The result of `sp.profile`. Times are in seconds for one batch."""
 
     stage_seconds: dict[str, float]  # in one worker
     hand_over_seconds: float  # packing it in a worker and unpacking it here; 0 without processes
     batch_seconds: float  # from one batch to the next, with all workers and nothing else to do
-    waiting_share: float | None  # of your loop's time; None if the loader has not run in one
+    waiting_share: float | None  # of your loop's time; None if the loader has not run yet
     advice: list[str]
 
     def __repr__(self) -> str:
@@ -56,18 +56,20 @@ class ProfileReport:
 
 
 class _Measured(NamedTuple):
+    """The seconds per batch that one worker measured."""
+
     seconds: list[float]  # for each stage of the plan
     hand_over: float
 
 
 def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
-    """Say where the time for a batch goes, and what to try. The loader does not move.
+    """Say where the time for a batch goes, and what to try. The loader keeps its position.
 
     It makes the epoch's first batches in one worker, to time each stage, and then with all workers.
 
     Args:
         loader: An `sp.DataLoader`.
-        steps: The batches to make.
+        steps: The number of batches to make.
 
     Examples:
         >>> loader = sp.DataLoader(sp.source(range(100)).map(float), batch_size=4)
@@ -78,45 +80,49 @@ def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
     if not isinstance(loader, DataLoader):
         raise TypeError(f"profile takes an sp.DataLoader, not a {type(loader).__name__}")
     steps, epoch_loop = checks.integer("steps", steps), loader._updated_epoch_loop()
-    apart = loader.num_workers > 0 and loader.worker_type == "process"
+    in_subprocess = loader.num_workers > 0 and loader.worker_type == "process"
     runtime = (
-        epoch_loop.runtime if apart else PipeRuntime(with_own_sources(epoch_loop.runtime.graph))
+        epoch_loop.runtime
+        if in_subprocess
+        else PipeRuntime(with_own_sources(epoch_loop.runtime.graph))
     )
     runtime.plan.load(run := epoch_loop.first_run())
-    measure = partial(_measure, runtime, run, steps, apart)
-    # In a worker of the loader's own kind, as the data may need its worker_init_fn.
+    measure = partial(_measure, runtime, run, steps, in_subprocess)
+    # Measure in a worker like the loader's own, as the data may need its worker_init_fn.
     names = ("worker_init_fn", "multiprocessing_context", "worker_type")
     options = {name: getattr(loader, name) for name in names}
-    once = Pipe(recognise([0])).map(measure).unsharded()
+    measuring_pipe = Pipe(recognise([0])).map(measure).unsharded()
     [measured] = DataLoader(
-        once, None, num_workers=min(loader.num_workers, 1), collate_fn=itself, **options
+        measuring_pipe, None, num_workers=min(loader.num_workers, 1), collate_fn=itself, **options
     )
 
     stages = dict(zip(runtime.plan.stages, measured.seconds, strict=True))
-    pace = _pace(loader, steps) if loader.num_workers else sum(measured.seconds)
+    interval = _batch_interval(loader, steps) if loader.num_workers else sum(measured.seconds)
     share = epoch_loop.stopwatch.waiting_share
     return ProfileReport(
-        {f"{number}. {_name(one)}": stages[one] for number, one in enumerate(stages, 1)},
+        {f"{number}. {_name(stage)}": stages[stage] for number, stage in enumerate(stages, 1)},
         measured.hand_over,
-        pace,
+        interval,
         share,
         list(_advice(loader, stages, measured.hand_over, share)),
     )
 
 
-def _measure(runtime: PipeRuntime, run: Run, steps: int, apart: bool, _: Any) -> _Measured:
+def _measure(runtime: PipeRuntime, run: Run, steps: int, in_subprocess: bool, _: Any) -> _Measured:
+    """Time each stage. This runs as a `map` function, and ignores the item that it is given."""
     plan: Plan = runtime.plan
     trace = Trace(plan, None, {})
     last = trace.record(run.needing(unfused=True), steps)
     if not trace.steps:
-        raise ValueError("there is nothing to profile, as the first worker gets no batch")
+        raise ValueError("there is nothing to profile, as this rank's first worker gets no batch")
     seconds = [trace.seconds[trace.name_of(stage)] / len(trace.steps) for stage in plan.stages]
-    return _Measured(seconds, _hand_over(last) if apart else 0.0)
+    return _Measured(seconds, _hand_over(last) if in_subprocess else 0.0)
 
 
 def _hand_over(batch: Any) -> float:
+    """The seconds that it takes to pack a batch in a worker and to unpack it."""
     sender, receiver, times = Sender(), Receiver(), []
-    for _ in range(_BATCHES_HANDED_OVER):
+    for _ in range(_HAND_OVER_TRIALS):
         start = perf_counter()
         receiver.unpack(*sender.pack(batch))
         sender.take_back(receiver.returns())
@@ -124,8 +130,11 @@ def _hand_over(batch: Any) -> float:
     return min(times)
 
 
-def _pace(loader: DataLoader[Any], steps: int) -> float:
-    """Each worker's first batch includes its start, so those are left out if there are others."""
+def _batch_interval(loader: DataLoader[Any], steps: int) -> float:
+    """The seconds between batches, with all workers running.
+
+    Each worker's first batch includes its start-up, so it is left out if there are later batches.
+    """
     batches, times = loader._epoch_loop.from_the_start(loader._spare_workers()), [perf_counter()]
     times += (perf_counter() for _ in islice(batches, steps + loader.num_workers))
     times = times[loader.num_workers :] if len(times) > loader.num_workers + 1 else times
@@ -144,14 +153,15 @@ def _advice(
         return
     slowest, total = max(stages, key=stages.__getitem__), sum(stages.values()) + hand_over
     cores, workers = os.cpu_count() or 1, loader.num_workers
-    if hand_over > _MOST_OF_IT * total:
+    if hand_over > _DOMINANT_SHARE * total:
         yield (
-            "Much of the time goes into the hand-over. Send a few tensors or arrays rather than "
-            "many Python objects, or try worker_type='thread' or num_workers=0."
+            "Much of the time goes into the hand-over of batches from the workers to the main "
+            "process. Send a few tensors or arrays rather than many Python objects, or try "
+            "worker_type='thread' or num_workers=0."
         )
     elif workers < cores:
         yield f"Try more workers: there are {workers}, and the machine has {cores} cores."
-    if stages[slowest] < _MOST_OF_IT * total:
+    if stages[slowest] < _DOMINANT_SHARE * total:
         return
     if SourceTrait.READS_FILES in slowest.traits:
         remedy = "Read fewer columns, or keep the files local and uncompressed or in zstd."
@@ -163,5 +173,5 @@ def _advice(
             "run it as map(fn, num_threads=)."
         )
     else:
-        remedy = "Its cost is for each item, so give it fewer and larger ones, such as arrays."
+        remedy = "Its cost is per item, so give it fewer and larger items, such as arrays."
     yield f"{_name(slowest)} takes {stages[slowest] / total:.0%} of the time. {remedy}"

@@ -1,4 +1,8 @@
-"""What a worker is asked, and how it answers. Each batch brings its lane's state along."""
+"""The request handler that runs inside each worker.
+
+Every reply has the lane's state beside the batch, so the loader can save a checkpoint without
+asking its workers.
+"""
 
 from dataclasses import dataclass
 from itertools import islice
@@ -16,14 +20,16 @@ from shardpipes.state.requests import Reply, Request
 
 @dataclass(slots=True)
 class _OpenLane:
+    """A lane that the worker is reading."""
+
     cursor: Cursor
-    number: int
+    number: int  # the number of the lane's next batch
     run: Run
-    state: State
+    state: State  # the cursor's state before that batch
 
 
 class LaneServer:
-    """Holds the lanes of one worker."""
+    """Holds one worker's open lanes, and makes their batches on request."""
 
     def __init__(self, runtime: PipeRuntime) -> None:
         self.runtime = runtime
@@ -32,31 +38,35 @@ class LaneServer:
 
     @property
     def dataset(self) -> Any:
-        """For `get_worker_info()`: the user's own data set, if the pipe reads just one."""
-        given = (getattr(source, "data", None) for source in sources(self.runtime.graph))
-        datasets = {id(one): one for one in given if isinstance(one, Dataset)}
+        """`get_worker_info().dataset`: the user's data set if the pipe reads one, or else self."""
+        inputs = (getattr(source, "data", None) for source in sources(self.runtime.graph))
+        datasets = {id(data): data for data in inputs if isinstance(data, Dataset)}
         return datasets.popitem()[1] if len(datasets) == 1 else self
 
-    def serve(self, request: Request, number_of_pass: int = 0) -> Reply:
-        if number_of_pass != self._pass:
-            self._pass, self._lanes = number_of_pass, {}
-        _, name, number, turn, opening = request
+    def serve(self, request: Request, pass_number: int = 0) -> Reply:
+        """Skip to the requested batch of a lane, and make it unless only a skip was requested.
+
+        Returns None if the lane has ended. A new `pass_number` discards the earlier pass's lanes.
+        """
+        if pass_number != self._pass:
+            self._pass, self._lanes = pass_number, {}
+        _, lane_id, number, turn, opening = request
         if opening is not None:
-            run, place, isolated = opening
+            run, position, isolated = opening
             plan = self.runtime.plan
-            cursor = (plan.open_lane if isolated else plan.open)(run, place.state)
-            self._lanes[name] = _OpenLane(cursor, place.number, run, place.state)
-        if (lane := self._lanes.get(name)) is None:
+            cursor = (plan.open_lane if isolated else plan.open)(run, position.state)
+            self._lanes[lane_id] = _OpenLane(cursor, position.number, run, position.state)
+        if (lane := self._lanes.get(lane_id)) is None:
             return None
-        passed, made = number - lane.number, int(turn is not None)
+        to_skip, to_make = number - lane.number, int(turn is not None)
         batch, earlier = None, lane.state
-        for count in filter(None, (passed, made)):
+        for count in filter(None, (to_skip, to_make)):
             for batch in islice(lane.cursor.items, count):  # noqa: B007
                 lane.number += 1
             earlier, lane.state = lane.state, lane.cursor.state() if lane.run.needs.states else None
-        if lane.number < number + made:
-            del self._lanes[name]
+        if lane.number < number + to_make:
+            del self._lanes[lane_id]
             return None
-        if not (made and lane.state and usage.has_usage(plan := self.runtime.plan)):
-            return batch if made else None, lane.state, None
+        if not (to_make and lane.state and usage.has_usage(plan := self.runtime.plan)):
+            return batch if to_make else None, lane.state, None
         return batch, lane.state, usage.gained(plan, lane.run, earlier, lane.state)

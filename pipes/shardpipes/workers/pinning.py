@@ -1,4 +1,4 @@
-"""Getting batches into pinned memory, from which alone a copy to a GPU can overlap compute."""
+"""Putting batches into pinned memory, without which a copy to a GPU can't overlap compute."""
 
 import os
 import weakref
@@ -22,14 +22,16 @@ _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 @dataclass(frozen=True)
 class Pinner:
-    kind: str
+    """Pins batches for one accelerator."""
+
+    device_type: str
     index: int
-    # Whether the loader itself copies the batches to a GPU, and so knows when each is done with.
-    for_own_copy: bool
+    # Whether the loader itself copies the batches to a GPU, and so knows when each copy has ended.
+    loader_copies: bool
 
     @classmethod
     def of(cls, device: torch.device | None) -> "Pinner | None":
-        """None where torch would not pin either."""
+        """The pinner for a loader's `device=`, or None where torch would not pin either."""
         accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
         if not accelerator or accelerator.type == "mps":
             return None
@@ -39,66 +41,75 @@ class Pinner:
         return cls("cuda", index if device.index is None else device.index, True)
 
     def enter_thread(self) -> None:
-        """Or a new thread would take memory on GPU 0."""
+        """Select the device in the calling thread, which would otherwise allocate on GPU 0."""
         torch.accelerator.set_device_index(self.index)
 
-    def serving(self, host: LaneServer) -> Callable[..., Reply]:
-        """For lanes in this process, which collate large tensors straight into pinned memory."""
-        # A cache would keep the whole data set there.
-        making = (
-            nullcontext if Behaviour.REMEMBERS in host.runtime.graph.upstream else buffers.pinned
+    def serving(self, server: LaneServer) -> Callable[..., Reply]:
+        """Wrap `server.serve`, in this process, so that its batches are pinned.
+
+        Large tensors are collated straight into pinned memory.
+        """
+        # A pipe with a cache would keep the whole data set in pinned memory.
+        allocation = (
+            nullcontext if Behaviour.REMEMBERS in server.runtime.graph.upstream else buffers.pinned
         )
 
         def serve(*arguments: Any) -> Reply:
-            with making():
-                reply = host.serve(*arguments)
-            return reply and (pin_memory(reply[0], self.kind), *reply[1:])
+            with allocation():
+                reply = server.serve(*arguments)
+            return reply and (pin_memory(reply[0], self.device_type), *reply[1:])
 
         return serve
 
-    def received(self, batch: Any, twins: "Twins") -> Any:
-        if not self.for_own_copy:
-            return pin_memory(batch, self.kind)
-        return tree_map(lambda leaf: pin_memory(twins.of(leaf), self.kind), batch)
+    def received(self, batch: Any, mappings: "PinnedMappings") -> Any:
+        """Pin a batch that came from a worker process, without a copy where that is safe."""
+        if not self.loader_copies:
+            return pin_memory(batch, self.device_type)
+        return tree_map(lambda leaf: pin_memory(mappings.of(leaf), self.device_type), batch)
 
 
 @dataclass
-class _Twin:
+class _Mapping:
+    """The second mapping of one shared buffer."""
+
     memory: Bytes
-    locked: bool | None = None  # None until it is needed
+    locked: bool | None = None  # whether CUDA could pin it; None until that has been tried
 
 
-class Twins:
+class PinnedMappings:
     """A second, pinned mapping of each buffer that a worker process shares.
 
-    torch can't tell when a copy from such memory has ended, so it must never reach the user, who
-    might let the worker overwrite it too soon. The first mapping stays unpinned for that reason.
+    torch can't tell when a copy from such memory has ended. So a tensor in the pinned mapping must
+    never reach the user, who might drop it during a copy and so let the worker overwrite it. Users
+    get tensors in the first mapping, which stays unpinned.
     """
 
     def __init__(self) -> None:
-        self._by_address: dict[int, _Twin] = {}
+        self._by_address: dict[int, _Mapping] = {}
 
-    def add(self, memory: Bytes, twin: Bytes) -> None:
-        self._by_address[memory.ctypes.data] = _Twin(twin)
+    def add(self, memory: Bytes, second_mapping: Bytes) -> None:
+        """Keep `second_mapping` for as long as `memory`, the first mapping, is alive."""
+        self._by_address[memory.ctypes.data] = _Mapping(second_mapping)
         weakref.finalize(memory, self._by_address.pop, memory.ctypes.data)
 
     def of(self, leaf: Any) -> Any:
-        """The same tensor in the pinned mapping, if it has one."""
+        """The same tensor in its buffer's pinned mapping, or `leaf` itself if there is none."""
         if type(leaf) is not torch.Tensor or leaf.layout is not torch.strided:
             return leaf
         storage = leaf.untyped_storage()
-        for address, twin in self._by_address.copy().items():
-            if 0 <= (start := storage.data_ptr() - address) < twin.memory.size:
-                if twin.locked is None:
-                    twin.locked = _lock(twin.memory)
-                if twin.locked:
-                    data = buffers.as_tensor(twin.memory[start : start + storage.nbytes()], leaf)
-                    place = leaf.shape, leaf.stride(), leaf.storage_offset()
-                    return data.view(leaf.dtype).as_strided(*place)
+        for address, mapping in self._by_address.copy().items():
+            if 0 <= (start := storage.data_ptr() - address) < mapping.memory.size:
+                if mapping.locked is None:
+                    mapping.locked = _lock(mapping.memory)
+                if mapping.locked:
+                    data = buffers.as_tensor(mapping.memory[start : start + storage.nbytes()], leaf)
+                    geometry = leaf.shape, leaf.stride(), leaf.storage_offset()
+                    return data.view(leaf.dtype).as_strided(*geometry)
         return leaf
 
 
 def _lock(memory: Bytes) -> bool:
+    """Pin `memory` until it is freed. Returns False if CUDA refuses."""
     address = memory.ctypes.data
     if int(torch.cuda.cudart().cudaHostRegister(address, memory.size, _FOR_ALL_DEVICES)):
         return False
@@ -108,7 +119,7 @@ def _lock(memory: Bytes) -> bool:
     return True
 
 
-def _unlock(address: int, device: int, owner: int) -> None:
-    if os.getpid() == owner:  # CUDA can't be used in a forked child
+def _unlock(address: int, device: int, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # CUDA can't be used in a forked child
         with torch.cuda.device(device):
             torch.cuda.cudart().cudaHostUnregister(address)

@@ -19,7 +19,7 @@ from shardpipes.state.requests import Reply, Request
 from shardpipes.torch_compat.torch_workers import ExceptionWrapper
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Pinner
-from shardpipes.workers.transport.ahead import ReceivingAhead
+from shardpipes.workers.transport.pinning_thread import PinningThread
 from shardpipes.workers.transport.processes import TO_GO_ON, WorkerProcess
 from shardpipes.workers.transport.setup import Setup
 from shardpipes.workers.transport.threads import WorkerThread
@@ -29,133 +29,144 @@ OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device"),
 )
-_USUAL_PREFETCH = 2
-_MOST_PREFETCH = 64  # more requests could fill a pipe while the worker waits to reply
+_DEFAULT_PREFETCH = 2
+_MAX_PREFETCH = 64  # more requests could fill the OS pipe while the worker waits to reply
 
 
 class Workers:
-    """`options` are `OPTIONS`, `worker_type` and `device`."""
+    """Answers a loader's requests, with worker processes, with threads, or in the calling thread.
+
+    `options` holds the loader's arguments that `OPTIONS` lists, and `worker_type` and `device`.
+    """
 
     def __init__(self, runtime: PipeRuntime, options: dict[str, Any]) -> None:
         self.given = options
         self.runtime = runtime
         self._pinner = Pinner.of(options["device"]) if options["pin_memory"] else None
-        self._persistent: _Crew | None = None
+        self._persistent: _WorkerGroup | None = None
 
     @classmethod
     def plain(cls, runtime: PipeRuntime, count: int) -> "Workers":
-        """Processes with no loader, whose replies are so small that they may run far ahead."""
-        given = {"num_workers": count, "prefetch_factor": _MOST_PREFETCH, "worker_type": "process"}
-        return cls(runtime, dict.fromkeys((*OPTIONS, "device")) | given | {"timeout": 0})
+        """Worker processes for `sp.write`, whose replies are small enough to prefetch many."""
+        options = {"num_workers": count, "prefetch_factor": _MAX_PREFETCH, "worker_type": "process"}
+        return cls(runtime, dict.fromkeys((*OPTIONS, "device")) | options | {"timeout": 0})
 
     @property
     def is_direct(self) -> bool:
-        """Whether batches come straight from the pipe."""
+        """Whether there are no workers and no pinning, so the loader can read the pipe itself."""
         return not (self.given["num_workers"] or self._pinner)
 
     def replies(self, run: Run, requests: Iterator[Request]) -> Generator[tuple[Request, Reply]]:
-        """Each request with its reply, in order. The workers take requests a little ahead."""
+        """Yield each request with its reply, in order. Requests are sent a little in advance."""
         if not self.given["num_workers"]:
-            host = LaneServer(self.runtime)
-            serve = self._pinner.serving(host) if self._pinner else host.serve
+            server = LaneServer(self.runtime)
+            serve = self._pinner.serving(server) if self._pinner else server.serve
             yield from ((request, serve(request)) for request in requests)
             return
-        if (crew := self._persistent) is None or not crew.is_ready():
-            crew = _Crew(self.runtime, self.given, self._base_seed(run), self._pinner)
+        if (group := self._persistent) is None or not group.is_ready():
+            group = _WorkerGroup(self.runtime, self.given, self._base_seed(run), self._pinner)
         if self.given["persistent_workers"]:
-            self._persistent = crew
+            self._persistent = group
         try:
-            yield from crew.replies(requests)
+            yield from group.replies(requests)
         finally:
-            if crew is not self._persistent:
-                crew.stop()
+            if group is not self._persistent:
+                group.stop()
 
     def _base_seed(self, run: Run) -> int:
+        """The number from which each worker seeds its global random generators."""
         # Drawing from the global generator would make a resumed run differ from an unbroken one.
-        place = (run.consumer.rank, run.seeds.offset, run.seeds.epoch, run.start)
-        own = torch.Generator().manual_seed(derive(torch.initial_seed(), *place))
-        generator = self.given["generator"] or own
+        position = (run.consumer.rank, run.seeds.offset, run.seeds.epoch, run.start)
+        derived = torch.Generator().manual_seed(derive(torch.initial_seed(), *position))
+        generator = self.given["generator"] or derived
         return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
-class _Crew:
-    """Running workers, which serve one pass at a time."""
+class _WorkerGroup:
+    """A group of running workers, which serves one pass at a time."""
 
     def __init__(
         self, runtime: PipeRuntime, options: dict[str, Any], base_seed: int, pinner: Pinner | None
     ) -> None:
         self._timeout, threads = options["timeout"], options["worker_type"] == "thread"
-        self._ahead = min(options["prefetch_factor"] or _USUAL_PREFETCH, _MOST_PREFETCH)
-        self._members: list[WorkerProcess | WorkerThread] = []
-        self._pinning = ReceivingAhead(pinner) if pinner and not threads else None
+        self._ahead = min(options["prefetch_factor"] or _DEFAULT_PREFETCH, _MAX_PREFETCH)
+        self._workers: list[WorkerProcess | WorkerThread] = []
+        self._pinning = PinningThread(pinner) if pinner and not threads else None
+        # The unanswered requests, oldest first, each with the function that receives its reply.
         self._pending: deque[tuple[Request, Callable[[float], Any]]] = deque()
         self._passes = 0
-        # Set while a Ctrl-C would leave `_pending` unlike what the workers were asked.
-        self._out_of_step = False
-        self._stop = partial(_stop, self._members, self._pinning, os.getpid())
+        # True while a Ctrl-C could leave `_pending` different from the requests that were sent.
+        self._inconsistent = False
+        self._stop = partial(_stop, self._workers, self._pinning, os.getpid())
         self._finalizer = weakref.finalize(self, self._stop, True)
         if threads:
             runtime.plan.check_threads()
         context = options["multiprocessing_context"] or torch.multiprocessing
-        for worker in range(count := options["num_workers"]):
-            setup = Setup(worker, count, base_seed, options["worker_init_fn"], pinner)
+        for worker_id in range(count := options["num_workers"]):
+            setup = Setup(worker_id, count, base_seed, options["worker_init_fn"], pinner)
             if threads:
-                self._members.append(
+                self._workers.append(
                     WorkerThread(LaneServer(PipeRuntime(with_own_sources(runtime.graph))), setup)
                 )
             else:
-                self._members.append(WorkerProcess(LaneServer(runtime), setup, context))
+                self._workers.append(WorkerProcess(LaneServer(runtime), setup, context))
 
     def is_ready(self) -> bool:
-        """Wait for what an earlier pass asked for, and say whether the workers are still there."""
-        if self._out_of_step:
+        """Discard an earlier pass's pending replies, and return whether the workers are alive."""
+        if self._inconsistent:
             self.stop(patiently=False)
-        self._out_of_step = True
+        self._inconsistent = True
         try:
             while self._pending and self._finalizer.alive:
                 self._next_reply()
         except RuntimeError:
             return False
-        self._out_of_step = False
+        self._inconsistent = False
         return self._finalizer.alive
 
     def replies(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
+        """Yield each request with its reply, in order, and raise any error from a worker."""
         self._passes = this_pass = self._passes + 1
-        pending, asked = self._pending, [0] * len(self._members)
+        pending, in_flight = self._pending, [0] * len(self._workers)
         request = next(requests, None)
 
-        def ask() -> None:
+        def send_requests() -> None:
             nonlocal request
-            # An opening may be long, and a worker reads nothing while its reply waits to be read.
-            while request is not None and asked[request.worker] < (
+            # A request with a saved state may be too large for the OS pipe. It goes only to an idle
+            # worker, as a worker reads nothing while its reply waits to be read.
+            while request is not None and in_flight[request.worker] < (
                 1 if request.opening and request.opening.place.state else self._ahead
             ):
-                member = self._members[request.worker]
-                member.send(this_pass, request)
-                asked[request.worker] += 1
-                receive = self._pinning.submit(member.receive) if self._pinning else member.receive
+                worker = self._workers[request.worker]
+                worker.send(this_pass, request)
+                in_flight[request.worker] += 1
+                receive = self._pinning.submit(worker.receive) if self._pinning else worker.receive
                 pending.append((request, receive))
                 request = next(requests, None)
 
-        self._out_of_step = True
-        ask()
+        self._inconsistent = True
+        send_requests()
         while pending:
-            self._out_of_step = True
+            self._inconsistent = True
             answered, reply = self._next_reply()
             if not isinstance(reply, ExceptionWrapper | BaseException):
-                asked[answered.worker] -= 1
-                ask()
-            self._out_of_step = False
+                in_flight[answered.worker] -= 1
+                send_requests()
+            self._inconsistent = False
             if isinstance(reply, ExceptionWrapper):
                 reply.reraise()
             if isinstance(reply, BaseException):
                 raise reply
             yield answered, reply
             if self._passes != this_pass:
-                raise RuntimeError("a newer iterator of this loader has taken its workers")
-        self._out_of_step = False
+                raise RuntimeError(
+                    "this iterator can't continue: iter() was called on its loader again, and the "
+                    "newer iterator uses the persistent workers. Use one iterator at a time."
+                )
+        self._inconsistent = False
 
     def stop(self, *, patiently: bool = True) -> None:
+        """Stop the workers. With `patiently`, each gets some time to finish its batch."""
         if self._finalizer.detach():
             self._stop(patiently)
 
@@ -163,7 +174,7 @@ class _Crew:
         request, receive = self._pending.popleft()
         try:
             return request, receive(self._timeout)
-        except BaseException as error:  # the pipe may be in the middle of a message
+        except BaseException as error:  # a reply may be half read, so the workers are unusable
             self.stop(patiently=False)
             if isinstance(error, queue.Empty):
                 raise RuntimeError(
@@ -173,19 +184,20 @@ class _Crew:
 
 
 def _stop(
-    members: list[WorkerProcess | WorkerThread],
-    pinning: ReceivingAhead | None,
-    owner: int,
+    workers: list[WorkerProcess | WorkerThread],
+    pinning: PinningThread | None,
+    owner_pid: int,
     patiently: bool,
 ) -> None:
-    if os.getpid() == owner:  # and not a child that was forked with a copy of the crew
-        for member in members:
-            member.dismiss()
+    """Stop all workers. Each is told to exit before any is waited for, so they exit together."""
+    if os.getpid() == owner_pid:  # and not a child that was forked with a copy of the group
+        for worker in workers:
+            worker.dismiss()
             if not patiently:
-                member.abort()
+                worker.abort()
         if pinning is not None:
             pinning.stop()
-        for member in members:
-            member.hang_up()
-        for member in members:
-            member.wait()
+        for worker in workers:
+            worker.hang_up()
+        for worker in workers:
+            worker.wait()

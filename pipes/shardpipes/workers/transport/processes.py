@@ -1,4 +1,7 @@
-"""A worker that is a process, with a pipe to the main process and one back."""
+"""The worker process: its handle in the main process, and its loop.
+
+A "pipe" in this file is an OS pipe or socket between the two processes.
+"""
 
 import gc
 import os
@@ -19,66 +22,71 @@ from shardpipes.core import buffers
 from shardpipes.state.requests import Reply, Request
 from shardpipes.torch_compat.torch_workers import ExceptionWrapper, become_worker
 from shardpipes.workers.lane_server import LaneServer
-from shardpipes.workers.pinning import Twins
-from shardpipes.workers.transport.parcels import Receiver, Sender
+from shardpipes.workers.pinning import PinnedMappings
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
+from shardpipes.workers.transport.shared_memory import Receiver, Sender
 
 TO_GO_ON = "No batch is lost: call loader.load_state_dict(loader.state_dict()) and iterate again."
 _SECONDS_BETWEEN_CHECKS = 0.1
 
-# A worker sees the main process go only if no other process holds that end of its pipe.
+# The main process's ends of all pipes, which every forked child closes. A worker notices that the
+# main process has died only if no other process holds that end of its pipe.
 _main_ends: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class WorkerProcess:
-    def __init__(self, host: LaneServer, setup: Setup, context: Any) -> None:
-        # The first is a socket, which can also bring descriptors back. Replies have their own pipe,
-        # as reading one from the socket would wake the worker for nothing.
+    """Starts one worker process, sends it requests and receives its replies."""
+
+    def __init__(self, server: LaneServer, setup: Setup, context: Any) -> None:
+        # Requests go through a socket, which can also bring file descriptors back. Replies have
+        # their own pipe, as reading a reply from the socket would wake the worker for nothing.
         self._pipe, requests = context.Pipe()
         self._replies, replies = context.Pipe(duplex=False)
         _main_ends.update((self._pipe, self._replies))
         self._has_reply = _waiter(self._replies)
-        self._pinner, self._twins, self._dismissed = setup.pinner, Twins(), False
+        self._pinner, self._mappings, self._dismissed = setup.pinner, PinnedMappings(), False
         self._receiver = Receiver(
-            self._twins.add if setup.pinner and setup.pinner.for_own_copy else None
+            self._mappings.add if setup.pinner and setup.pinner.loader_copies else None
         )
         self._process = context.Process(
-            target=_work, args=(host, setup, requests, replies), daemon=True
+            target=_work, args=(server, setup, requests, replies), daemon=True
         )
         with requests, replies:
             self._process.start()
 
-    def send(self, number_of_pass: int, request: Request) -> None:
-        message = pickle.dumps((number_of_pass, tuple(request), self._receiver.returns()))
-        with suppress(ConnectionError):  # `receive` says what became of the worker
-            self._pipe.send_bytes(message)
+    def send(self, pass_number: int, request: Request) -> None:
+        pickled = pickle.dumps((pass_number, tuple(request), self._receiver.returns()))
+        with suppress(ConnectionError):  # `receive` reports a dead worker
+            self._pipe.send_bytes(pickled)
 
     def receive(self, timeout: float) -> Reply | ExceptionWrapper:
+        """Wait for the next reply. Raises `queue.Empty` after `timeout` seconds, unless it is 0."""
         deadline = time.monotonic() + timeout
         try:
             while not self._has_reply():
                 if self._dismissed:
                     return None
-                if not self._process.is_alive():  # and a child of its own holds the pipe
+                if not self._process.is_alive():  # it died, but its child holds the pipe open
                     raise EOFError
                 if timeout and time.monotonic() >= deadline:
                     raise queue.Empty
-            parcel = pickle.loads(self._replies.recv_bytes())
-            descriptors = [recv_handle(self._pipe) for _ in parcel[1]]
+            message = pickle.loads(self._replies.recv_bytes())
+            descriptors = [recv_handle(self._pipe) for _ in message[1]]
             if descriptors:
                 _keep_blocking(self._pipe)
         except (EOFError, ConnectionError):
-            raise self._death() from None
-        reply: Reply | ExceptionWrapper = self._receiver.unpack(parcel, descriptors)
+            raise self._death_error() from None
+        reply: Reply | ExceptionWrapper = self._receiver.unpack(message, descriptors)
         if self._pinner and isinstance(reply, tuple):
-            return self._pinner.received(reply[0], self._twins), *reply[1:]
+            return self._pinner.received(reply[0], self._mappings), *reply[1:]
         return reply
 
     def dismiss(self) -> None:
-        """End any `receive` in another thread."""
+        """Make a `receive` that is waiting in another thread return."""
         self._dismissed = True
 
     def hang_up(self) -> None:
+        """Close the pipes, which makes the worker exit after its current batch."""
         self._pipe.close()
         self._replies.close()
 
@@ -86,28 +94,33 @@ class WorkerProcess:
         self._process.kill()
 
     def wait(self) -> None:
+        """Wait for the worker to exit, and kill it if that takes too long."""
         self._process.join(SECONDS_TO_EXIT)
         if self._process.is_alive():
             self._process.kill()
             self._process.join()
         self._process.close()
 
-    def _death(self) -> RuntimeError:
+    def _death_error(self) -> RuntimeError:
         self._process.join(SECONDS_TO_EXIT)
         code = self._process.exitcode or 0
-        how = (
-            f"was killed by signal: {signal.strsignal(-code)}" if code < 0 else f"gave code {code}"
+        cause = (
+            f"was killed by signal: {signal.strsignal(-code)}"
+            if code < 0
+            else f"had exit code {code}"
         )
         return RuntimeError(
-            f"DataLoader worker (pid {self._process.pid}) exited unexpectedly: it {how}. {TO_GO_ON}"
+            f"DataLoader worker (pid {self._process.pid}) exited unexpectedly: it {cause}. "
+            f"{TO_GO_ON}"
         )
 
 
-def _work(host: LaneServer, setup: Setup, pipe: Connection, replies: Connection) -> None:
+def _work(server: LaneServer, setup: Setup, pipe: Connection, replies: Connection) -> None:
+    """The worker's main function, which answers requests until the pipe is closed."""
     gc.freeze()  # the parent's garbage may hold CUDA memory, which a forked child can't free
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         where = f"in DataLoader worker process {setup.worker}"
-        become_worker(setup.worker, setup.workers, setup.base_seed, host.dataset)
+        become_worker(setup.worker, setup.workers, setup.base_seed, server.dataset)
         buffers.use(sender := Sender())
         failure = None
         try:
@@ -116,15 +129,15 @@ def _work(host: LaneServer, setup: Setup, pipe: Connection, replies: Connection)
         except Exception:
             failure = ExceptionWrapper(where=where)
         while True:
-            number_of_pass, request, returns = pickle.loads(pipe.recv_bytes())
+            pass_number, request, returns = pickle.loads(pipe.recv_bytes())
             sender.take_back(returns)
             try:
-                reply = failure or host.serve(Request(*request), number_of_pass)
-                parcel, descriptors = sender.pack(reply)
+                reply = failure or server.serve(Request(*request), pass_number)
+                message, descriptors = sender.pack(reply)
             except Exception:
-                parcel, descriptors = sender.pack(ExceptionWrapper(where=where))
-            reply = None
-            replies.send_bytes(pickle.dumps(parcel, 5))
+                message, descriptors = sender.pack(ExceptionWrapper(where=where))
+            reply = None  # free the batch, so that its buffers can be reused
+            replies.send_bytes(pickle.dumps(message, 5))
             for descriptor in descriptors:
                 send_handle(pipe, descriptor, os.getppid())
                 os.close(descriptor)
@@ -132,7 +145,10 @@ def _work(host: LaneServer, setup: Setup, pipe: Connection, replies: Connection)
 
 
 def _waiter(pipe: Connection) -> Callable[[], Any]:
-    """`Connection.poll` builds a selector each time, which costs a tenth of a hand-over."""
+    """A function that waits briefly, and returns whether `pipe` can be read.
+
+    `Connection.poll` builds a selector at each call, which costs a tenth of a batch's transfer.
+    """
     if not hasattr(select, "poll"):
         return partial(pipe.poll, _SECONDS_BETWEEN_CHECKS)
     poller = select.poll()
@@ -141,7 +157,7 @@ def _waiter(pipe: Connection) -> Callable[[], Any]:
 
 
 def _keep_blocking(pipe: Connection) -> None:
-    """Passing a descriptor applies any `socket.setdefaulttimeout` to the pipe."""
+    """Undo any `socket.setdefaulttimeout`, which passing a descriptor applies to the pipe."""
     os.set_blocking(pipe.fileno(), True)
 
 

@@ -1,4 +1,4 @@
-"""A worker that is a thread."""
+"""The worker thread, for `worker_type="thread"`."""
 
 import atexit
 import threading
@@ -15,19 +15,21 @@ _running: "weakref.WeakSet[WorkerThread]" = weakref.WeakSet()
 
 
 class WorkerThread:
-    def __init__(self, host: LaneServer, setup: Setup) -> None:
+    """One worker thread. Its methods do what those of `WorkerProcess` do."""
+
+    def __init__(self, server: LaneServer, setup: Setup) -> None:
         self._requests: SimpleQueue[tuple[int, Request] | None] = SimpleQueue()
         self._replies: SimpleQueue[Any] = SimpleQueue()
         self._dismissed = self._aborted = False
         name = f"shardpipes worker {setup.worker}"
         self._thread = threading.Thread(
-            target=self._work, args=(host, setup), name=name, daemon=True
+            target=self._work, args=(server, setup), name=name, daemon=True
         )
         self._thread.start()
         _running.add(self)
 
-    def send(self, number_of_pass: int, request: Request) -> None:
-        self._requests.put((number_of_pass, request))
+    def send(self, pass_number: int, request: Request) -> None:
+        self._requests.put((pass_number, request))
 
     def receive(self, timeout: float) -> Reply | BaseException:
         reply: Reply | BaseException = self._replies.get(timeout=timeout or None)
@@ -41,10 +43,11 @@ class WorkerThread:
         self._requests.put(None)
 
     def abort(self) -> None:
-        """A thread can't be killed, so it is left to finish its batch alone."""
+        """Make `wait` return at once. A thread can't be killed, so it finishes its batch."""
         self._aborted = True
 
     def finish(self) -> None:
+        """Stop the thread and wait for it, even after `abort`."""
         self.dismiss()
         self.hang_up()
         self._thread.join(SECONDS_TO_EXIT)
@@ -53,9 +56,9 @@ class WorkerThread:
         if not self._aborted and self._thread is not threading.current_thread():
             self._thread.join(SECONDS_TO_EXIT)
 
-    def _work(self, host: LaneServer, setup: Setup) -> None:
+    def _work(self, server: LaneServer, setup: Setup) -> None:
         is_worker_thread.set(True)
-        failure, serve = None, setup.pinner.serving(host) if setup.pinner else host.serve
+        failure, serve = None, setup.pinner.serving(server) if setup.pinner else server.serve
         try:
             if setup.pinner is not None:
                 setup.pinner.enter_thread()
@@ -72,6 +75,6 @@ class WorkerThread:
 
 @atexit.register
 def _finish_all() -> None:
-    """A thread that is inside torch as the interpreter ends would abort the process."""
+    """Stop all threads at exit, as a thread that is then inside torch would abort the process."""
     for worker in list(_running):
         worker.finish()

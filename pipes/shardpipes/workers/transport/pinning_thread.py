@@ -1,4 +1,4 @@
-"""A thread that receives and pins replies while the main one computes."""
+"""A thread that receives and pins replies while the main thread computes."""
 
 import threading
 from collections.abc import Callable
@@ -10,8 +10,12 @@ import torch
 from shardpipes.workers.pinning import Pinner
 
 
-class ReceivingAhead:
-    """Not an executor, which the interpreter would wait for before the workers are dismissed."""
+class PinningThread:
+    """Calls the workers' `receive` methods, which pin the batches, in a background thread.
+
+    It is not an executor, as the interpreter would wait for an executor at exit, before the workers
+    have been stopped.
+    """
 
     def __init__(self, pinner: Pinner) -> None:
         self._jobs: SimpleQueue[Callable[[float], Any] | None] = SimpleQueue()
@@ -22,14 +26,17 @@ class ReceivingAhead:
         self._stopped = False
 
     def submit(self, receive: Callable[[float], Any]) -> Callable[[float], Any]:
-        """What stands for `receive`. These must be called in the order of their submission."""
-        if self._thread.ident is None:  # only now, so that no worker is forked beside it
+        """Queue a call of `receive`, and return a function that waits for its result.
+
+        The returned functions take a timeout, and must be called in the order of submission.
+        """
+        if self._thread.ident is None:  # start late, so that no worker is forked while it runs
             self._thread.start()
         self._jobs.put(receive)
         return self._next
 
     def stop(self) -> None:
-        """The workers must have been dismissed."""
+        """End the thread. Call `dismiss` on the workers first, or a `receive` may block it."""
         self._stopped = True
         self._jobs.put(None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
