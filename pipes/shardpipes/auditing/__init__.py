@@ -1,1 +1,8 @@
-"""`sp.audit`: run a pipe for every consumer of a layout, and say what they got."""
+"""`sp.audit`, which looks for lost and repeated samples, and `sp.profile`, which times a loader.
+
+- `runner.py` has `sp.audit`. It runs a pipe as each worker of each rank would.
+- `report.py` has its result, with the printed form and the plot.
+- `profiling.py` has `sp.profile` and its result.
+- `meters.py` wraps each stage of a running pipe, to time it and to see its items.
+- `origins.py` works out which source samples each of those items was made from.
+"""

@@ -1,4 +1,9 @@
-"""Watching the very program that training runs, with its caches, threads, gathers and fusions."""
+"""Timing each stage of a running pipe, and following samples through it.
+
+The pipe runs exactly as in training, with its caches, threads, column gathers and fused stages.
+Each stage opens its inputs through a `_Reader`, which wraps every input in a `_Meter`. The meter
+reports each item and its origins to that reader, and so to the `Tracer` of the stage that reads it.
+"""
 
 import threading
 from collections import Counter, defaultdict, deque
@@ -26,22 +31,25 @@ Label = Callable[[Any], Any] | None
 _END = object()
 
 
-class _Timed(threading.local):
-    seconds = 0.0  # of this thread, that some stage or the audit itself has been charged with
+class _AttributedTime(threading.local):
+    """The time in this thread that has been attributed to a stage, or to the audit itself."""
+
+    seconds = 0.0
 
 
 @dataclass(eq=False)
 class Trace:
-    """What one consumer did in one pass."""
+    """The measurements of one lane in one pass: its items' origins, its reads and its times."""
 
     plan: Plan
     label: Label
     memory: Memory
-    steps: list[Origins] = field(default_factory=list)
+    steps: list[Origins] = field(default_factory=list)  # the origins of each delivered item
+    # The time in each stage, without the time in its inputs, keyed by `name_of`.
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    read: Counter[int] = field(default_factory=Counter)
-    parts: set[tuple[int, int]] = field(default_factory=set)
-    timed: _Timed = field(default_factory=_Timed)
+    read: Counter[int] = field(default_factory=Counter)  # records read, by the source's number
+    parts: set[tuple[int, int]] = field(default_factory=set)  # (source's number, part) if opened
+    attributed: _AttributedTime = field(default_factory=_AttributedTime)
 
     @cached_property
     def numbers(self) -> dict[Stage, int]:
@@ -50,17 +58,17 @@ class Trace:
     @cached_property
     def grouped(self) -> set[Stage]:
         """The stages whose items are made of several samples."""
-        found: set[Stage] = set()
+        grouped: set[Stage] = set()
         for stage in self.plan.stages:
-            if stage.effect in (Effect.GROUP, Effect.PACK) or found.intersection(stage.parents):
-                found.add(stage)
-        return found
+            if stage.effect in (Effect.GROUP, Effect.PACK) or grouped.intersection(stage.parents):
+                grouped.add(stage)
+        return grouped
 
     def name_of(self, stage: Stage) -> str:
         return f"{self.numbers[stage]}. {stage.name}"
 
     def record(self, run: Run, steps: int | None = None) -> Any:
-        """Returns the last item."""
+        """Run a pass, or its first `steps` items, and record it. Returns the last item."""
         reader = _Reader(self, lambda item, origins: self.steps.append(origins), True)
         last = deque(islice(self.plan.open(replace(run, watcher=reader)).items, steps), 1)
         return last.pop() if last else None
@@ -68,13 +76,13 @@ class Trace:
 
 @dataclass(eq=False)
 class _Reader:
-    """The watcher that a stage, or the consumer, opens its inputs through."""
+    """The `Watcher` through which one stage, or the final consumer, opens its inputs."""
 
     trace: Trace
-    take: Callable[[Any, Origins], None]
+    take: Callable[[Any, Origins], None]  # is called with each input item and its origins
     wants_labels: bool
-    number: int = 0
-    chosen: list[int] = field(default_factory=list)
+    number: int = 0  # the reading stage's number in the plan
+    chosen: list[int] = field(default_factory=list)  # the inputs that make up its next output
 
     def view(self, stage: Stage, run: Run) -> View:
         return _Meter(stage, self, run).view(run)
@@ -103,39 +111,43 @@ class _Meter:
         if (label := self._label) and run.needs.references:
             self._label = lambda reference: label(next(block_of([reference]).rows()))
         wants_labels = reader.wants_labels and grouped
-        self._own = _Reader(self._trace, self._tracer.took, wants_labels, self._number)
+        self._input_reader = _Reader(self._trace, self._tracer.took, wants_labels, self._number)
 
     def cursor(self, run: Run, state: State) -> Cursor:
         cursor: Cursor = self._timed(
-            self._stage.open_cursor, replace(run, watcher=self._own), state
+            self._stage.open_cursor, replace(run, watcher=self._input_reader), state
         )
-        asks = not self._stage.parents or Behaviour.REMEMBERS in self._stage.traits
-        samples = (cursor.sample() for _ in count()) if asks else repeat(None)
+        needs_samples = not self._stage.parents or Behaviour.REMEMBERS in self._stage.traits
+        samples = (cursor.sample() for _ in count()) if needs_samples else repeat(None)
         return cursor.through(lambda items: self._watch(items, samples))
 
     def view(self, run: Run) -> View:
-        view: View = self._timed(self._stage.open_view, replace(run, watcher=self._own))
+        view: View = self._timed(self._stage.open_view, replace(run, watcher=self._input_reader))
         gather, gathered = view.shortcuts.gather, view.shortcuts.gathered
 
         def take(positions: Positions) -> Iterator[Any]:
             return self._watch(self._timed(view.take, positions), self._samples(view, positions))
 
-        def passed_on(shortcut: Any) -> Any:
-            def whole(*given: Any) -> Iterator[Any]:
-                return self._reported(self._timed(shortcut, *given), self._tracer.passed_on)
+        def watched(shortcut: Any) -> Any:
+            def batches(*arguments: Any) -> Iterator[Any]:
+                return self._reported(self._timed(shortcut, *arguments), self._tracer.passed_on)
 
-            return shortcut and whole
+            return shortcut and batches
 
         if not self._stage.parents:
             shortcuts = Shortcuts(gather and self._checked(gather, view, run))
             return view.yielding(take, shortcuts=shortcuts)
         inner = view.shortcuts.inner and (view, self._watch)
-        if Behaviour.REMEMBERS in self._stage.traits:  # it must be told the positions
+        if Behaviour.REMEMBERS in self._stage.traits:  # a cache's tracer needs the positions
             inner = None
-        shortcuts = Shortcuts(passed_on(gather), passed_on(gathered), view.shortcuts.ahead, inner)
+        shortcuts = Shortcuts(watched(gather), watched(gathered), view.shortcuts.ahead, inner)
         return view.yielding(take, shortcuts=shortcuts)
 
     def _samples(self, view: View, positions: Positions) -> Iterable[Any]:
+        """The (sample, lap) at each position for a source or a cache, and else None for each.
+
+        This also records which parts of a source the positions lie in.
+        """
         if Behaviour.REMEMBERS in self._stage.traits:
             return map(tuple, view.identify(positions).tolist())
         if self._stage.parents:
@@ -147,47 +159,51 @@ class _Meter:
         return zip(positions.tolist(), repeat(0))
 
     def _checked(self, gather: Gather, view: View, run: Run) -> Gather:
-        """A gathered batch stands for its samples only if it holds what their rows hold."""
+        """Wrap a source's `gather`. A batch that differs from its rows gets no origins."""
         rows_of = self._stage.open_view(replace(run, watcher=None)).take
 
         def checked(positions: Positions, sizes: list[int]) -> Iterator[Any]:
             batches, rows = self._timed(gather, positions, sizes), rows_of(positions)
-            places, lengths = iter(self._samples(view, positions)), iter(sizes)
+            samples, lengths = iter(self._samples(view, positions)), iter(sizes)
 
             def origins(batch: Any) -> Origins:
                 members = list(islice(rows, next(lengths, 0)))
-                born = [self._born(row, next(places)[0]) for row in members]
+                row_origins = [self._source_origin(row, next(samples)[0]) for row in members]
                 if label := self._trace.label:
-                    born = [
-                        one._replace(label=label(row))
-                        for one, row in zip(born, members, strict=True)
+                    row_origins = [
+                        origin._replace(label=label(row))
+                        for origin, row in zip(row_origins, members, strict=True)
                     ]
                 if SourceTrait.HOLDS_ARROW in self._stage.traits:
-                    return born if digest(list(batch.rows())) == digest(members) else []
-                return born if members and digest(batch) == digest(collate_rows(members)) else []
+                    return row_origins if digest(list(batch.rows())) == digest(members) else []
+                matches = members and digest(batch) == digest(collate_rows(members))
+                return row_origins if matches else []
 
             return self._reported(batches, origins)
 
         return checked
 
     def _watch(self, items: Iterator[Any], samples: Iterable[Any] | None = None) -> Iterator[Any]:
-        following: Iterator[Hashable] = iter(samples or repeat(None))
+        """Pass the stage's items on, and report the origins of each."""
+        remaining_samples: Iterator[Hashable] = iter(samples or repeat(None))
 
         def origins(item: Any) -> Origins:
-            sample: Any = next(following)
-            if self._own.chosen:
-                return self._tracer.joined(self._own.chosen)
+            sample: Any = next(remaining_samples)
+            if self._input_reader.chosen:
+                return self._tracer.joined(self._input_reader.chosen)
             if self._stage.parents:
                 return self._labelled(item, self._tracer.gave(item, sample))
-            return self._labelled(item, [self._born(item, sample[0])])
+            return self._labelled(item, [self._source_origin(item, sample[0])])
 
         return self._reported(items, origins)
 
     def _reported(self, items: Iterator[Any], origins: Callable[[Any], Origins]) -> Iterator[Any]:
+        """Yield `items`, timing each, and tell the reader of each item and its `origins(item)`."""
         while (item := self._timed(next, items, _END)) is not _END:
             start = perf_counter()
             self._reader.take(item, origins(item))
-            self._trace.timed.seconds += perf_counter() - start  # the audit's time is no stage's
+            # This keeps the audit's own time out of the time of the reading stage.
+            self._trace.attributed.seconds += perf_counter() - start
             yield item
 
     def _labelled(self, item: Any, origins: Origins) -> Origins:
@@ -195,18 +211,20 @@ class _Meter:
             return origins
         return [origin._replace(label=self._label(item)) for origin in origins]
 
-    def _born(self, item: Any, place: int) -> Origin:
+    def _source_origin(self, item: Any, position: int) -> Origin:
+        """The origin of an item that this source has just given. It also counts the read."""
         if SourceTrait.FORWARD_ONLY not in self._stage.traits:
             self._trace.read[self._number] += 1
         # A stream's order may differ between consumers, so only its content says what an item is.
-        which = digest(item) if SourceTrait.STREAM in self._stage.traits else place
-        return Origin((self._number, which), (self._number, place))
+        key = digest(item) if SourceTrait.STREAM in self._stage.traits else position
+        return Origin((self._number, key), (self._number, position))
 
     def _timed(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        timed = self._trace.timed
-        start, inner = perf_counter(), timed.seconds
+        """Call `work`, and add its time to this stage's, less the time spent in other stages."""
+        attributed = self._trace.attributed
+        start, before = perf_counter(), attributed.seconds
         result = work(*arguments)
-        own = perf_counter() - start - (timed.seconds - inner)
-        self._trace.seconds[self._trace.name_of(self._stage)] += own
-        timed.seconds += own
+        seconds = perf_counter() - start - (attributed.seconds - before)
+        self._trace.seconds[self._trace.name_of(self._stage)] += seconds
+        attributed.seconds += seconds
         return result

@@ -8,12 +8,12 @@ from typing import Any
 
 from shardpipes import checks
 
-_MOST_POINTS = 50_000
+_MOST_POINTS = 50_000  # a plot of more samples shows only every n-th
 
 
 @dataclass(frozen=True, repr=False)
 class AuditReport:
-    """The figures of the worst epoch. Consumers are keyed by `(rank, worker)`."""
+    """The result of `sp.audit`, for the worst epoch. Workers are keyed by `(rank, worker)`."""
 
     samples: int
     lost: int
@@ -21,11 +21,11 @@ class AuditReport:
     steps_per_rank: list[int]
     epochs_differ: bool | None  # None if only one epoch was run
     parts_opened: dict[tuple[int, int], int]
-    read_amplification: dict[tuple[int, int], float]  # 1 is reading only one's own samples
+    read_amplification: dict[tuple[int, int], float]  # 1 if a worker reads only its own samples
     mixing: float  # 0 for the source's order, about 1 for a uniform shuffle
     stage_seconds: dict[str, float]
-    _positions: list[list[list[int]]]
-    _labels: list[list[Any]]
+    _positions: list[list[list[int]]]  # the source positions in each step of each rank
+    _labels: list[list[Any]]  # the labels in each step of rank 0
 
     @property
     def would_hang(self) -> bool:
@@ -34,6 +34,7 @@ class AuditReport:
 
     @property
     def ok(self) -> bool:
+        """Whether no sample was lost or duplicated, and all ranks make equally many steps."""
         return not (self.lost or self.duplicated or self.would_hang)
 
     def _rows(self) -> list[tuple[str, str]]:
@@ -45,10 +46,10 @@ class AuditReport:
             ("duplicated", str(self.duplicated)),
             ("steps per rank", _range(self.steps_per_rank, "d") + hang),
             ("epochs differ", {True: "yes", False: "no", None: "not checked"}[self.epochs_differ]),
-            ("parts opened", _range(self.parts_opened.values(), "d") + " per consumer"),
+            ("parts opened", _range(self.parts_opened.values(), "d") + " per worker"),
             (
                 "read amplification",
-                _range(self.read_amplification.values(), ".2f") + " per consumer",
+                _range(self.read_amplification.values(), ".2f") + " per worker",
             ),
             ("mixing", f"{self.mixing:.2f} of a uniform shuffle"),
             *((f"time in {name}", f"{time:.3f} s") for name, time in self.stage_seconds.items()),
@@ -74,7 +75,7 @@ class AuditReport:
         )
         stride = self.samples // _MOST_POINTS + 1
         for rank, steps in enumerate(self._positions):
-            points = [(number, place) for number, step in enumerate(steps) for place in step]
+            points = [(number, position) for number, step in enumerate(steps) for position in step]
             if points:
                 axes[0, 0].scatter(*zip(*points[::stride], strict=True), s=3, label=f"rank {rank}")
         axes[0, 0].set_ylabel("source position")
@@ -102,6 +103,7 @@ class AuditReport:
 
 
 def _range(values: Iterable[float], style: str) -> str:
+    """The lowest and the highest value as text, such as "3 to 4", in the format `style`."""
     ordered = sorted(values)
     low, high = format(ordered[0], style), format(ordered[-1], style)
     return low if low == high else f"{low} to {high}"

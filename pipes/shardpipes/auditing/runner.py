@@ -1,4 +1,4 @@
-"""Running every consumer of a layout, one after the other."""
+"""`sp.audit`, which runs a pipe for every worker of every rank, one after the other."""
 
 import os
 from collections import Counter, defaultdict
@@ -27,8 +27,8 @@ from shardpipes.plan.roles import is_shard
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.torch_compat.torch_internals import as_worker
 
-Steps = list[Origins]
-# Its rank, where each rank has a whole epoch of its own, and else 0; and its number.
+Steps = list[Origins]  # the origins of each batch
+# A lane's key: a rank and the lane's number. The rank is 0 unless each rank reads the whole epoch.
 Lane = tuple[int, int]
 
 
@@ -41,16 +41,16 @@ def audit(
     label: Label = None,
     lanes: int | None = None,
 ) -> AuditReport:
-    """Run the pipe for each consumer of a layout, in this process, and report what they got.
+    """Run the pipe as each worker of each rank would, in this process, and report what they got.
 
-    The measure is what one consumer alone gets, with no cache or other shortcut.
+    Their samples are compared with those of a single process with no cache or other shortcut.
 
     Args:
-        pipe: It must end. Use `take` on large data.
-        world_size: The ranks of the layout.
-        num_workers: The workers of each rank.
-        epochs: How many to run. It takes two to see whether their orders differ.
-        label: A sample's label, for the report's plot.
+        pipe: A pipe that ends. Use `take` on large data.
+        world_size: The number of ranks.
+        num_workers: The number of workers on each rank.
+        epochs: The number of epochs to run. It takes two to see whether their orders differ.
+        label: A function that gives a sample's label, for the report's plot.
         lanes: As for `sp.DataLoader`.
 
     Examples:
@@ -72,6 +72,7 @@ def run_audit(
     *,
     progress: bool,
 ) -> AuditReport:
+    """Do the work of `audit`. With `progress`, show a progress bar on a terminal."""
     if not isinstance(pipe, Pipe):
         raise TypeError(f"audit takes a pipe, not a {type(pipe).__name__}")
     ranks, epochs = checks.integer("world_size", ranks), checks.integer("epochs", epochs)
@@ -79,7 +80,7 @@ def run_audit(
     plan = Plan(rewrite(pipe._graph, _on_any_rank))
     if plan.root.endless:
         raise ValueError("the pipe never ends; audit it before cycle(), or add header(limit)")
-    whole = Plan(rewrite(plan.graph, _dropping_nothing))
+    reference_plan = Plan(rewrite(plan.graph, _dropping_nothing))
     distribution = World.current().distribution
     copies = ranks if plan.distribution(World.current()) == "random_seed_offset" else 1
     if (lanes := checks.optional_integer("lanes", lanes)) is not None:
@@ -97,45 +98,49 @@ def run_audit(
     ) as bar:
         for epoch in range(epochs):
             traces: dict[Lane, Trace] = {}
-            hosted: dict[tuple[int, int], list[Trace]] = {}
+            by_worker: dict[tuple[int, int], list[Trace]] = {}
             by_rank = []
             for rank in range(ranks):
                 run = plan.run(World(rank, ranks, distribution), 0, workers, epoch=epoch)
                 run = plan.in_lanes(run, lanes)
-                schedule, mine = Schedule(run.lanes.count, run.consumer.ranks), {}
-                hosted |= {(rank, worker): [] for worker in range(workers)}
+                schedule, by_lane = Schedule(run.lanes.count, run.consumer.ranks), {}
+                by_worker |= {(rank, worker): [] for worker in range(workers)}
                 for number, worker in schedule.workers_of(run.consumer.rank, workers).items():
                     if (lane := (rank - run.consumer.rank, number)) not in traces:
                         traces[lane] = Trace(plans[lane], label, memories[lane])
                         with _as_consumer(rank, ranks, worker, workers, pipe):
                             traces[lane].record(run.of_lane(number))
-                    hosted[rank, worker].append(traces[lane])
-                    mine[number] = traces[lane].steps
-                by_rank.append(_dealt(schedule, run.consumer.rank, mine))
+                    by_worker[rank, worker].append(traces[lane])
+                    by_lane[number] = traces[lane].steps
+                by_rank.append(_steps_of_rank(schedule, run.consumer.rank, by_lane))
                 bar.update()
-            lone = whole.run(World(0, 1, distribution), epoch=epoch).needing(plain=True)
+            reference_run = reference_plan.run(World(0, 1, distribution), epoch=epoch)
+            reference_run = reference_run.needing(plain=True)
             with _as_consumer(0, 1, 0, 1, pipe):
-                (alone := Trace(whole, None, {})).record(replace(lone, lanes=run.lanes))
+                reference = Trace(reference_plan, None, {})
+                reference.record(replace(reference_run, lanes=run.lanes))
             bar.update()
-            orders.append([[one.identity for one in chain(*steps)] for steps in by_rank])
-            results.append(_measure(plan, hosted, by_rank, alone, copies))
+            orders.append([[origin.identity for origin in chain(*steps)] for steps in by_rank])
+            results.append(_measure(plan, by_worker, by_rank, reference, copies))
     worst = max(results, key=lambda result: (result.lost + result.duplicated, result.would_hang))
     return replace(
         worst,
         lost=max(result.lost for result in results),
         duplicated=max(result.duplicated for result in results),
         steps_per_rank=max(results, key=lambda result: result.would_hang).steps_per_rank,
-        epochs_differ=all(one != other for one, other in pairwise(orders)) if epochs > 1 else None,
+        epochs_differ=all(a != b for a, b in pairwise(orders)) if epochs > 1 else None,
     )
 
 
 def _on_any_rank(stage: Stage) -> Stage:
+    """Clear the `rank=`, `world_size=` and `group=` of a `sharding_filter`."""
     if is_shard(stage):
         return replace(stage, options=replace(stage.options, ranks=Ranks()))
     return stage
 
 
 def _dropping_nothing(stage: Any) -> Any:
+    """Turn off `remainder=` and `drop_last=`, so that their effect shows in the report."""
     if is_shard(stage):
         return replace(stage, options=replace(stage.options, remainder="keep"))
     return replace(stage, drop_last=False) if Behaviour.DROPS_LAST in stage.traits else stage
@@ -153,8 +158,8 @@ def _as_consumer(rank: int, ranks: int, worker: int, workers: int, pipe: Any) ->
         yield
 
 
-def _dealt(schedule: Schedule, rank: int, lanes: dict[int, Steps]) -> Steps:
-    """The steps that a rank gets of its lanes."""
+def _steps_of_rank(schedule: Schedule, rank: int, lanes: dict[int, Steps]) -> Steps:
+    """The batches that a rank gets from its lanes, in the order in which it gets them."""
     turns = -(-max(map(len, lanes.values())) * schedule.lanes // schedule.ranks)
     slots = (divmod(schedule.position(rank, turn), schedule.lanes) for turn in range(turns))
     return [lanes[lane][number] for number, lane in slots if number < len(lanes[lane])]
@@ -162,38 +167,43 @@ def _dealt(schedule: Schedule, rank: int, lanes: dict[int, Steps]) -> Steps:
 
 def _measure(
     plan: Plan,
-    hosted: dict[tuple[int, int], list[Trace]],
+    by_worker: dict[tuple[int, int], list[Trace]],
     by_rank: list[Steps],
-    alone: Trace,
+    reference: Trace,
     copies: int,
 ) -> AuditReport:
-    everything = list(chain(*alone.steps))
-    expected = Counter(one.identity for one in everything * copies)
-    delivered = Counter(one.identity for steps in by_rank for one in chain(*steps))
+    """Compare one epoch with `reference`, each of whose samples should come `copies` times."""
+    everything = list(chain(*reference.steps))
+    expected = Counter(origin.identity for origin in everything * copies)
+    delivered = Counter(origin.identity for steps in by_rank for origin in chain(*steps))
     lost = (expected - delivered).total()
-    duplicated = sum(max(times - max(expected[one], copies), 0) for one, times in delivered.items())
+    duplicated = sum(
+        max(times - max(expected[identity], copies), 0) for identity, times in delivered.items()
+    )
     if Behaviour.CUTS_SHORT in plan.root.upstream:
         # Which samples come before the end depends on the layout; how many should not.
         lost = min(lost, max(expected.total() - delivered.total(), 0))
-        if _cuts_packs_short(plan) and sum(map(len, by_rank)) >= len(alone.steps) * copies:
-            lost = 0  # equally many packs hold other numbers of documents
-    places = {
-        place: rank for rank, place in enumerate(sorted({one.position for one in everything}))
-    }
+        if _cuts_packs_short(plan) and sum(map(len, by_rank)) >= len(reference.steps) * copies:
+            lost = 0  # the same number of packed rows may hold another number of documents
+    # Number the positions of all sources consecutively.
+    ordered = sorted({origin.position for origin in everything})
+    index_of = {position: index for index, position in enumerate(ordered)}
     positions = [
-        [list({places.get(one.position, 0): None for one in step}) for step in steps]
+        [list({index_of.get(origin.position, 0): None for origin in step}) for step in steps]
         for steps in by_rank
     ]
-    usual_reads = alone.read.total() / max(len(everything), 1)
+    reads_per_sample = reference.read.total() / max(len(everything), 1)
     seconds: Counter[str] = Counter()
-    for trace in chain(*hosted.values()):
+    for trace in chain(*by_worker.values()):
         seconds.update(trace.seconds)
     # A lane that ranks share is read by each of them, and each delivers only some of it.
-    hosts = Counter(chain(*hosted.values()))
+    readers = Counter(chain(*by_worker.values()))
 
     def amplification(traces: list[Trace]) -> float:
-        own = sum(sum(map(len, trace.steps)) / hosts[trace] for trace in traces)
-        return sum(trace.read.total() for trace in traces) / max(own * usual_reads, 1)
+        delivered_here = sum(sum(map(len, trace.steps)) / readers[trace] for trace in traces)
+        return sum(trace.read.total() for trace in traces) / max(
+            delivered_here * reads_per_sample, 1
+        )
 
     return AuditReport(
         samples=len(everything),
@@ -203,22 +213,25 @@ def _measure(
         epochs_differ=None,
         parts_opened={
             consumer: len({part for trace in traces for part in trace.parts})
-            for consumer, traces in hosted.items()
+            for consumer, traces in by_worker.items()
         },
-        read_amplification={consumer: amplification(one) for consumer, one in hosted.items()},
-        mixing=_mixing(positions, len(places)),
+        read_amplification={
+            consumer: amplification(traces) for consumer, traces in by_worker.items()
+        },
+        mixing=_mixing(positions, len(index_of)),
         stage_seconds=dict(sorted(seconds.items(), key=lambda entry: int(entry[0].split(".")[0]))),
         _positions=positions,
-        _labels=[[one.label for one in step] for step in by_rank[0]],
+        _labels=[[origin.label for origin in step] for step in by_rank[0]],
     )
 
 
 def _cuts_packs_short(plan: Plan) -> bool:
-    before = (one for stage in having(plan.root, {Behaviour.CUTS_SHORT}) for one in walk(stage))
-    return any(one.effect is Effect.PACK for one in before)
+    """Whether a stage that may end early, such as `header`, comes after a `pack`."""
+    cutters = having(plan.root, {Behaviour.CUTS_SHORT})
+    return any(stage.effect is Effect.PACK for cutter in cutters for stage in walk(cutter))
 
 
 def _mixing(positions: list[list[list[int]]], size: int) -> float:
-    """The mean jump between a rank's consecutive samples, over that of a uniform shuffle."""
+    """The mean jump between a rank's consecutive samples, divided by that of a uniform shuffle."""
     jumps = np.concatenate([np.abs(np.diff(list(chain(*steps)))) for steps in positions])
     return float(jumps.mean() / ((size + 1) / 3)) if jumps.size else 0.0

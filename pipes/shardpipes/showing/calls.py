@@ -1,4 +1,4 @@
-"""One stage as the call that made it, with its paths and the names of its functions."""
+"""Writing a stage as the call that made it, with its paths and the names of its functions."""
 
 import os
 from collections.abc import Sequence
@@ -20,7 +20,8 @@ _VALUES = Brief(characters=40, members=6)
 _LONGEST_NAME, _LONGEST_PATH, _LONGEST_CALL = 60, 120, 400
 
 _FUNCTION_FIELDS = ("fn", "key_fn", "other_key_fn", "merge_fn", "len_fn", "sort")
-# The methods that run as a map or a filter, by the function that they give it.
+# Some methods only add a map or a filter with an internal function. This gives the method's name
+# for the name of that function.
 _METHODS = {
     "json_value": "parse_json_files",
     "looked_up": "zip_with_map",
@@ -31,70 +32,76 @@ _METHODS = {
 
 
 def call_of(stage: Stage) -> str:
+    """The stage as a short call, such as "map(tokenize)". This never raises."""
     try:
         text = _source_call(stage) if isinstance(stage, Source) else _stage_call(stage)
-    except Exception:  # even to ask a user's object for its name runs its code
+    except Exception:  # even asking a user's object for its name runs the user's code
         text = f"{stage.name}(...)"
     return printable(clipped(text, _LONGEST_CALL))
 
 
 def _stage_call(stage: Stage) -> str:
-    name, words, arguments = stage.name, [], stage.arguments()
+    name, positional, arguments = stage.name, [], stage.arguments()
     for function in filter(callable, map(vars(stage).get, _FUNCTION_FIELDS)):
         if not _is_internal(function):
-            words.append(_name_of(function))
+            positional.append(_name_of(function))
             continue
         name = _METHODS.get(_name_of(function), name)
-        held = function.args if isinstance(function, partial) else ()
-        own = [_name_of(one) for one in held if callable(one) and not _is_internal(one)]
-        words += own or [_name_of(function)] * (name in ("map", "filter"))
+        bound = function.args if isinstance(function, partial) else ()
+        user_functions = [_name_of(arg) for arg in bound if callable(arg) and not _is_internal(arg)]
+        positional += user_functions or [_name_of(function)] * (name in ("map", "filter"))
     if callable(size := getattr(stage, "size", None)):
-        words.append(f"size={_name_of(size)}")
+        positional.append(f"size={_name_of(size)}")
         arguments.pop("size", None)
     if Behaviour.RESAMPLES in stage.traits:
-        arguments.pop("weights", None)  # only their hash
+        arguments.pop("weights", None)  # the stage's arguments hold only their hash
     if not getattr(stage, "enabled", True):
         arguments["enabled"] = False
-    return _written(name, words, arguments)
+    return _format_call(name, positional, arguments)
 
 
 def _source_call(source: Source) -> str:
     arguments = source.arguments()
     if isinstance(source, Files):
-        arguments.pop("options", None)  # a user's format may hold a key
-        words = [_paths(source.data.files)]
+        arguments.pop("options", None)  # the options of a user's format may hold a secret
+        positional = [_paths(source.data.files)]
     elif isinstance(source, Parquet):
-        words = [_paths(source.files)] + ["filters=..."] * (source.filter is not None)
+        positional = [_paths(source.files)] + ["filters=..."] * (source.filter is not None)
         arguments["columns"] = source.columns and list(source.columns)
     elif isinstance(source, Tokens):
-        words = [_paths([part.file for part in source.data.parts])]
+        positional = [_paths([part.file for part in source.data.parts])]
     elif isinstance(source, Arrays):
-        words = [clipped(", ".join(source.names or map(_name_of, source.arrays)), _LONGEST_PATH)]
+        positional = [
+            clipped(", ".join(source.names or map(_name_of, source.arrays)), _LONGEST_PATH)
+        ]
     elif isinstance(source, Indexed) and SourceTrait.READS_FILES in source.traits:
-        words = [_paths(source.data)]
+        positional = [_paths(source.data)]
     elif isinstance(source, Indexed | Stream) and not _is_prebuilt(source):
-        words = [_name_of(source.data)]
+        positional = [_name_of(source.data)]
     else:
         folder = getattr(getattr(source, "data", None), "folder", None)
-        words = [_paths([folder]) if folder else source.outline()]
-    return _written(source.name, words, arguments)
+        positional = [_paths([folder]) if folder else source.outline()]
+    return _format_call(source.name, positional, arguments)
 
 
-def _written(name: str, words: list[str], arguments: dict[str, Any]) -> str:
-    named = [f"{key}={_VALUES.repr(one)}" for key, one in arguments.items() if one is not None]
-    return f"{name}({', '.join(words + named)})"
+def _format_call(name: str, positional: list[str], arguments: dict[str, Any]) -> str:
+    named = [
+        f"{key}={_VALUES.repr(value)}" for key, value in arguments.items() if value is not None
+    ]
+    return f"{name}({', '.join(positional + named)})"
 
 
 def _paths(files: Sequence[object]) -> str:
-    """`str` of a listed file leaves out the credentials in its URL."""
+    """The first and the last path. `str` of a listed file omits the credentials in its URL."""
     first, last = str(files[0]), str(files[-1])
     if os.path.dirname(first) == os.path.dirname(last):
         last = os.path.basename(last)
-    first, last = (repr(clipped(one, _LONGEST_PATH)) for one in (first, last))
+    first, last = (repr(clipped(path, _LONGEST_PATH)) for path in (first, last))
     return first if len(files) == 1 else f"{len(files):,} files: {first} to {last}"
 
 
 def _name_of(value: object) -> str:
+    """The name of a function, or of any other value's type."""
     return clipped(label("", value)[1:-1], _LONGEST_NAME)
 
 
@@ -103,7 +110,7 @@ def _is_prebuilt(source: Source) -> bool:
 
 
 def _is_internal(value: Any) -> bool:
-    """Whether the library put it there, and not the user."""
+    """Whether a function is one that shardpipes supplied, and not one that the user passed."""
     value = getattr(value, "__wrapped__", value)
     while isinstance(value, partial):
         value = value.func

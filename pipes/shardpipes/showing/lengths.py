@@ -1,4 +1,4 @@
-"""How long a pipe is, as far as that can be said at once and without leaving a trace."""
+"""Finding a pipe's length where that is quick, without writing an index or changing the pipe."""
 
 from dataclasses import dataclass, replace
 
@@ -16,13 +16,13 @@ from shardpipes.sources.files.source import Files
 from shardpipes.sources.files.tokens import Tokens
 from shardpipes.sources.memory import Arrays, Indexed
 
-# Of local files, as much is looked at as takes no noticeable time.
+# Local files are read only up to these limits, which take no noticeable time.
 _MOST_FILES, _MOST_BYTES = 64, 4 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Sketch(Source):
-    """Stands in for a counted source, where opening that would index or download its files."""
+    """A stand-in with a source's traits and length. Opening it indexes and downloads nothing."""
 
     original: Source
     length: int
@@ -49,7 +49,10 @@ def quick_length(graph: Stage, world: World) -> int | None:
 
 
 def quick_count(source: Source, effort: float = 1) -> int | None:
-    """`effort` is the share of the allowed files and bytes that may be looked at."""
+    """The number of samples in a source, or None if counting them would be slow.
+
+    `effort` is the share of `_MOST_FILES` and `_MOST_BYTES` that this source may use.
+    """
     if isinstance(source, Files):
         return _records(source, effort)
     if isinstance(source, Parquet):
@@ -67,8 +70,8 @@ def _records(source: Files, effort: float) -> int | None:
         return None
     if sum(file.size for file in files) > _MOST_BYTES * effort:
         return None
-    data = replace(source.data)  # a copy, as it remembers what it has seen
-    return sum(counts.count(data, at).records for at in range(len(files)))
+    data = replace(source.data)  # use a copy, as the object caches what it reads
+    return sum(counts.count(data, index).records for index in range(len(files)))
 
 
 def _rows(source: Parquet, effort: float) -> int | None:

@@ -13,7 +13,7 @@ from shardpipes.showing.text import clipped, counted
 
 _WIDTH = 100
 _MOST_CALLS, _MOST_INPUTS, _DEEPEST, _LONGEST_INPUT = 24, 6, 2, 400
-_MOST_PLANNED = 300  # stages
+_MOST_PLANNED = 300  # a pipe with more stages is not planned, so its length is not shown
 
 
 def as_text(graph: Stage) -> str:
@@ -30,6 +30,7 @@ def as_html(graph: Stage) -> str:
 
 
 def _size(graph: Stage) -> str:
+    """The text in the repr's parentheses, such as "3 items" or "endless"."""
     if graph.endless:
         return "endless"
     if _is_too_large_to_plan(graph):
@@ -41,10 +42,11 @@ def _size(graph: Stage) -> str:
                 return "uncounted"
             if (length := quick_length(graph, world)) is None:
                 return "counted, see len()"
-            me = plan.run(world).consumer
-    except Exception:  # which `len` or the first pass will raise
+            consumer = plan.run(world).consumer
+    except Exception:  # `len` or the first pass will raise this error to the user
         return "length not shown"
-    return counted(length, "item") + f" on rank {me.rank} of {me.ranks}" * (me.ranks > 1)
+    on_rank = f" on rank {consumer.rank} of {consumer.ranks}" * (consumer.ranks > 1)
+    return counted(length, "item") + on_rank
 
 
 def _is_too_large_to_plan(graph: Stage) -> bool:
@@ -57,7 +59,7 @@ def _is_too_large_to_plan(graph: Stage) -> bool:
 
 
 def _chain(stage: Stage, depth: int) -> tuple[list[str], list[str]]:
-    """The inputs of the last join, if there is one, and the calls from there on."""
+    """The text of each input of the last join, if there is one, and of each call from it on."""
     stages = [stage]
     while len(stage.parents) == 1:
         stages.append(stage := stage.parent)
@@ -70,14 +72,14 @@ def _chain(stage: Stage, depth: int) -> tuple[list[str], list[str]]:
         calls = [*map(call_of, stages[:half]), gap, *map(call_of, stages[-half:])]
     inputs = _inputs(stage)
     shown = [
-        clipped(_one_line(*_chain(one, depth + 1)), _LONGEST_INPUT)
-        for one in inputs[: _MOST_INPUTS if depth < _DEEPEST else 0]
+        clipped(_one_line(*_chain(parent, depth + 1)), _LONGEST_INPUT)
+        for parent in inputs[: _MOST_INPUTS if depth < _DEEPEST else 0]
     ]
     return shown + [f"({len(inputs) - len(shown):,} more)"] * (len(shown) < len(inputs)), calls
 
 
 def _inputs(join: Stage) -> list[Stage]:
-    """`a.concat(b).concat(c)` has three."""
+    """The inputs of a join, with nested concats flattened: `a.concat(b).concat(c)` has three."""
     later: list[Stage] = []
     while Behaviour.CHAINS in join.traits and Behaviour.CHAINS in join.parent.traits:
         later += reversed(join.parents[1:])
@@ -90,5 +92,5 @@ def _one_line(inputs: list[str], calls: list[str]) -> str:
 
 
 def _lines(inputs: list[str], calls: list[str]) -> list[str]:
-    head = ["[", *(f"  {one}," for one in inputs), "]"] if inputs else calls[:1]
+    head = ["[", *(f"  {text}," for text in inputs), "]"] if inputs else calls[:1]
     return head + [f".{call}" for call in calls[0 if inputs else 1 :]]

@@ -1,4 +1,4 @@
-"""Users' values as short text that no terminal acts on."""
+"""Turning users' values into short text, without control characters."""
 
 import reprlib
 from itertools import islice
@@ -6,26 +6,27 @@ from typing import Any
 
 
 def printable(text: str) -> str:
-    r"""`text` with its control characters spelled out, line ends and changes of direction too.
+    r"""`text` with its control characters escaped, including line ends and direction marks.
 
     >>> print(printable("é\x1b[2J\n"))
     é\x1b[2J\n
     """
-    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def clipped(text: str, most: int) -> str:
-    """At most `most` characters, of both ends."""
+    """Shorten `text` to at most `most` characters, by replacing its middle with dots."""
     half = (most - 3) // 2
     return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"
 
 
 def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 file" or "2,000 files"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 class Brief(reprlib.Repr):
-    """As `reprlib`, but a dict keeps its order, and of long bytes only the ends are looked at."""
+    """A `reprlib.Repr` that keeps a dict's order, and reads only the ends of long bytes."""
 
     def __init__(self, characters: int, members: int) -> None:
         super().__init__()
