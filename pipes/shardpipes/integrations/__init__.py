@@ -2,4 +2,10 @@
 
 Each file defines a `TrainerHooks` subclass, and does not import its trainer. The exception is the
 package `transformers`, which subclasses that library's `Trainer`, and which only users import.
+
+- `accelerate.py` keeps Accelerate from splitting a loader again, or resuming it by skipping.
+- `lightning.py` keeps Lightning's epoch number and length equal to the loader's.
+- `ray.py` recognises Ray Train's loader wrapper.
+- `stock_trainer.py` recognises transformers' own `Trainer`.
+- `transformers/` has a subclass of that `Trainer` that takes pipes.
 """

@@ -19,7 +19,7 @@ _PREPARED = [
     for name in ("DataLoaderDispatcher", "DataLoaderShard")
 ]
 _SAVE = CallSite(ACCELERATE, "checkpointing", "save_custom_state")
-_TRAINER = (
+_TRAINER_ADVICE = (
     "In place of transformers' Trainer, use shardpipes.integrations.transformers.Trainer "
     "(see docs/trainers.md)."
 )
@@ -36,7 +36,7 @@ class AccelerateHooks(TrainerHooks):
         return _SAVE.frame() is not None
 
     def refuse_split(self) -> None:
-        for splitter in (place.caller() for place in _SPLITTERS):
+        for splitter in (site.caller() for site in _SPLITTERS):
             if splitter is None:
                 continue
             ACCELERATE.require(state := getattr(splitter, "state", splitter), "num_processes")
@@ -44,26 +44,27 @@ class AccelerateHooks(TrainerHooks):
                 raise PipeOrderError(
                     "Accelerate is splitting this loader over its processes, which would lose or "
                     "repeat samples. Give accelerator.prepare an sp.DataLoader or "
-                    f"sp.prepare(loader), which it leaves alone. {_TRAINER}"
+                    f"sp.prepare(loader), which it leaves alone. {_TRAINER_ADVICE}"
                 )
 
     def refuse_skip(self) -> None:
         if _SKIPPER.frame() is not None:
             raise StateError(
                 "skip_first_batches builds a new loader with another order, and would lose and "
-                f"repeat samples. Resume with sp.DataLoader's load_state_dict. {_TRAINER}"
+                f"repeat samples. Resume with sp.DataLoader's load_state_dict. {_TRAINER_ADVICE}"
             )
 
     def warn_of_skip(self) -> None:
         # This only warns, as the program may have restored the state of torch's generator.
-        for prepared in (place.caller() for place in _PREPARED):
+        for prepared in (site.caller() for site in _PREPARED):
             if prepared is None:
                 continue
             ACCELERATE.require(prepared, "skip_batches")
             if prepared.skip_batches:
                 warn(
-                    "skip_first_batches is skipping into an order that was drawn anew, which loses "
-                    "and repeats samples. Resume with sp.DataLoader's load_state_dict. " + _TRAINER
+                    "skip_first_batches is skipping batches of a newly shuffled order, which loses "
+                    "and repeats samples. Resume with sp.DataLoader's load_state_dict. "
+                    + _TRAINER_ADVICE
                 )
 
     def unwrap(self, dataset: Any) -> Any:

@@ -45,7 +45,7 @@ class LightningHooks(TrainerHooks):
 
 
 class FitLoop:
-    """The loop that trains on the loader of `sampler`."""
+    """A wrapper of Lightning's private `_FitLoop` that trains on the loader of `sampler`."""
 
     def __init__(self, loop: Any, sampler: EpochSampler) -> None:
         # Setting an attribute that was renamed would fail silently.
@@ -57,23 +57,26 @@ class FitLoop:
 
     @classmethod
     def calling(cls, sampler: EpochSampler) -> "FitLoop | None":
+        """The fit loop on the call stack, if there is one and it trains on this loader."""
         if (loop := _FIT_LOOP.caller()) is None:
             return None
         LIGHTNING.require(loop, "_combined_loader")
         loaders = () if loop._combined_loader is None else loop._combined_loader.flattened
-        ours = any(getattr(loader, "sampler", None) is sampler for loader in loaders)
-        return cls(loop, sampler) if ours else None
+        uses_sampler = any(getattr(loader, "sampler", None) is sampler for loader in loaders)
+        return cls(loop, sampler) if uses_sampler else None
 
     def set_epoch(self, epoch: int) -> None:
+        """Handle Lightning's `sampler.set_epoch(epoch)`, and correct the epoch's length."""
         epoch_loop = self._epoch_loop
-        if not (self.resuming and self._goes_on_as_loaded(epoch)):
+        if not (self.resuming and self._continues_loaded_epoch(epoch)):
             self._sampler.set_loader_epoch(epoch)
             self._fetch_again_if_stale(epoch)
-        # A count left over from a finished epoch is Lightning's to reset, by the old length.
+        # After a resume at an epoch's end, Lightning needs the old length to reset its batch count.
         if epoch_loop.plan.sized and (not self.resuming or epoch_loop.progress.steps):
             self.end_epoch_at(self._sampler.steps())
 
-    def _goes_on_as_loaded(self, epoch: int) -> bool:
+    def _continues_loaded_epoch(self, epoch: int) -> bool:
+        """Prepare a resume, and return whether the loaded epoch continues whatever `epoch` is."""
         epoch_loop = self._epoch_loop
         if not hasattr(self._loop, _SINCE_2_5):
             epoch_loop.runtime.warn(
@@ -82,36 +85,38 @@ class FitLoop:
             )
         self.load_overlooked_states()
         if epoch_loop.progress.loaded and epoch_loop.plan.sized and not self.has_one_loader:
-            resumed, whole = self._sampler.steps(), epoch_loop.whole_length(epoch)
-            if resumed != whole:
+            resumed_steps, full_steps = self._sampler.steps(), epoch_loop.whole_length(epoch)
+            if resumed_steps != full_steps:
                 raise StateError(
-                    f"the resumed epoch has {resumed} steps and later ones have {whole}, which "
-                    "Lightning can't follow with several training loaders. Resume on the saved "
-                    "layout, or join the pipes and use one loader."
+                    f"the resumed epoch has {resumed_steps} steps and later epochs have "
+                    f"{full_steps}, which Lightning can't follow with several training loaders. "
+                    "Resume with the number of devices and num_workers that the checkpoint was "
+                    "saved with, or join the pipes and use one loader."
                 )
         if self.resuming_mid_epoch:
             if epoch_loop.progress.loaded:
                 if not epoch_loop.plan.counted and epoch_loop.progress.steps_before:
                     self.align_accumulation()
-                return True  # after max_steps, Lightning names the next epoch too early
+                return True  # after max_steps, Lightning sets the next epoch too early
             epoch_loop.runtime.warn(
                 f"the checkpoint holds no state of this loader, so epoch {epoch} starts again"
             )
         return False
 
     def _fetch_again_if_stale(self, epoch: int) -> None:
+        """Restart Lightning's iterator if it began in another epoch than `epoch`."""
         epoch_loop = self._epoch_loop
         running = epoch_loop.running_epoch
         if running is None or running == epoch or not self.keeps_its_iterator:
             return
         if epoch_loop.progress.loaded and running > epoch:
-            return  # the named epoch has no batches left, as Lightning is about to find
+            return  # `epoch` has no batches left, as Lightning is about to find
         if self.has_one_loader:
-            self.start_again()
+            self.restart_iterator()
         else:
             epoch_loop.runtime.warn(
-                f"Lightning fetched from epoch {running} before it named epoch {epoch}, "
-                f"so an order is repeated. Call loader.set_epoch({epoch}) before fit."
+                f"Lightning fetched from epoch {running} before it set epoch {epoch}, so an "
+                f"epoch's order is repeated. Call loader.set_epoch({epoch}) before fit."
             )
 
     @property
@@ -125,7 +130,7 @@ class FitLoop:
 
     @property
     def keeps_its_iterator(self) -> bool:
-        """Whether this epoch runs on the iterator that was made before the epoch was named."""
+        """Whether this epoch runs on the iterator that was made before the epoch was set."""
         return self.resuming or not self._loop.trainer.current_epoch
 
     @property
@@ -141,23 +146,32 @@ class FitLoop:
         return int(self._loop._data_fetcher.fetched)
 
     def load_overlooked_states(self) -> None:
-        """`estimated_stepping_batches` sets the loaders up before the checkpoint is read."""
+        """Load the loaders' states, if Lightning has not.
+
+        It overlooks them when `estimated_stepping_batches` has set the loaders up before the
+        checkpoint was read.
+        """
         if self._loop.restarting and self._loop._combined_loader_states_to_load:
             self._loop._load_combined_loader_states()
-            self.start_again()
+            self.restart_iterator()
 
     def align_accumulation(self) -> None:
-        """Lightning steps by the batch's number, so with another factor one step would be short."""
+        """Round Lightning's batch count up to a multiple of `accumulate_grad_batches`.
+
+        Lightning steps the optimizer by that count, so after a change of the factor the first step
+        would have too few batches.
+        """
         done = self._loop.epoch_loop.batch_progress.current
         LIGHTNING.require(done, *_BATCH_COUNTS)
-        short = -done.processed % self._loop.trainer.accumulate_grad_batches
+        missing = -done.processed % self._loop.trainer.accumulate_grad_batches
         for name in _BATCH_COUNTS:
-            setattr(done, name, getattr(done, name) + short)
+            setattr(done, name, getattr(done, name) + missing)
 
-    def start_again(self) -> None:
+    def restart_iterator(self) -> None:
         iter(self._loop._data_fetcher)
 
     def end_epoch_at(self, batches: int) -> None:
+        """Make Lightning end this epoch after `batches`, unless `limit_train_batches` cuts it."""
         loop, trainer, fetcher = self._loop, self._loop.trainer, self._loop._data_fetcher
         limit = trainer.limit_train_batches
         limited = limit < (batches if isinstance(limit, int) else 1.0)

@@ -1,4 +1,4 @@
-"""`torch.distributed.checkpoint`, which loads only the keys that a state has already."""
+"""Support for `torch.distributed.checkpoint`, which loads only the keys that a state has."""
 
 import os
 import reprlib
@@ -12,14 +12,14 @@ _LOAD = CallSite(_CHECKPOINT, "state_dict_loader", "load")
 
 
 def is_loading() -> bool:
-    """Whether the caller wants a state only for its keys."""
+    """Whether that package's `load` is calling, which asks for a state only to learn its keys."""
     return _LOAD.frame() is not None
 
 
 def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
-    """All ranks' states of a loader, from a `torch.distributed.checkpoint` folder.
+    """Read all ranks' states of a loader from a `torch.distributed.checkpoint` folder.
 
-    This is no collective.
+    This is not a collective, so any rank may call it alone.
 
     Args:
         checkpoint: The folder, or a `StorageReader`.
@@ -51,14 +51,14 @@ def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
     reader = FileSystemReader(checkpoint) if is_path else checkpoint
     names = reader.read_metadata().state_dict_metadata
     if f"{key}.format" not in names:
-        held = [
+        loader_keys = [
             name.removesuffix(".distribution") for name in names if name.endswith(".distribution")
         ]
         raise StateError(
             f"the checkpoint has no loader's state under {key!r}"
             + (
-                f"; give key={' or '.join(map(repr, held))}"
-                if held
+                f"; give key={' or '.join(map(repr, loader_keys))}"
+                if loader_keys
                 else f"; it has {reprlib.repr(list(names))}"
             )
         )

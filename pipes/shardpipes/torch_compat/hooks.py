@@ -42,10 +42,10 @@ class TrainerHooks:
         """Raise if the trainer is splitting over its processes data that is split already."""
 
     def refuse_skip(self) -> None:
-        """Raise if the trainer resumes by skipping batches of a loader that it built anew."""
+        """Raise if the trainer resumes by skipping batches of a loader that it has rebuilt."""
 
     def warn_of_skip(self) -> None:
-        """Warn if the trainer skips batches of an order that torch's generator has just drawn."""
+        """Warn if the trainer resumes by skipping batches, although the order has been redrawn."""
 
     def unwrap(self, dataset: Any) -> Any:
         """The data set inside this trainer's wrapper, or `dataset` if it is no such wrapper."""

@@ -1,4 +1,9 @@
-"""The one file that depends on torch's `IterDataPipe`, as only that may take `shuffle=True`."""
+"""The one file that depends on torch's `IterDataPipe`.
+
+torch's `DataLoader` accepts `shuffle=True` for no other kind of iterable data set, so every pipe is
+an `IterDataPipe`. The loader walks the graph of DataPipes, and calls `set_shuffle` and `set_seed`
+on those that have them. Each pipe holds a `_Hooks` node, which passes these calls to a `Listener`.
+"""
 
 import pickle
 from abc import ABCMeta
@@ -27,17 +32,28 @@ _RESET = CallSite(TORCH, "dataloader", "_BaseDataLoaderIter._reset", ("loader", 
 
 
 class Listener(Protocol):
-    """What torch's loaders tell a pipe. `dataset` and `loader` are None if no loader is calling."""
+    """Receives the calls that torch's loaders make to a pipe.
 
-    def switch(self, shuffle: bool, dataset: Any) -> None: ...
-    def joins_pass(self, seed: int) -> bool: ...
-    def starts_pass(self, seed: int, loader: Any) -> None: ...
-    def workers_started(self, loader: Any) -> None: ...
+    `dataset` and `loader` are None if the call does not come from a loader.
+    """
+
+    def switch(self, shuffle: bool, dataset: Any) -> None:
+        """A loader over `dataset` is being built with this `shuffle=`."""
+
+    def joins_pass(self, seed: int) -> bool:
+        """In a worker, join the pass that the main process began under `seed`, and return True."""
+
+    def starts_pass(self, seed: int, loader: Any) -> None:
+        """In the main process, `loader` is beginning a pass."""
+
+    def workers_started(self, loader: Any) -> None:
+        """The workers of `loader` have started, each with its copy of the pipe."""
+
     def __iter__(self) -> Iterator[Any]: ...
 
 
 class _Hooks(IterDataPipe[Any]):
-    """What a loader finds when it walks the graph. Users' calls never arrive here."""
+    """The node that a loader finds when it walks the graph. Users' calls never arrive here."""
 
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
@@ -61,15 +77,17 @@ class _Hooks(IterDataPipe[Any]):
 
 
 class _ShardHooks(_Hooks):
-    def apply_sharding(self, instances: int, instance: int) -> None:
-        """Has torch refuse a `sharding_filter` of its own after this pipe's.
+    """The node of a pipe that has a `sharding_filter`."""
 
-        The numbers are those of the default group, which need not be the shard's.
+    def apply_sharding(self, instances: int, instance: int) -> None:
+        """Do nothing. This exists so that torch refuses its own `sharding_filter` after the pipe's.
+
+        The arguments describe the default process group, which need not be the pipe's.
         """
 
 
 class _Iteration(Generic[T_co]):
-    """Holds `__iter__` where torch's metaclass can't wrap it, at a cost per item."""
+    """Defines `__iter__` out of reach of torch's metaclass, whose wrapper slows every item."""
 
     _hooks: _Hooks
 
@@ -78,7 +96,7 @@ class _Iteration(Generic[T_co]):
 
 
 class DataPipe(_Iteration[T_co], IterDataPipe[T_co]):
-    """What torch's loaders can shuffle, seed and split."""
+    """The base class of pipes, which lets torch's loaders shuffle, seed and split them."""
 
     def __init__(self, listener: Listener, *, sharded: bool) -> None:
         self._hooks = (_ShardHooks if sharded else _Hooks)(listener)
@@ -89,7 +107,7 @@ class DataPipe(_Iteration[T_co], IterDataPipe[T_co]):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            # torch's registry would supply stages that know nothing of the shard.
+            # torch's registry would supply stages that ignore the pipe's `sharding_filter`.
             raise AttributeError(
                 f"'Pipe' object has no attribute {name!r}{counterpart(name)}", name=name, obj=self
             )
@@ -102,15 +120,18 @@ else:
 
 
 class PlainIteration(_TorchsMeta):
-    """Leaves methods as written. torch would add a cost per item, and allow one iterator."""
+    """A metaclass that keeps torch's from wrapping `__iter__` and `reset`.
+
+    torch's wrappers would slow every item, and allow only one iterator at a time.
+    """
 
     def __new__(cls, name: str, bases: Any, namespace: dict[str, Any], **options: Any) -> Any:
         wrapped = namespace.keys() & {"__iter__", "reset"}
         others = {key: value for key, value in namespace.items() if key not in wrapped}
-        made = super().__new__(cls, name, bases, others, **options)
+        new_class = super().__new__(cls, name, bases, others, **options)
         for key in wrapped:
-            setattr(made, key, namespace[key])
-        return made
+            setattr(new_class, key, namespace[key])
+        return new_class
 
 
 def is_registered_with_torch(name: str) -> bool:
@@ -118,7 +139,7 @@ def is_registered_with_torch(name: str) -> bool:
 
 
 def is_torchs(data: Any) -> bool:
-    """Whether this is one of torch's DataPipes, with no sharding stage of its own."""
+    """Whether `data` is a torch `IterDataPipe` with none of torch's sharding stages in it."""
     try:
         return isinstance(data, IterDataPipe) and not wrapping(data).has_torch_shard
     except (pickle.PickleError, AttributeError, TypeError):  # torch walks a graph by pickling it
@@ -126,46 +147,49 @@ def is_torchs(data: Any) -> bool:
 
 
 def unwrapped(dataset: Any) -> Any:
-    """A loader's `dataset`, seen through the wrapper that torch puts around it."""
+    """A loader's `dataset`, without the wrapper that torch puts around it."""
     while isinstance(dataset, _IterDataPipeSerializationWrapper):
         dataset = dataset._datapipe
     return dataset
 
 
 def passed_on(dataset: Any) -> list[Any]:
-    """The data sets whose items `dataset` is known to yield; itself, if it is no such wrapper."""
+    """The data sets inside known wrappers, such as `ChainDataset`, or else `dataset` itself."""
     inner = unwrapped(hooks.unwrap(unwrapped(dataset)))
     if type(inner) is ChainDataset and isinstance(inner.datasets, list | tuple):
-        return [one for member in inner.datasets for one in passed_on(member)]
+        return [leaf for member in inner.datasets for leaf in passed_on(member)]
     return [inner]
 
 
-class Found(NamedTuple):
-    """A pipe in a graph of DataPipes, and what comes after it."""
+class WrappedPipe(NamedTuple):
+    """A pipe in a graph of DataPipes, and the kinds of DataPipe that read from it."""
 
     listener: Any
-    before_torch_shard: bool
-    # Whether a DataPipe that is not torch's takes it, and so may do anything with it.
+    before_torch_shard: bool  # whether one of torch's sharding stages comes after it
+    # Whether a DataPipe that is not torch's reads the pipe, and so may do anything with it.
     before_users_code: bool
 
 
 class Wrapping(NamedTuple):
-    pipes: list[Found]
+    """The pipes in a graph of DataPipes, and whether torch shards anything in that graph."""
+
+    pipes: list[WrappedPipe]
     has_torch_shard: bool
 
 
 def wrapping(dataset: Any) -> Wrapping:
+    """Walk the graph of DataPipes that ends in `dataset`, and find the pipes in it."""
     pipes, any_shard = [], False
     graph = traverse_dps(dataset) if isinstance(dataset, IterDataPipe) else {}  # type: ignore[arg-type]
     waiting: list[tuple[Any, bool, bool]] = [(graph, False, False)]
     while waiting:
-        graph, split, users = waiting.pop()
+        graph, before_shard, before_user_code = waiting.pop()
         for node, inputs in graph.values():
             if isinstance(node, DataPipe):
-                pipes.append(Found(node._hooks.listener, split, users))
+                pipes.append(WrappedPipe(node._hooks.listener, before_shard, before_user_code))
                 continue
             splits = callable(getattr(type(node), "apply_sharding", None))
             any_shard |= splits
             foreign = not type(node).__module__.startswith("torch.utils.data.")
-            waiting.append((inputs, split or splits, users or foreign))
+            waiting.append((inputs, before_shard or splits, before_user_code or foreign))
     return Wrapping(pipes, any_shard)

@@ -1,4 +1,4 @@
-"""What torch's loader and process groups offer only under private names."""
+"""Access to the private parts of torch's loader and process groups."""
 
 import os
 import threading
@@ -16,7 +16,7 @@ __all__ = ["tree_leaves", "tree_map"]
 
 T = TypeVar("T")
 
-_locks: "dict[int, threading.RLock]" = {}
+_locks: "dict[int, threading.RLock]" = {}  # by process id
 
 TORCH = Library("torch", "2.6 to 2.13", ("torch.utils.data",))
 TORCHDATA = Library("torchdata", "0.11", ("torchdata.stateful_dataloader",))
@@ -30,7 +30,7 @@ _WORKER_LOOPS = (
 
 def in_worker_init() -> bool:
     """Whether the caller runs under a loader's `worker_init_fn`."""
-    frames = (place.frame(own_frames()) for place in _WORKER_LOOPS)
+    frames = (site.frame(own_frames()) for site in _WORKER_LOOPS)
     return any(frame is not None and is_calling(frame, "init_fn") for frame in frames)
 
 
@@ -41,13 +41,13 @@ def in_collate() -> bool:
 
 
 def current_fetch() -> object:
-    """Something that is the same for as long as a worker makes one batch, or else None."""
+    """An object that identifies the batch that torch's loader is fetching, or else None."""
     return _FETCH.frame(own_frames())
 
 
 @contextmanager
 def as_worker(worker: int, workers: int, dataset: Any) -> Iterator[None]:
-    """Have `get_worker_info()` answer in this process as it would in that worker."""
+    """Make `get_worker_info()` answer in this process as it would in that worker."""
     real = torch_worker._worker_info
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=worker, num_workers=workers, seed=real.seed if real else worker, dataset=dataset
@@ -61,35 +61,39 @@ def as_worker(worker: int, workers: int, dataset: Any) -> Iterator[None]:
 def call_as_worker(
     worker: int, workers: int, dataset: Any, function: Callable[..., T], *arguments: Any
 ) -> T:
-    """One call at a time, as the threads of a process share `get_worker_info()`."""
+    """Call `function` under `as_worker`, and under a lock, as threads share the worker info."""
     with _lock_of(os.getpid()), as_worker(worker, workers, dataset):
         return function(*arguments)
 
 
 def _lock_of(process: int) -> "threading.RLock":
-    return _locks.setdefault(process, threading.RLock())  # a fork may copy one that is held
+    return _locks.setdefault(process, threading.RLock())  # a fork may copy a held lock
 
 
 def set_fixed(loader: Any, **attributes: Any) -> None:
-    """Set what torch forbids setting on a finished loader."""
+    """Set attributes that torch does not allow to be set once a loader is built."""
     vars(loader).update(attributes)
 
 
-def copy_as(kind: type[T], loader: Any) -> T:
-    """A subclass's constructor may take anything, so the attributes are copied instead."""
+def copy_as(cls: type[T], loader: Any) -> T:
+    """A shallow copy of `loader` whose class is `cls`.
+
+    It copies the attributes, as the constructor of a user's subclass may take any arguments.
+    """
     TORCH.require(loader, "_iterator")  # the persistent workers, which a copy must not share
-    twin = object.__new__(kind)
-    vars(twin).update(vars(loader), _iterator=None)
-    return twin
+    copy = object.__new__(cls)
+    vars(copy).update(vars(loader), _iterator=None)
+    return copy
 
 
 def is_resuming_by_replay(loader: Any) -> bool:
     """Whether this is a `StatefulDataLoader` that has been given a state."""
-    if not any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__):
+    if not any(cls.__name__ == "StatefulDataLoader" for cls in type(loader).__mro__):
         return False
     TORCHDATA.require(loader, "next_iter_state")
     return loader.next_iter_state is not None
 
 
 def default_store() -> Any:
+    """The key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()

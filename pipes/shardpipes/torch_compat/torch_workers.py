@@ -1,4 +1,4 @@
-"""What torch does in and for a loader's workers, under names that are private there."""
+"""Setting up a worker, collating and pinning as torch's loader does, with its private code."""
 
 import random
 from collections.abc import Callable
@@ -19,12 +19,12 @@ from shardpipes.core import buffers
 __all__ = ["ExceptionWrapper", "pin_memory"]
 
 _stack_as_torch_does = torch_collate.collate_tensor_fn
-_in_own_worker = False
+_in_own_worker = False  # whether this process is a worker of `sp.DataLoader`, and not of torch's
 is_worker_thread = ContextVar("is worker thread", default=False)
 
 
 def become_worker(worker: int, workers: int, base_seed: int, dataset: Any) -> None:
-    """Set this process up as torch would, with the same random numbers."""
+    """Set this process up as torch sets up a worker, with the same random seeds."""
     global _in_own_worker
     signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
     torch.set_num_threads(1)
@@ -40,16 +40,18 @@ def become_worker(worker: int, workers: int, base_seed: int, dataset: Any) -> No
 
 
 def default_collate(batch: Any) -> Any:
-    """torch's, stacking large tensors into the pool."""
+    """torch's `default_collate`, except that it stacks large tensors into reusable buffers."""
     return torch_collate.collate(batch, collate_fn_map=_collate_fns())
 
 
 def _collate_fns() -> dict[Any, Callable[..., Any]]:
+    """torch's collate functions by type, with `_stack` for tensors unless a user has set one."""
     fns = torch_collate.default_collate_fn_map
     return fns | {torch.Tensor: _stack} if fns[torch.Tensor] is _stack_as_torch_does else fns
 
 
 def _stack(rows: Any, *, collate_fn_map: Any = None) -> Any:
+    """Stack tensors as torch does, but into a buffer from `core.buffers` where that is safe."""
     first = rows[0]
     if not is_plain(first) or (torch_worker._worker_info is not None and not _in_own_worker):
         return _stack_as_torch_does(rows, collate_fn_map=collate_fn_map)
@@ -64,19 +66,20 @@ def _stack(rows: Any, *, collate_fn_map: Any = None) -> Any:
 
 
 def _is_like(first: torch.Tensor, row: Any) -> bool:
+    """Whether `row` is an ordinary contiguous tensor with the dtype of `first`."""
     usual = type(row) is torch.Tensor and not row.requires_grad
     return usual and row.dtype is first.dtype and row.is_contiguous()
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is nothing but numbers in main memory."""
+    """Whether this is a dense CPU tensor: no subclass, not quantized or nested, no gradient."""
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
     dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
     return dense and tensor.is_cpu and not special
 
 
 def pinned(item: Any, device: Any = None) -> Any:
-    """As torch's loader pins a batch; unchanged, as there, on a machine with no accelerator."""
+    """Pin `item` as torch's loader pins a batch. Without an accelerator, return it unchanged."""
     if not torch.accelerator.is_available():
         return item
     if get_worker_info() is not None:

@@ -1,4 +1,12 @@
-"""transformers' `Trainer` over pipes. It needs the extra `shardpipes[transformers]`."""
+"""transformers' `Trainer` over pipes. It needs the extra `shardpipes[transformers]`.
+
+- `trainer.py` has the subclass of `Trainer`, which uses the other files.
+- `loaders.py` builds loaders from pipes, and checks the loaders that users pass.
+- `epochs.py` gives the training loop its batches, and its counts of steps and epochs.
+- `evaluation.py` makes the evaluation loop count each row once.
+- `checkpoints.py` writes and reads the loader's file in a checkpoint.
+- `packed.py` checks that packed documents do not attend to each other.
+"""
 
 from shardpipes import checks
 

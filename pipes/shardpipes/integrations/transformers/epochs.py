@@ -1,7 +1,7 @@
 """A loader's epochs in the Trainer's terms.
 
-The Trainer works out its place in the data from the number of optimizer steps. That fails without
-a length, and after a resize, so here the loader says where it is.
+The Trainer works out its position in the data from the number of optimizer steps. That fails
+without a length, and after a change in the number of processes, so here the loader gives it.
 """
 
 import math
@@ -23,12 +23,17 @@ def too_few_rows() -> DataError:
 
 
 class Epochs:
-    """Each `iter()` is the rest of the loader's epoch, in steps that all ranks can make."""
+    """The object that the Trainer iterates in place of the training loader.
+
+    Each `iter()` yields the rest of the loader's epoch, in equally many steps on all ranks. An
+    "update" is an optimizer step, which takes `accumulation` batches.
+    """
 
     def __init__(self, loader: DataLoader[Any], accumulation: int) -> None:
         self.loader, self._epoch_loop, self._accumulation = loader, loader._epoch_loop, accumulation
         self.sized = self._epoch_loop.plan.sized
         self._running: Generator[Any] | None = None
+        # The optimizer step that was last begun, and the loader's progress before its batches.
         self._before_update: tuple[int, Progress] | None = None
 
     def __len__(self) -> int:
@@ -41,6 +46,7 @@ class Epochs:
 
     @property
     def examples(self) -> int:
+        """The rows of a whole epoch, over all ranks."""
         return self._epoch_loop.steps(Progress(self.loader.epoch)).size
 
     @property
@@ -48,7 +54,7 @@ class Epochs:
         return self._batches_after(self._epoch_loop.progress)
 
     def drop_loaded_rest(self) -> int:
-        """Go on to the next epoch. Returns the rows of all ranks that this one had left."""
+        """Move to the next epoch, and return how many rows the current epoch had left in all."""
         rows = self._epoch_loop.steps(self._epoch_loop.progress).size
         self._epoch_loop.move_to(Progress(self.loader.epoch + 1))
         return rows
@@ -60,12 +66,12 @@ class Epochs:
         return min(self._updates(self._epoch_loop.progress.steps), global_step)
 
     def steps_until(self, epochs: float) -> int:
-        """The optimizer steps that are left until so many epochs of a sized pipe are done."""
-        whole, left = self._updates(len(self)), self._updates(self.batches_left)
-        return max(math.ceil(epochs * whole) - (self.loader.epoch + 1) * whole + left, 0)
+        """The optimizer steps that are left until `epochs` epochs are done. Needs a length."""
+        per_epoch, left = self._updates(len(self)), self._updates(self.batches_left)
+        return max(math.ceil(epochs * per_epoch) - (self.loader.epoch + 1) * per_epoch + left, 0)
 
     def epochs_after(self, steps: int) -> int:
-        """How many epochs of a sized pipe have begun after so many more optimizer steps."""
+        """How many epochs will have begun after `steps` more optimizer steps. Needs a length."""
         beyond = max(steps - self._updates(self.batches_left), 0)
         return self.loader.epoch + 1 + math.ceil(beyond / self._updates(len(self)))
 
@@ -78,31 +84,34 @@ class Epochs:
         batches = iter(fullsync(self.loader, share=True))
         if left:
             yield from islice(batches, left - 1)
-            # The Trainer stops at its count, and the loader ends an epoch when asked for more.
+            # The Trainer stops after the last batch, but the loader ends its epoch only when asked
+            # for another. So exhaust the loader before yielding the last batch.
             batches = iter(list(batches))
         yield from batches
 
     def pause(self) -> None:
-        """Let go of the pass and its workers. The loader keeps its place."""
+        """Close the running iterator and release its workers. The loader keeps its position."""
         if self._running is not None:
             self._running.close()
 
     def leave(self, epoch: int) -> None:
-        """Go on to the next epoch, if the loader is still in this one."""
+        """Move to the next epoch, if the loader is still in `epoch`."""
         self.pause()
         self._before_update = None
         if self.loader.epoch == epoch:
             self.loader.set_epoch(epoch + 1)
 
     def begin_update(self, global_step: int) -> None:
+        """Remember the position before this optimizer step's batches are fetched."""
         self._before_update = global_step, self._epoch_loop.progress.copy()
 
     def state(self, global_step: int) -> dict[str, Any]:
-        """All ranks' places, before any batches that were fetched for an unfinished step."""
+        """The state of all ranks, from before any batches that an unfinished step has fetched."""
         step, earlier = self._before_update or (None, None)
         return self._epoch_loop.save(gather=True, earlier=earlier if step == global_step else None)
 
     def _batches_after(self, progress: Progress) -> int:
+        """The batches that every rank has left in the epoch after `progress`."""
         steps = self._epoch_loop.steps(progress)
         return steps.batches // steps.ranks - progress.steps_here
 

@@ -1,8 +1,8 @@
 """Running the Trainer's evaluation loop on ranks that have unequal shares.
 
 That loop gathers after every step, and a sharded model needs all ranks in every forward pass. So a
-rank with no batch runs another's, and gathering leaves that out. No batch is padded with rows,
-which would enter its loss.
+rank that has no batch runs another rank's batch, and gathering leaves that result out. No batch is
+padded with extra rows, as they would enter its loss.
 """
 
 import math
@@ -25,7 +25,7 @@ from shardpipes.state.progress import Progress
 
 
 class Evaluation:
-    """One pass. The loop takes it for a loader that Accelerate has prepared."""
+    """One evaluation pass, which the Trainer's loop takes for a loader from Accelerate."""
 
     remainder = -1  # the rows that Accelerate should cut off: none
 
@@ -33,21 +33,22 @@ class Evaluation:
         self._trainer, self._loader, self._epoch_loop = trainer, loader, loader._epoch_loop
         self._rank, self._ranks = trainer.args.process_index, trainer.args.world_size
         self.end_of_dataloader = False
-        self.rows = 0
+        self.rows = 0  # so far, over all ranks
         self._counts: list[int] = []  # each rank's rows in this step
-        self._loss_comes_next = False
-        self._losses: list[torch.Tensor] = []  # each batch's, with its weight
+        self._loss_comes_next = False  # whether the loop's next gather is that of the loss
+        self._losses: list[torch.Tensor] = []  # (loss, weight) for each batch
         loader.set_epoch(0)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Replace the Trainer's gathering, and record each step's loss, inside this context."""
         trainer, gradients = self._trainer, self._trainer.accelerator.gradient_state
         with ExitStack() as stack:
             for owner, name, value in (
                 (trainer, "gather_function", self._gathered),
-                # On the instance, so that a subclass's own step is seen too.
-                (trainer, "prediction_step", self._noting_loss(trainer.prediction_step)),
-                # Or a batch's loss would depend on the other ranks' batches.
+                # This is set on the instance, so that it also wraps a subclass's own step.
+                (trainer, "prediction_step", self._recording_loss(trainer.prediction_step)),
+                # Otherwise a batch's loss would depend on the other ranks' batches.
                 (trainer.args, "average_tokens_across_devices", False),
             ):
                 stack.enter_context(_replaced(owner, name, value))
@@ -63,6 +64,7 @@ class Evaluation:
 
     @property
     def examples(self) -> int:
+        """The rows of the whole pass, over all ranks."""
         return self._epoch_loop.steps(Progress(0)).size
 
     def __iter__(self) -> Iterator[Any]:
@@ -76,7 +78,7 @@ class Evaluation:
             yield batch
 
     def loss(self) -> float | None:
-        """The mean over all that the model averages a batch over: labelled tokens, or rows."""
+        """The pass's mean loss, per labelled token if the model counts tokens, or per row."""
         if not self._losses:
             return None
         gathered = self._trainer.accelerator.gather(torch.stack(self._losses))
@@ -87,22 +89,23 @@ class Evaluation:
         return sum(loss * weight for loss, weight in pairs) / weights if weights else math.nan
 
     def _steps(self) -> Iterator[tuple[Any, list[int]]]:
+        """Yield a batch and each rank's number of rows, for as long as any rank has a batch."""
         batches, ranks = iter(self._loader), range(self._ranks)
         while True:
-            held = list(islice(batches, 1))
-            rows = (find_batch_size(held[0]) or 1) if held else 0
+            fetched = list(islice(batches, 1))  # empty once this rank has run out
+            rows = (find_batch_size(fetched[0]) or 1) if fetched else 0
             counts = [rows * (rank == self._rank) for rank in ranks]
             counts = summed(counts, None) if self._ranks > 1 else counts
             if not any(counts):
                 return
             if not all(counts):
-                lent = held[:1] or [None]
-                dist.broadcast_object_list(lent, src=counts.index(max(counts)))
-                held = held or lent
-            yield held[0], counts
+                shared = fetched[:1] or [None]
+                dist.broadcast_object_list(shared, src=counts.index(max(counts)))
+                fetched = fetched or shared
+            yield fetched[0], counts
 
-    def _noting_loss(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        def noting(model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+    def _recording_loss(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        def recording(model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
             weight = self._weight(inputs)
             outputs = step(model, inputs, *arguments, **options)
             if (loss := outputs[0]) is not None:
@@ -110,52 +113,56 @@ class Evaluation:
                 self._losses.append(torch.stack([loss.float().mean(), weight.to(loss.device)]))
             return outputs
 
-        return noting
+        return recording
 
     def _weight(self, inputs: Any) -> torch.Tensor:
+        """A batch's weight in the loss: its labelled tokens or rows, or 0 if it is borrowed."""
         rows, trainer = self._counts[self._rank], self._trainer
         labels = trainer._get_num_items_in_batch([inputs], trainer.args.device) if rows else None
         return torch.as_tensor(rows if labels is None else labels).sum().float()
 
     def _gathered(self, outputs: Any) -> Any:
-        if self._loss_comes_next:  # repeated as often as a full batch has rows
+        """The Trainer's `gather_function`: all ranks' real outputs, in the pipe's order."""
+        if self._loss_comes_next:  # the loop has repeated it for each row of a full batch
             self._loss_comes_next = False
             outputs = outputs[:1].repeat(self._counts[self._rank])
         elif self._ranks > 1 and self._trainer.args.eval_use_gather_object:
             shares = gather_object([list(outputs) if self._counts[self._rank] else []])
-            return [shares[rank][at] for rank, at in self._order(list(map(len, shares)))]
+            return [shares[rank][row] for rank, row in self._order(list(map(len, shares)))]
         if self._ranks == 1:
             return outputs
         return recursively_apply(self._gathered_tensor, outputs, error_on_other_type=True)
 
     def _gathered_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Gather tensors with unequal numbers of rows, by padding them for the collective."""
         accelerator = self._trainer.accelerator
         tensor = torch.atleast_1d(tensor)[: None if self._counts[self._rank] else 0]
         sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
         filler = tensor.new_zeros(max(sizes) - len(tensor), *tensor.shape[1:])
         gathered: torch.Tensor = accelerator.gather(torch.cat([tensor, filler]))
-        return gathered[[rank * max(sizes) + at for rank, at in self._order(sizes)]]
+        return gathered[[rank * max(sizes) + row for rank, row in self._order(sizes)]]
 
     def _order(self, sizes: list[int]) -> list[tuple[int, int]]:
-        """A step's outputs in the pipe's order, each as a rank and a place in its batch."""
-        places = [(rank, at) for rank, size in enumerate(sizes) for at in range(size)]
-        # The ranks of a counted pipe take a step's rows in turn, and those of one lane its batches.
+        """A step's outputs in the pipe's order, each as a rank and a row of its batch."""
+        pairs = [(rank, row) for rank, size in enumerate(sizes) for row in range(size)]
+        # With a counted pipe the ranks take turns by row. With one lane they take turns by batch.
         if self._epoch_loop.plan.counted:
             if self._epoch_loop.plan.batch and sizes == self._counts:
-                places.sort(key=lambda place: place[1])
+                pairs.sort(key=lambda pair: pair[1])
         elif self._loader.lanes == 1:
             schedule = Schedule(1, self._ranks)
-            places.sort(key=lambda place: schedule.position(place[0], turn=0))
-        return places
+            pairs.sort(key=lambda pair: schedule.position(pair[0], turn=0))
+        return pairs
 
 
 @contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    held = vars(owner)
-    before = {name: held[name]} if name in held else {}
-    held[name] = value
+    """Set an instance attribute inside this context, and then restore or delete it."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
         yield
     finally:
-        del held[name]
-        held.update(before)
+        del attributes[name]
+        attributes.update(before)

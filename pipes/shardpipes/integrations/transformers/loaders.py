@@ -1,4 +1,4 @@
-"""The loaders that the Trainer makes of pipes, and what it asks of those that it is given."""
+"""Building the Trainer's loaders from pipes, and checking the loaders that users give it."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,15 +17,16 @@ from shardpipes.stages.elementwise import Filter
 from shardpipes.stages.shard import Shard, Sharding
 
 
-def own_loader(given: Any) -> DataLoader[Any] | None:
-    """The `sp.DataLoader` that this is, or is the `sp.fullsync` of."""
-    loader = given._loader if isinstance(given, FullSyncLoader) else given
+def as_sp_loader(data: Any) -> DataLoader[Any] | None:
+    """`data` if it is an `sp.DataLoader`, the loader inside an `sp.fullsync`, or else None."""
+    loader = data._loader if isinstance(data, FullSyncLoader) else data
     return loader if isinstance(loader, DataLoader) else None
 
 
 def for_training(
     pipe: BasePipe[Any], args: Any, batch_size: int, collate_fn: Any, lanes: int | None
 ) -> DataLoader[Any]:
+    """The training loader for a pipe of rows. Warns of arguments that a pipe ignores."""
     plan = pipe._runtime.plan
     if not plan.shuffled and args.train_sampling_strategy != "sequential":
         warn(
@@ -35,9 +36,9 @@ def for_training(
     if (strategy := args.train_sampling_strategy) not in ("random", "sequential"):
         warn(f"train_sampling_strategy={strategy!r} is ignored, as a pipe has its own order.")
     if args.data_seed not in (None, plan.seed):
-        warn("data_seed is ignored, as a pipe has its own. Give it to .shuffle(seed=...).")
+        warn("data_seed is ignored, as a pipe has its own seed. Give it to .shuffle(seed=...).")
     return _loader(
-        _split_rows(pipe),
+        _sharded_rows(pipe),
         args,
         batch_size=batch_size,
         collate_fn=collate_fn,
@@ -49,7 +50,7 @@ def for_training(
 
 def for_evaluation(pipe: BasePipe[Any], args: Any, collate_fn: Any) -> DataLoader[Any]:
     """A loader whose steps hold each row once, in the order of one process with no workers."""
-    plan = Plan(graph := rewrite(_split_rows(pipe), _giving_each_row_once))
+    plan = Plan(graph := rewrite(_sharded_rows(pipe), _giving_each_row_once))
     if plan.counted and plan.order_follows_layout(plan.run(pipe._runtime.world())):
         graph = Filter((graph,), _always)  # only an uncounted pipe runs in lanes
     lanes = None if graph.counted or plan.follows_real_ranks else 1
@@ -57,6 +58,7 @@ def for_evaluation(pipe: BasePipe[Any], args: Any, collate_fn: Any) -> DataLoade
 
 
 def check_split(loader: DataLoader[Any], args: Any) -> None:
+    """Raise unless the pipe is sharded over exactly the Trainer's processes."""
     runtime = loader._epoch_loop.runtime
     rank, ranks = runtime.plan.options.ranks.resolve(runtime.world())
     if (rank, ranks) != (args.process_index, args.world_size):
@@ -68,6 +70,7 @@ def check_split(loader: DataLoader[Any], args: Any) -> None:
 
 
 def check_evaluable(loader: DataLoader[Any]) -> None:
+    """Raise unless the loader ends, and gives each row once over all ranks."""
     plan, world = loader._epoch_loop.plan, loader._epoch_loop.runtime.world()
     if plan.root.endless and not stopping(plan.root):
         raise ValueError("the Trainer can't evaluate a pipe that never ends; chain .header(n)")
@@ -78,14 +81,15 @@ def check_evaluable(loader: DataLoader[Any]) -> None:
         )
 
 
-def _split_rows(pipe: BasePipe[Any]) -> Stage:
+def _sharded_rows(pipe: BasePipe[Any]) -> Stage:
+    """The pipe's graph, with a `sharding_filter` added if it has none. It must give rows."""
     graph = pipe._runtime.graph
     if _ends_in_batches(graph):
         raise TypeError(
-            "the Trainer batches and collates a pipe's rows, but this pipe gives batches. Leave "
-            "those stages out, or give the Trainer sp.DataLoader(pipe, batch_size=None)."
+            "the Trainer batches and collates a pipe's rows, but this pipe gives batches. Remove "
+            "its batching stages, or give the Trainer sp.DataLoader(pipe, batch_size=None)."
         )
-    return graph if graph.sharded else before_tail(graph, lambda one: Shard((one,), Sharding()))
+    return graph if graph.sharded else before_tail(graph, lambda stage: Shard((stage,), Sharding()))
 
 
 def _ends_in_batches(stage: Stage) -> bool:

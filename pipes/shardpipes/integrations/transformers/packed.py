@@ -1,4 +1,7 @@
-"""Keeping packed documents apart, which a model does by `position_ids` if it has no mask."""
+"""Keeping packed documents from attending to each other.
+
+A model tells the documents of a row apart by `position_ids`, but only if it gets no attention mask.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +14,17 @@ from shardpipes.loader.data_loader import DataLoader
 
 
 def collator_for(graph: Stage, collator: Any) -> Any:
-    """The Trainer's default with a tokenizer would only add an `attention_mask` to packed rows."""
+    """The collator to use: `collator`, unless it would pad packed rows.
+
+    `DataCollatorWithPadding`, the Trainer's default with a tokenizer, would only add an
+    `attention_mask` to them.
+    """
     pads = type(collator) is DataCollatorWithPadding
     return default_data_collator if pads and _has_positions(graph) else collator
 
 
 def check_batch(loader: DataLoader[Any], batch: Any, model: Any) -> None:
+    """Warn if the packed documents in this batch may attend to each other."""
     runtime = loader._epoch_loop.runtime
     if not (isinstance(batch, Mapping) and _has_positions(runtime.graph)):
         return
@@ -32,4 +40,5 @@ def check_batch(loader: DataLoader[Any], batch: Any, model: Any) -> None:
 
 
 def _has_positions(graph: Stage) -> bool:
+    """Whether the pipe has a `pack(positions=True)`."""
     return any(getattr(stage, "positions", None) is True for stage in walk(graph))

@@ -1,4 +1,4 @@
-"""The subclass: where transformers' loops hand over to a loader."""
+"""The subclass of transformers' `Trainer`, which lets a loader track the position in the data."""
 
 import inspect
 from collections.abc import Iterator
@@ -20,7 +20,8 @@ from shardpipes.runtime.torch_loader import BasePipe
 
 TRANSFORMERS = Library("transformers", "5.27", ("transformers",))
 
-# A method that is no longer called would fail silently. Each has the arguments that are changed.
+# The overridden methods, each with the arguments that the override reads or changes. They are
+# checked, as an override that transformers no longer calls would fail silently.
 _OVERRIDDEN = {
     "set_initial_training_values": (),
     "get_resumed_dataloader": (),
@@ -38,13 +39,14 @@ _OVERRIDDEN = {
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """transformers' `Trainer`, which also takes pipes and `sp.DataLoader`s as data sets.
 
-    Its checkpoints hold the place in the data, so a resume is exact in any epoch and on any number
-    of processes. `evaluate` and `predict` count each row once. Other data sets work as ever.
+    Its checkpoints hold the position in the data, so a resume is exact in any epoch and on any
+    number of processes. `evaluate` and `predict` count each row once. Other data sets work as
+    usual.
 
     Args:
         *arguments: Those of `transformers.Trainer`.
-        lanes: Run an uncounted training pipe as so many consumers, which gives the same batches on
-            any number of processes and workers. Only for a `train_dataset` that is a pipe.
+        lanes: Split a training pipe that has no `len()` into this many streams, which gives the
+            same batches on any number of processes and workers. `train_dataset` must be a pipe.
         **options: Those of `transformers.Trainer`. A pipe as `train_dataset` or `eval_dataset`
             gives rows, which the Trainer shards, batches and collates, but does not shuffle.
 
@@ -66,9 +68,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.train_loader: DataLoader[Any] | None = None
         self._epochs: Epochs | None = None
         self._checkpoint: Path | None = None
+        # `_has_random_state` is True while `_run_epoch` has loaded the generators' state already.
         self._allow_changes = self._has_random_state = False
         self._epoch = self._first_step = 0
-        self._gathered: dict[int, dict[str, Any] | None] = {}  # states, by optimizer step
+        self._gathered: dict[int, dict[str, Any] | None] = {}  # loader states, by optimizer step
         super().__init__(*arguments, **options)
 
     def train(
@@ -103,7 +106,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"lanes= is for a train_dataset that is a pipe, not a {type(data).__name__}. "
                 "An sp.DataLoader takes lanes= itself."
             )
-        return data if loaders.own_loader(data) is not None else super().get_train_dataloader()
+        return data if loaders.as_sp_loader(data) is not None else super().get_train_dataloader()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -116,7 +119,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _evaluation_loader(self, data: Any) -> DataLoader[Any] | None:
         if not isinstance(data, BasePipe):
-            return loaders.own_loader(data)
+            return loaders.as_sp_loader(data)
         return loaders.for_evaluation(data, self.args, self._collator_for(data, "Evaluation"))
 
     def _collator_for(self, pipe: BasePipe[Any], purpose: str) -> Any:
@@ -136,8 +139,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *arguments)
         if self.is_in_train and loader is self.train_loader:
             raise ValueError(
-                "this sp.DataLoader is being trained on, and evaluating it would lose its place. "
-                "Evaluate its pipe, or another loader over that."
+                "this sp.DataLoader is being trained on, and evaluating it would lose its "
+                "position in the epoch. Evaluate its pipe, or another loader over that pipe."
             )
         loaders.check_evaluable(loader)
         evaluation = Evaluation(self, loader)
@@ -153,11 +156,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().num_examples(dataloader)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Position the loader, and correct the numbers of epochs and steps to match it."""
         self.train_loader, self._epochs = self._checked(dataloader), None
         if self.train_loader is None:
             return super().set_initial_training_values(args, dataloader)
         self._epochs = epochs = Epochs(self.train_loader, args.gradient_accumulation_steps)
-        self._first_step = done = self._take_place(epochs)
+        self._first_step = done = self._position_loader(epochs)
         self._gathered = {}
         values = super().set_initial_training_values(args, epochs)
         if not epochs.sized:
@@ -167,8 +171,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         samples *= (done + left) / max(planned, 1)
         return epochs.epochs_after(left), updates, examples, samples, batch, batches, done + left
 
-    def _take_place(self, epochs: Epochs) -> int:
-        """Move the loader to where training goes on. Returns the optimizer steps before that."""
+    def _position_loader(self, epochs: Epochs) -> int:
+        """Move the loader to where training starts, and return the optimizer steps done so far."""
         loader = epochs.loader
         if self._checkpoint is None:
             loader.set_epoch(0)
@@ -190,9 +194,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return int(saved.global_step)
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
-        reckoned = super()._init_training_state(*arguments, **options)
+        """Return the epoch to start in and its batches that are done, as the loader has them."""
+        default = super()._init_training_state(*arguments, **options)
         if (epochs := self._epochs) is None:
-            return reckoned
+            return default
         state = self.state
         if state.global_step >= state.max_steps:
             return state.num_train_epochs, 0
@@ -200,6 +205,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return epochs.loader.epoch, done * self.args.gradient_accumulation_steps
 
     def _run_epoch(self, **options: Any) -> None:
+        """Run the rest of the loader's epoch, with the Trainer's step counts set to match."""
         if (epochs := self._epochs) is None:
             super()._run_epoch(**options)
             return
@@ -212,7 +218,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             options["num_update_steps_per_epoch"] = -(-batches // accumulation)
         try:
             if first:
-                # The Trainer would do so after the first fetch, in which a collator may draw.
+                # The Trainer would load this only after the first fetch, in which a collator may
+                # draw random numbers.
                 self._load_rng_state(options["resume_from_checkpoint"])
                 self._has_random_state = True
             super()._run_epoch(**options)
@@ -227,11 +234,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             super()._load_rng_state(checkpoint)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Skip no batches of a pipe, as its loader is at the saved position already."""
         if isinstance(dataloader, Epochs):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any) -> Any:
+        """Fetch one optimizer step's batches, and end the epoch if there are none."""
         if (epochs := self._epochs) is None:
             return super().get_batch_samples(epoch_iterator, *arguments)
         epochs.begin_update(step := self.state.global_step)
@@ -248,7 +257,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return batches, items
 
     def _gather_for_signal(self, epochs: Epochs, step: int) -> None:
-        """SIGTERM makes each rank save at a moment of its own, at which it can't ask the others."""
+        """Gather all ranks' states in advance, for `enable_jit_checkpoint`.
+
+        SIGTERM makes each rank save at a different moment, at which it can't run a collective.
+        """
         if self.args.enable_jit_checkpoint:
             self._gathered = {step - 1: self._gathered.get(step - 1), step: epochs.state(step)}
 
@@ -259,18 +271,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 if self.control.should_epoch_stop:
                     epochs.leave(self._epoch)
                 state = epochs.state(step)
-            # First, so that a folder with the Trainer's state has this too, as has an upload.
+            # Write this first, so that any folder or upload with the Trainer's state has it too.
             if self.args.should_save:
                 name = f"{PREFIX_CHECKPOINT_DIR}-{step}"
                 checkpoints.write(Path(self._get_output_dir(trial), name), state)
         super()._save_checkpoint(model, trial)
 
     def _checked(self, dataloader: Any) -> DataLoader[Any] | None:
-        if (loader := loaders.own_loader(dataloader)) is None:
+        """The `sp.DataLoader` in `dataloader`, or None. Raises if the Trainer can't use it."""
+        if (loader := loaders.as_sp_loader(dataloader)) is None:
             return None
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise NotImplementedError(
-                "shardpipes' Trainer gives each process other rows, which tensor, context and "
+                "shardpipes' Trainer gives each process different rows, which tensor, context and "
                 "sequence parallelism don't allow. See 'transformers' in docs/trainers.md."
             )
         if self.accelerator.split_batches:
@@ -280,8 +293,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
 
 def _check_version() -> None:
+    """Raise if the installed transformers lacks a method or an argument in `_OVERRIDDEN`."""
     TRANSFORMERS.require(transformers.Trainer, *_OVERRIDDEN)
-    for method, changed in _OVERRIDDEN.items():
-        given = inspect.signature(getattr(transformers.Trainer, method)).parameters
-        if missing := set(changed) - set(given):
+    for method, needed in _OVERRIDDEN.items():
+        parameters = inspect.signature(getattr(transformers.Trainer, method)).parameters
+        if missing := set(needed) - set(parameters):
             raise TRANSFORMERS.changed(f"{min(missing)} in Trainer.{method}")
