@@ -62,8 +62,8 @@ def parquet(folder: Path) -> None:
         readers = map(pq.ParquetFile, files[::CONSUMERS])
         return sum(
             len(batch.to_pylist())
-            for one in readers
-            for batch in one.iter_batches(BATCH, use_threads=False)
+            for reader in readers
+            for batch in reader.iter_batches(BATCH, use_threads=False)
         )
 
     contenders = {"the baseline": baseline} | ours(sp.read_parquet, files)

@@ -84,6 +84,8 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.M
 
 
 class Bottleneck(nn.Module):
+    """A residual block of ResNet-50."""
+
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.path = nn.Sequential(

@@ -97,10 +97,10 @@ def cold(folder: Path) -> None:
         return total(pipe.sharding_filter(rank=0, world_size=CONSUMERS).batch(BATCH))
 
     epochs = {"file order": partial(in_file_order, files)}
-    epochs |= {one: partial(ours, one) for one in ("runs", "naive")}
+    epochs |= {algo: partial(ours, algo) for algo in ("runs", "naive")}
     samples = COLD_FILES * COLD_COPIES * 5000 // CONSUMERS
     with one_core():
-        seconds = race({name: partial(uncached, one) for name, one in epochs.items()}, samples, 3)
+        seconds = race({name: partial(uncached, run) for name, run in epochs.items()}, samples, 3)
     rates("2 GB of JSONL that is not in the page cache", seconds, samples)
 
 

@@ -65,7 +65,7 @@ def tokens(row: dict[str, str]) -> np.ndarray:
 
 def ours(folder: Path, lanes: int | None, **ranks: int) -> Any:
     files = (sp.read_jsonl(folder / name / "*.gz").shuffle() for name in FILES)
-    mixed = sp.mix([one.filter(is_long).map(tokens) for one in files], [3, 1], stop="never")
+    mixed = sp.mix([pipe.filter(is_long).map(tokens) for pipe in files], [3, 1], stop="never")
     packs = mixed.sharding_filter(**ranks).pack(LENGTH)
     return sp.DataLoader(packs, BATCH, collate_fn=np.stack, lanes=lanes)
 
@@ -113,8 +113,8 @@ def resumes(folder: Path) -> None:
     mine, other = ours(folder, LANES), theirs(folder)
     batches, rows, done = [iter(mine), iter(other)], [], 0
     for step in RESUMED_AT:
-        for one in batches:
-            delivered(one, step - done)
+        for iterator in batches:
+            delivered(iterator, step - done)
         done, states = step, (mine.state_dict(), other.checkpoint())
         contenders = {
             "ours": partial(resuming, partial(ours, folder, LANES), "load_state_dict", states[0]),
@@ -122,7 +122,7 @@ def resumes(folder: Path) -> None:
         }
         seconds = race(contenders, BATCH * LENGTH, 5).values()
         sizes = (f"{len(pickle.dumps(state)) / LANES:,.0f}" for state in states)
-        rows.append([f"{step:,}", *(f"{one * 1e3:.0f} ms" for one in seconds), *sizes])
+        rows.append([f"{step:,}", *(f"{taken * 1e3:.0f} ms" for taken in seconds), *sizes])
     header = ["steps done", "first batch", "Zephon's", "bytes of state a lane", "Zephon's"]
     table("Resume in 8 lanes", header, rows)
 
@@ -135,7 +135,7 @@ def many_lanes(folder: Path) -> None:
     text = json.dumps(states)
     command = [sys.executable, "-c", _MEMORY, folder]
     done = subprocess.run(command, input=text, capture_output=True, text=True, check=True)
-    row = [f"{len(text) / 1e6:.2f} MB", *(f"{one} MiB" for one in done.stdout.split())]
+    row = [f"{len(text) / 1e6:.2f} MB", *(f"{size} MiB" for size in done.stdout.split())]
     header = ["all ranks' states", "a process after its imports", "at its peak"]
     table("1,024 lanes on 256 ranks, then on 255", header, [row])
 

@@ -47,7 +47,9 @@ def laid_end_to_end(packs: list[np.ndarray]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate(packs))
 
 
-class Through(IterableDataset[Any]):
+class Transformed(IterableDataset[Any]):
+    """Another library's records, passed through a transform, as a torch data set."""
+
     def __init__(self, records: Records, transform: Callable[[Any], Iterator[Any]]) -> None:
         self.records, self.transform = records, transform
 
@@ -56,7 +58,7 @@ class Through(IterableDataset[Any]):
 
 
 def on_own_formats(folder: Path, name: str, batch_size: int) -> dict[str, Records]:
-    """Each of these splits itself over the workers."""
+    """Readers for the peers that have formats of their own. Each splits itself over the workers."""
     grain = peers.grain_set(peers.converted(folder, name, "Grain")[0])
     lit = peers.litdata_set(peers.converted(folder, name, "LitData")[0])
     mosaic = peers.mosaic_set(peers.converted(folder, name, "MosaicML Streaming")[0], batch_size)
@@ -90,6 +92,8 @@ def jpegs_in(path: str) -> list[bytes]:
 
 @dataclass
 class Workload:
+    """The files of one comparison, and the functions that every contender runs on them."""
+
     name: str
     files: list[str]
     read: Callable[[str], list[bytes]]
@@ -118,10 +122,10 @@ def compare(
         if workers:
             loaders["shardpipes, threads"] = sp.DataLoader(pipe, worker_type="thread", **options)
         for peer, read in records().items():
-            loaders[peer] = DataLoader(Through(read, work.transform), **options)
+            loaders[peer] = DataLoader(Transformed(read, work.transform), **options)
         with ExitStack() as stack:
             loaders |= pipelines.contenders(work.files, work.load, workers, stack)
-            epochs = {peer: partial(total, one) for peer, one in loaders.items()}
+            epochs = {peer: partial(total, loader) for peer, loader in loaders.items()}
             seconds.append(race(epochs, expected, 3))
 
     def rate(run: dict[str, float], peer: str) -> str:
@@ -163,7 +167,7 @@ def text(folder: Path) -> None:
         return {
             "WebDataset": from_tars(tars, "data"),
             "Hugging Face datasets": lambda: (
-                one.encode() for batch in rows for one in batch["text"]
+                text.encode() for batch in rows for text in batch["text"]
             ),
         } | on_own_formats(folder, "documents", 32)
 

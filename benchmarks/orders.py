@@ -94,8 +94,8 @@ def training() -> None:
         "no shuffle": lambda rank, seed: source.sharding_filter(rank=rank, world_size=RANKS),
     }
     results = {
-        name: np.array([train(one, seed, images, labels) for seed in range(SEEDS)])
-        for name, one in orders.items()
+        name: np.array([train(order, seed, images, labels) for seed in range(SEEDS)])
+        for name, order in orders.items()
     }
     figure, panels = plt.subplots(1, 2, figsize=(8, 3.6), sharey=True, layout="constrained")
     for column, (axes, title) in enumerate(

@@ -15,6 +15,8 @@ Load = Callable[[str], list[Any]]
 
 
 class Spdl:
+    """An SPDL pipeline that loads the files in a random order, as an iterable of batches."""
+
     def __init__(self, files: list[str], load: Load, workers: int, pool: Executor | None) -> None:
         self.files, self.load, self.workers, self.pool = files, load, workers, pool
 
@@ -33,7 +35,7 @@ def with_nodes(files: list[str], load: Load, workers: int, method: Any) -> Any:
 
 
 def contenders(files: list[str], load: Load, workers: int, stack: ExitStack) -> dict[str, Any]:
-    """SPDL always has a thread, so it stands for no workers with one."""
+    """The peers' loaders by name. SPDL needs a thread, so it gets one when `workers` is 0."""
     in_threads = {
         "SPDL, threads": Spdl(files, load, max(workers, 1), None),
         "torchdata.nodes, threads": with_nodes(files, load, workers, "thread"),

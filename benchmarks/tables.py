@@ -39,7 +39,7 @@ def sets(folder: Path) -> list[list[str]]:
 def by_hand(files: list[str]) -> Iterator[dict[str, torch.Tensor]]:
     """Row groups in a random order, permuted in blocks."""
     readers = list(map(pq.ParquetFile, files))
-    groups = [(one, number) for one in readers for number in range(one.num_row_groups)]
+    groups = [(file, number) for file in readers for number in range(file.num_row_groups)]
     random.shuffle(groups)
     rng, waiting = np.random.default_rng(), []
     for left, (reader, number) in zip(range(len(groups))[::-1], groups, strict=True):
@@ -48,12 +48,14 @@ def by_hand(files: list[str]) -> Iterator[dict[str, torch.Tensor]]:
             continue
         block, waiting = pa.concat_tables(waiting), []
         for batch in block.take(rng.permutation(len(block))).to_batches(BATCH):
-            arrays = (one.to_numpy(zero_copy_only=False, writable=True) for one in batch.columns)
+            arrays = (
+                column.to_numpy(zero_copy_only=False, writable=True) for column in batch.columns
+            )
             yield dict(zip(batch.column_names, map(torch.from_numpy, arrays), strict=True))
 
 
 def ours(files: list[list[str]], workers: int, **options: Any) -> Any:
-    first, second = (sp.read_parquet(one, filters=FILTER) for one in files)
+    first, second = (sp.read_parquet(paths, filters=FILTER) for paths in files)
     pipe = first.concat(second).shuffle().sharding_filter().batch(BATCH).columns()
     return sp.DataLoader(pipe, None, num_workers=workers, **options)
 

@@ -97,7 +97,7 @@ def windows(folder: Path) -> None:
 
 
 def first_batch(folder: Path) -> tuple[float, float, int]:
-    """For a new process: seconds, CPU seconds, and the most bytes beyond its imports."""
+    """The first batch's seconds, CPU seconds and peak added memory. Run it in a new process."""
     before = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     start, cpu_start = time.perf_counter(), time.process_time()

@@ -21,11 +21,13 @@ BATCHES = {
     "40 columns of 8,192 float32": ([torch.ones(8192)] * 40, 1200),
     "64 x 3 x 224 x 224 uint8": ([torch.ones(64, 3, 224, 224, dtype=torch.uint8)], 400),
 }
-# torch takes so long that it gets a part of a round.
+# torch's loader is so slow that it runs only one in this many of a round's batches.
 TORCHS_SHARE = 4
 
 
 class Repeated:
+    """A data set whose every item is a copy of the same batch."""
+
     def __init__(self, batch: list[torch.Tensor], count: int) -> None:
         self.batch, self.count = batch, count
 
@@ -37,12 +39,12 @@ class Repeated:
 
 
 def ring(data: Repeated) -> Iterator[list[torch.Tensor]]:
-    """The limit: fixed shapes, a shared ring for each worker, and one copy out of it."""
+    """The ideal case: fixed shapes, a shared ring for each worker, and one copy out of it."""
 
     def slot() -> list[torch.Tensor]:
         return [
-            torch.frombuffer(mmap.mmap(-1, one.nbytes), dtype=one.dtype).view(one.shape)
-            for one in data.batch
+            torch.frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=tensor.dtype).view(tensor.shape)
+            for tensor in data.batch
         ]
 
     def work(slots: list[list[torch.Tensor]], pipe: Any) -> None:

@@ -27,15 +27,17 @@ class Library:
 
     name: str
     supported: str  # the oldest version that works, and the newest that was tried
-    packages: tuple[str, ...]  # under which its modules are
+    packages: tuple[str, ...]  # the packages that hold its modules
 
     def changed(self, missing: str) -> RuntimeError:
+        """The error to raise when the installed version lacks the name `missing`."""
         return RuntimeError(
             f"this version of {self.name} has no {missing}, without which shardpipes could lose "
             f"or repeat samples unnoticed. Use {self.name} {self.supported}, or upgrade shardpipes."
         )
 
     def require(self, owner: Any, *attributes: str) -> None:
+        """Raise unless `owner`, an object of this library, has all these attributes."""
         for attribute in attributes:
             if not hasattr(owner, attribute):
                 raise self.changed(
@@ -45,51 +47,54 @@ class Library:
 
 @dataclass(frozen=True)
 class CallSite:
-    """A function of a library, or all the methods of a class."""
+    """A function of another library, or all the methods of a class, to look for on the stack."""
 
     library: Library
-    module: str  # below the package
+    module: str  # relative to the library's package
     qualname: str
-    # Variables and attributes that the function must mention, to be the one that we know.
+    # Variables and attributes that the function must use. Without them it has changed, so raise.
     uses: tuple[str, ...] = ()
 
     def frame(self, frames: Iterable[FrameType] | None = None) -> FrameType | None:
-        """The nearest caller that is here."""
+        """The nearest frame of this call site, among `frames` or else on the whole stack."""
         if not any(package.partition(".")[0] in sys.modules for package in self.library.packages):
             return None
-        found: dict[str, Any] = {}
+        targets: dict[str, Any] = {}  # the function or class, by package
         for frame in _callers() if frames is None else frames:
             module = f"{_module_of(frame)}."
             for package in self.library.packages:
                 if module.startswith(f"{package}."):
-                    if package not in found:
-                        found[package] = self._resolved(package)
-                    if self._holds(found[package], frame.f_code):
+                    if package not in targets:
+                        targets[package] = self._resolved(package)
+                    if self._matches(targets[package], frame.f_code):
                         return frame
         return None
 
     def caller(self) -> Any:
-        """The `self` of the nearest caller that is here."""
+        """The `self` of the nearest frame of this call site, or None if it is not calling."""
         frame = self.frame()
         return None if frame is None else frame.f_locals["self"]
 
     def _resolved(self, package: str) -> Any:
+        """Import the function or class from `package`, and raise if it has changed."""
         try:
             module = importlib.import_module(f"{package}.{self.module}")
-            found = inspect.unwrap(reduce(getattr, self.qualname.split("."), module))  # type: ignore[arg-type]
+            target = inspect.unwrap(reduce(getattr, self.qualname.split("."), module))  # type: ignore[arg-type]
         except (ImportError, AttributeError):
             raise self.library.changed(f"{package}.{self.module}.{self.qualname}") from None
-        # Another name means that a tool has wrapped it, and then its frame is checked instead.
-        if inspect.isfunction(found) and found.__code__.co_qualname == self.qualname:
-            self._check(found.__code__)
-        return found
+        # A different name means that a tool has wrapped the function. Its frame is checked instead.
+        if inspect.isfunction(target) and target.__code__.co_qualname == self.qualname:
+            self._check(target.__code__)
+        return target
 
-    def _holds(self, found: Any, code: CodeType) -> bool:
-        if inspect.isclass(found):
+    def _matches(self, target: Any, code: CodeType) -> bool:
+        """Whether `code` is the function `target`, or a method of the class `target`."""
+        if inspect.isclass(target):
             return (
-                code.co_qualname.startswith(f"{found.__qualname__}.") and "self" in code.co_varnames
+                code.co_qualname.startswith(f"{target.__qualname__}.")
+                and "self" in code.co_varnames
             )
-        if code.co_qualname != self.qualname and code is not getattr(found, "__code__", None):
+        if code.co_qualname != self.qualname and code is not getattr(target, "__code__", None):
             return False
         self._check(code)
         return True
@@ -106,15 +111,12 @@ def is_calling(frame: FrameType, name: str) -> bool:
 
 @cache
 def _lines_reading(code: CodeType, name: str) -> set[int | None]:
-    def reads(step: dis.Instruction) -> bool:  # from Python 3.13, one step may load two names
-        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        return step.opname.startswith("LOAD") and name in names
+    def reads(op: dis.Instruction) -> bool:
+        # From Python 3.13, one instruction may load two names.
+        names = op.argval if isinstance(op.argval, tuple) else (op.argval,)
+        return op.opname.startswith("LOAD") and name in names
 
-    return {
-        step.positions.lineno
-        for step in dis.get_instructions(code)
-        if reads(step) and step.positions
-    }
+    return {op.positions.lineno for op in dis.get_instructions(code) if reads(op) and op.positions}
 
 
 def own_frames() -> Iterator[FrameType]:
@@ -125,7 +127,7 @@ def own_frames() -> Iterator[FrameType]:
 
 
 def calling_module() -> str:
-    """The name of the module that called the function which asks."""
+    """The name of the module that called this function's caller."""
     return _module_of(sys._getframe(2))
 
 
@@ -136,8 +138,9 @@ def is_library_module(name: str) -> bool:
 
 def user_stacklevel() -> int:
     """The `stacklevel` at which the caller's warning points to the user's nearest line."""
-    ours = takewhile(is_library_module, map(_module_of, _callers()))
-    return sum(1 for _ in ours)  # The count includes this function, as a level starts at 1.
+    library_frames = takewhile(is_library_module, map(_module_of, _callers()))
+    # The count includes this function, as a level starts at 1.
+    return sum(1 for _ in library_frames)
 
 
 def user_location() -> str:

@@ -28,11 +28,11 @@ def optional_integer(name: str, value: Any, minimum: int | None = 1) -> int | No
 
 def number(name: str, value: Any, minimum: float = 0) -> float:
     """Return `value` as an int if it is one, and else as a finite float, of at least `minimum`."""
-    wanted = f"{name} must be a finite number of at least {minimum}, not {reprlib.repr(value)}"
+    message = f"{name} must be a finite number of at least {minimum}, not {reprlib.repr(value)}"
     if isinstance(value, bool) or not hasattr(value, "__float__"):
-        raise TypeError(wanted)
+        raise TypeError(message)
     if not minimum <= float(value) < math.inf:
-        raise ValueError(wanted)
+        raise ValueError(message)
     try:
         return operator.index(value)
     except TypeError:
@@ -62,7 +62,7 @@ def function(name: str, value: T) -> T:
 
 
 def optional_module(module: str, extra: str) -> ModuleType:
-    """Import a heavy dependency late, naming the extra that installs it."""
+    """Import an optional dependency. If it is missing, name the extra that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -72,7 +72,7 @@ def optional_module(module: str, extra: str) -> ModuleType:
 
 
 def weights(values: Any) -> tuple[float, ...]:
-    """Finite numbers, none negative and not all zero."""
+    """Return `values` as floats, which must be finite, not negative and not all zero."""
     try:
         numbers = tuple(map(float, values))
     except (TypeError, ValueError):

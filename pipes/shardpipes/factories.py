@@ -1,4 +1,4 @@
-"""Pipes over what is in memory, or can be iterated."""
+"""The functions that start a pipe without reading files: `source`, `from_arrays` and `mix`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
@@ -19,6 +19,8 @@ _Weights: TypeAlias = Sequence[float] | Mapping[str, float]
 
 
 class _MapStyle(Protocol[T_co]):
+    """A data set that is read by index."""
+
     def __getitem__(self, index: int, /) -> T_co: ...
 
 
@@ -32,13 +34,14 @@ def source(
     """A pipe over data that is in memory, or that can be iterated.
 
     Args:
-        data: A sequence, an array, a data set, a re-iterable or a generator function. Of a pipe,
-            this returns a copy.
-        part_sizes: Cuts indexed data into parts, for the shuffles that keep locality.
-        presharded: What a stream already splits over by itself: "none", "workers", or "all" for
-            ranks and workers.
+        data: A sequence, an array, a data set, a re-iterable or a generator function. Given a pipe,
+            this returns a copy of it.
+        part_sizes: The sizes of consecutive parts of indexed data, for the shuffles that read a few
+            parts at a time.
+        presharded: What a stream already splits its samples over by itself: "none", "workers", or
+            "all" for ranks and workers.
         fingerprint: A text, such as a version, that tells this data from other data when a state is
-            loaded. It stands in for the sample of content that lists and arrays get.
+            loaded. Without it, lists and arrays are told apart by a sample of their content.
 
     Examples:
         >>> list(sp.source([3, 1, 2]).map(str))
@@ -55,11 +58,11 @@ def source(
 def from_arrays(*arrays: Any, **named: Any) -> Pipe[Any]:
     """A pipe over the rows of equally long tensors, NumPy arrays or lists.
 
-    `.batch().collate()` then makes no rows, but one gather per array.
+    `.batch().collate()` then indexes each array once for a batch, and builds no single rows.
 
     Args:
-        *arrays: These give tuples.
-        **named: These give dicts. Pass all arrays in the same way.
+        *arrays: Arrays whose rows the pipe gives as tuples.
+        **named: Arrays whose rows it gives as dicts. Pass all arrays by position, or all by name.
 
     Examples:
         >>> next(iter(sp.from_arrays(x=torch.arange(4), y=[5, 6, 7, 8]).batch(2).collate()))
@@ -84,13 +87,14 @@ def mix(
     """Interleave pipes in proportion to `weights`. A weight of 0 leaves a pipe out.
 
     Args:
-        pipes: A list, or a dict by name. Names give `loader.stats()`, and let the mix be changed on
-            a resume.
+        pipes: A list, or a dict by name. With names, `loader.stats()` reports on each pipe, and the
+            mix may be changed on a resume.
         weights: One for each pipe, or a schedule `[(0, weights), (n, later_weights), ...]`, in
-            which n counts what the mix has given to all consumers in this epoch.
-        size: What an item counts for, in the weights and in n, such as `len` for its tokens.
-        seed: For the order of the inputs' turns.
-        stop: "first" ends when one pipe is used up. "all" goes on with the others, so that every
+            which n counts what the mix has given to all ranks and workers in this epoch.
+        size: A function that gives an item's size, such as `len` for its tokens. The weights and n
+            then count sizes instead of items.
+        seed: The seed for the order in which the pipes are drawn from.
+        stop: "first" ends when one pipe is used up. "all" continues with the others, so that every
             sample comes once. "never" cycles each pipe.
 
     Examples:
@@ -102,16 +106,16 @@ def mix(
     """
     checks.choice("stop", stop, get_args(Stop))
     seed = checks.optional_integer("seed", seed, None)
-    given = list(pipes.values() if isinstance(pipes, Mapping) else pipes)
-    names = tuple(pipes if isinstance(pipes, Mapping) else map(str, range(len(given))))
-    if odd := [name for name in names if not isinstance(name, str)]:
-        raise TypeError(f"the names of a mix's inputs must be str, not {odd[0]!r}")
-    phases, graphs = phases_of(names, weights), inputs_of("mix", given)
+    inputs = list(pipes.values() if isinstance(pipes, Mapping) else pipes)
+    names = tuple(pipes if isinstance(pipes, Mapping) else map(str, range(len(inputs))))
+    if bad_names := [name for name in names if not isinstance(name, str)]:
+        raise TypeError(f"the names of a mix's inputs must be str, not {bad_names[0]!r}")
+    phases, graphs = phases_of(names, weights), inputs_of("mix", inputs)
     if stop == "never":
         graphs = tuple(Cycle((graph,), None) for graph in graphs)
     if not (isinstance(pipes, Mapping) or size is not None or is_schedule(weights)):
         shares = list(phases[0][1].values())
         stage = Mix(tuple(compress(graphs, shares)), seed, stop, tuple(filter(None, shares)))
-        return given[0]._then(stage)
+        return inputs[0]._then(stage)
     size = None if size is None else checks.function("size", size)
-    return given[0]._then(NamedMix(graphs, seed, stop, names, phases, size))
+    return inputs[0]._then(NamedMix(graphs, seed, stop, names, phases, size))

@@ -1,4 +1,4 @@
-"""The settings of this process."""
+"""The settings of this process, and `sp.configure`, which changes them."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
@@ -10,6 +10,8 @@ Distribution: TypeAlias = Literal["shard", "random_seed_offset"]
 
 @dataclass
 class Settings:
+    """The values that `configure` sets. `current` is the instance in use."""
+
     dataset_distribution: Distribution | None = None
     memory_limit: int = 512 << 20
     retry_seconds: float = 300
@@ -27,13 +29,13 @@ def configure(
     """Change settings for this process and the workers that it starts from now on.
 
     Args:
-        dataset_distribution: For pipes whose `sharding_filter` does not say. With "shard" an epoch
-            passes over the data once, across all ranks. With "random_seed_offset" every rank passes
-            over all of it, in an order of its own. None, with no other setting named, leaves the
-            choice to `SHARDPIPES_DATASET_DISTRIBUTION`, whose default is "shard".
-        memory_limit: The bytes of files' records that one consumer may hold, 512 MiB at first. The
-            rest waits on disk.
-        retry_seconds: How long to wait out a failing server, 300 at first.
+        dataset_distribution: The default for `sharding_filter(distribution=)`. With "shard" an
+            epoch passes over the data once, across all ranks. With "random_seed_offset" every rank
+            passes over all of it, in an order of its own. A call that sets nothing resets it to
+            `SHARDPIPES_DATASET_DISTRIBUTION`, whose default is "shard".
+        memory_limit: The bytes of records from files that one worker may hold in memory, 512 MiB
+            by default. Records beyond that go to temporary files.
+        retry_seconds: How long to keep retrying a failing server, 300 by default.
 
     Examples:
         >>> sp.configure(memory_limit=2 << 30, retry_seconds=600)
@@ -54,4 +56,5 @@ def configure(
 
 
 def adopt(settings: Settings) -> None:
+    """Take over all of `settings`, as a worker does with those of the main process."""
     vars(current).update(vars(settings))

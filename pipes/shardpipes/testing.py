@@ -23,9 +23,9 @@ def assert_resumable(
     Each state passes through JSON, and the epoch after the restored one is compared too.
 
     Args:
-        make_pipe: Builds the pipe anew at each call.
-        num_workers: Those of the loaders.
-        max_steps: Only this many items of an epoch are looked at, so an endless pipe can be
+        make_pipe: A function that builds the pipe again at each call.
+        num_workers: The `num_workers` of the loaders that the check makes.
+        max_steps: Only this many items of an epoch are compared, so an endless pipe can be
             checked.
 
     Examples:
@@ -40,7 +40,7 @@ def assert_resumable(
     for item in islice(loader, max_steps):
         expected.append(item)
         states.append(json.dumps(loader.state_dict()))
-    following = list(islice(loader, max_steps))
+    next_epoch = list(islice(loader, max_steps))
 
     for step, state in enumerate(states):
         resumed = make_loader()
@@ -49,29 +49,28 @@ def assert_resumable(
         rest = list(islice(resumed, max_steps - step))
         _compare(rest, expected[step:], f"restored after {step} items")
         if step in (0, len(states) // 2, len(states) - 1):
-            _compare(list(islice(resumed, max_steps)), following, f"the epoch after step {step}")
+            _compare(list(islice(resumed, max_steps)), next_epoch, f"the epoch after step {step}")
         if step and not _same(saved_again, json.loads(state)):
             raise AssertionError(f"loading and saving changed the state of step {step}")
 
 
 def _compare(got: list[Any], expected: list[Any], when: str) -> None:
-    for index, (one, other) in enumerate(zip(got, expected, strict=False)):
-        if not _same(one, other):
-            raise AssertionError(f"{when}: item {index} is {one!r}, not {other!r}")
+    for index, (item, wanted) in enumerate(zip(got, expected, strict=False)):
+        if not _same(item, wanted):
+            raise AssertionError(f"{when}: item {index} is {item!r}, not {wanted!r}")
     if len(got) != len(expected):
         raise AssertionError(f"{when}: got {len(got)} items, not {len(expected)}")
 
 
-def _same(one: Any, other: Any) -> bool:
-    if type(one) is not type(other):
+def _same(a: Any, b: Any) -> bool:
+    """Whether two nested values have the same types and contents. NaN equals NaN."""
+    if type(a) is not type(b):
         return False
-    if isinstance(one, torch.Tensor | np.ndarray | np.generic | float):
-        equal = np.shape(one) == np.shape(other) and (one == other) | (one != one) & (
-            other != other
-        )
+    if isinstance(a, torch.Tensor | np.ndarray | np.generic | float):
+        equal = np.shape(a) == np.shape(b) and (a == b) | (a != a) & (b != b)
         return bool(equal if isinstance(equal, bool) else equal.all())
-    if isinstance(one, Mapping):
-        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
-    if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
-    return bool(one == other)
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return bool(a == b)
