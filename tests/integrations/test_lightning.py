@@ -1,6 +1,7 @@
 """Lightning's checkpoints and resumes, on forked gloo ranks."""
 
 import os
+import sys
 from collections import defaultdict
 from itertools import zip_longest
 
@@ -10,7 +11,6 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from helpers import flat, run_ranks
-from shardpipes.integrations import lightning
 
 L = pytest.importorskip("lightning")
 pytestmark = pytest.mark.frameworks
@@ -254,11 +254,21 @@ def test_predictions_cover_the_data():
         assert sorted(first + second) == SAMPLES
 
 
-def test_a_resume_under_a_lightning_that_misnumbers_epochs_warns(tmp_path, monkeypatch):
-    fit(1, counted, save=tmp_path, max_epochs=1)
-    monkeypatch.setattr(lightning, "_SINCE_2_5", "no_such_name")
-    with pytest.raises(AssertionError, match=r"before 2\.5, Lightning"):
-        fit(1, counted, resume=[tmp_path / "step3"])
+def test_a_lightning_before_2_5_trains_but_refuses_to_resume(tmp_path, monkeypatch):
+    fit_loop = L.pytorch.loops._FitLoop
+    real = fit_loop.restarted_mid_epoch.fget
+
+    def only_for_lightning(loop):
+        if sys._getframe(1).f_globals["__name__"].startswith("shardpipes."):
+            raise AttributeError
+        return real(loop)
+
+    monkeypatch.setattr(fit_loop, "restarted_mid_epoch", property(only_for_lightning))
+    assert covers(*fit(1, counted, save=tmp_path, max_epochs=1)) == [SAMPLES]
+    message = r"RuntimeError.*Lightning has no _FitLoop\.restarted_mid_epoch.*Use Lightning 2\.5"
+    for checkpoint in ("step3", "epoch0"):
+        with pytest.raises(AssertionError, match=message):
+            fit(1, counted, resume=[tmp_path / checkpoint])
 
 
 def test_a_skip_passes_over_no_batch_that_lightning_holds(tmp_path):

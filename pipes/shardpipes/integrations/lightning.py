@@ -14,7 +14,6 @@ from shardpipes.torch_compat.hooks import TrainerHooks
 
 LIGHTNING = Library("Lightning", "2.5 to 2.6", ("lightning.pytorch", "pytorch_lightning"))
 
-_SINCE_2_5 = "restarted_mid_epoch"
 _BATCH_COUNTS = ("ready", "started", "processed", "completed")
 _FIT_LOOP = CallSite(LIGHTNING, "loops.fit_loop", "_FitLoop")
 _PREFETCH = CallSite(
@@ -78,11 +77,9 @@ class FitLoop:
     def _continues_loaded_epoch(self, epoch: int) -> bool:
         """Prepare a resume, and return whether the loaded epoch continues whatever `epoch` is."""
         epoch_loop = self._epoch_loop
-        if not hasattr(self._loop, _SINCE_2_5):
-            epoch_loop.runtime.warn(
-                "before 2.5, Lightning misnumbers the epochs after a checkpoint from an epoch's "
-                "last batch, so an epoch may be repeated. Upgrade Lightning."
-            )
+        # This attribute marks Lightning 2.5 or later. Earlier versions misnumber the epochs after a
+        # checkpoint from an epoch's last batch, and so may repeat an epoch.
+        LIGHTNING.require(self._loop, "restarted_mid_epoch")
         self.load_overlooked_states()
         if epoch_loop.progress.loaded and epoch_loop.plan.sized and not self.has_one_loader:
             resumed_steps, full_steps = self._sampler.steps(), epoch_loop.whole_length(epoch)
