@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from shardpipes.errors import DataError
 from shardpipes.formats.files import RecordFiles
-from shardpipes.formats.table import FLAGS, FORMATS, configured, guess
+from shardpipes.formats.table import FLAGS, FORMATS, configured, guess_record_format
 from shardpipes.index.folder import is_index_file
 from shardpipes.storage.files import is_companion
 from shardpipes.storage.paths import File, expand
@@ -39,7 +39,7 @@ def named_files(
     else:
         files = listed(())
         telling = [file for file in files if not is_companion(file)]
-        name = guess(file.name for file in telling or files)
+        name = guess_record_format(file.name for file in telling or files)
         if len(telling) < len(files) and FORMATS[name].suffixes:
             files = listed(FORMATS[name].suffixes)  # as the reader, which passes over a README
     return RecordFiles(files, configured(name, vars(arguments)), store)

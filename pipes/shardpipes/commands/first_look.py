@@ -14,7 +14,7 @@ from shardpipes.core.stage import Source
 from shardpipes.formats import parquet
 from shardpipes.formats.arrow_block import Table
 from shardpipes.formats.files import RecordFiles
-from shardpipes.formats.table import FORMATS, configured, guess
+from shardpipes.formats.table import SELF_COUNTING, configured, format_of, only_format
 from shardpipes.index.folder import is_index_file
 from shardpipes.index.row_groups import RowGroups
 from shardpipes.order.keys import span
@@ -27,9 +27,6 @@ from shardpipes.sources.files.tokens import Tokens
 from shardpipes.storage.compression import compressed, strip_compression
 from shardpipes.storage.paths import File, expand
 from shardpipes.storage.store import Store
-
-# The formats that have no records to scan for, and so are not in `FORMATS`.
-OTHER_FORMATS = {"parquet": (".parquet", ".parq", ".pq"), "tokens": (".bin", ".npy")}
 
 _FOOTERS_AT_ONCE = 16
 _WINDOW = 16  # tokens
@@ -46,7 +43,7 @@ class Look:
 
 def first_look(arguments: argparse.Namespace) -> Look:
     name = arguments.format or _format_of(arguments)
-    if name in OTHER_FORMATS and (arguments.counts or arguments.index):
+    if name in SELF_COUNTING and (arguments.counts or arguments.index):
         raise ValueError(f"files of {name} hold their own counts, and need no --counts or --index")
     if name != "tokens" and arguments.dtype:
         raise ValueError(f"--dtype needs --format tokens; these files would be read as {name}")
@@ -59,21 +56,13 @@ def _format_of(arguments: argparse.Namespace) -> str:
     """Files of no known suffix, such as a README, count only if there are no others."""
     store = Store(arguments.storage_options)
     listed = expand(arguments.paths, storage_options=store.storage_options)
-    names = [strip_compression(file.name).lower() for file in listed if not is_index_file(file)]
-    taken = tuple(suffix for format in FORMATS.values() for suffix in format.suffixes)
-    known = [name for name in names if name.endswith(taken)]
+    names = [file.name for file in listed if not is_index_file(file)]
     # Beside other data, a .json file is a count file or a description.
-    records = [name for name in known if not name.endswith(".json")]
-    others = [
-        other
-        for other, suffixes in OTHER_FORMATS.items()
-        if any(name.endswith(suffixes) and not name.endswith(taken) for name in names)
-    ]
-    if not others:
-        return guess(records or known or names)
-    if len(kinds := {*others, *(guess([name]) for name in records)}) > 1:
-        raise ValueError(f"the files look like {sorted(kinds)}; say which with --format")
-    return others[0]
+    data_names = [name for name in names if not strip_compression(name).lower().endswith(".json")]
+    for candidates in (data_names, names):
+        if formats := set(filter(None, map(format_of, candidates))):
+            return only_format(formats)
+    return "lines"
 
 
 def _at_records(name: str, arguments: argparse.Namespace) -> Look:

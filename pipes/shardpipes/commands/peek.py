@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from shardpipes import checks
 from shardpipes.commands.file_arguments import add_file_arguments
-from shardpipes.commands.first_look import OTHER_FORMATS, Look, first_look
+from shardpipes.commands.first_look import Look, first_look
 from shardpipes.core.stage import Source
+from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.pipe import Pipe
 from shardpipes.showing.calls import call_of
 from shardpipes.showing.lengths import Sketch
@@ -24,7 +25,7 @@ _BATCH_SIZE, _SKETCHED_LENGTH = 32, 1 << 16
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("peek", help="show files' first records, fields, size, promises")
-    add_file_arguments(parser, more_formats=OTHER_FORMATS)
+    add_file_arguments(parser, more_formats=SELF_COUNTING)
     parser.add_argument("-n", type=int, default=5, help="records to show; default: 5")
     parser.add_argument("--counts", metavar="FILE", help="as the reader's counts=")
     parser.add_argument("--index", metavar="DIR", help="as the reader's index=")

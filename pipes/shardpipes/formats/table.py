@@ -1,8 +1,11 @@
-"""The formats, and their options, by the names that the command line knows them under."""
+"""The table of file formats: their names, suffixes and command-line flags.
+
+The commands and `sp.write` look formats up here, by name or by suffix.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardpipes.formats.base import MAX_RECORD_BYTES, Format
 from shardpipes.formats.csv import Csv
@@ -13,7 +16,20 @@ from shardpipes.formats.lines import Lines
 from shardpipes.formats.tar import Tar
 from shardpipes.storage.compression import strip_compression
 
-# Each as its reader makes it by default. A suffix stands for the first that has it.
+
+class SelfCountingFormat(NamedTuple):
+    """A format whose files state their own length, so that nothing scans them for records."""
+
+    reader: str  # the name of the function in `readers.py`
+    suffixes: tuple[str, ...]
+
+    def options(self) -> dict[str, Any]:
+        """No argument changes the counts of such files."""
+        return {}
+
+
+# The record formats, each with its reader's default arguments. `register` adds the user's.
+# If several formats have the same suffix, it stands for the first of them.
 FORMATS: dict[str, Format] = {
     "lines": Lines(MAX_RECORD_BYTES, "utf-8"),
     "jsonl": JsonLines(MAX_RECORD_BYTES, "utf-8"),
@@ -21,8 +37,13 @@ FORMATS: dict[str, Format] = {
     "csv": Csv(MAX_RECORD_BYTES, "utf-8", header=True, delimiter=None, quoting=True, skip_lines=0),
     "tar": Tar(MAX_RECORD_BYTES),
 }
+# These have sources of their own, and `shardpipes count` and `index` refuse their files.
+SELF_COUNTING = {
+    "parquet": SelfCountingFormat("read_parquet", (".parquet", ".parq", ".pq")),
+    "tokens": SelfCountingFormat("read_tokens", (".bin", ".npy")),
+}
 
-# For each field of a format: its flag, and what argparse needs to know of it.
+# For each field of a format: its command-line flag, and the settings for argparse.
 FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "encoding": ("--encoding", {}),
     "header": ("--no-header", {"action": "store_false", "help": "as read_csv(header=False)"}),
@@ -57,17 +78,36 @@ def register(format: RecordFormat) -> None:
     FORMATS[format.name] = custom
 
 
-def guess(file_names: Iterable[str]) -> str:
-    """The name of the format that the files' suffixes stand for."""
-    kinds = set()
-    for file in {strip_compression(name).lower() for name in file_names}:
-        if file.endswith(".parquet"):
-            raise ValueError("Parquet files hold their own counts, and need no counts= or index=")
-        named = (name for name, format in FORMATS.items() if file.endswith(format.suffixes))
-        kinds.add(next(named, "lines"))
-    if len(kinds) != 1:
-        raise ValueError(f"the files look like {sorted(kinds)}; say which with --format")
-    return kinds.pop()
+def format_of(file_name: str) -> str | None:
+    """Return the name of the format that the file's suffix stands for, or None if there is none."""
+    plain_name = strip_compression(file_name).lower()
+    for table in (FORMATS, SELF_COUNTING):
+        for name, format in table.items():
+            if plain_name.endswith(format.suffixes):
+                return name
+    return None
+
+
+def guess_record_format(file_names: Iterable[str]) -> str:
+    """Return the name of the record format of these files. An unknown suffix means "lines"."""
+    names = set()
+    for file_name in file_names:
+        name = format_of(file_name) or "lines"
+        if name not in FORMATS:
+            raise ValueError(
+                f"the suffix of {file_name} stands for the format {name!r}. Such files hold their "
+                f"own counts, so {SELF_COUNTING[name].reader} needs no counts= or index=. To "
+                "read the files as another format, name it with --format"
+            )
+        names.add(name)
+    return only_format(names)
+
+
+def only_format(names: set[str]) -> str:
+    """Return the one name in `names`, or raise an error that asks the user to choose."""
+    if len(names) != 1:
+        raise ValueError(f"the files look like {sorted(names)}; say which with --format")
+    return next(iter(names))
 
 
 def configured(name: str, given: Mapping[str, Any]) -> Format:

@@ -21,7 +21,7 @@ from shardpipes.storage.files import File
 from shardpipes.storage.local import local_files
 from shardpipes.writing.pattern import Pattern
 from shardpipes.writing.shards import Draft, drafts_of, store
-from shardpipes.writing.table import Kind
+from shardpipes.writing.table import OutputFormat
 
 T = TypeVar("T")
 
@@ -131,7 +131,7 @@ class Share:
 
 @contextmanager
 def joined(
-    pattern: Pattern, wanted: Description, rank: int, kind: Kind
+    pattern: Pattern, wanted: Description, rank: int, output: OutputFormat
 ) -> Iterator[tuple[Description, list[Share]]]:
     """The job in the folder, or else a new one, and those of its shares that fall to `rank`."""
     pattern.folder.mkdir(parents=True, exist_ok=True)
@@ -157,7 +157,7 @@ def joined(
             held.callback(share.tidy)
         yield job, shares
         with lock_for(path):
-            _count_if_finished(pattern, job, kind)
+            _count_if_finished(pattern, job, output)
 
 
 def another_job(pattern: Pattern, cause: str) -> DataError:
@@ -200,14 +200,14 @@ def _is_idle(pattern: Pattern, job: Description) -> bool:
     return not pattern.present()
 
 
-def _count_if_finished(pattern: Pattern, job: Description, kind: Kind) -> None:
+def _count_if_finished(pattern: Pattern, job: Description, output: OutputFormat) -> None:
     files: dict[str, counts.FileCount] = {}
     for rank in range(job.ranks):
         if not (share := Share(pattern, job, rank)).finished:
             return
         files |= share.shards
     files = dict(sorted(files.items()))
-    content = counts.CountFile(counts.FORMAT, kind.reader, kind.reader_options, files).dumps()
+    content = counts.CountFile(counts.FORMAT, output.reader, output.reader_options, files).dumps()
     path = pattern.job_folder / written.COUNTS
     if not path.exists() or path.read_bytes() != content:
         _replace(path, content)

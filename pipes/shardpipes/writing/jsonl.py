@@ -43,6 +43,7 @@ def json_of(value: Any) -> bytes:
 
 
 class JsonLinesWriter(RecordWriter):
+    compressions = (".gz", ".zst")
     separator = b"\n"
 
     def add(self, sample: Any) -> None:

@@ -41,7 +41,12 @@ def drafts_of(job_folder: Path, rank: int) -> list[Path]:
 class ShardWriter:
     """Cuts one lane's samples into drafts, in order. It may hold samples back until `finish`."""
 
+    # The format-specific arguments of `sp.write` that this writer takes.
     options: ClassVar[tuple[str, ...]] = ()
+    # The options that have no default, each with an example for the error message.
+    required_options: ClassVar[Mapping[str, str]] = {}
+    # The compression suffixes that may follow the format's own.
+    compressions: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting

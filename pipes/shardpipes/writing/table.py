@@ -1,45 +1,52 @@
-"""The formats that can be written, by suffix."""
+"""The writer of each format that `sp.write` can produce."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardpipes.formats.table import FORMATS
+from shardpipes.formats.table import FORMATS, SELF_COUNTING
 from shardpipes.writing.jsonl import JsonLinesWriter
 from shardpipes.writing.parquet import ParquetWriter
 from shardpipes.writing.shards import ShardWriter
 from shardpipes.writing.tar import TarWriter
 from shardpipes.writing.tokens import TokenWriter
 
-
-class Kind(NamedTuple):
-    writer: type[ShardWriter]
-    # Whom the counts are for.
-    reader: str
-    reader_options: dict[str, Any]
-    # The options that have no default, each with an example.
-    needs: Mapping[str, str] = {}
-
-
-_JSONL = Kind(JsonLinesWriter, FORMATS["jsonl"].reader, FORMATS["jsonl"].options())
-
-KINDS = {
-    ".jsonl": _JSONL,
-    ".jsonl.gz": _JSONL,
-    ".jsonl.zst": _JSONL,
-    ".parquet": Kind(ParquetWriter, "read_parquet", {}),
-    ".tar": Kind(TarWriter, FORMATS["tar"].reader, FORMATS["tar"].options()),
-    ".bin": Kind(TokenWriter, "read_tokens", {}, {"dtype": "'uint16' for tokens below 65,536"}),
+# The keys are the names in `formats/table.py`. Shards get the first of their format's suffixes.
+WRITERS: dict[str, type[ShardWriter]] = {
+    "jsonl": JsonLinesWriter,
+    "parquet": ParquetWriter,
+    "tar": TarWriter,
+    "tokens": TokenWriter,
 }
 
 
-def kind_of(suffix: str, options: Mapping[str, Any]) -> Kind:
-    kind = next((kind for ending, kind in KINDS.items() if suffix.endswith(ending)), None)
-    if kind is None:
-        raise ValueError(f"the pattern must end in one of {', '.join(KINDS)}, not {suffix!r}")
+class OutputFormat(NamedTuple):
+    """The writer of a job's shards, and the reader that the job's count file is made for."""
+
+    writer: type[ShardWriter]
+    reader: str
+    reader_options: dict[str, Any]
+
+
+def _by_ending() -> dict[str, OutputFormat]:
+    outputs = {}
+    for name, writer in WRITERS.items():
+        format = SELF_COUNTING.get(name) or FORMATS[name]
+        output = OutputFormat(writer, format.reader, format.options())
+        for compression in ("", *writer.compressions):
+            outputs[format.suffixes[0] + compression] = output
+    return outputs
+
+
+def output_format(suffix: str, options: Mapping[str, Any]) -> OutputFormat:
+    """Return the format for a pattern that ends in `suffix`, and check `options` against it."""
+    outputs = _by_ending()
+    output = next((outputs[ending] for ending in outputs if suffix.endswith(ending)), None)
+    if output is None:
+        raise ValueError(f"the pattern must end in one of {', '.join(outputs)}, not {suffix!r}")
     for name in options:
-        if name not in kind.writer.options:
+        if name not in output.writer.options:
             raise ValueError(f"{name}= means nothing for shards that end in {suffix}")
-    for name, example in kind.needs.items():
+    for name, example in output.writer.required_options.items():
         if name not in options:
             raise ValueError(f"shards that end in {suffix} need {name}=, such as {example}")
-    return kind
+    return output

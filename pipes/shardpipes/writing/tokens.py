@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from numbers import Integral
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ class TokenWriter(ShardWriter):
     """It stores many documents at once, as a fast tokenizer takes only microseconds for one."""
 
     options = ("dtype",)
+    required_options: ClassVar[Mapping[str, str]] = {"dtype": "'uint16' for tokens below 65,536"}
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)

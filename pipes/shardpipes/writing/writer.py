@@ -28,7 +28,7 @@ from shardpipes.writing.job import FORMAT, Description, another_job, joined
 from shardpipes.writing.pattern import Pattern
 from shardpipes.writing.running import write_share
 from shardpipes.writing.stage import Write
-from shardpipes.writing.table import kind_of
+from shardpipes.writing.table import output_format
 
 if TYPE_CHECKING:
     import pyarrow
@@ -78,11 +78,11 @@ def write(
     options: dict[str, Any] = {} if schema is None else {"schema": schema}
     if dtype is not None:
         options["dtype"] = token_type(dtype).name
-    kind, world = kind_of(names.suffix, options), World.current()
+    output, world = output_format(names.suffix, options), World.current()
 
     graph = _split(pipe._runtime.graph, world)
     _check_each_sample_once(Plan(graph), world)
-    runtime = PipeRuntime(Write((graph,), names, kind.writer, max_bytes, options))
+    runtime = PipeRuntime(Write((graph,), names, output.writer, max_bytes, options))
     plan, epoch = runtime.plan, pipe._runtime.clock.named or 0
     run = plan.run(world, 0, max(num_workers, 1), epoch=epoch).needing(states=True)
     plan.load(run)
@@ -96,7 +96,7 @@ def write(
     facts = identity(plan, world, batches=True, format=2) | {"epoch": epoch, "max_bytes": max_bytes}
     facts |= {"digits": names.digits, "options": {key: str(one) for key, one in options.items()}}
     wanted = Description(FORMAT, facts, run.consumer.ranks, run.consumer.workers)
-    with joined(names, wanted, run.consumer.rank, kind) as (job, shares):
+    with joined(names, wanted, run.consumer.rank, output) as (job, shares):
         run = _in_lanes_of(job, run, plan, names)
         for share in shares:
             title = f"writing {names}" + f", rank {share.rank}" * (job.ranks > 1)
