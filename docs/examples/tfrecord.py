@@ -5,9 +5,13 @@
 Run as a script, this is the `shardpipes` command with one more format:
 
     python tfrecord.py count train/ -o counts.json
+
+It needs google-crc32c, which comes with the extra shardpipes[tfrecord].
 """
 
 import sys
+
+import google_crc32c
 
 import shardpipes as sp
 import shardpipes.cli
@@ -43,25 +47,9 @@ def encode(data):
 
 
 def masked_crc(data):
-    crc = crc32c(data)
+    crc = google_crc32c.value(data)
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
-
-def crc32c(data):
-    """Slow, in plain Python. For real work use a compiled one, such as `google_crc32c.value`."""
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = _REMAINDERS[(crc ^ byte) & 0xFF] ^ crc >> 8
-    return crc ^ 0xFFFFFFFF
-
-
-def _remainder(value):
-    for _ in range(8):
-        value = value >> 1 ^ 0x82F63B78 * (value & 1)  # Castagnoli's polynomial, reversed
-    return value
-
-
-_REMAINDERS = [_remainder(byte) for byte in range(256)]
 
 if __name__ == "__main__":
     sp.formats.register(TFRecord())

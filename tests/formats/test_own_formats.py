@@ -47,7 +47,6 @@ class Terminated(Fixed):
 
 
 def test_the_example_follows_the_specification():
-    assert tf.crc32c(b"123456789") == 0xE3069283  # CRC-32C's check value
     # As tensorboardX's RecordWriter writes it.
     assert tf.encode(b"abc").hex() == "0300000000000000b099490e6162636e57f121"
 
