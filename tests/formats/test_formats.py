@@ -23,6 +23,8 @@ import shardpipes as sp
 from file_helpers import COMPRESSORS, READERS, WRITERS, id_of, tar_bytes
 from shardpipes.formats import lines
 
+RECORD_KINDS = [kind for kind in READERS if kind != "parquet"]
+
 
 @pytest.mark.parametrize(
     ("data", "expected"),
@@ -58,7 +60,7 @@ def test_other_encodings(save, encoding):
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)
-@pytest.mark.parametrize("kind", ["txt", "jsonl", "csv", "tar"])
+@pytest.mark.parametrize("kind", RECORD_KINDS)
 def test_compressed_files_whole_and_cut_off(tmp_path, kind, compression):
     path = tmp_path / f"a.{kind}{compression}"
     data = COMPRESSORS[compression](WRITERS[kind](range(300)))
@@ -306,7 +308,7 @@ def test_real_webdataset_shards(real_data):
     assert [type(one["txt.gz"]) for one in texts] == [str] * 3
 
 
-@pytest.mark.parametrize("kind", ["txt", "jsonl", "csv", "tar"])
+@pytest.mark.parametrize("kind", RECORD_KINDS)
 @pytest.mark.parametrize(("suffix", "name"), [(".gz", "gzip"), (".zst", "zstd")])
 def test_compression_under_a_plain_name_is_named(tmp_path, kind, suffix, name):
     (path := tmp_path / f"a.{kind}").write_bytes(COMPRESSORS[suffix](WRITERS[kind]([1, 2])))

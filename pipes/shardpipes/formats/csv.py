@@ -32,7 +32,6 @@ class Csv(Lines):
 
     reader = "read_csv"
     suffixes = (".csv", ".tsv", ".psv", ".tab")
-    has_layout = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

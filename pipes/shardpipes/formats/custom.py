@@ -96,7 +96,7 @@ class Custom(Format):
     own_options: str  # as they were at first: the instance may change as it is used
 
     reader = "read_files"
-    knows_its_start = False
+    may_look_compressed = True
 
     @classmethod
     def of(cls, own: RecordFormat, max_record_bytes: int) -> "Custom":

@@ -124,7 +124,7 @@ class RecordFiles:
         with (self.store.open_ranges if self.by_ranges else self.store.open)(file) as stored:
             try:
                 with decompressed(stored, file.name) as stream:
-                    if not offset and self.format.knows_its_start:
+                    if not offset and not self.format.may_look_compressed:
                         _check_not_compressed(stream, file)
                     yield self.format.reading(stream, offset)
             except Malformed as error:
