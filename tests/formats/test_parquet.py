@@ -295,7 +295,7 @@ def test_small_dictionaries_may_hold_many_values_together(tmp_path):
 
 
 def test_a_batch_too_large_for_short_offsets_gets_long_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrow_block, "_ROOMY_BYTES", 100)
+    monkeypatch.setattr(arrow_block, "_LARGE_OFFSET_BYTES", 100)
     written(tmp_path, {"c": [b"x" * 99, b"y"]})
     [batch] = sp.read_parquet(tmp_path).shuffle().batch(2).columns("arrow")
     assert (batch["c"].type, sorted(batch["c"].to_pylist())) == (

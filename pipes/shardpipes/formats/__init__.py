@@ -1,4 +1,4 @@
-"""File formats: how to find a file's records, and how to parse one. Add yours as a RecordFormat."""
+"""File formats: finding and parsing a file's records. Subclass `RecordFormat` to add your own."""
 
 from shardpipes.formats.custom import RecordFormat
 from shardpipes.formats.table import register

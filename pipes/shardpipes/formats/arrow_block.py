@@ -1,4 +1,8 @@
-"""A block of rows in Arrow tables. Joins and permutations add up, and are carried out once."""
+"""`Table`, the block of Arrow rows that Parquet sources shuffle and buffer.
+
+Joining and permuting blocks only changes row positions. The rows are copied once, when they are
+needed.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,22 +14,25 @@ import numpy as np
 
 from shardpipes.core import holding
 from shardpipes.core.arrow import arrow_module, values_of
-from shardpipes.formats.arrow_types import roomy
+from shardpipes.formats.arrow_types import with_large_offsets
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, groups, piece_of
 
 _MOST_BYTES_AT_ONCE = 32 << 20
-_ROOMY_BYTES = 1 << 31
+_LARGE_OFFSET_BYTES = 1 << 31
 
 
 @dataclass(eq=False)
 class _Stored:
-    content: Any  # an Arrow table, or one that is spilled
+    """An Arrow table that several blocks may share, in memory or on disk."""
+
+    content: Any  # an Arrow table, or a `Spilled` if it was moved to disk
     length: int
     nbytes: int
     held: bool = False
 
     def hold(self) -> None:
+        """Count the table against `memory_limit`, or move it to disk if it doesn't fit."""
         if not self.held and not holding.fits(self, self.nbytes):
             arrow = arrow_module()
             sink = arrow.BufferOutputStream()
@@ -41,7 +48,9 @@ class _Stored:
         return arrow.ipc.open_stream(arrow.py_buffer(self.content.mapped())).read_all()
 
 
-class _Piece(NamedTuple):
+class _Slice(NamedTuple):
+    """A range of consecutive rows of a stored table."""
+
     stored: _Stored
     start: int
     length: int
@@ -57,94 +66,118 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    pieces: tuple[_Piece, ...]
-    at: Positions | None = None  # its rows among those of the pieces; None for all, in order
+    """A `Columnar` block: a selection of the rows of one or more Arrow tables."""
+
+    slices: tuple[_Slice, ...]
+    positions: Positions | None = None  # into the concatenated slices; None for all rows, in order
 
     @classmethod
     def of(cls, table: Any) -> "Table":
         stored = _Stored(table, table.num_rows, table.get_total_buffer_size())
-        return cls((_Piece(stored, 0, stored.length),))
+        return cls((_Slice(stored, 0, stored.length),))
 
     @classmethod
     def joined(cls, blocks: Sequence["Table"]) -> "Table":
-        pieces = tuple(chain.from_iterable(one.pieces for one in blocks))
-        if all(one.at is None for one in blocks):
-            return cls(pieces)
-        at, start = [], 0
-        for one in blocks:
-            stop = start + one._stored_rows
-            at.append(span(start, stop) if one.at is None else one.at + start)
+        slices = tuple(chain.from_iterable(block.slices for block in blocks))
+        if all(block.positions is None for block in blocks):
+            return cls(slices)
+        positions, start = [], 0
+        for block in blocks:
+            stop = start + block._stored_rows
+            positions.append(
+                span(start, stop) if block.positions is None else block.positions + start
+            )
             start = stop
-        return cls(pieces, np.concatenate(at))
+        return cls(slices, np.concatenate(positions))
 
     def __len__(self) -> int:
-        return self._stored_rows if self.at is None else self.at.size
+        return self._stored_rows if self.positions is None else self.positions.size
 
     @property
     def _stored_rows(self) -> int:
-        return sum(piece.length for piece in self.pieces)
+        return sum(table_slice.length for table_slice in self.slices)
 
     @property
     def nbytes(self) -> int:
-        return sum(piece.nbytes for piece in self.pieces)
+        return sum(table_slice.nbytes for table_slice in self.slices)
 
-    def take(self, at: Positions) -> "Table":
-        return Table(self.pieces, at if self.at is None else self.at[at])
+    def take(self, positions: Positions) -> "Table":
+        return Table(
+            self.slices, positions if self.positions is None else self.positions[positions]
+        )
 
     def slice(self, start: int, stop: int) -> "Table":
-        if self.at is not None:
-            return Table(self.pieces, self.at[start:stop])
-        if len(self.pieces) > 1:
+        if self.positions is not None:
+            return Table(self.slices, self.positions[start:stop])
+        if len(self.slices) > 1:
             return self.take(span(start, stop))
-        [(stored, first, _)] = self.pieces
-        return Table((_Piece(stored, first + start, stop - start),))
+        [(stored, first, _)] = self.slices
+        return Table((_Slice(stored, first + start, stop - start),))
 
     def cut(self, edges: Sequence[int]) -> Iterator["Table"]:
-        """The rows between each two edges. One `take` for all costs less than one for each."""
-        at_once = self.at is not None and len(edges) > 2 and self.nbytes <= _MOST_BYTES_AT_ONCE
+        """Return an iterator over the blocks of rows between consecutive `edges`.
+
+        A small block is copied first, since one `take` for all rows costs less than one for each
+        batch.
+        """
+        at_once = (
+            self.positions is not None and len(edges) > 2 and self.nbytes <= _MOST_BYTES_AT_ONCE
+        )
         whole = Table.of(self.arrow()) if at_once else self
         return (whole.slice(start, stop) for start, stop in pairwise(edges))
 
     def held(self) -> "Table":
-        """The rows are copied unless they are all of one table, in order."""
+        """Return the same rows for buffering: within `memory_limit`, or else on disk.
+
+        They are copied unless they are all the rows of one table, in order.
+        """
         kept = self if self._is_whole else Table.of(self.arrow(own=True))
-        kept.pieces[0].stored.hold()
+        kept.slices[0].stored.hold()
         return kept
 
     @property
     def is_picked(self) -> bool:
-        return self.at is not None
+        return self.positions is not None
 
     @property
     def _is_whole(self) -> bool:
         return (
-            self.at is None and len(self.pieces) == 1 and len(self) == self.pieces[0].stored.length
+            self.positions is None
+            and len(self.slices) == 1
+            and len(self) == self.slices[0].stored.length
         )
 
     def arrow(self, *, own: bool = False) -> Any:
-        if self.at is None and len(self.pieces) == 1 and (self._is_whole or not own):
-            return self.pieces[0].arrow()
-        at = span(0, len(self)) if self.at is None else self.at
+        if self.positions is None and len(self.slices) == 1 and (self._is_whole or not own):
+            return self.slices[0].arrow()
+        positions = span(0, len(self)) if self.positions is None else self.positions
         size = self.nbytes
-        if 4 * at.size < self._stored_rows and len(self.pieces) > 1:
-            tables, at = self._used(at)
-            size = sum(one.get_total_buffer_size() for one in tables)
+        if 4 * positions.size < self._stored_rows and len(self.slices) > 1:
+            tables, positions = self._used(positions)
+            size = sum(taken.get_total_buffer_size() for taken in tables)
         else:
-            tables = [piece.arrow() for piece in self.pieces]
+            tables = [table_slice.arrow() for table_slice in self.slices]
         arrow = arrow_module()
         table = arrow.concat_tables(tables)
-        if size >= _ROOMY_BYTES:
-            table = table.cast(arrow.schema([(one.name, roomy(one.type)) for one in table.schema]))
-        return table.take(at)
+        if size >= _LARGE_OFFSET_BYTES:
+            table = table.cast(
+                arrow.schema(
+                    [(field.name, with_large_offsets(field.type)) for field in table.schema]
+                )
+            )
+        return table.take(positions)
 
-    def _used(self, at: Positions) -> tuple[list[Any], Positions]:
-        """Just the rows at `at` of each piece, and where each is among those."""
-        edges = edges_of(np.array([piece.length for piece in self.pieces]))
-        tables, found, start = [], np.empty_like(at), 0
-        for number, places in groups(piece_of(edges, at)):
-            tables.append(self.pieces[number].arrow().take(at[places] - edges[number]))
-            found[places] = span(start, start := start + places.size)
-        return tables, found
+    def _used(self, positions: Positions) -> tuple[list[Any], Positions]:
+        """Take only the rows at `positions` from each slice.
+
+        Return those tables, and the position of each row in their concatenation.
+        """
+        edges = edges_of(np.array([table_slice.length for table_slice in self.slices]))
+        tables, new_positions, start = [], np.empty_like(positions), 0
+        for number, indexes in groups(piece_of(edges, positions)):
+            tables.append(self.slices[number].arrow().take(positions[indexes] - edges[number]))
+            new_positions[indexes] = span(start, start := start + indexes.size)
+        return tables, new_positions
 
     def rows(self) -> Iterator[dict[str, Any]]:
         table = self.arrow()
@@ -154,7 +187,11 @@ class Table:
 
 @cache
 def _row_maker(width: int) -> Any:
-    """A dict display is three times as fast as `dict(zip())`. The code holds no user's text."""
+    """Return a function that takes `width` keys, and returns one that makes a dict of values.
+
+    A dict literal is three times as fast as `dict(zip())`. The evaluated code contains no text from
+    the user.
+    """
     keys, values = (", ".join(f"{letter}{n}" for n in range(width)) for letter in "kv")
     pairs = ", ".join(f"k{n}: v{n}" for n in range(width))
     return eval(f"lambda {keys}: lambda {values}: {{{pairs}}}")

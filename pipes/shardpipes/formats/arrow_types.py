@@ -1,4 +1,4 @@
-"""One schema for files whose writers chose different types."""
+"""Finding one schema for Parquet files whose writers chose different types."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,64 +7,75 @@ from shardpipes.core.arrow import arrow_module, retyped
 from shardpipes.errors import DataError
 
 
-def _replacing(kind: Any, names: Mapping[str, str]) -> Any:
+def _replacing(arrow_type: Any, names: Mapping[str, str]) -> Any:
+    """Return `arrow_type` with its leaf types replaced, by their names in `names`."""
     arrow = arrow_module()
     return retyped(
-        kind, lambda one: arrow.type_for_alias(names[str(one)]) if str(one) in names else one
+        arrow_type,
+        lambda leaf: arrow.type_for_alias(names[str(leaf)]) if str(leaf) in names else leaf,
     )
 
 
-def plain(kind: Any) -> Any:
-    """Every piece of a table would carry a whole dictionary, and Arrow can't `take` views."""
-    return _replacing(retyped(kind, _unwrapped), {"string_view": "string", "binary_view": "binary"})
+def plain(arrow_type: Any) -> Any:
+    """Return the type without dictionary encoding, and without string or binary views.
+
+    Every slice of a table would carry a whole dictionary, and Arrow can't `take` from views.
+    """
+    return _replacing(
+        retyped(arrow_type, _unwrapped), {"string_view": "string", "binary_view": "binary"}
+    )
 
 
 def _unwrapped(leaf: Any) -> Any:
-    """The views that an extension type such as JSON holds."""
+    """Return the view type that an extension type such as JSON wraps, or else `leaf` itself."""
     storage = getattr(leaf, "storage_type", None)
     return storage if str(storage) in ("string_view", "binary_view") else leaf
 
 
-def roomy(kind: Any) -> Any:
-    """With 64-bit offsets, for columns of 2 GiB or more."""
-    return _replacing(kind, {"string": "large_string", "binary": "large_binary"})
+def with_large_offsets(arrow_type: Any) -> Any:
+    """Return the type with 64-bit string and binary offsets, for columns of 2 GiB or more."""
+    return _replacing(arrow_type, {"string": "large_string", "binary": "large_binary"})
 
 
-def common_type(name: str, kinds: Sequence[tuple[Any, Any]]) -> Any:
-    """The type that holds all of a column's plain `kinds`. Each comes with a file that has it."""
-    (common, first_file), *others = kinds
-    for kind, file in others:
-        if (both := common if kind == common else _holding_both(common, kind)) is None:
+def common_type(name: str, types: Sequence[tuple[Any, Any]]) -> Any:
+    """Return a type that can hold the column `name` of every file.
+
+    `types` pairs each `plain` type of the column with a file that has it.
+    """
+    (common, first_file), *others = types
+    for arrow_type, file in others:
+        if (both := common if arrow_type == common else _holding_both(common, arrow_type)) is None:
             raise DataError(
-                f"the column types don't agree: {name!r} is {kind} in {file}, but "
+                f"the column types don't agree: {name!r} is {arrow_type} in {file}, but "
                 f"{common} in the files before it, such as {first_file}. Leave it out "
-                "with columns=, or read those files apart"
+                "with columns=, or read those files separately"
             )
         common = both
     return common
 
 
-def _holding_both(*kinds: Any) -> Any:
+def _holding_both(*types: Any) -> Any:
+    """Return a type that both types can be cast to, or None if there is none."""
     arrow = arrow_module()
     try:
-        both = _unified(kinds)
+        both = _unified(types)
         # Arrow would round decimals to floats, and not call that a loss.
-        _unified([retyped(kind, _with_decimals_apart) for kind in kinds])
-        for kind in kinds:  # it also offers types that it then refuses to cast to
-            arrow.nulls(1, kind).cast(both)
+        _unified([retyped(arrow_type, _with_decimals_apart) for arrow_type in types])
+        for arrow_type in types:  # Arrow may unify to a type that it refuses to cast to
+            arrow.nulls(1, arrow_type).cast(both)
     except arrow.ArrowException:
         return None
     return both
 
 
-def _unified(kinds: Sequence[Any]) -> Any:
+def _unified(types: Sequence[Any]) -> Any:
     arrow = arrow_module()
-    schemas = [arrow.schema([("", kind)]) for kind in kinds]
+    schemas = [arrow.schema([("", arrow_type)]) for arrow_type in types]
     return arrow.unify_schemas(schemas, promote_options="permissive").types[0]
 
 
 def _with_decimals_apart(leaf: Any) -> Any:
-    """Stand-ins, with which a decimal goes with an integer but not with a float."""
+    """Return a stand-in type, such that a decimal unifies with an integer but not with a float."""
     arrow = arrow_module()
     if arrow.types.is_decimal(leaf):
         return arrow.bool_()
@@ -72,7 +83,7 @@ def _with_decimals_apart(leaf: Any) -> Any:
 
 
 def conformed(table: Any, schema: Any, file: Any) -> Any:
-    """The columns of `schema`, in its order and with its types."""
+    """Return `table` with the columns of `schema`, in that order and with those types."""
     if table.schema.equals(schema):
         return table
     arrow, columns = arrow_module(), []

@@ -1,4 +1,4 @@
-"""CSV and its relatives, cut by record: a quoted line break ends nothing."""
+"""The CSV and TSV format. A line break inside quotes does not end a record."""
 
 import csv
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ _SAMPLED_LINES = 50
 
 @dataclass(frozen=True)
 class Csv(Lines):
+    """The format of `read_csv`. Each file has its own `Layout`: its delimiter and header."""
+
     header: bool
     delimiter: str | None
     quoting: bool
@@ -38,11 +40,16 @@ class Csv(Lines):
         checks.flag("header", self.header)
         checks.flag("quoting", self.quoting)
         checks.integer("skip_lines", self.skip_lines, 0)
-        given = self.delimiter
-        if given is not None and not (
-            isinstance(given, str) and len(given) == 1 and given.isascii() and given not in '"\r\n'
+        delimiter = self.delimiter
+        if delimiter is not None and not (
+            isinstance(delimiter, str)
+            and len(delimiter) == 1
+            and delimiter.isascii()
+            and delimiter not in '"\r\n'
         ):
-            raise ValueError(f"delimiter must be one ASCII character, such as ';', not {given!r}")
+            raise ValueError(
+                f"delimiter must be one ASCII character, such as ';', not {delimiter!r}"
+            )
 
     def options(self) -> dict[str, Any]:
         names = ("header", "delimiter", "quoting", "skip_lines")
@@ -64,8 +71,9 @@ class Csv(Lines):
         sample = list(islice(spans, self.skip_lines, self.skip_lines + _SAMPLED_LINES))
         lines = [top[start:end].decode(errors="replace") for start, end in sample]
         delimiter = self.delimiter
+        # Excel may name the delimiter in a first line such as "sep=;".
         if lines and len(lines[0]) == 5 and lines[0].startswith("sep=") and lines[0].isascii():
-            delimiter, lines, sample = delimiter or lines[0][4], lines[1:], sample[1:]  # Excel's
+            delimiter, lines, sample = delimiter or lines[0][4], lines[1:], sample[1:]
         if delimiter is None and strip_compression(name).lower().endswith(".tsv"):
             delimiter = "\t"
         delimiter = delimiter or sniff(lines, self.quoting, self.header)
@@ -75,12 +83,14 @@ class Csv(Lines):
         return self._with_selection(layout, lines)
 
     def _with_selection(self, layout: Layout, lines: list[str]) -> Layout:
+        """Add the function that applies `columns=` and `dtypes=` to `layout`, if there are any."""
         if self.selection is None:
             return layout
         top = first_rows(lines, layout.delimiter, self.quoting, layout.spaced)
         return layout._replace(make_row=self.selection.row_maker(layout, top))
 
     def _with_header(self, layout: Layout, top: bytes, read: Read, lines: list[str]) -> Layout:
+        """Add the column names to `layout`. `top` has the bytes already read from its `start`."""
         pending = [top] if top else []
         for chunk in super().scan(
             lambda size: pending.pop() if pending else read(size), layout.start, layout
@@ -99,8 +109,8 @@ class Csv(Lines):
         return layout
 
     def scan(self, read: Read, offset: int, layout: Layout) -> Iterator[Chunk]:
-        while offset < layout.start and (passed := read(min(layout.start - offset, CHUNK_BYTES))):
-            offset += len(passed)
+        while offset < layout.start and (skipped := read(min(layout.start - offset, CHUNK_BYTES))):
+            offset += len(skipped)
         return super().scan(read, offset, layout)
 
     def too_long(self, offset: int, hint: str = "") -> Malformed:
@@ -156,6 +166,7 @@ class Csv(Lines):
 
 
 def _check_ragged(fields: list[str], columns: int, layout: Layout) -> None:
+    """Raise if a row has too few fields, or extra fields that are not empty."""
     if len(fields) < columns or any(fields[columns:]):
         raise ValueError(
             f"the row has {len(fields)} fields, split at {layout.delimiter!r}, but the header "
@@ -165,7 +176,10 @@ def _check_ragged(fields: list[str], columns: int, layout: Layout) -> None:
 
 
 def _real_quotes(array: NDArray[np.uint8], layout: Layout) -> Positions:
-    """The quotes that open or close a field, as the csv module sees them: not an inch mark."""
+    """Return the offsets of the quotes that open or close a field, as the csv module reads them.
+
+    A quote inside an unquoted field, such as an inch mark, is left out.
+    """
     quotes = np.flatnonzero(array == _QUOTE)
     earlier = quotes - 1
     while layout.spaced and (spaces := (earlier >= 0) & (array[earlier] == ord(" "))).any():

@@ -1,4 +1,4 @@
-"""`columns=` and `dtypes=`: which cells of a row are kept, and as what."""
+"""`read_csv`'s `columns=` and `dtypes=`: selecting a row's cells and converting their types."""
 
 import re
 import reprlib
@@ -22,7 +22,10 @@ _follows_a_delimiter = re.compile(r"[;\t|] *[+-]?[\d.]+$").search
 
 @dataclass(frozen=True)
 class Selection:
-    """What was asked for. It moves no record, so counts and indexes hold whatever it is."""
+    """The checked `columns`, `dtypes` and `decimal` arguments of `read_csv`.
+
+    They don't change where records are, so counts and indexes are valid for any selection.
+    """
 
     columns: tuple[Column, ...] | None
     dtypes: tuple[tuple[Column, type], ...]
@@ -30,6 +33,7 @@ class Selection:
 
     @classmethod
     def of(cls, columns: Any, dtypes: Any, decimal: Any, header: bool) -> "Selection | None":
+        """Check the arguments. Return None if they select and convert nothing."""
         checks.choice("decimal", decimal, (None, *MARKS))
         if dtypes is not None and not isinstance(dtypes, Mapping):
             raise TypeError(f"dtypes must be a dict, as in {{'age': int}}, not {dtypes!r}")
@@ -49,13 +53,13 @@ class Selection:
         return cls(columns, tuple(typed.items()), decimal) if columns or typed else None
 
     def row_maker(self, layout: Layout, top: list[list[str]]) -> "RowMaker":
-        """For the file with this layout, whose first rows, with the header, are `top`."""
+        """Return the `RowMaker` for a file. `top` has its first rows, including any header."""
         wanted = self.columns or tuple(dict(self.dtypes))
         names = layout.names and _respelled(layout.names, wanted)
         rows = top[1:] if names else top
-        places = {column: _place(column, names) for column in wanted}
-        numeric = [places[column] for column, dtype in self.dtypes if dtype in (int, float)]
-        cells = (row[place] for row in rows for place in numeric if place < len(row))
+        positions = {column: _position(column, names) for column in wanted}
+        numeric = [positions[column] for column, dtype in self.dtypes if dtype in (int, float)]
+        cells = (row[position] for row in rows for position in numeric if position < len(row))
         notation = (
             Notation(self.decimal, certain=True)
             if self.decimal
@@ -70,21 +74,25 @@ class Selection:
                 usual_fields = min(map(len, rows))
         readers = {int: notation.integer, float: notation.real, bool: _truth, str: None}
         return RowMaker(
-            tuple((places[column], column, readers[dtype]) for column, dtype in self.dtypes),
-            None if self.columns is None else tuple(places[column] for column in self.columns),
+            tuple((positions[column], column, readers[dtype]) for column, dtype in self.dtypes),
+            None if self.columns is None else tuple(positions[column] for column in self.columns),
             names if names is None or self.columns is None else self.columns,
-            max(places.values()) + 1,
+            max(positions.values()) + 1,
             usual_fields,
         )
 
 
 @dataclass(frozen=True)
 class RowMaker:
+    """A function that turns the fields of one file's rows into samples."""
+
+    # The position, name and parser of each column in `dtypes`. The parser of str is None.
     typed: tuple[tuple[int, Column, Callable[[str], Any] | None], ...]
-    kept: tuple[int, ...] | None
-    keys: Sequence[Column] | None
+    kept: tuple[int, ...] | None  # the positions of `columns`; None keeps all
+    keys: Sequence[Column] | None  # the keys of the row's dict; None makes a list
     least_fields: int
-    usual_fields: int | None  # where a comma in a number could pass for a delimiter
+    # The normal row width, if an unquoted comma in a number could be mistaken for a delimiter.
+    usual_fields: int | None
 
     def __call__(self, fields: list[Any]) -> Any:
         if len(fields) < self.least_fields:
@@ -93,16 +101,16 @@ class RowMaker:
             )
         if self.usual_fields and len(fields) > self.usual_fields:
             self._check_no_number_is_split(fields)
-        for place, column, read in self.typed:
+        for position, column, read in self.typed:
             if read is None:
-                fields[place] = fields[place] or None
+                fields[position] = fields[position] or None
                 continue
             try:
-                fields[place] = read(text) if (text := fields[place].strip()) else None
+                fields[position] = read(text) if (text := fields[position].strip()) else None
             except ValueError as error:
                 raise ValueError(f"column {column!r}: {reprlib.repr(text)} {error}") from None
         if self.kept is not None:
-            fields = [fields[place] for place in self.kept]
+            fields = [fields[position] for position in self.kept]
         return fields if self.keys is None else dict(zip(self.keys, fields, strict=False))
 
     def _check_no_number_is_split(self, fields: list[str]) -> None:
@@ -115,6 +123,7 @@ class RowMaker:
 
 
 def _split_number(fields: list[str]) -> str | None:
+    """Return the first two adjacent fields that may be one number cut at its comma, quoted."""
     for before, after in pairwise(fields):
         if before[-1:].isdigit() and after[:1].isdigit():
             return reprlib.repr(f"{before},{after}")
@@ -122,19 +131,22 @@ def _split_number(fields: list[str]) -> str | None:
 
 
 def _check_commas_are_quoted(rows: list[list[str]], numeric: list[int], mark: str | None) -> None:
-    """No header says how wide a row is, so only quotes tell the two kinds of comma apart."""
-    cells = [(row, place) for row in rows for place in numeric if place < len(row)]
-    if any("," in row[place] for row, place in cells):
+    """Raise if a numeric cell of a file without a header may have been split at a decimal comma.
+
+    With no header to give the row width, only quotes tell that comma from a delimiter.
+    """
+    cells = [(row, position) for row in rows for position in numeric if position < len(row)]
+    if any("," in row[position] for row, position in cells):
         return
-    for row, place in cells:
-        before, after = row[max(place - 1, 0) : place + 1], row[place : place + 2]
+    for row, position in cells:
+        before, after = row[max(position - 1, 0) : position + 1], row[position : position + 2]
         number = _split_number(after)
         if not (number and (mark or _runs_into_a_delimiter(after[1]))):
             number = _split_number(before) if _follows_a_delimiter(before[0]) else None
         if number:
             raise Malformed(
                 f"{number} may be one number or two cells. If commas are decimal marks, name "
-                "another delimiter, as with delimiter=';'; if they part the cells, pass decimal='.'"
+                "another delimiter, as with delimiter=';'; if they separate cells, pass decimal='.'"
             )
 
 
@@ -145,13 +157,13 @@ def _truth(text: str) -> bool:
 
 
 def _respelled(names: tuple[str, ...], wanted: tuple[Column, ...]) -> tuple[str, ...]:
-    """The header, with AGE as age if that is asked for and no other column could be meant."""
+    """Return the header in the user's spelling: AGE becomes age, if no other column matches age."""
     uses = Counter(name.casefold() for name in names)
-    asked = {key: str(one) for one in wanted if uses[key := str(one).casefold()] == 1}
+    asked = {key: str(column) for column in wanted if uses[key := str(column).casefold()] == 1}
     return tuple(name if name in wanted else asked.get(name.casefold(), name) for name in names)
 
 
-def _place(column: Column, names: tuple[str, ...] | None) -> int:
+def _position(column: Column, names: tuple[str, ...] | None) -> int:
     if names is None:
         return int(column)
     if column not in names:

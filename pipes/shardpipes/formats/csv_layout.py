@@ -14,25 +14,32 @@ _SAMPLED_CHARACTERS = 100_000
 
 
 class Layout(NamedTuple):
+    """What the top of one CSV file says about how to parse its rows."""
+
     delimiter: str
     start: int  # the offset after the skipped lines and the header
     names: tuple[str, ...] | None = None
-    spaced: bool = False  # typed as "a, b, c"
-    make_row: Callable[[list[str]], Any] | None = None  # with columns= or dtypes=
+    spaced: bool = False  # whether a space follows each delimiter, as in "a, b, c"
+    make_row: Callable[[list[str]], Any] | None = None  # applies columns= and dtypes=
 
 
 def sniff(lines: list[str], quoting: bool, header: bool) -> str:
-    """The one delimiter that explains the lines. Where two do, that is an error."""
-    widths = {one: list(map(len, first_rows(lines, one, quoting))) for one in _CANDIDATES}
-    in_first = [one for one, rows in widths.items() if rows and rows[0] > 1]
-    regular = [one for one in in_first if len(set(widths[one])) == 1]
+    """Return the delimiter that fits the first lines. Raise if two fit equally well."""
+    widths = {
+        delimiter: list(map(len, first_rows(lines, delimiter, quoting)))
+        for delimiter in _CANDIDATES
+    }
+    in_first = [delimiter for delimiter, rows in widths.items() if rows and rows[0] > 1]
+    regular = [delimiter for delimiter in in_first if len(set(widths[delimiter])) == 1]
     if len(regular) > 1:
-        options = " or ".join(f"delimiter={one!r}" for one in regular)
+        options = " or ".join(f"delimiter={delimiter!r}" for delimiter in regular)
         raise Malformed(f"more than one delimiter fits the first lines; pass {options}")
     if regular:
         return regular[0]
-    if in_first and (header or any(min(widths[one]) > 1 for one in in_first)):
-        return max(in_first, key=lambda one: (min(widths[one]) > 1, widths[one][0]))
+    if in_first and (header or any(min(widths[delimiter]) > 1 for delimiter in in_first)):
+        return max(
+            in_first, key=lambda delimiter: (min(widths[delimiter]) > 1, widths[delimiter][0])
+        )
     for candidate, rows in widths.items():
         table = list(dropwhile(lambda width: width == 1, rows))
         if not in_first and len(table) > max(len(rows) // 2, 1) and len(set(table)) == 1:
@@ -46,7 +53,7 @@ def sniff(lines: list[str], quoting: bool, header: bool) -> str:
 def first_rows(
     lines: list[str], delimiter: str, quoting: bool, spaced: bool = False
 ) -> list[list[str]]:
-    """The rows that are not empty, up to the first that can't be read this way."""
+    """Parse `lines` into rows. Leave out the empty rows, and stop at the first bad one."""
     rows = csv.reader(
         (line[:_SAMPLED_CHARACTERS] + "\n" for line in lines),
         delimiter=delimiter,
@@ -54,20 +61,20 @@ def first_rows(
         skipinitialspace=spaced,
         strict=True,
     )
-    found: list[list[str]] = []
+    parsed: list[list[str]] = []
     try:
         for row in rows:
-            if sum(map(len, row)) + len(row) > _SAMPLED_CHARACTERS and found:
+            if sum(map(len, row)) + len(row) > _SAMPLED_CHARACTERS and parsed:
                 break
             if any(field.strip() for field in row):
-                found.append(row)
+                parsed.append(row)
     except csv.Error:
         pass
-    return found
+    return parsed
 
 
 def column_names(fields: list[str]) -> tuple[str, ...]:
-    """The header's names, less the unnamed columns that spreadsheets leave at the right."""
+    """Return the header's names, without the unnamed columns that spreadsheets add at the right."""
     fields = [field.strip() for field in fields]
     while len(fields) > 1 and not fields[-1]:
         fields.pop()

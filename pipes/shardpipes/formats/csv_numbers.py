@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets spell them, with either decimal mark and with thousands set apart."""
+"""Parsing numbers as spreadsheets write them, with a decimal point or comma and grouped digits."""
 
 import math
 import re
@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 MARKS = (".", ",")
 # Full-width forms and the typographic minus. Not NFKC, which would make 10² into 102.
-_TO_ASCII = {ord(one) + 0xFEE0: one for one in "0123456789.,+-"} | {0x2212: "-"}
+_TO_ASCII = {ord(char) + 0xFEE0: char for char in "0123456789.,+-"} | {0x2212: "-"}
 _GROUPING = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\u2019"
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 
 
 def _spelling(mark: str, other: str) -> re.Pattern[str]:
+    """Return the pattern of a number with the decimal `mark`, where `other` may group digits."""
     grouped = rf"[1-9]\d?\d?(?P<gap>[{other}{_GROUPING}])\d{{3}}(?:(?P=gap)\d{{3}})*(?![eE])"
     return re.compile(
         rf"(?P<sign>[+-]?)(?=[{mark}]?\d)(?P<whole>\d*|{grouped})"
@@ -26,7 +27,7 @@ _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
 
 
 def _readings(text: str) -> dict[str, re.Match[str]]:
-    """The number's parts, under each decimal mark that makes it a number."""
+    """Return the match of `text` for each decimal mark with which it is a valid number."""
     text = text.translate(_TO_ASCII)
     return {mark: parts for mark in MARKS if (parts := _SPELLINGS[mark].fullmatch(text))}
 
@@ -38,20 +39,27 @@ def _whole_part(parts: re.Match[str]) -> str:
 
 @dataclass(frozen=True)
 class Notation:
-    """How one file writes numbers. A method's ValueError says what the cell is instead."""
+    """The decimal mark of one file, with methods that parse that file's numbers.
 
-    mark: str | None  # None where nothing tells
-    certain: bool  # stated by the user, or shown by a number with both marks
+    The message of their ValueError continues a sentence that starts with the cell's text.
+    """
+
+    mark: str | None  # the decimal mark; None if it is unknown
+    certain: bool  # whether the user gave the mark, or a number with both marks shows it
 
     @classmethod
     def shown_by(cls, cells: Iterable[str], others: Iterable[str], delimiter: str) -> "Notation":
-        """`others` may be lists such as 1,2 and not numbers, so they can only raise a doubt."""
-        telling = {cell: marks for cell in cells if len(marks := _readings(cell.strip())) == 1}
-        votes = Counter(mark for marks in telling.values() for mark in marks)
+        """Infer the mark from the numeric `cells` of the first rows.
+
+        `others` are all the cells of those rows. One such as 1,2 may be a list and not a number, so
+        they never choose a mark, and can only leave it unknown.
+        """
+        unambiguous = {cell: marks for cell in cells if len(marks := _readings(cell.strip())) == 1}
+        votes = Counter(mark for marks in unambiguous.values() for mark in marks)
         if votes["."] != votes[","]:
-            certain = len(votes) == 1 and any("." in cell and "," in cell for cell in telling)
+            certain = len(votes) == 1 and any("." in cell and "," in cell for cell in unambiguous)
             return cls(votes.most_common(1)[0][0], certain)
-        # Spreadsheets part cells with semicolons where the comma is the decimal mark.
+        # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
         doubts = (list(_readings(cell.strip())) == [","] for cell in others if "," in cell)
         return cls(None if delimiter == ";" or votes or any(doubts) else ".", certain=False)
 
@@ -83,7 +91,7 @@ class Notation:
     def _parts(self, text: str, dtype: type) -> re.Match[str]:
         text = text if text.isascii() else text.translate(_TO_ASCII)
         if self.mark and (parts := _SPELLINGS[self.mark].fullmatch(text)):
-            # A likely mark is not enough to take 1.000 for a thousand, or for the integer 1.
+            # Only a certain mark may decide that 1.000 is a thousand, or the integer 1.
             plain = not parts["gap"] and (dtype is float or parts["fraction"] is None)
             if plain or self.certain:
                 return parts

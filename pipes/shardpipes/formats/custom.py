@@ -1,4 +1,4 @@
-"""A user's own format: the public base class, and what makes a `Format` of it."""
+"""User-defined formats: the public `RecordFormat`, and its adapter to the internal `Format`."""
 
 import json
 from abc import ABC, abstractmethod
@@ -11,8 +11,8 @@ import numpy as np
 from shardpipes import checks
 from shardpipes.formats.base import CHUNK_BYTES, Chunk, Format, Malformed, Read, Record, Reject
 
-# What `record_size` is shown at first. It is a copy, so it is short.
-_FIRST_LOOK = 256
+# How many bytes `record_size` gets on its first call. They are copied, so they are few.
+_FIRST_PEEK_BYTES = 256
 
 
 class RecordFormat(ABC):
@@ -40,9 +40,9 @@ class RecordFormat(ABC):
 
     @abstractmethod
     def record_size(self, data: bytes) -> int | None:
-        """The number of bytes in the record that `data` begins with, or None if it can't yet tell.
+        """The number of bytes in the record that `data` begins with, or None to get more bytes.
 
-        Raise ValueError if no record begins so. That ends the reading, even with `on_error="skip"`.
+        Raise ValueError if no record starts here. That ends the read, even with `on_error="skip"`.
 
         Args:
             data: At least one byte. It may end before or after the record does.
@@ -92,93 +92,107 @@ class RecordFormat(ABC):
 
 @dataclass(frozen=True)
 class Custom(Format):
-    own: RecordFormat
-    own_options: str  # as they were at first: the instance may change as it is used
+    """A `Format` that finds and decodes records with a user's `RecordFormat`."""
+
+    user_format: RecordFormat
+    user_options: str  # its `options()` as JSON, taken once, because use may change the instance
 
     reader = "read_files"
     may_look_compressed = True
 
     @classmethod
-    def of(cls, own: RecordFormat, max_record_bytes: int) -> "Custom":
-        if not isinstance(own, RecordFormat):
+    def of(cls, user_format: RecordFormat, max_record_bytes: int) -> "Custom":
+        """Check the user's format, and wrap it."""
+        if not isinstance(user_format, RecordFormat):
             raise TypeError(
                 "format must be an instance of a subclass of sp.formats.RecordFormat, "
-                f"as in MyFormat(), not {own!r}"
+                f"as in MyFormat(), not {user_format!r}"
             )
-        kind, name, suffixes = type(own).__name__, getattr(own, "name", None), own.suffixes
+        class_name, name, suffixes = (
+            type(user_format).__name__,
+            getattr(user_format, "name", None),
+            user_format.suffixes,
+        )
         if not (isinstance(name, str) and name):
-            raise TypeError(f"{kind} needs a name, as in name = {kind.lower()!r}")
-        if not isinstance(suffixes, tuple | list) or any(str(one)[:1] != "." for one in suffixes):
-            raise TypeError(f"{kind}.suffixes must be a tuple such as ('.rec',), not {suffixes!r}")
-        options = own.options()
+            raise TypeError(f"{class_name} needs a name, as in name = {class_name.lower()!r}")
+        if not isinstance(suffixes, tuple | list) or any(
+            str(suffix)[:1] != "." for suffix in suffixes
+        ):
+            raise TypeError(
+                f"{class_name}.suffixes must be a tuple such as ('.rec',), not {suffixes!r}"
+            )
+        options = user_format.options()
         try:
             text = json.dumps(options, sort_keys=True, default=_bytes_as_text)
         except (TypeError, ValueError) as error:
             raise TypeError(
-                f"the options of {kind} are not JSON ({error}); give it an options() method "
+                f"the options of {class_name} are not JSON ({error}); give it an options() method "
                 "that returns just the settings that decide where records end"
             ) from None
-        return cls(max_record_bytes, own, text if options else "")
+        return cls(max_record_bytes, user_format, text if options else "")
 
     @property
     def suffixes(self) -> tuple[str, ...]:  # type: ignore[override]
-        return tuple(suffix.lower() for suffix in self.own.suffixes)
+        return tuple(suffix.lower() for suffix in self.user_format.suffixes)
 
     def options(self) -> dict[str, Any]:
-        return {"format": self.own.name, "options": self.own_options or None}
+        return {"format": self.user_format.name, "options": self.user_options or None}
 
     def scan(self, read: Read, offset: int, layout: Any) -> Iterator[Chunk]:
-        data, missing = b"", 0
-        while more := read(max(missing, CHUNK_BYTES)):
+        data, wanted_bytes = b"", 0
+        while more := read(max(wanted_bytes, CHUNK_BYTES)):
             data, edges = data + more, [0]
-            while (at := edges[-1]) < len(data):
-                size = self._size(data, at, offset)
-                if size is None or at + size > len(data):
+            while (start := edges[-1]) < len(data):
+                size = self._size(data, start, offset)
+                if size is None or start + size > len(data):
                     break
-                edges.append(at + size)
-            if at:
+                edges.append(start + size)
+            if start:
                 spans = np.array(edges, dtype=np.int64)
                 yield Chunk(offset, data, spans[:-1], spans[1:])
-            data, offset = data[at:], offset + at
-            # Doubling keeps the rescans of one long record linear.
-            missing = min(len(data), self.max_record_bytes - len(data))
+            data, offset = data[start:], offset + start
+            # Doubling the read size keeps the total time to rescan one long record linear.
+            wanted_bytes = min(len(data), self.max_record_bytes - len(data))
         if data:
             raise Malformed(
-                f"the file is cut off, or is not {self.own.name}: it ends {len(data)} bytes into "
-                f"the record at byte {offset}"
+                f"the file is cut off, or is not {self.user_format.name}: it ends {len(data)} "
+                f"bytes into the record at byte {offset}"
             )
 
-    def _size(self, data: bytes, at: int, offset: int) -> int | None:
-        look = _FIRST_LOOK
+    def _size(self, data: bytes, start: int, offset: int) -> int | None:
+        """Return the size of the record at `data[start]`, or None if `data` is too short."""
+        peek_bytes = _FIRST_PEEK_BYTES
         try:
-            while (size := self.own.record_size(data[at : at + look])) is None:
-                if at + look >= len(data):
+            while (size := self.user_format.record_size(data[start : start + peek_bytes])) is None:
+                if start + peek_bytes >= len(data):
                     break
-                look *= 4
+                peek_bytes *= 4
         except ValueError as error:
             raise Malformed(
-                f"there is no {self.own.name} record at byte {offset + at} ({error}); the file is "
-                "damaged, or in another format"
+                f"there is no {self.user_format.name} record at byte {offset + start} ({error}); "
+                "the file is damaged, or in another format"
             ) from error
         if size is not None and (type(size) is not int or size < 1):
-            size = checks.integer(f"the result of {type(self.own).__name__}.record_size", size)
-        if (size or len(data) - at) > self.max_record_bytes:
-            raise self.too_long(offset + at, f", at byte {offset + at}")
+            size = checks.integer(
+                f"the result of {type(self.user_format).__name__}.record_size", size
+            )
+        if (size or len(data) - start) > self.max_record_bytes:
+            raise self.too_long(offset + start, f", at byte {offset + start}")
         return size
 
     def parse(
         self, records: Iterator[Record], layouts: Iterator[Any], reject: Reject
     ) -> Iterator[Any]:
-        decode = self.own.decode
+        decode = self.user_format.decode
         for record in records:
             try:
                 item = decode(bytes(record))
             except ValueError as error:
-                item = reject(f"bad {self.own.name} record: {error}")
+                item = reject(f"bad {self.user_format.name} record: {error}")
             yield item
 
 
 def _bytes_as_text(value: Any) -> str:
     if not isinstance(value, bytes):
-        raise TypeError(f"one is a {type(value).__name__}")
+        raise TypeError(f"an option is a {type(value).__name__}")
     return repr(value)

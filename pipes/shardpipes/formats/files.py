@@ -1,4 +1,4 @@
-"""A set of files in one format: scanning them, parsing records, and saying where an error is."""
+"""`RecordFiles`, which scans and parses a set of files, and adds file and line to errors."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -21,13 +21,14 @@ from shardpipes.storage.paths import File
 from shardpipes.storage.replies import CHANGED
 from shardpipes.storage.store import Store
 
-# What a block of raw records may take, and what each is reckoned at beside its bytes. Orders go by
-# these.
+# The size limit of a block of unparsed records, and the bytes counted for each record on top of
+# its own. Shuffled orders depend on both values.
 BLOCK_BYTES = 96 << 20
 RECORD_OVERHEAD = 160
 
 
 def changed(file: File) -> DataError:
+    """Return the error for a file that has changed since it was listed."""
     return DataError(f"can't read {file}: {CHANGED}")
 
 
@@ -39,34 +40,39 @@ def status_of(path: str) -> os.stat_result:
 
 
 def check_unchanged(file: File) -> None:
-    """The store sees to remote files."""
+    """Raise if a local file has changed since it was listed. The `Store` checks remote files."""
     if file.version and not file.remote and not file.matches(status_of(file.url)):
         raise changed(file) from None
 
 
 def _check_not_compressed(stream: BinaryIO, file: File) -> None:
-    kind = compression_of(stream.read(10))
+    compression = compression_of(stream.read(10))
     stream.seek(0)
-    if kind is not None:
+    if compression is not None:
         raise Malformed(
-            f"the content is compressed with {kind}, which the name {file.name!r} does not say. "
-            "Unpack the file, or end its name in .gz, .bz2, .xz or .zst if it is one of those"
+            f"the content is compressed with {compression}, which the name {file.name!r} does "
+            "not say. Unpack the file, or end its name in .gz, .bz2, .xz or .zst if it is one of "
+            "those"
         )
 
 
 def fingerprint(files: tuple[File, ...]) -> str:
+    """Return a summary of the files' names and sizes, by which a state recognises its data."""
     listing = derive(*(ascii((file.name, file.size)) for file in files))
     return f"{len(files)} files of {sum(file.size for file in files)} bytes #{listing:016x}"
 
 
 @dataclass(frozen=True, eq=False)
 class RecordFiles:
+    """Files of one record format. Methods name a file by its `index` in `files`."""
+
     files: tuple[File, ...]
     format: Format
     store: Store
-    skips: bool = False
-    by_ranges: bool = False  # whether a remote file's top is fetched without the rest
-    on_scan: Callable[[int, int], None] | None = None  # told of each file and number of records
+    skips: bool = False  # whether the reader has on_error="skip"
+    by_ranges: bool = False  # whether to fetch only the ranges of a remote file that are read
+    # Called for each scanned chunk, with the file's index and the number of records.
+    on_scan: Callable[[int, int], None] | None = None
     _layouts: dict[int, Any] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -81,6 +87,7 @@ class RecordFiles:
         check_unchanged(self.files[index])
 
     def scan(self, index: int, offset: int = 0) -> Iterator[Chunk]:
+        """Yield a file's unparsed records in chunks, from the record at `offset`."""
         layout = self.layout(index)
         with self.reading(index, offset) as read:
             for chunk in self.format.scan(read, offset, layout):
@@ -91,26 +98,27 @@ class RecordFiles:
         self.check_unchanged(index)
 
     def items(self, index: int) -> Iterator[Any]:
-        """All of one file, in order."""
+        """Yield all the samples of one file, in order."""
         done = 0
         for chunk in self.scan(index):
             numbers = span(done, done := done + chunk.starts.size)
             yield from self.parse(chunk.records(slice(None)), np.full_like(numbers, index), numbers)
 
     def reporting(self, on_scan: Callable[[int, int], None]) -> "RecordFiles":
+        """Return a copy that calls `on_scan` as it scans."""
         return replace(self, on_scan=on_scan)
 
     def parse_block(self, block: Records) -> Iterator[Any]:
         return self.parse(block.contents(), block.files, block.numbers)
 
     def parse(self, raw: Iterable[Record], files: Positions, numbers: Positions) -> Iterator[Any]:
-        """Each record comes with its file, and its number in that file."""
+        """Parse the records in `raw`. Record `i` is number `numbers[i]` in file `files[i]`."""
         records, taken = tally(raw)
 
         def reject(cause: str) -> Failed:
             last = taken() - 1
             index, number = int(files[last]), int(numbers[last])
-            describe: Callable[[], str] = lambda: f"{self._record_place(index, number)}: {cause}"  # noqa: E731
+            describe: Callable[[], str] = lambda: f"{self._record_location(index, number)}: {cause}"  # noqa: E731
             if self.skips:
                 return Failed(describe)
             raise DataError(describe()) from None
@@ -120,6 +128,7 @@ class RecordFiles:
 
     @contextmanager
     def reading(self, index: int, offset: int = 0) -> Iterator[Read]:
+        """Open a file, decompressed, at `offset`. Errors in its content become `DataError`."""
         file = self.files[index]
         with (self.store.open_ranges if self.by_ranges else self.store.open)(file) as stored:
             try:
@@ -129,13 +138,13 @@ class RecordFiles:
                     yield self.format.reading(stream, offset)
             except Malformed as error:
                 check_unchanged(file)
-                raise DataError(f"{self._place(index, error.offset)}: {error}") from None
+                raise DataError(f"{self._location(index, error.offset)}: {error}") from None
             except damage_errors() as error:
                 check_unchanged(file)
                 raise DataError(f"{file} is cut off or damaged: {error}") from error
 
     def layout(self, index: int) -> Any:
-        """What the format needs to parse a file's records; for most, just the file."""
+        """Return the format's cached `layout` of a file, or the `File` if the format has none."""
         if not self.format.has_layout:
             return self.files[index]
         if index not in self._layouts:
@@ -143,15 +152,18 @@ class RecordFiles:
                 self._layouts[index] = self.format.layout(read, self.files[index].name)
         return self._layouts[index]
 
-    def _record_place(self, index: int, number: int) -> str:
+    def _record_location(self, index: int, number: int) -> str:
         for chunk in self.scan(index):
             if number < chunk.starts.size:
-                return self._place(index, chunk.offset + int(chunk.starts[number]))
+                return self._location(index, chunk.offset + int(chunk.starts[number]))
             number -= chunk.starts.size
         return str(self.files[index])
 
-    def _place(self, index: int, offset: int | None) -> str:
-        """The file and line. Lines are counted only now, to keep that out of every read."""
+    def _location(self, index: int, offset: int | None) -> str:
+        """Return the file and the line or byte of `offset`, for an error message.
+
+        Lines are counted here, so that reads without an error don't have to count them.
+        """
         if offset is None or not self.format.has_lines:
             return f"{self.files[index]}{'' if offset is None else f', byte {offset}'}"
         line, last = 1, b""

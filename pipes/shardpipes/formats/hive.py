@@ -1,4 +1,4 @@
-"""Columns that are kept in the names of folders, as in `year=2024/label=cat/part-0.parquet`."""
+"""Hive partitions: columns that are stored in folder names, as in `year=2024/label=cat/`."""
 
 import os
 import re
@@ -18,51 +18,63 @@ _has_pattern = re.compile(r"[*?\[{]").search
 
 
 def keys_above(locations: Sequence[str], *, listed: bool) -> int:
-    """How many `key=value` folders only lead to the data, as `/runs/lr=0.1/data` does.
+    """Count the `key=value` folders above the data set, such as `lr=0.1` in `/runs/lr=0.1/data`.
 
-    Those that end what a list of paths has in common are its partitions, as in pyarrow, unless
-    they are just the working folder.
+    They are not partitions. `listed` is true if the user gave a list of paths. The `key=value`
+    folders at the end of its common prefix are then partitions, as in pyarrow, unless they belong
+    to the working directory.
     """
     paths = list(map(_fixed_levels, locations))
     folders = _shared(paths)
     if listed:
-        relative = not any(is_url(one) or os.path.isabs(one) for one in locations)
-        unwritten = len(_shared([folders, _fixed_levels(os.curdir)])) if relative else 0
+        relative = not any(is_url(location) or os.path.isabs(location) for location in locations)
+        working_depth = len(_shared([folders, _fixed_levels(os.curdir)])) if relative else 0
         if len(paths) == 1 and folders and "." in folders[-1] and not _is_pair(folders[-1]):
             folders.pop()  # a file's name
-        while len(folders) > unwritten and _is_pair(folders[-1]):
+        while len(folders) > working_depth and _is_pair(folders[-1]):
             folders.pop()
     return len(list(filter(_is_pair, folders)))
 
 
 def _fixed_levels(location: str) -> list[str]:
-    """The names in its path, up to the first pattern. A folder's own name may look like one."""
+    """Return the components of a path, up to the first with a glob or brace pattern.
+
+    An existing local folder is no pattern, even if its name looks like one.
+    """
     url = is_url(location)
     path = public(location) if url else os.path.abspath(location)
     names = _levels(_text(path) if is_web(location) else path)
-    for at, name in enumerate(names):
-        if _has_pattern(name) and (url or not os.path.lexists(os.sep.join(names[: at + 1]))):
-            return names[:at]
+    for depth, name in enumerate(names):
+        if _has_pattern(name) and (url or not os.path.lexists(os.sep.join(names[: depth + 1]))):
+            return names[:depth]
     return names
 
 
 def _shared(paths: Sequence[list[str]]) -> list[str]:
+    """Return the leading components that all the paths have in common."""
     levels = zip(*paths, strict=False)
     return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
 
 
 class Partitions:
-    """Each key's value for each file: int32 if all are such, and otherwise text, as in pyarrow."""
+    """The value of each partition key for each file.
+
+    As in pyarrow, a key's values are int32 if they all fit that type, and otherwise strings.
+    """
 
     def __init__(self, files: Sequence[File], above: int | None) -> None:
         pairs = [[] if above is None else _pairs(file) for file in files]
-        self.implied = list(dict.fromkeys(key for one in pairs for key, _ in one[above:]))
+        # The keys that become columns by default, which are those after the first `above`.
+        self.implied = list(
+            dict.fromkeys(key for file_pairs in pairs for key, _ in file_pairs[above:])
+        )
         by_file = list(map(dict, pairs))
-        keys = dict.fromkeys(key for one in by_file for key in one)
-        self.values = {key: _typed([one.get(key) for one in by_file]) for key in keys}
+        keys = dict.fromkeys(key for file_pairs in by_file for key in file_pairs)
+        self.values = {key: _typed([file_pairs.get(key) for file_pairs in by_file]) for key in keys}
 
 
 def _pairs(file: File) -> list[tuple[str, str | None]]:
+    """Return the key and value of each `key=value` folder in the file's path."""
     if "=" not in (path := _text(str(file)) if is_web(file.url) else str(file)):
         return []
     parts = (name.partition("=") for name in _levels(path)[:-1] if _is_pair(name))
@@ -70,7 +82,7 @@ def _pairs(file: File) -> list[tuple[str, str | None]]:
 
 
 def _text(name: str) -> str:
-    """Names that are not UTF-8 stay distinct."""
+    """Undo URL quoting. Bytes that are not UTF-8 are escaped, so that names stay distinct."""
     return unquote(os.fsencode(name), errors="backslashreplace")
 
 

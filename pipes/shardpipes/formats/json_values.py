@@ -9,21 +9,23 @@ import msgspec
 from shardpipes.formats.base import Record, Reject
 from shardpipes.formats.text import not_utf8
 
+# Turns a syntax error into the format's own message.
 Explain: TypeAlias = Callable[[json.JSONDecodeError], str]
 
 
 def json_values(records: Iterator[Record], reject: Reject, explain: Explain) -> Iterator[Any]:
+    """Yield the value of each record, using msgspec, and Python's json where that fails."""
     decode = msgspec.json.Decoder().decode
     for record in records:
         try:
             item = decode(record)
         except (ValueError, RecursionError, msgspec.DecodeError):
-            item = _as_python_writes_it(record, reject, explain)
+            item = _parse_leniently(record, reject, explain)
         yield item
 
 
-def _as_python_writes_it(record: Record, reject: Reject, explain: Explain) -> Any:
-    """Python's json also writes NaN, Infinity and lone surrogates, which strict JSON lacks."""
+def _parse_leniently(record: Record, reject: Reject, explain: Explain) -> Any:
+    """Parse with Python's json, which also writes and reads NaN, Infinity and lone surrogates."""
     try:
         return json.loads(str(record, "utf-8-sig"))
     except UnicodeDecodeError as error:

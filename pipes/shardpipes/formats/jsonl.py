@@ -1,4 +1,4 @@
-"""JSON Lines."""
+"""The JSON Lines format, which has one JSON value on each line."""
 
 import json
 from collections.abc import Iterator
@@ -12,12 +12,14 @@ from shardpipes.storage.compression import strip_compression
 from shardpipes.storage.paths import File
 
 _ARRAY_HINT = "use read_json (--format json on the command line)"
-# Three lines of JSON Lines never begin one value, even if the first is cut short.
-_TELLING_LINES = 3
+# Three lines are enough to tell JSON Lines from one multi-line value, even if the first is cut off.
+_SAMPLED_LINES = 3
 
 
 @dataclass(frozen=True)
 class JsonLines(Lines):
+    """The format of `read_jsonl`."""
+
     reader = "read_jsonl"
     suffixes = (".jsonl", ".ndjson", ".json", ".jsonlines")
 
@@ -47,16 +49,19 @@ def _explain(error: json.JSONDecodeError) -> str:
 
 
 def _unless_one_array(chunks: Iterator[Chunk], file: File) -> list[Chunk]:
-    """The first chunks. An array would pass for one sample, or for bad lines to be skipped."""
+    """Take and return the first chunks, but raise if the whole file is one JSON array.
+
+    Such a file would otherwise be read as one sample, or as bad lines that can be skipped.
+    """
     first: list[Chunk] = []
     lines: list[bytes] = []
-    while len(lines) <= _TELLING_LINES and (chunk := next(chunks, None)):
+    while len(lines) <= _SAMPLED_LINES and (chunk := next(chunks, None)):
         first.append(chunk)
-        lines += chunk.records(slice(_TELLING_LINES + 1))
+        lines += chunk.records(slice(_SAMPLED_LINES + 1))
         if not lines[0].lstrip().startswith(b"["):
             return first
     cause = f"the file holds one JSON array, not a value on each line; {_ARRAY_HINT}"
-    if len(lines) > 1 and _are_one_value(lines[:_TELLING_LINES], len(lines) > _TELLING_LINES):
+    if len(lines) > 1 and _are_one_value(lines[:_SAMPLED_LINES], len(lines) > _SAMPLED_LINES):
         raise Malformed(cause)
     alone = len(lines) == 1 and lines[0].rstrip().endswith(b"]")
     if alone and strip_compression(file.name).lower().endswith(".json"):
@@ -65,6 +70,7 @@ def _unless_one_array(chunks: Iterator[Chunk], file: File) -> list[Chunk]:
 
 
 def _are_one_value(lines: list[bytes], more_follow: bool) -> bool:
+    """Whether the lines together are one JSON value, or the start of one if `more_follow`."""
     text = b"\n".join(lines).decode(errors="replace")
     try:
         json.loads(text)

@@ -1,4 +1,4 @@
-"""Text that is cut at line ends: LF, CRLF or CR, and no other separator."""
+"""Text files with a record on each line. Only LF, CRLF and CR end a line."""
 
 import codecs
 from collections.abc import Iterator
@@ -18,14 +18,16 @@ LF, CR = b"\n\r"
 
 @dataclass(frozen=True)
 class Lines(Text):
+    """The format of `read_lines`, and the base class of the JSON Lines and CSV formats."""
+
     reader = "read_lines"
-    # How to tell the reader that quotes are plain text.
+    # The argument that turns quoting off, as error messages spell it.
     no_quoting: ClassVar[str] = "quoting=False"
 
     def scan(self, read: Read, offset: int, layout: Any) -> Iterator[Chunk]:
         data, ended = b"", False
         while not ended:
-            # Doubling keeps the rescans of one long record linear.
+            # Doubling the read size keeps the total time to rescan one long record linear.
             more = read(max(min(len(data), self.max_record_bytes - len(data)), CHUNK_BYTES))
             data, ended = data + more, not more
             if offset == 0:
@@ -49,7 +51,10 @@ class Lines(Text):
             data, offset = data[used:], offset + used
 
     def _spans(self, data: bytes, ended: bool, layout: Any) -> tuple[Positions, Positions, int]:
-        """The whole records in `data`, and where the rest begins."""
+        """Return the starts and ends of the whole records in `data`, and where the rest begins.
+
+        `ended` is true if `data` reaches the end of the file.
+        """
         array = np.frombuffer(data, np.uint8)
         if CR in data:
             ends = np.flatnonzero((array == LF) | (array == CR))
@@ -57,27 +62,28 @@ class Lines(Text):
             if not ended and data[-1] == CR:
                 ends = ends[:-1]  # an LF may follow
             following = array[np.minimum(ends + 1, array.size - 1)]
-            nexts = ends + 1 + ((array[ends] == CR) & (following == LF))
+            next_starts = ends + 1 + ((array[ends] == CR) & (following == LF))
         else:
             ends = np.flatnonzero(array == LF)
-            nexts = ends + 1
-        if ended and (nexts[-1] if nexts.size else 0) < len(data):
-            ends, nexts = np.append(ends, len(data)), np.append(nexts, len(data))
-        real = self.ending_records(data, ends, layout)
-        edges = np.append(0, nexts[real])
-        return edges[:-1], ends[real], int(edges[-1])
+            next_starts = ends + 1
+        if ended and (next_starts[-1] if next_starts.size else 0) < len(data):
+            ends, next_starts = np.append(ends, len(data)), np.append(next_starts, len(data))
+        record_ends = self.ending_records(data, ends, layout)
+        edges = np.append(0, next_starts[record_ends])
+        return edges[:-1], ends[record_ends], int(edges[-1])
 
     def ending_records(
         self, data: bytes, ends: Positions, layout: Any
     ) -> NDArray[np.bool_] | slice:
-        """Which of these line ends also end a record."""
+        """Return a mask or slice that selects the line ends in `ends` that also end a record."""
         return slice(None)
 
     def filler(self, layout: Any) -> bytes | None:
-        """A line of nothing but these bytes is no record. None keeps even empty lines."""
+        """Return the bytes that a blank line may consist of, or None to keep even empty lines."""
         return None
 
     def without_blanks(self, chunk: Chunk, layout: Any) -> Chunk:
+        """Return `chunk` without the records that hold only `filler` bytes."""
         filler = self.filler(layout)
         if filler is None or not chunk.starts.size:
             return chunk
@@ -105,7 +111,7 @@ class Lines(Text):
 
 @dataclass(frozen=True)
 class EndedLines(Lines):
-    """Each line with the end that it has, if it has one."""
+    """Like `Lines`, but each record keeps its line ending."""
 
     def _spans(self, data: bytes, ended: bool, layout: Any) -> tuple[Positions, Positions, int]:
         starts, _, used = super()._spans(data, ended, layout)

@@ -1,4 +1,4 @@
-"""Megatron's `.idx` files. One may have gigabytes, so it is searched where it lies.
+"""Megatron's `.idx` files. They can take gigabytes, so they are searched in pages and not loaded.
 
 After the header come each sequence's length (int32), each sequence's offset in the `.bin` (int64),
 and each document's first sequence (int64). A multimodal one adds a byte for each sequence.
@@ -19,11 +19,12 @@ _MAGIC, _VERSION = b"MMIDIDX\0\0", 1
 # The magic, the version, the type, the sequences, and the entries for documents.
 _HEADER = struct.Struct("<9sQBQQ")
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
-_PAGE, _KEPT_PAGES = 2048, 1024  # a page has so many values
+_PAGE, _KEPT_PAGES = 2048, 1024  # the values in a page, and the pages in the cache
 
 
 @lru_cache(_KEPT_PAGES)
 def _values(fetch: Fetch, file: File, start: int, stop: int) -> Positions:
+    """Return the int64 values in a byte range of `file`, and check that they ascend."""
     values = np.frombuffer(fetch(file, start, stop), "<i8")
     if (np.diff(values, prepend=0) < 0).any():
         raise _out_of_order(file)
@@ -35,7 +36,7 @@ def _out_of_order(index: File) -> DataError:
 
 
 class _Ascending(NamedTuple):
-    """int64 values in a file, which ascend from 0 to about `most`."""
+    """An array of `size` int64 values at `offset` in a file, ascending from 0 to about `most`."""
 
     file: File
     offset: int
@@ -43,30 +44,34 @@ class _Ascending(NamedTuple):
     most: int
 
     def between(self, fetch: Fetch, low: int, high: int) -> tuple[int, Positions]:
-        """The values from `low` up to `high`, and the place of the first."""
-        number, found = self._first_page(fetch, low), []
-        place = number * _PAGE
+        """Return the index of the first value in the range `[low, high)`, and all such values."""
+        number, values = self._first_page(fetch, low), []
+        first_index = number * _PAGE
         while number * _PAGE < self.size:
             page = self._page(fetch, number)
             start, stop = page.searchsorted((low, high)).tolist()
-            found.append(page[start:stop])
-            place, number = place + start, number + 1
+            values.append(page[start:stop])
+            first_index, number = first_index + start, number + 1
             if stop < page.size:
                 break
-        return place, np.concatenate(found or [np.empty(0, np.int64)])
+        return first_index, np.concatenate(values or [np.empty(0, np.int64)])
 
     def last(self, fetch: Fetch) -> int:
         end = self.offset + 8 * self.size
         return int(_values(fetch, self.file, end - 8, end)[0]) if self.size else 0
 
     def _first_page(self, fetch: Fetch, value: int) -> int:
-        """One with no such value before it. Values grow evenly, so guesses mostly beat halving."""
+        """Return the page at which to start looking for the first value of at least `value`.
+
+        Values grow evenly, so interpolation usually beats bisection. After three tries, every
+        second step bisects.
+        """
         first, stop, below, above = 0, -(-self.size // _PAGE), 0, self.most
-        for turn in range(self.size):
+        for step in range(self.size):
             if first >= stop:
                 break
-            share = (value - below) / max(above - below, 1) if turn < 3 or turn % 2 else 0.5
-            guess = min(max(first + int(share * (stop - first)), first), stop - 1)
+            fraction = (value - below) / max(above - below, 1) if step < 3 or step % 2 else 0.5
+            guess = min(max(first + int(fraction * (stop - first)), first), stop - 1)
             page = self._page(fetch, guess)
             if page[-1] < value:
                 first, below = guess + 1, int(page[-1])
@@ -82,6 +87,8 @@ class _Ascending(NamedTuple):
 
 
 class _Documents(NamedTuple):
+    """The document `Boundaries` of a `.bin` file, as its `.idx` gives them."""
+
     offsets: _Ascending
     first_sequences: _Ascending
     token_bytes: int
@@ -104,12 +111,13 @@ class _Documents(NamedTuple):
 
 
 def header_of(index: File, fetch: Fetch) -> bytes | None:
-    """None if this is some other program's `.idx`."""
+    """Return the header of an `.idx` file, or None if the file is not Megatron's."""
     head = fetch(index, 0, min(index.size, _HEADER.size))
     return head if _MAGIC.startswith(head[: len(_MAGIC)]) else None
 
 
 def by_index(file: File, index: File, fetch: Fetch) -> TokenFile | None:
+    """Describe a `.bin` file from its `.idx`. Return None if the `.idx` is not Megatron's."""
     if (head := header_of(index, fetch)) is None:
         return None
     if len(head) < _HEADER.size:

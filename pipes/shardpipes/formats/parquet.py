@@ -1,4 +1,4 @@
-"""Parquet: its footers, its row groups as tables, and the bytes that some columns take."""
+"""Reading Parquet: opening files, finding the byte ranges of columns, and decoding row groups."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from shardpipes.formats.files import check_unchanged
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
 
-Span = tuple[int, int]
+Span = tuple[int, int]  # the start and stop of a byte range
 
 _BUFFER_BYTES = 1 << 20
 _BLOCK_BYTES = 16 << 20
@@ -24,6 +24,7 @@ _GAP = 1 << 10  # writers put a little metadata between columns
 
 @contextmanager
 def naming(file: File) -> Iterator[None]:
+    """Turn errors from Arrow or the system into a `DataError` that names `file`."""
     try:
         yield
     except (arrow_module().ArrowException, OSError) as error:
@@ -32,7 +33,7 @@ def naming(file: File) -> Iterator[None]:
 
 
 def opened(file: File, store: Store, spans: Sequence[Span] = ()) -> Any:
-    """A `ParquetFile`, which closes when it is dropped."""
+    """Return a `ParquetFile`, which closes when it is garbage-collected."""
     with naming(file):
         return arrow_module("parquet").ParquetFile(
             stream_of(file, store, spans),
@@ -42,6 +43,7 @@ def opened(file: File, store: Store, spans: Sequence[Span] = ()) -> Any:
 
 
 def stream_of(file: File, store: Store, spans: Sequence[Span] = ()) -> Any:
+    """Open the file for Arrow. `spans` are the byte ranges that will be read of a remote file."""
     if file.remote:
         return store.open_ranges(file, spans)
     try:
@@ -51,14 +53,15 @@ def stream_of(file: File, store: Store, spans: Sequence[Span] = ()) -> Any:
 
 
 def spans_of(parquet: Any, columns: Collection[str]) -> list[list[Span]]:
-    """Where these columns of each row group lie."""
+    """Return the byte ranges of `columns` in each row group."""
     leaves = _leaves(parquet, columns)
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-    return [merged(_span(group.column(at)) for at in leaves) for group in groups]
+    return [merged(_span(group.column(leaf)) for leaf in leaves) for group in groups]
 
 
 def _leaves(parquet: Any, columns: Collection[str]) -> list[int]:
-    return [at for at, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
+    """Return the indexes of the Parquet leaf columns that make up these top-level `columns`."""
+    return [leaf for leaf, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
 
 
 def _span(chunk: Any) -> Span:
@@ -67,7 +70,7 @@ def _span(chunk: Any) -> Span:
 
 
 def merged(spans: Iterable[Span], most: float = math.inf) -> list[Span]:
-    """Join neighbours, up to `most` bytes."""
+    """Join byte ranges that touch or nearly touch, into ranges of at most `most` bytes."""
     joined: list[Span] = []
     for start, stop in sorted(spans):
         if joined and start - joined[-1][1] <= _GAP and stop - joined[-1][0] <= most:
@@ -78,15 +81,21 @@ def merged(spans: Iterable[Span], most: float = math.inf) -> list[Span]:
 
 
 def _most_rows(parquet: Any, group: Any, columns: Collection[str]) -> int:
-    """The rows so far may have been small or null. The footer tells the average of all."""
+    """Return the most rows of a row group to decode at once, from their average size.
+
+    The footer gives that average. The rows decoded so far can mislead, if they were small or null.
+    """
     size = group.total_byte_size
     if size > _MOST_BLOCK_BYTES:
-        size = sum(group.column(at).total_uncompressed_size for at in _leaves(parquet, columns))
+        size = sum(group.column(leaf).total_uncompressed_size for leaf in _leaves(parquet, columns))
     return int(_MOST_BLOCK_BYTES * group.num_rows // max(size, 1) + 1)
 
 
 class Decoder:
-    """Cuts row groups into tables of some MiB. Only decoding shows how large their rows are."""
+    """A decoder of row groups into tables of a few MiB each.
+
+    Only decoding shows how large rows are, so each table sets the number of rows in the next.
+    """
 
     def __init__(self, schema: Any) -> None:
         self._schema, self._rows_at_once = schema, _FIRST_ROWS
@@ -94,7 +103,10 @@ class Decoder:
     def tables(
         self, parquet: Any, file: File, number: int, constants: Mapping[str, Any]
     ) -> Iterator[Any]:
-        """`constants` are the columns that the file's folders give, as Arrow scalars."""
+        """Yield the tables of row group `number`.
+
+        `constants` are the partition columns from the file's folders, as Arrow scalars.
+        """
         arrow, names = arrow_module(), self._schema.names
         stored = [name for name in names if name not in constants]
         with naming(file):
@@ -105,7 +117,7 @@ class Decoder:
                 tables = [parquet.read_row_group(number, stored, use_threads=False)]
             else:
                 batches = parquet.iter_batches(at_once, [number], stored, False)
-                tables = (arrow.Table.from_batches([one]) for one in batches)  # type: ignore[assignment]
+                tables = (arrow.Table.from_batches([batch]) for batch in batches)  # type: ignore[assignment]
             for table in filter(len, tables):
                 check_unchanged(file)
                 if (left := left - (count := len(table))) < 0:

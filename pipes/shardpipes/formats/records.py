@@ -1,4 +1,4 @@
-"""A block of unparsed records."""
+"""`Records`, the block of unparsed records that file sources shuffle and buffer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,21 +13,26 @@ from shardpipes.formats.base import Record
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of
 
+# The columns of `Records.table`.
 _BUFFER, _START, _END, _FILE, _NUMBER = range(5)
-# What a record costs in the table, and in an order over it.
+# The bytes that a record takes in the table, and in a permutation of the table.
 _BOOKKEEPING = 48
-# From this size on, a view of a record costs less than a copy.
+# From this size on, a memoryview of a record costs less than a copy.
 _LONG_RECORD = 2048
 
 
 class _Buffer:
-    """Bytes that several blocks may share. They count against the budget once."""
+    """Bytes that several blocks may share. They count against `memory_limit` only once."""
 
     def __init__(self, data: bytes) -> None:
         self.data: Any = data
         self._held = False
 
     def hold(self, *, viewed: bool) -> None:
+        """Count the bytes against `memory_limit`, or move them to disk if they don't fit.
+
+        With `viewed`, records are sliced out as memoryviews, and not copied.
+        """
         if not self._held:
             self._held = True
             if not holding.fits(self, len(self.data)):
@@ -38,8 +43,10 @@ class _Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Records:
+    """A `Block` of byte ranges in shared buffers. Selecting and joining copy no record."""
+
     buffers: tuple[_Buffer, ...]
-    table: Positions  # for each record: its buffer, its start and end there, its file and number
+    table: Positions  # a row for each record: buffer, start, end, file, and number in that file
 
     @classmethod
     def of(
@@ -52,10 +59,10 @@ class Records:
 
     @classmethod
     def joined(cls, blocks: Sequence["Records"]) -> "Records":
-        table = np.concatenate([np.empty((0, 5), np.int64), *(one.table for one in blocks)])
-        firsts = edges_of(np.array([len(one.buffers) for one in blocks]))[:-1]
-        table[:, _BUFFER] += np.repeat(firsts, [len(one) for one in blocks])
-        return cls(tuple(chain.from_iterable(one.buffers for one in blocks)), table)
+        table = np.concatenate([np.empty((0, 5), np.int64), *(block.table for block in blocks)])
+        first_buffers = edges_of(np.array([len(block.buffers) for block in blocks]))[:-1]
+        table[:, _BUFFER] += np.repeat(first_buffers, [len(block) for block in blocks])
+        return cls(tuple(chain.from_iterable(block.buffers for block in blocks)), table)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -76,19 +83,23 @@ class Records:
     def _sizes(self) -> Positions:
         return self.table[:, _END] - self.table[:, _START]
 
-    def take(self, at: Positions) -> "Records":
-        return Records(self.buffers, self.table.take(at, axis=0))
+    def take(self, positions: Positions) -> "Records":
+        return Records(self.buffers, self.table.take(positions, axis=0))
 
     def slice(self, start: int, stop: int) -> "Records":
         return Records(self.buffers, self.table[start:stop])
 
     def contents(self) -> Iterator[Record]:
-        which, starts, ends = self.table[:, : _END + 1].T.tolist()
+        """Return an iterator over the bytes of each record."""
+        buffer_indexes, starts, ends = self.table[:, : _END + 1].T.tolist()
         data = [buffer.data for buffer in self.buffers]
-        return map(getitem, map(data.__getitem__, which), map(slice, starts, ends))
+        return map(getitem, map(data.__getitem__, buffer_indexes), map(slice, starts, ends))
 
     def held(self) -> "Records":
-        """The records are copied only if they are a small part of their buffers."""
+        """Return the same records for buffering: within `memory_limit`, or else on disk.
+
+        They are copied only if they fill less than three quarters of their buffers.
+        """
         kept, size = self, self.nbytes
         if not len(self):
             return Records.joined([])

@@ -56,7 +56,7 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def register(format: RecordFormat) -> None:
-    """Have the commands that `shardpipes.cli.main` runs in this process know a format of yours.
+    """Make your format known to the commands that `shardpipes.cli.main` runs in this process.
 
     Args:
         format: The commands choose it by `--format` with its name, or by its suffixes, where no
@@ -110,23 +110,30 @@ def only_format(names: set[str]) -> str:
     return next(iter(names))
 
 
-def configured(name: str, given: Mapping[str, Any]) -> Format:
-    """The format, with those of the values of `FLAGS` that it takes and that are not None."""
-    takes = FLAGS.keys() & {field.name for field in fields(FORMATS[name])}
-    if given.get("field") is not None and "field" not in takes:  # .json alone means JSON Lines
+def configured(name: str, flag_values: Mapping[str, Any]) -> Format:
+    """Return the format `name`, with the values of the command-line flags that it takes.
+
+    A flag whose value is None was not passed, and keeps its default.
+    """
+    accepted = FLAGS.keys() & {field.name for field in fields(FORMATS[name])}
+    if (
+        flag_values.get("field") is not None and "field" not in accepted
+    ):  # .json alone means JSON Lines
         raise ValueError(f"--field needs --format json; these files would be read as {name}")
-    return replace(FORMATS[name], **{key: given[key] for key in takes if given[key] is not None})
+    return replace(
+        FORMATS[name], **{key: flag_values[key] for key in accepted if flag_values[key] is not None}
+    )
 
 
 def flags_of(format: Format) -> list[str]:
-    """The command line's words for `format`, for a message that gives a command to run."""
-    usual: Format
+    """Return the command-line flags that select `format`, for a message that suggests a command."""
+    default: Format
     if isinstance(format, Custom):
-        name, usual = format.own.name, Custom.of(format.own, MAX_RECORD_BYTES)
+        name, default = format.user_format.name, Custom.of(format.user_format, MAX_RECORD_BYTES)
     else:
-        name, usual = next(row for row in FORMATS.items() if type(row[1]) is type(format))
-    words = [f"--format={name}"]
+        name, default = next(row for row in FORMATS.items() if type(row[1]) is type(format))
+    flags = [f"--format={name}"]
     for field, (flag, settings) in FLAGS.items():
-        if (value := getattr(format, field, None)) != getattr(usual, field, None):
-            words.append(flag if "action" in settings else f"{flag}={value}")
-    return words
+        if (value := getattr(format, field, None)) != getattr(default, field, None):
+            flags.append(flag if "action" in settings else f"{flag}={value}")
+    return flags

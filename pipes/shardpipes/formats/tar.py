@@ -1,4 +1,4 @@
-"""Tar shards in WebDataset's convention: neighbours that share a key make one sample."""
+"""Tar shards in WebDataset's convention: adjacent members with the same key are one sample."""
 
 import re
 import struct
@@ -34,7 +34,9 @@ _REMEMBERED_FIELDS = 256
 
 @dataclass(frozen=True)
 class Tar(Format):
-    # Adds the file to each sample, for the errors of a `decode` that follows.
+    """The format of `read_tar`. A record is all the members of one sample, with their headers."""
+
+    # Whether to add the file to each sample, so that a later `decode` can name it in errors.
     names_file: bool = False
 
     reader = "read_tar"
@@ -42,47 +44,47 @@ class Tar(Format):
     padded = True
 
     def scan(self, read: Read, offset: int, layout: Any) -> Iterator[Chunk]:
-        data, at, name, closed = b"", 0, "", False
-        # The open sample. If it starts before `data`, then `earlier` has those bytes.
+        data, position, name, closed = b"", 0, "", False
+        # The unfinished sample. If it starts before `data`, then `earlier` has its first bytes.
         key, start, end, extensions = None, 0, 0, list[str]()
         earlier: list[Record] = []
         seen: dict[str, list[str]] = {}
-        while more := read(max(len(data) - at, CHUNK_BYTES)):
-            used = min(at, len(data))
+        while more := read(max(len(data) - position, CHUNK_BYTES)):
+            used = min(position, len(data))
             if key is not None:
                 earlier = earlier if start < 0 else []
                 earlier.append(memoryview(data)[max(start, 0) : used])
             data = data[used:] + more  # no copy, unless a header was cut in two
-            offset, at, start, end = offset + used, at - used, start - used, end - used
+            offset, position, start, end = offset + used, position - used, start - used, end - used
             edges: list[int] = []
-            while at + BLOCK <= len(data):
-                header = data[at : at + BLOCK]
+            while position + BLOCK <= len(data):
+                header = data[position : position + BLOCK]
                 if closed := header == _PADDING:  # the end, unless archives were concatenated
-                    split, stop = None, at + BLOCK
-                elif found := _checked_member(header, data, at, offset, self):
-                    name, kind, _, stop = found
+                    split, stop = None, position + BLOCK
+                elif checked := _checked_member(header, data, position, offset, self):
+                    name, member_type, _, stop = checked
                     stop += -stop % BLOCK
-                    if kind not in REGULAR:
+                    if member_type not in REGULAR:
                         split = None
-                        _check_has_no_data(name, kind)
+                        _check_has_no_data(name, member_type)
                     elif not (split := _sample_part(name)):
                         _warn_of_left_out(name)
                 else:
                     break
                 if key is not None and (closed or (split and split[0] != key)):
                     edges += start, end
-                    _check_whole(seen, key, extensions)
+                    _check_not_split(seen, key, extensions)
                     key = None
                 if split:
                     if key is None:
-                        key, start, extensions = split[0], at, []
+                        key, start, extensions = split[0], position, []
                     extensions.append(split[1])
                     end = stop
                 if closed:
                     seen.clear()
-                elif stop - (at if key is None else start) > self.max_record_bytes:
-                    raise self.too_long(offset + at, f", at member {name!r}")
-                at = stop
+                elif stop - (position if key is None else start) > self.max_record_bytes:
+                    raise self.too_long(offset + position, f", at member {name!r}")
+                position = stop
             yield from _chunks(offset, data, edges, earlier)
         if not closed:
             raise _cut_off(name)
@@ -92,10 +94,10 @@ class Tar(Format):
     ) -> Iterator[Any]:
         names_file = self.names_file
         for record in records:
-            # The usual first member is written out: calls would double the cost of a sample.
-            name, size, kind, has_prefix = fields(record)
+            # An ordinary first member is parsed inline: calls would double the cost of a sample.
+            name, size, member_type, has_prefix = fields(record)
             stem, _, rest = name.partition(b".")
-            if kind == FILE and not has_prefix and (extension := _extensions.get(rest)):
+            if member_type == FILE and not has_prefix and (extension := _extensions.get(rest)):
                 stop = BLOCK + (_sizes.get(size) or _size(size))
                 # Adding to b"" makes bytes of a memoryview, and does not copy bytes.
                 sample = {
@@ -111,30 +113,35 @@ class Tar(Format):
 
 
 def _checked_member(
-    header: bytes, data: bytes, at: int, offset: int, format: Format
+    header: bytes, data: bytes, position: int, offset: int, format: Format
 ) -> tuple[str, int, int, int] | None:
-    """The name, the type, and where the content starts and stops. None if `data` is too short."""
+    """Return the name, type, content start and content end of the member at `data[position]`.
+
+    Return None if its headers continue beyond `data`.
+    """
     try:
         if not has_right_checksum(header):
             raise ValueError("wrong checksum")
-        name, kind, start, size = member(data, at)
+        name, member_type, start, size = member(data, position)
     except struct.error:  # a long name or an extended header runs past `data`
-        if max(number(header[124:136]), len(data) - at - BLOCK) > format.max_record_bytes:
-            raise format.too_long(offset + at, f", at member {text(header[:100])!r}") from None
+        if max(number(header[124:136]), len(data) - position - BLOCK) > format.max_record_bytes:
+            raise format.too_long(
+                offset + position, f", at member {text(header[:100])!r}"
+            ) from None
         return None
     except (ValueError, RecursionError) as error:
         raise Malformed(
-            f"there is no tar header at byte {offset + at} ({error}); the file is damaged, "
+            f"there is no tar header at byte {offset + position} ({error}); the file is damaged, "
             "or is not a tar archive"
         ) from None
-    return name, kind, start, start + size
+    return name, member_type, start, start + size
 
 
 def _cut_off(name: str) -> Malformed:
     return Malformed(f"the archive is cut off, at or after member {name!r}")
 
 
-# What header fields have been found to mean. The first has what follows a name's first dot.
+# Caches of parsed header fields. `_extensions` is keyed by the bytes after a name's first dot.
 _extensions: dict[bytes, str] = {}
 _sizes: dict[bytes, int] = {}
 
@@ -147,21 +154,24 @@ def _size(field: bytes) -> int:
 
 
 def _fill(sample: dict[str, Any], record: Record, stop: int, stem: bytes | None) -> str | None:
-    """Add the members after `stop`, and name one that is repeated. `stem` is the key, if known."""
+    """Add the members after offset `stop` to `sample`. Return the name of a repeated one, if any.
+
+    `stem` is the sample's key as bytes, if it is known.
+    """
     repeated = None
-    while (at := stop + -stop % BLOCK) < len(record):
-        name, size, kind, has_prefix = fields(record, at)
+    while (position := stop + -stop % BLOCK) < len(record):
+        name, size, member_type, has_prefix = fields(record, position)
         before, _, rest = name.partition(b".")
-        if before == stem and kind == FILE and not has_prefix and rest in _extensions:
-            extension, start = _extensions[rest], at + BLOCK
+        if before == stem and member_type == FILE and not has_prefix and rest in _extensions:
+            extension, start = _extensions[rest], position + BLOCK
             stop = start + (_sizes.get(size) or _size(size))
         else:
-            name, kind, start, size = member(record, at)
+            name, member_type, start, size = member(record, position)
             stop = start + size
-            if not (split := kind in REGULAR and _sample_part(name)):
+            if not (split := member_type in REGULAR and _sample_part(name)):
                 continue
             sample["__key__"], extension = split
-            plain = start == at + BLOCK and not has_prefix and "." not in split[0]
+            plain = start == position + BLOCK and not has_prefix and "." not in split[0]
             if plain and extension != "__key__" and len(_extensions) < _REMEMBERED_FIELDS:
                 _extensions[rest] = extension
         if extension in sample:
@@ -171,7 +181,10 @@ def _fill(sample: dict[str, Any], record: Record, stop: int, stem: bytes | None)
 
 
 def _chunks(offset: int, data: bytes, edges: list[int], earlier: list[Record]) -> Iterator[Chunk]:
-    """A sample that began before `data` is a chunk of its own, so that `data` is not copied."""
+    """Yield the samples whose starts and ends alternate in `edges`.
+
+    A sample that began before `data` gets a chunk of its own, so that `data` is not copied.
+    """
     spans = np.array(edges, dtype=np.int64).reshape(-1, 2)
     if edges and edges[0] < 0:
         joined = b"".join([*earlier, memoryview(data)[: max(edges[1], 0)]])
@@ -182,8 +195,8 @@ def _chunks(offset: int, data: bytes, edges: list[int], earlier: list[Record]) -
         yield Chunk(offset, data, spans[:, 0], spans[:, 1])
 
 
-def _check_whole(seen: dict[str, list[str]], key: str, extensions: list[str]) -> None:
-    """A key that comes back with none of the extensions that it had is one sample, torn apart."""
+def _check_not_split(seen: dict[str, list[str]], key: str, extensions: list[str]) -> None:
+    """Raise if `key` was seen before with only other extensions: its members are not adjacent."""
     if key in seen and set(seen[key]).isdisjoint(extensions):
         raise Malformed(
             f"the members {f'{key}.{seen[key][0]}'!r} and {f'{key}.{extensions[0]}'!r} are not "
@@ -192,18 +205,19 @@ def _check_whole(seen: dict[str, list[str]], key: str, extensions: list[str]) ->
         )
     seen[key] = extensions
     if len(seen) > _REMEMBERED_KEYS:
-        # The rest of a sample may be near, or a whole run of one extension away. So the first key
-        # stays, and the others are thinned out with age.
+        # A sample's other members may be close by, or after all the files of one extension. So
+        # keep the first key, and drop every second one of the others.
         for forgotten in list(islice(seen, 1, None, 2)):
             del seen[forgotten]
 
 
-def _check_has_no_data(name: str, kind: int) -> None:
-    if kind == SPARSE:
+def _check_has_no_data(name: str, member_type: int) -> None:
+    """Raise unless a member that is not a regular file can be ignored, as a folder can."""
+    if member_type == SPARSE:
         raise Malformed(
             f"member {name!r} is stored as a sparse file. Make the archive without tar --sparse"
         )
-    if kind not in NO_DATA:
+    if member_type not in NO_DATA:
         raise Malformed(
             f"member {name!r} is a link or a special file. "
             "Make the archive with tar --dereference --hard-dereference"
@@ -219,29 +233,32 @@ def _warn_of_left_out(name: str) -> None:
 
 
 def _sample_part(name: str) -> tuple[str, str] | None:
-    """WebDataset keeps top-level names like `__meta__` for what is no sample."""
+    """Like `split_name`, but None for top-level names like `__meta__`, which are reserved."""
     return None if "__" in name and _reserved(name) else split_name(name)
 
 
 def regular_files(stream: BinaryIO, *, skips_links: bool) -> Iterator[tuple[str, int, int]]:
-    """The name, offset and size of each, with `stream` at that offset. It only goes forward."""
+    """Yield the name, offset and size of each regular file, with `stream` at that offset.
+
+    It never seeks backwards.
+    """
     offset, name, closed, limits = 0, "", False, Tar(CHUNK_BYTES)
     while len(header := stream.read(BLOCK)) == BLOCK:
         if closed := header == _PADDING:  # the end, unless archives were concatenated
             offset += BLOCK
             continue
         data = header
-        while not (found := _checked_member(header, data, 0, offset, limits)):
+        while not (checked := _checked_member(header, data, 0, offset, limits)):
             if not (more := stream.read(BLOCK)):
                 raise _cut_off(name)
             data += more
-        name, kind, start, stop = found
-        if kind in REGULAR:
+        name, member_type, start, stop = checked
+        if member_type in REGULAR:
             yield name, offset + start, stop - start
-        elif skips_links and kind != SPARSE and kind not in NO_DATA:
+        elif skips_links and member_type != SPARSE and member_type not in NO_DATA:
             warn("tar members that are links or special files are left out")
         else:
-            _check_has_no_data(name, kind)
+            _check_has_no_data(name, member_type)
         offset += stop + -stop % BLOCK
         stream.seek(offset)
     if not closed:
@@ -249,7 +266,10 @@ def regular_files(stream: BinaryIO, *, skips_links: bool) -> Iterator[tuple[str,
 
 
 def split_name(name: str) -> tuple[str, str] | None:
-    """The key, which ends at the base name's first dot, and the extension. None for no sample."""
+    """Split a member's name at the first dot of its base name, into key and lower-case extension.
+
+    Return None if the base name has no dot, or starts with one.
+    """
     base = name.rfind("/") + 1
     dot = name.find(".", base)
     return (name[:dot], name[dot + 1 :].lower()) if dot > base else None

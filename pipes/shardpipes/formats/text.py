@@ -1,4 +1,4 @@
-"""What the text formats share: an encoding, which is turned into UTF-8 as the file is read."""
+"""The base class of text formats, which converts other encodings to UTF-8 while reading."""
 
 import codecs
 import io
@@ -9,6 +9,7 @@ from shardpipes.formats.base import CHUNK_BYTES, Format, Malformed, Read
 
 
 def not_utf8(error: UnicodeDecodeError) -> str:
+    """Return the message for bytes that are not valid UTF-8."""
     return (
         f"byte {error.object[error.start]:#04x} is not valid {error.encoding}. "
         "Name the file's encoding, as in encoding='cp1252' or encoding='utf-16'"
@@ -16,12 +17,15 @@ def not_utf8(error: UnicodeDecodeError) -> str:
 
 
 def check_start(data: bytes) -> None:
+    """Raise `Malformed` if the first bytes of a file look like UTF-16."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
         raise Malformed("the file is not UTF-8; it looks like it needs encoding='utf-16'")
 
 
 @dataclass(frozen=True)
 class Text(Format):
+    """A format of text files. `scan` and `parse` always see UTF-8, whatever the `encoding`."""
+
     encoding: str
     errors: str = field(default="strict", kw_only=True)
 
@@ -52,24 +56,26 @@ class Text(Format):
 
     @property
     def recoding_errors(self) -> str:
-        """The handler that carries what `errors` has made through UTF-8 and back."""
+        """The error handler that encodes the decoded text as UTF-8 and back without loss."""
         return "strict" if self.errors == "strict" else "surrogatepass"
 
     def reading(self, stream: BinaryIO, offset: int) -> Read:
         if not self.recodes:
             return super().reading(stream, offset)
         text = io.TextIOWrapper(stream, self.encoding, self.errors, newline="")
-        held = b""
+        pending = b""
 
         def read(size: int) -> bytes:
-            nonlocal held
+            nonlocal pending
             try:
-                held += text.read(max(size - len(held), 0)).encode(errors=self.recoding_errors)
+                pending += text.read(max(size - len(pending), 0)).encode(
+                    errors=self.recoding_errors
+                )
             except UnicodeError as error:
                 raise Malformed(f"encoding={self.encoding!r} does not fit: {error}") from None
-            data, held = held[:size], held[size:]
+            data, pending = pending[:size], pending[size:]
             return data
 
-        while offset > 0 and (passed := read(min(offset, CHUNK_BYTES))):
-            offset -= len(passed)
+        while offset > 0 and (skipped := read(min(offset, CHUNK_BYTES))):
+            offset -= len(skipped)
         return read

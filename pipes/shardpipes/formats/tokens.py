@@ -1,4 +1,4 @@
-"""Files of tokens: where in one the tokens lie, and where its documents start (docs/tokens.md)."""
+"""Token files: where their tokens are, and where documents start (see docs/tokens.md)."""
 
 import io
 import math
@@ -15,7 +15,9 @@ from shardpipes.errors import DataError
 from shardpipes.storage.compression import compressed, compression_of
 from shardpipes.storage.files import File
 
+# Returns the bytes of a file from a start offset up to a stop offset.
 Fetch: TypeAlias = Callable[[File, int, int], bytes]
+# For each token, whether a document starts there.
 Marks: TypeAlias = NDArray[np.bool_]
 
 HEAD_BYTES = 4096  # enough for any header here
@@ -31,11 +33,15 @@ _LLM_C_HEADER = struct.Struct("<8xi1012x")
 
 
 class Boundaries(Protocol):
+    """A lookup of where documents start in a token file."""
+
     def marks(self, fetch: Fetch, first: int, stop: int) -> Marks:
         """For each token from `first` up to `stop`, whether a document starts there."""
 
 
 class TokenFile(NamedTuple):
+    """One file of tokens: their type, their offset and number, and any document boundaries."""
+
     file: File
     dtype: np.dtype[Any]
     offset: int  # of the first token, in bytes
@@ -44,7 +50,10 @@ class TokenFile(NamedTuple):
 
 
 class Bitmap(NamedTuple):
-    """A bit for each token, so that a window's boundaries take one read and no search."""
+    """The `Boundaries` that `sp.write` stores: a bit for each token, at `offset` in the file.
+
+    The boundaries of a window then take one read and no search.
+    """
 
     file: File
     offset: int
@@ -59,35 +68,36 @@ def bitmap_bytes(tokens: int) -> int:
     return -(-tokens // 8)
 
 
-def token_type(given: Any) -> np.dtype[Any]:
-    """A `dtype=` argument, which may be NumPy's, torch's or a name."""
-    name = str(given)
+def token_type(value: Any) -> np.dtype[Any]:
+    """Return the integer dtype for a `dtype=` argument, which may be NumPy's, torch's or a name."""
+    name = str(value)
     try:
-        dtype: np.dtype[Any] = np.dtype(name[6:] if name.startswith("torch.") else given)
+        dtype: np.dtype[Any] = np.dtype(name[6:] if name.startswith("torch.") else value)
         if dtype.kind in "iu":
             return dtype
     except (TypeError, ValueError, SyntaxError):
         pass
-    raise ValueError(f"dtype must be an integer type such as 'uint16' or 'uint32', not {given!r}")
+    raise ValueError(f"dtype must be an integer type such as 'uint16' or 'uint32', not {value!r}")
 
 
 def by_header(file: File, head: bytes) -> TokenFile | None:
-    """What a file's first bytes say, or None if it has no header. Its suffix has no say."""
+    """Describe a token file from its first bytes, whatever its suffix. None if it has no header."""
     if head and MAGIC.startswith(head[: len(MAGIC)]):
         return _written(file, head)
     if head.startswith(npy.MAGIC_PREFIX):
         return _array(file, head)
     if code := _LLM_C.get(head[:8]):
         (tokens,) = _fields(_LLM_C_HEADER, file, head)
-        return _whole(TokenFile(file, np.dtype(code), _LLM_C_HEADER.size, tokens))
+        return _size_checked(TokenFile(file, np.dtype(code), _LLM_C_HEADER.size, tokens))
     if compressed(file.name) or _is_compressed(head):
         raise DataError(
-            f"{file} is compressed or an archive, so no window can be sought; unpack it"
+            f"{file} is compressed or an archive, so it can't be read at an offset; unpack it"
         )
     return None
 
 
 def raw(file: File, dtype: np.dtype[Any] | None) -> TokenFile:
+    """Describe a file that holds only tokens of `dtype`, with no header."""
     if dtype is None and not file.size:
         raise DataError(f"{file} is empty, and so may be cut off; restore it, or leave it out")
     if dtype is None:
@@ -104,10 +114,11 @@ def raw(file: File, dtype: np.dtype[Any] | None) -> TokenFile:
     return TokenFile(file, dtype, 0, tokens)
 
 
-def check_size(file: File, size: int, witness: str = "its header") -> None:
+def check_size(file: File, size: int, claimed_by: str = "its header") -> None:
+    """Raise unless the file has `size` bytes. `claimed_by` names the source of that number."""
     if file.size != size:
         fault = "is cut off" if file.size < size else "is too long"
-        raise DataError(f"{file} {fault}: it has {file.size} bytes, and {witness} says {size}")
+        raise DataError(f"{file} {fault}: it has {file.size} bytes, and {claimed_by} says {size}")
 
 
 def _is_compressed(head: bytes) -> bool:
@@ -122,6 +133,7 @@ def _is_compressed(head: bytes) -> bool:
 
 
 def _written(file: File, head: bytes) -> TokenFile:
+    """Describe a shard from `sp.write`."""
     _, version, code, tokens, _, _ = _fields(HEADER, file, head)
     if version > VERSION:
         raise DataError(f"{file} has token format {version}; upgrade shardpipes to read it")
@@ -134,6 +146,7 @@ def _written(file: File, head: bytes) -> TokenFile:
 
 
 def _array(file: File, head: bytes) -> TokenFile:
+    """Describe a `.npy` file."""
     stream = io.BytesIO(head)
     try:
         major, _ = npy.read_magic(stream)
@@ -145,7 +158,7 @@ def _array(file: File, head: bytes) -> TokenFile:
         raise DataError(f"{file} holds {dtype}, and tokens must be of an integer type")
     if by_column:
         raise DataError(f"{file} is stored column by column; save np.ascontiguousarray of it")
-    return _whole(TokenFile(file, dtype, stream.tell(), math.prod(shape)))
+    return _size_checked(TokenFile(file, dtype, stream.tell(), math.prod(shape)))
 
 
 def _fields(header: struct.Struct, file: File, head: bytes) -> tuple[Any, ...]:
@@ -154,6 +167,6 @@ def _fields(header: struct.Struct, file: File, head: bytes) -> tuple[Any, ...]:
     return header.unpack_from(head)
 
 
-def _whole(found: TokenFile) -> TokenFile:
-    check_size(found.file, found.offset + found.tokens * found.dtype.itemsize)
-    return found
+def _size_checked(token_file: TokenFile) -> TokenFile:
+    check_size(token_file.file, token_file.offset + token_file.tokens * token_file.dtype.itemsize)
+    return token_file
