@@ -365,7 +365,7 @@ def test_a_pipe_that_keeps_other_samples_does_not_go_on(
         pipe = pipe.batch(40).columns() if batched else pipe
         return sp.write(pipe, tmp_path / f"{{}}{suffix}", max_bytes=4000)
 
-    monkeypatch.setattr(stage, "_SECONDS_PER_MARK_SECOND", 1e12)  # one mark, at the first item
+    monkeypatch.setattr(stage, "_SAVE_INTERVAL_FACTOR", 1e12)  # save only at the first item
     with pytest.raises(OSError, match="fell over"):
         write(before, 130)
     begun = contents(tmp_path)

@@ -365,11 +365,11 @@ def test_a_sample_that_would_be_lost_or_changed_is_refused(tmp_path, suffix, bad
 @pytest.mark.parametrize(
     ("pattern", "options", "cause"),
     [
-        ("all.jsonl", {}, "one place for the shard's number"),
-        ("{}/a.jsonl", {}, "one place"),
-        ("{}-{}.jsonl", {}, "one place"),
-        ("{0.real}.jsonl", {}, "one place"),
-        ("{:/>5}.jsonl", {}, "one place"),
+        ("all.jsonl", {}, "one {} for the shard's number"),
+        ("{}/a.jsonl", {}, "one {} for"),
+        ("{}-{}.jsonl", {}, "one {} for"),
+        ("{0.real}.jsonl", {}, "one {} for"),
+        ("{:/>5}.jsonl", {}, "one {} for"),
         (".{}.jsonl", {}, "hidden"),
         ("{}.csv", {}, "must end in one of"),
         ("memory://folder/{}.jsonl", {}, "local or mounted"),

@@ -12,18 +12,21 @@ from shardpipes.core.arrow import values_of
 from shardpipes.core.graph import fold
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role
-from shardpipes.writing.values import Unfit, fields_of
+from shardpipes.writing.values import UnwritableSample, fields_of
 
 _ROWS_AT_ONCE = 1024
-_KEEPING = (Effect.ONE_TO_ONE, Effect.FILTER, Effect.REORDER)
+_ITEM_KEEPING_EFFECTS = (Effect.ONE_TO_ONE, Effect.FILTER, Effect.REORDER)
 
 
 class Batch(NamedTuple):
-    """A column is an Arrow or NumPy array, a tensor, a list, or a dict of columns."""
+    """A batch of `size` samples, stored by column.
+
+    A column is an Arrow or NumPy array, a tensor, a list, or a dict of columns.
+    """
 
     columns: Mapping[str, Any]
     size: int
-    schema: Any = None  # if it came from Arrow
+    schema: Any = None  # set if the batch came from Arrow
 
     @classmethod
     def of(cls, item: Any) -> "Batch":
@@ -31,50 +34,61 @@ class Batch(NamedTuple):
             return cls(item, _length("", fields_of(item)))
         names = item.column_names
         if len(set(names)) < max(len(names), 1):
-            raise Unfit(f"a batch needs columns with distinct names, not {names}")
+            raise UnwritableSample(f"a batch needs columns with distinct names, not {names}")
         return cls(dict(zip(names, item.columns, strict=True)), len(item), item.schema)
 
     def after(self, rows: int) -> "Batch":
+        """Return the batch without its first `rows` rows."""
         return Batch(_cut(self.columns, slice(rows, None)), self.size - rows, self.schema)
 
     def rows(self, most: int = sys.maxsize) -> Iterator[dict[str, Any]]:
+        """Yield the first `most` samples, as dicts."""
         stop = min(most, self.size)
         for start in range(0, stop, _ROWS_AT_ONCE):
-            some = slice(start, min(start + _ROWS_AT_ONCE, stop))
-            yield from _values("", _cut(self.columns, some))
+            rows = slice(start, min(start + _ROWS_AT_ONCE, stop))
+            yield from _values("", _cut(self.columns, rows))
 
 
-def is_batch(kind: type, after_columns: bool) -> bool:
-    return is_arrow(kind, "RecordBatch", "Table") or (after_columns and issubclass(kind, Mapping))
+def is_batch(item_type: type, after_columns: bool) -> bool:
+    """Whether items of this type are batches. A dict is one only if it comes from `.columns()`."""
+    return is_arrow(item_type, "RecordBatch", "Table") or (
+        after_columns and issubclass(item_type, Mapping)
+    )
 
 
-def is_arrow(kind: type, *classes: str) -> bool:
+def is_arrow(item_type: type, *classes: str) -> bool:
+    """Whether the type is one of the named pyarrow classes. This does not import pyarrow."""
     arrow = sys.modules.get("pyarrow")
-    return arrow is not None and any(issubclass(kind, getattr(arrow, one)) for one in classes)
+    return arrow is not None and any(
+        issubclass(item_type, getattr(arrow, name)) for name in classes
+    )
 
 
-def comes_from(last: Stage, kind: type[Stage]) -> bool:
-    """Whether each item stands for one that a stage of this kind made."""
+def comes_from(last: Stage, stage_type: type[Stage]) -> bool:
+    """Whether each item of `last` comes from one item of a stage of `stage_type`.
+
+    Stages in between may map, filter or reorder the items.
+    """
 
     def settled(stage: Stage) -> bool | None:
-        if isinstance(stage, kind):
+        if isinstance(stage, stage_type):
             return True
         passes = Behaviour.PASSES_ON in stage.traits and Role.BATCH not in stage.traits
-        return None if passes or stage.effect in _KEEPING else False
+        return None if passes or stage.effect in _ITEM_KEEPING_EFFECTS else False
 
     return fold(last, lambda stage, parents: all(parents), settled)
 
 
 def _length(name: str, column: Any) -> int:
     if isinstance(column, Mapping):
-        lengths = {key: _length(key, one) for key, one in column.items()}
+        lengths = {key: _length(key, child) for key, child in column.items()}
         if len(distinct := set(lengths.values())) != 1:
-            raise Unfit(f"a batch needs columns of one length, and these have {lengths}")
+            raise UnwritableSample(f"a batch needs columns of one length, and these have {lengths}")
         return distinct.pop()
     is_array = isinstance(column, np.ndarray | torch.Tensor) and column.ndim > 0
     if is_array or isinstance(column, list | tuple) or is_arrow_column(column):
         return len(column)
-    raise Unfit(
+    raise UnwritableSample(
         f"after .columns() a dict is a batch, so {name!r} must be a list or an array with a value "
         f"for each sample, not {reprlib.repr(column)}"
     )
@@ -86,11 +100,12 @@ def is_arrow_column(column: Any) -> bool:
 
 def _cut(column: Any, rows: slice) -> Any:
     if isinstance(column, Mapping):
-        return {name: _cut(one, rows) for name, one in column.items()}
+        return {name: _cut(child, rows) for name, child in column.items()}
     return column[rows]
 
 
 def _values(name: str, column: Any) -> Any:
+    """Return a column's value for each row."""
     if isinstance(column, Mapping):
         rows = zip(*map(_values, column, column.values()), strict=True)
         return [dict(zip(column, row, strict=True)) for row in rows]

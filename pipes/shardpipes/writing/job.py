@@ -1,7 +1,8 @@
-"""What a job keeps beside its shards, so that a rerun goes on where it was (see docs/writing.md).
+"""The files that a job keeps beside its shards, so that a rerun can continue (docs/writing.md).
 
-A job keeps the ranks and workers that it began on. Each of those ranks has a share, with a lane
-for each worker. Only the process that holds a share's lock changes its record or names its shards.
+A job keeps the numbers of ranks and workers that it started with. Each of those ranks has a share
+of the work, with a lane for each worker. Only the process that holds a share's lock changes its
+record or names its shards. The Structs here are stored as JSON, so their fields can't be renamed.
 """
 
 import json
@@ -27,46 +28,51 @@ T = TypeVar("T")
 
 FORMAT = 1
 
-Witness = tuple[int, str]  # the number and the hash of a sample near the end of a lane's shards
+# The number and hash of a sample near the end of a lane's shards. A rerun must reproduce it.
+Witness = tuple[int, str]
 
 
 class Description(msgspec.Struct):
+    """The content of `job.json`: what a rerun must match, and the job's first ranks and workers."""
+
     format: int
     identity: dict[str, Any]
     ranks: int
     workers: int
 
 
-class Lane(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A lane as of its last published shard."""
+class LaneRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The progress of one lane, as of its last published shard."""
 
     shards: int = 0
     samples: int = 0
-    place: str = ""  # a sealed `Mark`
+    place: str = ""  # a `PipePosition`, as JSON with a checksum
     first: list[str] = []  # hashes of its first samples
     ended: bool = False
     witness: Witness | None = None
 
 
-class _Record(msgspec.Struct):
+class _RankRecord(msgspec.Struct):
+    """The content of `rank-<r>.json`: the progress of one rank's lanes, and its shards' counts."""
+
     format: int
-    lanes: list[Lane]
+    lanes: list[LaneRecord]
     shards: list[counts.FileCount] = []
-    last_draft: str = ""
+    last_draft: str = ""  # the draft name of the last shard, which may not be renamed yet
     finished: bool = False
 
 
-class Share:
+class RankShare:
     """The work of one of the job's ranks. Its k-th shard has the number `k * ranks + rank`."""
 
     def __init__(self, pattern: Pattern, job: Description, rank: int) -> None:
         self._pattern, self._ranks, self.rank = pattern, job.ranks, rank
         self.path = _record_path(pattern, rank)
-        self._blank = _Record(FORMAT, [Lane()] * job.workers)
-        self._record = _load(self.path, _Record) or self._blank
+        self._blank = _RankRecord(FORMAT, [LaneRecord()] * job.workers)
+        self._record = _load(self.path, _RankRecord) or self._blank
 
     @property
-    def lanes(self) -> list[Lane]:
+    def lanes(self) -> list[LaneRecord]:
         return self._record.lanes
 
     @property
@@ -75,15 +81,18 @@ class Share:
 
     @property
     def shards(self) -> dict[str, counts.FileCount]:
-        return {self._name(at): count for at, count in enumerate(self._record.shards)}
+        return {self._name(index): count for index, count in enumerate(self._record.shards)}
 
-    def take_up(self, present: dict[str, int]) -> None:
-        """Refuse a folder that holds anything but this share's shards under its numbers."""
-        self.tidy()
+    def resume(self, present: dict[str, int]) -> None:
+        """Prepare to continue, and check the `present` files that have this rank's numbers.
+
+        They must be exactly the shards that the record lists, unchanged.
+        """
+        self.clean_up_drafts()
         shards = self.shards
         for name, number in present.items():
             if number % self._ranks == self.rank and name not in shards:
-                raise _foreign(self._pattern, name)
+                raise _foreign_file_error(self._pattern, name)
         for name, count in shards.items():
             path = self._pattern.folder / name
             if not (path.is_file() and written.is_as_written(_listed(path), count)):
@@ -91,18 +100,21 @@ class Share:
                     f"sp.write made {path}, which is now missing or changed. Put it back, or "
                     "delete all the shards to start again."
                 )
-        if not shards:  # there is then no sample by which to notice another pipe
+        if not shards:  # start again, since no stored sample could reveal a changed pipe
             self._record = self._blank
 
-    def publish(self, worker: int, draft: Draft, lane: Lane) -> None:
-        """The record comes first. If a kill follows, `tidy` finds the draft that it names."""
+    def publish(self, worker: int, draft: Draft, lane: LaneRecord) -> None:
+        """Record a finished draft, and then rename it to the next shard's name.
+
+        If the process is killed in between, `clean_up_drafts` finds the draft in the record.
+        """
         record = self._record
         if (target := self._pattern.folder / self._name(len(record.shards))).exists():
-            raise _foreign(self._pattern, target.name)
+            raise _foreign_file_error(self._pattern, target.name)
         if not record.shards:
             (self._pattern.job_folder / written.COUNTS).unlink(missing_ok=True)
-        lanes = [lane if at == worker else one for at, one in enumerate(record.lanes)]
-        self._save(_Record(FORMAT, lanes, [*record.shards, draft.counted], draft.name))
+        lanes = [lane if index == worker else other for index, other in enumerate(record.lanes)]
+        self._save(_RankRecord(FORMAT, lanes, [*record.shards, draft.counted], draft.name))
         (self._pattern.job_folder / draft.name).rename(target)
 
     def end_lane(self, worker: int) -> None:
@@ -112,84 +124,94 @@ class Share:
         if not self.finished:
             self._save(msgspec.structs.replace(self._record, last_draft="", finished=True))
 
-    def tidy(self) -> None:
-        """Publish the draft that the stored record has counted, and delete the others."""
-        record = _load(self.path, _Record) or self._blank
+    def clean_up_drafts(self) -> None:
+        """Rename the draft that the stored record lists as a shard, and delete the other drafts."""
+        record = _load(self.path, _RankRecord) or self._blank
         for path in drafts_of(self._pattern.job_folder, self.rank):
             if path.name == record.last_draft:
                 path.rename(self._pattern.folder / self._name(len(record.shards) - 1))
             else:
                 path.unlink(missing_ok=True)
 
-    def _name(self, at: int) -> str:
-        return self._pattern.name(at * self._ranks + self.rank)
+    def _name(self, index: int) -> str:
+        return self._pattern.name(index * self._ranks + self.rank)
 
-    def _save(self, record: _Record) -> None:
+    def _save(self, record: _RankRecord) -> None:
         _replace(self.path, msgspec.json.encode(record))
         self._record = record
 
 
 @contextmanager
-def joined(
+def open_job(
     pattern: Pattern, wanted: Description, rank: int, output: OutputFormat
-) -> Iterator[tuple[Description, list[Share]]]:
-    """The job in the folder, or else a new one, and those of its shares that fall to `rank`."""
+) -> Iterator[tuple[Description, list[RankShare]]]:
+    """Open the job in the folder, or start one. Yield it, and the locked shares that `rank` runs.
+
+    On a normal exit, write the count file if all the job's ranks have finished.
+    """
     pattern.folder.mkdir(parents=True, exist_ok=True)
     path = pattern.job_folder / written.JOB
     if (present := pattern.present()) and not path.exists():
-        raise _foreign(pattern, min(present))
+        raise _foreign_file_error(pattern, min(present))
     pattern.job_folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as held:
+    with ExitStack() as cleanup:
         with lock_for(path):
-            job = _described(pattern, wanted)
+            job = _load_or_create_job(pattern, wanted)
             ranks = range(rank, job.ranks, wanted.ranks)
-            for one in ranks:
+            for job_rank in ranks:
                 try:
-                    held.enter_context(lock_for(_record_path(pattern, one), wait=False))
+                    cleanup.enter_context(lock_for(_record_path(pattern, job_rank), wait=False))
                 except Timeout:
                     raise DataError(
-                        f"another process is writing {pattern} as rank {one} of {job.ranks}. Wait "
-                        "for it, or give each process its own rank or its own pattern."
+                        f"another process is writing {pattern} as rank {job_rank} of {job.ranks}. "
+                        "Wait for it, or give each process its own rank or its own pattern."
                     ) from None
-        shares, present = [Share(pattern, job, one) for one in ranks], pattern.present()
+        shares, present = (
+            [RankShare(pattern, job, job_rank) for job_rank in ranks],
+            pattern.present(),
+        )
         for share in shares:
-            share.take_up(present)
-            held.callback(share.tidy)
+            share.resume(present)
+            cleanup.callback(share.clean_up_drafts)
         yield job, shares
         with lock_for(path):
             _count_if_finished(pattern, job, output)
 
 
-def another_job(pattern: Pattern, cause: str) -> DataError:
+def another_job_error(pattern: Pattern, cause: str) -> DataError:
+    """Return the error for shards that belong to a job other than this call's."""
     return DataError(
         f"{pattern} is the output of another job: {cause}. Write to another name, or delete "
         "those shards to start again."
     )
 
 
-def _foreign(pattern: Pattern, name: str) -> DataError:
-    return another_job(pattern, f"this one did not write {name}")
+def _foreign_file_error(pattern: Pattern, name: str) -> DataError:
+    return another_job_error(pattern, f"this job did not write {name}")
 
 
-def _described(pattern: Pattern, wanted: Description) -> Description:
+def _load_or_create_job(pattern: Pattern, wanted: Description) -> Description:
+    """Return the stored job, which must match `wanted`. Store `wanted` if there are no shards."""
     path = pattern.job_folder / written.JOB
     job = _load(path, Description)
     if job is not None and not pattern.present() and _is_idle(pattern, job):
-        # Nothing is left of it. A rank that had no samples must still count as finished.
-        shares = [Share(pattern, job, rank) for rank in range(job.ranks)]
+        # The stored job has no shards, so replace it.
+        # A rank that had no samples must still count as finished.
+        shares = [RankShare(pattern, job, rank) for rank in range(job.ranks)]
         kept = {share.path for share in shares if job == wanted and not share.shards}
-        for left in set(pattern.job_folder.iterdir()) - kept - {path}:
-            if left.suffix != ".lock":
-                left.unlink(missing_ok=True)
+        for leftover in set(pattern.job_folder.iterdir()) - kept - {path}:
+            if leftover.suffix != ".lock":
+                leftover.unlink(missing_ok=True)
         job = None
     if job is None:
         _replace(path, msgspec.json.encode(job := wanted))
     if different := differences(wanted.identity, job.identity, "there"):
-        raise another_job(pattern, different)
+        raise another_job_error(pattern, different)
     return job
 
 
 def _is_idle(pattern: Pattern, job: Description) -> bool:
+    """Whether no process is running the job, and it has no shards."""
     try:
         for rank in range(job.ranks):
             with lock_for(_record_path(pattern, rank), wait=False):
@@ -201,9 +223,10 @@ def _is_idle(pattern: Pattern, job: Description) -> bool:
 
 
 def _count_if_finished(pattern: Pattern, job: Description, output: OutputFormat) -> None:
+    """Write the job's count file, if every rank has finished."""
     files: dict[str, counts.FileCount] = {}
     for rank in range(job.ranks):
-        if not (share := Share(pattern, job, rank)).finished:
+        if not (share := RankShare(pattern, job, rank)).finished:
             return
         files |= share.shards
     files = dict(sorted(files.items()))
@@ -222,19 +245,21 @@ def _record_path(pattern: Pattern, rank: int) -> Path:
 
 
 def _replace(path: Path, content: bytes) -> None:
+    """Replace the file's content atomically."""
     store(partial := partial_for(path), content)
     partial.replace(path)
 
 
-def _load(path: Path, kind: type[T]) -> T | None:
+def _load(path: Path, struct_type: type[T]) -> T | None:
+    """Read one of the job's JSON files, or return None if it does not exist."""
     try:
         fields = json.loads(path.read_bytes())
         if fields["format"] == FORMAT:
-            return msgspec.convert(fields, kind)
+            return msgspec.convert(fields, struct_type)
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         raise DataError(
             f"{path} is damaged ({error}); delete its folder and the shards to start again"
         ) from None
-    raise DataError(f"{path} has format {fields['format']!r}; upgrade shardpipes to go on with it")
+    raise DataError(f"{path} has format {fields['format']!r}; upgrade shardpipes to continue")

@@ -1,4 +1,4 @@
-"""JSON Lines shards."""
+"""The writer of JSON Lines shards."""
 
 import datetime
 import json
@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from shardpipes.writing.shards import RecordWriter
-from shardpipes.writing.values import Unfit, as_array
+from shardpipes.writing.values import UnwritableSample, as_array
 
 
 def _plain(value: Any) -> Any:
+    """Convert a value that the json module does not know into one that it does."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         array = as_array(value)
-        # `tolist` would make bare numbers of nanoseconds.
+        # `tolist` would turn times in nanoseconds into plain integers.
         if array.dtype.kind == "m":
             raise TypeError("JSON can't hold a value of type timedelta64")
         if array.dtype.kind == "M":
@@ -28,7 +29,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"JSON can't hold a value of type {type(value).__name__}")
 
 
-# Not msgspec, which would write NaN as null and bytes as text, without a word.
+# msgspec is not used here, because it silently writes NaN as null and bytes as text.
 _encode, _encode_as_ascii = (
     json.JSONEncoder(ensure_ascii=escapes, separators=(",", ":"), default=_plain).encode
     for escapes in (False, True)
@@ -43,6 +44,8 @@ def json_of(value: Any) -> bytes:
 
 
 class JsonLinesWriter(RecordWriter):
+    """A writer that stores each sample as one line of JSON."""
+
     compressions = (".gz", ".zst")
     separator = b"\n"
 
@@ -51,11 +54,12 @@ class JsonLinesWriter(RecordWriter):
             line = json_of(sample)
         except (TypeError, ValueError) as error:
             remedy = "Convert it in a map, or write .parquet or .tar"
-            raise Unfit(f"{_blamed_field(sample)}{error}. {remedy}") from error
+            raise UnwritableSample(f"{_blamed_field(sample)}{error}. {remedy}") from error
         self._add_record(line)
 
 
 def _blamed_field(sample: Any) -> str:
+    """Return the start of a message that names the field that JSON can't hold, or ""."""
     for name, value in sample.items() if isinstance(sample, Mapping) else ():
         try:
             json_of(value)

@@ -27,7 +27,9 @@ def _image(format: str, value: Any, **options: Any) -> bytes:
     pillow = checks.optional_module("PIL.Image", "image")
     if not isinstance(value, pillow.Image):
         if isinstance(value, Mapping):
-            raise ValueError("of the Hub's {bytes, path}, give only the bytes")
+            raise ValueError(
+                "for a Hugging Face image, a dict of bytes and path, give only the bytes"
+            )
         pixels = as_array(value)
         pixels = pixels[None] if pixels.ndim == 2 else pixels
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or len(pixels) > 4:
@@ -73,19 +75,18 @@ _ENCODERS: dict[str, Callable[[Any], bytes]] = {
 
 
 def encoded(extension: str, value: Any) -> bytes:
-    """Bytes are taken to be encoded already."""
+    """Encode `value` as the member's extension says. Bytes are taken to be encoded already."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    inner, _, kind = extension.lower().rpartition(".")
-    if inner and kind in ("gz", "zst"):
+    inner, _, last_suffix = extension.lower().rpartition(".")
+    if inner and last_suffix in ("gz", "zst"):
         with compressing(file := io.BytesIO(), extension) as stream:
             stream.write(encoded(inner, value))
         return file.getvalue()
-    if kind not in _ENCODERS:
+    if last_suffix not in _ENCODERS:
         is_array = isinstance(value, np.ndarray | torch.Tensor)
-        fitting = "npy" if is_array else "txt" if isinstance(value, str) else "json"
+        suggestion = "npy" if is_array else "txt" if isinstance(value, str) else "json"
         raise ValueError(
-            f"no encoding goes by that extension; name it {f'{extension}.{fitting}'!r}, "
-            "or give bytes"
+            f"that extension has no encoder; name it {f'{extension}.{suggestion}'!r}, or give bytes"
         )
-    return _ENCODERS[kind](value)
+    return _ENCODERS[last_suffix](value)

@@ -1,4 +1,4 @@
-"""The names of a job's shards."""
+"""The `pattern` argument of `sp.write`, which gives the shards their names."""
 
 import os
 import re
@@ -10,23 +10,25 @@ from shardpipes.index import written
 from shardpipes.storage.files import hidden
 from shardpipes.storage.urls import is_url, public
 
-# Not `str.format`, whose fields can reach attributes and make any character.
+# `str.format` is not used, because its fields can read attributes and produce any character.
 _NAME = re.compile(r"([^{}]*)\{0?(?::(?:0([0-9]{1,2}))?d?)?\}([^{}]*)")
 
 
 @dataclass(frozen=True)
 class Pattern:
-    given_folder: str
-    folder: Path
+    """A parsed path such as `out/train-{:05}.tar`: a folder, a prefix, a number and a suffix."""
+
+    given_folder: str  # as the user wrote it, for messages and the returned paths
+    folder: Path  # absolute
     prefix: str
     digits: int
     suffix: str
 
     @classmethod
-    def checked(cls, given: Any) -> "Pattern":
-        if not isinstance(given, str | os.PathLike):
-            raise TypeError(f"the pattern must be a str or a Path, not {type(given).__name__}")
-        text = os.fsdecode(given).removeprefix("file://")
+    def checked(cls, pattern: Any) -> "Pattern":
+        if not isinstance(pattern, str | os.PathLike):
+            raise TypeError(f"the pattern must be a str or a Path, not {type(pattern).__name__}")
+        text = os.fsdecode(pattern).removeprefix("file://")
         if is_url(text):
             raise ValueError(
                 f"sp.write needs a local or mounted folder, not {public(text)}; upload it later"
@@ -34,11 +36,11 @@ class Pattern:
         folder, name = os.path.split(os.path.expanduser(text))
         if not (parts := _NAME.fullmatch(name)):
             raise ValueError(
-                f"the file name in {text!r} must have one place for the shard's number, "
+                f"the file name in {text!r} must have one {{}} for the shard's number, "
                 "as in 'out/train-{:05}.parquet'"
             )
         if hidden(name):
-            raise ValueError(f"readers would pass over shards with a hidden name such as {name!r}")
+            raise ValueError(f"readers would skip shards with a hidden name such as {name!r}")
         return cls(folder, Path(os.path.abspath(folder)), parts[1], int(parts[2] or 1), parts[3])
 
     def name(self, number: int) -> str:
@@ -52,10 +54,10 @@ class Pattern:
         return written.job_folder(self.folder, self.prefix, self.suffix)
 
     def present(self) -> dict[str, int]:
-        """The names in the folder that a reader would take for these shards, and their numbers."""
+        """Return the name and number of each file in the folder that matches the pattern."""
         names = sorted(os.listdir(self.folder))
-        found = map(written.shard_names(self.prefix, self.suffix).fullmatch, names)
-        return {one[0]: int(one[1]) for one in found if one}
+        matches = map(written.shard_names(self.prefix, self.suffix).fullmatch, names)
+        return {match[0]: int(match[1]) for match in matches if match}
 
     def __str__(self) -> str:
         return os.path.join(self.given_folder, f"{self.prefix}{{:0{self.digits}}}{self.suffix}")

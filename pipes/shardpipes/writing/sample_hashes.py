@@ -16,29 +16,31 @@ import torch
 from shardpipes.writing.batches import Batch
 from shardpipes.writing.values import as_array
 
-_TOLD_BY_TEXT = (str, Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
+_HASHED_AS_TEXT = (str, Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID)
 
 
-def prints_of(item: Any, most: int, start: int = 0) -> list[str]:
-    """One for each of up to `most` samples in an item, from the one at `start`."""
+def hashes_of(item: Any, most: int, start: int = 0) -> list[str]:
+    """Return the hashes of up to `most` samples of a batch from row `start`, or of one sample."""
     rows = [item]
     if isinstance(item, Batch):
         # What Python makes of nanoseconds depends on whether pandas is installed.
-        kinds = {name: str(getattr(one, "type", "")) for name, one in item.columns.items()}
-        usual = {name: item.columns[name] for name in kinds if "[ns" not in kinds[name]}
-        rows = list(Batch(usual, item.size).after(start).rows(most))
+        types = {name: str(getattr(column, "type", "")) for name, column in item.columns.items()}
+        stable = {name: item.columns[name] for name in types if "[ns" not in types[name]}
+        rows = list(Batch(stable, item.size).after(start).rows(most))
     return [_hash(ascii(_content(row)).encode()) for row in rows]
 
 
 def _content(value: Any) -> Any:
-    """All that `value` holds, as it prints in any process."""
+    """Reduce `value` to plain data whose repr is the same in every process; None if unknown."""
     if isinstance(value, bytes | bytearray | memoryview):
         return _hash(bytes(value))
-    if isinstance(value, _TOLD_BY_TEXT):
+    if isinstance(value, _HASHED_AS_TEXT):
         return str(value)
     if isinstance(value, Mapping):
         # Sorted, as the order of keys may come from a set, and so differ between processes.
-        return sorted(((str(key), _content(one)) for key, one in value.items()), key=itemgetter(0))
+        return sorted(
+            ((str(key), _content(child)) for key, child in value.items()), key=itemgetter(0)
+        )
     if isinstance(value, list | tuple):
         return list(map(_content, value))
     # Pillow's images have that interface too.

@@ -1,4 +1,4 @@
-"""The contract of a format that can be written: samples in, finished drafts out."""
+"""`ShardWriter`, the contract of a format that can be written: samples go in, drafts come out."""
 
 import os
 import uuid
@@ -12,23 +12,23 @@ from shardpipes.index.counts import FileCount
 from shardpipes.storage.compression import compressed, compressing
 from shardpipes.writing.batches import Batch
 
-# More than gzip and zstd add to data that they can't shrink: a part of it, and some bytes to end.
+# gzip and zstd add less than 1 / _GROWTH of incompressible data's size, plus _ENDING_BYTES.
 _GROWTH, _ENDING_BYTES = 256, 64
 
 
-class Setting(NamedTuple):
-    """What one lane writes with."""
+class WriterSettings(NamedTuple):
+    """The arguments of one lane's `ShardWriter`."""
 
     job_folder: Path
     rank: int
     suffix: str
     max_bytes: int
     options: Mapping[str, Any]  # the arguments of `sp.write` that only some formats take
-    numbers: range  # of the samples to come; no other lane has any of them
+    numbers: range  # a number for each sample to come, unique among all lanes
 
 
 class Draft(NamedTuple):
-    """A whole shard, under a hidden name."""
+    """A finished shard under a temporary name in the job's folder, with its counts."""
 
     name: str
     counted: FileCount
@@ -39,7 +39,10 @@ def drafts_of(job_folder: Path, rank: int) -> list[Path]:
 
 
 class ShardWriter:
-    """Cuts one lane's samples into drafts, in order. It may hold samples back until `finish`."""
+    """The base class of writers, which store one lane's samples in drafts, in order.
+
+    A writer may buffer samples until `finish`.
+    """
 
     # The format-specific arguments of `sp.write` that this writer takes.
     options: ClassVar[tuple[str, ...]] = ()
@@ -48,14 +51,14 @@ class ShardWriter:
     # The compression suffixes that may follow the format's own.
     compressions: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
-        self.drafts: list[Draft] = []  # for the caller to take
+    def __init__(self, settings: WriterSettings) -> None:
+        self.settings = settings
+        self.drafts: list[Draft] = []  # finished drafts, which the caller removes
         self._open = ExitStack()
         self._records = self._record_bytes = 0
 
     def add(self, sample: Any) -> None:
-        """Raises `Unfit`. The caller may change the sample afterwards."""
+        """Store a sample, or raise `UnwritableSample`. The caller may change it afterwards."""
         raise NotImplementedError
 
     def add_batch(self, batch: Batch) -> None:
@@ -63,17 +66,19 @@ class ShardWriter:
             self.add(row)
 
     def finish(self) -> None:
+        """Write any buffered samples, and end the current draft."""
         if self._records:
             self._end_draft()
 
     def close(self) -> None:
+        """Close any open file, without making a draft of it."""
         with suppress(OSError):  # such as a full disk, which has been raised already
             self._open.close()
 
     def _begin_draft(self) -> BinaryIO:
         # A new name each time, as a killed job's workers may write on for a moment.
-        name = f"rank-{self.setting.rank}.{uuid.uuid4().hex}.draft"
-        self._path = self.setting.job_folder / name
+        name = f"rank-{self.settings.rank}.{uuid.uuid4().hex}.draft"
+        self._path = self.settings.job_folder / name
         file = self._open.enter_context(self._path.open("xb"))
         self._open.callback(flush_to_disk, file)
         return file
@@ -88,13 +93,16 @@ class ShardWriter:
 
 
 class RecordWriter(ShardWriter):
-    """For a format whose files are a run of records, compressed or not."""
+    """The base class of writers whose files are a sequence of records, compressed or not.
 
-    separator: ClassVar[bytes] = b""
-    trailer: ClassVar[bytes] = b""
+    A subclass implements `add`, which encodes the sample and calls `_add_record`.
+    """
+
+    separator: ClassVar[bytes] = b""  # written after each record
+    trailer: ClassVar[bytes] = b""  # written at the end of each shard
 
     _stream: BinaryIO
-    _room = 0  # for so many more bytes of records, however badly they compress
+    _room = 0  # the bytes of records that surely still fit, however badly they compress
 
     def _add_record(self, record: bytes) -> None:
         data = record + self.separator
@@ -106,6 +114,7 @@ class RecordWriter(ShardWriter):
         self._record_bytes += len(record)
 
     def _make_room(self, size: int) -> None:
+        """Start another draft, unless a flush shows that `size` more bytes fit in this one."""
         if self._records:
             self._stream.flush()
             self._room = self._room_left()
@@ -113,13 +122,13 @@ class RecordWriter(ShardWriter):
                 return
             self._end_draft()
         self._stream = self._file = self._begin_draft()
-        if compressed(name := f"shard{self.setting.suffix}"):
+        if compressed(name := f"shard{self.settings.suffix}"):
             self._stream = self._open.enter_context(compressing(self._file, name))
         self._open.callback(self._stream.write, self.trailer)
         self._room = self._room_left()
 
     def _room_left(self) -> int:
-        room = self.setting.max_bytes - self._file.tell() - len(self.trailer)
+        room = self.settings.max_bytes - self._file.tell() - len(self.trailer)
         return room if self._stream is self._file else room - room // _GROWTH - _ENDING_BYTES
 
 
@@ -129,6 +138,7 @@ def flush_to_disk(file: BinaryIO) -> None:
 
 
 def store(path: Path, content: bytes) -> None:
+    """Write a file, and wait until it is on disk."""
     with path.open("wb") as file:
         file.write(content)
         flush_to_disk(file)

@@ -1,4 +1,4 @@
-"""The stage that ends a written pipe. In each lane it makes drafts, and says where each ends."""
+"""The stage that `sp.write` appends to a pipe. It writes drafts, and reports where each ends."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -21,45 +21,50 @@ from shardpipes.plan.switching import with_own_sources
 from shardpipes.stages.columns.columns import Columns
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
 from shardpipes.writing.batches import Batch, comes_from, is_batch
-from shardpipes.writing.job import Lane, Witness, another_job
+from shardpipes.writing.job import LaneRecord, Witness, another_job_error
 from shardpipes.writing.pattern import Pattern
-from shardpipes.writing.sample_hashes import prints_of
-from shardpipes.writing.shards import Draft, Setting, ShardWriter
-from shardpipes.writing.values import Unfit
+from shardpipes.writing.sample_hashes import hashes_of
+from shardpipes.writing.shards import Draft, ShardWriter, WriterSettings
+from shardpipes.writing.values import UnwritableSample
 
 _REPORT_SECONDS = 0.25
-_SECONDS_PER_MARK_SECOND = 30  # so that taking states costs a small part of the time
+# After saving a position, wait this many times as long as that took, so that saving costs little.
+_SAVE_INTERVAL_FACTOR = 30
 _FIRST_SAMPLES = 8
 
 
 class Task(NamedTuple):
-    """The state that the stage is opened with."""
+    """The work of one lane. The `Write` stage receives it as its state."""
 
-    lane: Lane
-    compares: bool  # whether to see first that the pipe still makes the lane's first samples
-    verifies: bool  # whether to see that it still makes the lane's witness
-    is_finished: bool  # whether all the lanes of its share are
+    lane: LaneRecord
+    compares: bool  # whether to check first that the pipe still makes the lane's first samples
+    verifies: bool  # whether to check that the pipe still makes the lane's `witness` sample
+    is_finished: bool  # whether all the lanes of this rank have ended
 
 
 class Report(NamedTuple):
-    items: int  # that the lane has taken from the pipe, in all runs
-    drafts: list[tuple[Draft, Lane]]  # each with the lane as it is once that is published
+    """What a lane sends to the main process: its progress, and its finished drafts."""
+
+    items: int  # how many the lane has taken from the pipe, including earlier runs
+    drafts: list[tuple[Draft, LaneRecord]]  # each with the record to store on publishing it
 
 
-class Mark(NamedTuple):
-    """The pipe's state after so many items, which held so many samples."""
+class PipePosition(NamedTuple):
+    """The pipe's state after `items` items, which held `samples` samples. Jobs store its fields."""
 
     input: State = None
     items: int = 0
     samples: int = 0
 
     @classmethod
-    def of(cls, lane: Lane) -> "Mark":
+    def of(cls, lane: LaneRecord) -> "PipePosition":
         return cls(**verified_fields(lane.place, {})) if lane.place else cls()
 
 
 @dataclass(frozen=True, eq=False)
 class Write(Stage):
+    """The stage that consumes a pipe's samples, writes them to drafts, and yields `Report`s."""
+
     pattern: Pattern
     writer: type[ShardWriter]
     max_bytes: int
@@ -68,158 +73,175 @@ class Write(Stage):
     name = "write"
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        # The states that matter are those at the ends of shards, which the reports hold.
+        # This cursor has no state of its own. The reports carry the state at each shard's end.
         return Cursor(self._reports(run, state), lambda: None, lambda: NO_SAMPLE)
 
     def _reports(self, run: Run, task: Task) -> Iterator[Report]:
         if task.compares:
             self._compare(run, task)
         if not task.lane.ended:
-            me = run.consumer
-            numbers = range(me.number, maxsize, me.count)[task.lane.samples :]
+            consumer = run.consumer
+            numbers = range(consumer.number, maxsize, consumer.count)[task.lane.samples :]
             folder, suffix = self.pattern.job_folder, self.pattern.suffix
-            setting = Setting(folder, me.rank, suffix, self.max_bytes, self.options, numbers)
-            with closing(self.writer(setting)) as writer:
-                yield from _Cutting(self, run, task, writer).reports()
+            settings = WriterSettings(
+                folder, consumer.rank, suffix, self.max_bytes, self.options, numbers
+            )
+            with closing(self.writer(settings)) as writer:
+                yield from _LaneWriter(self, run, task, writer).reports()
 
     def _compare(self, run: Run, task: Task) -> None:
-        """A pipe's identity says nothing of its functions, nor of a stream. Its samples do."""
+        """Raise if the pipe's first samples differ from those that the lane wrote.
+
+        A pipe's identity covers neither its functions nor a stream's content, so only samples can
+        reveal such a change. A second try tells a changed pipe from a random one.
+        """
         try:
             copies = [with_own_sources(self.parent) for _ in range(2)]
-        except TypeError:  # reading a stream that can't be copied might move it
+        except TypeError:  # the stream can't be copied, and reading it here might consume samples
             return
         first = task.lane.first
-        tries = (_first_prints(copy, run, len(first)) for copy in copies)
-        if (now := next(tries)) == first:
+        tries = (_first_hashes(copy, run, len(first)) for copy in copies)
+        if (current := next(tries)) == first:
             return
-        if now == next(tries):
-            raise another_job(
+        if current == next(tries):
+            raise another_job_error(
                 self.pattern,
                 "this pipe makes other samples than those written (allow_changes=True would mix "
                 "both kinds, so pass it if only a time or the like differs, and never after a "
                 "change of tokenizer or other preparation)",
             )
-        if not (task.is_finished or _has_fixed_places(self.parent)):
+        if not (task.is_finished or _has_fixed_positions(self.parent)):
             raise DataError(
-                f"sp.write can't go on with {self.pattern}: the pipe makes other samples each time "
+                f"sp.write can't continue {self.pattern}: the pipe makes other samples each time "
                 "it runs, so some could be lost or repeated. If only their values differ, and not "
                 "their order or which are kept, pass allow_changes=True. Otherwise seed what is "
                 "random, and delete the shards to start again."
             )
 
 
-class _Cutting:
-    """A writer holds samples back, so a shard ends at a mark and some samples beyond it.
+class _LaneWriter:
+    """The loop that feeds one lane's samples to a `ShardWriter`, and tracks where to resume.
 
-    A rerun passes over those by their number, which is right only if the pipe keeps the same ones.
-    A later sample, the witness, is then at the same place too.
+    Writers buffer samples, so a shard ends some samples after a saved `PipePosition`. A rerun
+    resumes at that position and skips those samples by count, which is right only if the pipe keeps
+    the same ones. To check that, the record holds the number and hash of a sample at or after the
+    shard's end, called the witness.
     """
 
     def __init__(self, stage: Write, run: Run, task: Task, writer: ShardWriter) -> None:
         parent, lane, self._pattern = stage.parent, task.lane, stage.pattern
-        self._awaited = lane.witness if task.verifies else None
-        self._may_shift = not _has_fixed_places(parent)
+        self._expected_witness = lane.witness if task.verifies else None
+        self._may_shift = not _has_fixed_positions(parent)
         self._lane, self._writer, self._who = lane, writer, run.who
-        self._mark = Mark.of(lane)
-        self._marks: dict[int, Mark] = {}
-        self._cursor = parent.cursor(run, self._mark.input)
+        self._position = PipePosition.of(lane)
+        self._positions: dict[int, PipePosition] = {}
+        self._cursor = parent.cursor(run, self._position.input)
         self._first = list(lane.first)
         self._after_columns = comes_from(parent, Columns)
-        self._alone = run.consumer.count == 1
+        self._is_only_lane = run.consumer.count == 1
 
     def reports(self) -> Iterator[Report]:
         writer, written, numbers = self._writer, self._lane.samples, count(1)
-        _, items, samples = self._mark
-        kind, is_many, mark_at, report_at = None, False, 0.0, 0.0
+        _, items, samples = self._position
+        item_type, item_is_batch, save_at, report_at = None, False, 0.0, 0.0
         for item in self._cursor.items:
-            if type(item) is not kind:
-                is_many = is_batch(kind := type(item), self._after_columns)
+            if type(item) is not item_type:
+                item_is_batch = is_batch(item_type := type(item), self._after_columns)
             before, items, samples = samples, items + 1, samples + 1
             try:
-                if is_many:
+                if item_is_batch:
                     samples = before + (item := Batch.of(item)).size
-                if samples > written and not is_many:
+                if samples > written and not item_is_batch:
                     writer.add(item)
                 elif samples > max(before, written):
                     writer.add_batch(item.after(written - before) if written > before else item)
                 if before < _FIRST_SAMPLES and not written:
-                    self._first += prints_of(item, _FIRST_SAMPLES - before)
-            except Unfit as error:
-                raise self._refusal(samples, error) from error
-            if (now := perf_counter()) >= mark_at:
-                # Few marks are kept, the more the newer they are.
+                    self._first += hashes_of(item, _FIRST_SAMPLES - before)
+            except UnwritableSample as error:
+                raise self._sample_error(samples, error) from error
+            if (now := perf_counter()) >= save_at:
+                # Keying by the lowest set bit keeps few positions, most of them recent.
                 number = next(numbers)
-                self._marks[number & -number] = Mark(self._cursor.state(), items, samples)
-                mark_at = now + (perf_counter() - now) * _SECONDS_PER_MARK_SECOND
-            if self._awaited:
-                if samples <= self._awaited[0]:
+                self._positions[number & -number] = PipePosition(
+                    self._cursor.state(), items, samples
+                )
+                save_at = now + (perf_counter() - now) * _SAVE_INTERVAL_FACTOR
+            if self._expected_witness:
+                if samples <= self._expected_witness[0]:
                     continue
-                if _witness(item, before, self._awaited[0]) != self._awaited:
-                    raise self._shifted()
-                self._awaited = None
+                if _witness(item, before, self._expected_witness[0]) != self._expected_witness:
+                    raise self._shifted_error()
+                self._expected_witness = None
             if writer.drafts or now >= report_at:
                 yield Report(items, self._drafts(partial(_witness, item, before)))
                 report_at = perf_counter() + _REPORT_SECONDS
-        if self._awaited:
-            raise self._shifted()
+        if self._expected_witness:
+            raise self._shifted_error()
         if samples < written:
             raise DataError(
                 f"the pipe ends after {samples} samples, but {written} of them were written before"
             )
         try:
             writer.finish()
-        except Unfit as error:
-            raise self._refusal(samples, error) from error
+        except UnwritableSample as error:
+            raise self._sample_error(samples, error) from error
         if drafts := self._drafts(lambda last: None):
             drafts[-1] = drafts[-1][0], replace(self._lane, ended=True)
         yield Report(items, drafts)
 
-    def _drafts(self, witness: Callable[[int], Witness | None]) -> list[tuple[Draft, Lane]]:
+    def _drafts(self, witness: Callable[[int], Witness | None]) -> list[tuple[Draft, LaneRecord]]:
+        """Take the writer's finished drafts, each with the lane's record after it."""
         drafts = [(draft, self._after(draft, witness)) for draft in self._writer.drafts]
         self._writer.drafts.clear()
         return drafts
 
-    def _after(self, draft: Draft, witness: Callable[[int], Witness | None]) -> Lane:
+    def _after(self, draft: Draft, witness: Callable[[int], Witness | None]) -> LaneRecord:
+        """Advance the lane's record past `draft`, and return it."""
         samples = self._lane.samples + draft.counted.records
-        reached = (one for one in self._marks.values() if one.samples <= samples)
-        self._mark = max([self._mark, *reached], key=lambda mark: mark.items)
-        place, shards = with_checksum(self._mark._asdict(), {}), self._lane.shards + 1
-        seen = witness(samples - 1) if self._may_shift and self._mark.samples < samples else None
-        self._lane = Lane(shards, samples, place, self._first[:samples], witness=seen)
+        reached = (position for position in self._positions.values() if position.samples <= samples)
+        self._position = max([self._position, *reached], key=lambda position: position.items)
+        position_json, shards = with_checksum(self._position._asdict(), {}), self._lane.shards + 1
+        seen = (
+            witness(samples - 1) if self._may_shift and self._position.samples < samples else None
+        )
+        self._lane = LaneRecord(shards, samples, position_json, self._first[:samples], witness=seen)
         return self._lane
 
-    def _shifted(self) -> DataError:
+    def _shifted_error(self) -> DataError:
         return DataError(
-            f"sp.write can't go on with {self._pattern}: where its shards end, the pipe makes or "
+            f"sp.write can't continue {self._pattern}: where its shards end, the pipe makes or "
             "keeps other samples than before, so a few could be lost or repeated. Pass "
             "allow_changes=True to accept that, or delete the shards to start again."
         )
 
-    def _refusal(self, samples: int, error: Unfit) -> DataError:
-        whose = "" if self._alone else f" of {self._who}"
+    def _sample_error(self, samples: int, error: UnwritableSample) -> DataError:
+        whose = "" if self._is_only_lane else f" of {self._who}"
         return DataError(f"sp.write stopped at sample {samples - 1}{whose}: {error}")
 
 
 def _witness(item: Any, before: int, wanted: int) -> Witness:
-    """The sample of that number, or else the first, in an item that follows `before` samples."""
+    """Return the number and hash of sample `wanted`, or of the item's first if that is later.
+
+    `before` is the number of samples that precede `item`.
+    """
     number = max(wanted, before)
-    return number, "".join(prints_of(item, 1, number - before))
+    return number, "".join(hashes_of(item, 1, number - before))
 
 
-def _first_prints(pipe: Stage, run: Run, most: int) -> list[str]:
+def _first_hashes(pipe: Stage, run: Run, most: int) -> list[str]:
     after_columns = comes_from(pipe, Columns)
     items = pipe.cursor(run, None).items
-    taken = (Batch.of(one) if is_batch(type(one), after_columns) else one for one in items)
+    taken = (Batch.of(item) if is_batch(type(item), after_columns) else item for item in items)
     try:
-        return list(islice(chain.from_iterable(prints_of(one, most) for one in taken), most))
-    except Unfit:  # so these are not what was written
+        return list(islice(chain.from_iterable(hashes_of(item, most) for item in taken), most))
+    except UnwritableSample:  # then these can't be the samples that were written
         return []
 
 
-def _has_fixed_places(pipe: Stage) -> bool:
+def _has_fixed_positions(pipe: Stage) -> bool:
     """Whether the n-th sample comes from the same input, whatever the user's functions return."""
     if SourceTrait.STREAM in pipe.upstream or comes_from(pipe, Columns):
         return False
-    stages = (one for one in walk(pipe) if one.parents)
+    stages = (stage for stage in walk(pipe) if stage.parents)
     keeps = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_PLACE, Role.SHARD} | ANY_SHUFFLE
-    return all(one.traits & keeps for one in stages)
+    return all(stage.traits & keeps for stage in stages)

@@ -1,4 +1,4 @@
-"""Token shards: a header, the documents' tokens end to end, and a bit for each token."""
+"""The writer of token shards: a header, all the tokens, and a bitmap of where documents start."""
 
 import reprlib
 import struct
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from shardpipes.formats.tokens import HEADER, MAGIC, VERSION, bitmap_bytes
-from shardpipes.writing.shards import Setting, ShardWriter
-from shardpipes.writing.values import Unfit, as_array
+from shardpipes.writing.shards import ShardWriter, WriterSettings
+from shardpipes.writing.values import UnwritableSample, as_array
 
 _LARGEST = np.iinfo(np.int64).max  # as tokens are read as int64
 _HELD_BYTES = 128 << 10
@@ -21,19 +21,22 @@ _STRUCT_CODES = {"u1": "B", "i1": "b", "u2": "H", "i2": "h", "u4": "I", "i4": "i
 
 
 class TokenWriter(ShardWriter):
-    """It stores many documents at once, as a fast tokenizer takes only microseconds for one."""
+    """A writer whose samples are documents, each a sequence of tokens.
+
+    It writes many documents at once, because a fast tokenizer takes only microseconds for one.
+    """
 
     options = ("dtype",)
     required_options: ClassVar[Mapping[str, str]] = {"dtype": "'uint16' for tokens below 65,536"}
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._dtype = np.dtype(setting.options["dtype"]).newbyteorder("<")
+    def __init__(self, settings: WriterSettings) -> None:
+        super().__init__(settings)
+        self._dtype = np.dtype(settings.options["dtype"]).newbyteorder("<")
         self._code = _STRUCT_CODES.get(self._dtype.str[1:])
         self._least, self._most = (limits := np.iinfo(self._dtype)).min, min(limits.max, _LARGEST)
         size = self._dtype.itemsize
-        self._room = 8 * (setting.max_bytes - HEADER.size) // (8 * size + 1) * size  # for tokens
-        self._held: list[bytes] = []
+        self._room = 8 * (settings.max_bytes - HEADER.size) // (8 * size + 1) * size  # for tokens
+        self._buffered: list[bytes] = []
 
     def add(self, sample: Any) -> None:
         record = self._encoded(sample)
@@ -43,10 +46,10 @@ class TokenWriter(ShardWriter):
             self._begin_draft()
         self._records += 1
         if record:
-            self._held.append(record)
+            self._buffered.append(record)
             self._record_bytes += len(record)
             if self._record_bytes - self._stored_bytes >= _HELD_BYTES:
-                self._store_held()
+                self._flush()
 
     def _begin_draft(self) -> BinaryIO:
         self._file = super()._begin_draft()
@@ -55,17 +58,21 @@ class TokenWriter(ShardWriter):
         self._stored_bytes, self._bitmap, self._crc = 0, bytearray(), 0
         return self._file
 
-    def _store_held(self) -> None:
-        held, self._held = self._held, []
-        edges = np.cumsum([self._stored_bytes, *map(len, held)]) // self._dtype.itemsize
+    def _flush(self) -> None:
+        """Write the buffered documents, and set the bitmap's bit for the start of each."""
+        documents, self._buffered = self._buffered, []
+        edges = np.cumsum([self._stored_bytes, *map(len, documents)]) // self._dtype.itemsize
         self._bitmap += bytes(bitmap_bytes(int(edges[-1])) - len(self._bitmap))
-        places, bits = np.divmod(edges[:-1], 8)
-        np.bitwise_or.at(np.frombuffer(self._bitmap, np.uint8), places, 1 << bits.astype(np.uint8))
-        self._file.write(data := b"".join(held))
+        byte_indexes, bits = np.divmod(edges[:-1], 8)
+        np.bitwise_or.at(
+            np.frombuffer(self._bitmap, np.uint8), byte_indexes, 1 << bits.astype(np.uint8)
+        )
+        self._file.write(data := b"".join(documents))
         self._stored_bytes, self._crc = self._record_bytes, zlib.crc32(data, self._crc)
 
     def _complete(self) -> None:
-        self._store_held()
+        """End the draft: write the bitmap, and fill in the header."""
+        self._flush()
         self._file.write(self._bitmap)
         self._file.seek(0)
         code, crc = self._dtype.str.encode(), zlib.crc32(self._bitmap, self._crc)
@@ -74,7 +81,7 @@ class TokenWriter(ShardWriter):
 
     def _encoded(self, document: Any) -> bytes:
         is_integers = type(document) is np.ndarray and document.dtype.kind in "iu"
-        # One pass in place of min and max: the limit's bits are all ones.
+        # One bitwise OR replaces min and max, because the limit's bits are all ones.
         if (
             is_integers
             and document.ndim == 1
@@ -82,7 +89,7 @@ class TokenWriter(ShardWriter):
         ):
             return np.asarray(document, self._dtype).tobytes()
         if type(document) is list and self._code and document and type(document[0]) is int:
-            # Several times as fast as NumPy, and it refuses what doesn't fit.
+            # struct is several times as fast as NumPy here, and refuses tokens that don't fit.
             with suppress(struct.error, TypeError):
                 return struct.Struct(f"<{len(document)}{self._code}").pack(*document)
         if isinstance(document, Mapping) and len(document) == 1:
@@ -91,7 +98,7 @@ class TokenWriter(ShardWriter):
         for token in map(int, (tokens.min(), tokens.max()) if tokens.size else ()):
             if not self._least <= token <= self._most:
                 needed = "signed" if token < 0 == self._least else "wider"
-                raise Unfit(
+                raise UnwritableSample(
                     f"the token {token} doesn't fit dtype={self._dtype.name!r}, which holds "
                     f"{self._least} to {self._most}. Write all the shards anew with a {needed} one"
                 )
@@ -99,7 +106,7 @@ class TokenWriter(ShardWriter):
 
 
 def _integers(document: Any) -> np.ndarray[Any, Any]:
-    """As an array of one dimension, of objects if NumPy has no type that holds them all."""
+    """Return a document as a 1-D array, of Python objects if no NumPy type holds all its tokens."""
     if isinstance(document, bytes | bytearray):
         return np.frombuffer(document, np.uint8)
     remedy = "Map each document to its tokens first"
@@ -109,12 +116,14 @@ def _integers(document: Any) -> np.ndarray[Any, Any]:
         is_array = isinstance(document, np.ndarray | torch.Tensor)
         tokens = as_array(document) if is_array else np.fromiter(document, object)
         if tokens.ndim == 1 and (
-            tokens.dtype.kind in "iu" or all(isinstance(one, Integral) for one in tokens)
+            tokens.dtype.kind in "iu" or all(isinstance(token, Integral) for token in tokens)
         ):
             return tokens
         if tokens.ndim > 1 or (tokens.ndim and _may_be_document(tokens[0])):
             remedy = "If it is a batch of documents, call .unbatch()"
-    raise Unfit(f"it is {reprlib.repr(document)}, and not a sequence of integers. {remedy}")
+    raise UnwritableSample(
+        f"it is {reprlib.repr(document)}, and not a sequence of integers. {remedy}"
+    )
 
 
 def _may_be_document(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`sp.write`."""
+"""The function `sp.write`: it checks its arguments, splits the pipe, and runs the job."""
 
 import os
 from dataclasses import replace
@@ -24,7 +24,7 @@ from shardpipes.state.identity import identity
 from shardpipes.workers.pool import Workers
 from shardpipes.workers.transport.processes import TO_GO_ON
 from shardpipes.writing.batches import comes_from
-from shardpipes.writing.job import FORMAT, Description, another_job, joined
+from shardpipes.writing.job import FORMAT, Description, another_job_error, open_job
 from shardpipes.writing.pattern import Pattern
 from shardpipes.writing.running import write_share
 from shardpipes.writing.stage import Write
@@ -53,14 +53,14 @@ def write(
         pipe: Each item is a sample, or a batch of them: an Arrow `RecordBatch` or `Table`, or a
             dict after `.columns()`. Without a `sharding_filter` the pipe is split over the ranks
             too, unless it is `.unsharded()`.
-        pattern: A local path with a place for the shard's number. It ends in `.jsonl`, `.jsonl.gz`,
+        pattern: A local path with `{}` for the shard's number. It ends in `.jsonl`, `.jsonl.gz`,
             `.jsonl.zst`, `.parquet`, `.tar`, or `.bin` for tokens.
         max_bytes: The most that a shard of more than one sample takes on disk.
         num_workers: The processes that run the pipe and encode. With 0 or 1, on one rank, the
             shards hold the samples in the pipe's order.
         schema: The columns of Parquet shards. By default they follow from the first samples.
         dtype: The integer type of the tokens in `.bin` shards, where a sample is a document.
-        allow_changes: Go on with a job even if its samples now come out differently.
+        allow_changes: Continue a job even if its samples now come out differently.
 
     Examples:
         >>> import os, tempfile
@@ -92,19 +92,22 @@ def write(
     if comes_from(graph, Collate):
         warn("a batch from .collate() is written as one sample; use .columns() to write its rows")
 
-    # A stored job holds these texts as state format 2 words them.
+    # Stored jobs hold the identity in the wording of state format 2.
     facts = identity(plan, world, batches=True, format=2) | {"epoch": epoch, "max_bytes": max_bytes}
-    facts |= {"digits": names.digits, "options": {key: str(one) for key, one in options.items()}}
+    facts |= {
+        "digits": names.digits,
+        "options": {key: str(value) for key, value in options.items()},
+    }
     wanted = Description(FORMAT, facts, run.consumer.ranks, run.consumer.workers)
-    with joined(names, wanted, run.consumer.rank, output) as (job, shares):
-        run = _in_lanes_of(job, run, plan, names)
+    with open_job(names, wanted, run.consumer.rank, output) as (job, shares):
+        run = _with_job_layout(job, run, plan, names)
         for share in shares:
             title = f"writing {names}" + f", rank {share.rank}" * (job.ranks > 1)
             try:
                 write_share(share, Workers.plain(runtime, num_workers), run, title, compares)
             except RuntimeError as error:
                 if str(error).endswith(TO_GO_ON):
-                    error.args = (str(error).replace(TO_GO_ON, "Run sp.write again to go on."),)
+                    error.args = (str(error).replace(TO_GO_ON, "Run sp.write again to continue."),)
                 raise
     written = sorted((name for share in shares for name in share.shards), key=_by_number)
     return [os.path.join(names.given_folder, name) for name in written]
@@ -115,12 +118,18 @@ def _by_number(name: str) -> tuple[int, str]:
 
 
 def _split(graph: Stage, world: World) -> Stage:
-    """Ranks that each wrote everything would repeat it, so here a shard is the default."""
+    """Return `graph` split over workers and ranks, unless the user has sharded it already.
+
+    Otherwise every rank would write every sample. An `.unsharded()` pipe is split only over
+    workers.
+    """
     if graph.sharded:
         return graph
     if world.size == 1 or switching.is_meant_whole(graph):
         return switching.split_over_workers(graph)
-    return switching.before_tail(graph, lambda one: Shard((one,), Sharding(distribution="shard")))
+    return switching.before_tail(
+        graph, lambda parent: Shard((parent,), Sharding(distribution="shard"))
+    )
 
 
 def _check_each_sample_once(plan: Plan, world: World) -> None:
@@ -133,17 +142,18 @@ def _check_each_sample_once(plan: Plan, world: World) -> None:
         )
     if (remainder := plan.options.remainder) != "keep":
         raise ValueError(
-            f"remainder={remainder!r} would repeat or lose samples to level the ranks, which "
-            "sp.write does not need; leave it out"
+            f"remainder={remainder!r} would repeat or lose samples to give the ranks equal "
+            "steps, which sp.write does not need; leave it out"
         )
 
 
-def _in_lanes_of(job: Description, run: Run, plan: Plan, names: Pattern) -> Run:
+def _with_job_layout(job: Description, run: Run, plan: Plan, names: Pattern) -> Run:
+    """Return `run` with a lane for each rank and worker that the job started with."""
     run = replace(run, lanes=Lanes(job.ranks, job.workers))
     if run.hosts_lanes and plan.follows_real_ranks:
-        raise another_job(
+        raise another_job_error(
             names,
             f"it began on {job.ranks} ranks x {job.workers} workers, and a stream that splits "
-            "itself can go on only on those",
+            "itself can continue only with the same world size and num_workers",
         )
     return run
