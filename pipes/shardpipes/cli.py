@@ -17,11 +17,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, by default the process's arguments, and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
         status: int = arguments.run(arguments)
     except (ValueError, OSError, ImportError) as error:
-        lines = f"shardpipes: {error}".split("\n")  # they may quote the data
+        lines = f"shardpipes: {error}".split("\n")  # errors may quote the data
         print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 2
     return status

@@ -1,4 +1,4 @@
-"""Pipes over files as they are, local or remote."""
+"""The `sp.read_*` functions, which make pipes over local or remote files."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
@@ -26,7 +26,7 @@ def read_lines(
     max_record_bytes: int = MAX_RECORD_BYTES,
     **options: Unpack[ReaderOptions],
 ) -> Pipe[str]:
-    """Each line of text files, without its ending. Only LF, CRLF and CR end a line.
+    """Read each line of text files, without its ending. Only LF, CRLF and CR end a line.
 
     Args:
         paths: A path, folder, glob, brace range or URL, or a list of them.
@@ -53,7 +53,7 @@ def read_jsonl(
     max_record_bytes: int = MAX_RECORD_BYTES,
     **options: Unpack[ReaderOptions],
 ) -> Pipe[Any]:
-    """The JSON value on each line. Blank lines are skipped.
+    """Read the JSON value on each line. Blank lines are skipped.
 
     Args:
         paths: A path, folder, glob, brace range or URL, or a list of them.
@@ -79,7 +79,7 @@ def read_json(
     max_record_bytes: int = MAX_RECORD_BYTES,
     **options: Unpack[ReaderOptions],
 ) -> Pipe[Any]:
-    """Each element of the one array that each JSON file holds. No file is loaded whole.
+    """Read each element of the one array that each JSON file holds. No file is loaded whole.
 
     Args:
         paths: A path, folder, glob, brace range or URL, or a list of them.
@@ -113,20 +113,20 @@ def read_csv(
     max_record_bytes: int = MAX_RECORD_BYTES,
     **options: Unpack[ReaderOptions],
 ) -> Pipe[Any]:
-    """Each row as a dict, or as a list if there is no `header`. Empty rows are skipped.
+    """Read each row as a dict, or as a list if there is no `header`. Empty rows are skipped.
 
     Args:
         paths: A path, folder, glob, brace range or URL, or a list of them.
         columns: The columns to keep, in this order: names, or positions if there is no header.
         dtypes: `int`, `float`, `bool` or `str` for some columns, whose empty cells are then None. A
-            cell that doesn't fit is an error. The other columns stay str, as they are typed.
+            cell that doesn't fit is an error. The other columns stay str, unchanged.
         decimal: The decimal mark, "." or ",". By default each file's first lines decide, and a
             number that they leave in doubt, such as 1,234, is an error.
         header: Whether each file's first row names the columns.
         delimiter: By default a tab for `.tsv`, and otherwise whichever of comma, semicolon, tab and
             bar fits the first lines.
         quoting: False takes quotes as plain text.
-        skip_lines: The lines of a title at the top of each file.
+        skip_lines: The number of lines to skip at the top of each file, such as a title.
         encoding: The files' text encoding.
         max_record_bytes: A longer row is an error.
         **options: As for `read_lines`.
@@ -146,7 +146,7 @@ def read_csv(
 def read_tar(
     paths: Paths, *, max_record_bytes: int = MAX_RECORD_BYTES, **options: Unpack[ReaderOptions]
 ) -> Pipe[dict[str, Any]]:
-    """WebDataset samples: dicts of `__key__`, and bytes by extension. See `Pipe.decode`.
+    """Read WebDataset samples: dicts of `__key__`, and bytes by extension. See `Pipe.decode`.
 
     Args:
         paths: A path, folder, glob, brace range or URL, or a list of them.
@@ -170,7 +170,7 @@ def read_files(
     max_record_bytes: int = MAX_RECORD_BYTES,
     **options: Unpack[ReaderOptions],
 ) -> Pipe[Any]:
-    """Each record of files in a format of your own, as its `decode` returns it.
+    """Read each record of files in a format of your own, as its `decode` returns it.
 
     Args:
         paths: A path, folder, glob, brace range or URL, or a list of them.
@@ -203,13 +203,13 @@ def read_parquet(
     storage_options: Mapping[str, Any] | None = None,
     cache_limit: int | None = None,
 ) -> Pipe[dict[str, Any]]:
-    """Each row as a dict. `.batch(n).columns()` and the default collate make no rows.
+    """Read each row as a dict. `.batch(n).columns()` and the default collate skip those dicts.
 
     Args:
         paths: A path, folder, glob, brace range or URL, or a list of them.
-        columns: The names of those to read, in the order wanted.
+        columns: The columns to read, in this order.
         filters: The rows to keep, as pyarrow takes them: `[("score", ">", 0.5)]`, a list of such
-            lists of which any may hold, or an expression. The pipe stays counted.
+            lists of which any may hold, or an expression. The pipe keeps its `len()`.
         partitioning: "hive" makes columns of folders such as `label=cat`; None ignores them.
         storage_options: For fsspec, such as credentials.
         cache_limit: The most bytes that downloads may take on disk.
@@ -234,14 +234,14 @@ def read_tokens(
     storage_options: Mapping[str, Any] | None = None,
     cache_limit: int | None = None,
 ) -> Pipe[Any]:
-    """Windows over the files' tokens, laid end to end, as int64 arrays. The pipe is counted.
+    """Read windows of the files' concatenated tokens, as int64 arrays. The pipe has a `len()`.
 
     The tokens at the very end that fill no window are left out.
 
     Args:
         paths: Shards from `sp.write`, Megatron's `.bin` with its `.idx`, `.npy`, or raw tokens.
         length: The tokens in a window.
-        dtype: The type of raw tokens, such as "uint16". Other files say theirs.
+        dtype: The type of raw tokens, such as "uint16". Other files store their type.
         overlap: The tokens that a window shares with the next; 1 gives next-token targets.
         positions: Yield dicts of "input_ids" and "position_ids", which restart at each document and
             in each window.

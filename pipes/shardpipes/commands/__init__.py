@@ -1,1 +1,1 @@
-"""The subcommands of `shardpipes`, one to a file."""
+"""The subcommands of `shardpipes`. Each command's module has `add_commands`, for `cli.py`."""

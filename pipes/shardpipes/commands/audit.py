@@ -1,4 +1,4 @@
-"""`shardpipes audit`."""
+"""`shardpipes audit`, which runs `sp.audit` on the pipe that a function returns."""
 
 import argparse
 import importlib
@@ -26,8 +26,8 @@ def _audit(arguments: argparse.Namespace) -> int:
     if not (module and name):
         raise ValueError(f"the target must look like module:function, not {arguments.target!r}")
     sys.path.insert(0, os.getcwd())
-    found = getattr(importlib.import_module(module), name, None)
-    pipe = found() if callable(found) else found
+    target = getattr(importlib.import_module(module), name, None)
+    pipe = target() if callable(target) else target
     if not isinstance(pipe, Pipe):
         raise ValueError(f"{arguments.target} must be a function that returns a pipe; got {pipe!r}")
     layout = arguments.world_size, arguments.num_workers, arguments.epochs

@@ -1,4 +1,4 @@
-"""`shardpipes count`."""
+"""`shardpipes count`, which writes the count file for a reader's `counts=`."""
 
 import argparse
 import os
@@ -31,11 +31,11 @@ def _count(arguments: argparse.Namespace) -> int:
 
     data = named_files(arguments, is_data)
     files, store = data.files, data.store
-    found = []
+    file_counts = []
     for index in tqdm(range(len(files)), "counting", unit="file", disable=None):
         store.prefetch(files[index + 1 : index + 3])
-        found.append(counts.count(data, index))
-    arguments.output.write_bytes(counts.dumps(data, found))
-    total = sum(one.records for one in found)
+        file_counts.append(counts.count(data, index))
+    arguments.output.write_bytes(counts.dumps(data, file_counts))
+    total = sum(file_count.records for file_count in file_counts)
     print(f"{total} records in {len(files)} files; pass counts={str(arguments.output)!r}")
     return 0

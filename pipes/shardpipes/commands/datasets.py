@@ -32,10 +32,18 @@ def _splits(entry: Entry) -> str:
 
 
 def markdown() -> str:
+    """Return the table of data sets that the manual shows."""
     rows = [("Name", "Splits", "Item", "Checked on", "Licence", "Credit"), ("---",) * 6]
     rows += [
-        (f"`{name}`", _splits(one), f"`{one.item}`", one.checked, one.licence, one.citation)
-        for name, one in CATALOGUE.items()
+        (
+            f"`{name}`",
+            _splits(entry),
+            f"`{entry.item}`",
+            entry.checked,
+            entry.licence,
+            entry.citation,
+        )
+        for name, entry in CATALOGUE.items()
     ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -57,7 +65,8 @@ def _describe(entry: Entry) -> None:
         "item": entry.item,
         "splits": _splits(entry),
         "classes": ", ".join(
-            f"{n} {one}" for n, one in enumerate(entry.classes, entry.first_label)
+            f"{label_id} {class_name}"
+            for label_id, class_name in enumerate(entry.classes, entry.first_label)
         ),
         "languages": " ".join(entry.languages),
         "licence": entry.licence,
@@ -77,7 +86,8 @@ def _download(arguments: argparse.Namespace) -> int:
     elif arguments.language:
         raise ValueError(f"--language is for CC100; the files of {name} don't depend on it")
     splits = [
-        checks.choice("--split", one, entry.splits) for one in arguments.split or entry.splits
+        checks.choice("--split", split_name, entry.splits)
+        for split_name in arguments.split or entry.splits
     ]
     needed = dict.fromkeys(
         tuple(choices)

@@ -1,4 +1,4 @@
-"""`shardpipes demo`."""
+"""`shardpipes demo`, which trains a small model on several ranks and workers."""
 
 import argparse
 from typing import Any

@@ -26,11 +26,15 @@ def add_file_arguments(parser: argparse.ArgumentParser, more_formats: Iterable[s
 def named_files(
     arguments: argparse.Namespace, is_data: Callable[[File], bool] = lambda file: True
 ) -> RecordFiles:
+    """Return the files that the arguments name, in the given or guessed format.
+
+    Index files, and files for which `is_data` is false, are left out.
+    """
     store = Store(arguments.storage_options, arguments.cache_limit)
 
     def listed(suffixes: tuple[str, ...]) -> tuple[File, ...]:
-        found = expand(arguments.paths, storage_options=store.storage_options, suffixes=suffixes)
-        if files := tuple(file for file in found if is_data(file) and not is_index_file(file)):
+        expanded = expand(arguments.paths, storage_options=store.storage_options, suffixes=suffixes)
+        if files := tuple(file for file in expanded if is_data(file) and not is_index_file(file)):
             return files
         raise DataError("the paths name a count file or an index, and no data")
 
@@ -38,8 +42,8 @@ def named_files(
         files = listed(FORMATS[name].suffixes)
     else:
         files = listed(())
-        telling = [file for file in files if not is_companion(file)]
-        name = guess_record_format(file.name for file in telling or files)
-        if len(telling) < len(files) and FORMATS[name].suffixes:
-            files = listed(FORMATS[name].suffixes)  # as the reader, which passes over a README
+        data_files = [file for file in files if not is_companion(file)]
+        name = guess_record_format(file.name for file in data_files or files)
+        if len(data_files) < len(files) and FORMATS[name].suffixes:
+            files = listed(FORMATS[name].suffixes)  # skip a README, as the reader does
     return RecordFiles(files, configured(name, vars(arguments)), store)

@@ -1,4 +1,4 @@
-"""`shardpipes index`."""
+"""`shardpipes index`, which writes the folder of record offsets for a reader's `index=`."""
 
 import argparse
 import os
@@ -27,17 +27,18 @@ def _index(arguments: argparse.Namespace) -> int:
     data, world = named_files(arguments), World.current()
     building = Building(data, Path(arguments.output).expanduser())
     scanned = building.run(world.rank, world.size, jobs)
-    found = [entry for entry in building.finish() if entry is not None]
-    if left := len(data.files) - len(found):
+    entries = [entry for entry in building.finish() if entry is not None]
+    if left := len(data.files) - len(entries):
         print(f"rank {world.rank} scanned {scanned} files; {left} are left to the other ranks")
     else:
         print(
-            f"{sum(entry.records for entry in found)} records in {len(found)} files, of which "
+            f"{sum(entry.records for entry in entries)} records in {len(entries)} files, of which "
             f"{scanned} were scanned here; pass index={arguments.output!r}"
         )
     return 0
 
 
 def _cores() -> int:
+    """Return the number of cores for this rank, if the machine's ranks split them evenly."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)

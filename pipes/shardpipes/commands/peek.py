@@ -1,4 +1,4 @@
-"""`shardpipes peek`."""
+"""`shardpipes peek`, which prints the first records of files, their fields and their size."""
 
 import argparse
 import sys
@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from shardpipes import checks
 from shardpipes.commands.file_arguments import add_file_arguments
-from shardpipes.commands.first_look import Look, first_look
+from shardpipes.commands.preview import Preview, preview_of
 from shardpipes.core.stage import Source
 from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.pipe import Pipe
@@ -35,10 +35,10 @@ def add_commands(commands: Any) -> None:
 
 def _peek(arguments: argparse.Namespace) -> int:
     checks.integer("-n", arguments.n)
-    with warnings.catch_warnings(record=True) as caught:  # they may quote the data too
+    with warnings.catch_warnings(record=True) as caught:  # warnings may quote the data too
         warnings.simplefilter("always", UserWarning)
-        lines = list(_report(first_look(arguments)))
-    notes = dict.fromkeys(str(one.message).removeprefix("shardpipes: ") for one in caught)
+        lines = list(_report(preview_of(arguments)))
+    notes = dict.fromkeys(str(warning.message).removeprefix("shardpipes: ") for warning in caught)
     lines += [line for note in notes for line in ("", f"note: {note}")]
     text = "\n".join(printable(clipped(line, _LONGEST_LINE)) for line in lines)
     encoding = sys.stdout.encoding or "utf-8"
@@ -46,36 +46,40 @@ def _peek(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _report(look: Look) -> Iterator[str]:
-    size = tqdm.format_sizeof(sum(file.size for file in look.files), "B")
-    yield call_of(look.source)
-    yield f"size: {size} in {counted(len(look.files), 'file')}; {look.amount}"
+def _report(preview: Preview) -> Iterator[str]:
+    size = tqdm.format_sizeof(sum(file.size for file in preview.files), "B")
+    yield call_of(preview.source)
+    yield f"size: {size} in {counted(len(preview.files), 'file')}; {preview.amount}"
     yield from ("", "first records:")
-    yield from (f"  {_RECORDS.repr(record)}" for record in look.records)
+    yield from (f"  {_RECORDS.repr(record)}" for record in preview.records)
     yield from ("", "fields:")
-    fields = list((look.fields or _fields_of(look.records)).items())
-    yield from (f"  {clipped(name, 80)}: {kind}" for name, kind in fields[:_MOST_FIELDS])
+    fields = list((preview.fields or _fields_of(preview.records)).items())
+    yield from (f"  {clipped(name, 80)}: {type_name}" for name, type_name in fields[:_MOST_FIELDS])
     if len(fields) > _MOST_FIELDS:
         yield f"  and {len(fields) - _MOST_FIELDS:,} more"
     yield from ("", f"promises, after .shuffle().sharding_filter().batch({_BATCH_SIZE}):")
-    yield from (f"  {line}" for line in _promises(look.source))
+    yield from (f"  {line}" for line in _promises(preview.source))
 
 
 def _fields_of(records: list[Any]) -> dict[str, str]:
-    kinds: dict[str, list[str]] = {}
+    """Return the names of the types that each field has in `records`."""
+    type_names: dict[str, list[str]] = {}
     for record in records:
         for name, value in record.items() if isinstance(record, Mapping) else [("(whole)", record)]:
-            kinds.setdefault(str(name), []).append(
+            type_names.setdefault(str(name), []).append(
                 "None" if value is None else type(value).__name__
             )
     return {
         name: " | ".join(dict.fromkeys(seen)) + ", in some records" * (len(seen) < len(records))
-        for name, seen in kinds.items()
+        for name, seen in type_names.items()
     }
 
 
 def _promises(source: Source) -> list[str]:
-    """They follow from the kind of source, and not from its length."""
+    """Return the numbered promises that `explain()` gives for a typical pipe over `source`.
+
+    They depend on the kind of source and not on its length, so a made-up length avoids a scan.
+    """
     pipe: Pipe[Any] = Pipe(Sketch((), source, _SKETCHED_LENGTH) if source.counted else source)
     lines = pipe.shuffle().sharding_filter().batch(_BATCH_SIZE).explain().splitlines()
     return [line for line in lines if line[0].isdigit()]

@@ -1,4 +1,7 @@
-"""The first records of files, and their size, for `peek`. Only the files' tops are read."""
+"""The first records of files and an estimate of their number, for `peek`.
+
+Only the beginnings of the files are read.
+"""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -33,27 +36,29 @@ _WINDOW = 16  # tokens
 
 
 @dataclass(frozen=True)
-class Look:
+class Preview:
+    """What `peek` shows of a set of files."""
+
     source: Source
     files: Sequence[File]
-    amount: str
+    amount: str  # the number of records in words, such as "62 rows"
     records: list[Any]
-    fields: dict[str, str] | None = None  # and their types, if the files state them
+    fields: dict[str, str] | None = None  # each field's type, if the files have a schema
 
 
-def first_look(arguments: argparse.Namespace) -> Look:
+def preview_of(arguments: argparse.Namespace) -> Preview:
     name = arguments.format or _format_of(arguments)
     if name in SELF_COUNTING and (arguments.counts or arguments.index):
         raise ValueError(f"files of {name} hold their own counts, and need no --counts or --index")
     if name != "tokens" and arguments.dtype:
         raise ValueError(f"--dtype needs --format tokens; these files would be read as {name}")
     if name == "parquet":
-        return _at_parquet(arguments)
-    return _at_tokens(arguments) if name == "tokens" else _at_records(name, arguments)
+        return _preview_parquet(arguments)
+    return _preview_tokens(arguments) if name == "tokens" else _preview_records(name, arguments)
 
 
 def _format_of(arguments: argparse.Namespace) -> str:
-    """Files of no known suffix, such as a README, count only if there are no others."""
+    """Guess the format from the suffixes. Unknown ones, as of a README, count only if all are."""
     store = Store(arguments.storage_options)
     listed = expand(arguments.paths, storage_options=store.storage_options)
     names = [file.name for file in listed if not is_index_file(file)]
@@ -65,7 +70,7 @@ def _format_of(arguments: argparse.Namespace) -> str:
     return "lines"
 
 
-def _at_records(name: str, arguments: argparse.Namespace) -> Look:
+def _preview_records(name: str, arguments: argparse.Namespace) -> Preview:
     options = ReaderOptions(
         counts=arguments.counts,
         index=arguments.index,
@@ -80,10 +85,11 @@ def _at_records(name: str, arguments: argparse.Namespace) -> Look:
     )
     count = len(records) if len(records) < arguments.n else quick_count(source)
     amount = _estimate(data) if count is None else counted(count, "record")
-    return Look(source, data.files, amount, records)
+    return Preview(source, data.files, amount, records)
 
 
 def _estimate(data: RecordFiles) -> str:
+    """Estimate the number of records from the first chunk, if offsets are those on disk."""
     if not (data.format.recodes or any(compressed(file.name) for file in data.files)):
         for chunk in chain.from_iterable(map(data.scan, range(len(data.files)))):
             seen = chunk.offset + int(chunk.ends[-1])
@@ -92,39 +98,42 @@ def _estimate(data: RecordFiles) -> str:
 
 
 def _about(count: int, in_bytes: int, files: Sequence[File], noun: str) -> str:
+    """Describe the total in `files`, given that the first `in_bytes` bytes hold `count` items."""
     scaled = count * sum(file.size for file in files) / max(in_bytes, 1)
-    return f"about {float(f'{scaled:.2g}'):,.0f} {noun}, going by the first"
+    return f"about {float(f'{scaled:.2g}'):,.0f} {noun}, estimated from the first"
 
 
-def _at_parquet(arguments: argparse.Namespace) -> Look:
+def _preview_parquet(arguments: argparse.Namespace) -> Preview:
     remote = arguments.storage_options, arguments.cache_limit
     source = parquet_source(arguments.paths, None, None, "hive", *remote)
     assert isinstance(source, Parquet)
     files, rows, seen, count = source.files, list[Any](), 0, 0
     while seen < len(files) and len(rows) < arguments.n:
-        some = files[seen : (seen := seen + _FOOTERS_AT_ONCE)]
-        groups = RowGroups(some, source.store, None, None, source.keys_above)
+        next_files = files[seen : (seen := seen + _FOOTERS_AT_ONCE)]
+        groups = RowGroups(next_files, source.store, None, None, source.keys_above)
         rows += islice(_rows(groups, source.store), arguments.n - len(rows))
         count += int(groups.sizes.sum())
     if (exact := count if seen >= len(files) else quick_count(source)) is None:
         amount = _about(count, sum(file.size for file in files[:seen]), files, "rows")
     else:
         amount = counted(exact, "row")
-    return Look(source, files, amount, rows, {one.name: str(one.type) for one in groups.schema})
+    return Preview(
+        source, files, amount, rows, {field.name: str(field.type) for field in groups.schema}
+    )
 
 
 def _rows(groups: RowGroups, store: Store) -> Iterator[Any]:
-    """The reader would fetch whole row groups, which may be gigabytes."""
+    """Yield rows, fetching little. `read_parquet` fetches whole row groups, maybe of gigabytes."""
     decoder = parquet.Decoder(groups.schema)
-    for at, number in zip(groups.files.tolist(), groups.numbers.tolist(), strict=True):
-        file = groups.read[at]
+    for file_index, number in zip(groups.files.tolist(), groups.numbers.tolist(), strict=True):
+        file = groups.read[file_index]
         for table in decoder.tables(
-            parquet.opened(file, store), file, number, groups.constants(at)
+            parquet.opened(file, store), file, number, groups.constants(file_index)
         ):
             yield from Table.of(table).rows()
 
 
-def _at_tokens(arguments: argparse.Namespace) -> Look:
+def _preview_tokens(arguments: argparse.Namespace) -> Preview:
     store = Store(arguments.storage_options, arguments.cache_limit)
     source = Tokens.checked(arguments.paths, 1, arguments.dtype, 0, False, store)
     parts = source.data.parts
@@ -135,4 +144,4 @@ def _at_tokens(arguments: argparse.Namespace) -> Look:
     fields = {"input_ids": source.data.dtype.name}
     if all(part.boundaries for part in parts):
         fields["position_ids"] = "with positions=True"
-    return Look(source, [part.file for part in parts], counted(total, "token"), windows, fields)
+    return Preview(source, [part.file for part in parts], counted(total, "token"), windows, fields)
