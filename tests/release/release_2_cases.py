@@ -271,6 +271,7 @@ def _packs():
         return place.shard(lines).pack(8, split=False)
 
     yield "pack: whole documents, a later pool", case(long, batch_size=20, saved_at=0.8)
+    yield "pack: whole documents, a pool's end", case(long, batch_size=20, saved_at=2)
 
 
 def _holding():

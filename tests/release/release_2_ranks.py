@@ -67,7 +67,10 @@ def resume_all(ranks, folder, fixtures, states):
         for name, saved in states.items():
             given = {"gathered": saved["gathered"], "the list of all": saved["own"]}
             if ranks == RANKS:
-                given["own"] = saved["own"][rank]
+                given |= {"own": saved["own"][rank], "rank 0's alone": saved["own"][0]}
+                # Lightning and Accelerate store the gathered state, or this if rank 1 was late.
+                if "rank_0" in saved["gathered"]:
+                    given["without rank 1"] = saved["gathered"] | {"rank_1": ""}
             checkpoint = fixtures / f"dcp_{name}"
             if name in FOLDERS:
                 given["gathered_state"] = sp.gathered_state(checkpoint)

@@ -51,7 +51,7 @@ def test_the_cases_are_those_that_were_recorded(states):
 
 @pytest.mark.parametrize("group", groups(ALL_CASES))
 def test_a_stored_state_gives_the_recorded_rest(group, folder, states, pytestconfig):
-    stride = 7 if pytestconfig.getoption("--quick") else 1
+    stride = 11 if pytestconfig.getoption("--quick") else 1
     assert_all_hold(chosen(ALL_CASES, group, stride), folder, states, check_resumes)
 
 
