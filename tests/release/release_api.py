@@ -14,6 +14,8 @@ from shardpipes.cli import main
 _PROTOCOLS = ("__iter__", "__len__")
 # Users call the constructors of all the classes in these modules.
 _MODULES_OF_CLASSES = ("sp.datapipes.iter", "sp.datapipes.map")
+# These names have no underscore, but they are undocumented, and only the library uses them.
+_INTERNAL = {"loader.sampler": ("feed", "name", "pass_begins", "steps")}
 
 
 def public_objects(release):
@@ -48,7 +50,11 @@ def public_objects(release):
 
 def describe_api(release):
     return {
-        owner: {name: describe(getattr(value, name), owner) for name in _own_names(value)}
+        owner: {
+            name: describe(getattr(value, name), owner)
+            for name in _own_names(value)
+            if name not in _INTERNAL.get(owner, ())
+        }
         for owner, value in public_objects(release).items()
     }
 
