@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from shardpipes import checks
 from shardpipes.datapipes import functions
 from shardpipes.datapipes.forms.shared import copied
+from shardpipes.datapipes.sources import ChosenItems
 from shardpipes.errors import warn
 from shardpipes.pipe import Pipe
 from shardpipes.stages.expand import itself
@@ -179,7 +180,10 @@ class MapDataPipe(Dataset[T_co]):
         """
         from shardpipes.datapipes.base import as_datapipe
 
-        return as_datapipe(self if indices is None else Mapper(list(indices), self.__getitem__))
+        if indices is None:
+            return as_datapipe(self)
+        keys = list(indices)
+        return as_datapipe(Pipe(ChosenItems((), Mapper(keys, self.__getitem__), indices=keys)))
 
     def shuffle(self, *, indices: Iterable[Any] | None = None) -> "IterDataPipe[T_co]":
         """`to_iter_datapipe(indices).shuffle()`.

@@ -61,6 +61,7 @@ class ShuffledFlatMap(Stage):
 
     fn: Callable[[Any], Iterable[Any]]
     buffer_size: int
+    input_col: Any  # `fn` applies it already; this is for the state
     seed: int | None = None
     enabled: bool = True
 
@@ -74,7 +75,11 @@ class ShuffledFlatMap(Stage):
         return {Role.SWITCHED} | ({Behaviour.VARIES} if self.enabled else set())
 
     def arguments(self) -> dict[str, Any]:
-        return {"buffer_size": self.buffer_size if self.enabled else 1, "seed": self.seed}
+        return {
+            "buffer_size": self.buffer_size if self.enabled else 1,
+            "seed": self.seed,
+            "input_col": self.input_col,
+        }
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay, stage, last = (

@@ -62,7 +62,7 @@ class _UserDataPipe(Stage):
         return super().own_traits() | {Role.SWITCHED} | ({Behaviour.VARIES} if varies else set())
 
     def arguments(self) -> dict[str, Any]:
-        return {
+        return super().arguments() | {
             "seed": self.seed if self._defines("set_seed") else None,
             "shuffle": self.enabled if self._defines("set_shuffle") else None,
         }

@@ -5,11 +5,26 @@ content (`state/content.py`), and no counts for a cycled mix (`Cycle._replay_lap
 resumes from it keeps that format's order for a scheduled mix (`Run.order_format`).
 """
 
+_CSV = {
+    *("skip_lines", "skip_blank_lines", "fieldnames", "delimiter", "quoting", "quotechar"),
+    *("doublequote", "escapechar", "skipinitialspace"),
+}
+
 # By stage, the arguments that formats 1 and 2 did not record, so their states can't be checked for.
 UNRECORDED_ARGUMENTS: dict[str, set[str]] = {
     "filter": {"input_col", "branch"},
     "flatmap": {"input_col"},
     "groupby": {"guaranteed_group_size", "drop_remaining"},
-    "source": {"presharded"},
+    "list_files": {"masks", "recursive"},
+    "list_files_by_fsspec": {"masks"},
+    "list_files_by_s3": {"masks"},
+    "map_batches": {"input_col"},
+    "on_disk_cache": {"stages"},
+    "parse_csv": _CSV,
+    "parse_csv_as_dict": _CSV,
+    "read_from_stream": {"chunk"},
+    "readlines": {"skip_lines"},
+    "shuffled_flatmap": {"input_col"},
+    "source": {"presharded", "indices", "data_source", "sampler_args"},
     "unbatch": {"unbatch_level"},
 }

@@ -34,6 +34,25 @@ class CsvRows:
     def _reader(self, lines: Iterator[str]) -> Any:
         return (csv.DictReader if self.row_type is dict else csv.reader)(lines, **self.fmtparams)
 
+    def arguments(self) -> dict[str, Any]:
+        """What decides the number of rows, for a state to be checked by. Defaults are None.
+
+        The format parameters decide whether a line break is inside a field or ends the row.
+        """
+        reader = self._reader(iter(()))
+        dialect = (reader.reader if self.row_type is dict else reader).dialect
+        names = ["delimiter", "escapechar", "skipinitialspace"]
+        if quotes := dialect.quoting != csv.QUOTE_NONE:
+            names += ["quotechar", "doublequote"]
+        changed = (name for name in names if getattr(dialect, name) != getattr(csv.excel, name))
+        return {
+            "skip_lines": self.skip_lines or None,
+            "skip_blank_lines": self.skip_blank_lines or None,
+            # Without `fieldnames`, the first row is the header and is not yielded.
+            "fieldnames": self.fmtparams.get("fieldnames") is not None or None,
+            "quoting": None if quotes else csv.QUOTE_NONE,
+        } | {name: getattr(dialect, name) for name in changed}
+
     def __call__(self, item: Item) -> Iterator[Any]:
         path, file = file_of(item)
         # The csv module has only this process-wide limit.

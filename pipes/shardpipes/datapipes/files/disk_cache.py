@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from shardpipes.core.graph import rewrite, sources
+from shardpipes.core.graph import rewrite, sources, walk
 from shardpipes.core.ranks import World
 from shardpipes.core.stage import Stage
 from shardpipes.datapipes.files.handles import pair
@@ -76,7 +76,13 @@ def cached(graph: Stage, filepath_fn: PathFn, same_fn: bool, timeout: float | No
         start.filepath_fn if same_fn else filepath_fn,
         timeout,
     )
-    return FlatMap(start.parents, cache.files_of, start.name)
+    # The arguments of the cached stages decide which files an item gives.
+    calls = [
+        stage.call()
+        for stage in walk(work)
+        if any(value is not None for value in stage.arguments().values())
+    ]
+    return FlatMap(start.parents, cache.files_of, start.name, options={"stages": calls or None})
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,11 @@ class Lister:
         masks = self.masks or "*"
         return [masks] if isinstance(masks, str) else list(masks)
 
+    def arguments(self) -> dict[str, Any]:
+        """What decides which files are listed, for a state to be checked by."""
+        masks = sorted(set(self.patterns))
+        return {"masks": None if "*" in masks else masks, "recursive": bool(self.recursive) or None}
+
     def accepts(self, name: str) -> bool:
         matches = any(fnmatchcase(name, pattern) for pattern in self.patterns)
         return matches and not name.startswith(HELPER_PREFIX)

@@ -7,10 +7,12 @@ from torch.utils.data import SequentialSampler
 
 from shardpipes.datapipes import functions
 from shardpipes.datapipes.base import IterDataPipe, as_datapipe, described
-from shardpipes.datapipes.forms.shared import copied
+from shardpipes.datapipes.forms.shared import copied, graph_of
 from shardpipes.datapipes.map import Mapper
+from shardpipes.datapipes.sources import SamplerSource
 from shardpipes.factories import mix
 from shardpipes.pipe import Pipe
+from shardpipes.sources.stream import Stream
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -127,6 +129,9 @@ class Sampler(Form[Any]):
         sampler_args: tuple[Any, ...] | None = None,
         sampler_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        len(datapipe)  # raises now if the DataPipe has no length
-        instance = sampler(*sampler_args or (), data_source=datapipe, **sampler_kwargs or {})
-        self.datapipe = as_datapipe(instance)
+        length = len(datapipe)  # raises now if the DataPipe has no length
+        args, kwargs = sampler_args or (), sampler_kwargs or {}
+        source = graph_of(sampler(*args, data_source=datapipe, **kwargs))
+        if type(source) is Stream:
+            source = SamplerSource((), source.data, length=length, args=args, kwargs=kwargs)
+        self.datapipe = as_datapipe(Pipe(source))

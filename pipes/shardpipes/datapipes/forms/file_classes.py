@@ -21,7 +21,7 @@ def _listing(method: str, lister: Lister, root: Any) -> Any:
     The folders that a pipe yields may not exist until it runs.
     """
     if isinstance(root, Pipe) or is_torchs(root):
-        return as_datapipe(root)._expand(method, lister)
+        return as_datapipe(root)._expand(method, lister, **lister.arguments())
     return as_datapipe(Pipe(lister.source(root)))
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -95,7 +95,8 @@ class ItemForms(Forms[T_co]):
         if input_col is None:
             return typed(super().map_batches(fn, batch_size))
         pick = _as_list if isinstance(input_col, list | tuple) else itself
-        return self.map(fields.reading(pick, input_col)).map_batches(fn, batch_size)
+        stage: Any = self.map(fields.reading(pick, input_col)).map_batches(fn, batch_size)._graph
+        return self._then(replace(stage, options={"input_col": input_col}))
 
     def threadpool_map(
         self,

@@ -45,7 +45,7 @@ class OpeningForms(Forms[T_co]):
             ['a.txt']
         """
         lister = Lister(masks, recursive, absolute if abspath else under_root)
-        return with_length(self._expand("list_files", lister), length)
+        return with_length(self._expand("list_files", lister, **lister.arguments()), length)
 
     def list_files_by_fsspec(self, masks: Masks = "", **kwargs: Any) -> Next:
         """`list_files` for URLs too.
@@ -60,7 +60,8 @@ class OpeningForms(Forms[T_co]):
             >>> list(IterableWrapper(["memory://listed"]).list_files_by_fsspec("*.txt"))
             ['memory://listed/a.txt']
         """
-        return self._expand("list_files_by_fsspec", UrlLister(masks, options=kwargs))
+        lister = UrlLister(masks, options=kwargs)
+        return self._expand("list_files_by_fsspec", lister, **lister.arguments())
 
     def list_files_by_iopath(
         self, masks: Masks = "", *, pathmgr: None = None, handler: None = None
@@ -101,7 +102,7 @@ class OpeningForms(Forms[T_co]):
         """
         options = remote.s3_options(request_timeout_ms, region)
         lister = UrlLister(masks, options=options, by_prefix=True)
-        return with_length(self._expand("list_files_by_s3", lister), length)
+        return with_length(self._expand("list_files_by_s3", lister, **lister.arguments()), length)
 
     def shard_expand(self) -> Next:
         """Expand the braces in each name.

@@ -186,7 +186,7 @@ class OrderForms(Forms[T_co]):
         """
         expand = fields.reading(itself if fn is None else fn, input_col)
         size = checks.integer("buffer_size", buffer_size)
-        return self._then(ShuffledFlatMap((self._graph,), expand, size))
+        return self._then(ShuffledFlatMap((self._graph,), expand, size, input_col))
 
     def fullsync(self, timeout: float | None = None) -> Next:
         """End on all ranks when the first runs out. With workers, use `sp.fullsync(loader)`.

@@ -34,7 +34,9 @@ class ParsingForms(Forms[T_co]):
         """
         if (size := checks.optional_integer("chunk", chunk)) is None:
             return self._each(streams.read_from_stream)
-        return self._expand("read_from_stream", partial(streams.chunks_from_stream, size))
+        return self._expand(
+            "read_from_stream", partial(streams.chunks_from_stream, size), chunk=size
+        )
 
     def readlines(
         self,
@@ -64,7 +66,7 @@ class ParsingForms(Forms[T_co]):
         read = contents.line_reader(
             skip_lines, strip_newline, decode, encoding, return_path, errors
         )
-        return self._expand("readlines", read)
+        return self._expand("readlines", read, skip_lines=skip_lines or None)
 
     def lines_to_paragraphs(self, joiner: Callable[[list[Any]], Any] = by_newlines) -> Next:
         """Join `(path, line)` items into `(path, paragraph)`, up to an empty line or a new path.
@@ -96,8 +98,8 @@ class ParsingForms(Forms[T_co]):
             [['tea', '3']]
         """
         skips = checks.flag("skip_blank_lines", skip_blank_lines)
-        rows = _csv_rows(tuple if as_tuple else list, **options)
-        return self._expand("parse_csv", replace(rows, skip_blank_lines=skips))
+        rows = replace(_csv_rows(tuple if as_tuple else list, **options), skip_blank_lines=skips)
+        return self._expand("parse_csv", rows, **rows.arguments())
 
     def parse_csv_as_dict(self, **options: Any) -> Next:
         """Yield what `csv.DictReader` does. A quote that never closes is an error.
@@ -111,7 +113,8 @@ class ParsingForms(Forms[T_co]):
             >>> list(IterableWrapper([("a.csv", b"drink,cups\\ntea,3")]).parse_csv_as_dict())
             [{'drink': 'tea', 'cups': '3'}]
         """
-        return self._expand("parse_csv_as_dict", _csv_rows(dict, **options))
+        rows = _csv_rows(dict, **options)
+        return self._expand("parse_csv_as_dict", rows, **rows.arguments())
 
     def parse_json_files(self, **options: Any) -> Next:
         """Turn each `(path, file)` into `(path, value)`.
