@@ -194,7 +194,7 @@ def test_a_pipe_without_names_has_no_sources():
     ("weights", "message"),
     [
         ({"web": 1, "books": 1}, r"no weight for \['code'\]"),
-        (WEIGHTS | {"wiki": 1}, r"name \['wiki'\]"),
+        (WEIGHTS | {"wiki": 1}, r"has the keys \['wiki'\]"),
         ([1, 2], "3 pipes and 2 weights"),
         ([(5, WEIGHTS)], "begin at 0"),
         ([(0, WEIGHTS), (9, LATER), (9, LATER)], "ascend"),

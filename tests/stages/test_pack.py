@@ -73,7 +73,7 @@ def test_rows_are_windows_over_the_documents(sizes, stride, overlap, last):
 def test_best_fit_gives_each_document_once_and_whole(sizes, length, pool):
     texts = documents(sizes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(best_fit, "_ROWS", pool)
+        patch.setattr(best_fit, "_ROWS_PER_POOL", pool)
         got = rows(list(map(labelled, texts)), length, False, positions=True)
     members = [sorted({*owners_of(row["input_ids"], texts)} - {-1}) for row in got]
     assert sorted(chain(*members)) == [number for number, text in enumerate(texts) if text]
@@ -252,7 +252,7 @@ def numbered(size=90):
 @pytest.mark.parametrize("options", [{}, {"overlap": 2}, {"split": False, "positions": True}])
 @pytest.mark.parametrize("lanes", [None, 3])
 def test_the_audit_counts_each_document_that_has_tokens_once(options, lanes, monkeypatch):
-    monkeypatch.setattr(best_fit, "_ROWS", 2)
+    monkeypatch.setattr(best_fit, "_ROWS_PER_POOL", 2)
     for size, samples in ((90, 72), (6, 4)):
         pipe = numbered(size).pack(4, **options)
         report = sp.audit(pipe, world_size=2, num_workers=3, lanes=lanes)
@@ -260,7 +260,7 @@ def test_the_audit_counts_each_document_that_has_tokens_once(options, lanes, mon
 
 
 def test_the_audit_knows_the_documents_of_each_fitted_row(monkeypatch):
-    monkeypatch.setattr(best_fit, "_ROWS", 3)
+    monkeypatch.setattr(best_fit, "_ROWS_PER_POOL", 3)
     pipe = numbered().pack(7, split=False, pad=-1)
     report = sp.audit(pipe, world_size=1, num_workers=0, epochs=1, label=lambda ids: max([0, *ids]))
     assert list(map(set, report._labels)) == [set(row) - {-1} for row in simulate(pipe)[0]]

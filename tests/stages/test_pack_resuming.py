@@ -29,7 +29,7 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 @pytest.fixture
 def small_pools(monkeypatch):
-    monkeypatch.setattr(best_fit, "_ROWS", 3)
+    monkeypatch.setattr(best_fit, "_ROWS_PER_POOL", 3)
 
 
 def document(number):

@@ -1,4 +1,15 @@
-"""`Pipe`. Its chain methods are in a file for each family."""
+"""The `Pipe` class and its chain methods.
+
+A chain method validates its arguments, creates a stage from `stages/`, and returns a new pipe.
+`Pipe` inherits the methods from one class in each of these files:
+
+- `items`: `map`, `filter`, `flatmap`, `decode`, `prefetch` and others that work on single items.
+- `ordering`: `shuffle`, `sharding_filter`, `take`, `cycle` and others that choose and order items.
+- `batches`: `batch`, `collate`, `pack` and others that group items or take groups apart.
+- `joins`: `concat`, `zip`, `demux` and others that join or split pipes.
+
+`chaining` has the base class of those four. The methods that add no stage are in this file.
+"""
 
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -38,10 +49,12 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co]):
         return Pipe(stage, self._runtime.clock.named)
 
     def set_shuffle(self, enabled: bool = True) -> Self:
-        """Switch this pipe's shuffles, and return it. Switching on adds one if there is none.
+        """Turn this pipe's shuffles on or off in place, and return the pipe.
+
+        Turning them on adds a shuffle if the pipe has none.
 
         Args:
-            enabled: Whether they shuffle.
+            enabled: Whether to shuffle.
 
         Examples:
             >>> list(sp.source(range(4)).shuffle().set_shuffle(False))
@@ -51,10 +64,10 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co]):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Name the next pass. Counting goes on from there.
+        """Set the epoch number of the next pass. Later passes count up from it.
 
         Args:
-            epoch: Its number, from 0. With the seed, it decides the order.
+            epoch: The number, from 0. With the seed, it decides the order.
 
         Examples:
             >>> pipe = sp.source(range(6)).shuffle()
@@ -66,7 +79,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co]):
         self._runtime.set_epoch(checks.integer("epoch", epoch, 0))
 
     def explain(self) -> str:
-        """Say how the pipe runs, which promises it keeps, and what costs it the others.
+        """Describe how the pipe runs, which promises it keeps, and why it can't keep the others.
 
         Examples:
             >>> pipe = sp.source(range(8)).shuffle().sharding_filter().batch(2)
@@ -101,6 +114,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co]):
         return PipeNode(self.as_dataset())
 
 
-# Their annotations name `Pipe`, which they can't import, and `typing.get_type_hints` looks there.
-for _family in (batches, items, joins, ordering):
-    vars(_family)["Pipe"] = Pipe
+# These modules' annotations name `Pipe`, which they can't import without a cycle. Adding it to
+# their globals lets `typing.get_type_hints` resolve the annotations.
+for _module in (batches, items, joins, ordering):
+    vars(_module)["Pipe"] = Pipe

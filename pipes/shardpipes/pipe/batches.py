@@ -1,4 +1,4 @@
-"""The methods that make batches and rows, and take them apart."""
+"""The chain methods that group items into batches or packed rows, or take batches apart."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from shardpipes.stages.columns.collate import Collate, rows_to_columns
 from shardpipes.stages.columns.columns import ColumnFormat, Columns
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.expand import FlatMap, unbatched
-from shardpipes.stages.packing.pack import packing
+from shardpipes.stages.packing.pack import pack_stage
 
 if TYPE_CHECKING:
     from shardpipes.pipe import Pipe
@@ -22,8 +22,12 @@ U = TypeVar("U")
 
 
 class BatchMethods(Chaining[T_co]):
+    """The methods of `Pipe` that make, convert and undo batches."""
+
     def batch(self, batch_size: int, drop_last: bool = False) -> "Pipe[list[T_co]]":
-        """Yield lists. After the shard of a counted pipe, all ranks get equally many.
+        """Group items into lists.
+
+        After `sharding_filter`, all ranks get equally many lists if the pipe has a `len()`.
 
         Args:
             batch_size: The items in a list, on one rank.
@@ -46,7 +50,7 @@ class BatchMethods(Chaining[T_co]):
         """Turn each batch into tensors.
 
         Args:
-            collate_fn: It takes a batch. The default does as torch's `default_collate`.
+            collate_fn: A function of a batch. The default works like torch's `default_collate`.
 
         Examples:
             >>> list(sp.source(range(3)).batch(2).collate())
@@ -62,9 +66,9 @@ class BatchMethods(Chaining[T_co]):
         Args:
             format: "torch" or "numpy" for a dict of arrays, with lists for strings; "arrow" for a
                 `pyarrow.RecordBatch`.
-            fill_null: What stands for a null, or a dict of that by column. Without it, a null among
-                numbers is an error.
-            pad: What fills up the shorter lists of a column, or a dict of that by column.
+            fill_null: The value that replaces a null, or a dict of values by column. Without it, a
+                null among numbers is an error.
+            pad: The value that pads the shorter lists of a column, or a dict of values by column.
 
         Examples:
             >>> rows = [{"id": 1, "tokens": [7, 8]}, {"id": None, "tokens": [9]}]
@@ -91,10 +95,8 @@ class BatchMethods(Chaining[T_co]):
             [1, 2, 3]
         """
         levels = checks.integer("unbatch_level", unbatch_level, -1)
-        expand, options = (
-            partial(unbatched, levels),
-            {"unbatch_level": None if levels == 1 else levels},
-        )
+        expand = partial(unbatched, levels)
+        options = {"unbatch_level": None if levels == 1 else levels}
         return self._then(
             FlatMap((self._graph,), expand, "unbatch", ungroups=True, options=options)
         )
@@ -123,14 +125,15 @@ class BatchMethods(Chaining[T_co]):
         guaranteed_group_size: int | None = None,
         drop_remaining: bool = False,
     ) -> "Pipe[Any]":
-        """Yield lists of a consumer's items that have one key.
+        """Yield lists of items that have the same key. Each worker groups its own items.
 
         Args:
-            group_key_fn: An item's key.
+            group_key_fn: A function that returns an item's key.
             keep_key: Yield `(key, list)`.
-            buffer_size: The most items that wait. When it fills, the largest group comes early.
-            group_size: A group comes as soon as it has this many.
-            guaranteed_group_size: An early group with fewer is an error. By default `group_size`.
+            buffer_size: The most items to buffer. When it is full, the largest group comes early.
+            group_size: Yield a group as soon as it has this many items.
+            guaranteed_group_size: A group that comes early with fewer items is an error. The
+                default is `group_size`.
             drop_remaining: Leave out such a group instead.
 
         Examples:
@@ -188,8 +191,8 @@ class BatchMethods(Chaining[T_co]):
         """Sort items by length, and batch them so that rows x longest row fits a budget.
 
         Args:
-            max_token_count: What a batch may hold, padding included, in the unit of `len_fn`.
-            len_fn: An item's length, such as its tokens or its seconds.
+            max_token_count: The limit for a batch, padding included, in the unit of `len_fn`.
+            len_fn: A function that returns an item's length, such as in tokens or seconds.
             min_len: Shorter items are left out.
             max_len: Longer items are left out.
             buffer_size: The items that are sorted together.
@@ -231,7 +234,7 @@ class BatchMethods(Chaining[T_co]):
 
         Args:
             length: The tokens in a row.
-            split: If false, cut no document: fit whole ones into rows, and pad those.
+            split: If false, don't cut documents: fit whole documents into rows, and pad the rows.
             pad: The token that fills short rows, or a value for each field. Unless named there,
                 labels get -100 and masks 0. With `split=False` the default is 0.
             positions: Yield dicts with "position_ids", which restart at each document and row. Bare
@@ -245,7 +248,7 @@ class BatchMethods(Chaining[T_co]):
             >>> list(sp.source([[1, 2], [3, 4, 5], [6]]).pack(4, split=False))
             [array([1, 2, 0, 0]), array([3, 4, 5, 6])]
         """
-        stage = packing(
+        stage = pack_stage(
             self._graph,
             length,
             split=split,

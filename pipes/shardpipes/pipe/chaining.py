@@ -1,4 +1,4 @@
-"""What the families of `Pipe`'s methods share."""
+"""The base class of the classes that hold `Pipe`'s chain methods."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,26 +18,34 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Chaining(BasePipe[T_co]):
+    """A pipe with the private helpers that chain methods use to add a stage."""
+
     @property
     def _graph(self) -> Stage:
+        """The pipe's last stage, which leads to the earlier ones through its parents."""
         return self._runtime.graph
 
     def _like(self, stage: Stage) -> "Pipe[Any]":
+        """A pipe that ends in `stage`, with the epoch that was set on this pipe."""
         raise NotImplementedError
 
     def _then(self, stage: Stage) -> "Pipe[Any]":
+        """Return a new pipe that ends in `stage`, or raise if it can't be planned."""
         pipe = self._like(stage)
-        _ = pipe._runtime.plan  # a chain that can't be planned fails here, where it is written
+        _ = pipe._runtime.plan  # plan at once, so that an error points to the user's call
         return pipe
 
     def _then_map(self, stage: Map | RandomMap) -> "Pipe[Any]":
+        """As `_then`, but add the stage that drops failed items under `on_error="skip"`."""
         return self._then(Skip((stage,)) if stage.skips else stage)
 
     def _expand(self, method: str, fn: Any, **options: Any) -> "Pipe[Any]":
+        """Add a `FlatMap` stage that is named `method`. A saved state must match `options`."""
         return self._then(FlatMap((self._graph,), fn, method, options=options))
 
 
 def inputs_of(join: str, pipes: Sequence[Any]) -> tuple[Stage, ...]:
+    """The last stages of `pipes`, after checking that the method named `join` can join them."""
     for pipe in pipes:
         if not isinstance(pipe, Chaining):
             raise TypeError(

@@ -1,4 +1,4 @@
-"""The methods that change, drop or hold items."""
+"""The chain methods that transform, drop, prefetch or cache items."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -27,6 +27,8 @@ U = TypeVar("U")
 
 
 class ItemMethods(Chaining[T_co]):
+    """The methods of `Pipe` that work on single items."""
+
     @overload
     def map(
         self, fn: Callable[[T_co], U], *, num_threads: int = 0, on_error: OnError = "raise"
@@ -55,7 +57,8 @@ class ItemMethods(Chaining[T_co]):
         """Yield `fn(item)`.
 
         Args:
-            fn: It runs only on a consumer's own samples, so it must keep no state.
+            fn: A function of an item. Each worker calls it only on its own share, so it must keep
+                no state.
             input_col: A key or position, or a list of them. `fn` then gets those columns, and its
                 result replaces them.
             output_col: Put the result there instead; -1 appends it.
@@ -66,12 +69,14 @@ class ItemMethods(Chaining[T_co]):
             >>> list(sp.source([{"x": 2}]).map(str, "x", "text"))
             [{'x': 2, 'text': '2'}]
         """
-        given = ((self._graph,), fields.updating(fn, input_col, output_col), skips(on_error))
+        arguments = ((self._graph,), fields.updating(fn, input_col, output_col), skips(on_error))
         threads = checks.integer("num_threads", num_threads, 0)
-        return self._then_map(ThreadedMap(*given, threads) if threads else Map(*given))
+        return self._then_map(ThreadedMap(*arguments, threads) if threads else Map(*arguments))
 
     def random_map(self, fn: Callable[[T_co, np.random.Generator], U]) -> "Pipe[U]":
-        """Yield `fn(item, rng)`, with a generator keyed on the seed, epoch, lap and sample.
+        """Yield `fn(item, rng)`, with a reproducible random generator for each sample.
+
+        The generator depends on the seed, the epoch, the sample, and the repeat of a `cycle`.
 
         Args:
             fn: It takes an item and a `numpy.random.Generator`.
@@ -90,7 +95,7 @@ class ItemMethods(Chaining[T_co]):
     def filter(self, fn: Callable[..., object], input_col: Any) -> "Pipe[T_co]": ...
 
     def filter(self, fn: Callable[..., Any], input_col: Any = None) -> "Pipe[T_co]":
-        """Keep the items for which `fn` is true. The pipe is then no longer counted.
+        """Keep the items for which `fn` is true. The result has no `len()`.
 
         Args:
             fn: It takes an item, and must keep no state.
@@ -107,7 +112,7 @@ class ItemMethods(Chaining[T_co]):
     def flatmap(
         self, fn: Callable[..., Iterable[U]] | None = None, input_col: Any = None
     ) -> "Pipe[U]":
-        """Yield everything in `fn(item)`. The pipe is then no longer counted.
+        """Yield everything in `fn(item)`. The result has no `len()`.
 
         Args:
             fn: It returns or yields any number of items. Without it, each item is taken apart.
@@ -121,10 +126,10 @@ class ItemMethods(Chaining[T_co]):
         return self._expand("flatmap", expand, input_col=input_col)
 
     def map_batches(self, fn: Callable[[list[T_co]], Iterable[U]], batch_size: int) -> "Pipe[U]":
-        """Call `fn` on lists of items, and yield its results one by one. Their number is free.
+        """Call `fn` on lists of items, and yield its results one by one.
 
         Args:
-            fn: It takes a list, and returns or yields items.
+            fn: It takes a list, and returns or yields any number of items.
             batch_size: The items in a list. The last may have fewer.
 
         Examples:
@@ -135,7 +140,7 @@ class ItemMethods(Chaining[T_co]):
         return self._then(FlatMap((self._graph,), checks.function("fn", fn), "map_batches", size))
 
     def enumerate(self, starting_index: int = 0) -> "Pipe[tuple[int, T_co]]":
-        """Yield `(index, item)`. After the shard, no two consumers use the same index.
+        """Yield `(index, item)`. After `sharding_filter`, no two workers use the same index.
 
         Args:
             starting_index: The first index.
@@ -150,7 +155,7 @@ class ItemMethods(Chaining[T_co]):
     def apply(
         self, stage: Callable[[Iterator[T_co]], Iterable[U]] | ResumableStage[Any, U]
     ) -> "Pipe[U]":
-        """Run each consumer's items through a stage of your own.
+        """Run each worker's items through a stage of your own.
 
         Args:
             stage: A generator function that takes an iterator, or an `sp.ResumableStage`. A resume
@@ -177,18 +182,18 @@ class ItemMethods(Chaining[T_co]):
     ) -> "Pipe[dict[str, Any]]":
         """Decode the fields of dicts. Images become CHW tensors, and audio (waveform, sample rate).
 
-        Bytes go by the extension that is their field's name, as in `read_tar`'s samples: images,
-        `wav`, `flac`, `json`, `txt`, `cls` and `npy`. Others, pickles too, stay bytes.
+        A field of bytes is decoded if its name is a known extension, as in `read_tar`'s samples:
+        images, `wav`, `flac`, `json`, `txt`, `cls` and `npy`. Others, pickles too, stay bytes.
 
         Args:
             image: Further fields with an image, as bytes, a path, or the Hub's `{bytes, path}`.
             audio: Further fields with a clip, in the same forms.
             image_mode: "RGB", "RGBA" or "L" for uint8 with those channels, and not the file's;
                 "raw" for the stored values and dtype.
-            exif: Turn photos as their EXIF orientation says.
+            exif: Rotate photos as their EXIF orientation says.
             image_size: Decode straight to this (height, width), or to a square.
-            crop: With `image_size`, keep the "center", or a "random" resized crop that is keyed as
-                `random_map` is. By default the whole image is stretched.
+            crop: With `image_size`, keep the "center", or a "random" resized crop that is seeded as
+                in `random_map`. By default the whole image is stretched.
             on_error: "skip" leaves out the samples that can't be decoded, with a warning.
 
         Examples:
@@ -204,7 +209,7 @@ class ItemMethods(Chaining[T_co]):
         """Run the stages up to here in a thread.
 
         Args:
-            buffer_size: The most items that it makes ahead.
+            buffer_size: The most items that the thread prepares ahead.
 
         Examples:
             >>> list(sp.source(range(3)).map(str).prefetch(2))

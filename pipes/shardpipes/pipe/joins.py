@@ -1,4 +1,4 @@
-"""The methods that join pipes, or make several of one."""
+"""The chain methods that join several pipes into one, or split one pipe into several."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,8 +22,10 @@ V = TypeVar("V")
 
 
 class JoinMethods(ItemMethods[T_co]):
+    """The methods of `Pipe` that join and split pipes."""
+
     def concat(self, *others: "Pipe[U]") -> "Pipe[T_co | U]":
-        """This pipe's items, then each other's.
+        """Yield this pipe's items, and then the items of each other pipe.
 
         Args:
             *others: The pipes that follow.
@@ -32,7 +34,8 @@ class JoinMethods(ItemMethods[T_co]):
             >>> list(sp.source([1, 2]).concat(sp.source([3])))
             [1, 2, 3]
         """
-        # Not planned here: it can refuse nothing that its inputs did not, and chains get long.
+        # Unlike `_then`, this skips planning. A concat can't fail a check that its inputs passed,
+        # and planning at every step of a long chain would be slow.
         return self._like(Concat(inputs_of("concat", (self, *others))))
 
     @overload
@@ -45,7 +48,7 @@ class JoinMethods(ItemMethods[T_co]):
     def zip(self, *others: "Pipe[Any]") -> "Pipe[tuple[Any, ...]]": ...
 
     def zip(self, *others: "Pipe[Any]") -> "Pipe[tuple[Any, ...]]":
-        """Tuples of one item of each pipe, until the shortest ends.
+        """Yield tuples with one item of each pipe, until the shortest pipe ends.
 
         Args:
             *others: Pipes that are shuffled and split as this one is.
@@ -57,7 +60,7 @@ class JoinMethods(ItemMethods[T_co]):
         return self._then(Zip(inputs_of("zip", (self, *others))))
 
     def mux(self, *others: "Pipe[U]") -> "Pipe[T_co | U]":
-        """One item of each pipe in turn, until the shortest ends.
+        """Yield one item of each pipe in turn, until the shortest pipe ends.
 
         Args:
             *others: The pipes that take turns with this one.
@@ -79,8 +82,8 @@ class JoinMethods(ItemMethods[T_co]):
 
         Args:
             map_datapipe: A dict, a list or the like; not a pipe.
-            key_fn: An item's key in it.
-            merge_fn: Yield what this makes of the two, and not the pair.
+            key_fn: A function that returns an item's key in `map_datapipe`.
+            merge_fn: Yield `merge_fn(item, value)` instead of the pair.
             keep_key: Yield `(key, result)`.
 
         Examples:
@@ -116,8 +119,8 @@ class JoinMethods(ItemMethods[T_co]):
 
         Args:
             num_instances: The number of pipes.
-            classifier_fn: The number of an item's pipe, from 0.
-            drop_none: Leave out the items for which that is None, and don't raise.
+            classifier_fn: A function that returns the number of an item's pipe, from 0.
+            drop_none: Leave out the items for which it returns None, instead of raising.
 
         Examples:
             >>> [list(part) for part in sp.source(range(5)).demux(2, lambda x: x % 2)]

@@ -1,4 +1,4 @@
-"""The methods that choose which samples come, in which order, and to whom."""
+"""The chain methods that decide which samples come, in which order, and to which worker."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -29,6 +29,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class OrderMethods(Chaining[T_co]):
+    """The methods of `Pipe` that shuffle, shard, select and repeat samples."""
+
     def shuffle(
         self,
         *,
@@ -46,7 +48,8 @@ class OrderMethods(Chaining[T_co]):
                 with `index=`, "py1b" for other files, and a buffer for streams.
             block_size: The samples that a block shuffle mixes at a time. Under "auto" it selects
                 "py1b", unless that is "runs".
-            lanes: A fixed number makes the order of a block shuffle the same on any layout.
+            lanes: A fixed number makes the order of a block shuffle the same for any number of
+                ranks and workers.
             seed: With the epoch, it decides the order.
 
         Examples:
@@ -75,8 +78,9 @@ class OrderMethods(Chaining[T_co]):
             rank: This process's number, from 0. Give it with `world_size`.
             world_size: The number of ranks to split over.
             group: A process group, or a 1-D `DeviceMesh`, to split over.
-            remainder: "pad" repeats and "drop" leaves out a few samples, to level the ranks.
-            by: Split by "file" or by "sample". "auto" goes by the source.
+            remainder: "pad" repeats and "drop" leaves out a few samples, so that all ranks get
+                equally many. "keep" does neither.
+            by: Split by "file" or by "sample". "auto" chooses what suits the source.
             distribution: "shard", or "random_seed_offset" for all of the data on every rank, in an
                 order of its own. The default is that of `sp.configure`.
 
@@ -90,8 +94,8 @@ class OrderMethods(Chaining[T_co]):
     def sample(self, weights: ArrayLike, num_samples: int) -> "Pipe[T_co]":
         """Draw samples with replacement, anew in each epoch and in a random order.
 
-        The pipe must be counted, and stays so. Call it before `sharding_filter`, or on a prebuilt
-        data set. It moves before any `map`, so only what is drawn is decoded.
+        The pipe must have a `len()`, and the result has one too. Call it before `sharding_filter`,
+        or on a prebuilt data set. It runs before any `map`, so only the drawn samples are decoded.
 
         Args:
             weights: One for each sample, in source order: a list, an array or a tensor.
@@ -105,7 +109,7 @@ class OrderMethods(Chaining[T_co]):
         return self._then(add_sample(self._graph, Weights(weights), count))
 
     def local_shuffle(self, buffer_size: int) -> "Pipe[T_co]":
-        """Mix each consumer's own share through a buffer, after the shard.
+        """Shuffle each worker's own share through a buffer, after `sharding_filter`.
 
         Args:
             buffer_size: The items that the buffer holds.
@@ -121,7 +125,7 @@ class OrderMethods(Chaining[T_co]):
         """Stop after `limit` items.
 
         Args:
-            limit: Counted over all consumers.
+            limit: The number of items, over all ranks and workers.
 
         Examples:
             >>> list(sp.source(range(10)).header(2))
@@ -133,7 +137,7 @@ class OrderMethods(Chaining[T_co]):
         """The first `n` items, as `header` gives them.
 
         Args:
-            n: Counted over all consumers.
+            n: The number of items, over all ranks and workers.
 
         Examples:
             >>> list(sp.source(range(10)).take(3))
@@ -142,10 +146,11 @@ class OrderMethods(Chaining[T_co]):
         return self.header(checks.integer("n", n, 0))
 
     def skip(self, n: int) -> "Pipe[T_co]":
-        """All that `take(n)` leaves out. After a shuffle, those are other samples in each epoch.
+        """Skip the items that `take(n)` yields. After a shuffle, they differ in each epoch.
 
         Args:
-            n: Counted over all consumers. A counted pipe does not read them.
+            n: The number of items, over all ranks and workers. A pipe that has a `len()` does not
+                read the skipped items.
 
         Examples:
             >>> list(sp.source(range(10)).skip(7))
@@ -154,10 +159,10 @@ class OrderMethods(Chaining[T_co]):
         return self._then(Stride((self._graph,), checks.integer("n", n, 0)))
 
     def cycle(self, count: int | None = None) -> "Pipe[T_co]":
-        """Repeat the data. A shuffle before this gives each lap a new order.
+        """Repeat the data. A shuffle before this gives each repeat a new order.
 
         Args:
-            count: The number of laps, or None for ever.
+            count: The number of passes over the data, or None to repeat for ever.
 
         Examples:
             >>> list(sp.source([1, 2]).cycle(2))
@@ -174,13 +179,14 @@ class OrderMethods(Chaining[T_co]):
     ) -> "list[Pipe[T_co]]":
         """Disjoint subsets, one for each weight, the same in every epoch and on every rank.
 
-        They go by each sample's place, so they change when files are added or counted.
+        A sample's subset depends on its position, so the subsets change when you add files, or
+        pass `counts=` or `index=` to the reader.
 
         Args:
             weights: The subsets' proportions, as a list or as the values of a dict.
             seed: It decides which sample goes where.
-            key: Go by a hash of `key(item)`, such as an id, and not by place. The subsets then
-                outlast changes to the files, and are uncounted.
+            key: Split by a hash of `key(item)`, such as an id, instead of by position. A sample
+                then stays in its subset when the files change, but the subsets have no `len()`.
 
         Examples:
             >>> [len(part) for part in sp.source(range(100)).random_split([0.9, 0.1], seed=0)]
@@ -189,9 +195,11 @@ class OrderMethods(Chaining[T_co]):
         shares = checks.weights(weights.values() if isinstance(weights, Mapping) else weights)
         seed, subsets = checks.integer("seed", seed, None), range(len(shares))
         if key is None:
-            return [self._then(add_split(self._graph, shares, one, seed)) for one in subsets]
+            return [self._then(add_split(self._graph, shares, index, seed)) for index in subsets]
         checks.function("key", key)
-        return [self._then(SubsetByKey((self._graph,), shares, one, seed, key)) for one in subsets]
+        return [
+            self._then(SubsetByKey((self._graph,), shares, index, seed, key)) for index in subsets
+        ]
 
     def unsharded(self) -> "Pipe[T_co]":
         """The whole data set on this rank, for building a vocabulary or statistics.

@@ -1,4 +1,4 @@
-"""batch."""
+"""The stage behind `.batch()`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State, chunks
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Role, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
 from shardpipes.core.view import Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, draws
 from shardpipes.order.routing import edges_of
@@ -19,11 +19,15 @@ from shardpipes.order.steps import Steps
 
 @dataclass(frozen=True, eq=False)
 class Batch(Stage):
-    """After the shard, its view holds the batches of all ranks, cut by the Steps rule."""
+    """Implements `.batch()`: groups consecutive items into lists.
+
+    After `sharding_filter`, its view holds the batches of all ranks. `Steps` decides which
+    positions go into each batch.
+    """
 
     size: int
     drop_last: bool
-    # Set by the planner on the batch whose input positions a checkpoint counts.
+    # The planner sets this if checkpoints count this stage's input items, rather than batches.
     resumes: bool = False
 
     name = "batch"
@@ -33,23 +37,26 @@ class Batch(Stage):
         return Effect.GROUP
 
     def own_traits(self) -> Traits:
-        dropping = {Behaviour.DROPS_LAST} if self.drop_last else set()
-        return {
+        traits: set[Trait] = {
             Behaviour.KEEPS_COUNT,
             Behaviour.REGROUPS,
-            Role.BATCH,
             Behaviour.PASSES_ON,
-        } | dropping
+            Role.BATCH,
+        }
+        if self.drop_last:
+            traits.add(Behaviour.DROPS_LAST)
+        return traits
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_size": self.size, "drop_last": self.drop_last or None}
 
     def steps(self, run: Run, total: int) -> Steps:
+        """How `total` input positions are cut into batches, and those assigned to ranks."""
         if not self.sharded:
             return Steps(total, batch=self.size, drop_last=self.drop_last)
         if self.resumes:
             ranks, start, remainder = run.consumer.ranks, run.start, run.last_step_remainder
-        else:  # A state counts these batches, so they stay as the epoch's first layout cut them.
+        else:  # Checkpoints count these batches, so keep the layout that the epoch began with.
             ranks, start, remainder = run.lanes.ranks, 0, run.remainder
         return Steps(total, ranks, self.size, start, remainder, self.drop_last)
 
@@ -64,7 +71,7 @@ class Batch(Stage):
     def open_view(self, run: Run) -> View:
         samples = self.samples(run)
         steps = self.steps(run, samples.length)
-        gather, cut = samples.shortcuts.gather, samples.arrangement
+        gather, arrangement = samples.shortcuts.gather, samples.arrangement
 
         def take(batches: Positions) -> Iterator[list[Any]]:
             positions, sizes = steps.positions(batches)
@@ -91,8 +98,8 @@ class Batch(Stage):
             ),
         ).arranged(
             parts=None,
-            samples_per_item=cut.samples_per_item * self.size,
-            permutations=cut.permutations and (*cut.permutations, self.size),
+            samples_per_item=arrangement.samples_per_item * self.size,
+            permutations=arrangement.permutations and (*arrangement.permutations, self.size),
         )
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
@@ -100,4 +107,6 @@ class Batch(Stage):
 
     def _batches(self, items: Iterator[Any]) -> Iterator[list[Any]]:
         batches = chunks(items, self.size)
-        return (one for one in batches if len(one) == self.size) if self.drop_last else batches
+        return (
+            (batch for batch in batches if len(batch) == self.size) if self.drop_last else batches
+        )

@@ -1,4 +1,4 @@
-"""Batches of items that are alike: by a sort, by a token budget, or by a key."""
+"""The stages that batch similar items: `bucketbatch`, `max_token_bucketize` and `groupby`."""
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Role, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import Samples, View
 from shardpipes.order import resized_batches
@@ -24,7 +24,11 @@ from shardpipes.stages.replay import Replay
 
 @dataclass(frozen=True, eq=False)
 class Rebucket(Stage):
-    """Follows a `Batch`: sorts a consumer's next batches as one pool, and cuts them again."""
+    """Implements `.bucketbatch()`, together with the `Batch` stage that is its parent.
+
+    It joins a worker's next `pool_batches` batches into a pool, sorts the pool's items, cuts them
+    into batches of the same sizes as before, and shuffles those batches.
+    """
 
     pool_batches: int
     sort: Callable[[list[Any]], Iterable[Any]] | None
@@ -36,26 +40,30 @@ class Rebucket(Stage):
         return Effect.GROUP
 
     def own_traits(self) -> Traits:
-        # Without a shard, a shuffle or a split above it would load a pool for every batch.
-        counted = {Behaviour.KEEPS_COUNT} if self.sharded else set()
-        return {
+        traits: set[Trait] = {
             Behaviour.REGROUPS,
             Behaviour.VARIES,
             Behaviour.PER_CONSUMER,
             Role.BUCKETS,
-        } | counted
+        }
+        # If an unsharded pipe stayed counted, a later shuffle or split would read scattered
+        # batches, and load a whole pool for each.
+        if self.sharded:
+            traits.add(Behaviour.KEEPS_COUNT)
+        return traits
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_num": self.pool_batches}
 
     def open_view(self, run: Run) -> View:
         batches, stride = self.parent.view(run), run.lanes.count
-        key, reach = run.key(None, self.name), stride * self.pool_batches
+        key, pool_span = run.key(None, self.name), stride * self.pool_batches
+        # For each lane, the first position of its latest pool, and a function that loads the pool.
         latest: dict[int, tuple[int, Callable[[], list[Any]]]] = {}
 
         def pool(first: int) -> Callable[[], list[Any]]:
             if latest.get(first % stride, (None,))[0] != first:
-                members = batches.take(span(first, min(first + reach, batches.length), stride))
+                members = batches.take(span(first, min(first + pool_span, batches.length), stride))
                 latest[first % stride] = (
                     first,
                     cache(lambda: self._sorted(list(members), derive(key, first))),
@@ -63,23 +71,29 @@ class Rebucket(Stage):
             return latest[first % stride][1]
 
         def take(positions: Positions) -> Iterator[Any]:
-            pools = list(map(pool, (positions - positions % reach + positions % stride).tolist()))
-            turns = (positions % reach // stride).tolist()
-            return (batches()[turn] for batches, turn in zip(pools, turns, strict=True))
+            pools = list(
+                map(pool, (positions - positions % pool_span + positions % stride).tolist())
+            )
+            indices = (positions % pool_span // stride).tolist()
+            return (batches()[index] for batches, index in zip(pools, indices, strict=True))
 
         view = batches.yielding(take)
         return self._after_resizes(view, run) if run.resizes else view
 
     def _after_resizes(self, view: View, run: Run) -> View:
-        """`view` for an epoch that has gone on with other numbers of ranks."""
+        """Adapt `view` to an epoch that was resumed with a different number of ranks."""
         batch, stride, key = self.parent, run.lanes.count, run.key(None, self.name)
         assert isinstance(batch, Batch)
-        steps, reach = batch.steps(run, batch.samples(run).length), stride * self.pool_batches
+        steps, pool_span = batch.steps(run, batch.samples(run).length), stride * self.pool_batches
 
         def size_of(position: int) -> int:
-            turn = position % reach // stride
-            pool = span(first := position - turn * stride, min(first + reach, view.length), stride)
-            return int(steps.positions(pool[shuffled(derive(key, first), pool.size)[[turn]]])[1][0])
+            index = position % pool_span // stride
+            pool = span(
+                first := position - index * stride, min(first + pool_span, view.length), stride
+            )
+            return int(
+                steps.positions(pool[shuffled(derive(key, first), pool.size)[[index]]])[1][0]
+            )
 
         batches = resized_batches.original(view.length, stride)
         for resize in run.resizes:
@@ -106,6 +120,7 @@ class Rebucket(Stage):
         )
 
     def _sorted(self, batches: list[list[Any]], key: int) -> list[list[Any]]:
+        """Sort the items of `batches`, cut them to the same sizes, and shuffle the new batches."""
         pool = list(chain.from_iterable(batches))
         size = len(pool)
         if self.sort is not None:
@@ -120,17 +135,19 @@ class Rebucket(Stage):
 
 
 def _permuted(batches: list[list[Any]], key: int) -> list[list[Any]]:
-    return [batches[place] for place in shuffled(key, len(batches)).tolist()]
+    return [batches[index] for index in shuffled(key, len(batches)).tolist()]
 
 
 @dataclass(frozen=True, eq=False)
 class TokenBuckets(Stage):
-    budget: float
+    """Implements `.max_token_bucketize()`: batches items of similar length up to a token budget."""
+
+    budget: float  # max_token_count
     len_fn: Callable[[Any], float]
     min_len: float
     max_len: float | None
     buffer_size: int
-    shuffles: bool
+    shuffles: bool  # whether each buffer's batches come in a random order
     padded: bool = True  # whether each row counts as long as the batch's longest
 
     name = "max_token_bucketize"
@@ -140,15 +157,15 @@ class TokenBuckets(Stage):
         return Effect.GROUP
 
     def own_traits(self) -> Traits:
-        return {Behaviour.REGROUPS} | ({Behaviour.VARIES} if self.shuffles else set())
+        return {Behaviour.REGROUPS, Behaviour.VARIES} if self.shuffles else {Behaviour.REGROUPS}
 
     def arguments(self) -> dict[str, Any]:
-        given = {name: getattr(self, name) for name in ("min_len", "max_len", "buffer_size")}
-        given |= {
+        options = {name: getattr(self, name) for name in ("min_len", "max_len", "buffer_size")}
+        options |= {
             "shuffle": self.shuffles or None,
             "include_padding": None if self.padded else False,
         }
-        return {"max_token_count": self.budget, **given}
+        return {"max_token_count": self.budget, **options}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)
@@ -161,26 +178,27 @@ class TokenBuckets(Stage):
         return replay.cursor(chain.from_iterable(pools))
 
     def _batches(self, pool: list[Any]) -> Iterator[list[Any]]:
+        """Sort `pool` by length, and cut it into batches that each fit the budget."""
         stage = label(self.name, self.len_fn)
         lengths = [call(stage, self.len_fn, item) for item in pool]
         batch: list[Any] = []
         total = 0.0
-        for place in np.argsort(lengths, kind="stable").tolist():
-            length = lengths[place]
+        for index in np.argsort(lengths, kind="stable").tolist():
+            length = lengths[index]
             if length < self.min_len or (self.max_len is not None and length > self.max_len):
                 continue
             if length != length:  # a NaN would fit every batch, however large
-                raise ValueError(f"{stage} gave the item {reprlib.repr(pool[place])} a NaN length")
+                raise ValueError(f"{stage} gave the item {reprlib.repr(pool[index])} a NaN length")
             if length > self.budget:
                 raise ValueError(
-                    f"the item {reprlib.repr(pool[place])} has length {length}, which is more "
-                    f"than max_token_count={self.budget}; raise that, or leave such items out "
-                    "with max_len="
+                    f"the item {reprlib.repr(pool[index])} has length {length}, which is more "
+                    f"than max_token_count={self.budget}; raise max_token_count, or leave such "
+                    "items out with max_len="
                 )
             if ((len(batch) + 1) * length if self.padded else total + length) > self.budget:
                 yield batch
                 batch, total = [], 0.0
-            batch.append(pool[place])
+            batch.append(pool[index])
             total += length
         if batch:
             yield batch
@@ -188,11 +206,13 @@ class TokenBuckets(Stage):
 
 @dataclass(frozen=True, eq=False)
 class GroupBy(Stage):
+    """Implements `.groupby()`: collects the items that have the same key, in a bounded buffer."""
+
     key_fn: Callable[[Any], Any]
     keep_key: bool
     buffer_size: int
     group_size: int | None
-    least_size: int | None
+    least_size: int | None  # guaranteed_group_size
     drop_remaining: bool
 
     name = "groupby"
@@ -211,17 +231,18 @@ class GroupBy(Stage):
         return replay.cursor(groups if self.keep_key else (group for _, group in groups))
 
     def _groups(self, replay: Replay) -> Iterator[tuple[Any, list[Any]]]:
+        """Yield `(key, group)` when a group is complete, the buffer is full, or the input ends."""
         groups: dict[Any, list[Any]] = {}
-        held, stage = 0, label(self.name, self.key_fn)
+        buffered, stage = 0, label(self.name, self.key_fn)
         for item in replay.parent.items:
             key = call(stage, self.key_fn, item)
             groups.setdefault(key, []).append(item)
-            held += 1
+            buffered += 1
             if len(groups[key]) != self.group_size:
-                if held < self.buffer_size:
+                if buffered < self.buffer_size:
                     continue
-                key = max(groups, key=lambda one: len(groups[one]))
-            held -= len(group := groups.pop(key))
+                key = max(groups, key=lambda group_key: len(groups[group_key]))
+            buffered -= len(group := groups.pop(key))
             if len(group) >= (self.least_size or 0):
                 yield key, group
             elif not self.drop_remaining:
@@ -230,6 +251,6 @@ class GroupBy(Stage):
                     f"{len(group)} of {self.least_size} items; raise buffer_size, or pass "
                     "drop_remaining=True"
                 )
-            if not held:
+            if not buffered:
                 replay.mark()
         yield from groups.items()

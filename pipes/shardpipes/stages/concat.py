@@ -1,4 +1,4 @@
-"""concat. `a.concat(b).concat(c)` runs as one stage, however long the chain."""
+"""The stage behind `.concat()`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,16 +20,21 @@ from shardpipes.stages.joins import Join, merged
 
 
 class _Branch(NamedTuple):
-    """The inputs from `first` to `stop` are parent `which` of one concat in the chain."""
+    """The flattened inputs from `first` to `stop`, which are parent number `parent` of a concat."""
 
     first: int
     stop: int
-    which: int
+    parent: int
 
 
 @dataclass(frozen=True, eq=False)
 class Concat(Join):
-    width: int = field(init=False)  # the inputs of the whole chain
+    """Implements `.concat()`: yields all items of each input, one input after another.
+
+    `a.concat(b).concat(c)` runs as one stage with three inputs, so long chains don't recurse.
+    """
+
+    width: int = field(init=False)  # the number of inputs of the whole chain
 
     name = "concat"
 
@@ -41,6 +46,7 @@ class Concat(Join):
         return {Behaviour.KEEPS_COUNT, Behaviour.CHAINS, Behaviour.PASSES_ON}
 
     def _absorbs(self, stage: Stage) -> TypeGuard["Concat"]:
+        """Whether `stage` is a concat whose inputs this stage reads directly."""
         return isinstance(stage, Concat) and stage.counted == self.counted
 
     def _width_of(self, stage: Stage) -> int:
@@ -48,7 +54,10 @@ class Concat(Join):
 
     @cached_property
     def _flattened(self) -> tuple[list[Stage], list[_Branch]]:
-        """The inputs, and the nesting from the inside out, on which samples' identities depend."""
+        """The inputs of the whole chain, and its branches from the innermost to the outermost.
+
+        A sample's identity depends on the branches that it passes through.
+        """
         inputs: list[Stage] = []
         branches: list[_Branch] = []
         waiting: list[Stage] = [self]
@@ -63,7 +72,7 @@ class Concat(Join):
 
     def open_view(self, run: Run) -> View:
         inputs, branches = self._flattened
-        views = [one.view(run) for one in inputs]
+        views = [stage.view(run) for stage in inputs]
         ends = accumulate(view.length for view in views)
         edges = np.array([0, *(min(end, ENDLESS) for end in ends)])
 
@@ -72,49 +81,57 @@ class Concat(Join):
             return inputs, positions - edges[inputs]
 
         def mark(samples: Samples, inputs: Positions) -> None:
-            for first, stop, which in branches:
+            for first, stop, parent in branches:
                 inside = (first <= inputs) & (inputs < stop)
-                samples[inside, 0] = draws(derive(which), samples[inside, 0])
+                samples[inside, 0] = draws(derive(parent), samples[inside, 0])
 
         view = merged(views, int(edges[-1]), route, 1, mark)
         if self.endless:
             return view
         sizes, files = zip(*(view.files_of_parts() for view in views), strict=True)
-        firsts = accumulate((int(one.max(initial=-1)) + 1 for one in files), initial=0)
+        firsts = accumulate((int(numbers.max(initial=-1)) + 1 for numbers in files), initial=0)
         renumbered = list(map(np.add, files, firsts))
         return view.arranged(parts=np.concatenate(sizes), files=np.concatenate(renumbered))
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         inputs, branches = self._flattened
-        at, upstream = self._place(state)
-        cursor = inputs[at].cursor(run, upstream)
+        index, upstream = self._current_input(state)
+        cursor = inputs[index].cursor(run, upstream)
         path = lru_cache(1)(
-            lambda at: [one.which for one in branches if one.first <= at < one.stop]
+            lambda index: [
+                branch.parent for branch in branches if branch.first <= index < branch.stop
+            ]
         )
 
         def in_turn() -> Iterator[Iterator[Any]]:
-            nonlocal at, cursor
+            nonlocal index, cursor
             yield cursor.items
-            for stage in inputs[at + 1 :]:
-                at, cursor = at + 1, stage.cursor(run, None)
+            for stage in inputs[index + 1 :]:
+                index, cursor = index + 1, stage.cursor(run, None)
                 yield cursor.items
 
         def sample() -> Sample:
             source, lap = cursor.sample()
-            for which in path(at):
-                source = derive(which, source)
+            for parent in path(index):
+                source = derive(parent, source)
             return source, lap
 
         items = chain.from_iterable(in_turn())
-        return Cursor(items, lambda: {"at": at, "input": cursor.state()}, sample)
+        return Cursor(items, lambda: {"at": index, "input": cursor.state()}, sample)
 
-    def _place(self, state: State) -> list[Any]:
-        """The number of the current input, and its state. Format 1 had a level for each concat."""
+    def _current_input(self, state: State) -> list[Any]:
+        """The number of the current input, and that input's state.
+
+        A state of format 1 is a nested list, with one level for each concat of the chain.
+        """
         if not isinstance(state, list):
             return unpack(state, at=0, input=None)
-        at = 0
+        index = 0
         stage: Stage = self
         while state is not None and self._absorbs(stage):
-            which, state = state
-            at, stage = at + sum(map(self._width_of, stage.parents[:which])), stage.parents[which]
-        return [at, state]
+            parent, state = state
+            index, stage = (
+                index + sum(map(self._width_of, stage.parents[:parent])),
+                stage.parents[parent],
+            )
+        return [index, state]

@@ -1,4 +1,4 @@
-"""Users' own stages."""
+"""The stage behind `.apply()`, which runs a user's generator function or `ResumableStage`."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -37,9 +37,9 @@ class ResumableStage(ABC, Generic[T, U]):
         """Yield the outputs of one pass.
 
         Args:
-            items: This consumer's input, from where the pass starts or resumes.
+            items: This worker's input, from where the pass starts or resumes.
             state: Empty at the start of a pass. At each `yield` it must hold all that is needed to
-                go on from the next of `items`, as numbers, strings, tensors, lists and dicts.
+                continue with the next item, as numbers, strings, tensors, lists and dicts.
 
         Examples:
             >>> class Changes(sp.ResumableStage):
@@ -55,6 +55,12 @@ class ResumableStage(ABC, Generic[T, U]):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Stage):
+    """Implements `.apply()`: passes a worker's items through a user's code.
+
+    A resume runs a plain function again from the start of the epoch. A `ResumableStage` continues
+    from its own saved state.
+    """
+
     fn: Callable[[Iterator[Any]], Iterable[Any]] | ResumableStage[Any, Any]
 
     name = "apply"
@@ -65,23 +71,21 @@ class Apply(Stage):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         if not isinstance(self.fn, ResumableStage):
             replay = Replay(self.parent.cursor, run, state)
-            return replay.cursor(*self._running(replay.parent, self.fn))
+            return replay.cursor(*self._outputs(replay.parent, self.fn))
         upstream, saved = unpack(state, input=None, own=Foreign({}))
-        parent, own, process = (
-            self.parent.cursor(run, upstream),
-            copy.deepcopy(saved.value),
-            self.fn.process,
-        )
-        items, sample = self._running(parent, lambda items: process(items, own))
+        parent = self.parent.cursor(run, upstream)
+        user_state, process = copy.deepcopy(saved.value), self.fn.process
+        items, sample = self._outputs(parent, lambda items: process(items, user_state))
 
         def current() -> State:
-            return {"input": parent.state(), "own": Foreign(copy.deepcopy(own))}
+            return {"input": parent.state(), "own": Foreign(copy.deepcopy(user_state))}
 
         return Cursor(items, current, sample)
 
-    def _running(
+    def _outputs(
         self, parent: Cursor, fn: Callable[[Iterator[Any]], Iterable[Any]]
     ) -> tuple[Iterator[Any], Callable[[], Sample]]:
+        """The outputs of `fn` over the parent's items, and a function that identifies the last."""
         inputs, taken = tally(parent.items)
         stage = label(self.name, self.fn)
         return outputs_of(lambda: several(fn(inputs), self.name), stage, taken, parent.sample)
@@ -93,7 +97,11 @@ def outputs_of(
     taken: Callable[[], int],
     last_input: Callable[[], Sample],
 ) -> tuple[Iterator[Any], Callable[[], Sample]]:
-    """What a user's code yields. An output is known by the input that was last taken."""
+    """Return the items of `start()`, and a function that identifies the latest item.
+
+    An output is identified by the input that was last taken, and by the number of outputs since
+    then. Errors from the user's code gain a note that names `stage`.
+    """
     since_input = 0
 
     @calls_user_code

@@ -1,4 +1,4 @@
-"""cycle."""
+"""The stage behind `.cycle()`. One pass over its input is called a lap."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,27 +21,32 @@ from shardpipes.order.routing import groups
 from shardpipes.order.steps import ENDLESS
 from shardpipes.stages.joins import routed, routed_shortcuts
 
-# A share may be empty on one lap by chance, but not on this many in a row for each consumer.
+# A shuffled share can be empty on some laps by chance. It counts as always empty after this many
+# empty laps in a row, multiplied by the number of consumers.
 _EMPTY_LAPS = 32
 _MOST_EMPTY_LAPS = 256
 _LAPS_KEPT_OPEN = 8
 _LAPS_PER_REQUEST = 64
 _SHORTEST_REQUEST = 256
 EMPTY_SHARE_REMEDY = (
-    "Give it more data or fewer consumers, or cycle first and then .sharding_filter(by='sample')."
+    "Use more data, fewer ranks or a lower num_workers, or write "
+    ".cycle().sharding_filter(by='sample')."
 )
 
 
-def rank_ran_dry(me: Consumer, stage: Stage) -> DataError:
+def rank_ran_dry(consumer: Consumer, stage: Stage) -> DataError:
+    """The error for a rank that gets no items from an endless pipe."""
     return DataError(
-        f"rank {me.rank} of {me.ranks} has an empty share of {written(stage)}, so its endless "
-        f"pipe would end, and the other ranks would wait for it. {EMPTY_SHARE_REMEDY}"
+        f"rank {consumer.rank} of {consumer.ranks} has an empty share of {written(stage)}, so "
+        f"its endless pipe would end, and the other ranks would wait for it. {EMPTY_SHARE_REMEDY}"
     )
 
 
 @dataclass(frozen=True, eq=False)
 class Cycle(Stage):
-    laps: int | None
+    """Implements `.cycle()`: repeats its input, with a different seed on each lap."""
+
+    laps: int | None  # None repeats for ever
 
     name = "cycle"
 
@@ -59,11 +64,11 @@ class Cycle(Stage):
         return {"count": self.laps}
 
     def advice(self, run: Run) -> Iterator[str]:
-        if self.laps is None and any(one.has_unequal_shares(run) for one in sources(self)):
+        if self.laps is None and any(source.has_unequal_shares(run) for source in sources(self)):
             yield (
-                f"the {run.consumer.count} consumers get unequal shares of the files of "
-                f"{written(self)}, so some repeat their records before others have read theirs. "
-                "Give sp.DataLoader lanes=, which cuts equal shares, or use more files."
+                f"the {run.consumer.count} workers (over all ranks) get unequal shares of the "
+                f"files of {written(self)}, so some repeat their records before others have read "
+                "theirs. Use more files, or pass lanes= to sp.DataLoader to make the shares equal."
             )
 
     def open_view(self, run: Run) -> View:
@@ -76,7 +81,8 @@ class Cycle(Stage):
             lanes = replace(run.lanes, phase=(run.lanes.phase + lap * size) % period)
             on_lap = replace(run.on_lap(lap), lanes=lanes)
             view = self.parent.view(on_lap).interleaved(on_lap)
-            if view.length < size:  # Only a scheduled mix under the orders of format 2 can be.
+            # Only a scheduled mix that keeps the orders of format 2 can have a shorter lap.
+            if view.length < size:
                 return view.reindexed(lambda positions: positions % view.length)
             return view
 
@@ -86,14 +92,14 @@ class Cycle(Stage):
         def identify(positions: Positions) -> Samples:
             laps, inner = route(positions)
             samples = np.empty((positions.size, 2), dtype=np.uint64)
-            for lap, places in groups(laps):
-                samples[places] = of_lap(lap).identify(inner[places])
+            for lap, indices in groups(laps):
+                samples[indices] = of_lap(lap).identify(inner[indices])
             samples[:, 1] = draws(1, samples[:, 1]) + laps.astype(np.uint64)
             return samples
 
         first = of_lap(0)
-        # Requests that are announced ahead would open thousands of small laps. One request can
-        # hold such a lap's whole share, so it needs no announcement.
+        # Prefetching would open thousands of small laps. If one request can hold a consumer's
+        # whole share of a lap, prefetching is not needed, so each lap is opened when it is due.
         request_size = min(first.arrangement.block_size, REQUEST_SIZE)
         share = size * first.arrangement.samples_per_item // run.consumer.count
         lazily = laps > _LAPS_KEPT_OPEN and share <= request_size
@@ -101,7 +107,9 @@ class Cycle(Stage):
         request_size = min(request_size, max(share * _LAPS_PER_REQUEST, _SHORTEST_REQUEST))
         lap_samples = size * first.arrangement.samples_per_item * (self.laps is None)
         return first.yielding(
-            lambda at: routed(lambda lap: of_lap(lap).take, *route(at), lazily=lazily),
+            lambda positions: routed(
+                lambda lap: of_lap(lap).take, *route(positions), lazily=lazily
+            ),
             length=min(size * laps, ENDLESS),
             identify=identify,
             pacing=Pacing(0, request_size) if lazily else first.pacing,
@@ -109,31 +117,33 @@ class Cycle(Stage):
         ).arranged(parts=None, lap_samples=first.arrangement.lap_samples or lap_samples)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        first, upstream = unpack(state, lap=0, input=None)
+        first_lap, upstream = unpack(state, lap=0, input=None)
         if run.laps is not None and self.laps is None:
             run.laps.read = lambda: lap
-        # A named mix before this stage counts on from lap to lap, and the counts steer its order.
-        # So the state holds them as they were when the lap began, in case the mix starts it again.
+        # A named mix before this stage keeps counting from lap to lap, and its order depends on
+        # those counts. The state holds the counts from the start of the lap, in case a resume
+        # starts the mix at the beginning of that lap.
         counts = state.get("counts") if run.ledger and state else None
         if run.ledger and counts is not None:
             run.ledger.read = partial(dict, sources=counts)
-        elif run.ledger and first:
-            run.ledger.read = partial(self._replay_laps, run, first, run.ledger.read)
-        lap, parent = first, self.parent.cursor(run.on_lap(first), upstream)
+        elif run.ledger and first_lap:
+            run.ledger.read = partial(self._replay_laps, run, first_lap, run.ledger.read)
+        lap, parent = first_lap, self.parent.cursor(run.on_lap(first_lap), upstream)
         chances = run.consumer.count if self.sharded and Behaviour.VARIES in self.upstream else 1
-        patience = _EMPTY_LAPS * chances
-        patience = patience if run.named_lanes else min(patience, _MOST_EMPTY_LAPS)
+        max_empty_laps = _EMPTY_LAPS * chances
+        if not run.named_lanes:
+            max_empty_laps = min(max_empty_laps, _MOST_EMPTY_LAPS)
 
         def laps() -> Iterator[Iterator[Any]]:
             nonlocal lap, parent, counts
-            empty = 0
+            empty_laps = 0
             while self.laps is None or lap < self.laps:
                 items, taken = tally(parent.items)
                 yield items
-                empty = 0 if taken() else empty + 1
+                empty_laps = 0 if taken() else empty_laps + 1
                 if lap + 1 == self.laps:
                     return
-                if self.laps is None and empty > patience:
+                if self.laps is None and empty_laps > max_empty_laps:
                     self._report_empty_share(run)
                     return
                 counts = run.ledger and run.ledger.read()["sources"]
@@ -150,7 +160,7 @@ class Cycle(Stage):
         return Cursor(chain.from_iterable(laps()), current, sample)
 
     def _replay_laps(self, run: Run, laps: int, at_start: Callable[[], Account]) -> Account:
-        """The mix's counts after so many laps, which a state of format 2 does not hold."""
+        """Recompute the mix's counts after `laps` laps, since a state of format 2 lacks them."""
         assert run.ledger is not None
         ledger = replace(run.ledger, read=at_start)
         for lap in range(laps):
@@ -158,23 +168,27 @@ class Cycle(Stage):
         return ledger.read()
 
     def _report_empty_share(self, run: Run) -> None:
-        """An idle worker only slows its rank down, but an idle rank makes all others wait."""
-        me = run.consumer
-        if not (self.sharded or splits_itself(self)) or me.count == 1:
+        """Warn if a worker gets no items, and raise if a whole rank gets none.
+
+        An idle worker only slows its rank down, but an idle rank makes all other ranks wait.
+        """
+        consumer = run.consumer
+        if not (self.sharded or splits_itself(self)) or consumer.count == 1:
             return
         # A stream that splits itself shows only this worker's share.
         if run.named_lanes or (
-            me.workers > 1 and (splits_itself(self) or self._other_workers_go_on(run))
+            consumer.workers > 1 and (splits_itself(self) or self._other_workers_have_items(run))
         ):
             warn(
                 f"{run.who} has an empty share of {written(self.parent)}, and stays idle. "
                 + EMPTY_SHARE_REMEDY
             )
-        elif me.ranks > 1:
-            raise rank_ran_dry(me, self.parent)
+        elif consumer.ranks > 1:
+            raise rank_ran_dry(consumer, self.parent)
 
-    def _other_workers_go_on(self, run: Run) -> bool:
-        me = run.consumer
-        others = (replace(me, worker=one) for one in range(me.workers) if one != me.worker)
-        cursors = (self.parent.cursor(replace(run, consumer=one), None) for one in others)
+    def _other_workers_have_items(self, run: Run) -> bool:
+        consumer = run.consumer
+        numbers = (number for number in range(consumer.workers) if number != consumer.worker)
+        others = (replace(consumer, worker=number) for number in numbers)
+        cursors = (self.parent.cursor(replace(run, consumer=other), None) for other in others)
         return any(list(islice(cursor.items, 1)) for cursor in cursors)

@@ -1,4 +1,4 @@
-"""Stages that look at one item at a time."""
+"""The stages behind `.map()` and `.filter()`, which look at one item at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,10 @@ from shardpipes.stages.skipping import Failed
 
 @dataclass(frozen=True, eq=False)
 class OneToOne(Stage):
-    """A stage that yields one output for each item, in order."""
+    """The base class of stages that yield one output for each item, in order.
+
+    A subclass only has to implement `transform`, which serves counted and uncounted pipes alike.
+    """
 
     @property
     def effect(self) -> Effect:
@@ -26,6 +29,7 @@ class OneToOne(Stage):
         return {Behaviour.KEEPS_COUNT}
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Yield one output for each of `items`."""
         raise NotImplementedError
 
     def open_view(self, run: Run) -> View:
@@ -37,13 +41,15 @@ class OneToOne(Stage):
 
 @dataclass(frozen=True, eq=False)
 class Map(OneToOne):
+    """Implements `.map()`: yields `fn(item)`. Other methods use it with a built-in `fn`."""
+
     fn: Callable[[Any], Any]
-    # If set, a `Skip` stage follows.
+    # If set, an error yields a `Failed` marker, and a `Skip` stage follows to remove it.
     skips: bool = False
 
     name = "map"
 
-    # A generator, since the builtin map would take a StopIteration from `fn` for the end.
+    # The builtin `map` would mistake a StopIteration from `fn` for the end of the items.
     @calls_user_code
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
         fn = self.fn
@@ -55,9 +61,11 @@ class Map(OneToOne):
             yield result
 
     def of_one(self, item: Any) -> Any:
+        """Apply `fn` to a single item, with the same error handling as `transform`."""
         return next(Map.transform(self, iter((item,))))
 
     def _failed(self, error: Exception) -> Failed:
+        """Raise `error` with a note, or return a marker for it under `on_error="skip"`."""
         stage = label(self.name, self.fn)
         if not self.skips:
             blame(error, stage)
@@ -67,8 +75,10 @@ class Map(OneToOne):
 
 @dataclass(frozen=True, eq=False)
 class Filter(Stage):
+    """Implements `.filter()` and each branch of `.demux()`: keeps the items that `fn` accepts."""
+
     fn: Callable[[Any], Any]
-    # The method's arguments that decide which items `fn` keeps. States are checked by them.
+    # The method's arguments that decide which items `fn` keeps. A saved state must match them.
     options: Mapping[str, Any] = field(default_factory=dict)
 
     name = "filter"
@@ -91,7 +101,7 @@ class Filter(Stage):
 
     @calls_user_code
     def _mapped_and_kept(self, before: Map, items: Iterator[Any]) -> Iterator[Any]:
-        """This common pair in one frame, which saves a resumption for each item."""
+        """Run a map and this filter in one generator, which is faster than two nested ones."""
         convert, fn = before.fn, self.fn
         for item in items:
             try:

@@ -1,4 +1,4 @@
-"""Stages that turn items, or lists of them, into any number of items."""
+"""The stage behind `.flatmap()`, `.map_batches()` and `.unbatch()`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,13 +18,18 @@ _TABLES = ("pandas", "polars", "pyarrow")
 
 @dataclass(frozen=True, eq=False)
 class FlatMap(Stage):
+    """Implements `.flatmap()`, `.map_batches()` and `.unbatch()`: yields all of `fn(item)`.
+
+    A resume calls `fn` again on the current item, and skips the outputs that were delivered.
+    """
+
     fn: Callable[[Any], Iterable[Any]]
-    method: str = "flatmap"
+    method: str = "flatmap"  # the chain method, which is also the name of the stage
     # If set, `fn` takes lists of this many items.
     batch_size: int | None = None
     # Whether the items are batches, and `fn` gives their members.
     ungroups: bool = False
-    # The method's arguments that decide which items `fn` gives. States are checked by them.
+    # The method's arguments that decide which items `fn` gives. A saved state must match them.
     options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
     @property
@@ -60,8 +65,11 @@ class FlatMap(Stage):
 
 
 def several(result: Any, stage: str, batch_size: int | None = None) -> Any:
-    """A function's result, unless iterating it would give something other than items."""
-    kind = type(result).__name__
+    """Check that iterating a user function's `result` gives items, and return `result`.
+
+    A dict or a table would give only its keys. With `batch_size`, a string is refused too.
+    """
+    type_name = type(result).__name__
     is_table = hasattr(result, "columns") and type(result).__module__.startswith(_TABLES)
     if is_table or (isinstance(result, Mapping) and not isinstance(result, Counter)):
         if batch_size is None:
@@ -71,21 +79,22 @@ def several(result: Any, stage: str, batch_size: int | None = None) -> Any:
                 f"For whole batches, write .batch({batch_size}).map(fn). For rows, return "
                 "[dict(zip(result, row)) for row in zip(*result.values())]."
             )
-        raise TypeError(f"{stage} would yield only the keys of this {kind}. {remedy}")
+        raise TypeError(f"{stage} would yield only the keys of this {type_name}. {remedy}")
     if batch_size is not None and isinstance(result, str | bytes):
         raise TypeError(
-            f"{stage} would yield the characters of this {kind} one by one. "
+            f"{stage} would yield the characters of this {type_name} one by one. "
             f"Return a list, or write .batch({batch_size}).map(fn)."
         )
     return result
 
 
 def itself(*columns: Any) -> Any:
+    """The identity function. Several arguments come back as a tuple."""
     return columns[0] if len(columns) == 1 else columns
 
 
 def unbatched(levels: int, batch: Any) -> Iterator[Any]:
-    """Open `levels` of lists, or all of them if that is -1."""
+    """Flatten `levels` levels of nested lists, or every level if `levels` is -1."""
     if levels and isinstance(batch, list):
         for item in batch:
             yield from unbatched(levels - 1, item)

@@ -1,4 +1,4 @@
-"""Functions that work on some fields of an item, for `input_col` and `output_col`."""
+"""Wrappers that apply a function to some fields of an item, for `input_col` and `output_col`."""
 
 import copy
 from collections.abc import Callable
@@ -9,13 +9,13 @@ from shardpipes import checks
 
 
 def reading(fn: Callable[..., Any], input_col: Any) -> Callable[[Any], Any]:
-    """`fn`, given the item's `input_col` (one, or a list of them) instead of the item."""
+    """Wrap `fn` so that it takes an item, and is called with the item's `input_col` fields."""
     checks.function("fn", fn)
-    return fn if input_col is None else _Reading(fn, _listed(input_col))
+    return fn if input_col is None else _FieldReader(fn, _listed(input_col))
 
 
 def updating(fn: Callable[..., Any], input_col: Any, output_col: Any) -> Callable[[Any], Any]:
-    """As `reading`, with the result put into a copy of the item."""
+    """Wrap `fn` as `reading` does, but return a copy of the item that holds the result."""
     if isinstance(output_col, list | tuple):
         if len(output_col) != 1:
             raise ValueError(f"output_col must be one column, not {output_col!r}")
@@ -23,13 +23,13 @@ def updating(fn: Callable[..., Any], input_col: Any, output_col: Any) -> Callabl
     if input_col is None and output_col is not None:
         raise ValueError(f"output_col={output_col!r} needs an input_col")
     checks.function("fn", fn)
-    return fn if input_col is None else _Updating(fn, _listed(input_col), output_col)
+    return fn if input_col is None else _FieldUpdater(fn, _listed(input_col), output_col)
 
 
 def placing(input_col: Any, output_col: Any) -> Callable[[Any, Any], Any]:
-    """The second half of `updating`: from an item and its result to the new item."""
+    """A function of an item and a result, which stores the result as `updating` does."""
     update = updating(lambda item: item, input_col, output_col)
-    return update.placed if isinstance(update, _Updating) else lambda item, result: result
+    return update.with_result if isinstance(update, _FieldUpdater) else lambda item, result: result
 
 
 def _listed(columns: Any) -> tuple[Any, ...]:
@@ -39,22 +39,29 @@ def _listed(columns: Any) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _FieldReader:
+    """Calls a function with some fields of an item.
+
+    The function is stored as `__wrapped__`, so that messages and reprs show its name.
+    """
+
     __wrapped__: Callable[..., Any]
-    inputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]  # keys or indices
 
     def __call__(self, item: Any) -> Any:
         return self.__wrapped__(*(item[column] for column in self.inputs))
 
 
 @dataclass(frozen=True)
-class _Updating(_Reading):
-    output: Any
+class _FieldUpdater(_FieldReader):
+    """Calls a function with some fields of an item, and stores the result in a copy of the item."""
+
+    output: Any  # None replaces the first input field and removes the others; -1 appends to a list
 
     def __call__(self, item: Any) -> Any:
-        return self.placed(item, super().__call__(item))
+        return self.with_result(item, super().__call__(item))
 
-    def placed(self, item: Any, result: Any) -> Any:
+    def with_result(self, item: Any, result: Any) -> Any:
         row = list(item) if isinstance(item, tuple) else copy.copy(item)
         if self.output is None:
             row[self.inputs[0]] = result

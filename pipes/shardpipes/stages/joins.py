@@ -1,4 +1,8 @@
-"""What the stages with several inputs share. Over counted inputs they stay counted."""
+"""The base class and helpers of stages with several inputs, such as `concat`, `zip` and `mix`.
+
+A join of counted inputs is counted. Its view maps each position to an input and to a position in
+that input, with a `Route`.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,12 +24,14 @@ from shardpipes.core.view import Arrangement, Pacing, Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, derive, draws, span
 from shardpipes.order.routing import groups, inverse
 
-# From positions to the input that holds each, and the position in that input.
+# Maps output positions to two arrays: the number of each one's input, and its position there.
 Route: TypeAlias = Callable[[Positions], tuple[Positions, Positions]]
 
 
 @dataclass(frozen=True, eq=False)
 class Join(Stage):
+    """The base class of stages that read several parents."""
+
     @property
     def effect(self) -> Effect:
         return Effect.MERGE
@@ -37,6 +43,7 @@ class Join(Stage):
         return [parent.view(run) for parent in self.parents]
 
     def cursors(self, run: Run, states: State, weights: Sequence[float] = ()) -> list[Cursor]:
+        """Open a cursor on each parent. `weights` divide the memory for blocks among them."""
         saved, weights = states or [None] * len(self.parents), weights or [1] * len(self.parents)
         total = math.fsum(weights)
         return [
@@ -46,57 +53,68 @@ class Join(Stage):
 
 
 def routed(
-    takes: Callable[[int], Any], which: Positions, inner: Positions, *, lazily: bool = False
+    take_of: Callable[[int], Any], numbers: Positions, inner: Positions, *, lazily: bool = False
 ) -> Iterator[Any]:
-    """Item `inner[i]` of input `which[i]`, for each i, with one request to each input."""
+    """Yield item `inner[i]` of input `numbers[i]` for each i, with one request to each input.
+
+    `take_of` gives the `View.take` of the input with a given number.
+    """
     inputs = {
-        one: _requested(lambda one=one, at=inner[places]: takes(one)(at), lazily)  # type: ignore[misc]
-        for one, places in groups(which)
+        number: _requested(lambda n=number, wanted=inner[indices]: take_of(n)(wanted), lazily)  # type: ignore[misc]
+        for number, indices in groups(numbers)
     }
-    return map(next, map(inputs.__getitem__, which.tolist()))
+    return map(next, map(inputs.__getitem__, numbers.tolist()))
 
 
 def _requested(request: Callable[[], Iterator[Any]], lazily: bool) -> Iterator[Any]:
-    """`lazily` makes the request only when its first item is due."""
+    """Call `request` at once, or if `lazily`, only when its first item is needed."""
     return chain.from_iterable(map(call, [request])) if lazily else request()
 
 
 def routed_shortcuts(
     examples: Sequence[View], views: Callable[[int], View], route: Route, *, lazily: bool = False
 ) -> Shortcuts:
-    """Those that all the inputs have. Whoever uses one makes sure that their columns agree."""
+    """The shortcuts of a joined view, which has only those that all of `examples` have.
+
+    `views` gives the view of the input with a given number. The caller of a shortcut must make sure
+    that the inputs have the same columns.
+    """
 
     def gather(positions: Positions, sizes: list[int]) -> Iterator[Any]:
-        which, inner = route(positions)
+        numbers, inner = route(positions)
         batch_of = span(0, len(sizes)).repeat(sizes)
 
-        def request(one: int, places: Positions) -> Iterator[Any]:
-            shares, own = np.bincount(batch_of[places]), views(one).shortcuts.gather
-            assert own is not None
-            return own(inner[places], shares[shares > 0].tolist())
+        def request(number: int, indices: Positions) -> Iterator[Any]:
+            counts, gather_input = np.bincount(batch_of[indices]), views(number).shortcuts.gather
+            assert gather_input is not None
+            return gather_input(inner[indices], counts[counts > 0].tolist())
 
-        inputs = {one: _requested(partial(request, one, at), lazily) for one, at in groups(which)}
+        inputs = {
+            number: _requested(partial(request, number, indices), lazily)
+            for number, indices in groups(numbers)
+        }
 
         def batch(start: int, stop: int) -> Any:
-            ones, places = zip(*groups(which[start:stop]), strict=True)
-            parts = [next(inputs[one]) for one in ones]
-            return parts[0] if len(parts) == 1 else _joined(parts, inverse(np.concatenate(places)))
+            present, indices = zip(*groups(numbers[start:stop]), strict=True)
+            parts = [next(inputs[number]) for number in present]
+            return parts[0] if len(parts) == 1 else _joined(parts, inverse(np.concatenate(indices)))
 
         return starmap(batch, pairwise([0, *accumulate(sizes)]))
 
     def gathered(positions: Positions) -> Iterator[Any]:
-        return routed(lambda one: views(one).shortcuts.gathered, *route(positions), lazily=lazily)
+        return routed(
+            lambda number: views(number).shortcuts.gathered, *route(positions), lazily=lazily
+        )
 
-    each = [view.shortcuts for view in examples]
     return Shortcuts(
-        gather if all(one.gather for one in each) else None,
-        gathered if all(one.gathered for one in each) else None,
-        max(one.ahead for one in each),
+        gather if all(view.shortcuts.gather for view in examples) else None,
+        gathered if all(view.shortcuts.gathered for view in examples) else None,
+        max(view.shortcuts.ahead for view in examples),
     )
 
 
 def _joined(parts: Sequence[Any], order: Positions) -> Any:
-    """Gathered batches as one: blocks, tensors, or dicts or lists of tensors."""
+    """Concatenate blocks, tensors, or dicts or lists of tensors, and put the rows in `order`."""
     first = parts[0]
     if isinstance(first, torch.Tensor):
         return torch.cat(list(parts))[torch.from_numpy(order)]
@@ -107,59 +125,65 @@ def _joined(parts: Sequence[Any], order: Positions) -> Any:
     return first.joined(parts).take(order)
 
 
-def sample_of_input(which: int, cursor: Cursor) -> Sample:
-    """The last sample of input `which`, kept apart from those of the others."""
+def sample_of_input(number: int, cursor: Cursor) -> Sample:
+    """The identity of the last sample of input `number`, made distinct from other inputs'."""
     source, lap = cursor.sample()
-    return derive(which, source), lap
+    return derive(number, source), lap
 
 
-def marked_with_input(samples: Samples, inputs: Positions) -> None:
-    """Keep the samples of different inputs apart."""
-    for which, places in groups(inputs):
-        samples[places, 0] = draws(derive(which), samples[places, 0])
+def _mark_with_input(samples: Samples, inputs: Positions) -> None:
+    """Change the identities in `samples`, so that those from different inputs are distinct."""
+    for number, indices in groups(inputs):
+        samples[indices, 0] = draws(derive(number), samples[indices, 0])
 
 
 def merged(
     views: Sequence[View],
     length: int,
     route: Route,
-    stretch: float,
-    mark: Callable[[Samples, Positions], None] = marked_with_input,
+    spread: float,
+    mark: Callable[[Samples, Positions], None] = _mark_with_input,
 ) -> View:
-    """`stretch` is how much further apart an input's neighbours may lie in the output."""
+    """A view of `length` items that takes each item from the input that `route` names.
+
+    `spread` is the factor by which the join may increase the distance between two items of one
+    input. `mark` makes the identities of samples from different inputs distinct.
+    """
 
     def identify(positions: Positions) -> Samples:
         inputs, inner = route(positions)
         samples = np.empty((positions.size, 2), dtype=np.uint64)
-        for which, places in groups(inputs):
-            samples[places] = views[which].identify(inner[places])
+        for number, indices in groups(inputs):
+            samples[indices] = views[number].identify(inner[indices])
         mark(samples, inputs)
         return samples
 
     return View(
         length,
-        lambda at: routed(lambda one: views[one].take, *route(at)),
+        lambda positions: routed(lambda number: views[number].take, *route(positions)),
         identify,
         common_arrangement(views),
-        common_pacing(views, stretch),
+        common_pacing(views, spread),
         routed_shortcuts(views, views.__getitem__, route),
     )
 
 
 def common_arrangement(views: Sequence[View]) -> Arrangement:
-    each = [view.arrangement for view in views]
-    permutations = tuple(one.permutations for one in each)
+    """The arrangement of a view that joins `views`."""
+    permutations = tuple(view.arrangement.permutations for view in views)
+    lane_counts = (view.arrangement.lanes for view in views)
     return Arrangement(
-        lanes=next((one.lanes for one in each if one.lanes is not None), None),
-        follows_layout=any(one.follows_layout for one in each),
+        lanes=next((lanes for lanes in lane_counts if lanes is not None), None),
+        follows_layout=any(view.arrangement.follows_layout for view in views),
         permutations=permutations if any(permutations) else (),
-        block_size=min(one.block_size for one in each),
-        samples_per_item=max(one.samples_per_item for one in each),
+        block_size=min(view.arrangement.block_size for view in views),
+        samples_per_item=max(view.arrangement.samples_per_item for view in views),
     )
 
 
-def common_pacing(views: Sequence[View], stretch: float) -> Pacing:
+def common_pacing(views: Sequence[View], spread: float) -> Pacing:
+    """The pacing of a view that joins `views`. See `merged` for `spread`."""
     sizes = (view.length * view.arrangement.samples_per_item for view in views)
-    lookahead = max(map(min, (view.pacing.lookahead for view in views), sizes)) * stretch
+    lookahead = max(map(min, (view.pacing.lookahead for view in views), sizes)) * spread
     request_size = min(view.pacing.request_size for view in views)
     return Pacing(int(min(lookahead, MOST_LOOKAHEAD)), request_size)

@@ -1,4 +1,4 @@
-"""mux and zip, which take one item of each input at a time."""
+"""The stages behind `.mux()` and `.zip()`, which take one item from each input at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,34 +21,45 @@ from shardpipes.stages.shuffle import Shuffle
 
 @dataclass(frozen=True, eq=False)
 class _Lockstep(Join):
+    """The base class of joins that advance all inputs together, until the shortest ends."""
+
     @property
     def effect(self) -> Effect:
-        return Effect.BARRIER  # split earlier, each consumer would stop at its own shortest input
+        # If the shard moved before this stage, each consumer would stop at its own shortest input.
+        return Effect.BARRIER
 
     def never_ends(self) -> bool:
         return all(parent.endless for parent in self.parents)
 
     def _rows(self, run: Run, state: State, strict: bool = False) -> Cursor:
-        # Format 1 held the bare list.
+        """A cursor over tuples that hold one item of each input."""
+        # A state of format 1 is the list of the inputs' states, without a dict around it.
         cursors = self.cursors(run, state["inputs"] if isinstance(state, dict) else state)
         rows = zip(*(cursor.items for cursor in cursors), strict=strict)
-        return Cursor(rows, lambda: {"inputs": [one.state() for one in cursors]}, cursors[0].sample)
+        return Cursor(
+            rows, lambda: {"inputs": [cursor.state() for cursor in cursors]}, cursors[0].sample
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Mux(_Lockstep):
+    """Implements `.mux()`: yields one item of each input in turn."""
+
     name = "mux"
 
     def own_traits(self) -> Traits:
-        counted = all(parent.counted for parent in self.parents)
-        always = {Behaviour.KEEPS_COUNT, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
-        return always | (set() if counted else {Behaviour.REGROUPS})
+        traits = {Behaviour.KEEPS_COUNT, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
+        if not all(parent.counted for parent in self.parents):
+            traits.add(Behaviour.REGROUPS)
+        return traits
 
     def open_view(self, run: Run) -> View:
         views = self.views(run)
         width = len(views)
         length = min(min(view.length for view in views) * width, ENDLESS)
-        return merged(views, length, lambda at: (at % width, at // width), width)
+        return merged(
+            views, length, lambda positions: (positions % width, positions // width), width
+        )
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self._rows, run, state)
@@ -59,6 +70,11 @@ class Mux(_Lockstep):
 
 @dataclass(frozen=True, eq=False)
 class Zip(_Lockstep):
+    """Implements `.zip()`: yields tuples with one item of each input.
+
+    It refuses inputs that are shuffled or split differently, whose items would be paired wrongly.
+    """
+
     name = "zip"
 
     def own_traits(self) -> Traits:
@@ -66,30 +82,33 @@ class Zip(_Lockstep):
 
     def check(self) -> None:
         shuffles = {
-            tuple(one.call() for one in having(parent, {SourceTrait.SHUFFLES_ITSELF} | ANY_SHUFFLE))
+            tuple(
+                stage.call()
+                for stage in having(parent, {SourceTrait.SHUFFLES_ITSELF} | ANY_SHUFFLE)
+            )
             for parent in self.parents
         }
         if len(shuffles) > 1:
             raise _misaligned("are not shuffled alike")
-        if not self.counted and len(set(map(_shuffling_of, self.parents))) > 1:
+        if not self.counted and len(set(map(_shuffle_algorithms, self.parents))) > 1:
             raise _misaligned("are shuffled in different ways, as one is a stream and one is not")
         if self.sharded and not self.counted:
-            kinds = {parent.counted for parent in self.parents}
-            unsure = any(
-                Behaviour.KEEPS_COUNT not in one.traits and (one.parents or one.sharded)
-                for one in walk(self)
+            counted = {parent.counted for parent in self.parents}
+            may_differ = any(
+                Behaviour.KEEPS_COUNT not in stage.traits and (stage.parents or stage.sharded)
+                for stage in walk(self)
             )
-            if unsure or len(kinds) > 1:
-                raise _misaligned("are each split in their own way")
+            if may_differ or len(counted) > 1:
+                raise _misaligned("are split over the workers in different ways")
         if not self.counted and SourceTrait.SHUFFLES_ITSELF in self.upstream:
-            raise _misaligned("are files that are each shuffled in their own way")
+            raise _misaligned("are files that are shuffled independently of each other")
 
     def advice(self, run: Run) -> Iterator[str]:
-        if run.consumer.count > 1 and len(set(map(_merges_of_shares, self.parents))) > 1:
+        if run.consumer.count > 1 and len(set(map(_merges_after_shard, self.parents))) > 1:
             yield (
-                "an input of zip is cycled or joined after its shard, where each consumer starts "
-                "its next lap or input by itself, so items may be paired wrongly or left out. "
-                "Zip them first, and shard the result."
+                "an input of zip is cycled or joined after its sharding_filter. Each worker then "
+                "starts its next repeat or input at a different point, so items may be paired "
+                "wrongly or left out. Zip them first, and call sharding_filter on the result."
             )
 
     def open_view(self, run: Run) -> View:
@@ -98,7 +117,7 @@ class Zip(_Lockstep):
         return (
             views[0]
             .yielding(
-                lambda at: zip(*(view.take(at) for view in views), strict=True),
+                lambda positions: zip(*(view.take(positions) for view in views), strict=True),
                 length=min(view.length for view in views),
                 arrangement=common_arrangement(views),
                 pacing=common_pacing(views, 1),
@@ -111,32 +130,38 @@ class Zip(_Lockstep):
         )
 
     def _aligned_views(self, run: Run) -> list[View]:
-        """One input's lanes may have been taken in turn already, as by a cycle or a batch."""
+        """Views of the inputs that all have the same order. Raises if there are none.
+
+        A `cycle` or `batch` in one input may have interleaved that input's lanes already. So this
+        also tries interleaving all the inputs, and then using a single lane.
+        """
         for attempt in (run, replace(run, lanes=Lanes())):
             views = self.views(attempt)
             for chosen in (views, [view.interleaved(attempt) for view in views]):
                 if len({view.arrangement.permutations for view in chosen}) == 1:
                     return chosen
-        raise _misaligned(f"have different orders (lengths {[one.length for one in views]})")
+        raise _misaligned(f"have different orders (lengths {[view.length for view in views]})")
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        # Buffers of one seed give one order only for inputs of one length.
+        # Shuffle buffers with the same seed give the same order only if their inputs are equally
+        # long, so shuffled inputs are zipped strictly.
         return self._rows(run, state, bool(self.upstream & ANY_SHUFFLE))
 
 
-def _merges_of_shares(stage: Stage) -> tuple[str, ...]:
-    after_split = walk(stage, lambda one: one.sharded and not one.counted)
-    return tuple(one.call() for one in after_split if one.effect is Effect.MERGE)
+def _merges_after_shard(stage: Stage) -> tuple[str, ...]:
+    """The uncounted cycles and joins up to `stage` that come after `sharding_filter`."""
+    after_split = walk(stage, lambda earlier: earlier.sharded and not earlier.counted)
+    return tuple(earlier.call() for earlier in after_split if earlier.effect is Effect.MERGE)
 
 
-def _shuffling_of(stage: Stage) -> tuple[Any, ...]:
-    """What decides the order of each shuffle, beyond its arguments."""
-    shuffles = (one for one in walk(stage) if isinstance(one, Shuffle))
-    return tuple((one.algorithm("auto"), one.lanes_order("auto")) for one in shuffles)
+def _shuffle_algorithms(stage: Stage) -> tuple[Any, ...]:
+    """The algorithm and the order within lanes that each shuffle up to `stage` will use."""
+    shuffles = (earlier for earlier in walk(stage) if isinstance(earlier, Shuffle))
+    return tuple((shuffle.algorithm("auto"), shuffle.lanes_order("auto")) for shuffle in shuffles)
 
 
 def _misaligned(why: str) -> PipeOrderError:
     return PipeOrderError(
         f"the inputs of zip {why}, so their items would not belong together. "
-        "Zip them first, and shuffle and shard the result."
+        "Zip them first, and call shuffle and sharding_filter on the result."
     )

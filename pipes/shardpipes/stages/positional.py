@@ -1,4 +1,7 @@
-"""enumerate, header and skip, which go by position, and count over all consumers."""
+"""The stages that depend on an item's position: `enumerate`, `header`, `take` and `skip`.
+
+Positions count the items of all ranks and workers together.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -16,21 +19,25 @@ from shardpipes.core.view import View
 
 @dataclass(frozen=True, eq=False)
 class _Positional(Stage):
-    def _ordered(self, run: Run) -> View:
-        """The input in an order that does not depend on the layout more than it must."""
+    """The base class of stages that depend on an item's position among all consumers' items."""
+
+    def _input_view(self, run: Run) -> View:
+        """The parent's view. Fixed lanes are interleaved, so their order holds on any layout."""
         source = self.parent.view(run)
         return source.interleaved(run) if isinstance(source.arrangement.lanes, int) else source
 
-    def _seat(self, run: Run) -> tuple[int, int]:
-        """This consumer's number among those that get different items here, and their count."""
-        me, splits = run.consumer, {source.split_already for source in sources(self)}
+    def _share_number(self, run: Run) -> tuple[int, int]:
+        """The number of this consumer's share of the input, and how many shares there are."""
+        consumer, splits = run.consumer, {source.split_already for source in sources(self)}
         if self.sharded or "all" in splits:
-            return me.number, me.count
-        return (me.worker, me.workers) if "workers" in splits else (0, 1)
+            return consumer.number, consumer.count
+        return (consumer.worker, consumer.workers) if "workers" in splits else (0, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Enumerate(_Positional):
+    """Implements `.enumerate()`: yields `(index, item)`, counting from `start`."""
+
     start: int
 
     name = "enumerate"
@@ -44,21 +51,25 @@ class Enumerate(_Positional):
         }
 
     def open_view(self, run: Run) -> View:
-        source = self._ordered(run)
+        source = self._input_view(run)
         return source.yielding(
-            lambda at: zip((at + self.start).tolist(), source.take(at), strict=True)
+            lambda positions: zip(
+                (positions + self.start).tolist(), source.take(positions), strict=True
+            )
         )
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         upstream, done = unpack(state, input=None, taken=0)
-        parent, (seat, seats) = self.parent.cursor(run, upstream), self._seat(run)
+        parent, (share, shares) = self.parent.cursor(run, upstream), self._share_number(run)
         items, taken = tally(parent.items, done)
-        numbered = zip(count(self.start + seat + done * seats, seats), items)
+        numbered = zip(count(self.start + share + done * shares, shares), items)
         return Cursor(numbered, lambda: {"input": parent.state(), "taken": taken()}, parent.sample)
 
 
 @dataclass(frozen=True, eq=False)
 class Header(_Positional):
+    """Implements `.header()` and `.take()`: stops after `limit` items over all consumers."""
+
     limit: int
 
     name = "header"
@@ -81,7 +92,7 @@ class Header(_Positional):
         return {"limit": self.limit}
 
     def open_view(self, run: Run) -> View:
-        source = self._ordered(run)
+        source = self._input_view(run)
         length = min(source.length, self.limit)
         if (parts := source.arrangement.parts) is not None:
             parts = np.diff(np.minimum(parts.cumsum(), length), prepend=0)
@@ -89,15 +100,18 @@ class Header(_Positional):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         upstream, done = unpack(state, input=None, taken=0)
-        parent, (seat, seats) = self.parent.cursor(run, upstream), self._seat(run)
-        left = max(len(range(seat, self.limit, seats)) - done, 0)
+        parent, (share, shares) = self.parent.cursor(run, upstream), self._share_number(run)
+        left = max(len(range(share, self.limit, shares)) - done, 0)
         items, taken = tally(islice(parent.items, left), done)
         return Cursor(items, lambda: {"input": parent.state(), "taken": taken()}, parent.sample)
 
 
 @dataclass(frozen=True, eq=False)
 class Stride(_Positional):
-    """Every `step`-th item from `start` on."""
+    """Implements `.skip()`, and each branch of the DataPipes' `.round_robin_demux()`.
+
+    It yields every `step`-th item, beginning at position `start`.
+    """
 
     start: int
     step: int = 1
@@ -116,17 +130,17 @@ class Stride(_Positional):
         return {"n": self.start} if self.step == 1 else {"first": self.start, "step": self.step}
 
     def open_view(self, run: Run) -> View:
-        source = self._ordered(run)
+        source = self._input_view(run)
         if (parts := source.arrangement.parts) is not None:
             parts = np.diff(np.maximum(-((self.start - parts.cumsum()) // self.step), 0), prepend=0)
         length = len(range(self.start, source.length, self.step))
-        view = source.reindexed(lambda at: at * self.step + self.start, parts=parts)
+        view = source.reindexed(lambda positions: positions * self.step + self.start, parts=parts)
         return view if self.endless else replace(view, length=length)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         upstream, done = unpack(state, input=None, taken=0)
-        parent, (seat, seats) = self.parent.cursor(run, upstream), self._seat(run)
-        first = len(range(seat, self.start, seats)) if self.step == 1 else self.start
+        parent, (share, shares) = self.parent.cursor(run, upstream), self._share_number(run)
+        first = len(range(share, self.start, shares)) if self.step == 1 else self.start
         items, taken = tally(parent.items, done)
         kept = islice(items, max(first - done, (first - done) % self.step), None, self.step)
         return Cursor(kept, lambda: {"input": parent.state(), "taken": taken()}, parent.sample)

@@ -1,4 +1,4 @@
-"""random_map, which goes by a sample's identity, and so means the same on any layout."""
+"""The stage behind `.random_map()`."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,8 +20,14 @@ from shardpipes.stages.skipping import Failed
 
 @dataclass(frozen=True, eq=False)
 class RandomMap(OneToOne):
+    """Implements `.random_map()`: yields `fn(item, rng)`.
+
+    Each generator is seeded from the epoch's key and the sample's identity, so a sample gets the
+    same random numbers with any number of ranks and workers.
+    """
+
     fn: Callable[[Any, np.random.Generator], Any]
-    # If set, a `Skip` stage follows.
+    # If set, an error yields a `Failed` marker, and a `Skip` stage follows to remove it.
     skips: bool = False
 
     name = "random_map"
@@ -35,13 +41,14 @@ class RandomMap(OneToOne):
         def samples(positions: Positions) -> Iterator[Sample]:
             yield from source.identify(positions).tolist()
 
-        return source.yielding(lambda at: apply(source.take(at), samples(at)))
+        return source.yielding(lambda positions: apply(source.take(positions), samples(positions)))
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         parent, apply = self.parent.cursor(run, state), self._applier(run)
         return parent.through(lambda items: apply(items, iter(parent.sample, None)))
 
     def _applier(self, run: Run) -> Callable[[Iterator[Any], Iterable[Sample]], Iterator[Any]]:
+        """A function that maps `fn` over items and the identities of their samples."""
         key = run.key(None, self.name, depth(self, {Behaviour.DRAWS}))
         stage = label(self.name, self.fn)
 

@@ -1,4 +1,8 @@
-"""One of `random_split`'s subsets. Which samples it holds is a format: users train on it."""
+"""The stages behind `.random_split()`. Each stage yields one of the subsets.
+
+Which samples go into which subset must never change between releases, or users would validate their
+models on data that they trained on.
+"""
 
 import os
 import reprlib
@@ -24,8 +28,10 @@ from shardpipes.order.routing import edges_of
 
 @dataclass(frozen=True, eq=False)
 class _Subset(Stage):
+    """The base class of the stages that yield one subset of a `.random_split()`."""
+
     weights: Sequence[float]
-    which: int
+    subset: int  # the index of this subset in `weights`
     split_seed: int
 
     name = "random_split"
@@ -35,59 +41,75 @@ class _Subset(Stage):
         return Effect.FILTER
 
     def arguments(self) -> dict[str, Any]:
-        return {"weights": list(self.weights), "split_seed": self.split_seed, "subset": self.which}
+        return {"weights": list(self.weights), "split_seed": self.split_seed, "subset": self.subset}
 
-    def _keeping(self, parent: Cursor, hashed: Callable[[Any], int]) -> Cursor:
+    def _filtered(self, parent: Cursor, hashed: Callable[[Any], int]) -> Cursor:
+        """Keep the items whose 64-bit hash falls into this subset's range."""
         edges = splitting.cuts(1 << 64, self.weights)
         return parent.through(
             lambda items: (
-                item for item in items if bisect_right(edges, hashed(item)) - 1 == self.which
+                item for item in items if bisect_right(edges, hashed(item)) - 1 == self.subset
             )
         )
 
 
 @dataclass(frozen=True, eq=False)
 class SubsetByPlace(_Subset):
-    """Exact over indices, and by a hash of the sample's place in its source if not."""
+    """Implements `.random_split()` without `key=`: selects samples by position.
 
-    by_index: bool
+    With `by_index` it selects an exact number of indices. Otherwise it filters by a hash of each
+    sample's position in its source, so the subset's size is approximate.
+    """
+
+    by_index: bool  # whether the input is counted, and has the same order in every epoch
 
     @property
     def effect(self) -> Effect:
         return Effect.BARRIER if self.by_index else Effect.FILTER
 
     def own_traits(self) -> Traits:
-        counted = {Behaviour.KEEPS_COUNT} if self.by_index else set()
-        needs = {Behaviour.NEEDS_SAMPLES, Behaviour.NEEDS_FIXED_SAMPLES}
-        return needs | {Behaviour.SELECTS_BY_PLACE, Behaviour.PASSES_ON} | counted
+        traits = {
+            Behaviour.NEEDS_SAMPLES,
+            Behaviour.NEEDS_FIXED_SAMPLES,
+            Behaviour.SELECTS_BY_PLACE,
+            Behaviour.PASSES_ON,
+        }
+        if self.by_index:
+            traits.add(Behaviour.KEEPS_COUNT)
+        return traits
 
     def advice(self, run: Run) -> Iterator[str]:
         if run.consumer.count > 1 and splits_itself(self):
             yield (
-                "random_split goes by places in a stream that splits itself, so the subsets "
-                "overlap unless all loaders have the same ranks, workers and lanes. Give it key=."
+                "random_split chooses samples by their position, but this source gives each "
+                "worker different samples (presharded=). So the subsets overlap unless all "
+                "loaders have the same number of ranks, num_workers and lanes=. Pass key= to "
+                "random_split."
             )
 
     @property
     def _key(self) -> int:
-        depth = sum(isinstance(one, SubsetByPlace) for one in walk(self))
+        depth = sum(isinstance(stage, SubsetByPlace) for stage in walk(self))
         return derive(self.name, self.split_seed, depth)
 
     def open_view(self, run: Run) -> View:
         source = self.parent.view(run)
-        subset = splitting.Subset(self._key, source.length, self.weights, self.which)
+        subset = splitting.Subset(self._key, source.length, self.weights, self.subset)
         if (parts := source.arrangement.parts) is not None:
             parts = np.diff(subset.count_below(edges_of(parts)))
         return replace(source.reindexed(subset, parts=parts), length=subset.length)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         parent, key = self.parent.cursor(run, state), self._key
-        return self._keeping(parent, lambda item: derive(key, parent.sample()[0]))
+        return self._filtered(parent, lambda item: derive(key, parent.sample()[0]))
 
 
 @dataclass(frozen=True, eq=False)
 class SubsetByKey(_Subset):
-    """By a hash of what `key_fn` makes of the item, wherever that item is stored."""
+    """Implements `.random_split(key=)`: selects items by a hash of `key_fn(item)`.
+
+    An item therefore stays in its subset wherever it is stored.
+    """
 
     key_fn: Callable[[Any], Any]
 
@@ -99,20 +121,25 @@ class SubsetByKey(_Subset):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # A subset that is split again, with the same seed and key, needs hashes of its own.
-        depth: int = fold(self, lambda one, below: max([0, *below]) + isinstance(one, SubsetByKey))
+        depth: int = fold(
+            self, lambda earlier, depths: max([0, *depths]) + isinstance(earlier, SubsetByKey)
+        )
         key, stage = derive(self.name, "key", self.split_seed, depth), label(self.name, self.key_fn)
-        return self._keeping(
+        return self._filtered(
             self.parent.cursor(run, state),
-            lambda item: derive(key, _text(call(stage, self.key_fn, item))),
+            lambda item: derive(key, _key_text(call(stage, self.key_fn, item))),
         )
 
 
-def _text(key: Any) -> str:
-    """The same for 7, 7.0, "7" and b"7", as an id's type depends on the format of its file."""
+def _key_text(key: Any) -> str:
+    """The text that is hashed for a key.
+
+    7, 7.0, "7" and b"7" give the same text, because an id's type depends on its file's format.
+    """
     if hasattr(key, "tolist"):
         key = key.tolist()
     if isinstance(key, tuple | list):
-        return f"({','.join(map(_text, key))})"
+        return f"({','.join(map(_key_text, key))})"
     if isinstance(key, int) or (isinstance(key, float) and key.is_integer()):
         key = int(key)
     if isinstance(key, int | float | os.PathLike | uuid.UUID):

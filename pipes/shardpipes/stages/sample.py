@@ -1,4 +1,4 @@
-"""sample."""
+"""The stage behind `.sample()`, which draws with replacement."""
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -18,9 +18,10 @@ from shardpipes.order.weighted import Weights, sorted_draws
 
 @dataclass(frozen=True, eq=False)
 class WeightedSample(Stage):
-    """An epoch's draws, in the order of its counted input, and so still in that input's parts.
+    """Implements `.sample()`: yields an epoch's `count` weighted draws from a counted input.
 
-    The planner puts a shuffle after it, which reads the parts in the way that suits the source.
+    The draws are sorted by their position in the input, so they stay grouped by file. The planner
+    adds a shuffle after this stage, which reads the files in the way that suits the source.
     """
 
     weights: Weights
@@ -40,12 +41,13 @@ class WeightedSample(Stage):
         if source.length != len(self.weights):
             raise ValueError(
                 f"sample has {len(self.weights)} weights, but {written(self.parent)} has "
-                f"{source.length} samples; give one for each, over all ranks, in their order"
+                f"{source.length} samples; give one weight for each sample of the whole data set, "
+                "in source order"
             )
         drawn = cache(partial(sorted_draws, self.weights, key, self.count))
 
         def identify(positions: Positions) -> Samples:
-            # Each repeat is on a lap of its own, so that random_map treats it anew.
+            # Each draw gets its own lap number, so random_map treats repeats independently.
             samples = source.identify(drawn()[positions])
             samples[:, 1] = draws(key, samples[:, 1]) + positions.astype(np.uint64)
             return samples
@@ -53,5 +55,7 @@ class WeightedSample(Stage):
         if (parts := source.arrangement.parts) is not None:
             parts = np.diff(np.searchsorted(drawn(), edges_of(parts)))
         permutations = (*source.arrangement.permutations, (key, self.weights.digest, self.count))
-        view = source.reindexed(lambda at: drawn()[at], parts=parts, permutations=permutations)
+        view = source.reindexed(
+            lambda positions: drawn()[positions], parts=parts, permutations=permutations
+        )
         return replace(view, length=self.count, identify=identify)

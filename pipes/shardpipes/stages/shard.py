@@ -1,4 +1,4 @@
-"""sharding_filter."""
+"""The stages behind `.sharding_filter()` and `.unsharded()`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -19,12 +19,12 @@ from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Remainder
 from shardpipes.settings import Distribution
 from shardpipes.stages.elementwise import OneToOne
-from shardpipes.stages.replay import Replay, holding
+from shardpipes.stages.replay import Replay, delaying
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """The options of `sharding_filter`. All branches of a pipe have the same."""
+    """The arguments of `sharding_filter`. They must be the same on all branches of a pipe."""
 
     ranks: Ranks = field(default_factory=Ranks)
     remainder: Remainder = "keep"
@@ -37,16 +37,21 @@ class Sharding:
         checks.choice("distribution", self.distribution, (*get_args(Distribution), None))
 
 
+# Splits the data over this rank's workers, and not over the ranks.
 WORKERS_ONLY = Sharding(Ranks(0, 1), distribution="shard")
 
 
 @dataclass(frozen=True, eq=False)
 class Shard(Stage):
-    """On a counted pipe, a marker: the split is made where the last counted stage is read."""
+    """Implements `.sharding_filter()`: gives each worker of each rank its own share of the items.
+
+    On a counted pipe it is only a marker, and the split happens where the last counted stage is
+    read. On an uncounted pipe, each consumer reads every item and keeps its own.
+    """
 
     options: Sharding
-    prebuilt: bool = False
-    # Set by the planner when a batch follows, so that a stream too is split by whole steps.
+    prebuilt: bool = False  # whether a data set in `sp.datasets` added it, rather than the user
+    # The planner copies these from a `batch` that follows, so a stream is split by whole steps.
     batch: int = 1
     drop_last: bool = False
 
@@ -70,7 +75,7 @@ class Shard(Stage):
             wasteful = bool(files)
         if wasteful and (run.consumer.count > 1 or self.options != WORKERS_ONLY):
             yield (
-                f"every consumer of {written(self)} reads all the files, only to keep its own "
+                f"every worker of {written(self)} reads all the files, only to keep its own "
                 f"samples. To split by file, chain {files[0].name}(...).shuffle()"
                 ".sharding_filter() first, without by='sample', and the other stages after it."
             )
@@ -79,33 +84,36 @@ class Shard(Stage):
         return self.parent.view(run)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        rank, ranks, worker, workers = self._place(run)
+        rank, ranks, worker, workers = self._rank_and_worker(run)
         upstream, seen = unpack(state, input=None, seen=0)
-        whole = replace(run, lanes=Lanes())
+        single_lane = replace(run, lanes=Lanes())
         unit = ranks * self.batch if self.drop_last else 1 if run.remainder == "keep" else ranks
         if unit == 1 or ranks == 1:
-            parent = self.parent.cursor(whole, upstream)
+            parent = self.parent.cursor(single_lane, upstream)
         else:
-            parent = self._levelled(whole, upstream, unit)
+            parent = self._padded_or_cut(single_lane, upstream, unit)
         items, count = tally(parent.items, seen)
         if ranks * workers > 1:
             step = ranks * self.batch
-            mine = bytearray(step * workers)
-            mine[worker * step + rank : (worker + 1) * step : ranks] = b"\1" * self.batch
+            keep = bytearray(step * workers)
+            keep[worker * step + rank : (worker + 1) * step : ranks] = b"\1" * self.batch
             items = compress(
-                items, chain(mine[seen % len(mine) :], chain.from_iterable(repeat(mine)))
+                items, chain(keep[seen % len(keep) :], chain.from_iterable(repeat(keep)))
             )
         return Cursor(items, lambda: {"input": parent.state(), "seen": count()}, parent.sample)
 
-    def _place(self, run: Run) -> tuple[int, int, int, int]:
-        """The rank and worker to split for, leaving out what the stream does by itself."""
+    def _rank_and_worker(self, run: Run) -> tuple[int, int, int, int]:
+        """Return `(rank, ranks, worker, workers)` to split for.
+
+        If the source already splits itself over the workers or the ranks, that pair is `(0, 1)`.
+        """
         splits = {source.split_already for source in sources(self)}
         if run.consumer.count > 1 and "unknown" in splits:
             raise PipeOrderError(
-                "an IterableDataset may already split itself, and a second split would lose "
-                "samples. Say what it does with sp.source(dataset, presharded=...): 'none', "
-                "'workers' (as Hugging Face's do) or 'all' (ranks and workers). Your own "
-                "IterDataPipe says it with an attribute of that name."
+                "an IterableDataset may already split itself, and sharding_filter would then lose "
+                "samples. Say what it splits over with sp.source(dataset, presharded=...): 'none', "
+                "'workers' (as Hugging Face's do) or 'all' (ranks and workers). On your own "
+                "IterDataPipe, set an attribute named presharded."
             )
         if run.consumer.count > 1 and len(splits) > 1:
             raise PipeOrderError(
@@ -118,15 +126,16 @@ class Shard(Stage):
         )
         return *ranks, *workers
 
-    def _levelled(self, run: Run, state: State, unit: int) -> Cursor:
-        """The input, padded or cut to a multiple of `unit`."""
+    def _padded_or_cut(self, run: Run, state: State, unit: int) -> Cursor:
+        """A cursor over the input, padded or cut to a multiple of `unit` items."""
         replay = Replay(self.parent.cursor, run, state)
         pad = run.remainder == "pad" and not self.drop_last
-        level = holding(replay.parent, run, partial(_level, replay, unit, pad))
-        return replay.cursor(level.items, level.sample)
+        cursor = delaying(replay.parent, run, partial(_full_chunks, replay, unit, pad))
+        return replay.cursor(cursor.items, cursor.sample)
 
 
-def _level(replay: Replay, unit: int, pad: bool, items: Iterator[Any]) -> Iterator[Any]:
+def _full_chunks(replay: Replay, unit: int, pad: bool, items: Iterator[Any]) -> Iterator[Any]:
+    """Yield `items`. An incomplete last chunk is repeated to `unit` items if `pad`, or dropped."""
     for chunk in replay.chunks(items, unit):
         if pad or len(chunk) == unit:
             yield from islice(cycle(chunk), unit)
@@ -134,7 +143,10 @@ def _level(replay: Replay, unit: int, pad: bool, items: Iterator[Any]) -> Iterat
 
 @dataclass(frozen=True, eq=False)
 class Unsharded(OneToOne):
-    """Notes that every rank is meant to get everything. The planner takes it out."""
+    """Implements `.unsharded()`: records that every rank is meant to get all the data.
+
+    The planner removes this stage, so it never runs.
+    """
 
     name = "unsharded"
 

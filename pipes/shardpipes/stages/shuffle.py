@@ -1,4 +1,8 @@
-"""The global shuffle, and the local one that may follow the shard."""
+"""The stages behind `.shuffle()` and `.local_shuffle()`.
+
+On a counted pipe they permute positions, with the algorithms in `order/`. On an uncounted pipe they
+pass the items through a buffer.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -29,14 +33,14 @@ from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.parts import PartOrder
 from shardpipes.order.routing import piecewise
 from shardpipes.order.runs import Runs
-from shardpipes.stages.buffering import buffered
+from shardpipes.stages.buffer_shuffle import buffer_shuffled
 
 DEFAULT_BUFFER_SIZE = 10_000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AnyShuffle(Stage):
-    """What `set_shuffle` switches."""
+    """The base class of both shuffle stages. `set_shuffle` switches them on and off."""
 
     buffer_size: int | None = None
     seed: int | None = None
@@ -47,13 +51,17 @@ class AnyShuffle(Stage):
         return Effect.REORDER
 
     def own_traits(self) -> Traits:
-        return {Behaviour.KEEPS_COUNT, Behaviour.PASSES_ON} | (
-            {Behaviour.VARIES} if self.enabled else set()
-        )
+        traits = {Behaviour.KEEPS_COUNT, Behaviour.PASSES_ON}
+        if self.enabled:
+            traits.add(Behaviour.VARIES)
+        return traits
 
     @cached_property
     def depth(self) -> int:
-        """Keeps stacked shuffles independent, while the inputs of a zip get one order."""
+        """The number of earlier shuffles, which goes into the key.
+
+        It makes stacked shuffles independent, while the inputs of a zip still get the same order.
+        """
         return depth(self.parent, ANY_SHUFFLE)
 
     @property
@@ -63,17 +71,19 @@ class AnyShuffle(Stage):
     def key(self, run: Run) -> int:
         return run.key(self.seed, self.name, self.depth)
 
-    def _extent(self, source: View) -> int | None:
-        """The length, where the order depends on it."""
+    def _finite_length(self, source: View) -> int | None:
+        """The input's length, or None if it is endless, where the order doesn't depend on it."""
         return None if self.endless else source.length
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Shuffle(AnyShuffle):
-    algo: str | None = None  # a row of `ALGORITHMS`; None leaves the choice to the input
+    """Implements `.shuffle()`: gives the whole data set an order that all consumers agree on."""
+
+    algo: str | None = None  # a key of `ALGORITHMS`, or None to choose one that suits the input
     block_size: int | None = None
     lanes: int | None = None
-    implied: bool = False  # whether `algo` only follows from a size that was given
+    implied: bool = False  # whether `algo` was inferred from `buffer_size` or `block_size`
 
     name = "shuffle"
 
@@ -81,14 +91,15 @@ class Shuffle(AnyShuffle):
     def checked(
         cls, parent: Stage, algo: str, buffer_size: Any, block_size: Any, lanes: Any, seed: Any
     ) -> "Shuffle":
+        """Validate the arguments of `.shuffle()`, and return the stage."""
         chosen = ALGORITHMS.get(checks.choice("algo", algo, get_args(AlgorithmName)))
         buffer_size = checks.optional_integer("buffer_size", buffer_size)
         block_size = checks.optional_integer("block_size", block_size)
         lanes = checks.optional_integer("lanes", lanes)
         implied = chosen is None
         chosen = chosen or (BUFFER if buffer_size else BLOCKS if block_size else None)
-        given = {"buffer_size": buffer_size, "block_size": block_size, "lanes": lanes}
-        for argument, value in given.items():
+        sizes = {"buffer_size": buffer_size, "block_size": block_size, "lanes": lanes}
+        for argument, value in sizes.items():
             if value is None or chosen is None:
                 continue
             if argument not in (chosen.size_argument, chosen.in_lanes and "lanes"):
@@ -97,7 +108,7 @@ class Shuffle(AnyShuffle):
                 )
         seed = checks.optional_integer("seed", seed, None)
         return cls(
-            (parent,), algo=chosen.name if chosen else None, seed=seed, implied=implied, **given
+            (parent,), algo=chosen.name if chosen else None, seed=seed, implied=implied, **sizes
         )
 
     def own_traits(self) -> Traits:
@@ -109,10 +120,11 @@ class Shuffle(AnyShuffle):
 
     @property
     def chosen(self) -> Algorithm | None:
+        """The algorithm that the user's arguments select, or None if they leave it open."""
         return None if self.algo is None else ALGORITHMS[self.algo]
 
     def algorithm(self, by: str) -> Algorithm:
-        """The chosen algorithm, or what "auto" comes to on this stage's input."""
+        """The algorithm that runs, with "auto" resolved for this input and the shard's `by=`."""
         finite = self.counted and not self.endless
         open_to_runs = self.chosen is None or (self.implied and self.chosen is BLOCKS)
         if SourceTrait.PREFERS_RUNS in self.upstream and open_to_runs and finite and by != "file":
@@ -124,18 +136,18 @@ class Shuffle(AnyShuffle):
         return BLOCKS if by == "file" or SourceTrait.FORWARD_ONLY in self.upstream else NAIVE
 
     def lanes_order(self, by: str) -> InLanes | None:
-        """How it shuffles inside lanes, if it does so on this input."""
+        """How the algorithm shuffles within lanes, or None if it uses no lanes on this input."""
         algorithm = self.algorithm(by)
         by_part = not self.endless and SourceTrait.HAS_PARTS in self.upstream
         return algorithm.in_lanes if self.counted and (by_part or not algorithm.whole) else None
 
     def open_view(self, run: Run) -> View:
-        algorithm, how, key = self.algorithm(run.by), self.lanes_order(run.by), self.key(run)
-        source = self.parent.view(run.needing(runs=True) if how and how.in_runs else run)
-        if how is not None:
-            return self._in_lanes(source, run, algorithm, how, key)
+        algorithm, in_lanes, key = self.algorithm(run.by), self.lanes_order(run.by), self.key(run)
+        source = self.parent.view(run.needing(runs=True) if in_lanes and in_lanes.in_runs else run)
+        if in_lanes is not None:
+            return self._in_lanes(source, run, algorithm, in_lanes, key)
         assert algorithm.whole is not None
-        permutation = (key, algorithm.name, self.buffer_size, self._extent(source))
+        permutation = (key, algorithm.name, self.buffer_size, self._finite_length(source))
         view = source.reindexed(
             algorithm.whole(key, self.capacity, source.length),
             lanes=None,
@@ -147,8 +159,9 @@ class Shuffle(AnyShuffle):
         return view.paced(lookahead=ahead and min(reach, MOST_LOOKAHEAD))
 
     def _in_lanes(
-        self, source: View, run: Run, algorithm: Algorithm, how: InLanes, key: int
+        self, source: View, run: Run, algorithm: Algorithm, in_lanes: InLanes, key: int
     ) -> View:
+        """Permute the parts of `source`, cut them into lanes, and shuffle within each lane."""
         (sizes, files), before = source.files_of_parts(), source.arrangement
         lanes: LaneCount = self.lanes or (1 if run.by == "sample" else "per consumer")
         # One consumer may have to hold a block of every fixed lane.
@@ -156,19 +169,21 @@ class Shuffle(AnyShuffle):
         block = self.capacity if algorithm.buffers else self.block_size or default_block
         cuts = lanes_for(lanes, run).cuts(source.length)
         permutation = (key, algorithm.name, block, lanes, sizes.tobytes(), files.tobytes())
-        if how.in_runs and SourceTrait.FORWARD_ONLY in self.upstream:
+        if in_lanes.in_runs and SourceTrait.FORWARD_ONLY in self.upstream:
             files = span(0, sizes.size)  # a run is a whole part
-        elif how.in_runs:
-            lane = max(int(cuts[1]), 1)
-            runs = Runs(derive(key, algorithm.name), source.length, lane // -(-lane // block))
+        elif in_lanes.in_runs:
+            lane_length = max(int(cuts[1]), 1)
+            runs = Runs(
+                derive(key, algorithm.name), source.length, lane_length // -(-lane_length // block)
+            )
             source, sizes, files = source.reindexed(runs), np.array([source.length]), span(0, 1)
         view = source.reindexed(
-            PartOrder(key, how, sizes, files, cuts, block),
+            PartOrder(key, in_lanes, sizes, files, cuts, block),
             lanes=lanes,
             follows_layout=before.follows_layout or lanes == "per consumer",
             permutations=(*before.permutations, permutation),
         )
-        reach = min(how.reach(int(sizes.max(initial=0)), block), source.length)
+        reach = min(in_lanes.reach(int(sizes.max(initial=0)), block), source.length)
         if not (source.pacing.lookahead and (reach := reach * before.samples_per_item)):
             return view
         # A request that spanned several blocks would have them all read at once.
@@ -176,11 +191,13 @@ class Shuffle(AnyShuffle):
         return view.paced(lookahead=source.pacing.lookahead + reach, request_size=request_size)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        return buffered(self.parent.cursor, run, state, self.key(run), self.capacity)
+        return buffer_shuffled(self.parent.cursor, run, state, self.key(run), self.capacity)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LocalShuffle(AnyShuffle):
+    """Implements `.local_shuffle()`: shuffles each consumer's own share through a buffer."""
+
     name = "local_shuffle"
 
     def own_traits(self) -> Traits:
@@ -199,14 +216,16 @@ class LocalShuffle(AnyShuffle):
 
         def shuffled(positions: Positions) -> Positions:
             lane, offset = lanes.locate(positions)
-            return lanes.position(lane, piecewise(lane, offset, lambda one, at: order(one)(at)))
+            return lanes.position(
+                lane, piecewise(lane, offset, lambda number, offsets: order(number)(offsets))
+            )
 
-        permutations = (*before.permutations, (key, self.capacity, self._extent(source)))
+        permutations = (*before.permutations, (key, self.capacity, self._finite_length(source)))
         delay = min(buffer.reach(self.capacity), source.length) * before.samples_per_item
         lookahead = source.pacing.lookahead and source.pacing.lookahead + delay
         return source.reindexed(shuffled, permutations=permutations).paced(lookahead=lookahead)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        me = run.consumer
-        key = derive(self.key(run), me.rank * me.workers + me.worker)
-        return buffered(self.parent.cursor, run, state, key, self.capacity)
+        consumer = run.consumer
+        key = derive(self.key(run), consumer.rank * consumer.workers + consumer.worker)
+        return buffer_shuffled(self.parent.cursor, run, state, key, self.capacity)

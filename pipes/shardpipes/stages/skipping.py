@@ -1,4 +1,8 @@
-"""on_error="skip": a failed item travels as a marker, which a filter reports and removes."""
+"""The implementation of `on_error="skip"`.
+
+A stage that fails on an item yields a `Failed` marker instead, and so keeps its count. The `Skip`
+stage after it warns of the markers and removes them.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,18 +21,27 @@ _REPORTED_ONE_BY_ONE = 10
 
 
 def skips(on_error: OnError) -> bool:
+    """Validate `on_error`, and return whether it is "skip"."""
     return checks.choice("on_error", on_error, get_args(OnError)) == "skip"
 
 
 @dataclass(frozen=True)
 class Failed:
-    """Stands in an item's place. `reason` is lazy, as finding a line number reads the file."""
+    """The marker that replaces an item which could not be read or transformed.
+
+    `reason` is a function, because finding a line number for the message reads the file.
+    """
 
     reason: Callable[[], object]
 
 
 @dataclass(frozen=True, eq=False)
 class Skip(Stage):
+    """Implements `on_error="skip"`: drops the `Failed` markers, with a warning.
+
+    The chain method `.skip()` is implemented by `positional.Stride`.
+    """
+
     name = "skip_errors"
 
     @property
@@ -50,4 +63,4 @@ def _without_failures(items: Iterator[Any]) -> Iterator[Any]:
         elif (skipped := skipped + 1) <= _REPORTED_ONE_BY_ONE:
             warn(f"skipped a sample: {item.reason()}")
     if skipped > _REPORTED_ONE_BY_ONE:
-        warn(f"this consumer skipped {skipped} samples in all")
+        warn(f"this worker skipped {skipped} samples in all")

@@ -1,4 +1,7 @@
-"""Stages that work ahead in threads. The threads are daemons, and end with their iterator."""
+"""The stages that work ahead in threads: `.prefetch()` and `.map(num_threads=)`.
+
+The threads are daemons, and they end when their iterator does.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -23,6 +26,7 @@ _END = object()
 
 
 def prefetched(size: int, items: Iterator[Any]) -> Iterator[Any]:
+    """Yield `items`, while a thread reads up to `size` of them ahead."""
     results = in_threads(partial(next, items), repeat(_END), 1, size)
     try:
         yield from takewhile(lambda item: item is not _END, results)
@@ -30,8 +34,12 @@ def prefetched(size: int, items: Iterator[Any]) -> Iterator[Any]:
         results.close()
 
 
-def _ahead(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
-    """The state, and a mix's account, must be those of the last item delivered, not read."""
+def _read_ahead_cursor(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
+    """A cursor over the stage's input, passed through a `transform` that reads ahead.
+
+    The cursor must report the state, the sample and a mix's totals for the last item delivered, not
+    the last item read. So they are recorded as each item is read, and queued.
+    """
     if not (run.needs.states or run.needs.samples):
         return stage.parent.cursor(run, state).through(transform)
     ledger = run.ledger and replace(run.ledger)
@@ -40,21 +48,21 @@ def _ahead(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor
     def account() -> Account:
         return ledger.read() if ledger else {}
 
-    notes: deque[tuple[State, Sample, Account]] = deque()
+    snapshots: deque[tuple[State, Sample, Account]] = deque()
     current = (state, (0, 0), account())
     if run.ledger:
         run.ledger.read = lambda: current[2]
 
-    def noted() -> Iterator[Any]:
+    def recorded() -> Iterator[Any]:
         for item in parent.items:
             sample = parent.sample() if run.needs.samples else (0, 0)
-            notes.append((parent.state() if run.needs.states else None, sample, account()))
+            snapshots.append((parent.state() if run.needs.states else None, sample, account()))
             yield item
 
     def delivered() -> Iterator[Any]:
         nonlocal current
-        for item in transform(noted()):
-            current = notes.popleft()
+        for item in transform(recorded()):
+            current = snapshots.popleft()
             yield item
         current = (current[0], current[1], account())
 
@@ -63,17 +71,21 @@ def _ahead(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor
 
 @dataclass(frozen=True, eq=False)
 class ThreadedMap(Map):
+    """Implements `.map(num_threads=)`: runs `fn` in threads, and keeps the items in order."""
+
     threads: int = 1
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
         return in_threads(self.of_one, items, self.threads, 2 * self.threads)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        return _ahead(self, run, state, self.transform)
+        return _read_ahead_cursor(self, run, state, self.transform)
 
 
 @dataclass(frozen=True, eq=False)
 class Prefetch(OneToOne):
+    """Implements `.prefetch()`: runs the earlier stages in a thread, up to `size` items ahead."""
+
     size: int
 
     name = "prefetch"
@@ -86,12 +98,13 @@ class Prefetch(OneToOne):
 
     def open_view(self, run: Run) -> View:
         source = self.parent.view(run)
-        view, passing = source.transformed(self.transform), source.shortcuts
-        ahead = passing.ahead + self.size
-        return replace(view, shortcuts=replace(passing, ahead=ahead, inner=view.shortcuts.inner))
+        view, shortcuts = source.transformed(self.transform), source.shortcuts
+        ahead = shortcuts.ahead + self.size
+        return replace(view, shortcuts=replace(shortcuts, ahead=ahead, inner=view.shortcuts.inner))
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         if run.consumer.workers > 1 and get_worker_info() is None and splits_itself(self):
-            # The main process poses as a worker for the stream, which its other code must not see.
+            # The main process fakes `get_worker_info()` while it reads such a stream. If a thread
+            # did the reading, the process's other code would see the fake too.
             return self.parent.cursor(run, state)
-        return _ahead(self, run, state, self.transform)
+        return _read_ahead_cursor(self, run, state, self.transform)

@@ -1,4 +1,7 @@
-"""Every built-in way to turn a batch of rows into columns. None of them loses a field."""
+"""The stage behind `.collate()`, and the built-in functions that collate a batch of rows.
+
+If the rows of a batch have different keys, these functions raise rather than drop a field.
+"""
 
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import default_collate as torchs_collate
+from torch.utils.data import default_collate as torch_default_collate
 
 from shardpipes import checks
 from shardpipes.core.arrow import values_of
@@ -20,13 +23,13 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Trait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError, warn
 from shardpipes.stages.columns.columnar import (
     flow_to,
     gathered_view,
-    joins_nothing,
+    has_no_joins,
     referenced_cursor,
 )
 from shardpipes.stages.elementwise import Map
@@ -36,8 +39,9 @@ from shardpipes.torch_compat.torch_workers import default_collate
 Path = tuple[Any, ...]
 
 _SCALARS = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
-# By Arrow type.
+# The names of the Arrow types that are collated as lists.
 _TEXTS = frozenset({"string", "large_string", "binary", "large_binary"})
+# The dtype that `default_collate` gives the Python values of each Arrow number type.
 _COLLATED_TYPES: dict[str, Any] = {
     "bool": np.bool_,
     **dict.fromkeys(("halffloat", "float", "double"), np.float64),
@@ -47,30 +51,39 @@ _COLLATED_TYPES: dict[str, Any] = {
 
 @dataclass(frozen=True, eq=False)
 class Collate(Map):
+    """Implements `.collate()`: maps a collate function over batches.
+
+    With the default function, it takes whole batches from an array or table source where it can,
+    without making rows.
+    """
+
     name = "collate"
 
     @classmethod
     def checked(cls, parent: Stage, fn: Any) -> "Collate":
-        usual = fn is None or fn is torchs_collate
-        return cls((parent,), collate_rows if usual else checks.function("collate_fn", fn))
+        is_default = fn is None or fn is torch_default_collate
+        return cls((parent,), collate_rows if is_default else checks.function("collate_fn", fn))
 
     def own_traits(self) -> Traits:
-        columns = {Behaviour.TAKES_COLUMNS} if self.is_usual else set()
-        return {Behaviour.KEEPS_COUNT, Role.UNRECORDED} | columns
+        traits: set[Trait] = {Behaviour.KEEPS_COUNT, Role.UNRECORDED}
+        if self.is_default:
+            traits.add(Behaviour.TAKES_COLUMNS)
+        return traits
 
     @property
-    def is_usual(self) -> bool:
+    def is_default(self) -> bool:
         return self.fn is collate_rows
 
     @cached_property
     def _gathers(self) -> bool:
-        return self.is_usual and flow_to(self.parent).gathers
+        """Whether the batches can be read as columns, without making rows."""
+        return self.is_default and flow_to(self.parent).gathers
 
     def open_view(self, run: Run) -> View:
         batches = self.parent.view(run)
-        if not self.is_usual or not batches.shortcuts.gathered or run.needs.plain:
+        if not self.is_default or not batches.shortcuts.gathered or run.needs.plain:
             return batches.transformed(self.transform)
-        if not (joins_nothing(self.parent) or self._gathers):
+        if not (has_no_joins(self.parent) or self._gathers):
             return batches.transformed(self.transform)
         return gathered_view(
             batches, _collated if SourceTrait.HOLDS_ARROW in self.upstream else None
@@ -80,13 +93,13 @@ class Collate(Map):
         if SourceTrait.HOLDS_ARROW in self.upstream and self._gathers and not run.needs.plain:
             return referenced_cursor(self.parent, run, state, _collated)
         batches = self.parent.cursor(run, state)
-        if self.is_usual and makes_packs(self):
+        if self.is_default and makes_packs(self):
             batches = batches.through(warning_of_lists)
         return batches.through(self.transform)
 
 
 def _collated(block: Columnar) -> dict[str, Any]:
-    """What `default_collate` would make of the rows."""
+    """Collate a block of Arrow rows, with the same result as `default_collate` on the rows."""
     table = block.arrow()
     return dict(
         zip(
@@ -98,19 +111,24 @@ def _collated(block: Columnar) -> dict[str, Any]:
 
 
 def _collated_column(name: str, column: Any) -> Any:
-    kind = "" if column.null_count else str(column.type)
-    if kind not in _COLLATED_TYPES:
+    type_name = "" if column.null_count else str(column.type)
+    if type_name not in _COLLATED_TYPES:
         values = values_of(name, column)
-        return values if kind in _TEXTS else collate_rows([{name: one} for one in values])[name]
-    return torch.from_numpy(column.to_numpy().astype(_COLLATED_TYPES[kind]))
+        return (
+            values
+            if type_name in _TEXTS
+            else collate_rows([{name: value} for value in values])[name]
+        )
+    return torch.from_numpy(column.to_numpy().astype(_COLLATED_TYPES[type_name]))
 
 
 def makes_packs(stage: Stage) -> bool:
-    return any(one.effect is Effect.PACK for one in walk(stage))
+    """Whether `stage` or an earlier stage is a `pack`."""
+    return any(earlier.effect is Effect.PACK for earlier in walk(stage))
 
 
 def warning_of_lists(items: Iterator[Any], *, batched: bool = True) -> Iterator[Any]:
-    """Pass packs on to torch's collate, with a warning if it is going to transpose them."""
+    """Yield `items`, and warn if the first holds token lists, which torch's collate transposes."""
 
     def checked(item: Any) -> Any:
         if _holds_token_list(item[0] if batched and isinstance(item, list) and item else item):
@@ -132,7 +150,10 @@ def _holds_token_list(row: Any) -> bool:
 
 
 def collate_rows(batch: Any) -> Any:
-    """torch's `default_collate`, which by itself goes by the first row's keys alone."""
+    """Collate as torch's `default_collate` does, but name the field in an error.
+
+    It also refuses rows with different keys, where torch would use only the first row's keys.
+    """
     if not isinstance(batch, list | tuple) or not batch:
         return default_collate(batch)
     try:
@@ -169,6 +190,7 @@ def pad_collate(batch: Sequence[Any], padding_value: float = 0) -> Any:
 
 
 def rows_to_columns(names: Sequence[str] | None, rows: Sequence[Any]) -> dict[Any, list[Any]]:
+    """Turn dicts, or rows whose fields are called `names`, into a dict of lists."""
     if rows and isinstance(rows[0], Mapping):
         _check_keys(rows, (), names)
         return {name: [row[name] for row in rows] for name in names or rows[0]}
@@ -178,6 +200,7 @@ def rows_to_columns(names: Sequence[str] | None, rows: Sequence[Any]) -> dict[An
 
 
 def _padded(padding_value: float, batch: Sequence[Any]) -> Any:
+    """Do the work of `pad_collate`, recursing into dicts and tuples."""
     first = batch[0]
     if isinstance(first, Mapping):
         _check_keys(batch, ())
@@ -192,18 +215,18 @@ def _padded(padding_value: float, batch: Sequence[Any]) -> Any:
     if not isinstance(element, Number | np.generic | np.ndarray | torch.Tensor):
         return list(batch)
     rows = [torch.as_tensor(row) for row in batch]
-    # An empty list comes out as floats, so it has no say in the type.
-    kinds = {row.dtype for row in rows if len(row)} or {torch.int64}
-    kind = reduce(torch.promote_types, kinds)
+    # An empty list becomes a float tensor, so empty rows must not affect the dtype.
+    dtypes = {row.dtype for row in rows if len(row)} or {torch.int64}
+    dtype = reduce(torch.promote_types, dtypes)
     shapes = {row.shape for row in rows}
     if len({shape[1:] for shape in shapes}) == 1:
-        return pad_sequence([row.to(kind) for row in rows], True, padding_value)
+        return pad_sequence([row.to(dtype) for row in rows], True, padding_value)
     if len({shape[:-1] for shape in shapes}) > 1:
         raise ValueError(
             "rows may differ only in their first dimension or only in their last, but have the "
             f"shapes {reprlib.repr(sorted(map(tuple, shapes)))}"
         )
-    frames_first = pad_sequence([row.to(kind).movedim(-1, 0) for row in rows], True, padding_value)
+    frames_first = pad_sequence([row.to(dtype).movedim(-1, 0) for row in rows], True, padding_value)
     return frames_first.movedim(1, -1).contiguous()
 
 
@@ -212,15 +235,20 @@ def _check_keys(rows: Sequence[Any], path: Path, wanted: Sequence[Any] | None = 
     keys = set(wanted or rows[0])
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
-            raise _unfit(path, f"row {number} has {reprlib.repr(row)} where row 0 has a dict")
+            raise _collate_error(
+                path, f"row {number} has {reprlib.repr(row)} where row 0 has a dict"
+            )
         if odd := keys - row.keys() if wanted else keys ^ row.keys():
             key = min(odd, key=repr)
             lacking = 0 if key in row else number
-            raise _unfit((*path, key), f"row {lacking} of the batch lacks that key")
+            raise _collate_error((*path, key), f"row {lacking} of the batch lacks that key")
 
 
 def _check_keys_inside(rows: Sequence[Any], path: Path) -> None:
-    """A key that is missing from a later row fails by itself, so equal sizes are enough here."""
+    """Raise if the rows' dicts, at any depth, have different numbers of keys.
+
+    Comparing the numbers is enough, because collating fails anyway if a later row lacks a key.
+    """
     first = rows[0]
     if isinstance(first, Mapping):
         if len(set(map(len, rows))) > 1:
@@ -236,7 +264,10 @@ def _check_keys_inside(rows: Sequence[Any], path: Path) -> None:
 def _blame_field(
     rows: Sequence[Any], path: Path, collate: Callable[[Any], Any], records: Any
 ) -> None:
-    """Raise for the innermost field that `collate` fails on. `records` have fields by index."""
+    """Raise a DataError that names the innermost field on which `collate` fails.
+
+    `records` is the sequence types whose elements count as fields.
+    """
     first = rows[0]
     if isinstance(first, Mapping):
         _check_keys(rows, path)
@@ -255,10 +286,10 @@ def _blame_field(
                 " (sp.pad_collate pads sequences; pack's pad= fills short packs, and its "
                 "drop_last=True leaves them out)"
             )
-        raise _unfit(path, cause) from error
+        raise _collate_error(path, cause) from error
 
 
-def _unfit(path: Path, cause: str) -> DataError:
+def _collate_error(path: Path, cause: str) -> DataError:
     what = f"the field {''.join(f'[{key!r}]' for key in path)}" if path else "the batch"
     return DataError(
         f"can't collate {what}: {cause}. Make the rows alike in a map, or collate them with a "

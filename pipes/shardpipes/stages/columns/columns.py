@@ -1,4 +1,4 @@
-"""columns: a batch as a dict of columns that keep their types."""
+"""The stage behind `.columns()`."""
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,8 +19,8 @@ from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.stages.columns.collate import rows_to_columns
-from shardpipes.stages.columns.column_arrays import Column, adopted
-from shardpipes.stages.columns.columnar import Flow, flow_to, gathered_view, referenced_cursor
+from shardpipes.stages.columns.column_arrays import ColumnConverter, zero_copy_array
+from shardpipes.stages.columns.columnar import ColumnFlow, flow_to, gathered_view, referenced_cursor
 from shardpipes.stages.elementwise import OneToOne
 
 ColumnFormat: TypeAlias = Literal["torch", "numpy", "arrow"]
@@ -28,6 +28,8 @@ ColumnFormat: TypeAlias = Literal["torch", "numpy", "arrow"]
 
 @dataclass(frozen=True, eq=False)
 class Columns(OneToOne):
+    """Implements `.columns()`: turns each batch into columns that keep their dtypes."""
+
     format: ColumnFormat
     fill_null: Any
     pad: Any
@@ -36,16 +38,17 @@ class Columns(OneToOne):
 
     @classmethod
     def checked(cls, parent: Stage, format: Any, fill_null: Any, pad: Any) -> "Columns":
+        """Validate the arguments of `.columns()`, and return the stage."""
         if checks.choice("format", format, get_args(ColumnFormat)) == "arrow":
             arrow_module()
             if pad is not None:
                 raise ValueError("pad has no meaning for format='arrow', whose lists may be ragged")
-        for name, given in {"fill_null": fill_null, "pad": pad}.items():
-            for value in given.values() if isinstance(given, Mapping) else [given]:
+        for name, argument in {"fill_null": fill_null, "pad": pad}.items():
+            for value in argument.values() if isinstance(argument, Mapping) else [argument]:
                 if isinstance(value, Mapping) or np.ndim(value):
                     raise TypeError(
                         f"{name} must be one value, or a dict with one for each of some columns, "
-                        f"not {reprlib.repr(given)}"
+                        f"not {reprlib.repr(argument)}"
                     )
         return cls((parent,), format, fill_null, pad)
 
@@ -53,7 +56,7 @@ class Columns(OneToOne):
         return {Behaviour.KEEPS_COUNT, Role.UNRECORDED, Behaviour.TAKES_COLUMNS}
 
     @cached_property
-    def _flow(self) -> Flow:
+    def _flow(self) -> ColumnFlow:
         return flow_to(self.parent)
 
     @property
@@ -88,51 +91,63 @@ class Columns(OneToOne):
         return self._of_columns(columns)
 
     def _of_block(self, block: Columnar) -> Any:
-        if self.format == "arrow":  # a slice would be pickled with all that it is a slice of
+        if self.format == "arrow":  # copy, since pickling a slice would pickle its whole table
             return self._of_table(block.arrow(own=True))
-        return self._of_table(block.arrow(), own=block.is_picked)
+        return self._of_table(block.arrow(), is_copy=block.is_picked)
 
-    def _of_table(self, table: Any, *, own: bool = False) -> Any:
-        if hasattr(table, "to_batches") and len(whole := table.to_batches()) == 1:
-            [table] = whole  # whose columns need no looking for chunks
-        values = map(adopted, table.columns) if own else table.columns
-        return self._made(tuple(table.column_names), values)
+    def _of_table(self, table: Any, *, is_copy: bool = False) -> Any:
+        """Convert an Arrow table. If it `is_copy`, the result may use the table's memory."""
+        if hasattr(table, "to_batches") and len(record_batches := table.to_batches()) == 1:
+            [table] = record_batches  # a record batch's columns have no chunks, which saves checks
+        values = map(zero_copy_array, table.columns) if is_copy else table.columns
+        return self._converted(tuple(table.column_names), values)
 
     def _of_columns(self, columns: Mapping[Any, Any]) -> Any:
-        return self._made(tuple(columns), columns.values())
+        return self._converted(tuple(columns), columns.values())
 
-    def _made(self, names: tuple[Any, ...], values: Iterable[Any]) -> Any:
-        pairs = zip(self._described(names), values, strict=True)
+    def _converted(self, names: tuple[Any, ...], values: Iterable[Any]) -> Any:
+        pairs = zip(self._converters(names), values, strict=True)
         if self.format == "arrow":
-            arrays = [column.arrow(one) for column, one in pairs]
+            arrays = [converter.arrow(data) for converter, data in pairs]
             return arrow_module().RecordBatch.from_arrays(arrays, list(map(str, names)))
-        return {column.name: _as(self.format, column.array(one), column) for column, one in pairs}
+        return {
+            converter.name: _in_format(self.format, converter.array(data), converter)
+            for converter, data in pairs
+        }
 
-    def _described(self, names: tuple[Any, ...]) -> list[Column]:
+    def _converters(self, names: tuple[Any, ...]) -> list[ColumnConverter]:
+        """A converter for each column. The list is reused while the names stay the same."""
         if (last := vars(self).get("_last")) is None or last[0] != names:
             if len(set(names)) < len(names):
                 raise DataError(f"the batch has the column {max(names, key=names.count)!r} twice")
-            for option, given in (("fill_null", self.fill_null), ("pad", self.pad)):
-                if isinstance(given, Mapping) and (unknown := list(given.keys() - names)):
+            for option, argument in (("fill_null", self.fill_null), ("pad", self.pad)):
+                if isinstance(argument, Mapping) and (unknown := list(argument.keys() - names)):
                     raise DataError(f"{option} names {unknown}, but the columns are {list(names)}")
-            last = names, [Column.named(name, self.fill_null, self.pad) for name in names]
+            last = names, [ColumnConverter.named(name, self.fill_null, self.pad) for name in names]
             vars(self)["_last"] = last
         return last[1]
 
 
 class Times(np.ndarray[Any, Any]):
-    """torch's loader fails to make a tensor of an array of times, but leaves a subclass alone."""
+    """An array of dates or durations.
+
+    torch's DataLoader fails when it tries to make a tensor of such an array, but it leaves a
+    subclass of `ndarray` alone.
+    """
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return np.asarray(array)[()]  # what is computed from it is plain
+        return np.asarray(array)[()]  # the results of computations are plain arrays
 
 
-def _as(format: ColumnFormat, array: Any, column: Column) -> Any:
+def _in_format(format: ColumnFormat, array: Any, converter: ColumnConverter) -> Any:
+    """Convert an array, or a dict of arrays, to the "torch" or "numpy" format."""
     if isinstance(array, np.ndarray):
         if array.dtype.kind in "mM":
             return array.view(Times)
         is_tensor = format == "torch" and array.dtype.kind in "biufc"
         return torch.from_numpy(array) if is_tensor else array
     if isinstance(array, dict):
-        return {name: _as(format, field, column) for name, field in array.items()}
-    return column.numpy(array) if format == "numpy" and isinstance(array, torch.Tensor) else array
+        return {name: _in_format(format, field, converter) for name, field in array.items()}
+    return (
+        converter.numpy(array) if format == "numpy" and isinstance(array, torch.Tensor) else array
+    )

@@ -1,4 +1,8 @@
-"""The stages that the planner adds, so that an uncounted pipe's state says what its mix gave."""
+"""The stages that record, in an uncounted pipe's state, how much each input of its mix gave.
+
+The planner adds them (`plan/mixes.py`). The totals are what `stats` reports and what
+`allow_changes=True` continues from.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +17,9 @@ from shardpipes.core.view import View
 
 
 @dataclass(frozen=True, eq=False)
-class _Unseen(Stage):
+class _HiddenStage(Stage):
+    """The base class of internal stages that messages and a state's list of stages leave out."""
+
     @property
     def effect(self) -> Effect:
         return Effect.ONE_TO_ONE
@@ -26,8 +32,11 @@ class _Unseen(Stage):
 
 
 @dataclass(frozen=True, eq=False)
-class Accounting(_Unseen):
-    """It follows the last stage that has a state, so the pipe's state is this one's."""
+class Accounting(_HiddenStage):
+    """Passes items on unchanged, and adds the mix's current totals to the state.
+
+    It follows the last stage that has a state, so its state is the state of the whole pipe.
+    """
 
     name = "accounting"
 
@@ -40,21 +49,24 @@ class Accounting(_Unseen):
 
         def current() -> State:
             account = ledger.read()
-            if saved and _items(saved) >= _items(account) and not account.get("ended"):
-                account = saved  # what was held is still being read again
+            if saved and _total_items(saved) >= _total_items(account) and not account.get("ended"):
+                account = saved  # after a resume, buffered items are still being read again
             fields = {"account": account, "changes": changes, "shares": ledger.shares}
             return {"input": parent.state(), **fields}
 
         return Cursor(parent.items, current, parent.sample)
 
 
-def _items(account: Account) -> int:
+def _total_items(account: Account) -> int:
     return sum(counts[0] for counts in account["sources"].values())
 
 
 @dataclass(frozen=True, eq=False)
-class Tally(_Unseen):
-    """Keeps the account for a counted mix, where the stages after it stop being counted."""
+class Tally(_HiddenStage):
+    """Counts the items from each input of a counted mix, in a pipe that ends up uncounted.
+
+    A counted mix has no cursor that could count them. This stage follows the last counted stage.
+    """
 
     names: tuple[str, ...]
 
@@ -74,9 +86,9 @@ class Tally(_Unseen):
 
         def items() -> Iterator[Any]:
             for item, origin in zip(parent.items, origins.items, strict=True):
-                lap, which = divmod(origin, len(self.names))
-                given = counts[self.names[which]][0] + 1
-                counts[self.names[which]] = [given, given, lap]
+                lap, index = divmod(origin, len(self.names))
+                taken = counts[self.names[index]][0] + 1
+                counts[self.names[index]] = [taken, taken, lap]
                 yield item
 
         run.ledger.read = lambda: {"sources": dict(counts)}
@@ -86,9 +98,14 @@ class Tally(_Unseen):
 
 
 @dataclass(frozen=True, eq=False)
-class _Origins(_Unseen):
+class _Origins(_HiddenStage):
+    """Yields a number for each item of its parent, which says where in the mix the item is from.
+
+    The number is the input's lap times the number of inputs, plus the index of the input.
+    """
+
     name = "origins"
 
     def open_view(self, run: Run) -> View:
         view = self.parent.view(run.needing(origins=True))
-        return view.yielding(lambda at: iter(view.identify(at)[:, 0].tolist()))
+        return view.yielding(lambda positions: iter(view.identify(positions)[:, 0].tolist()))

@@ -1,4 +1,4 @@
-"""mix."""
+"""The stage behind `sp.mix` for a list of pipes, and the base class of all mixes."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _END = object()
 
 @dataclass(frozen=True, eq=False)
 class AnyMix(Join):
-    """For `stop="never"` the inputs are cycles."""
+    """The base class of the `sp.mix` stages. For `stop="never"`, the parents are endless."""
 
     seed: int | None
     stop: Stop
@@ -36,22 +36,23 @@ class AnyMix(Join):
     def own_traits(self) -> Traits:
         traits = {Behaviour.VARIES, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
         # An endless order can't be cut into lanes, so each consumer mixes its own files instead.
-        if self.endless and any(one.upstream & READ_IN_BULK for one in self.parents):
+        if self.endless and any(parent.upstream & READ_IN_BULK for parent in self.parents):
             return traits
         return traits | {Behaviour.KEEPS_COUNT}
 
     def keeps_level(self, ranks: int) -> bool:
-        return self.stop != "first"  # each consumer draws for itself, and so stops elsewhere
+        # Each consumer makes its own draws, so its first input ends after a different count.
+        return self.stop != "first"
 
     def advice(self, run: Run) -> Iterator[str]:
         if self.counted and self.stop == "first" and not self.view(run).length:
             yield "an input of mix is empty, so with stop='first' the mix is too; try stop='all'"
 
     def _key(self, run: Run) -> int:
-        return run.key(self.seed, self.name, sum(isinstance(one, AnyMix) for one in walk(self)))
+        return run.key(self.seed, self.name, sum(isinstance(stage, AnyMix) for stage in walk(self)))
 
-    def _refuse_starved(self, ended: Stage, run: Run) -> None:
-        """An endless input ends only where this consumer's share of it is empty."""
+    def _check_share_not_empty(self, ended: Stage, run: Run) -> None:
+        """Raise if an endless input has ended, which means this consumer's share is empty."""
         split = run.consumer.count > 1 and (ended.sharded or splits_itself(ended))
         if ended.endless and not stopping(ended) and split:
             raise DataError(
@@ -62,7 +63,10 @@ class AnyMix(Join):
 
 @dataclass(frozen=True, eq=False)
 class Mix(AnyMix):
-    """Of a list of inputs, whose weights are all above 0."""
+    """Implements `sp.mix` for a list of pipes: picks the input of each item at random, by weight.
+
+    All the weights are above 0.
+    """
 
     weights: Sequence[float]
 
@@ -73,37 +77,37 @@ class Mix(AnyMix):
         return {"weights": list(self.weights), "stop": self.stop, "seed": self.seed}
 
     def open_view(self, run: Run) -> View:
-        views, first = self.views(run), self.stop == "first" and not self.endless
+        views, until_first = self.views(run), self.stop == "first" and not self.endless
         lengths = [view.length for view in views]
-        order = Interleaving(self._key(run), lengths, self.weights, until_first=first)
+        order = Interleaving(self._key(run), lengths, self.weights, until_first=until_first)
         return merged(views, order.length, order, sum(self.weights) / min(self.weights))
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        states, done, spent = unpack(state, inputs=None, drawn=0, spent=())
-        cursors, spent, which = self.cursors(run, states, self.weights), list(spent), 0
+        states, done, ended = unpack(state, inputs=None, drawn=0, spent=())
+        cursors, ended, chosen = self.cursors(run, states, self.weights), list(ended), 0
         key = derive(self._key(run), run.consumer.number if self.sharded else 0)
         blocks = (
-            draws(key, span(at, at + _DRAWS_AT_ONCE)) / 2.0**64
-            for at in count(done, _DRAWS_AT_ONCE)
+            draws(key, span(start, start + _DRAWS_AT_ONCE)) / 2.0**64
+            for start in count(done, _DRAWS_AT_ONCE)
         )
         chances, drawn = tally(chain.from_iterable(block.tolist() for block in blocks), done)
 
         def items() -> Iterator[Any]:
-            nonlocal which
-            while left := [one for one in range(len(cursors)) if one not in spent]:
-                if spent and self.stop == "first":
+            nonlocal chosen
+            while active := [index for index in range(len(cursors)) if index not in ended]:
+                if ended and self.stop == "first":
                     return
-                edges = list(accumulate(self.weights[one] for one in left))
+                edges = list(accumulate(self.weights[index] for index in active))
                 for chance in chances:
-                    which = left[min(bisect_right(edges, chance * edges[-1]), len(left) - 1)]
-                    if (item := next(cursors[which].items, _END)) is _END:
-                        self._refuse_starved(self.parents[which], run)
-                        spent.append(which)
+                    chosen = active[min(bisect_right(edges, chance * edges[-1]), len(active) - 1)]
+                    if (item := next(cursors[chosen].items, _END)) is _END:
+                        self._check_share_not_empty(self.parents[chosen], run)
+                        ended.append(chosen)
                         break
                     yield item
 
         def current() -> State:
             inputs = [cursor.state() for cursor in cursors]
-            return {"inputs": inputs, "drawn": drawn(), "spent": list(spent)}
+            return {"inputs": inputs, "drawn": drawn(), "spent": list(ended)}
 
-        return Cursor(items(), current, lambda: sample_of_input(which, cursors[which]))
+        return Cursor(items(), current, lambda: sample_of_input(chosen, cursors[chosen]))

@@ -1,4 +1,4 @@
-"""mix, with named inputs. Its weights may count sizes, follow a schedule, or change on a resume."""
+"""The stage behind `sp.mix` for a dict of pipes."""
 
 import math
 import reprlib
@@ -24,15 +24,22 @@ from shardpipes.order.mixing import Phased
 from shardpipes.order.routing import groups
 from shardpipes.stages.joins import merged
 from shardpipes.stages.mixing.mix import AnyMix
-from shardpipes.stages.mixing.scheduler import Input, Turns
+from shardpipes.stages.mixing.scheduler import MixInput, Scheduler
 
 
 @dataclass(frozen=True, eq=False)
 class NamedMix(AnyMix):
+    """Implements `sp.mix` for a dict of pipes: interleaves named inputs by weight.
+
+    The weights may apply to the items' sizes (`size=`), follow a schedule, or change on a resume.
+    If the mix is counted, `Phased` computes its order. Otherwise a `Scheduler` picks each input.
+    """
+
     names: tuple[str, ...]
-    phases: Phases  # each has a weight for every name, in their order
+    phases: Phases  # each phase has a weight for every input, in the order of `names`
     size: Callable[[Any], float] | None
-    # Set by the planner where the pipe is uncounted anyway, so that each lane has its own place.
+    # The planner sets this if the pipe ends up uncounted anyway. The mix is then uncounted too, so
+    # that each lane has its own position in it.
     per_consumer: bool = False
 
     def __post_init__(self) -> None:
@@ -43,10 +50,12 @@ class NamedMix(AnyMix):
         traits = super().own_traits() | {Role.NAMED_MIX}
         if len(self.phases) > 1:
             traits |= {Role.SCHEDULED}
-        in_bulk = any(one.upstream & READ_IN_BULK for one in self.parents)
+        in_bulk = any(parent.upstream & READ_IN_BULK for parent in self.parents)
         if self.size or (in_bulk and len(self.phases) > 1):
             traits -= {Behaviour.KEEPS_COUNT}
-        return traits - {Behaviour.PASSES_ON} if self.size else traits
+        if self.size:
+            traits -= {Behaviour.PASSES_ON}
+        return traits
 
     def never_ends(self) -> bool:
         last = compress(self.parents, self.phases[-1][1].values())
@@ -71,10 +80,11 @@ class NamedMix(AnyMix):
         }
 
     def order(self, run: Run) -> tuple[list[View], Phased]:
-        own = replace(run.of_input(1), lane_bytes=run.lane_bytes)
-        views = self.views(own)
-        if len(self.phases) > 1:  # or each lane would be a stretch of another phase
-            views = [view.interleaved(own) for view in views]
+        """The inputs' views, and the map from the mix's positions to positions in those."""
+        input_run = replace(run.of_input(1), lane_bytes=run.lane_bytes)
+        views = self.views(input_run)
+        if len(self.phases) > 1:  # otherwise each lane would fall into a different phase
+            views = [view.interleaved(input_run) for view in views]
         first, taken = run.changed_at or (0, ())
         phased = partial(
             Phased,
@@ -87,8 +97,8 @@ class NamedMix(AnyMix):
         order = phased(self._key(run))
         if len(self.phases) == 1 or self.endless or run.order_format <= 2:
             return views, order
-        # What each input has given when the weights change is random, and can decide where the mix
-        # ends. `len` and `cycle` need the same length in every epoch and lap.
+        # How much each input has given when the weights change is random, and can decide where the
+        # mix ends. `len` and `cycle` need the same length in every epoch and lap.
         reference = phased(0)
         if order.length != reference.length:
             order = phased(self._key(run), like=reference)
@@ -99,13 +109,13 @@ class NamedMix(AnyMix):
         rows = [list(filter(None, weights.values())) for _, weights in self.phases]
 
         def mark(samples: Samples, inputs: Positions) -> None:
-            for which, places in groups(inputs):
-                samples[places, 0] = draws(derive(self.names[which]), samples[places, 0])
+            for index, indices in groups(inputs):
+                samples[indices, 0] = draws(derive(self.names[index]), samples[indices, 0])
 
         def origins(positions: Positions) -> Samples:
             inputs, inner = order(positions)
-            for which, places in groups(inputs):
-                inner[places] = views[which].lap_of(inner[places]) * len(views) + which
+            for index, indices in groups(inputs):
+                inner[indices] = views[index].lap_of(inner[indices]) * len(views) + index
             return np.stack((inner, inner), axis=1).astype(np.uint64)
 
         view = merged(views, order.length, order, max(sum(row) / min(row) for row in rows), mark)
@@ -113,27 +123,30 @@ class NamedMix(AnyMix):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         ledger, saved = run.ledger or Ledger(), state["sources"] if state else {}
-        # On a later lap of a cycle around the mix, the counts go on.
+        # If the mix is cycled, its counts continue from the previous lap.
         counts = ledger.read()["sources"] if run.seeds.lap and not state else {}
         inputs = [
             self._input(run, name, parent, saved.get(name), counts.get(name, (0, 0, 0)))
             for name, parent in sorted(zip(self.names, self.parents, strict=True))
         ]
         consumers = run.consumer.count if self.sharded else 1
-        turns = Turns(inputs, self.phases, consumers, ledger.changes, state)
-        ledger.read = turns.account
-        return Cursor(turns.items(until_first=self.stop == "first"), turns.state, turns.sample)
+        scheduler = Scheduler(inputs, self.phases, consumers, ledger.changes, state)
+        ledger.read = scheduler.account
+        return Cursor(
+            scheduler.items(until_first=self.stop == "first"), scheduler.state, scheduler.sample
+        )
 
-    def _input(self, run: Run, name: str, parent: Stage, saved: State, counts: Any) -> Input:
+    def _input(self, run: Run, name: str, parent: Stage, saved: State, counts: Any) -> MixInput:
+        """The scheduler's record of one input, from its `saved` state or else from `counts`."""
         share = max(weights[name] / math.fsum(weights.values()) for _, weights in self.phases)
-        own = run.of_input(run.ledger.shares.setdefault(name, share) if run.ledger else share)
-        fields, laps = saved or Input.at_start(*counts), Laps()
+        input_run = run.of_input(run.ledger.shares.setdefault(name, share) if run.ledger else share)
+        fields, laps = saved or MixInput.at_start(*counts), Laps()
         key = run.key(self.seed, self.name, name, run.consumer.number if self.sharded else 0)
-        return Input(
+        return MixInput(
             name,
             fields,
-            partial(parent.cursor, replace(own, laps=laps)),
-            partial(self._refuse_starved, parent, run),
+            partial(parent.cursor, replace(input_run, laps=laps)),
+            partial(self._check_share_not_empty, parent, run),
             self.size and partial(_size_of, label("mix's size", self.size), self.size, name),
             laps,
             key,
@@ -143,6 +156,7 @@ class NamedMix(AnyMix):
 
 
 def _size_of(stage: str, function: Callable[[Any], Any], name: str, item: Any) -> float:
+    """Call the user's `size` function on an item of input `name`, and validate the result."""
     if function is len and isinstance(item, Mapping):
         raise TypeError(
             f"size=len would count the {len(item)} keys of each dict from {name!r}. Name the "

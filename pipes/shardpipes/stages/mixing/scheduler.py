@@ -1,8 +1,11 @@
-"""Which input of an uncounted mix with names is next. States and orders go by this.
+"""Picks the next input of a named mix that is uncounted.
 
-Each input lays its items end to end on one clock, each as long as its size over the input's weight.
-The item with the earliest middle is next, so no input is ahead or behind by more than about half
-an item. An input's times depend on no other input, which lets inputs come and go on a resume.
+Each input has a virtual time, which each of its items advances by the item's size divided by the
+input's weight. The item whose midpoint has the earliest time comes next, so no input is ahead or
+behind by more than about half an item. An input's times depend on no other input, so inputs can be
+added and removed on a resume.
+
+Saved states and released orders depend on this algorithm, so it must not change.
 """
 
 import math
@@ -16,44 +19,48 @@ from shardpipes.core.ledger import Account, Laps, Phases
 from shardpipes.errors import DataError
 from shardpipes.order.keys import derive
 
-_NONE, _END = object(), object()
+_UNREAD, _END = object(), object()
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _DUE = attrgetter("due")
 _MOST_EMPTY_IN_A_ROW = 100_000
 
 
 @dataclass(eq=False)
-class Input:
+class MixInput:
+    """One input of a running mix: its cursor, its totals, and its next item."""
+
     name: str
-    fields: dict[str, Any]  # its part of the state, which is replaced and never changed
+    fields: dict[str, Any]  # its part of the mix's state; always replaced, never mutated
     open: Callable[[State], Cursor]
-    on_end: Callable[[], None]
+    on_end: Callable[[], None]  # raises if the input must not end
     size_of: Callable[[Any], float] | None
-    laps: Laps
-    key: int
-    tracked: bool
+    laps: Laps  # tells which lap the input's cycle is on
+    key: int  # seeds the offsets of the items' times
+    saves_states: bool
     endless: bool
 
     cursor: Cursor | None = None
-    item: Any = _NONE  # its next one, once that has been looked at
-    size: float = 0
-    due: float = 0
-    empty_in_a_row: int = 0
+    item: Any = _UNREAD  # the next item, once `peek` has read it
+    size: float = 0  # the size of that item
+    due: float = 0  # the virtual time at which that item comes
+    empty_in_a_row: int = 0  # consecutive items of size 0
 
     @staticmethod
     def at_start(items: int, size: float, laps: int) -> dict[str, Any]:
+        """The `fields` of an input that starts from its beginning, with these totals so far."""
         counts = {"items": items, "size": size, "laps": laps}
         return {"input": None, "weight": 0, "time": 0, **counts}
 
-    def reweigh(self, weight: float, now: float) -> None:
-        """What it is ahead or behind carries over."""
+    def set_weight(self, weight: float, now: float) -> None:
+        """Change the weight. The amount by which the input is ahead or behind carries over."""
         if weight != (before := self.fields["weight"]):
             time = now + (self.fields["time"] - now) * before / weight if weight else now
             self.fields = self.fields | {"weight": weight, "time": time}
 
-    def look(self) -> None:
+    def peek(self) -> None:
+        """Read the next item unless it has been read, and compute when it is due."""
         fields = self.fields
-        if self.item is _NONE:
+        if self.item is _UNREAD:
             self.cursor = self.cursor or self.open(fields["input"])
             self.item = next(self.cursor.items, _END)
             self.size = 0 if self.item is _END else self.size_of(self.item) if self.size_of else 1
@@ -63,15 +70,17 @@ class Input:
                     f"the mix's input {self.name!r} gave {_MOST_EMPTY_IN_A_ROW:,} items in a row "
                     "with a size of 0, so it would never reach its weight"
                 )
-        # Items of one size would come in a fixed pattern, and the same one in every lane.
-        part = 0.5 if self.size_of else (self.key / 2**64 + fields["items"] * _GOLDEN) % 1
-        self.due = fields["time"] + part * self.size / (fields["weight"] or math.inf)
+        # Without `size=` all items have size 1, so their midpoints would give a fixed pattern, the
+        # same in every lane. A quasi-random point of each item is used instead.
+        fraction = 0.5 if self.size_of else (self.key / 2**64 + fields["items"] * _GOLDEN) % 1
+        self.due = fields["time"] + fraction * self.size / (fields["weight"] or math.inf)
 
     def take(self) -> Any:
+        """Return the item that `peek` read, and advance the input's state past it."""
         assert self.cursor is not None
-        fields, item, self.item = self.fields, self.item, _NONE
+        fields, item, self.item = self.fields, self.item, _UNREAD
         self.fields = fields | {
-            "input": self.cursor.state() if self.tracked else None,
+            "input": self.cursor.state() if self.saves_states else None,
             "time": fields["time"] + self.size / (fields["weight"] or math.inf),
             "items": fields["items"] + 1,
             "size": fields["size"] + self.size,
@@ -80,10 +89,16 @@ class Input:
         return item
 
 
-class Turns:
+class Scheduler:
+    """Interleaves the inputs of one consumer's mix, always taking the item that is due first.
+
+    `changes` describes the mix as it was before each resume with `allow_changes=True`. A later
+    stage that buffers items needs it to read the same items again.
+    """
+
     def __init__(
         self,
-        inputs: list[Input],
+        inputs: list[MixInput],
         phases: Phases,
         consumers: int,
         changes: list[dict[str, Any]],
@@ -91,24 +106,30 @@ class Turns:
     ) -> None:
         self._inputs, self._phases, self._consumers = inputs, phases, consumers
         self._changes, fields = changes, state or {}
-        self._given: int = fields.get("given", 0)
-        self._total: float = fields.get("total", 0)
+        self._items_given: int = fields.get("given", 0)
+        self._size_given: float = fields.get("total", 0)
         self._now: float = fields.get("now", 0)
-        self._last: Input | None = None
+        self._last: MixInput | None = None
         self._ended = False
 
     def state(self) -> State:
-        sources = {one.name: one.fields for one in self._inputs}
-        return {"sources": sources, "given": self._given, "total": self._total, "now": self._now}
+        sources = {source.name: source.fields for source in self._inputs}
+        return {
+            "sources": sources,
+            "given": self._items_given,
+            "total": self._size_given,
+            "now": self._now,
+        }
 
     def account(self) -> Account:
+        """The current totals, for each input and for the whole mix."""
         return {
             "sources": {
-                one.name: [one.fields[name] for name in ("items", "size", "laps")]
-                for one in self._inputs
+                source.name: [source.fields[name] for name in ("items", "size", "laps")]
+                for source in self._inputs
             },
-            "given": self._given,
-            "total": self._total,
+            "given": self._items_given,
+            "total": self._size_given,
             "last": self._last and self._last.name,
             "ended": self._ended,
         }
@@ -120,58 +141,69 @@ class Turns:
         return derive(self._last.name, source), lap
 
     def items(self, *, until_first: bool) -> Iterator[Any]:
+        """Yield the mix's items: first any that predate a change, then by the current weights."""
         for change in self._changes:
-            if self._given < change["given"]:
+            if self._items_given < change["given"]:
                 # An input may since have been added under the name of one that was removed.
-                kept = [one for one in self._inputs if one.name not in change.get("removed", ())]
+                kept = [
+                    source
+                    for source in self._inputs
+                    if source.name not in change.get("removed", ())
+                ]
                 if "weights" in change:
                     yield from self._by_weight(
                         kept, change["weights"], change["given"], until_first
                     )
                 else:
-                    yield from self._up_to(kept, change["sources"], change["last"])
-                self._given, self._total = change["given"], change["total"]
+                    yield from self._replay_to_counts(kept, change["sources"], change["last"])
+                self._items_given, self._size_given = change["given"], change["total"]
         yield from self._by_weight(self._inputs, self._phases, math.inf, until_first)
         self._ended = True
 
     def _by_weight(
-        self, inputs: list[Input], phases: Phases, most: float, until_first: bool
+        self, inputs: list[MixInput], phases: Phases, max_items: float, until_first: bool
     ) -> Iterator[Any]:
+        """Yield items by the weights of `phases`, until the mix has given `max_items` in all."""
         ends = [*(start / self._consumers for start, _ in phases[1:]), math.inf]
         for (_, weights), end in zip(phases, ends, strict=True):
-            if self._total >= end:
+            if self._size_given >= end:
                 continue
-            whole = math.fsum(weights.values())
-            for one in inputs:
-                one.reweigh(weights.get(one.name, 0) / whole, self._now)
-            active = [one for one in inputs if one.fields["weight"]]
-            for one in active:
-                one.look()
-            while active and self._total < end:
-                if (one := min(active, key=_DUE)).item is _END:
-                    one.on_end()
+            weight_sum = math.fsum(weights.values())
+            for source in inputs:
+                source.set_weight(weights.get(source.name, 0) / weight_sum, self._now)
+            active = [source for source in inputs if source.fields["weight"]]
+            for source in active:
+                source.peek()
+            while active and self._size_given < end:
+                if (source := min(active, key=_DUE)).item is _END:
+                    source.on_end()
                     if until_first:
                         return
-                    active.remove(one)
+                    active.remove(source)
                     continue
-                yield self._take(one)
-                if self._given >= most:
+                yield self._take(source)
+                if self._items_given >= max_items:
                     return
-                one.look()
+                source.peek()
             if end < math.inf:
-                self._total = max(self._total, end)
+                self._size_given = max(self._size_given, end)
 
-    def _up_to(
-        self, inputs: list[Input], counts: dict[str, list[Any]], last: str | None
+    def _replay_to_counts(
+        self, inputs: list[MixInput], counts: dict[str, list[Any]], last: str | None
     ) -> Iterator[Any]:
-        """The items that had been given, less a removed input's. All but the last were dropped."""
-        for one in sorted(inputs, key=lambda one: one.name == last):
-            while one.fields["items"] < counts.get(one.name, [0])[0]:
-                one.look()
-                yield self._take(one)
+        """Yield items until each input has given its number in `counts`.
 
-    def _take(self, one: Input) -> Any:
-        self._now, self._last = max(self._now, one.due), one
-        self._given += 1
-        self._total += one.size
-        return one.take()
+        This replays the items from before an input was removed, without that input's. The stage
+        that reads them discards all but the last, so only the input named `last` must come in
+        order.
+        """
+        for source in sorted(inputs, key=lambda source: source.name == last):
+            while source.fields["items"] < counts.get(source.name, [0])[0]:
+                source.peek()
+                yield self._take(source)
+
+    def _take(self, source: MixInput) -> Any:
+        self._now, self._last = max(self._now, source.due), source
+        self._items_given += 1
+        self._size_given += source.size
+        return source.take()

@@ -1,4 +1,4 @@
-"""The weights of a mix, as users write them."""
+"""Validates the `weights` argument of a named mix, and turns it into a list of phases."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -10,22 +10,31 @@ from shardpipes.core.ledger import Phases
 
 
 def is_schedule(weights: Any) -> bool:
+    """Whether `weights` is a list of `(start, weights)` pairs, rather than one set of weights."""
     return isinstance(weights, list | tuple) and any(
-        isinstance(one, list | tuple) for one in weights
+        isinstance(entry, list | tuple) for entry in weights
     )
 
 
 def phases_of(names: Sequence[str], weights: Any) -> Phases:
-    """A name that a phase leaves out has no weight there."""
-    given = weights if is_schedule(weights) else [(0, weights)]
-    if not all(isinstance(one, list | tuple) and len(one) == 2 for one in given):
+    """Return `(start, weights by name)` for each phase. Plain weights make a single phase.
+
+    An input that a phase leaves out gets a weight of 0 in that phase.
+    """
+    schedule = weights if is_schedule(weights) else [(0, weights)]
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in schedule):
         raise ValueError(
             "a schedule is a list of pairs, as in [(0, weights), (1_000_000, later_weights)], "
             f"not {reprlib.repr(weights)}"
         )
-    starts, rows = [_start(one[0]) for one in given], [_by_name(names, one[1]) for one in given]
+    starts, rows = (
+        [_start(pair[0]) for pair in schedule],
+        [_by_name(names, pair[1]) for pair in schedule],
+    )
     if starts[0] or any(early >= late for early, late in pairwise(starts)):
-        raise ValueError(f"a schedule must begin at 0 and ascend, unlike {reprlib.repr(starts)}")
+        raise ValueError(
+            f"a schedule's starts must begin at 0 and ascend, not {reprlib.repr(starts)}"
+        )
     if lacking := [name for name in names if not any(name in row for row in rows)]:
         raise ValueError(f"mix has no weight for {lacking}; a weight of 0 leaves an input out")
     filled = ({name: row.get(name, 0.0) for name in names} for row in rows)
@@ -45,5 +54,5 @@ def _by_name(names: Sequence[str], weights: Any) -> dict[str, float]:
             )
         return dict(zip(names, shares, strict=True))
     if unknown := [name for name in weights if name not in names]:
-        raise ValueError(f"the weights name {unknown}, but the inputs of mix are {list(names)}")
+        raise ValueError(f"weights has the keys {unknown}, but the inputs of mix are {list(names)}")
     return dict(zip(weights, checks.weights(list(weights.values())), strict=True))

@@ -1,4 +1,8 @@
-"""pack(split=False). States and orders go by the sizes of its pools and by how they are fitted."""
+"""The stage behind `.pack(split=False)`, which fits whole documents into rows.
+
+Saved states and released orders depend on the pool sizes and on the fitting algorithm, so neither
+may change.
+"""
 
 import reprlib
 from bisect import bisect_left, insort
@@ -11,18 +15,21 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect
 from shardpipes.errors import DataError
-from shardpipes.stages.packing.documents import Fields
-from shardpipes.stages.packing.packed_rows import Pad, Rows
+from shardpipes.stages.packing.documents import Document
+from shardpipes.stages.packing.packed_rows import Pad, RowBuilder
 from shardpipes.stages.replay import Replay
 
-# A pool wastes about a row. With half as many, rows are less than 98.5% full on some data.
-_ROWS = 128
-_MOST_DOCUMENTS = 1 << 16
+# Each pool wastes about one row. With 64 rows in a pool, some data fills less than 98.5% of them.
+_ROWS_PER_POOL = 128
+_MOST_DOCUMENTS = 1 << 16  # in a pool
 
 
 @dataclass(frozen=True, eq=False)
 class BestFit(Stage):
-    """A pool is delivered whole before the next is read, so no document waits for ever."""
+    """Implements `.pack(split=False)`: reads a pool of documents, and fits them into padded rows.
+
+    All rows of a pool are delivered before the next pool is read, so no document waits for ever.
+    """
 
     length: int
     pad: Pad
@@ -40,27 +47,29 @@ class BestFit(Stage):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)
         pad = 0 if self.pad is None else self.pad
-        rows = Rows(self.length, pad, self.positions)
+        builder = RowBuilder(self.length, pad, self.positions)
 
-        def chosen() -> Iterator[dict[int, Fields]]:
-            for pool in self._pools(map(rows.document, replay.parent.items)):
+        def chosen() -> Iterator[dict[int, Document]]:
+            for pool in self._pools(map(builder.document, replay.parent.items)):
                 first = replay.carry or 0
-                for places in best_fit([document.size for document in pool], self.length):
-                    yield {first + place: pool[place] for place in places}
+                for indices in best_fit([document.size for document in pool], self.length):
+                    yield {first + index: pool[index] for index in indices}
                 replay.mark(first + len(pool))
-                pool.clear()  # before the next one fills
+                pool.clear()  # free the documents before the next pool is read
 
-        def joined(members: dict[int, Fields]) -> Any:
+        def joined(members: dict[int, Document]) -> Any:
             if run.watcher:
                 run.watcher.chose(list(members))
-            return rows.joined(list(members.values()))
+            return builder.joined(list(members.values()))
 
         return replay.cursor(chosen()).through(lambda choices: map(joined, choices))
 
-    def _pools(self, documents: Iterator[Fields]) -> Iterator[list[Fields]]:
-        # Just short of whole rows, or short documents would spill into one that is nearly empty.
-        enough = _ROWS * self.length - self.length // 4
-        pool: list[Fields] = []
+    def _pools(self, documents: Iterator[Document]) -> Iterator[list[Document]]:
+        """Group the documents into lists that fill about `_ROWS_PER_POOL` rows."""
+        # Stop just short of a whole number of rows. Otherwise a few short documents would spill
+        # into a row that is nearly empty.
+        enough = _ROWS_PER_POOL * self.length - self.length // 4
+        pool: list[Document] = []
         tokens = 0
         for document in documents:
             if document.size > self.length:
@@ -73,27 +82,31 @@ class BestFit(Stage):
         if pool:
             yield pool
 
-    def _too_long(self, document: Fields) -> DataError:
+    def _too_long(self, document: Document) -> DataError:
         start = reprlib.repr(next(iter(document.arrays.values()))[:8].tolist())
         return DataError(
             f"the document {start} has {document.size} tokens, and pack({self.length}, "
-            "split=False) cuts none. Raise the length, truncate such documents in a map, leave "
-            "them out with a filter, or pass split=True."
+            "split=False) does not cut documents. Raise the length, truncate such documents in a "
+            "map, leave them out with a filter, or pass split=True."
         )
 
 
 def best_fit(sizes: list[int], length: int) -> list[list[int]]:
-    """The places in each row. Longest first, each goes into the fullest row that has room."""
+    """Assign documents to rows, and return the indices into `sizes` for each row.
+
+    The documents are taken longest first, and each goes into the fullest row that has room.
+    """
     rows: list[list[int]] = []
-    rooms: list[tuple[int, int]] = []  # sorted, each with its row's number
-    places = (place for place, size in enumerate(sizes) if size)
-    for place in sorted(places, key=sizes.__getitem__, reverse=True):
-        if (at := bisect_left(rooms, (sizes[place], 0))) < len(rooms):
-            room, row = rooms.pop(at)
+    rooms: list[tuple[int, int]] = []  # (free tokens, row number), sorted
+    indices = (index for index, size in enumerate(sizes) if size)
+    for index in sorted(indices, key=sizes.__getitem__, reverse=True):
+        if (slot := bisect_left(rooms, (sizes[index], 0))) < len(rooms):
+            room, row = rooms.pop(slot)
         else:
             room, row = length, len(rows)
             rows.append([])
-        rows[row].append(place)
-        insort(rooms, (room - sizes[place], row))
-    # In the order in which their longest documents came, or each pool would go from long to short.
+        rows[row].append(index)
+        insort(rooms, (room - sizes[index], row))
+    # Order the rows by the index of their longest document. Otherwise every pool would run from
+    # long documents to short ones.
     return [sorted(row) for row in sorted(rows)]

@@ -1,4 +1,7 @@
-"""What `pack` takes for a document."""
+"""Validates the documents that `pack` receives, and converts them to arrays.
+
+A document is a sequence of tokens ("bare tokens"), or a dict of equally long sequences.
+"""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -20,8 +23,8 @@ _FIELDS_LOOKED_AT = 3
 
 
 @dataclass(slots=True)
-class Fields:
-    """A document as arrays of one length, which are cut together."""
+class Document:
+    """A document as one array for each field. The arrays are equally long, and sliced together."""
 
     arrays: dict[Any, NDArray[Any]]
     size: int
@@ -29,26 +32,27 @@ class Fields:
     def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, span: slice) -> "Fields":
+    def __getitem__(self, span: slice) -> "Document":
         arrays = {name: array[span] for name, array in self.arrays.items()}
-        return Fields(arrays, len(range(self.size)[span]))
+        return Document(arrays, len(range(self.size)[span]))
 
 
-def fields_of(document: Any) -> Fields:
+def as_document(document: Any) -> Document:
     if not isinstance(document, Mapping):
-        return Fields({TOKENS: _array(None, document)}, len(document))
+        return Document({TOKENS: _array(None, document)}, len(document))
     arrays = {name: _array(name, values) for name, values in document.items()}
     if len(sizes := set(map(len, arrays.values()))) != 1:
         lengths = {name: len(array) for name, array in arrays.items()}
         raise DataError(
             f"pack needs a document's fields to be equally long, but their lengths are {lengths}"
         )
-    return Fields(arrays, sizes.pop())
+    return Document(arrays, sizes.pop())
 
 
 def _array(name: Any, values: Any) -> NDArray[Any]:
+    """One field as an array with an entry for each token. `name` is None for bare tokens."""
     if name is None and getattr(values, "ndim", None) != 0:
-        size_of(values)
+        size_of(values)  # raises unless these are tokens
     try:
         array = np.frombuffer(values, np.uint8) if type(values) is bytes else np.asarray(values)
     except ValueError:  # lists of unequal lists
@@ -72,7 +76,8 @@ def _array(name: Any, values: Any) -> NDArray[Any]:
 
 
 def size_of(document: Any) -> int:
-    if type(document) is Fields:
+    """The number of tokens in a `Document` or in bare tokens. Anything else is a TypeError."""
+    if type(document) is Document:
         return document.size
     if isinstance(document, Mapping):
         raise TypeError("pack got a dict after bare tokens; give all documents the same form")
@@ -92,6 +97,7 @@ def size_of(document: Any) -> int:
 
 
 def is_empty(document: Any) -> bool:
+    """Whether a document, in any form that `pack` takes, has no tokens."""
     fields = document.values() if isinstance(document, Mapping) else [document]
     return all(length_hint(field, 1) == 0 for field in fields)
 

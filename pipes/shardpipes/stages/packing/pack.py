@@ -1,4 +1,4 @@
-"""pack: documents laid end to end, and cut into rows."""
+"""The stage behind `.pack()`, which lays documents end to end and cuts them into rows."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -17,13 +17,13 @@ from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.order.keys import derive
 from shardpipes.stages.packing.best_fit import BestFit
 from shardpipes.stages.packing.documents import size_of
-from shardpipes.stages.packing.packed_rows import Pad, Rows, checked_pad
+from shardpipes.stages.packing.packed_rows import Pad, RowBuilder, checked_pad
 
-# Makes a row of the parts of documents.
-Join = Callable[[list[Any]], Any]
+# Joins slices of documents into one row.
+JoinParts = Callable[[list[Any]], Any]
 
 
-def packing(
+def pack_stage(
     parent: Stage,
     length: int,
     *,
@@ -33,7 +33,7 @@ def packing(
     overlap: int,
     drop_last: bool,
 ) -> Stage:
-    """The stage that `.pack()` adds."""
+    """Validate the arguments of `.pack()`, and return its stage."""
     length, overlap = checks.integer("length", length), checks.integer("overlap", overlap, 0)
     drop_last = checks.flag("drop_last", drop_last)
     pad, positions = checked_pad(pad), checks.flag("positions", positions)
@@ -51,10 +51,11 @@ def packing(
 
 @dataclass(frozen=True, eq=False)
 class Pack(Stage):
-    """The state is the document in which the next row begins, and `used`.
+    """Implements `.pack(split=True)`: concatenates documents, and cuts them into rows.
 
-    That counts the tokens delivered from the document's start, the last `overlap` of which come
-    again. It is 0 only where nothing does.
+    The state points to the document in which the next row begins. Its field "used" counts the
+    tokens that were delivered from that document's start. The last `overlap` of those are repeated
+    in the next row, so "used" is 0 only if no tokens are repeated.
     """
 
     length: int
@@ -70,14 +71,16 @@ class Pack(Stage):
         return Effect.PACK
 
     def own_traits(self) -> Traits:
-        holding = {Behaviour.HOLDS_ONE} if self.overlap <= 1 else set()
-        return (
-            {Behaviour.REGROUPS} | holding | ({Behaviour.DROPS_LAST} if self.drop_last else set())
-        )
+        traits = {Behaviour.REGROUPS}
+        if self.overlap <= 1:
+            traits.add(Behaviour.HOLDS_ONE)
+        if self.drop_last:
+            traits.add(Behaviour.DROPS_LAST)
+        return traits
 
     def arguments(self) -> dict[str, Any]:
-        given = {"drop_last": self.drop_last or None, "overlap": self.overlap or None}
-        return {"length": self.length, **given}
+        options = {"drop_last": self.drop_last or None, "overlap": self.overlap or None}
+        return {"length": self.length, **options}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         before, number, used = unpack(state, input=None, document=0, used=0)
@@ -87,9 +90,9 @@ class Pack(Stage):
 
         def packs() -> Iterator[Any]:
             nonlocal before, number, used
-            documents, joined = self._reading(parent.items)
+            documents, joined = self._documents_and_joiner(parent.items)
             parts: list[Any] = []
-            room, overlap, tracked = self.length, self.overlap, run.needs.states
+            room, overlap, saves_states = self.length, self.overlap, run.needs.states
             repeated = overlap if used else 0
             used -= repeated
             for document in documents:
@@ -115,7 +118,7 @@ class Pack(Stage):
                     room -= size - used
                     if overlap:
                         earlier.append((before, number, size))
-                before, number, used = parent.state() if tracked else None, number + 1, 0
+                before, number, used = parent.state() if saves_states else None, number + 1, 0
             if self.length - room > repeated and not self.drop_last:
                 yield joined(parts)
 
@@ -133,18 +136,23 @@ class Pack(Stage):
 
         return Cursor(packs(), current, sample)
 
-    def _reading(self, items: Iterator[Any]) -> tuple[Iterator[Any], Join]:
-        """Bare tokens that are only cut keep their type. All else becomes arrays."""
+    def _documents_and_joiner(self, items: Iterator[Any]) -> tuple[Iterator[Any], JoinParts]:
+        """Return the documents, and the function that joins their slices into a row.
+
+        Bare tokens keep their type unless `pad`, `positions` or `overlap` is given. All other
+        documents are converted to arrays.
+        """
         first = list(islice(items, 1))
         documents = chain(first, items)
-        shaped = self.pad is not None or self.positions or self.overlap
-        if not (shaped or (first and isinstance(first[0], Mapping))):
+        needs_arrays = self.pad is not None or self.positions or self.overlap
+        if not (needs_arrays or (first and isinstance(first[0], Mapping))):
             return documents, _joined
-        rows = Rows(self.length, self.pad, self.positions)
-        return map(rows.document, documents), rows.joined
+        builder = RowBuilder(self.length, self.pad, self.positions)
+        return map(builder.document, documents), builder.joined
 
 
 def _joined(parts: list[Any]) -> Any:
+    """Concatenate slices of bare tokens into an array, a tensor or a list, as the first is."""
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     if isinstance(parts[0], torch.Tensor):

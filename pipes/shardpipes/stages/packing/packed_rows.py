@@ -1,4 +1,4 @@
-"""The rows that `pack` makes of documents: their types, padding and positions."""
+"""Builds the rows of `pack` from documents, with their dtypes, padding and positions."""
 
 import reprlib
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from shardpipes.errors import DataError, warn
-from shardpipes.stages.packing.documents import TOKENS, Fields, fields_of
+from shardpipes.stages.packing.documents import TOKENS, Document, as_document
 
 Pad: TypeAlias = float | Mapping[Any, float] | None
 
@@ -28,17 +28,18 @@ def checked_pad(pad: Any) -> Pad:
     return dict(pad) if isinstance(pad, Mapping) else pad
 
 
-class Rows:
-    """Checks one pass's documents against its first, and joins their parts into arrays."""
+class RowBuilder:
+    """Builds the rows of one pass, and checks that all documents have the same fields."""
 
     def __init__(self, length: int, pad: Pad, positions: bool) -> None:
         self._length, self._pad, self._positions = length, pad, positions
-        self._bare = True
+        self._bare = True  # whether the documents are sequences of tokens, rather than dicts
         self._names: set[Any] = set()
         self._pads: dict[Any, float] = {}
 
-    def document(self, item: Any) -> Fields:
-        document, bare = fields_of(item), not isinstance(item, Mapping)
+    def document(self, item: Any) -> Document:
+        """Convert an item to a `Document`, and check that it has the form of the first."""
+        document, bare = as_document(item), not isinstance(item, Mapping)
         if not self._names:
             self._bare, self._names = bare, set(document.arrays)
             self._check_positions()
@@ -47,7 +48,7 @@ class Rows:
                 f"pack got {_form(bare, document.arrays)} after {_form(self._bare, self._names)}; "
                 "give all documents the same form"
             )
-        # Long before the row that needs them, which may be the epoch's last.
+        # Check `pad` at once. The first row that needs padding may be the last of the epoch.
         if not self._pads and self._pad is not None and document.size:
             self._pads = _pads(self._pad, document.arrays)
         return document
@@ -65,7 +66,8 @@ class Rows:
                 "the tokenizer's return_attention_mask=False, or rename it."
             )
 
-    def joined(self, parts: list[Fields]) -> Any:
+    def joined(self, parts: list[Document]) -> Any:
+        """Concatenate slices of documents into a row, and add its padding and positions."""
         sizes = [part.size for part in parts]
         if padding := self._length - sum(sizes) if self._pads else 0:
             sizes.append(padding)
@@ -75,7 +77,7 @@ class Rows:
             row[_POSITIONS] = np.arange(starts[-1], dtype=np.int64) - starts[:-1].repeat(sizes)
         return row[TOKENS] if self._bare and not self._positions else row
 
-    def _column(self, name: Any, parts: list[Fields], padding: int) -> NDArray[Any]:
+    def _column(self, name: Any, parts: list[Document], padding: int) -> NDArray[Any]:
         column = np.concatenate([part.arrays[name] for part in parts])
         if column.dtype.kind != "f":
             column = column.astype(np.int64, copy=False)
@@ -86,11 +88,13 @@ class Rows:
 
 
 def _form(bare: bool, names: Any) -> str:
+    """Describe the form of a document, for an error message."""
     return "bare tokens" if bare else f"a dict of {sorted(names, key=repr)}"
 
 
 def _pads(pad: float | Mapping[Any, float], arrays: dict[Any, NDArray[Any]]) -> dict[Any, float]:
-    pads = {name: value for name in arrays if (value := _usual_pad(str(name))) is not None}
+    """The padding value of each field, from the user's `pad` and the defaults."""
+    pads = {name: value for name in arrays if (value := _default_pad(str(name))) is not None}
     others = [name for name in arrays if name not in pads]
     if isinstance(pad, Mapping):
         if strays := [name for name in pad if name not in arrays]:
@@ -111,8 +115,11 @@ def _pads(pad: float | Mapping[Any, float], arrays: dict[Any, NDArray[Any]]) -> 
     return pads
 
 
-def _usual_pad(name: str) -> float | None:
-    """For fields that the padding token would turn into something to learn or attend to."""
+def _default_pad(name: str) -> float | None:
+    """The padding of a field of labels or masks, or None for any other field.
+
+    If these were padded with the padding token, a model would learn or attend to the padding.
+    """
     if name.endswith("labels"):
         return _IGNORED
     return 0 if name.endswith(("mask", "masks", "token_type_ids")) else None
