@@ -1,1 +1,18 @@
-"""The contract that every source and stage implements. Start with `stage.py`."""
+"""The contract that every source and stage implements. Read the first five files in order.
+
+- `stage.py` has `Stage` and `Source`, which describe one step of a pipe.
+- `traits.py` has the facts that a stage states about itself, for the planner.
+- `view.py` has `View`, the output of a counted stage, which can be read at any position.
+- `cursor.py` has `Cursor`, the output of any other stage: an iterator with a state.
+- `run.py` has `Run`, which tells a stage the rank, the worker, the epoch and the seeds.
+
+The other files support these.
+
+- `reading.py` reads one worker's share of a view, as a cursor.
+- `graph.py` walks and rewrites the graph of stages.
+- `ranks.py` finds out which rank this process is.
+- `user_code.py` calls users' functions, and adds the stage's name to their errors.
+- `ledger.py` carries a named mix's totals to the stages after it.
+- `block.py` defines blocks of records, and `arrow.py` converts Arrow's types and values.
+- `holding.py` enforces `memory_limit`, and `buffers.py` reuses the memory of large batches.
+"""

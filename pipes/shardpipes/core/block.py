@@ -1,4 +1,4 @@
-"""Many records in few objects, so that moving them about costs no Python for each."""
+"""Blocks: many records in a few objects, so that moving them needs no Python code per record."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, Self
@@ -7,30 +7,34 @@ from shardpipes.order.keys import Positions
 
 
 class Block(Protocol):
-    """Records as bytes, or Arrow tables. Only `held` copies any."""
+    """A sequence of records, stored as bytes or as Arrow tables. Only `held` copies their data."""
 
     def __len__(self) -> int: ...
 
     @property
     def nbytes(self) -> int: ...
 
-    def take(self, at: Positions) -> Self: ...
+    def take(self, positions: Positions, /) -> Self:
+        """Return the records at these positions, in that order."""
 
     def slice(self, start: int, stop: int) -> Self: ...
 
     @classmethod
-    def joined(cls, blocks: Sequence[Self]) -> Self: ...
+    def joined(cls, blocks: Sequence[Self]) -> Self:
+        """Return the records of all these blocks, one after another."""
 
     def held(self) -> Self:
-        """The same records, to be kept for a while: within `memory_limit`, or else on disk."""
+        """Return the records in a form to keep: in memory within `memory_limit`, else on disk."""
 
 
 class Columnar(Block, Protocol):
+    """A block whose records are the rows of an Arrow table."""
+
     @property
     def is_picked(self) -> bool:
         """Whether each call of `arrow` makes a new copy, which the caller may change."""
 
     def arrow(self, *, own: bool = False) -> Any:
-        """The rows as one Arrow table; with `own`, one that keeps no other rows' memory alive."""
+        """Return the rows as one Arrow table. With `own`, it keeps no other rows' memory alive."""
 
     def rows(self) -> Iterator[dict[str, Any]]: ...

@@ -1,4 +1,4 @@
-"""Memory for large batches that is used again, as faulting in new pages costs more than a copy."""
+"""Reusing the memory of large batches, as faulting in fresh pages costs more than a copy."""
 
 import mmap
 import os
@@ -18,16 +18,19 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 # Below this the allocator reuses memory by itself, and a copy is cheaper than the bookkeeping.
 LARGE = 256 << 10
-# A free buffer is given up after this many requests for each buffer in the pool.
-_PATIENCE = 16
+# A free buffer is discarded once it has gone unused for this many requests per buffer in the pool.
+_IDLE_REQUESTS = 16
 
 
 @dataclass(eq=False)
 class Buffer:
+    """One allocation in a `Pool`, and what is using it."""
+
     memory: Bytes
-    lease: Callable[[], Any] = lambda: None  # what every tensor in the buffer keeps alive
-    loans: int = 0  # to another process
-    taken_at: int = 0
+    # A weak reference to the array that every tensor in the buffer keeps alive.
+    lease: Callable[[], Any] = lambda: None
+    loans: int = 0  # how many loans to another process have yet to be returned
+    taken_at: int = 0  # the number of the pool's request that last used it
 
     @property
     def free(self) -> bool:
@@ -35,7 +38,7 @@ class Buffer:
 
 
 class Pool:
-    """Buffers in private memory. One is used again only when nothing refers to it any more."""
+    """Buffers in this process's own memory. A buffer is reused only when nothing refers to it."""
 
     capacity = 64
 
@@ -45,7 +48,7 @@ class Pool:
         self._lock = threading.RLock()
 
     def lease(self, size: int) -> Bytes | None:
-        """`size` bytes, which stay the caller's while anything refers to them."""
+        """Return `size` bytes that are not reused while referenced, or None if the pool is full."""
         with self._lock:
             if (buffer := self.take(size)) is None:
                 return None
@@ -53,12 +56,15 @@ class Pool:
             return lease
 
     def take(self, size: int) -> Buffer | None:
-        """A free buffer, if one can be had. The caller holds the lock until it is free no more."""
+        """Return a free buffer of at least `size` bytes, or None if the pool is full.
+
+        The caller must hold the lock until it has leased or lent the buffer.
+        """
         self._requests += 1
-        if self._requests % _PATIENCE == 0:
-            stale = self._requests - _PATIENCE * len(self.buffers)
-            for one in [one for one in self.buffers if one.taken_at < stale and one.free]:
-                self.drop(one)
+        if self._requests % _IDLE_REQUESTS == 0:
+            stale = self._requests - _IDLE_REQUESTS * len(self.buffers)
+            for unused in [old for old in self.buffers if old.taken_at < stale and old.free]:
+                self.drop(unused)
         for buffer in self.buffers:
             if buffer.free and size <= buffer.memory.size <= 2 * size:
                 buffer.taken_at = self._requests
@@ -72,8 +78,9 @@ class Pool:
         return Buffer(np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8))
 
     def _grow(self, size: int) -> Buffer | None:
+        """Add a buffer. A pool at its capacity first drops a free one, or else returns None."""
         if len(self.buffers) >= self.capacity:
-            if (spare := next((one for one in self.buffers if one.free), None)) is None:
+            if (spare := next((old for old in self.buffers if old.free), None)) is None:
                 return None
             self.drop(spare)
         step = 1 << max(size.bit_length() - 3, 0)  # room for batches that grow a little
@@ -84,7 +91,7 @@ class Pool:
 
 
 def leased(memory: Bytes) -> Bytes:
-    """A new array that stays alive for as long as any view of it does."""
+    """Return a new array over `memory`, which stays alive for as long as any view of it does."""
     return np.frombuffer(memory.data, np.uint8)
 
 
@@ -93,7 +100,7 @@ _pinning_process = ContextVar("pinning process", default=0)
 
 
 def use(pool: Pool | None = None) -> Pool:
-    """Have `empty` draw on a pool, for as long as the caller keeps it."""
+    """Make `empty` and `copy_of` allocate from a pool, while the caller keeps the result."""
     global _current
     _current = weakref.ref(pool := pool or _current() or Pool())
     return pool
@@ -101,7 +108,7 @@ def use(pool: Pool | None = None) -> Pool:
 
 @contextmanager
 def pinned() -> Iterator[None]:
-    """Have `empty` give pinned memory in this thread. torch uses that again once it is copied."""
+    """Make `empty` return pinned memory in this thread. torch reuses it after the copy to a GPU."""
     token = _pinning_process.set(os.getpid())
     try:
         yield
@@ -110,7 +117,10 @@ def pinned() -> Iterator[None]:
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor | None:
-    """A tensor of `size` bytes from the pool, if one is in use and that is worth it."""
+    """Return an uninitialised tensor of `size` bytes in pinned or pooled memory.
+
+    The result is None if the tensor is small or no such memory is available.
+    """
     if size >= LARGE and _pinning_process.get() == os.getpid():
         return torch.empty(shape, dtype=dtype, pin_memory=True)
     lease = _lease(size)
@@ -118,6 +128,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor
 
 
 def copy_of(data: Bytes) -> Bytes:
+    """Copy `data`, into pooled memory if it is large and a pool is in use."""
     if (lease := _lease(data.size)) is None:
         return data.copy()
     np.copyto(lease, data)
@@ -129,6 +140,7 @@ def _lease(size: int) -> Bytes | None:
 
 
 def as_tensor(array: NDArray[Any], *kept_alive: Any) -> torch.Tensor:
+    """Return a tensor over `array`, whose storage keeps `array` and `kept_alive` alive."""
     tensor = torch.from_numpy(array)
     # `share_memory_` moves the storage away from `array`, to which NumPy views may still point.
     vars(tensor.untyped_storage())["_kept_alive"] = array, kept_alive

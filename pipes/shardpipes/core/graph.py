@@ -10,24 +10,36 @@ T = TypeVar("T")
 
 
 def walk(root: Stage, enters: Callable[[Stage], object] = bool) -> Iterator[Stage]:
-    """`root` and all before it, sources first, leaving out the branches that `enters` refuses."""
-    found, waiting = [], [root]
+    """Return `root` and all stages before it, sources first.
+
+    A stage for which `enters` is false is left out, with everything before it.
+    """
+    stages, waiting = [], [root]
     while waiting:
         if enters(stage := waiting.pop()):
-            found.append(stage)
+            stages.append(stage)
             waiting += stage.parents
-    return reversed(found)
+    return reversed(stages)
 
 
 def having(root: Stage, traits: Traits) -> list[Stage]:
-    """The stages that have any of these traits, sources first."""
-    return [one for one in walk(root, lambda one: one.upstream & traits) if one.traits & traits]
+    """Return the stages up to `root` that have any of these traits, sources first."""
+    return [
+        stage
+        for stage in walk(root, lambda stage: stage.upstream & traits)
+        if stage.traits & traits
+    ]
 
 
 def depth(root: Stage, traits: Traits) -> int:
-    """How many stages have these traits, for a key that outlasts changes to a named mix."""
-    stages = walk(root, lambda one: one.upstream & traits and Role.NAMED_MIX not in one.traits)
-    return sum(bool(one.traits & traits) for one in stages)
+    """Count the stages up to `root` that have any of these traits, for use in a random key.
+
+    The inputs of a named mix are not counted, so that the key stays the same if they change.
+    """
+    stages = walk(
+        root, lambda stage: stage.upstream & traits and Role.NAMED_MIX not in stage.traits
+    )
+    return sum(bool(stage.traits & traits) for stage in stages)
 
 
 def sources(root: Stage) -> list[Source]:
@@ -35,7 +47,7 @@ def sources(root: Stage) -> list[Source]:
 
 
 def splits_itself(root: Stage) -> bool:
-    """Whether some stream gives each worker other items, by its own code."""
+    """Whether a source is a stream whose own code gives each worker different items."""
     return any(source.split_already in ("workers", "all") for source in sources(root))
 
 
@@ -48,7 +60,10 @@ def fold(
     combine: Callable[[Stage, list[T]], T],
     stop: Callable[[Stage], T | None] = lambda stage: None,
 ) -> T:
-    """Each stage's result from its parents'. Where `stop` gives one, the parents are not asked."""
+    """Compute `combine(stage, results of its parents)` from the sources to `root`.
+
+    Where `stop(stage)` is not None, that is the stage's result, and its parents are not visited.
+    """
     results: list[T] = []
     waiting = [(root, False)]
     while waiting:
@@ -68,7 +83,11 @@ def rewrite(
     rule: Callable[[Stage], Stage] = lambda stage: stage,
     stop: Callable[[Stage], Stage | None] = lambda stage: None,
 ) -> Stage:
-    """The graph with `rule` applied to each stage, sources first, down to where `stop` replaces."""
+    """Return the graph with each stage replaced by `rule(stage)`, sources first.
+
+    Where `stop(stage)` is not None, that replaces the stage and everything before it, and `rule` is
+    not applied there. So a `stop` that returns None means "look further towards the source".
+    """
 
     def rebuilt(stage: Stage, parents: list[Stage]) -> Stage:
         return rule(stage if tuple(parents) == stage.parents else stage.on(*parents))
@@ -77,11 +96,12 @@ def rewrite(
 
 
 def chained(inputs: list[str], call: str) -> str:
+    """Return the text of `call` chained on its inputs: `a.call` or `[a, b].call`."""
     return f"[{', '.join(inputs)}].{call}" if len(inputs) > 1 else ".".join([*inputs, call])
 
 
 def written(root: Stage) -> str:
-    """The pipe up to here, as it would be written."""
+    """Return the pipe up to `root` as a user would write it, for messages."""
 
     def text(stage: Stage, inputs: list[str]) -> str:
         return inputs[0] if Role.UNWRITTEN in stage.traits else chained(inputs, stage.call())
@@ -90,5 +110,5 @@ def written(root: Stage) -> str:
 
 
 def stopping(root: Stage) -> list[Stage]:
-    """The stages in which a user's code may end what would be endless."""
+    """Return the endless stages that a user's code may nevertheless end."""
     return [stage for stage in having(root, {Behaviour.MAY_STOP}) if stage.endless]

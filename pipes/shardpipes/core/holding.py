@@ -1,4 +1,7 @@
-"""The one budget for the records that a process holds, and the disk space for the rest."""
+"""Enforcing `memory_limit` on the records that a process holds.
+
+Records beyond the limit go to temporary files in the cache directory.
+"""
 
 import mmap
 import os
@@ -11,12 +14,12 @@ from typing import IO, Any
 from shardpipes import settings
 from shardpipes.storage.cache import cache_root
 
-# A file's space comes back only when none of its pieces is needed any more.
+# A file's disk space is freed only when nothing in it is needed, so files are kept this small.
 _SPILL_FILE_BYTES = 256 << 20
 
 
 class Spilled:
-    """Bytes in a file with no name, which goes with its process. Slices of it are `bytes`."""
+    """A range of bytes in a temporary file, which vanishes with the process. Slices are `bytes`."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self._file, self._start, self._size = file, start, size
@@ -29,16 +32,19 @@ class Spilled:
         return os.pread(self._file.fileno(), stop - start, self._start + start)
 
     def mapped(self) -> memoryview:
+        """Return the bytes as a read-only memory map."""
         before = self._start % mmap.ALLOCATIONGRANULARITY
-        place = {"access": mmap.ACCESS_READ, "offset": self._start - before}
-        return memoryview(mmap.mmap(self._file.fileno(), before + self._size, **place))[before:]
+        options = {"access": mmap.ACCESS_READ, "offset": self._start - before}
+        return memoryview(mmap.mmap(self._file.fileno(), before + self._size, **options))[before:]
 
 
 class _Budget:
+    """The bytes that this process holds in memory, and the temporary file for further records."""
+
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # a release may come from the collector, at any point
+        self.lock = threading.RLock()  # the garbage collector may call `release` at any point
         self.used = 0
-        self.file: Any = lambda: None
+        self.file: Any = lambda: None  # a weak reference to the current `_SpillFile`
 
     def release(self, size: int) -> None:
         with self.lock:
@@ -49,7 +55,10 @@ _budget = _Budget()
 
 
 def fits(owner: Any, size: int, *, regardless: bool = False) -> bool:
-    """Count `size` bytes for as long as `owner` lives, if there is room."""
+    """Count `size` bytes against the limit while `owner` lives, and return True.
+
+    If they would exceed the limit, count nothing and return False, unless `regardless` is set.
+    """
     with _budget.lock:
         if not regardless and _budget.used + size > settings.current.memory_limit:
             return False
@@ -59,6 +68,7 @@ def fits(owner: Any, size: int, *, regardless: bool = False) -> bool:
 
 
 def spilled(data: Any) -> Spilled:
+    """Write `data` to a temporary file."""
     with _budget.lock:
         try:
             if (file := _budget.file()) is None or file.tell() >= _SPILL_FILE_BYTES:
@@ -73,14 +83,14 @@ def spilled(data: Any) -> Spilled:
             raise OSError(
                 error.errno,
                 f"the records exceed memory_limit={settings.current.memory_limit}, and the rest "
-                f"can't wait in {cache_root()} ({error.strerror}). Raise the limit with "
+                f"can't be stored in {cache_root()} ({error.strerror}). Raise the limit with "
                 "sp.configure, lower block_size, or move the cache with SHARDPIPES_CACHE",
             ) from None
     return Spilled(file, start, size)
 
 
 class _SpillFile:
-    """Closes without the `ResourceWarning` of a file that is merely dropped."""
+    """A temporary file that closes when it is garbage collected, without a `ResourceWarning`."""
 
     def __init__(self) -> None:
         file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115

@@ -1,28 +1,35 @@
-"""How a mix with named inputs tells the end of its pipe what it has given."""
+"""How a mix with named inputs shares its totals with the stages after it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-# Weights by name, each set with the count from which it holds.
+# A schedule of weights: pairs of the count from which they apply, and the weights by name.
 Phases: TypeAlias = list[tuple[int, dict[str, float]]]
-# As JSON. Under "sources" are each input's items, size and laps.
+# A mix's totals, as JSON. "sources" maps each input's name to its [items, size, laps].
 Account: TypeAlias = dict[str, Any]
 
 
 @dataclass
 class Ledger:
-    """A stage that holds items saves the mix's state from before them. This is up to date."""
+    """Gives later stages a mix's current totals per input.
 
-    # The weights that held before each `allow_changes`, which such a stage needs on a resume.
+    The mix's saved state can lag behind these: a later stage that buffers items saves the state
+    from before it read them.
+    """
+
+    # The weights before each resume with `allow_changes`. A stage that buffers items needs them to
+    # read those items again.
     changes: list[dict[str, Any]] = field(default_factory=list)
-    # Each input's share of a lane's memory. That decides its order, so it outlasts the weights.
+    # Each input's fraction of a lane's memory. It decides the input's order, so it stays the same
+    # when the weights change.
     shares: dict[str, float] = field(default_factory=dict)
+    # The mix sets this to a function that returns its totals.
     read: Callable[[], Account] = lambda: {"sources": {}}
 
 
 @dataclass
 class Laps:
-    """An endless cycle sets `read` to tell the mix that it feeds which lap it is on."""
+    """Tells a mix which lap one of its inputs is on. The input's endless cycle sets `read`."""
 
     read: Callable[[], int] = int

@@ -21,26 +21,27 @@ def has_process_group() -> bool:
 
 @dataclass(frozen=True)
 class World:
-    """The process-wide settings, in a form that can be handed to a worker."""
+    """This process's rank, the world size and the distribution, in a form to send to a worker."""
 
     rank: int
     size: int
     distribution: Distribution
-    # What says that there are several processes, where nothing says which one this is.
-    unplaced: str | None = None
+    # A text such as "SLURM_NTASKS is 4", if there are several processes but the rank is unknown.
+    unknown_rank_hint: str | None = None
 
     @classmethod
     def current(cls) -> "World":
-        named = settings.current.dataset_distribution or os.environ.get(_VARIABLE) or "shard"
-        distribution = cast(Distribution, checks.choice(_VARIABLE, named, get_args(Distribution)))
+        """Read the default process group, else RANK and WORLD_SIZE, else assume rank 0 of 1."""
+        setting = settings.current.dataset_distribution or os.environ.get(_VARIABLE) or "shard"
+        distribution = cast(Distribution, checks.choice(_VARIABLE, setting, get_args(Distribution)))
         if has_process_group():
             return cls(dist.get_rank(), dist.get_world_size(), distribution)
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             sizes = ((name, os.environ.get(name, "")) for name in _LAUNCHER_SIZES)
-            several = (
+            hints = (
                 f"{name} is {size}" for name, size in sizes if size.isdecimal() and int(size) > 1
             )
-            return cls(0, 1, distribution, next(several, None))
+            return cls(0, 1, distribution, next(hints, None))
         rank, size = os.environ["RANK"], os.environ["WORLD_SIZE"]
         if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
             raise ValueError(
@@ -52,7 +53,7 @@ class World:
 
 @dataclass(frozen=True)
 class Ranks:
-    """The ranks that a shard splits over: given outright, a group's, or else the world's."""
+    """The ranks that a shard splits over: `rank=` and `world_size=`, `group=`, or all ranks."""
 
     rank: int | None = None
     size: int | None = None
@@ -60,6 +61,7 @@ class Ranks:
 
     @classmethod
     def checked(cls, rank: Any, world_size: Any, group: Any) -> "Ranks":
+        """Validate the user's arguments. A 1-D `DeviceMesh` is replaced by its process group."""
         rank = checks.optional_integer("rank", rank, 0)
         size = checks.optional_integer("world_size", world_size)
         if (rank is None) != (size is None):
@@ -81,6 +83,7 @@ class Ranks:
         return cls(rank, size, group if rank is None else None)
 
     def resolve(self, world: World) -> tuple[int, int]:
+        """Return this process's rank and the number of ranks."""
         if self.rank is not None and self.size is not None:
             return self.rank, self.size
         if self.group is not None:
@@ -88,10 +91,11 @@ class Ranks:
         return world.rank, world.size
 
     def advice(self, world: World) -> Iterator[str]:
-        if world.unplaced and self.size is None:
+        """Yield a warning if a launcher started several processes that don't know their ranks."""
+        if world.unknown_rank_hint and self.size is None:
             yield (
-                f"{world.unplaced}, but no process group or RANK says which rank this is, so each "
-                "process takes itself for rank 0 of 1 and gets every sample. Call "
+                f"{world.unknown_rank_hint}, but no process group or RANK says which rank this "
+                "is, so each process takes itself for rank 0 of 1 and gets every sample. Call "
                 "torch.distributed.init_process_group first, set RANK and WORLD_SIZE, or give "
                 "sharding_filter rank= and world_size=."
             )

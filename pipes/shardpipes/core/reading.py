@@ -12,12 +12,15 @@ from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.steps import Steps
 
-# Announcing a sample costs memory too.
+# The limit on `Pacing.lookahead`. A request takes memory even before its samples are read.
 MOST_LOOKAHEAD = 1 << 22
 
 
 def read_share(view: View, run: Run, steps: Steps, done: int) -> Cursor:
-    """A cursor over one consumer's items of `view`, of which the first `done` are skipped."""
+    """Return a cursor over one consumer's items of `view`, without the first `done` of them.
+
+    The consumers take the positions in turn. The cursor's state is the number of items taken.
+    """
     first, stride = run.consumer.number, run.consumer.count
     count = len(range(first, steps.batches, stride))
     size = _items_per_request(view)
@@ -46,13 +49,15 @@ def _items_per_request(view: View) -> int:
 
 
 def _read(view: View, requests: Iterable[Positions]) -> Iterator[Any]:
+    """Return the items of all requests. A transform is applied once, across all of them."""
     if view.shortcuts.inner is not None:
         inner, transform = view.shortcuts.inner
         return transform(_read(inner, requests))
-    return chain.from_iterable(_announced(view, requests))
+    return chain.from_iterable(_requested_ahead(view, requests))
 
 
-def _announced(view: View, requests: Iterable[Positions]) -> Iterator[Iterator[Any]]:
+def _requested_ahead(view: View, requests: Iterable[Positions]) -> Iterator[Iterator[Any]]:
+    """Yield each request's items, having already made the requests within the view's lookahead."""
     waiting: deque[Iterator[Any]] = deque()
     per_request = _items_per_request(view) * view.arrangement.samples_per_item
     depth = -(-view.pacing.lookahead // per_request)

@@ -1,4 +1,4 @@
-"""What a stage may know about the pass that it is opened for."""
+"""`Run`, which holds all that a stage may know about the pass that it is opened for."""
 
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from shardpipes.core.stage import Stage
     from shardpipes.core.view import View
 
-# The format of new states. It covers their fields, and the order that a seed gives.
+# The format in which checkpoints are written. It covers their fields, and the order for a seed.
 FORMAT = 3
 
+# The values of `sharding_filter(by=)`.
 SplitBy: TypeAlias = Literal["auto", "file", "sample"]
 
-# What the blocks of all named lanes may hold together, and the least for one. Orders go by these.
+# With the loader's `lanes=`: the bytes that the blocks of all lanes may hold together, and the
+# least for one lane and for one input of a mix. Changing these changes orders.
 _BYTES_OF_ALL_LANES = 64 << 20
 _LEAST_LANE_BYTES = 4 << 20
 _LEAST_INPUT_BYTES = 1 << 20
@@ -36,77 +38,107 @@ class Consumer:
 
     @property
     def count(self) -> int:
+        """The number of consumers over all ranks."""
         return self.ranks * self.workers
 
     @property
     def number(self) -> int:
+        """This consumer's index in `range(count)`. Worker 0 of every rank comes first."""
         return self.worker * self.ranks + self.rank
 
 
 @dataclass(frozen=True)
 class Seeds:
-    """All that a pass's randomness comes from."""
+    """The inputs of `Run.key`, from which all the randomness of a pass comes."""
 
     epoch: int = 0
-    lap: int = 0
-    pipe: int | None = None  # for stages with no seed of their own
-    loader: int | None = None  # failing that, a stock loader's
-    offset: int = 0  # the real rank under "random_seed_offset", where the consumer's is 0 of 1
+    lap: int = 0  # a hash of the laps of the enclosing cycles; 0 on the first
+    pipe: int | None = None  # the pipe's first seed, for stages that have none
+    loader: int | None = None  # the seed of torch's DataLoader, for a pipe that has none
+    # The real rank under "random_seed_offset", where `Consumer` says rank 0 of 1.
+    offset: int = 0
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What the reader of a pass asks for beyond its items."""
+    """What the reader of a pass needs besides the items, so that stages can skip the other work."""
 
-    states: bool = False  # it calls `Cursor.state`
-    samples: bool = False  # it calls `Cursor.sample`
+    states: bool = False  # `Cursor.state` will be called
+    samples: bool = False  # `Cursor.sample` will be called
     fixed_streams: bool = False  # a pipe inside a stream must keep its first order
-    plain: bool = False  # no cache, gather or fused stage: the audit's measure
-    runs: bool = False  # it asks for short runs from all over the data, and announces them
-    references: bool = False  # a row of an Arrow table comes as its block and its number there
-    origins: bool = False  # a named mix identifies a sample by its input and lap alone
-    unfused: bool = False  # each stage runs by itself, so that it can be timed
+    plain: bool = False  # use no cache, gather or fused stage; the audit compares with this
+    runs: bool = False  # requests are for short runs of neighbouring records, and are made ahead
+    references: bool = False  # yield each row of an Arrow table as (block, row number)
+    origins: bool = False  # a named mix must identify a sample by its input and lap alone
+    unfused: bool = False  # each stage must run by itself, so that it can be timed
 
 
 class Watcher(Protocol):
-    """Opens each stage in the stage's place, to see what passes. The audit is one."""
+    """Observes what passes through each stage. The audit and the profiler implement this.
 
-    def view(self, stage: "Stage", run: "Run") -> "View": ...
-    def cursor(self, stage: "Stage", run: "Run", state: "State") -> "Cursor": ...
-    def scanned(self, part: int, records: int) -> None: ...
+    If a run has a watcher, `Stage.view` and `Stage.cursor` let it open the stage.
+    """
+
+    def view(self, stage: "Stage", run: "Run") -> "View":
+        """Call `stage.open_view`, and return the view with observation added."""
+
+    def cursor(self, stage: "Stage", run: "Run", state: "State") -> "Cursor":
+        """Call `stage.open_cursor`, and return the cursor with observation added."""
+
+    def scanned(self, part: int, records: int) -> None:
+        """Record that a source read this many records of a part, whether or not it yields them."""
+
     def chose(self, inputs: list[int]) -> None:
-        """The stage's next output is made of just these of its inputs, numbered from 0."""
+        """Record that the stage's next output is made of these input items, numbered from 0."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """One consumer's pass over one epoch."""
+    """One worker's pass over one epoch: who is reading, with which seeds, and from where.
 
+    `Plan.run` makes it, and each stage hands it to its parents, at times as a changed copy. A stage
+    must take the rank, the worker and its randomness from here and never from the process, as one
+    process may run the passes of several workers. Most stages need only `key`, `consumer` and
+    `needs`.
+    """
+
+    # The rank and the worker whose share is read.
     consumer: Consumer = field(default_factory=Consumer)
     seeds: Seeds = field(default_factory=Seeds)
+    # The arguments of `sharding_filter` with these names.
     remainder: Remainder = "keep"
     by: SplitBy = "auto"
-    # The layout at the epoch's start, which outlives an elastic resume.
+    # The lanes that the order is cut into: the loader's `lanes=`, or else one for each consumer at
+    # the start of the epoch. They stay the same after a resume on another layout.
     lanes: Lanes = field(default_factory=Lanes)
-    # Set where the lanes were named with `lanes=`: the bytes that one lane's block may hold.
+    # The bytes that one lane's block may hold. It is None unless the loader has `lanes=`.
     lane_bytes: int | None = None
     # The position in the global order at which a counted pipe resumes.
     start: int = 0
-    # Where its mix was changed: the position, and what each input had given by then.
+    # If a counted pipe resumed with a changed mix: the position of the change, and how many samples
+    # each input had given by then.
     changed_at: tuple[int, tuple[tuple[str, int], ...]] | None = None
-    # Where a counted pipe that ends in `bucketbatch` went on with another number of ranks.
+    # Each resume on another number of ranks in this epoch, for a counted pipe that ends in
+    # `bucketbatch`.
     resizes: tuple[Resize, ...] = ()
     # Whether a resize left too few samples for all ranks, so that the last step repeats some.
     padded: bool = False
-    # A run that began under an earlier state format keeps that format's orders.
+    # The checkpoint format whose orders apply. A job that began under an earlier one keeps its
+    # orders.
     order_format: int = FORMAT
+    # Where a named mix publishes its totals, if a later stage saves them.
     ledger: Ledger | None = field(default=None, compare=False)
+    # Where an endless cycle publishes its lap, if it is an input of a named mix.
     laps: Laps | None = field(default=None, compare=False)
     needs: Needs = field(default_factory=Needs)
     watcher: Watcher | None = field(default=None, compare=False)
 
     def key(self, seed: int | None, *purpose: int | str) -> int:
-        """A key that all consumers agree on, and that is new in each epoch and lap."""
+        """Return a random key that is the same for all consumers, and new in each epoch and lap.
+
+        `seed` is the stage's own seed, if it has one. `purpose`, usually the stage's name, keeps
+        the keys of different stages apart. Add `consumer.number` to it for a key per worker.
+        """
         seeds = self.seeds
         seed = seeds.pipe if seed is None else seed
         if seed is None and seeds.loader is not None:
@@ -114,29 +146,35 @@ class Run:
         return derive(seed or 0, seeds.epoch, seeds.lap, seeds.offset, *purpose)
 
     def seeded(self, **changes: int | None) -> "Run":
+        """Return a copy with these fields of `seeds` changed."""
         return replace(self, seeds=replace(self.seeds, **changes))  # type: ignore[arg-type]
 
     def needing(self, **changes: bool) -> "Run":
+        """Return a copy with these fields of `needs` changed."""
         return replace(self, needs=replace(self.needs, **changes))
 
     def on_lap(self, lap: int) -> "Run":
+        """Return the run for one lap of a cycle. Each lap has other keys."""
         return self.seeded(lap=derive(self.seeds.lap, lap)) if lap else self
 
     def in_lanes(self, count: int) -> "Run":
-        """This pass of an uncounted pipe in `count` lanes, whatever the layout."""
+        """Return this run of an uncounted pipe with `count` lanes, whatever the layout."""
         lane_bytes = max(_BYTES_OF_ALL_LANES // count, _LEAST_LANE_BYTES)
         return replace(self, lanes=Lanes(count), lane_bytes=lane_bytes)
 
     def of_lane(self, number: int) -> "Run":
-        """The pass of the consumer that a lane stands for."""
+        """Return the run of one lane, whose `consumer` is the one that the lane was cut for."""
         worker, rank = divmod(number, self.lanes.ranks)
         return replace(self, consumer=Consumer(rank, self.lanes.ranks, worker, self.lanes.workers))
 
     def of_input(self, share: float) -> "Run":
-        """The pass of an input that is open beside others, and gives this share of the items."""
+        """Return the run for one input of a join, which supplies the fraction `share` of the items.
+
+        The inputs are open at the same time, so each gets that fraction of the lane's memory.
+        """
         lane_bytes = self.lane_bytes and max(int(self.lane_bytes * share), _LEAST_INPUT_BYTES)
-        own = replace(self, lane_bytes=lane_bytes, changed_at=None, ledger=None, laps=None)
-        return own.needing(origins=False)
+        input_run = replace(self, lane_bytes=lane_bytes, changed_at=None, ledger=None, laps=None)
+        return input_run.needing(origins=False)
 
     @property
     def last_step_remainder(self) -> Remainder:
@@ -145,18 +183,20 @@ class Run:
 
     @property
     def named_lanes(self) -> int | None:
-        """The loader's `lanes=`, if this pass runs in them."""
+        """The loader's `lanes=`, or None if that does not apply to this pass."""
         return None if self.lane_bytes is None else self.lanes.count
 
     @property
     def hosts_lanes(self) -> bool:
-        """Whether the lanes are something other than this layout's own consumers."""
-        me, lanes = self.consumer, self.lanes
-        return bool(self.named_lanes) or (me.ranks, me.workers) != (lanes.ranks, lanes.workers)
+        """Whether lanes and consumers differ, as with `lanes=` or after a change of layout."""
+        consumer, lanes = self.consumer, self.lanes
+        layout = consumer.ranks, consumer.workers
+        return bool(self.named_lanes) or layout != (lanes.ranks, lanes.workers)
 
     @property
     def who(self) -> str:
-        me = self.consumer
+        """This worker or lane, as messages name it."""
+        consumer = self.consumer
         if self.named_lanes:
-            return f"lane {me.rank} of {me.ranks}"
-        return f"worker {me.worker} of rank {me.rank}"
+            return f"lane {consumer.rank} of {consumer.ranks}"
+        return f"worker {consumer.worker} of rank {consumer.rank}"

@@ -1,4 +1,4 @@
-"""A stage: an immutable description of one step of a pipe."""
+"""`Stage` and `Source`, the base classes of every step of a pipe."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,80 +14,132 @@ from shardpipes.order.steps import Steps
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """All state lives in what a stage opens.
+    """An immutable description of one step of a pipe, such as a `map` or a `shuffle`.
 
-    A counted stage implements `open_view`, and any other `open_cursor`. One that keeps the count
-    implements both, as its parent may be either. They read a parent by its `view` or `cursor`.
+    A pipe is a graph of stages. All pipes that are chained on a stage share it, so it holds no
+    position. To be read, a stage is opened for a `Run`, and whatever changes lives in the result:
+
+    - A counted stage, whose length is known without reading, opens a `View`, which can be read at
+      any position.
+    - Any other stage opens a `Cursor`, which is an iterator with a state.
+
+    A subclass is a `@dataclass(frozen=True, eq=False)` whose fields are its arguments. It defines
+    `name`, `effect`, `own_traits`, `arguments` and `open_cursor`. If it has the trait
+    `KEEPS_COUNT`, it defines `open_view` too, as its parents may or may not be counted.
+    `stages/positional.py` has short examples.
     """
 
+    # The stages that it reads: none for a source, and several for a join such as `concat`.
     parents: tuple["Stage", ...] = field(repr=False)
 
-    # Settled when the stage is made, so that asking never walks the chain.
-    endless: bool = field(init=False)
-    sharded: bool = field(init=False)
-    counted: bool = field(init=False)
-    traits: Traits = field(init=False)
+    # These are computed when the stage is made, so that reading them never walks the graph.
+    endless: bool = field(init=False)  # the result of `never_ends`
+    sharded: bool = field(init=False)  # it, or a stage before it, has `Role.SPLITS`
+    counted: bool = field(init=False)  # it has `KEEPS_COUNT`, and all its parents are counted
+    traits: Traits = field(init=False)  # the result of `own_traits`
     upstream: Traits = field(init=False)  # the traits of this stage and of all before it
 
+    # The method that adds the stage to a pipe. Messages show this name and checkpoints store it.
     name: ClassVar[str]
 
     def __post_init__(self) -> None:
-        parents, settled = self.parents, vars(self)
-        settled.update(endless=self.never_ends(), sharded=any(one.sharded for one in parents))
+        parents, fields = self.parents, vars(self)
+        fields.update(endless=self.never_ends(), sharded=any(parent.sharded for parent in parents))
         upstream = traits = frozenset(self.own_traits())
         for parent in parents:
             upstream |= parent.upstream
         counted = Behaviour.KEEPS_COUNT in traits and all(parent.counted for parent in parents)
         sharded = Role.SPLITS in upstream
-        settled.update(traits=traits, upstream=upstream, counted=counted, sharded=sharded)
+        fields.update(traits=traits, upstream=upstream, counted=counted, sharded=sharded)
 
-    # What a stage implements. The defaults are the safe ones.
+    # What a subclass implements. The defaults are safe: the planner moves nothing across the stage.
 
     @property
     def effect(self) -> Effect:
+        """How the outputs relate to the inputs, which decides what the planner moves across it.
+
+        If a shuffle or the shard may cross an `Effect` (see there), the stage must make the same
+        outputs whether that comes before or after it. If in doubt, keep the default.
+        """
         return Effect.BARRIER
 
     def own_traits(self) -> Traits:
+        """Return the traits of this stage alone, without those of its parents.
+
+        It is called once, while the stage is made. It may use the subclass's fields, the parents,
+        `endless` and `sharded`, but not `counted`, `traits` or `upstream`.
+        """
         return {Behaviour.REGROUPS}
 
     def open_view(self, run: Run) -> View:
+        """Return the stage's whole output for `run`. It is called only if the stage is counted.
+
+        Get the input from `self.parent.view(run)`, and derive the result from that view. The result
+        covers all ranks and workers, even after the shard; the caller picks its share. This method
+        is called for `len()` too, and several times in a pass, so it must read no samples and
+        return the same order each time. Randomness must come from `run.key`.
+        """
         raise NotImplementedError
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
+        """Start this worker's output from `state`. It is called only if the stage is not counted.
+
+        `state` is None at the start of a pass, and otherwise a result of `Cursor.state`. The cursor
+        must then yield exactly the items that the saved cursor had left. Get the input from
+        `self.parent.cursor(run, ...)`, and keep the parent's state inside the stage's own.
+        Randomness must come from `run.key`.
+        """
         raise NotImplementedError
 
     def arguments(self) -> dict[str, Any]:
-        """The arguments that decide the order or the count. Saved states are checked by them."""
+        """Return the arguments that decide the order or the number of items, by name.
+
+        A checkpoint stores them as text, and is refused if they differ. So the keys must never
+        change, and a value must print alike in every process. A value of None is left out, which
+        lets an argument be added without breaking earlier checkpoints. The first "seed" in a pipe
+        also seeds the stages that have none.
+        """
         return {}
 
     def never_ends(self) -> bool:
+        """Whether the output is endless. It is called once, to set `endless`."""
         return any(parent.endless for parent in self.parents)
 
     def keeps_level(self, ranks: int) -> bool:
-        """Whether ranks that get equally many items from a cursor pass on equally many."""
+        """Whether `ranks` ranks with equally many inputs also have equally many outputs.
+
+        It is asked of uncounted stages after the shard, to see if they undo `remainder=`.
+        """
         return Behaviour.KEEPS_COUNT in self.traits
 
     def check(self) -> None:
-        """Raise if this stage, once planned, can't keep its meaning."""
+        """Raise if the stage can't work where the planner has put it."""
 
     def advice(self, run: Run) -> Iterator[str]:
-        """Warnings about running this planned stage on the ranks of `run`."""
+        """Yield the text of each warning about running this stage in `run`."""
         return iter(())
 
-    # What others call.
+    # What the planner and other stages call.
 
     @property
     def parent(self) -> "Stage":
+        """The first parent, which for most stages is the only one."""
         return self.parents[0]
 
     def on(self, *parents: "Stage") -> Self:
+        """Return a copy of this stage that reads from `parents`."""
         return replace(self, parents=parents)
 
     def view(self, run: Run) -> View:
+        """Open a counted stage. Call this and not `open_view`, so that the audit sees the stage."""
         return run.watcher.view(self, run) if run.watcher else self.open_view(run)
 
     def cursor(self, run: Run, state: State) -> Cursor:
-        """Start this stage, whichever side it implements."""
+        """Open any stage as a cursor. Call this and not `open_cursor`.
+
+        A counted stage is read through its view: this worker's share if the stage is sharded, and
+        all of it if not. Its state is the number of items taken.
+        """
         if not self.counted:
             watcher = run.watcher
             return watcher.cursor(self, run, state) if watcher else self.open_cursor(run, state)
@@ -95,19 +147,28 @@ class Stage:
         if not self.sharded:
             run = replace(run, consumer=Consumer(), remainder="keep")
         steps = Steps(view.length, run.consumer.ranks, remainder=run.remainder)
-        cursor, me = read_share(view, run, steps, state or 0), run.consumer
+        cursor, consumer = read_share(view, run, steps, state or 0), run.consumer
         if run.laps is not None and view.arrangement.lap_samples:
-            run.laps.read = lambda: view.lap_of(max(cursor.state() - 1, 0) * me.count + me.number)
+            count, number = consumer.count, consumer.number
+            run.laps.read = lambda: view.lap_of(max(cursor.state() - 1, 0) * count + number)
         return cursor
 
     def call(self) -> str:
-        given = (f"{key}={value!r}" for key, value in self.arguments().items() if value is not None)
-        return f"{self.name}({', '.join(given)})"
+        """Return the stage as a call, such as `header(limit=5)`, for messages."""
+        arguments = (
+            f"{key}={value!r}" for key, value in self.arguments().items() if value is not None
+        )
+        return f"{self.name}({', '.join(arguments)})"
 
 
 @dataclass(frozen=True, eq=False)
 class Source(Stage):
-    """A stage with no parents."""
+    """A stage with no parents, which reads the data.
+
+    By default a source is counted, and implements `open_view`. One that does not know its length
+    leaves `KEEPS_COUNT` out of `own_traits`, and implements `open_cursor`. Every source implements
+    `outline`, by which a checkpoint recognises its data. The other methods are optional.
+    """
 
     @property
     def effect(self) -> Effect:
@@ -118,33 +179,58 @@ class Source(Stage):
 
     @property
     def split_already(self) -> str:
-        """What the data splits over by itself: "none", "workers", "all", or "unknown"."""
+        """What the user's stream splits itself over, as `presharded=` says.
+
+        It is "none", "workers", "all" (ranks and workers), or "unknown" for an `IterableDataset`
+        without `presharded=`.
+        """
         return "none"
 
     def outline(self) -> str:
-        """The data's size and names, wherever it is stored. States of format 1 hold this text."""
+        """Describe the data's size and names, in a text that does not depend on where it lies.
+
+        Checkpoints of format 1 store this text, and later ones do through `fingerprint`, so it must
+        never change.
+        """
         raise NotImplementedError
 
     def fingerprint(self, *, sampled: bool) -> str:
-        """A short text that tells this data from other data; if `sampled`, by some content too."""
+        """Return a short text that identifies the data. A checkpoint is refused if it differs.
+
+        If `sampled`, the text may also depend on a sample of the content.
+        """
         return self.outline()
 
     def content_digests(self) -> dict[str, int] | None:
-        """Hashes of samples of its files, by name, if `fingerprint` does not cover those."""
+        """Return hashes of samples of the files' bytes, if `fingerprint` does not cover the bytes.
+
+        The keys name the samples, such as "small" and "large".
+        """
         return None
 
     def column_types(self) -> dict[Any, Any] | None:
-        """By name, if what it gathers can be joined with what a source of equal types gathers."""
+        """Return each column's type by its name, or None if the source has only rows.
+
+        A source with columns must offer `Shortcuts.gather`. Batches can be gathered across sources
+        only if their results here are equal.
+        """
         return None
 
     def has_unequal_shares(self, run: Run) -> bool:
-        """Whether a worker of this rank gets much more or less than the average consumer."""
+        """Whether a worker of this rank gets much more or less data than the average worker."""
         return False
 
     def for_one_lane(self) -> "Source":
-        """A source that can be read beside this one, in the same process."""
+        """Return a source that can be read at the same time as this one, in the same process.
+
+        A source whose data keeps its own position must return a copy.
+        """
         return self
 
     def absorb(self, stage: Stage) -> Stage | None:
-        """An uncounted source that does the work of this shuffle or shard itself, if it can."""
+        """Take over the work of `stage`, a shuffle or the shard that follows this source.
+
+        The planner offers this to uncounted sources, which may be able to shuffle or split whole
+        files. Return the stage that replaces the two, or None to decline.
+        """
         return None

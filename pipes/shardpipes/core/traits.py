@@ -1,4 +1,7 @@
-"""What a stage says about itself. The planner and the audit go by these, never by its name."""
+"""What a stage says about itself: one `Effect`, and a set of traits.
+
+The planner and the audit know a stage only by these, never by its name or its class.
+"""
 
 from collections.abc import Set
 from enum import Enum, auto
@@ -6,17 +9,33 @@ from typing import TypeAlias
 
 
 class Effect(Enum):
-    """What a stage does to its input, which decides what may move across it."""
+    """How a stage's outputs relate to its inputs. The audit traces outputs back by it.
 
+    On an uncounted pipe, the planner moves a shuffle and the shard towards the source, as far as
+    the effects allow (see `plan/moving.py`). Besides what is noted below, the shard crosses
+    `FILTER`, `EXPAND`, `PACK`, `REORDER` and `MERGE` if it reaches files that way. A shuffle stays
+    after `EXPAND`, `PACK` and `MERGE`, as a buffer, and the sources before them are permuted too.
+    Nothing crosses `GROUP` or `BARRIER`.
+    """
+
+    # It has no input.
     SOURCE = auto()
-    ONE_TO_ONE = auto()  # an output for each item, from that item alone
-    FILTER = auto()  # keeps or drops each item by itself
-    EXPAND = auto()  # any number of outputs from each item alone
-    PACK = auto()  # lays the items end to end, in rows
-    GROUP = auto()  # gathers neighbours into batches
+    # It makes one output from each item alone, as `map` does. A shuffle and the shard cross it.
+    ONE_TO_ONE = auto()
+    # It keeps or drops each item by itself. A shuffle crosses it.
+    FILTER = auto()
+    # It makes any number of outputs from each item, as `flatmap` does. See `Behaviour.COMBINES`.
+    EXPAND = auto()
+    # It lays the items end to end, and cuts them into rows.
+    PACK = auto()
+    # It collects items into batches.
+    GROUP = auto()
+    # It changes only the order, as a shuffle does.
     REORDER = auto()
-    MERGE = auto()  # passes on the items of several parents, or of several laps
-    BARRIER = auto()  # depends on the order or the position; nothing crosses it
+    # It passes on the items of several parents or laps, as `concat`, `mix` and `cycle` do.
+    MERGE = auto()
+    # It depends on the order or the position in any other way.
+    BARRIER = auto()
 
 
 class Trait(Enum):
@@ -35,17 +54,20 @@ class Behaviour(Trait):
     KEEPS_COUNT = auto()
     # An output depends on neighbouring items, and so on the order and on the split over workers.
     REGROUPS = auto()
-    # It gives another order or other items in each epoch.
+    # Its order or its items differ from epoch to epoch.
     VARIES = auto()
-    # It changes the items at random, and not only their order, as `random_map` does.
+    # It changes the content of items at random, as `random_map` does, so a cache after it is
+    # useless.
     DRAWS = auto()
-    # It regroups, but each output still stands for the sample that it read last.
+    # It has `REGROUPS`, but each output belongs to the last sample that it read, so `random_split`
+    # may follow it.
     FOLLOWS_SAMPLES = auto()
-    # Its n-th output stands for its n-th input.
+    # Its n-th output comes from its n-th input, as in `enumerate` and `header`.
     KEEPS_PLACES = auto()
-    # It reorders the items within each worker's share.
+    # It reorders items within each worker's share, so its order depends on the layout.
     PER_CONSUMER = auto()
-    # It selects samples by position, so it keeps others once its files are counted or added to.
+    # It selects samples by position, as `random_split` does without `key=`. It selects other
+    # samples once its files are counted or more are added.
     SELECTS_BY_PLACE = auto()
 
     # Whether every item comes out once.
@@ -54,56 +76,66 @@ class Behaviour(Trait):
     CUTS_SHORT = auto()
     # A user's code decides when it ends, so it may end even if its input is endless.
     MAY_STOP = auto()
-    # It leaves out an incomplete last group. It must have a field `drop_last`.
+    # It leaves out an incomplete last batch or row. It must have a field `drop_last`, which the
+    # audit switches off.
     DROPS_LAST = auto()
     # It removes the items that `on_error="skip"` marked as failed.
     DROPS_FAILURES = auto()
     # It runs through its parent more than once, as `cycle` does.
     REPEATS = auto()
-    # It gives each item any number of times, in order, so the planner adds a shuffle after it.
+    # It yields each item any number of times, in order, as `sample` does. The planner adds a
+    # shuffle after it.
     RESAMPLES = auto()
 
     # How it combines or splits items.
 
-    # It gives all of one parent and then all of the next, as `concat` does.
+    # It yields all of one parent and then all of the next, as `concat` does.
     CHAINS = auto()
     # It makes each output from one item of every parent, as `zip` does.
     PAIRS = auto()
-    # The planner may move work across it, although an output is made of several inputs.
+    # Even if its effect is `EXPAND`, an output may come from several inputs. Only the audit asks.
     COMBINES = auto()
-    # It takes batches apart.
+    # Its effect is `EXPAND`, and its outputs are the members of its inputs, as in `unbatch`. Only
+    # the audit asks.
     UNGROUPS = auto()
-    # A user's code may turn files into records, so a second shuffle is allowed after it.
+    # It runs a user's code that may turn files into records, so the ordering rules treat it like
+    # `EXPAND`: a second shuffle is allowed after it, for example.
     MAY_EXPAND = auto()
 
     # What it keeps in memory.
 
-    # It holds at most its latest input, and its state's "used" says how much of that is used up.
+    # It holds at most its latest input, as `pack` does. Its state must have a field "used", which
+    # says how much of that input was delivered.
     HOLDS_ONE = auto()
-    # It keeps items from one epoch to the next. It must keep them in a field `held`.
+    # It keeps items from one epoch to the next. It must keep them in a dict field `held`, which the
+    # audit replaces.
     REMEMBERS = auto()
 
     # What it needs from its parent.
 
-    # It never looks inside an item, so a table's columns need not be turned into rows for it.
+    # It passes items on unchanged, alone or in batches, and never looks inside them. So a table's
+    # columns need not be turned into rows for it.
     PASSES_ON = auto()
-    # It takes a batch as columns, without making rows.
+    # It can take a batch as columns, without making rows. Only `explain()` asks.
     TAKES_COLUMNS = auto()
-    # It calls `Cursor.sample` to identify each item.
+    # If uncounted, it calls `Cursor.sample` to identify each item. This sets `Needs.samples`.
     NEEDS_SAMPLES = auto()
-    # It also relies on an item having the same identity in every epoch.
+    # It also needs an item to have the same identity in every epoch. If the stage is uncounted,
+    # this sets `Needs.fixed_streams`.
     NEEDS_FIXED_SAMPLES = auto()
 
 
 class Role(Trait):
     """How the planner treats a stage: what it moves, switches, and records in states.
 
-    `plan/roles.py` has the fields that a stage in each role must have.
+    `plan/roles.py` lists the fields that a stage in each role must have.
     """
 
     # It is `sharding_filter`.
     SHARD = auto()
-    # From here on each worker has only its own share. A source may split itself.
+    # From here on each worker has only its own share. The shard has this role, and so has a source
+    # that absorbed the shard. A user's stream that splits itself does not: see
+    # `Source.split_already`.
     SPLITS = auto()
     # It is `unsharded`, which says that every rank is meant to get all the data.
     WHOLE = auto()
@@ -111,36 +143,38 @@ class Role(Trait):
     SHUFFLE = auto()
     # It is `local_shuffle`.
     LOCAL_SHUFFLE = auto()
-    # It is not a shuffle stage, but `set_shuffle` sets its fields `enabled` and `seed`.
+    # It is not a shuffle, but it is switched on and off and seeded together with the shuffles.
     SWITCHED = auto()
     # It is `batch`.
     BATCH = auto()
-    # It is the part of `bucketbatch` that sorts the batches, and it obeys `Run.resizes`.
+    # It is the stage of `bucketbatch` that sorts a pool of samples. It obeys `Run.resizes`.
     BUCKETS = auto()
     # It is a mix with named inputs, which may therefore change on a resume.
     NAMED_MIX = auto()
     # It is a named mix whose weights follow a schedule.
     SCHEDULED = auto()
-    # The planner inserted it, so messages do not mention it.
+    # It is the planner's own bookkeeping, so `graph.written` leaves it out of messages.
     UNWRITTEN = auto()
-    # It changes neither the order nor the count, so states do not record it.
+    # Checkpoints leave it out of their description of the pipe, so it may be added or removed
+    # before a resume, as `prefetch` may. It must change neither the order nor the count.
     UNRECORDED = auto()
 
 
 class SourceTrait(Trait):
     """How a source can be read, which decides how it is shuffled and split."""
 
-    # It can only be iterated from its start.
+    # It is a user's iterable or generator function, which has no length and no random access.
     STREAM = auto()
     # It is made of parts, such as files or row groups, which can be shuffled and split whole.
     HAS_PARTS = auto()
-    # Its samples come from files.
+    # Its samples are read from files, or are the paths of files. The shard moves as far as it can
+    # towards such a source.
     READS_FILES = auto()
     # A part can only be read forward or whole, as a compressed file can.
     FORWARD_ONLY = auto()
     # It can be read anywhere, but one record costs about as much as a run of neighbours.
     PREFERS_RUNS = auto()
-    # It has taken over the work of a shuffle that was chained after it.
+    # It has absorbed a shuffle (see `Source.absorb`).
     SHUFFLES_ITSELF = auto()
     # It can give batches as `Columnar` blocks, and obeys `Needs.references`.
     HOLDS_ARROW = auto()

@@ -1,4 +1,8 @@
-"""Calling users' code: its errors name the stage, and a pipe inside it knows what called it."""
+"""Calling users' code from a stage.
+
+An error in that code gets a note that names the stage. A pipe that the code iterates can find out,
+from the call stack, that it runs inside another pipe.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -19,31 +23,42 @@ _CALLERS: set[CodeType] = set()
 
 @dataclass(frozen=True, eq=False)
 class Host:
-    """The stage whose user code is iterating a pipe. Only a stream source gives its `run`."""
+    """What a pipe knows about the stage whose user code is iterating it."""
 
+    # The stage's run and its `Source.split_already`. Only a stream source sets them.
     run: Run | None = None
     split_already: str = "none"
-    # What each pipe inside the stream has to remember during this pass.
+    # The epoch clock of each pipe that the stream iterates during this pass, by its runtime.
     guests: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
 
 
 def calls_user_code(function: F) -> F:
-    """Mark a function for `current_host`, at no cost per call. It may take a `host`."""
+    """Mark a function that calls users' code, so that `current_host` finds it on the stack.
+
+    This costs nothing per call. If the function has a variable named `host`, `current_host` returns
+    its value.
+    """
     _CALLERS.add(function.__code__)
     return function
 
 
 def current_host() -> Host | None:
-    """The nearest stage among the callers, as in `flatmap(lambda path: sp.read_csv(path))`."""
+    """Return the nearest stage on the call stack that is running users' code, if there is one.
+
+    The inner pipe of `flatmap(lambda path: sp.read_csv(path))` has one, for example.
+    """
     for frame in own_frames():
         if frame.f_code in _CALLERS:
             return frame.f_locals["host"] if "host" in frame.f_code.co_varnames else Host()
     return None
 
 
-def mentions(kind: type) -> set[str]:
-    """The names that a class's methods use, and the functions that those call."""
-    methods = (one for base in kind.__mro__ for one in vars(base).values())
+def mentions(cls: type) -> set[str]:
+    """Return the global and attribute names that a user's class uses in its methods.
+
+    The global functions that those methods call are searched too.
+    """
+    methods = (member for base in cls.__mro__ for member in vars(base).values())
     waiting, seen, names = list(filter(inspect.isfunction, methods)), set(), set[str]()
     while waiting:
         function = waiting.pop()
@@ -55,6 +70,7 @@ def mentions(kind: type) -> set[str]:
 
 
 def label(stage: str, function: Any) -> str:
+    """Return a stage's name with that of the user's function, such as `map(tokenize)`."""
     function = inspect.unwrap(function) if callable(function) else function
     while isinstance(function, partial):
         function = function.func
@@ -62,13 +78,17 @@ def label(stage: str, function: Any) -> str:
 
 
 def blame(error: Exception, stage: str) -> NoReturn:
-    """Raise `error` again with a note. A StopIteration would pass for the end of the epoch."""
+    """Raise `error` again, with a note that names the stage.
+
+    A `StopIteration` becomes a `RuntimeError`, as it would look like the end of the epoch.
+    """
     if isinstance(error, StopIteration):
         raise RuntimeError(
             f"the shardpipes stage {stage} raised StopIteration, which would have cut the epoch "
             "short; catch it in your function, or give next() a default"
         ) from error
-    # An error from further up passes through a generator function, which is not to blame.
+    # An earlier stage's error may pass through a user's generator function. It keeps its first
+    # note.
     if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
         error.add_note(f"{_NOTE} {stage}")
     raise error
@@ -76,6 +96,7 @@ def blame(error: Exception, stage: str) -> NoReturn:
 
 @calls_user_code
 def call(stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function, and name `stage` in any error that it raises."""
     try:
         return function(*arguments)
     except Exception as error:

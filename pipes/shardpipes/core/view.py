@@ -1,7 +1,7 @@
-"""The random-access side of a counted stage.
+"""`View`, the output of a counted stage, which can be read at any position.
 
-A view is lazy, so the shuffle and the split above it act on positions, and only the samples
-that a consumer delivers are read and transformed.
+A view is lazy. A later shuffle or split therefore acts on positions, and a worker reads and
+transforms only the samples that it delivers.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,119 +16,150 @@ from shardpipes.core.run import Run
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.lanes import Lanes
 
-# One row of (sample, lap) for each position.
+# One `cursor.Sample` for each position, as a row of (identity, lap).
 Samples: TypeAlias = NDArray[np.uint64]
+# A fixed number of lanes, or one lane for each consumer.
 LaneCount: TypeAlias = int | Literal["per consumer"]
+# Returns the items at these positions.
 Take: TypeAlias = Callable[[Positions], Iterator[Any]]
+# Returns the items at these positions as batches of these sizes.
 Gather: TypeAlias = Callable[[Positions, list[int]], Iterator[Any]]
 
 # Positions per NumPy call: enough to hide the call's cost.
 REQUEST_SIZE = 8192
+# The samples that are shuffled together, unless the user or the source asks for another number.
 DEFAULT_BLOCK_SIZE = 1 << 18
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """How the positions lie. Orders depend on this, so it is part of the state format."""
+    """How a view's positions relate to the parts and lanes of the data.
 
-    # The sizes of the parts, while positions still run through them in order.
+    Shuffles and splits depend on this, so a change to it breaks saved checkpoints.
+    """
+
+    # The number of items in each part. It is None if positions don't run through parts in order.
     parts: Positions | None = None
-    # The file of each part, where files have several. A shuffle keeps a file's parts together.
+    # The file of each part, if a file has several. A shuffle keeps a file's parts together.
     files: Positions | None = None
-    # Set while positions run lane after lane, and wait for `View.interleaved`.
+    # If set, the positions list one whole lane after another, and `View.interleaved` must be
+    # applied before they are split over consumers.
     lanes: LaneCount | None = None
     # Whether the order was cut into a lane for each consumer, and so depends on the layout.
     follows_layout: bool = False
-    # Equal for two views whose positions were permuted alike.
+    # A description of each permutation so far. `zip` compares these to see if its inputs line up.
     permutations: tuple[Any, ...] = ()
-    block_size: int = DEFAULT_BLOCK_SIZE  # in samples
-    samples_per_item: int = 1
-    lap_samples: int = 0  # the length of a lap, after an endless cycle
+    block_size: int = DEFAULT_BLOCK_SIZE  # the default for a shuffle's block, in samples
+    samples_per_item: int = 1  # the batch size, after `batch`
+    lap_samples: int = 0  # the samples in one lap of an endless cycle, or 0 if there is none
 
 
 @dataclass(frozen=True)
 class Pacing:
-    """How to ask for positions, in samples. No order depends on this."""
+    """How a reader should request a view's items. It affects speed and memory, never the order."""
 
-    lookahead: int = 0  # how many to announce before they are needed, if reading only goes forward
-    request_size: int = REQUEST_SIZE
+    # How many samples to request before they are needed. A source that can only read forward keeps
+    # the requested records that it passes, and so need not read a part again.
+    lookahead: int = 0
+    request_size: int = REQUEST_SIZE  # the samples in one call of `take`
 
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """Faster ways to the same items."""
+    """Optional faster ways to get the items of `View.take`."""
 
-    # As `take`, but cut into the given sizes with no rows made: each batch is a `Columnar` block,
-    # or is collated already.
+    # Like `take`, but it yields batches of the given sizes without making rows. Each batch is a
+    # `Columnar` block, or is collated already.
     gather: Gather | None = None
-    # As `take`, for a view of batches that were gathered.
+    # On a view of batches: like `take`, but each batch comes from the input's `gather`.
     gathered: Take | None = None
-    # How many items a `prefetch` on the way of those two wants made ahead.
+    # How many items to prefetch when using `gather` or `gathered`, which bypass a `prefetch` stage.
     ahead: int = 0
-    # The view and transform behind `transformed`, so that one transform can span all requests.
+    # The input and the transform of `View.transformed`, so that one call of the transform can cover
+    # all requests.
     inner: "tuple[View, Transform] | None" = None
 
 
 def by_position(positions: Positions) -> Samples:
+    """Identify each sample by its position, on lap 0. This is how a source identifies them."""
     return np.stack((positions, np.zeros_like(positions)), axis=1).astype(np.uint64)
 
 
 @dataclass(frozen=True)
 class View:
-    """A counted stage's output for one pass."""
+    """A counted stage's output for one pass: a length, and the item at each position.
 
+    It covers all ranks and workers, and has no current position. A source builds a view from a
+    length and a `take`. Other stages derive theirs from their parent's: with `transformed` to
+    change the items, with `reindexed` to change the order, or with `yielding` for anything else.
+    """
+
+    # The number of items. An endless view has about `order.steps.ENDLESS`.
     length: int
-    # Announces a request and returns its items. Reading waits for the first `next`.
+    # Returns the items at an array of positions, in that order. Positions may repeat. The call only
+    # registers the request: reading must wait for the first `next`, as several requests may be made
+    # before the first is read (see `Pacing.lookahead`).
     take: Take
+    # Returns the identity of the sample at each position, without reading it. A sample has the same
+    # identity wherever a shuffle puts it.
     identify: Callable[[Positions], Samples] = by_position
     arrangement: Arrangement = field(default_factory=Arrangement)
     pacing: Pacing = field(default_factory=Pacing)
     shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
     def arranged(self, **changes: Any) -> "View":
+        """Return a copy with these fields of `arrangement` changed."""
         return replace(self, arrangement=replace(self.arrangement, **changes))
 
     def paced(self, **changes: int) -> "View":
+        """Return a copy with these fields of `pacing` changed."""
         return replace(self, pacing=replace(self.pacing, **changes))
 
     def yielding(self, take: Take, **changes: Any) -> "View":
-        """This view with other items, and so without its shortcuts."""
+        """Return a copy with another `take`. It drops the shortcuts, which would bypass `take`."""
         changes.setdefault("shortcuts", Shortcuts())
         return replace(self, take=take, **changes)
 
     def transformed(self, transform: Transform) -> "View":
-        """Apply a transform that yields one item for each, in order."""
+        """Return a view of the transformed items. `transform` must yield one for each, in order."""
         shortcuts = Shortcuts(inner=(self, transform))
-        return self.yielding(lambda at: transform(self.take(at)), shortcuts=shortcuts)
+        return self.yielding(lambda positions: transform(self.take(positions)), shortcuts=shortcuts)
 
     def reindexed(self, source: Callable[[Positions], Positions], **changes: Any) -> "View":
-        """Let position p hold what `source(p)` held. `changes` are to the arrangement."""
+        """Return a view whose position `p` has the item at this view's position `source(p)`.
+
+        `changes` apply to the arrangement, whose `parts` are dropped unless they are given.
+        """
         gather, gathered = self.shortcuts.gather, self.shortcuts.gathered
         changes.setdefault("parts", None)
         return self.yielding(
-            lambda at: self.take(source(at)),
-            identify=lambda at: self.identify(source(at)),
+            lambda positions: self.take(source(positions)),
+            identify=lambda positions: self.identify(source(positions)),
             arrangement=replace(self.arrangement, **changes),
             shortcuts=Shortcuts(
-                gather and (lambda at, sizes: gather(source(at), sizes)),
-                gathered and (lambda at: gathered(source(at))),
+                gather and (lambda positions, sizes: gather(source(positions), sizes)),
+                gathered and (lambda positions: gathered(source(positions))),
                 self.shortcuts.ahead,
             ),
         )
 
     def lap_of(self, position: Any) -> Any:
+        """Return the lap of an endless cycle that a position, or each of an array, is in, or 0."""
         size = self.arrangement.lap_samples
         return position * self.arrangement.samples_per_item // size if size else position * 0
 
     def files_of_parts(self) -> tuple[Positions, Positions]:
-        """The size and the file of each part. Without parts, the whole view is one."""
+        """Return the size and the file of each part. A view without parts counts as one part."""
         parts, files = self.arrangement.parts, self.arrangement.files
         if parts is None:
             return np.array([self.length]), span(0, 1)
         return parts, span(0, parts.size) if files is None else files
 
     def interleaved(self, run: Run) -> "View":
-        """Take the lanes in turn, so that a consumer's positions lie in few parts."""
+        """Return a view that takes from the lanes in turn, or this view if it has no lanes.
+
+        Consumers take positions in turn too, so each then reads few lanes, and thus few parts.
+        """
         count = self.arrangement.lanes
         if count is None:
             return self
@@ -152,10 +183,11 @@ class View:
 
 
 def lanes_for(lanes: LaneCount, run: Run) -> Lanes:
+    """Return the `Lanes` that a `LaneCount` means in `run`."""
     return run.lanes if lanes == "per consumer" else Lanes(lanes)
 
 
 def source_lanes(run: Run, parts: int, *, forward_only: bool) -> Literal["per consumer"] | None:
-    """Whether an unshuffled source is split by part, rather than by sample."""
+    """Return a source's `Arrangement.lanes`: "per consumer" to split by part, None by sample."""
     by_part = run.by == "file" or (run.by == "auto" and (forward_only or parts >= run.lanes.count))
     return "per consumer" if by_part else None
