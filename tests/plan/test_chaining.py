@@ -70,7 +70,11 @@ def test_chaining_and_switching_leave_other_pipes_alone():
         (lambda: TEN.sharding_filter(remainder="fill"), ValueError, "'pad'"),
         (lambda: TEN.sharding_filter(group="dp"), TypeError, "process group"),
         (lambda: TEN.sharding_filter(by="file"), ValueError, "part_sizes"),
-        (lambda: TEN.sharding_filter(remainder="pad").filter(bool), ValueError, "can't level"),
+        (
+            lambda: TEN.sharding_filter(remainder="pad").filter(bool),
+            ValueError,
+            "can't give the ranks equally many",
+        ),
         (lambda: TEN.local_shuffle(3).sharding_filter(), sp.PipeOrderError, "belongs after"),
         (lambda: TEN.set_epoch(-1), ValueError, "at least 0"),
         (lambda: TEN.resample(), AttributeError, "resample"),

@@ -35,9 +35,13 @@ def test_a_header_may_undo_the_remainder(monkeypatch, limit, level):
 
 def test_lanes_under_a_cycle_cost_the_global_batches(tmp_path):
     files = shards(tmp_path, [25] * 8, "txt")
-    assert "lane" in line(files.cycle(2).shuffle().sharding_filter().batch(4), 8)
+    assert "own part of the data; see shuffle(lanes=)" in line(
+        files.cycle(2).shuffle().sharding_filter().batch(4), 8
+    )
     assert line(files.shuffle().cycle(2).sharding_filter().batch(4), 8).endswith(": yes")
-    assert "lane" in line(files.sharding_filter(rank=0, world_size=9).batch(4), 8)
+    assert "own part of the data; see shuffle(lanes=)" in line(
+        files.sharding_filter(rank=0, world_size=9).batch(4), 8
+    )
 
 
 @pytest.mark.parametrize("make", [sp.DataLoader, DataLoader])

@@ -1,4 +1,4 @@
-"""The warnings about a pass. Each names only remedies that would help this pipe."""
+"""The warnings about a pass. Each suggests only remedies that would help this pipe."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from shardpipes.plan.switching import is_meant_whole
 
 
 def on_ranks(plan: Plan, world: World) -> Iterator[str]:
-    """About which samples each rank gets."""
+    """Yield warnings about ranks that would all get the same samples."""
     if is_meant_whole(plan.graph):
         return
     yield from (plan.options.ranks if plan.graph.sharded else Ranks()).advice(world)
@@ -29,7 +29,7 @@ def on_ranks(plan: Plan, world: World) -> Iterator[str]:
 
 
 def on_steps(plan: Plan, run: Run) -> Iterator[str]:
-    """About ranks that would wait for each other, which `sp.fullsync` prevents."""
+    """Yield warnings about ranks with unequal numbers of steps, which `sp.fullsync` would fix."""
     ranks = run.consumer.ranks
     if ranks == 1 or plan.root.endless:
         return
@@ -49,26 +49,31 @@ def on_steps(plan: Plan, run: Run) -> Iterator[str]:
         )
     elif run.remainder != "keep" and run.lanes.ranks % ranks:
         yield (
-            f"the ranks may be uneven: remainder={run.remainder!r} levels {run.lanes.ranks} lanes, "
-            f"which {ranks} ranks don't divide. Wrap the loader in sp.fullsync."
+            f"the ranks may be uneven: remainder={run.remainder!r} makes {run.lanes.ranks} equal "
+            f"shares of this epoch, which can't be divided evenly among {ranks} ranks. Wrap the "
+            "loader in sp.fullsync."
         )
-    elif run.remainder != "keep" and (stage := counting.unlevelling(plan.root, run.lanes.ranks)):
+    elif run.remainder != "keep" and (
+        stage := counting.stage_undoing_remainder(plan.root, run.lanes.ranks)
+    ):
         yield (
-            f"the ranks are uneven: remainder={run.remainder!r} levels them, but {stage.call()} "
-            "comes after that. Put it before the shard, or wrap the loader in sp.fullsync."
+            f"the ranks are uneven: remainder={run.remainder!r} gives them equally many samples, "
+            f"but {stage.call()} comes after that. Put it before .sharding_filter(), or wrap the "
+            "loader in sp.fullsync."
         )
 
 
 def on_lanes(plan: Plan, run: Run) -> Iterator[str]:
-    """About a loader's `lanes=`."""
+    """Yield a warning if the loader's `lanes=` can't make the order independent of the layout."""
     if plan.counted and plan.order_follows_layout(run):
         yield (
-            "lanes= has no effect on a counted pipe, and this one's order depends on the ranks "
-            "and workers. For the same batches on any layout, write .shuffle(lanes=...) in the "
-            "pipe, and use no local_shuffle."
+            "lanes= has no effect on a counted pipe (one whose length is known), and this pipe's "
+            "order depends on the numbers of ranks and workers. For the same batches with any "
+            "numbers, write .shuffle(lanes=...) in the pipe, and use no local_shuffle."
         )
 
 
 def on_stages(plan: Plan, run: Run) -> Iterator[str]:
+    """Yield the stages' own warnings."""
     for stage in plan.stages:
         yield from stage.advice(run)

@@ -1,4 +1,4 @@
-"""Why a pipe is not counted, why its ranks are not level, and what would really help."""
+"""Finding out, for messages, why a pipe is not counted or its ranks are uneven, and what helps."""
 
 from shardpipes.core.graph import fold, having, sources, walk
 from shardpipes.core.stage import Stage
@@ -7,6 +7,7 @@ from shardpipes.plan.roles import is_shard, is_source
 
 
 def why_uncounted(planned: Stage) -> str:
+    """Return why the pipe's length is unknown, as a clause that can follow "because"."""
     if SourceTrait.STREAM in planned.upstream:
         return "its source is a stream"
     if (stage := _uncountable(planned)) is not None:
@@ -18,10 +19,12 @@ def why_uncounted(planned: Stage) -> str:
 
 
 def counts_would_help(planned: Stage) -> bool:
+    """Whether the pipe would be counted if its files had `counts=` or `index=`."""
     return SourceTrait.STREAM not in planned.upstream and _uncountable(planned) is None
 
 
 def how_to_count(planned: Stage) -> str:
+    """Return advice on counting the files, with a caution if that would change a `random_split`."""
     advice = (
         "run `shardpipes index` and give the reader index=, or run `shardpipes count` and give it "
         "counts="
@@ -35,14 +38,17 @@ def how_to_count(planned: Stage) -> str:
 
 
 def _uncountable(planned: Stage) -> Stage | None:
-    """A stage that would not be counted even if all files were."""
+    """Return the first stage that would be uncounted even if all files were counted."""
     countable = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_PLACE}
-    return next((one for one in walk(planned) if one.parents and not one.traits & countable), None)
+    return next(
+        (stage for stage in walk(planned) if stage.parents and not stage.traits & countable), None
+    )
 
 
 def why_remainder_fails(planned: Stage) -> str | None:
-    """Why `remainder=` can level the ranks on no layout."""
+    """Return why `remainder=` can't give the ranks equal counts on any layout, or None."""
 
+    # An empty text means that a branch is fine, and None that its parents decide.
     def at_split(stage: Stage) -> str | None:
         if stage.counted:
             return ""
@@ -62,7 +68,7 @@ def why_remainder_fails(planned: Stage) -> str | None:
     return fold(planned, first, at_split) or None
 
 
-def unlevelling(planned: Stage, ranks: int) -> Stage | None:
-    """A stage that makes these ranks uneven again, after `remainder=` has levelled them."""
-    after_split = walk(planned, lambda one: not (one.counted or is_shard(one)))
+def stage_undoing_remainder(planned: Stage, ranks: int) -> Stage | None:
+    """Return a stage that makes the ranks' counts unequal after `remainder=` made them equal."""
+    after_split = walk(planned, lambda stage: not (stage.counted or is_shard(stage)))
     return next((stage for stage in after_split if not stage.keeps_level(ranks)), None)

@@ -1,4 +1,8 @@
-"""Which promises a pipe keeps, and what costs it the others. A "yes" holds for any workers."""
+"""The text of `explain()`: which promises of docs/promises.md a pipe keeps, and if not, why.
+
+The function for each promise returns the reason why it is broken, or None if it holds. A "yes" must
+be true for any number of workers.
+"""
 
 from shardpipes.core.graph import having, sources, stopping, walk, written
 from shardpipes.core.ranks import World
@@ -10,7 +14,8 @@ from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch, is_shard, is_shuffle, is_source
 from shardpipes.stages.columns.columnar import flow_to
 
-_POOLS = {Behaviour.PER_CONSUMER, Behaviour.REGROUPS}
+# A stage with both traits, such as `bucketbatch`, regroups a pool of one worker's samples.
+_POOLING_TRAITS = {Behaviour.PER_CONSUMER, Behaviour.REGROUPS}
 
 
 def explain(plan: Plan, world: World) -> str:
@@ -41,14 +46,14 @@ def explain(plan: Plan, world: World) -> str:
         if is_shuffle(stage)
     ]
     lines += _columns(plan)
-    for number, (promise, cost) in enumerate(promises.items(), 1):
-        answer = f"no, {cost}" if cost else f"yes{provisos.get(promise, '')}"
+    for number, (promise, reason) in enumerate(promises.items(), 1):
+        answer = f"no, {reason}" if reason else f"yes{provisos.get(promise, '')}"
         lines.append(f"{number}. {promise}: {answer}")
     return "\n".join(lines)
 
 
 def _columns(plan: Plan) -> list[str]:
-    """Where columns end. Only a source that has some gets this line."""
+    """Return the line that says which stage turns columns into rows, if a source has columns."""
     if not any(source.column_types() for source in sources(plan.root)):
         return []
     flow = flow_to(plan.root)
@@ -62,6 +67,7 @@ def _columns(plan: Plan) -> list[str]:
 
 
 def _all_to_every_rank(plan: Plan, world: World) -> str | None:
+    """Return why every rank gets every sample, if it does."""
     if not plan.graph.sharded:
         return "without a sharding_filter every rank gets every sample"
     if plan.distribution(world) == "random_seed_offset":
@@ -70,6 +76,7 @@ def _all_to_every_rank(plan: Plan, world: World) -> str | None:
 
 
 def _repeats_or_drops(plan: Plan, world: World) -> str | None:
+    """Return why "Exactly once" does not hold."""
     if (plan.graph.sharded or world.size > 1) and (cause := _all_to_every_rank(plan, world)):
         return cause
     if plan.options.remainder != "keep":
@@ -82,13 +89,14 @@ def _repeats_or_drops(plan: Plan, world: World) -> str | None:
 
 
 def _waits(plan: Plan, run: Run) -> str | None:
+    """Return why "No rank waits" does not hold."""
     if plan.root.endless:
         stages = stopping(plan.root)
         return f"{stages[0].name} may end it on some ranks; use sp.fullsync" if stages else None
     if run.remainder != "keep":
-        if (stage := counting.unlevelling(plan.root, run.consumer.ranks)) is None:
+        if (stage := counting.stage_undoing_remainder(plan.root, run.consumer.ranks)) is None:
             return None
-        return f"{stage.name} runs after remainder= has levelled them; use sp.fullsync"
+        return f"{stage.name} may make the ranks uneven again after remainder=; use sp.fullsync"
     if not plan.counted:
         return f"{counting.why_uncounted(plan.root)}; use sp.fullsync(loader, share=True) or cycle"
     last = plan.root
@@ -102,63 +110,71 @@ def _waits(plan: Plan, run: Run) -> str | None:
 
 
 def _reads_others(plan: Plan, run: Run) -> str | None:
+    """Return why "Own share only" does not hold."""
     for stage in plan.stages:
         if is_shard(stage) and not stage.counted:
             if is_source(stage.parent) and stage.parent.split_already == "all":
                 continue
-            if SourceTrait.STREAM in next(one for one in walk(stage) if not one.counted).traits:
-                return "every consumer runs through the whole stream"
-            return f"the shard stays after {stage.parent.name}, so every consumer runs up to there"
+            first_uncounted = next(earlier for earlier in walk(stage) if not earlier.counted)
+            if SourceTrait.STREAM in first_uncounted.traits:
+                return "every worker runs through the whole stream"
+            name = stage.parent.name
+            return f"the shard stays after {name}, so every worker runs {name} on all the data"
     for stage in plan.stages:
         if stage.counted and stage.effect is not Effect.ONE_TO_ONE:
-            pools = (one for one in map(_below_maps, stage.parents) if one.traits >= _POOLS)
+            parents = map(_before_maps, stage.parents)
+            pools = (parent for parent in parents if parent.traits >= _POOLING_TRAITS)
             if pool := next(pools, None):
-                return f"{stage.name} deals the batches of {pool.name} anew, from others' pools"
+                return f"{stage.name} after {pool.name} makes each worker read other workers' pools"
     if plan.root.upstream & READ_IN_BULK and run.by == "sample":
-        return "by='sample' makes every consumer read every file"
+        return "by='sample' makes every worker read every file"
     if SourceTrait.FORWARD_ONLY in plan.root.upstream:
         for shuffle in filter(is_shuffle, plan.stages):
             if not (algorithm := shuffle.algorithm(run.by)).in_lanes:
-                return f"algo={algorithm.name!r} makes every consumer read every file"
+                return f"algo={algorithm.name!r} makes every worker read every file"
     return None
 
 
-def _keeps_layout(plan: Plan, world: World) -> str | None:
-    """Why an uncounted pipe's lanes can't be dealt anew."""
+def _why_layout_is_fixed(plan: Plan, world: World) -> str | None:
+    """Return why an uncounted pipe's lanes can't be assigned to other ranks and workers."""
     if plan.follows_real_ranks:
         return "the stream may split itself over the ranks"
     return _all_to_every_rank(plan, world) if plan.distribution(world) != "shard" else None
 
 
 def _needs_lanes(plan: Plan, world: World, uncounted: str) -> str:
+    """Return why an uncounted pipe's global batches depend on the layout, and any remedy."""
     return (
         uncounted
-        if _keeps_layout(plan, world)
+        if _why_layout_is_fixed(plan, world)
         else f"{uncounted}; it holds under sp.DataLoader(lanes=)"
     )
 
 
 def _refuses_resize(plan: Plan, world: World) -> str | None:
+    """Return why "Elastic resume" does not hold."""
     if not plan.counted:
-        return _keeps_layout(plan, world)
-    return None if plan.resizes_buckets else _inelastic(plan)
+        return _why_layout_is_fixed(plan, world)
+    return None if plan.resizes_buckets else _why_inelastic(plan)
 
 
-def _inelastic(plan: Plan) -> str | None:
+def _why_inelastic(plan: Plan) -> str | None:
     return (
-        None if plan.elastic else f"{_below_maps(plan.root).name} works on each rank's own batches"
+        None if plan.elastic else f"{_before_maps(plan.root).name} works on each rank's own batches"
     )
 
 
-def _below_maps(stage: Stage) -> Stage:
+def _before_maps(stage: Stage) -> Stage:
+    """Return `stage`, or the nearest stage before it that is not one-to-one."""
     while stage.effect is Effect.ONE_TO_ONE:
         stage = stage.parent
     return stage
 
 
 def _layout_matters(plan: Plan, world: World, run: Run) -> str | None:
+    """Return why a counted pipe's global batches depend on the layout."""
     if plan.batch is None:
-        return _inelastic(plan) or "the pipe does not know the batch size"
+        return _why_inelastic(plan) or "the pipe does not know the batch size"
     if plan.order_follows_layout(run):
-        return "each consumer has a lane or a local_shuffle of its own; see shuffle(lanes=)"
+        return "each worker reads or shuffles its own part of the data; see shuffle(lanes=)"
     return _all_to_every_rank(plan, world)

@@ -1,4 +1,7 @@
-"""The mix that `stats` and `allow_changes` go by: one with names, that no other join follows."""
+"""Finding the mix that `stats` and `allow_changes` refer to, and saving its totals.
+
+That mix is the "last mix": a mix with named inputs that no other join follows.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,30 +15,36 @@ from shardpipes.stages.mixing.named_mix import NamedMix
 
 
 class LastMix(NamedTuple):
+    """The last mix of a pipe, and the stages after it."""
+
     stage: NamedMix
     after: list[Stage]  # in the order in which items pass them
 
     @property
     def keeps_positions(self) -> bool:
-        """Whether the counted stages after it pass on its samples in their order."""
+        """Whether the counted stages after the mix deliver its samples in the mix's own order."""
         return all(
-            one.effect is Effect.ONE_TO_ONE or is_shard(one) or _cuts_only(one)
-            for one in self.after
-            if one.counted
+            stage.effect is Effect.ONE_TO_ONE or is_shard(stage) or _keeps_order(stage)
+            for stage in self.after
+            if stage.counted
         )
 
     @property
     def traceable(self) -> bool:
-        """Whether each sample at the end of the counted stages stands for one of the mix."""
-        groups = (one for one in self.after if one.counted and one.effect is not Effect.ONE_TO_ONE)
-        return all(Role.BATCH not in one.traits or _cuts_only(one) for one in groups)
+        """Whether each sample that leaves the counted stages can be traced to a mix input."""
+        groups = (
+            stage for stage in self.after if stage.counted and stage.effect is not Effect.ONE_TO_ONE
+        )
+        return all(Role.BATCH not in stage.traits or _keeps_order(stage) for stage in groups)
 
 
-def _cuts_only(stage: Stage) -> bool:
+def _keeps_order(stage: Stage) -> bool:
+    """Whether a stage keeps its input's positions. A batch does only if it has `resumes`."""
     return stage.resumes if is_batch(stage) else bool(stage.traits & {Behaviour.KEEPS_PLACES})
 
 
 def last_mix(root: Stage) -> LastMix | None:
+    """Return the named mix that no other join follows, if there is one."""
     after: list[Stage] = []
     while Role.NAMED_MIX in root.upstream:
         if is_named_mix(root):
@@ -49,16 +58,22 @@ def last_mix(root: Stage) -> LastMix | None:
 
 
 def mixed_per_consumer(graph: Stage) -> Stage:
-    """Lanes of an uncounted pipe drift apart, so no one place in a counted mix would serve all."""
+    """Make each consumer run the last mix by itself, if a later stage makes the pipe uncounted.
+
+    The lanes of an uncounted pipe advance at different rates, so a single position in a counted mix
+    could not describe them all.
+    """
     mix = None if graph.counted else last_mix(graph)
-    counted = [one for one in mix.after if one.counted] if mix else []
-    if mix is None or not all(one.effect is Effect.ONE_TO_ONE or is_shard(one) for one in counted):
+    counted = [stage for stage in mix.after if stage.counted] if mix else []
+    itemwise = all(stage.effect is Effect.ONE_TO_ONE or is_shard(stage) for stage in counted)
+    if mix is None or not itemwise:
         return graph
-    own = replace(mix.stage, per_consumer=True)
-    return rewrite(graph, stop=lambda one: own if one is mix.stage else None)
+    per_consumer = replace(mix.stage, per_consumer=True)
+    return rewrite(graph, stop=lambda stage: per_consumer if stage is mix.stage else None)
 
 
 def with_accounting(root: Stage) -> Stage:
+    """Add the stages that put the last mix's totals into the state of an uncounted pipe."""
     if root.counted or (mix := last_mix(root)) is None or not mix.traceable:
         return root
 

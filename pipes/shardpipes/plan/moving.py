@@ -1,7 +1,8 @@
-"""Moving shuffles and the shard towards the source.
+"""Moving shuffles and the shard towards the source, so that they act on indices or files.
 
-Counted stages need no moving: their views are lazy, so a shuffle or a split above them already
-acts on positions. These rules are for what lies between.
+Nothing has to move across counted stages: their views are lazy, so a later shuffle or split already
+acts on positions. These rules are for uncounted stages. To "sink" a stage is to move it towards the
+source, and `below` is a stage on the way there.
 """
 
 from dataclasses import replace
@@ -20,6 +21,7 @@ _RESHAPING = (Effect.EXPAND, Effect.PACK, Effect.MERGE)
 
 
 def move_work(graph: Stage) -> Stage:
+    """Return the graph as it runs: without disabled shuffles, and with work moved to the source."""
     return rewrite(graph, _move)
 
 
@@ -29,7 +31,7 @@ def _move(stage: Stage) -> Stage:
     if Behaviour.RESAMPLES in stage.traits:
         return Shuffle((stage,))
     if is_shuffle(stage) and Behaviour.RESAMPLES in stage.upstream:
-        stage = _taking_over_draws(stage)
+        stage = _replacing_sample_shuffle(stage)
     if stage.counted:
         return stage
     if is_shuffle(stage):
@@ -39,24 +41,29 @@ def _move(stage: Stage) -> Stage:
     if is_shard(stage):
         return _sink_shard(stage)
     if is_batch(stage):
-        return stage.on(_announce_batch(stage))
+        return stage.on(_tell_shard_batch_size(stage))
     return stage
 
 
-def _taking_over_draws(shuffle: Shuffle) -> Shuffle:
-    """Replace the shuffle that `sample` was given. A buffer alone would leave the draws sorted."""
+def _replacing_sample_shuffle(shuffle: Shuffle) -> Shuffle:
+    """Remove the shuffle that the planner added after `sample`, as the user's `shuffle` follows.
 
-    def bare(below: Stage) -> Stage | None:
+    It stays if the user's shuffle is a buffer, which alone would leave the draws nearly sorted.
+    """
+
+    def without_shuffle(below: Stage) -> Stage | None:
         if is_shuffle(below) and Behaviour.RESAMPLES in below.parent.traits:
             return below.parent
         return None if below.effect in _ITEMWISE else below
 
     if shuffle.chosen and shuffle.chosen.buffers:
         return shuffle
-    return shuffle.on(rewrite(shuffle.parent, stop=bare))
+    return shuffle.on(rewrite(shuffle.parent, stop=without_shuffle))
 
 
 def _sink_shuffle(shuffle: Shuffle) -> Stage:
+    """Move a shuffle back across one-to-one stages and filters."""
+
     def landed(below: Stage) -> Stage | None:
         if below.counted:
             return shuffle.on(below)
@@ -70,7 +77,10 @@ def _sink_shuffle(shuffle: Shuffle) -> Stage:
 
 
 def _permute_sources(top: Stage, seed: int | None, keep_neighbours: bool) -> Stage:
-    """A buffer mixes only what is near, so the sources under it are permuted too."""
+    """Shuffle the sources before `top` too, as the buffer after it mixes only nearby items.
+
+    With `keep_neighbours`, only whole parts are permuted, and each keeps its order.
+    """
 
     def permuted(stage: Stage) -> Stage | None:
         if stage.upstream & ({SourceTrait.SHUFFLES_ITSELF} | ANY_SHUFFLE):
@@ -91,6 +101,8 @@ def _permute_sources(top: Stage, seed: int | None, keep_neighbours: bool) -> Sta
 
 
 def _sink_local_shuffle(shuffle: Stage) -> Stage:
+    """Move a local shuffle back across uncounted one-to-one stages."""
+
     def landed(below: Stage) -> Stage | None:
         crosses = below.effect is Effect.ONE_TO_ONE and not below.counted
         return None if crosses else shuffle.on(below)
@@ -99,16 +111,18 @@ def _sink_local_shuffle(shuffle: Stage) -> Stage:
 
 
 def _sink_shard(shard: Shard) -> Stage:
-    above_files = _above_files(shard)
+    """Move the shard as near to the sources as it may go. A shuffle that it crosses turns local."""
+    on_way_to_files = _stages_on_way_to_files(shard)
 
     def landed(below: Stage) -> Stage | None:
         if below.counted or shard.options.by == "sample":
             return shard.on(below)
         if is_source(below):
             return below.absorb(shard) or shard.on(below)
-        # Only then do the weights of a mix hold in each consumer's share.
-        named = Role.NAMED_MIX in below.traits and shard.options.remainder == "keep"
-        crosses = below.effect is Effect.ONE_TO_ONE or below in above_files or named
+        # A named mix's weights hold in each consumer's share only if the shard comes before the
+        # mix.
+        named_mix = Role.NAMED_MIX in below.traits and shard.options.remainder == "keep"
+        crosses = below.effect is Effect.ONE_TO_ONE or below in on_way_to_files or named_mix
         return None if crosses else shard.on(below)
 
     def crossed(stage: Stage) -> Stage:
@@ -119,9 +133,12 @@ def _sink_shard(shard: Shard) -> Stage:
     return rewrite(shard.parent, crossed, landed)
 
 
-def _above_files(shard: Shard) -> set[Stage]:
-    """The stages from which the shard can go all the way to files, which is worth uneven ranks."""
-    found = set()
+def _stages_on_way_to_files(shard: Shard) -> set[Stage]:
+    """Return the stages across which the shard can move all the way to file sources.
+
+    Crossing them may leave the ranks uneven, but saves each worker from reading all the files.
+    """
+    crossable = set()
 
     def at_bottom(stage: Stage) -> bool | None:
         if stage.counted or is_source(stage):
@@ -130,17 +147,19 @@ def _above_files(shard: Shard) -> set[Stage]:
 
     def reaches(stage: Stage, parents: list[bool]) -> bool:
         if stage.effect in (*_ITEMWISE, *_RESHAPING, Effect.REORDER) and all(parents):
-            found.add(stage)
-        return stage in found
+            crossable.add(stage)
+        return stage in crossable
 
     fold(shard.parent, reaches, at_bottom)
-    return found
+    return crossable
 
 
-def _announce_batch(batch: Batch) -> Stage:
-    def told(below: Stage) -> Stage | None:
+def _tell_shard_batch_size(batch: Batch) -> Stage:
+    """Return the batch's parent, with the batch size set on a shard that only maps follow."""
+
+    def updated(below: Stage) -> Stage | None:
         if is_shard(below):
             return replace(below, batch=batch.size, drop_last=batch.drop_last)
         return None if below.effect is Effect.ONE_TO_ONE else below
 
-    return rewrite(batch.parent, stop=told)
+    return rewrite(batch.parent, stop=updated)

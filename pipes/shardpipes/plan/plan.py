@@ -1,4 +1,4 @@
-"""A pipe made ready to run."""
+"""`Plan`: a pipe's stages, checked and rewritten so that they are ready to run."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -25,37 +25,41 @@ class Plan:
     """The stages as they will run, and what follows from them. Planning reads no data."""
 
     def __init__(self, graph: Stage) -> None:
-        self.graph = graph
+        self.graph = graph  # the last stage of the pipe as it was written
         self.options = rules.sharding(graph) or WORKERS_ONLY
         root = move_work(mixed_per_consumer(graph if graph.sharded else split_over_workers(graph)))
         rules.check_plan(root, self.options)
         self.counted = root.counted
+        # The last stage of the pipe as it runs.
         self.root = (
             rewrite(root, stop=_mark_resuming_batch) if self.counted else with_accounting(root)
         )
         self.mix = last_mix(self.root)
         self.stages = list(walk(self.root))
-        batches = [one for one in self.stages if is_batch(one) and one.sharded]
+        batches = [stage for stage in self.stages if is_batch(stage) and stage.sharded]
+        # The batch stage whose input positions a checkpoint counts, if there is one.
         self.batch = next((batch for batch in batches if batch.resumes), None)
-        # A position counted in per-rank batches means nothing on another layout.
+        # Whether a position is valid on any layout. One that counts a rank's own batches is not.
         self.elastic = self.counted and all(batch.resumes for batch in batches)
-        # Unless they are `bucketbatch`'s, which it can give to other ranks.
+        # The exception is `bucketbatch`, which can reassign its batches to other ranks.
         self.resizes_buckets = self.counted and len(batches) == 1 and _ends_in_buckets(self.root)
         self.varies = Behaviour.VARIES in root.upstream
 
     @cached_property
     def shuffled(self) -> bool:
+        """Whether the pipe has an enabled shuffle, or a `sample`."""
         drawn = Behaviour.RESAMPLES in self.graph.upstream
-        return drawn or any(is_any_shuffle(one) and one.enabled for one in walk(self.graph))
+        return drawn or any(is_any_shuffle(stage) and stage.enabled for stage in walk(self.graph))
 
     @cached_property
     def seed(self) -> int | None:
+        """The first seed in the pipe, which also seeds the stages that have none."""
         seeds = (stage.arguments().get("seed") for stage in walk(self.graph))
         return next((seed for seed in seeds if seed is not None), None)
 
     @cached_property
     def _needs(self) -> Needs:
-        uncounted = [one.traits for one in self.stages if not one.counted]
+        uncounted = [stage.traits for stage in self.stages if not stage.counted]
         return Needs(
             samples=any(Behaviour.NEEDS_SAMPLES in traits for traits in uncounted),
             fixed_streams=any(Behaviour.NEEDS_FIXED_SAMPLES in traits for traits in uncounted),
@@ -63,13 +67,14 @@ class Plan:
 
     @property
     def sized(self) -> bool:
+        """Whether the pipe has a `len()`."""
         return self.counted and not self.root.endless
 
     def distribution(self, world: World) -> str:
         return self.options.distribution or world.distribution
 
     def run(self, world: World, worker: int = 0, workers: int = 1, *, epoch: int = 0) -> Run:
-        """The pass of one consumer, from the start of an epoch."""
+        """Return the run of one worker of this rank, from the start of an epoch."""
         rank, ranks = self.options.ranks.resolve(world)
         offset = 0
         if self.distribution(world) == "random_seed_offset":
@@ -84,21 +89,23 @@ class Plan:
         )
 
     def open(self, run: Run, state: State = None) -> Cursor:
+        """Return a cursor over the output of the worker of `run`, continuing from `state`."""
         if not self.counted:
             return self.root.cursor(run, state)
         view = self.root.view(run).interleaved(run)
         return read_share(view, run, self._output_steps(run, view.length), state or 0)
 
     def open_lane(self, run: Run, state: State = None) -> Cursor:
-        """As `open`, in a process that may have other passes of this pipe open."""
+        """Like `open`, for a process that may have other passes of this pipe open."""
         return with_own_sources(self.root).cursor(run, state)
 
     @cached_property
     def follows_real_ranks(self) -> bool:
-        """Whether a stream may split itself by the job's ranks, which no lane can stand for."""
+        """Whether a stream may split itself by the job's real ranks, and so can't run in lanes."""
         return any(source.split_already in ("all", "unknown") for source in sources(self.root))
 
     def check_lanes(self) -> None:
+        """Raise if the loader's `lanes=` can't work on this pipe."""
         if self.follows_real_ranks:
             raise ValueError(
                 "lanes= can't divide a stream that may split itself over the ranks. Give sp.source "
@@ -106,6 +113,7 @@ class Plan:
             )
 
     def check_threads(self) -> None:
+        """Raise if this pipe can't run in thread workers."""
         if any(source.split_already != "none" for source in sources(self.root)):
             raise ValueError(
                 "worker_type='thread' can't run a stream that may split itself by "
@@ -114,17 +122,17 @@ class Plan:
             )
 
     def in_lanes(self, run: Run, lanes: int | None) -> Run:
-        """`run` under a loader's `lanes=`, which a counted pipe does not need."""
+        """Return `run` with the loader's `lanes=` applied. A counted pipe ignores it."""
         return run if lanes is None or self.counted else run.in_lanes(lanes)
 
     def load(self, run: Run) -> None:
-        """Download and index the counted sources, once, before each worker would."""
+        """Download and index the counted sources once, so that each worker need not."""
         for source in sources(self.root):
             if source.counted:
                 source.view(run)
 
     def steps(self, run: Run) -> Steps:
-        """The steps of a counted pipe, over the positions that a checkpoint counts."""
+        """Return the steps of a counted pipe, over the positions that a checkpoint counts."""
         if self.batch:
             return self.batch.steps(run, self.batch.samples(run).length)
         return self._output_steps(run, self.root.view(run).length)
@@ -135,7 +143,7 @@ class Plan:
         )
 
     def length(self, run: Run) -> int:
-        """The number of items that the rank of `run` has left."""
+        """Return the number of items that the rank of `run` has left."""
         if not self.counted:
             raise TypeError(f"the pipe has no len(), because {why_uncounted(self.root)}")
         if self.root.endless:
@@ -153,19 +161,22 @@ class Plan:
         return fold(self.root, lambda stage, parents: any(parents), at_split)
 
     def order_follows_layout(self, run: Run) -> bool:
-        # Whatever is split by part on some layout is so on the smallest.
+        """Whether the global order depends on the numbers of ranks and workers."""
+        # A source that is split by part on any layout is also split by part for a single consumer.
         alone = replace(run, consumer=Consumer(), lanes=Lanes())
         return Behaviour.PER_CONSUMER in self.root.upstream or self.has_own_lanes(alone)
 
     def needs_equal_workers(self, run: Run) -> bool:
         """Whether ranks with different numbers of workers would lose samples."""
-        if any(one.sharded or one.split_already == "workers" for one in sources(self.root)):
+        if any(
+            source.sharded or source.split_already == "workers" for source in sources(self.root)
+        ):
             return True
-        # A random merge hands one consumer's own order to all the others.
-        merges = (one for one in self.stages if one.counted and one.effect is Effect.MERGE)
+        # A random merge of per-worker orders spreads each worker's samples over all the others.
+        merges = (stage for stage in self.stages if stage.counted and stage.effect is Effect.MERGE)
         return self.has_own_lanes(run) or any(
-            Behaviour.VARIES in one.traits and Behaviour.PER_CONSUMER in one.upstream
-            for one in merges
+            Behaviour.VARIES in stage.traits and Behaviour.PER_CONSUMER in stage.upstream
+            for stage in merges
         )
 
 
@@ -176,9 +187,10 @@ def _ends_in_buckets(stage: Stage) -> bool:
 
 
 def _mark_resuming_batch(stage: Stage) -> Stage | None:
+    """Set `resumes` on a sharded batch that only maps follow, if it is the first sharded batch."""
     if stage.effect is Effect.ONE_TO_ONE:
         return None
     if is_batch(stage) and stage.sharded:
-        earlier = any(is_batch(one) and one.sharded for one in walk(stage.parent))
+        earlier = any(is_batch(before) and before.sharded for before in walk(stage.parent))
         return replace(stage, resumes=not earlier)
     return stage

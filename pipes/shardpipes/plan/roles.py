@@ -1,4 +1,19 @@
-"""The stages that the planner moves, inserts and switches, known by their traits."""
+"""Recognising the stages that the planner moves, inserts and switches, by their roles.
+
+A stage in a role must have the members below. Each function narrows the type to the class that
+defines them, and subclassing that class is the easy way to get them. The planner sets the fields
+marked * with `dataclasses.replace`.
+
+    Role            Class          Members
+    SHARD           Shard          options, prebuilt, batch*, drop_last*
+    SHUFFLE         Shuffle        enabled*, seed*, buffer_size, lanes, chosen, algorithm()
+    LOCAL_SHUFFLE   LocalShuffle   enabled*, seed*
+    SWITCHED        any            enabled*, seed*
+    BATCH           Batch          size, drop_last, resumes*, steps(), samples()
+    NAMED_MIX       NamedMix       names, phases, per_consumer*
+
+The other roles require no members. A stage whose effect is `SOURCE` must be a `Source`.
+"""
 
 from typing import TypeGuard
 
@@ -27,6 +42,7 @@ def is_any_shuffle(stage: Stage) -> TypeGuard[AnyShuffle]:
 
 
 def is_switched(stage: Stage) -> TypeGuard[AnyShuffle]:
+    """Whether the stage has `enabled` and `seed`. It need not really be an `AnyShuffle`."""
     return bool(stage.traits & ({Role.SWITCHED} | ANY_SHUFFLE))
 
 

@@ -13,7 +13,7 @@ from shardpipes.stages.shuffle import LocalShuffle, Shuffle
 
 
 def sharding(graph: Stage) -> Sharding | None:
-    """The options of the pipe's shards, which all have the same."""
+    """Return the options of the pipe's shards, which are all equal, or None if it has no shard."""
     if not graph.sharded:
         return None
     while not is_shard(graph):
@@ -26,14 +26,15 @@ def _is_prebuilt(graph: Stage) -> bool:
 
 
 def add_shuffle(shuffle: Shuffle) -> Stage:
-    """The stage that `.shuffle()` adds, if it may stand here."""
+    """Return the stage that `.shuffle()` adds, or raise if a shuffle is not allowed here."""
     graph = shuffle.parent
     if not graph.sharded:
         return shuffle
     if _shuffled_then_expanded(graph):
         if (shuffle.chosen and not shuffle.chosen.buffers) or shuffle.lanes:
             raise ValueError(
-                "a shuffle after the shard is a buffer; give only buffer_size and seed"
+                "a .shuffle() after .sharding_filter() can only be a buffer; "
+                "give only buffer_size and seed"
             )
         return LocalShuffle((graph,), buffer_size=shuffle.buffer_size, seed=shuffle.seed)
     if _is_prebuilt(graph):
@@ -43,13 +44,13 @@ def add_shuffle(shuffle: Shuffle) -> Stage:
             "or to the data set instead."
         )
 
-    def mend(stage: Stage) -> Stage:
+    def corrected(stage: Stage) -> Stage:
         unshuffled = is_shard(stage) and not is_shuffle(stage.parent)
         return stage.on(shuffle.on(stage.parent)) if unshuffled else stage
 
     raise PipeOrderError(
         ".shuffle() after .sharding_filter() would mix only this rank's shard, and give each "
-        f"rank the same samples in every epoch. Write\n    {written(rewrite(graph, mend))}\n"
+        f"rank the same samples in every epoch. Write\n    {written(rewrite(graph, corrected))}\n"
         "or use .local_shuffle(buffer_size) if a shuffle inside the shard is what you want."
     )
 
@@ -66,14 +67,15 @@ def _shuffled_then_expanded(graph: Stage) -> bool:
         return False
     return all(
         any(
-            Behaviour.VARIES in one.traits
-            for one in having(shard, {Role.SHUFFLE, Behaviour.RESAMPLES})
+            Behaviour.VARIES in stage.traits
+            for stage in having(shard, {Role.SHUFFLE, Behaviour.RESAMPLES})
         )
         for shard in having(graph, {Role.SHARD})
     )
 
 
 def add_shard(shard: Shard) -> Stage:
+    """Return the stage that `.sharding_filter()` adds, or raise if it is not allowed here."""
     graph = shard.parent
     if graph.sharded:
         holder = "a prebuilt data set" if _is_prebuilt(graph) else written(graph)
@@ -83,7 +85,7 @@ def add_shard(shard: Shard) -> Stage:
         )
     if Role.LOCAL_SHUFFLE in graph.upstream:
         raise PipeOrderError(
-            ".local_shuffle() gives each consumer its own order, so it belongs after "
+            ".local_shuffle() gives each worker its own order, so it belongs after "
             ".sharding_filter(). Use .shuffle() before the shard."
         )
     if shard.options.by == "file" and not all_sources_have(graph, SourceTrait.HAS_PARTS):
@@ -94,6 +96,7 @@ def add_shard(shard: Shard) -> Stage:
 
 
 def check_join(name: str, inputs: Sequence[Stage]) -> None:
+    """Raise unless the inputs of the join `name` are all unsharded, or all sharded alike."""
     options = [sharding(graph) for graph in inputs]
     if None in options and any(options):
         raise PipeOrderError(
@@ -108,15 +111,15 @@ def check_join(name: str, inputs: Sequence[Stage]) -> None:
 
 
 def check_plan(planned: Stage, options: Sharding) -> None:
-    """Refuse what the stages, once moved, can't honour."""
+    """Raise if a stage or an option can't work in the graph as it was rewritten."""
     for stage in walk(planned):
         stage.check()
         if is_shuffle(stage):
             _check_algorithm(stage, options)
     if options.remainder != "keep" and (cause := why_remainder_fails(planned)):
         raise ValueError(
-            f"remainder={options.remainder!r} can't level the ranks, because {cause}. "
-            "Leave it out and wrap the loader in sp.fullsync, or cycle the pipe."
+            f"remainder={options.remainder!r} can't give the ranks equally many items, because "
+            f"{cause}. Leave it out and wrap the loader in sp.fullsync, or cycle the pipe."
         )
 
 
@@ -133,5 +136,5 @@ def _check_algorithm(shuffle: Shuffle, options: Sharding) -> None:
         )
     if not algorithm.in_lanes and options.by == "file":
         raise ValueError(
-            f"algo={algorithm.name!r} mixes all files, so by='file' can't hold; omit one of them"
+            f"algo={algorithm.name!r} mixes all files, which by='file' forbids; omit one of them"
         )

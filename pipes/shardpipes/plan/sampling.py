@@ -1,4 +1,8 @@
-"""Placing `sample` where its input is in source order, and before the work on each draw."""
+"""Inserting `sample` into a pipe.
+
+Its weights are in the source's order, so it goes before any shuffle. It also goes before the maps,
+so that they run anew on each draw.
+"""
 
 from collections.abc import Callable
 
@@ -11,21 +15,25 @@ from shardpipes.plan.counting import why_uncounted
 from shardpipes.plan.roles import is_shard, is_shuffle
 from shardpipes.stages.sample import WeightedSample
 
-_DEALING = {Role.SHUFFLE, Role.SHARD}
-_CROSSED = _DEALING | {Role.LOCAL_SHUFFLE, Behaviour.DROPS_FAILURES}
-_UNSETTLING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
+_SHUFFLE_OR_SHARD = {Role.SHUFFLE, Role.SHARD}
+# `sample` moves back across stages with these traits, and across one-to-one stages.
+_CROSSED = _SHUFFLE_OR_SHARD | {Role.LOCAL_SHUFFLE, Behaviour.DROPS_FAILURES}
+# After a stage with one of these traits, the samples are not in the source's order.
+_REORDERING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
 
 
 def add_sample(graph: Stage, weights: Weights, count: int) -> Stage:
+    """Return `graph` with a `WeightedSample` inserted, or raise if it has no valid position."""
+
     def sampled(stage: Stage) -> Stage | None:
         if stage.effect is Effect.ONE_TO_ONE or stage.traits & _CROSSED:
             return None
-        bare, dealt = _undealt(stage)
+        bare, put_back = _without_shuffles_and_shards(stage)
         _check_input(bare)
-        return dealt(WeightedSample((bare,), weights, count))
+        return put_back(WeightedSample((bare,), weights, count))
 
     placed = rewrite(graph, stop=sampled)
-    if any(is_shard(one) and not one.prebuilt for one in having(graph, {Role.SHARD})):
+    if any(is_shard(stage) and not stage.prebuilt for stage in having(graph, {Role.SHARD})):
         raise PipeOrderError(
             ".sample() draws from the whole data set, so it belongs before .sharding_filter(). "
             f"Write\n    {written(placed)}"
@@ -33,39 +41,43 @@ def add_sample(graph: Stage, weights: Weights, count: int) -> Stage:
     return placed
 
 
-def _undealt(top: Stage) -> tuple[Stage, Callable[[Stage], Stage]]:
-    """A concat without its inputs' shuffles and shards, and how to put one of each after it."""
+def _without_shuffles_and_shards(top: Stage) -> tuple[Stage, Callable[[Stage], Stage]]:
+    """Remove the shuffles and shards from the inputs of a concat.
+
+    Also return a function that chains the first shuffle and the first shard on another stage.
+    """
     removed: list[Stage] = []
 
     def ends(stage: Stage) -> Stage | None:
         crossed = stage.effect is Effect.ONE_TO_ONE or stage.traits & (
-            _DEALING | {Behaviour.CHAINS}
+            _SHUFFLE_OR_SHARD | {Behaviour.CHAINS}
         )
         return None if crossed else stage
 
     def remove(stage: Stage) -> Stage:
-        if not stage.traits & _DEALING:
+        if not stage.traits & _SHUFFLE_OR_SHARD:
             return stage
         removed.append(stage)
         return stage.parent
 
-    def dealt(stage: Stage) -> Stage:
+    def put_back(stage: Stage) -> Stage:
         for role in (is_shuffle, is_shard):
-            stage = next((one.on(stage) for one in removed if role(one)), stage)
+            stage = next((original.on(stage) for original in removed if role(original)), stage)
         return stage
 
-    return rewrite(top, remove, ends), dealt
+    return rewrite(top, remove, ends), put_back
 
 
 def _check_input(graph: Stage) -> None:
-    if unsettling := having(graph, _UNSETTLING):
-        stage = graph if unsettling[-1].traits & _CROSSED else unsettling[-1]
+    """Raise unless `graph` is counted and in the source's order."""
+    if reordering := having(graph, _REORDERING):
+        stage = graph if reordering[-1].traits & _CROSSED else reordering[-1]
         raise PipeOrderError(
             f"sample's weights are in source order, which is lost after {stage.name} in "
             f"{written(graph)}. Call sample before {stage.name}, and only once."
         )
     if not graph.counted:
         raise PipeOrderError(
-            f"sample needs a counted pipe, and {written(graph)} is not, because "
-            f"{why_uncounted(graph)}. To leave samples out, give them a weight of 0."
+            f"sample needs a counted pipe (one whose length is known), and {written(graph)} is "
+            f"not, because {why_uncounted(graph)}. To leave samples out, give them a weight of 0."
         )

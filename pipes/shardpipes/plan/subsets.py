@@ -1,4 +1,4 @@
-"""Placing `random_split` where a sample's place is the same in every epoch and on every rank."""
+"""Inserting `random_split` where a sample's position is the same in every epoch and rank."""
 
 from collections.abc import Sequence
 
@@ -8,22 +8,27 @@ from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role
 from shardpipes.errors import PipeOrderError
 from shardpipes.stages.random_split import SubsetByPlace
 
-_UNSETTLING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
+# After a stage with one of these traits, a sample's position depends on the epoch, lap or rank.
+_REORDERING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
+# `random_split` moves back across stages with these traits, and across maps and filters.
 _CROSSED = {Role.SHARD, Behaviour.CHAINS} | ANY_SHUFFLE
 
 
 def has_settled_places(graph: Stage) -> bool:
-    return not graph.upstream & _UNSETTLING
+    """Whether each sample has one position, which is the same in every epoch and on every rank."""
+    return not graph.upstream & _REORDERING
 
 
-def add_split(graph: Stage, weights: Sequence[float], which: int, seed: int) -> Stage:
+def add_split(graph: Stage, weights: Sequence[float], subset: int, seed: int) -> Stage:
+    """Return `graph` reduced to subset number `subset` of a `random_split`."""
+
     def split(stage: Stage) -> Stage | None:
         if stage.counted and has_settled_places(stage):
-            return SubsetByPlace((stage,), weights, which, seed, by_index=True)
+            return SubsetByPlace((stage,), weights, subset, seed, by_index=True)
         if stage.effect in (Effect.ONE_TO_ONE, Effect.FILTER) or stage.traits & _CROSSED:
             return None
         _refuse_regrouped(stage)
-        return SubsetByPlace((stage,), weights, which, seed, by_index=False)
+        return SubsetByPlace((stage,), weights, subset, seed, by_index=False)
 
     return rewrite(graph, stop=split)
 
@@ -32,6 +37,7 @@ def _refuse_regrouped(graph: Stage) -> None:
     for stage in having(graph, {Behaviour.REGROUPS}):
         if Behaviour.FOLLOWS_SAMPLES not in stage.traits:
             raise PipeOrderError(
-                f"what {stage.name} puts together changes with the epoch and the layout, so the "
-                f"subsets would leak into each other. Call random_split before {stage.name}."
+                f"what {stage.name} puts together changes with the epoch and the numbers of ranks "
+                "and workers, so the subsets would leak into each other. Call random_split before "
+                f"{stage.name}."
             )

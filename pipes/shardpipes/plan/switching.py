@@ -1,4 +1,4 @@
-"""Switching a pipe's shuffles, taking its shard out, and copying its streams."""
+"""Switching and seeding a pipe's shuffles, adding or removing its shard, and copying streams."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,11 +10,15 @@ from shardpipes.plan.roles import is_shard, is_source, is_switched
 from shardpipes.stages.shard import WORKERS_ONLY, Shard, Unsharded
 from shardpipes.stages.shuffle import Shuffle
 
+# Each worker can run stages with these effects on its own share.
 _PER_CONSUMER = (Effect.ONE_TO_ONE, Effect.FILTER, Effect.EXPAND, Effect.PACK, Effect.GROUP)
 
 
 def before_tail(graph: Stage, insert: Callable[[Stage], Stage]) -> Stage:
-    """Insert a stage where an unsharded pipe is split over workers: as early as is harmless."""
+    """Apply `insert` where an unsharded pipe is split over workers.
+
+    That is before the pipe's tail: the last stages, which each worker can run on its own share.
+    """
 
     def inserted(stage: Stage) -> Stage | None:
         in_tail = stage.effect in _PER_CONSUMER or Role.LOCAL_SHUFFLE in stage.upstream
@@ -24,7 +28,7 @@ def before_tail(graph: Stage, insert: Callable[[Stage], Stage]) -> Stage:
 
 
 def with_shuffle(graph: Stage, enabled: bool) -> Stage:
-    """Switch every shuffle. Switching on adds one before each shard that has none."""
+    """Switch every shuffle on or off. Switching on adds a shuffle before each shard without one."""
 
     def ensured(stage: Stage) -> Stage:
         return stage if Role.SHUFFLE in stage.upstream or not enabled else Shuffle((stage,))
@@ -39,23 +43,27 @@ def with_shuffle(graph: Stage, enabled: bool) -> Stage:
 
 
 def with_seed(graph: Stage, seed: int) -> Stage:
-    return rewrite(graph, lambda one: replace(one, seed=seed) if is_switched(one) else one)
+    """Set the seed of every shuffle, and of the stages that are switched with them."""
+    return rewrite(graph, lambda stage: replace(stage, seed=seed) if is_switched(stage) else stage)
 
 
 def unsharded(graph: Stage) -> Stage:
+    """Remove every shard, and mark that each rank is meant to get all the data."""
     return Unsharded((rewrite(graph, lambda stage: stage.parent if is_shard(stage) else stage),))
 
 
 def split_over_workers(graph: Stage) -> Stage:
+    """Add a shard that splits an unsharded pipe over workers, but not over ranks."""
     return before_tail(graph, lambda stage: Shard((stage,), WORKERS_ONLY))
 
 
 def is_meant_whole(graph: Stage) -> bool:
+    """Whether the user called `.unsharded()`, and added no shard after it."""
     return Role.WHOLE in graph.upstream and not graph.sharded
 
 
 def with_own_sources(graph: Stage) -> Stage:
-    """A graph that can be read beside this one, in the same process."""
+    """Return a graph with copies of the streams, so that one process can read both graphs."""
     if SourceTrait.STREAM not in graph.upstream:
         return graph
-    return rewrite(graph, lambda one: one.for_one_lane() if is_source(one) else one)
+    return rewrite(graph, lambda stage: stage.for_one_lane() if is_source(stage) else stage)
