@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardpipes.order.dealing import cut
+from shardpipes.order.file_shares import lane_share
 from shardpipes.order.schedule import Schedule
 
 
@@ -42,7 +42,7 @@ def test_lanes_share_out_every_record_once_and_evenly(sizes, lanes, key):
     shares = [
         [
             (one.file, number)
-            for one in cut(sizes, key, lane, lanes)
+            for one in lane_share(sizes, key, lane, lanes)
             for number in one.numbers(0, sizes[one.file]).tolist()
         ]
         for lane in range(lanes)
@@ -54,4 +54,4 @@ def test_lanes_share_out_every_record_once_and_evenly(sizes, lanes, key):
 
 def test_files_that_nearly_fit_the_lanes_are_not_split():
     sizes = [1000, 1004, 993, 1001, 998, 1006, 995, 1003]
-    assert [len(cut(sizes, 1, lane, 4)) for lane in range(4)] == [2] * 4
+    assert [len(lane_share(sizes, 1, lane, 4)) for lane in range(4)] == [2] * 4

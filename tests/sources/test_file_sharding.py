@@ -22,7 +22,7 @@ from helpers import consumer, flat, most_open, private_bytes, run_ranks, simulat
 from shardpipes.formats import lines
 from shardpipes.formats.files import RecordFiles
 from shardpipes.index import counts, maps
-from shardpipes.order.dealing import deal
+from shardpipes.order.file_shares import worker_share
 from shardpipes.sources.files import opening, requests
 from shardpipes.testing import assert_resumable
 
@@ -118,7 +118,9 @@ def test_pinned_orders_of_uncounted_files(tmp_path, monkeypatch, algo, expected)
     st.none() | st.integers(0, 9),
 )
 def test_dealing(sizes, ranks, workers, key):
-    hands = [deal(sizes, key, r, ranks, w, workers) for r in range(ranks) for w in range(workers)]
+    hands = [
+        worker_share(sizes, key, r, ranks, w, workers) for r in range(ranks) for w in range(workers)
+    ]
     held = [
         (one.file, n) for hand in hands for one in hand for n in range(one.first, 60, one.stride)
     ]
@@ -129,7 +131,7 @@ def test_dealing(sizes, ranks, workers, key):
 
 def test_dealing_is_balanced_by_bytes_and_new_in_each_epoch():
     sizes = [1000] * 4 + [10 + n for n in range(100)]
-    hands = [[deal(sizes, key, rank, 4, 0, 1) for rank in range(4)] for key in (0, 1)]
+    hands = [[worker_share(sizes, key, rank, 4, 0, 1) for rank in range(4)] for key in (0, 1)]
     loads = [sum(one.size for one in hand) for hand in hands[0]]
     assert max(loads) < 1.02 * min(loads)
     assert {frozenset(hand) for hand in hands[0]}.isdisjoint(map(frozenset, hands[1]))

@@ -1,4 +1,4 @@
-"""The shuffle algorithms. Each row says all that is particular to one, for every kind of input."""
+"""The table of shuffle algorithms. An entry says what one does on each kind of input."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,10 +6,11 @@ from enum import Enum, auto
 from typing import Literal, TypeAlias
 
 from shardpipes.order import buffer
-from shardpipes.order.blocks import PieceShuffle, SpreadShuffle, block_shuffle
+from shardpipes.order.blocks import SegmentShuffle, SpreadShuffle, block_shuffle
 from shardpipes.order.keys import Positions
 from shardpipes.order.permutation import Permutation
 
+# Maps output positions to the input positions that they hold.
 Order: TypeAlias = Callable[[Positions], Positions]
 AlgorithmName: TypeAlias = Literal[
     "auto", "naive", "buffer", "py1s", "py2s", "py1b", "py1br", "py1e", "runs"
@@ -17,24 +18,26 @@ AlgorithmName: TypeAlias = Literal[
 
 
 class Windows(Enum):
-    """How files without counts are cut into the pieces that are shuffled one by one."""
+    """How files without counts are cut into windows, which are shuffled one at a time."""
 
-    UNSHUFFLED = auto()  # short pieces of one file, left in order
-    FILES = auto()
-    BLOCKS = auto()
-    RAGGED_BLOCKS = auto()
-    OVERLAPPING_BLOCKS = auto()
+    UNSHUFFLED = auto()  # short ranges of one file, left in order
+    FILES = auto()  # one whole file each
+    BLOCKS = auto()  # one block each
+    RAGGED_BLOCKS = auto()  # blocks whose sizes vary at random
+    OVERLAPPING_BLOCKS = auto()  # half of one block, and half of the next
 
 
 @dataclass(frozen=True, kw_only=True)
 class InLanes:
-    """Permute the parts, cut them into lanes, and then shuffle inside each lane."""
+    """A shuffle that permutes the parts, cuts them into lanes, and shuffles inside each lane."""
 
-    # From a key, the lane's length, the edges of the parts in the lane, and the block size.
+    # Makes a lane's order from a key, its length, a function for its parts' edges, and the block
+    # size.
     order: Callable[[int, int, Callable[[], Positions], int], Order]
-    # How far apart two neighbours of one part can end up, from the largest part and the block.
+    # Returns how far apart two neighbours in a part can end up, args the sizes of the largest part
+    # and of a block.
     reach: Callable[[int, int], int]
-    # Whether a part that lanes share is cut into random subsets, rather than into stretches.
+    # Whether lanes that share a part get random subsets of it, rather than contiguous ranges.
     mixes_shared_parts: bool
     # Whether the lanes are cut from short runs from all over the data, and not from whole files.
     in_runs: bool = False
@@ -42,23 +45,30 @@ class InLanes:
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
-    """None stands for an input that the algorithm can't shuffle. No field has a default."""
+    """One value of `shuffle(algo=)`.
+
+    A field is None if the algorithm can't shuffle that kind of input. No field has a default, so
+    that an entry must decide on each kind.
+    """
 
     name: str
+    # The argument of `shuffle` that sizes this algorithm.
     size_argument: Literal["buffer_size", "block_size"] | None
-    # Counted input as a whole, from a key, the size argument and the length. If there is
-    # `in_lanes` too, this is for input that has no parts or no end.
+    # Makes the order of a whole counted input from a key, the size argument and the length. If
+    # `in_lanes` is set too, this is used only for input that has no parts or no end.
     whole: Callable[[int, int, int], Order] | None
+    # How it shuffles counted input part by part.
     in_lanes: InLanes | None
-    # Files without counts.
+    # How it shuffles files without counts.
     windows: Windows | None
     # Whether it works on any stream of items, through a buffer.
     buffers: bool
 
 
 def _of_parts(name: str, *, mixes_shared_parts: bool) -> Algorithm:
+    """Return an algorithm that shuffles inside each part."""
     in_lanes = InLanes(
-        order=lambda key, length, edges, block: PieceShuffle(key, edges()),
+        order=lambda key, length, edges, block: SegmentShuffle(key, edges()),
         reach=lambda part, block: part,
         mixes_shared_parts=mixes_shared_parts,
     )
@@ -73,6 +83,7 @@ def _of_parts(name: str, *, mixes_shared_parts: bool) -> Algorithm:
 
 
 def _of_blocks(name: str, order: Callable[[int, int, int], Order], windows: Windows) -> Algorithm:
+    """Return an algorithm that shuffles inside blocks, which may span several parts."""
     in_lanes = InLanes(
         order=lambda key, length, edges, block: order(key, length, block),
         reach=lambda part, block: block + block // 4,
@@ -108,7 +119,7 @@ BUFFER = Algorithm(
     windows=Windows.UNSHUFFLED,
     buffers=True,
 )
-BLOCKS = _of_blocks("py1b", lambda *given: block_shuffle(*given, ragged=False), Windows.BLOCKS)
+BLOCKS = _of_blocks("py1b", lambda *args: block_shuffle(*args, ragged=False), Windows.BLOCKS)
 assert BLOCKS.in_lanes is not None
 RUNS = replace(BLOCKS, name="runs", in_lanes=replace(BLOCKS.in_lanes, in_runs=True), windows=None)
 # Permutes the parts and nothing else. The planner uses it; users can't ask for it.
@@ -133,9 +144,7 @@ ALGORITHMS = {
         _of_parts("py1s", mixes_shared_parts=False),
         _of_parts("py2s", mixes_shared_parts=True),
         BLOCKS,
-        _of_blocks(
-            "py1br", lambda *given: block_shuffle(*given, ragged=True), Windows.RAGGED_BLOCKS
-        ),
+        _of_blocks("py1br", lambda *args: block_shuffle(*args, ragged=True), Windows.RAGGED_BLOCKS),
         _of_blocks("py1e", SpreadShuffle, Windows.OVERLAPPING_BLOCKS),
         RUNS,
         PARTS_ONLY,

@@ -1,4 +1,7 @@
-"""The classic buffered shuffle as a function of the position."""
+"""The classic buffer shuffle, as a function of the position.
+
+Each output is taken from a random slot of the buffer, and the next input fills that slot.
+"""
 
 import numpy as np
 
@@ -8,7 +11,7 @@ from shardpipes.order.routing import piecewise
 
 
 def slots(key: int, size: int, start: int, stop: int) -> Positions:
-    """The slot that each output from `start` to `stop` leaves, and the next input fills."""
+    """Return the slot that each output from `start` to `stop` is taken from."""
     return below(key, span(start, stop), size)
 
 
@@ -18,28 +21,34 @@ def drain_order(key: int, size: int) -> Positions:
 
 
 def reach(size: int) -> int:
-    """A delay that hardly any item exceeds: the chance of staying falls by 1/e per buffer."""
+    """Return a delay, in items, that hardly any item exceeds in a buffer of `size`.
+
+    The chance that an item is still in the buffer falls by a factor of e every `size` outputs.
+    """
     return size * (size.bit_length() + 8)
 
 
 class BufferOrder:
-    """Which input a buffer of `size` emits at each position, without running it from the start."""
+    """The order of a buffer of `size`, computed at any position without running from the start."""
 
     def __init__(self, key: int, size: int, total: int) -> None:
         self._key = key
         self._size = min(size, total)
-        self._swaps = total - self._size
-        self._stride = max(self._size, 4096)
-        self._known = (0, span(0, self._size))
+        self._swaps = total - self._size  # the outputs before the input ends
+        self._stride = max(self._size, 4096)  # the outputs that are computed at once
+        self._known = (0, span(0, self._size))  # a position, and each slot's input there
         self._last: tuple[int, Positions] | None = None
 
     def __call__(self, positions: Positions) -> Positions:
         starts = np.where(
             positions < self._swaps, positions - positions % self._stride, self._swaps
         )
-        return piecewise(starts, positions, lambda start, at: self._outputs(start)[at - start])
+        return piecewise(
+            starts, positions, lambda start, group: self._outputs(start)[group - start]
+        )
 
     def _outputs(self, start: int) -> Positions:
+        """Return the inputs that come out in the stride at `start`, or in the final draining."""
         last = self._last  # read once, as a prefetch thread may be here too
         if last is None or last[0] != start:
             held = self._held_at(start)
@@ -55,7 +64,7 @@ class BufferOrder:
         return last[1]
 
     def _held_at(self, position: int) -> Positions:
-        """The input in each slot, found by looking back until every slot was written."""
+        """Return the input in each slot at `position`, by looking back to the slot's last write."""
         floor, earlier = self._known
         if floor > position:
             floor, earlier = 0, span(0, self._size)

@@ -1,4 +1,4 @@
-"""Randomness that is the same under every version of Python and NumPy."""
+"""Random keys and numbers that are the same under every version of Python and NumPy."""
 
 import hashlib
 from typing import Any, TypeAlias
@@ -16,7 +16,7 @@ def derive(*parts: int | str) -> int:
 
 
 def draws(key: int, counters: NDArray[Any]) -> NDArray[np.uint64]:
-    """The SplitMix64 outputs that stand at `counters` in the stream of `key`."""
+    """Return 64 random bits for each counter: that output of the SplitMix64 stream of `key`."""
     bits = counters.astype(np.uint64)
     bits *= np.uint64(0x9E3779B97F4A7C15)
     bits += np.uint64(key)
@@ -29,9 +29,10 @@ def draws(key: int, counters: NDArray[Any]) -> NDArray[np.uint64]:
 
 
 def below(key: int, counters: NDArray[Any], bound: int) -> Positions:
-    """One integer in `range(bound)` for each counter."""
+    """Return a random integer in `range(bound)` for each counter."""
     return (draws(key, counters) % np.uint64(bound)).astype(np.int64)
 
 
 def span(start: int, stop: int, step: int = 1) -> Positions:
+    """Return `range(start, stop, step)` as an array of positions."""
     return np.arange(start, stop, step, dtype=np.int64)

@@ -1,4 +1,4 @@
-"""Lanes: contiguous stretches of a sequence, interleaved so that each consumer reads one."""
+"""Lanes: contiguous ranges of a sequence, interleaved so that each consumer reads one of them."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,10 @@ from shardpipes.order.routing import edges_of
 
 @dataclass(frozen=True)
 class Lanes:
-    """One lane for each consumer of a layout, holding the positions that the consumer takes.
+    """Maps between positions of the global order and offsets in lanes, one lane per consumer.
 
-    `phase` is the number of positions that went before, as on a later lap of a cycle.
+    Positions go to the ranks in turn, and a rank's positions go to its workers in turn, `batch` at
+    a time. `phase` is the number of positions that came earlier, as on a later lap of a cycle.
     `Lanes(n)` is the plain interleaving of `n` lanes.
     """
 
@@ -26,11 +27,12 @@ class Lanes:
         return self.ranks * self.workers
 
     def sizes(self, total: int) -> Positions:
+        """Return how many of `total` positions each lane has."""
         lanes = span(0, self.count)
-        return self._held(lanes, total + self.phase) - self._held(lanes, self.phase)
+        return self._count_below(lanes, total + self.phase) - self._count_below(lanes, self.phase)
 
     def cuts(self, total: int) -> Positions:
-        """The edges of the lanes, laid end to end."""
+        """Return the edges of the lanes when they are laid end to end."""
         return edges_of(self.sizes(total))
 
     def locate(self, positions: Positions) -> tuple[Positions, Positions]:
@@ -38,20 +40,20 @@ class Lanes:
         shifted = positions + self.phase
         turn, rank = np.divmod(shifted, self.ranks)
         lanes = rank * self.workers + turn // self.batch % self.workers
-        return lanes, self._held(lanes, shifted) - self._held(lanes, self.phase)
+        return lanes, self._count_below(lanes, shifted) - self._count_below(lanes, self.phase)
 
     def position(self, lanes: Positions, offsets: Positions) -> Positions:
         """The inverse of `locate`."""
         rank, worker = np.divmod(lanes, self.workers)
-        batches, inside = np.divmod(offsets + self._held(lanes, self.phase), self.batch)
+        batches, inside = np.divmod(offsets + self._count_below(lanes, self.phase), self.batch)
         turn = (batches * self.workers + worker) * self.batch + inside
         positions: Positions = turn * self.ranks + rank - self.phase
         return positions
 
-    def _held(self, lanes: Positions, stop: Positions | int) -> Positions:
+    def _count_below(self, lanes: Positions, stop: Positions | int) -> Positions:
         """How many positions below `stop` belong to each lane."""
         rank, worker = np.divmod(lanes, self.workers)
         of_rank = (stop - rank + self.ranks - 1) // self.ranks
         rounds, rest = np.divmod(of_rank, self.batch * self.workers)
-        held: Positions = rounds * self.batch + np.clip(rest - worker * self.batch, 0, self.batch)
-        return held
+        counts: Positions = rounds * self.batch + np.clip(rest - worker * self.batch, 0, self.batch)
+        return counts

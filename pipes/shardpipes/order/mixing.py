@@ -17,9 +17,11 @@ _ROUND = 1024
 
 
 class Interleaving:
-    """Rounds of about 1,024 samples, each with every source's quota in a random order.
+    """The order of a mix with fixed weights.
 
-    Quotas, not coin flips, so that the length and any position are known without counting.
+    It runs in rounds of about 1,024 samples, each of which has every source's quota in a random
+    order. Unlike independent draws, quotas give the length and any position without counting. With
+    `until_first`, the mix ends when its first source runs out.
     """
 
     def __init__(
@@ -38,21 +40,21 @@ class Interleaving:
         self.length = min(sum(lengths), ENDLESS)
 
     def __call__(self, positions: Positions) -> tuple[Positions, Positions]:
-        """The source of each position, and the position in that source."""
-        places = np.argsort(positions, kind="stable")
-        ascending = positions[places]
+        """Return the source of each position, and the position in that source."""
+        by_position = np.argsort(positions, kind="stable")
+        ascending = positions[by_position]
         sources, inner = np.empty_like(positions), np.empty_like(positions)
         done = number = 0
         while done < positions.size:
             number = self._round_of(int(ascending[done]), number)
             start, (labels, indices) = self._start(number), self._round(number)
             stop = int(np.searchsorted(ascending, start + labels.size))
-            chosen, offsets = places[done:stop], ascending[done:stop] - start
+            chosen, offsets = by_position[done:stop], ascending[done:stop] - start
             sources[chosen], inner[chosen], done = labels[offsets], indices[offsets], stop
         return sources, inner
 
     def taken(self, position: int) -> list[int]:
-        """How much each source has given before `position`."""
+        """Return how many samples each source has given before `position`."""
         if position >= self.length:
             return list(self._limits)
         number = self._round_of(position, 0)
@@ -61,42 +63,53 @@ class Interleaving:
         return list(map(add, map(min, self._due(number), self._limits), more))
 
     def _due(self, number: int) -> list[int]:
-        return [number * top // bottom for top, bottom in self._rates]
+        """Return each source's total quota before round `number`, even if it has run out."""
+        return [number * numerator // denominator for numerator, denominator in self._rates]
 
     def _start(self, number: int) -> int:
+        """Return the first position of round `number`."""
         return sum(map(min, self._due(number), self._limits))
 
     def _round_of(self, position: int, earliest: int) -> int:
+        """Return the round that holds `position`, which is known to be `earliest` or later."""
         low, step = max(earliest, position // (_ROUND + 1) - 1), 1
         while self._start(low + step) <= position:
             low, step = low + step, step * 2
-        return low + bisect_right(range(step), position, key=lambda at: self._start(low + at)) - 1
+        return (
+            low
+            + bisect_right(range(step), position, key=lambda ahead: self._start(low + ahead))
+            - 1
+        )
 
     def _round(self, number: int) -> tuple[Positions, Positions]:
+        """Return the source of each sample of a round, and its position in that source."""
         before, after = self._due(number), self._due(number + 1)
         quotas = [stop - start for start, stop in zip(before, after, strict=True)]
         labels = np.repeat(span(0, len(quotas)), quotas)[
             shuffled(derive(self._key, number), sum(quotas))
         ]
         indices = np.empty_like(labels)
-        for source, places in groups(labels):
-            indices[places] = span(0, places.size) + min(before[source], self._limits[source])
+        for source, offsets in groups(labels):
+            indices[offsets] = span(0, offsets.size) + min(before[source], self._limits[source])
         left = indices < np.array(self._limits)[labels]
         return labels[left], indices[left]
 
 
 class _Phase(NamedTuple):
+    """The range of a mix in which one set of weights applies."""
+
     start: int
-    before: Positions  # what each source had given by then
-    sources: Positions  # those with a weight
+    before: Positions  # how many samples each source had given at `start`
+    sources: Positions  # the sources whose weight is not 0
     order: Interleaving
 
 
 class Phased:
-    """An `Interleaving` for each set of weights, from position `first` on.
+    """The order of a mix whose weights change: one `Interleaving` for each set of weights.
 
-    `taken` is what each source had given by then. A phase whose sources are used up ends early.
-    With `like`, each phase takes as much from each source as there, so both are equally long.
+    It starts at position `first`, where each source had given `taken` samples. A phase ends early
+    if its sources run out. With `like`, each phase takes as many samples from each source as it
+    does in `like`, so that both orders are equally long.
     """
 
     def __init__(
@@ -133,18 +146,20 @@ class Phased:
         self._starts = np.array([phase.start for phase in self._phases])
 
     def __call__(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Return the source of each position, and the position in that source."""
         if first := int(self._starts[0]):  # padding asks for the first positions again
             positions = (positions - first) % max(self.length - first, 1) + first
         sources, inner = np.empty_like(positions), np.empty_like(positions)
-        for number, places in groups(piece_of(self._starts, positions)):
+        for number, indices in groups(piece_of(self._starts, positions)):
             phase = self._phases[number]
-            which, at = phase.order(positions[places] - phase.start)
-            sources[places] = which = phase.sources[which]
-            inner[places] = at + phase.before[which]
+            chosen, offsets = phase.order(positions[indices] - phase.start)
+            sources[indices] = chosen = phase.sources[chosen]
+            inner[indices] = offsets + phase.before[chosen]
         return sources, inner
 
     def taken(self, position: int) -> Positions:
-        phase = [one for one in self._phases if one.start <= position][-1]
+        """Return how many samples each source has given before `position`."""
+        phase = [phase for phase in self._phases if phase.start <= position][-1]
         taken = phase.before.copy()
         taken[phase.sources] += phase.order.taken(position - phase.start)
         return taken

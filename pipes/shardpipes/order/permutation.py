@@ -13,7 +13,7 @@ _ROUND_PAIRS = 3
 
 
 def shuffled(key: int, size: int) -> Positions:
-    """A whole uniform permutation, for sizes that fit in memory."""
+    """Return a uniform random permutation of `range(size)`, as an array in memory."""
     indices = span(0, size).view(np.uint64)
     mask = np.uint64((1 << size.bit_length()) - 1)
     # With the index in the low bits no two values tie, so any sort gives the same result.
@@ -23,10 +23,10 @@ def shuffled(key: int, size: int) -> Positions:
 
 
 class Permutation:
-    """A permutation that is computed where it is asked for, in constant memory.
+    """A permutation of `range(size)` that is computed only at the given positions.
 
-    It is a Feistel network on (high, low) digits. The low digit is half of the bits, and the
-    high digit's radix is just large enough, so that cycle walking is rare.
+    It needs constant memory. It is a Feistel network on (high, low) digits. The low digit is half
+    of the bits, and the high digit's radix is just large enough, so that cycle walking is rare.
     """
 
     def __init__(self, key: int, size: int) -> None:

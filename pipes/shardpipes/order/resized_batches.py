@@ -1,4 +1,4 @@
-"""Giving the batches that are left of an epoch to another number of ranks.
+"""Reassigning the remaining batches of an epoch to another number of ranks.
 
 `bucketbatch` sorts each worker's batches in pools, so an epoch that has begun must keep the batches
 of its first layout. They are handed out again so that each new worker loads few pools, and the last
@@ -20,7 +20,7 @@ Slices: TypeAlias = NDArray[np.int64]
 
 
 class Resize(NamedTuple):
-    """From the batch at `position` on, the epoch runs on these ranks, each with so many workers."""
+    """A resume on `ranks` ranks of `workers` workers each, from the batch at `position` on."""
 
     position: int
     ranks: int
@@ -63,7 +63,11 @@ def resized(
     window = batches.consumers * consumers * pool
 
     def earlier_positions(positions: Positions) -> Positions:
-        """Within a window, list the batches by old worker, and give each new one a run of them."""
+        """Map positions after the resize to those before it.
+
+        Within a window, the batches are listed by their earlier worker, and each worker after the
+        resize gets a contiguous range of that list.
+        """
         windows, offsets = np.divmod(positions - start, window)
         result: Positions = start + windows * window
         sizes = np.minimum(end - result, window)
@@ -87,10 +91,10 @@ def resized(
     return Batches(end + len(tail), consumers, slices)
 
 
-def _split(slices: Slices, more: int, size_of: Callable[[int], int]) -> Slices:
-    """Halve the largest slices until there are `more` more, or until each has one sample."""
+def _split(slices: Slices, extra: int, size_of: Callable[[int], int]) -> Slices:
+    """Halve the largest slice `extra` times, or until each slice has one sample."""
     rows = [(batch, start, min(stop, size_of(batch))) for batch, start, stop in slices.tolist()]
-    for _ in range(more):
+    for _ in range(extra):
         batch, start, stop = largest = max(reversed(rows), key=lambda row: row[2] - row[1])
         if stop - start > 1:
             rows.remove(largest)

@@ -1,4 +1,4 @@
-"""Sending each position of an array to the piece that it falls in."""
+"""Grouping the positions of an array by a label, such as the part that each falls in."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,42 +6,44 @@ import numpy as np
 
 from shardpipes.order.keys import Positions, span
 
+# `piece_of` has a faster way for at least this many positions that span at most this many edges.
 _MANY, _FEW_EDGES = 2048, 16
 
 
 def groups(labels: Positions) -> Iterator[tuple[int, Positions]]:
-    """Each distinct label, ascending, with the ascending places where it stands."""
+    """Yield each distinct label, in ascending order, with the ascending indices where it occurs."""
     if not labels.size:
         return
     if (least := labels.min()) == (most := labels.max()):
         yield int(labels[0]), span(0, labels.size)
         return
-    short = least >= 0 and most < 1 << 16  # NumPy has a radix sort for those
-    places = np.argsort(labels.astype(np.uint16) if short else labels, kind="stable")
-    for chosen in np.split(places, np.flatnonzero(np.diff(labels[places])) + 1):
+    fits_uint16 = least >= 0 and most < 1 << 16  # NumPy has a radix sort for uint16
+    indices = np.argsort(labels.astype(np.uint16) if fits_uint16 else labels, kind="stable")
+    for chosen in np.split(indices, np.flatnonzero(np.diff(labels[indices])) + 1):
         yield int(labels[chosen[0]]), chosen
 
 
 def piecewise(
-    labels: Positions, values: Positions, piece: Callable[[int, Positions], Positions]
+    labels: Positions, values: Positions, function: Callable[[int, Positions], Positions]
 ) -> Positions:
-    """Map each value through `piece(label, values)`, with one call per distinct label."""
+    """Map `values` through `function(label, values)`, with one call for each distinct label."""
     result = np.empty_like(values)
-    for label, places in groups(labels):
-        result[places] = piece(label, values[places])
+    for label, indices in groups(labels):
+        result[indices] = function(label, values[indices])
     return result
 
 
 def edges_of(sizes: Positions) -> Positions:
-    """Where each of these consecutive pieces starts, and where the last one ends."""
+    """Return where consecutive segments of these sizes start, and where the last one ends."""
     return np.concatenate(([0], np.cumsum(sizes))).astype(np.int64)
 
 
 def piece_of(edges: Positions, positions: Positions) -> Positions:
-    """The piece that holds each position; empty pieces hold none."""
+    """Return the segment between `edges` that holds each position. Empty segments hold none."""
     if np.size(positions) >= _MANY:
         first, last = edges.searchsorted((positions.min(), positions.max()), side="right")
-        if last - first <= _FEW_EDGES:  # comparing is vectorised, and searching guesses wrong
+        # Comparisons are vectorised, while a binary search mispredicts branches.
+        if last - first <= _FEW_EDGES:
             passed = np.zeros(positions.shape, np.int8)
             for edge in edges[first:last]:
                 passed += (positions >= edge).view(np.int8)

@@ -1,11 +1,14 @@
-"""An order of short runs of neighbours, in which any stretch comes from all over the data."""
+"""An order of short runs of neighbouring records, drawn from all over the data.
+
+It suits files in which reading one record costs about as much as reading a run.
+"""
 
 import numpy as np
 
 from shardpipes.order.keys import Positions, below, derive, span
 from shardpipes.order.permutation import Permutation, shuffled
 
-# The runs in a block. More would mix better, and cost a request each.
+# The number of runs in a block. More would mix better, but each costs one read request.
 RUNS = 256
 
 
@@ -26,7 +29,7 @@ class Runs:
         self._turns = shuffled(derive(key, "strata"), self._strata)
         self._choice = Permutation(derive(key, "rounds"), self._rounds)
         self._phases = below(derive(key, "phases"), strata, self._rounds)
-        # So that a record has other neighbours in each epoch.
+        # Each stratum is rotated, so that a record's run has other members in each epoch.
         self._shifts = below(derive(key, "shifts"), strata, self._size)
         self._shift = derive(key, "shift") % max(total, 1)
 
@@ -40,6 +43,6 @@ class Runs:
             turn[last], inside[last] = np.divmod(late[last], max(self._rest, 1))
             turn[last], inside[last] = turn[last] % self._strata, inside[last] + whole
         chosen = self._turns[turn] * self._size + (inside + self._shifts[turn]) % self._size
-        # Fewer records than there are strata belong to none.
+        # The last `total % strata` records belong to no stratum, and come at the end.
         chosen = np.where(positions < self._size * self._strata, chosen, positions)
         return (chosen + self._shift) % max(self._total, 1)

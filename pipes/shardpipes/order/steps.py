@@ -1,4 +1,4 @@
-"""The Steps rule: which positions of the global order make each rank's batches."""
+"""Which positions of the global order make each rank's batches."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +8,10 @@ import numpy as np
 
 from shardpipes.order.keys import Positions, span
 
+# What happens to the last samples if the ranks can't all get equally many.
 Remainder: TypeAlias = Literal["keep", "pad", "drop"]
 
+# The length that stands for an endless sequence.
 ENDLESS = 1 << 62
 
 
@@ -17,9 +19,8 @@ ENDLESS = 1 << 62
 class Steps:
     """Positions `start` to `total`, cut into steps of `ranks * batch`.
 
-    A rank takes every `ranks`-th position of a step. Where the last step would leave a rank
-    empty, the step before it gives up one position per rank. Batches are numbered
-    `step * ranks + rank`.
+    A rank takes every `ranks`-th position of a step. If the last step would leave a rank empty, one
+    position per rank moves to it from the step before. Batches are numbered `step * ranks + rank`.
     """
 
     total: int
@@ -31,7 +32,7 @@ class Steps:
 
     @cached_property
     def size(self) -> int:
-        """The positions handed out, after padding or dropping."""
+        """The number of positions that are delivered, after padding or dropping."""
         left = max(self.total - self.start, 0)
         if self.drop_last:
             return left - left % (self.ranks * self.batch)
@@ -71,6 +72,7 @@ class Steps:
         return (flat % self.total if self.remainder == "pad" else flat), sizes
 
     def _edges(self, steps: Positions) -> Positions:
+        """Return where each of these steps begins, counted from `start`."""
         width = self.ranks * self.batch
         edges = np.minimum(steps * width, self.size)
         if self.batch > 1 and self.count > 1 and 0 < self.size % width < self.ranks:

@@ -1,4 +1,4 @@
-"""Weighted draws with replacement. Which indices a key gives is a format."""
+"""Weighted draws with replacement. Checkpoints depend on which indices a key gives."""
 
 import hashlib
 import reprlib
@@ -14,7 +14,10 @@ _FRACTION_BITS = 53
 
 
 class Weights:
-    """One for each index. There may be many millions, so they are never Python numbers."""
+    """The validated weights of `sample`, one for each index.
+
+    There may be many millions, so they are never turned into Python numbers.
+    """
 
     def __init__(self, values: Any) -> None:
         if hasattr(values, "detach"):  # a tensor, such as a model's losses on its device
@@ -28,12 +31,12 @@ class Weights:
                 "weights must be a list or an array with a number for each sample, not all 0; "
                 f"got {reprlib.repr(values)}"
             )
-        if not (fit := (numbers >= 0) & (numbers < np.inf))[at := fit.argmin()]:
+        if not (valid := (numbers >= 0) & (numbers < np.inf))[index := valid.argmin()]:
             raise ValueError(
-                f"weights must be finite and at least 0, but weights[{at}] is {numbers[at]}"
+                f"weights must be finite and at least 0, but weights[{index}] is {numbers[index]}"
             )
         sums = np.cumsum(numbers / numbers.max())
-        # Where each index's stretch of the numbers from 0 to 1 ends.
+        # The cumulative probabilities: where each index's interval between 0 and 1 ends.
         self.ends = (sums / sums[-1]).astype("<f8", copy=False)
         self.digest = hashlib.blake2b(self.ends.data, digest_size=8).hexdigest()
 
@@ -48,7 +51,7 @@ def sorted_draws(weights: Weights, key: int, count: int) -> Positions:
     for start in range(0, count, _DRAWS_AT_ONCE):
         bits = draws(key, span(start, min(start + _DRAWS_AT_ONCE, count)))
         chances = (bits >> np.uint64(64 - _FRACTION_BITS)) / 2.0**_FRACTION_BITS
-        chances.sort()  # the search is then kind to the processor's cache
+        chances.sort()  # a search for sorted values has fewer cache misses
         indices[start : start + bits.size] = np.searchsorted(weights.ends, chances, side="right")
-    indices.sort(kind="stable")  # which merges the sorted stretches
+    indices.sort(kind="stable")  # a stable sort merges the chunks, which are sorted already
     return indices

@@ -1,1 +1,9 @@
-"""Stages with no parents: memory, streams and files."""
+"""The stages that have no parents, and read the data.
+
+- `recognise.py` chooses the source for an object that is given to `sp.source`.
+- `memory.py` has the sources with random access: sequences, arrays and map-style data sets.
+- `fetching.py` gets rows from a map-style data set, and `probing.py` fingerprints data in memory.
+- `stream.py` has the source for iterables and generator functions.
+- `huggingface.py` has the special cases for Hugging Face's data sets.
+- `files/` has the sources of the `read_*` functions.
+"""

@@ -1,4 +1,4 @@
-"""Asking a user's map-style data set for rows: one by one, or a batch at a time."""
+"""Getting rows from a user's map-style data set, one at a time or a batch at a time."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -10,12 +10,12 @@ from shardpipes.core.user_code import blame, calls_user_code
 from shardpipes.order.keys import Positions
 from shardpipes.sources import huggingface
 
-# Where the pipe does not know its batch size.
+# The rows in one call of `__getitems__`, if the pipe does not know its batch size.
 _ROWS_AT_ONCE = 64
 
 
 @calls_user_code
-def looked_up(data: Any, indices: list[int]) -> Iterator[Any]:
+def rows_by_index(data: Any, indices: list[int]) -> Iterator[Any]:
     for index in indices:
         try:
             row = data[index]
@@ -25,36 +25,41 @@ def looked_up(data: Any, indices: list[int]) -> Iterator[Any]:
 
 
 def fetches_batches(data: Any) -> bool:
-    """Whether `__getitems__` can be expected to give what `__getitem__` gives."""
+    """Whether `data` has a `__getitems__` that should give the same rows as its `__getitem__`."""
     if huggingface.formats_batches(data):
         return False
-    for kind in type(data).__mro__:
-        if kind is Subset:
+    for cls in type(data).__mro__:
+        if cls is Subset:
             return fetches_batches(data.dataset)
-        if kind is StackDataset:
+        if cls is StackDataset:
             parts = data.datasets.values() if isinstance(data.datasets, dict) else data.datasets
-            return all(fetches_batches(one) for one in parts if hasattr(one, "__getitems__"))
-        # An inherited one would bypass the `__getitem__` of a subclass.
-        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
-            return callable(vars(kind).get("__getitems__"))
+            return all(fetches_batches(part) for part in parts if hasattr(part, "__getitems__"))
+        # An inherited `__getitems__` would bypass the `__getitem__` of a subclass.
+        if "__getitems__" in vars(cls) or "__getitem__" in vars(cls):
+            return callable(vars(cls).get("__getitems__"))
     return False
 
 
 class BatchFetcher:
-    """Some data sets return a collated batch, not rows. Those are asked one by one after all."""
+    """Gets rows through a data set's `__getitems__`.
+
+    Some data sets return a collated batch from it, not a list of rows. Once that is seen, their
+    rows are fetched through `__getitem__`.
+    """
 
     def __init__(self, data: Any, batch_size: int) -> None:
         self._data, self._at_once = data, batch_size if batch_size > 1 else _ROWS_AT_ONCE
-        self._gives_rows: bool | None = None
+        self._gives_rows: bool | None = None  # None until a call has shown it
 
     def take(self, positions: Positions) -> Iterator[Any]:
         indices = positions.tolist()
         for start in range(0, len(indices), self._at_once):
-            some = indices[start : start + self._at_once]
-            rows = self._rows(some)
-            yield from looked_up(self._data, some) if rows is None else rows
+            batch = indices[start : start + self._at_once]
+            rows = self._rows(batch)
+            yield from rows_by_index(self._data, batch) if rows is None else rows
 
     def _rows(self, indices: list[int]) -> list[Any] | None:
+        """Return the rows from `__getitems__`, or None if they must be fetched one at a time."""
         if self._gives_rows is False or (self._gives_rows is None and len(indices) == 1):
             return None
         rows = self._fetched(indices)
@@ -65,6 +70,7 @@ class BatchFetcher:
 
     @calls_user_code
     def _fetched(self, indices: list[int]) -> list[Any] | None:
+        """Call `__getitems__`. Return None unless the result is a list with an entry per index."""
         try:
             rows = self._data.__getitems__(list(indices))
         except Exception as error:
@@ -74,5 +80,5 @@ class BatchFetcher:
 
 
 def _may_be_columns(rows: list[Any]) -> bool:
-    """As [inputs, labels] would pass for two rows."""
-    return all(isinstance(one, Mapping | list | tuple) or getattr(one, "ndim", 0) for one in rows)
+    """Whether the entries might be columns, as `[inputs, labels]` looks like two rows."""
+    return all(isinstance(row, Mapping | list | tuple) or getattr(row, "ndim", 0) for row in rows)

@@ -1,4 +1,4 @@
-"""Hugging Face's data sets: what their states leave out, and what their tables hold."""
+"""Special cases for Hugging Face's data sets, which are recognised without importing `datasets`."""
 
 import sys
 from typing import Any
@@ -13,7 +13,10 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 
 def state_loses_samples(stream: Any) -> bool:
-    """A shuffled stream's state leaves out its buffer. Whatever is unknown counts as shuffled."""
+    """Whether `stream` is a shuffled Hugging Face stream, whose `state_dict` omits its buffer.
+
+    A Hugging Face stream whose internals are not recognised counts as shuffled.
+    """
     if not _is_a(stream, "iterable_dataset", "IterableDataset"):
         return False
     module = sys.modules["datasets.iterable_dataset"]
@@ -26,13 +29,13 @@ def state_loses_samples(stream: Any) -> bool:
         if isinstance(current := waiting.pop(), buffer):
             return True
         for value in vars(current).values():
-            held = value if isinstance(value, list | tuple) else [value]
-            waiting += (one for one in held if isinstance(one, step))
+            children = value if isinstance(value, list | tuple) else [value]
+            waiting += (child for child in children if isinstance(child, step))
     return False
 
 
 def forget_loaded_state(stream: Any) -> None:
-    """A stream would start every later epoch from a state that was once loaded."""
+    """Clear a state that was loaded earlier, or the stream would start every epoch from it."""
     if _is_a(stream, "iterable_dataset", "IterableDataset"):
         DATASETS.require(stream, "_starting_state_dict")
     if getattr(stream, "_starting_state_dict", None):
@@ -40,18 +43,19 @@ def forget_loaded_state(stream: Any) -> None:
 
 
 def is_table(data: Any) -> bool:
+    """Whether `data` is a `datasets.Dataset`."""
     return _is_a(data, "arrow_dataset", "Dataset")
 
 
 def formats_batches(data: Any) -> bool:
-    """Whether a row would depend on those fetched with it, as with padding or a shared dtype."""
+    """Whether a row may depend on the rows fetched with it, as with padding or a shared dtype."""
     return is_table(data) and data.format["type"] is not None
 
 
 def stored_rows(table: Any, most: int) -> list[dict[str, Any]]:
-    """Evenly spaced rows as they are stored, with no transform run and no image decoded."""
+    """Return up to `most` evenly spaced rows as stored, with no transform or image decoding."""
     DATASETS.require(table, "_indices")
-    places = range(0, len(table), len(table) // most + 1)
+    positions = range(0, len(table), len(table) // most + 1)
     order = None if table._indices is None else table._indices.column(0)
-    rows = places if order is None else (order[place].as_py() for place in places)
+    rows = positions if order is None else (order[position].as_py() for position in positions)
     return [table.data.fast_slice(row, 1).to_pylist()[0] for row in rows]

@@ -15,20 +15,22 @@ from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Pacing, Shortcuts, Take, View, source_lanes
 from shardpipes.order.keys import Positions, derive
-from shardpipes.sources.fetching import BatchFetcher, fetches_batches, looked_up
+from shardpipes.sources.fetching import BatchFetcher, fetches_batches, rows_by_index
 from shardpipes.sources.probing import Probe, names_in
 from shardpipes.stages.columns.collate import collate_rows
 from shardpipes.torch_compat.torch_workers import is_plain
 
-# A gathered row costs so little that it takes this many to hide the cost of a request.
+# A gathered row is so cheap that a request needs this many to hide its own overhead.
 _FOR_ARRAYS = Pacing(request_size=1 << 16)
 
 
 @dataclass(frozen=True, eq=False)
 class Indexed(Source):
+    """A source over an object with `__len__` and `__getitem__`, such as a list or a data set."""
+
     data: Any
     part_sizes: tuple[int, ...] | None = None
-    stated: str | None = None  # the user's `fingerprint=`
+    user_fingerprint: str | None = None  # the user's `fingerprint=`
     probe: Probe = field(default_factory=Probe, repr=False)
 
     name = "source"
@@ -43,10 +45,9 @@ class Indexed(Source):
         return f"{len(self.data)} samples #{names:016x}"
 
     def fingerprint(self, *, sampled: bool) -> str:
-        if self.stated is not None:
-            return (
-                f"{len(self.data)} samples #{derive(*self.part_sizes or ()):016x} {self.stated!r}"
-            )
+        if self.user_fingerprint is not None:
+            parts = derive(*self.part_sizes or ())
+            return f"{len(self.data)} samples #{parts:016x} {self.user_fingerprint!r}"
         return f"{self.outline()} {self.probe.of(self.data)}" if sampled else self.outline()
 
     def column_types(self) -> dict[Any, Any] | None:
@@ -77,11 +78,11 @@ class Indexed(Source):
 
 @dataclass(frozen=True, eq=False)
 class Arrays(Source):
-    """Rows across arrays of one length: dicts if they have `names`, else tuples."""
+    """A source whose rows span arrays of one length: dicts if they have `names`, else tuples."""
 
     arrays: tuple[Any, ...]
     names: tuple[str, ...] | None
-    stated: str | None = None
+    user_fingerprint: str | None = None
     probe: Probe = field(default_factory=Probe, repr=False)
 
     name = "from_arrays"
@@ -105,8 +106,8 @@ class Arrays(Source):
         return f"{len(self.arrays[0])} rows of {len(self.arrays)} arrays"
 
     def fingerprint(self, *, sampled: bool) -> str:
-        if self.stated is not None:
-            return f"{self.outline()} {self.stated!r}"
+        if self.user_fingerprint is not None:
+            return f"{self.outline()} {self.user_fingerprint!r}"
         return f"{self.outline()} {self.probe.of(*self.arrays)}" if sampled else self.outline()
 
     def column_types(self) -> dict[Any, Any] | None:
@@ -138,6 +139,7 @@ def _is_numeric_array(data: Any) -> bool:
 
 
 def _types_of(arrays: dict[Any, Any]) -> dict[Any, Any] | None:
+    """Return `Source.column_types` for these arrays, or None unless all are numeric."""
     if not all(map(_is_numeric_array, arrays.values())):
         return None
     return {
@@ -147,7 +149,7 @@ def _types_of(arrays: dict[Any, Any]) -> dict[Any, Any] | None:
 
 
 def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> Iterator[Any]:
-    """What `default_collate` would make of these rows, cut into batches of `sizes`."""
+    """Return what `default_collate` would make of these rows, in batches of `sizes`."""
     numeric = _is_numeric_array(array)
     large = numeric and array[:1].nbytes * max(sizes, default=0) >= buffers.LARGE
     if numeric and not large and isinstance(array, torch.Tensor):
@@ -158,21 +160,25 @@ def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> 
         return map(_gathered_in_pool, repeat(array), batches)
     if numeric:
         return map(torch.from_numpy, map(array.__getitem__, batches))
-    columns = (collate_rows([{name: row} for row in _rows(array, at)])[name] for at in batches)
-    # torch leaves strings as it finds them, and the field of a tuple is found as a tuple.
+    columns = (
+        collate_rows([{name: row} for row in _rows(array, batch)])[name] for batch in batches
+    )
+    # `default_collate` leaves strings in a list under a dict's key, but in a tuple in a tuple's
+    # field.
     return columns if isinstance(name, str) else map(_as_field_of_tuple, columns)
 
 
-def _gathered_in_pool(array: Any, at: Positions) -> torch.Tensor:
-    shape, size = (at.size, *array.shape[1:]), array[:1].nbytes * at.size
+def _gathered_in_pool(array: Any, positions: Positions) -> torch.Tensor:
+    """Gather one large batch, into reused memory if possible."""
+    shape, size = (positions.size, *array.shape[1:]), array[:1].nbytes * positions.size
     if isinstance(array, torch.Tensor):
         out = buffers.empty(shape, array.dtype, size) if is_plain(array) else None
-        return torch.index_select(array, 0, torch.from_numpy(at).to(array.device), out=out)
-    # `take` would first copy all of an array that is not contiguous, and buffer unless it may clip.
+        return torch.index_select(array, 0, torch.from_numpy(positions).to(array.device), out=out)
+    # `np.take` copies a whole array that is not contiguous, and buffers `out` unless it may clip.
     dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
     if not array.flags.c_contiguous or (out := buffers.empty(shape, dtype, size)) is None:
-        return torch.from_numpy(array[at])
-    np.take(array, at, 0, out.numpy(), "clip")
+        return torch.from_numpy(array[positions])
+    np.take(array, positions, 0, out.numpy(), "clip")
     return out
 
 
@@ -186,4 +192,4 @@ def _rows(data: Any, positions: Positions) -> Iterator[Any]:
         return iter(values)
     if type(data) in (list, tuple):
         return map(data.__getitem__, positions.tolist())
-    return looked_up(data, positions.tolist())
+    return rows_by_index(data, positions.tolist())

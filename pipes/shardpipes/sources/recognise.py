@@ -12,6 +12,7 @@ from shardpipes.core.stage import Source
 from shardpipes.sources.memory import Arrays, Indexed
 from shardpipes.sources.stream import Stream
 
+# Types that look like data but would not work as expected, each with what to do instead.
 _REFUSED: tuple[tuple[Any, str], ...] = (
     (str | bytes | os.PathLike, "read files with sp.read_lines, read_jsonl or another reader"),
     (set | frozenset, "its order differs between processes, so pass sorted(data)"),
@@ -25,6 +26,7 @@ def recognise(
     presharded: str | None = None,
     fingerprint: str | None = None,
 ) -> Source:
+    """Return the source for `sp.source(data, ...)`: `Indexed`, `Arrays` or `Stream`."""
     checks.choice("presharded", presharded, ("none", "workers", "all", None))
     if not isinstance(fingerprint, str | None):
         raise TypeError(f"fingerprint must be a str, not {reprlib.repr(fingerprint)}")
@@ -53,11 +55,13 @@ def recognise(
 
 
 def _refuse_unsafe(data: Any) -> None:
+    """Raise if `data` can't give the same samples in every epoch and process, or is no data set."""
+
     def refuse(remedy: str) -> TypeError:
         return TypeError(f"sp.source can't take {reprlib.repr(data)}: {remedy}")
 
-    for kinds, remedy in _REFUSED:
-        if isinstance(data, kinds):
+    for types, remedy in _REFUSED:
+        if isinstance(data, types):
             raise refuse(remedy)
     if hasattr(data, "iloc"):
         raise refuse("it is indexed by label, so pass data.to_dict('records') or data.to_numpy()")

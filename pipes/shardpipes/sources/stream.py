@@ -22,10 +22,18 @@ from shardpipes.torch_compat.torch_internals import call_as_worker
 
 @dataclass(frozen=True, eq=False)
 class Stream(Source):
+    """A source over a user's iterable or generator function.
+
+    It resumes through the stream's own `state_dict` and `load_state_dict` if it has them, and
+    otherwise by reading and discarding the items that were already taken.
+    """
+
     data: Any
     presharded: str | None = None
-    stated: str | None = None  # the user's `fingerprint=`
-    in_lane: bool = False  # so the worker that reads it is not the one that it must take itself for
+    user_fingerprint: str | None = None  # the user's `fingerprint=`
+    # Whether this is a lane's copy. `get_worker_info()` must then report the lane's worker to the
+    # stream, not the real one.
+    in_lane: bool = False
 
     name = "source"
 
@@ -43,17 +51,22 @@ class Stream(Source):
         return "a stream"
 
     def fingerprint(self, *, sampled: bool) -> str:
-        return self.outline() if self.stated is None else f"{self.outline()} {self.stated!r}"
+        return (
+            self.outline()
+            if self.user_fingerprint is None
+            else f"{self.outline()} {self.user_fingerprint!r}"
+        )
 
     def for_one_lane(self) -> Source:
-        """Like a worker, a lane needs its own copy of a stream that keeps its place in itself."""
+        """Copy the stream, which may keep its position in itself, as a worker process would."""
         try:
             return replace(self, data=copy.deepcopy(self.data), in_lane=True)
         except (TypeError, RuntimeError, copy.Error, pickle.PickleError) as error:
             raise TypeError(
-                f"each lane, and batch_at, needs its own copy of {label(self.name, self.data)}, "
-                f"which can't be copied: {error}. Open files and connections in __iter__, or give "
-                "sp.source a generator function that builds the stream."
+                f"{label(self.name, self.data)} can't be copied: {error}. It needs its own copy "
+                "for each pass that shares a process, as with lanes=, batch_at or a resume on "
+                "other ranks or workers. Open files and connections in __iter__, or give sp.source "
+                "a generator function that builds the stream."
             ) from error
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
@@ -63,11 +76,13 @@ class Stream(Source):
         host = Host(run, self.split_already)
         alone = run.consumer.workers == 1 and get_worker_info() is None
         if self.in_lane and self.split_already in ("workers", "all") and not alone:
-            posing = partial(call_as_worker, run.consumer.worker, run.consumer.workers, self.data)
-            iterator, keeper = posing(self._started, host, saved)
-            iterator = each_through(posing, iterator)
+            as_worker = partial(
+                call_as_worker, run.consumer.worker, run.consumer.workers, self.data
+            )
+            iterator, stateful = as_worker(self._started, host, saved)
+            iterator = each_through(as_worker, iterator)
         else:
-            iterator, keeper = self._started(host, saved)
+            iterator, stateful = self._started(host, saved)
         items, count = tally(self._items(iterator, host), 0 if saved is None else done)
         if saved is None:
             discard(items, done)
@@ -78,32 +93,32 @@ class Stream(Source):
 
         def current() -> State:
             # Until its first item, a generator has not yet acted on the state that it was given.
-            if keeper is None or count() == done:
+            if stateful is None or count() == done:
                 return {"taken": count(), "own": saved}
-            return {"taken": count(), "own": Foreign(copy.deepcopy(keeper.state_dict()))}
+            return {"taken": count(), "own": Foreign(copy.deepcopy(stateful.state_dict()))}
 
         def sample() -> Sample:
             if self.split_already not in ("workers", "all"):
                 return count() - 1, 0
-            me = run.consumer
-            return derive(me.rank * (self.presharded == "all"), me.worker, count()), 0
+            consumer = run.consumer
+            return derive(consumer.rank * (self.presharded == "all"), consumer.worker, count()), 0
 
         return Cursor(items, current, sample)
 
     def _started(self, host: Host, saved: Foreign | None) -> tuple[Iterator[Any], Any]:
-        """An iterator that goes on from `saved`, and what keeps its state, if anything does."""
+        """Return an iterator that continues from `saved`, and the object with its state, if any."""
         if not _is_stateful(self.data):
             iterator = self._iterator(host)
-            keeper: Any = iterator if _is_stateful(iterator) else None
+            stateful: Any = iterator if _is_stateful(iterator) else None
             if saved is not None:
-                keeper.load_state_dict(copy.deepcopy(saved.value))
-            return iterator, keeper
+                stateful.load_state_dict(copy.deepcopy(saved.value))
+            return iterator, stateful
         if saved is None:
             huggingface.forget_loaded_state(self.data)
         else:
             self.data.load_state_dict(copy.deepcopy(saved.value))
-        keeper = None if huggingface.state_loses_samples(self.data) else self.data
-        return self._iterator(host), keeper
+        stateful = None if huggingface.state_loses_samples(self.data) else self.data
+        return self._iterator(host), stateful
 
     @calls_user_code
     def _iterator(self, host: Host) -> Iterator[Any]:
@@ -123,6 +138,7 @@ class Stream(Source):
 
 
 def each_through(call: Callable[..., Any], iterator: Iterator[Any]) -> Iterator[Any]:
+    """Yield the items of `iterator`, making each `next` through `call(function, *arguments)`."""
     end = object()
     while (item := call(next, iterator, end)) is not end:
         yield item

@@ -1,1 +1,24 @@
-"""The source over files, and its readers."""
+"""The sources over files, and the readers that fetch their records.
+
+Files of records, such as text, JSONL, CSV and tar:
+
+- `opening.py` turns a reader's arguments into a source, and decides how the files are accessed.
+- `source.py` is the source for files whose record counts are known.
+- `uncounted.py` is the source for the others, and `shares.py` reads one worker's share of them.
+
+Readers for counted sources:
+
+- `seeking.py` reads records whose byte offsets are known.
+- `forward.py` reads parts that can only be read from their start.
+- `requests.py` tracks the positions that were requested ahead, for both.
+
+Other formats:
+
+- `parquet.py` is the source of `read_parquet`.
+- `tokens.py` is the source of `read_tokens`. `token_files.py` examines its files, and `windows.py`
+  reads them.
+
+Helpers:
+
+- `content.py` hashes samples of files for checkpoints, and `descriptors.py` opens local files.
+"""

@@ -23,7 +23,7 @@ _LARGE_SAMPLE = 1024, 4096
 
 
 def content_digests(files: Sequence[File], store: Store) -> dict[str, int]:
-    """The hash of a small sample, and for local files that of a large one too.
+    """Return the hash of a small sample of the bytes, and for local files of a large one too.
 
     The result is empty if a file can't be read. That must not cost the user a checkpoint, and
     reading the data reports it anyway.
@@ -43,7 +43,7 @@ def content_digests(files: Sequence[File], store: Store) -> dict[str, int]:
 
 
 def _windows(files: Sequence[File], most_files: int, most_windows: int) -> Iterator[_Range]:
-    """Evenly spaced byte ranges of evenly spaced files. A file that they would cover is whole."""
+    """Yield evenly spaced byte ranges of evenly spaced files. A small file is one whole range."""
     chosen = [files[index] for index in _spaced(len(files) - 1, min(len(files), most_files))]
     for file in chosen:
         windows = most_windows // len(chosen)

@@ -1,4 +1,4 @@
-"""Local files that are open for a moment."""
+"""Opening local files for the duration of one read request."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +12,11 @@ _MOST_OPEN = 128
 
 
 class Descriptors(dict[int, int]):
-    """Opens a file when it is looked up. Closing raises if one changed after it was listed."""
+    """File descriptors by file number, each opened when it is first looked up.
+
+    Closing raises if a file has changed since it was listed. `listed` has the files as messages
+    name them, and `stored` returns the local file to open.
+    """
 
     def __init__(self, listed: Sequence[File], stored: Callable[[int], File]) -> None:
         self._listed, self._stored = listed, stored

@@ -1,4 +1,7 @@
-"""The reader for parts that can only be read forward. It keeps what was announced on its way."""
+"""The reader for parts that can only be read forward, such as compressed files and row groups.
+
+While it scans a part for one request, it keeps the records that later requests have asked for.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,16 +24,17 @@ from shardpipes.core.view import (
 from shardpipes.formats.files import BLOCK_BYTES, RECORD_OVERHEAD
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of, piece_of
-from shardpipes.sources.files.requests import Request, Requests, Stretch
+from shardpipes.sources.files.requests import BlockWithStart, Request, Requests
 from shardpipes.storage.store import Store
 
 _MOST_OPEN_PARTS = 64
+# The most bytes that are kept of the last blocks of parts that were read to their end.
 _BYTES_OF_ENDED_PARTS = 8 << 20
 _FILES_AHEAD = 4
 
 
 def blockwise_view(run: Run, take: Take, sizes: Positions, data_bytes: int) -> View:
-    """A view whose requests are announced ahead, and whose default block is bounded in bytes."""
+    """Return a source's view that is requested ahead, with a shuffle block bounded in bytes."""
     length = int(sizes.sum())
     per_record = data_bytes // max(length, 1) + RECORD_OVERHEAD
     block_size = max(min((run.lane_bytes or BLOCK_BYTES) // per_record, DEFAULT_BLOCK_SIZE), 1)
@@ -44,7 +48,10 @@ def blockwise_view(run: Run, take: Take, sizes: Positions, data_bytes: int) -> V
 
 
 class Prefetcher:
-    """Keeps the next few remote parts coming in while one is read."""
+    """Downloads the next few remote parts while one is being read.
+
+    `needs(part)` returns the files or byte ranges that a part needs.
+    """
 
     def __init__(
         self, store: Store, needs: Callable[[int], Sequence[Any]], ahead: int = _FILES_AHEAD
@@ -55,37 +62,47 @@ class Prefetcher:
         self._opened = 0
 
     def expect(self, parts: list[int]) -> None:
+        """Note that these parts will be read, in this order."""
         new = [part for part in parts if part not in self._known]
         self._known.update(new)
         self._expected.update(dict.fromkeys(new))
 
     def opening(self, part: int) -> None:
+        """Note that `part` is about to be read, and start to download the parts after it."""
         self._expected.pop(part, None)
         if self._opened % (self._ahead // _FILES_AHEAD) == 0:
             ahead = islice(self._expected, self._ahead)
-            self._store.prefetch(dict.fromkeys(one for at in ahead for one in self._needs(at)))
+            downloads = (download for later in ahead for download in self._needs(later))
+            self._store.prefetch(dict.fromkeys(downloads))
         self._opened += 1
 
 
 class Parts(Protocol):
-    sizes: Positions
-    prefetcher: Prefetcher | None  # if any is remote
+    """The data that a `ForwardReader` reads."""
+
+    sizes: Positions  # the number of records in each part
+    prefetcher: Prefetcher | None  # None if all parts are local
 
     def blocks(self, part: int, wanted: int) -> Iterator[tuple[int, Block]]:
-        """A part's blocks with their first records' numbers, from `wanted` or before to its end."""
+        """Yield a part's blocks, each after the number of its first record.
+
+        They start at record `wanted` or earlier, and continue to the end of the part.
+        """
 
 
 @dataclass(eq=False)
 class _OpenPart:
-    rest: Iterator[tuple[int, Block]] | None
-    first: int
+    """A part that is being scanned, and its current block."""
+
+    rest: Iterator[tuple[int, Block]] | None  # the later blocks; None if this is the last
+    first: int  # the number of the block's first record in the part
     block: Block
-    untaken: int
-    held: bool = False
+    unclaimed: int  # how many of the block's records no request has taken
+    held: bool = False  # whether the block counts against `memory_limit` yet
 
 
 class ForwardReader:
-    """Serves requests in any order."""
+    """Serves requests for any positions. A part is scanned again if a request goes back in it."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._edges = parts, edges_of(parts.sizes)
@@ -95,50 +112,52 @@ class ForwardReader:
     def take(
         self, positions: Positions, items: Callable[[Request], Iterator[Any]]
     ) -> Iterator[Any]:
+        """Register a request. On the first `next`, read its records and yield `items(request)`."""
         if (prefetcher := self._parts.prefetcher) is not None:
             prefetcher.expect(np.unique(piece_of(self._edges, positions)).tolist())
 
         def serve(request: Request) -> Iterator[Any]:
-            if request.lacking.size:
-                self._keep_open(self._requests.hand_out(self._stretches(request.lacking), request))
+            if request.missing.size:
+                self._keep_open(self._requests.hand_out(self._blocks_for(request.missing), request))
             return items(request)
 
         return self._requests.add(positions, serve)
 
-    def _stretches(self, lacking: Positions) -> Iterator[Stretch]:
-        parts, firsts = np.unique(piece_of(self._edges, lacking), return_index=True)
-        edges, lasts = self._edges[parts], np.append(firsts[1:], lacking.size) - 1
-        bounds = np.stack((lacking[firsts], lacking[lasts], self._requests.earliest(edges))) - edges
+    def _blocks_for(self, missing: Positions) -> Iterator[BlockWithStart]:
+        """Scan the parts that hold these ascending positions, and yield the blocks on the way."""
+        parts, firsts = np.unique(piece_of(self._edges, missing), return_index=True)
+        edges, lasts = self._edges[parts], np.append(firsts[1:], missing.size) - 1
+        bounds = np.stack((missing[firsts], missing[lasts], self._requests.earliest(edges))) - edges
         for part, edge, (low, high, earliest) in zip(
             parts.tolist(), edges.tolist(), bounds.T.tolist(), strict=True
         ):
-            at = self._open.pop(part, None)
-            if at is None or at.first > low:
+            current = self._open.pop(part, None)
+            if current is None or current.first > low:
                 if self._parts.prefetcher is not None:
                     self._parts.prefetcher.opening(part)
-                at = self._advanced(part, self._parts.blocks(part, earliest))
-            yield edge + at.first, at.block
-            while at.rest is not None and at.first + len(at.block) <= high:
-                at = self._advanced(part, at.rest)
-                yield edge + at.first, at.block
-            self._open[part] = at
+                current = self._next_block(part, self._parts.blocks(part, earliest))
+            yield edge + current.first, current.block
+            while current.rest is not None and current.first + len(current.block) <= high:
+                current = self._next_block(part, current.rest)
+                yield edge + current.first, current.block
+            self._open[part] = current
             if len(self._open) > _MOST_OPEN_PARTS:
-                ended = (one for one, place in self._open.items() if place.rest is None)
+                ended = (number for number, opened in self._open.items() if opened.rest is None)
                 del self._open[next(ended, next(iter(self._open)))]
 
-    def _advanced(self, part: int, rest: Iterator[tuple[int, Block]]) -> _OpenPart:
+    def _next_block(self, part: int, rest: Iterator[tuple[int, Block]]) -> _OpenPart:
         first, block = next(rest)
         ended = first + len(block) >= self._parts.sizes[part]
         return _OpenPart(None if ended else rest, first, block, len(block))
 
     def _keep_open(self, taken: dict[int, int]) -> None:
-        """Requests that are not yet announced may want more of a part's last block."""
+        """Keep each part's current block for future requests. Drop parts that are used up."""
         room = _BYTES_OF_ENDED_PARTS
-        for part, at in reversed(list(self._open.items())):
-            at.untaken -= taken.get(int(self._edges[part]) + at.first, 0)
-            if at.rest is None and (at.untaken <= 0 or room <= 0):
+        for part, current in reversed(list(self._open.items())):
+            current.unclaimed -= taken.get(int(self._edges[part]) + current.first, 0)
+            if current.rest is None and (current.unclaimed <= 0 or room <= 0):
                 del self._open[part]
                 continue
-            room -= at.block.nbytes * (at.rest is None)
-            if not at.held:
-                at.block, at.held = at.block.held(), True
+            room -= current.block.nbytes * (current.rest is None)
+            if not current.held:
+                current.block, current.held = current.block.held(), True

@@ -1,4 +1,4 @@
-"""From a reader's arguments to its source."""
+"""Building the source for a reader of record files, from the reader's arguments."""
 
 import os
 import shlex
@@ -14,8 +14,8 @@ from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.table import flags_of
 from shardpipes.index import counts, written
 from shardpipes.index.folder import StoredOffsets, is_index_file
-from shardpipes.sources.files.source import Files, Way
-from shardpipes.sources.files.uncounted import DealtFiles
+from shardpipes.sources.files.source import Access, Files
+from shardpipes.sources.files.uncounted import UncountedFiles
 from shardpipes.stages.skipping import OnError, Skip, skips
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.paths import Paths, expand
@@ -27,7 +27,7 @@ _REGISTER = " Run it through shardpipes.cli.main, after sp.formats.register of y
 
 
 class ReaderOptions(TypedDict, total=False):
-    """What the readers of text and tar files take."""
+    """The keyword arguments that all readers of record files take."""
 
     counts: str | os.PathLike[str] | None  # a file from `shardpipes count`
     index: str | os.PathLike[str] | None  # a folder from `shardpipes index`
@@ -37,12 +37,13 @@ class ReaderOptions(TypedDict, total=False):
 
 
 def source_of(paths: Paths, format: Format, options: ReaderOptions) -> Stage:
+    """List the files, find their counts or index, and return the stage that reads them."""
     for name in options:
         checks.choice(f"an option of {format.reader}", name, ReaderOptions.__annotations__)
     store = Store(options.get("storage_options"), options.get("cache_limit"))
     files = expand(paths, storage_options=store.storage_options, suffixes=format.suffixes)
     count_file = counts.locate(options.get("counts"), store)
-    # Either may lie among the data.
+    # The count file or the index may be in the same folder as the data.
     files = tuple(file for file in files if file != count_file and not is_index_file(file))
     if not files:
         raise DataError("the paths name a count file or an index, and no data")
@@ -55,41 +56,45 @@ def source_of(paths: Paths, format: Format, options: ReaderOptions) -> Stage:
         known = StoredOffsets(index, data)
     elif count_file is not None:
         known = counts.Counts.given(count_file, data)
-    elif not _is_indexed_unasked(data):
+    elif not _is_indexed_automatically(data):
         known = written.counts_of(data, jobs)
-    way = _way(data, known, paths)
-    source = (DealtFiles if way is Way.UNCOUNTED else Files)((), data, way, known)
+    access = _choose_access(data, known, paths)
+    source = (UncountedFiles if access is Access.UNCOUNTED else Files)((), data, access, known)
     return Skip((source,)) if data.skips else source
 
 
-def _is_plain(data: RecordFiles) -> bool:
+def _is_uncompressed(data: RecordFiles) -> bool:
     return not any(compressed(file.name) for file in data.files)
 
 
-def _is_indexed_unasked(data: RecordFiles) -> bool:
+def _is_indexed_automatically(data: RecordFiles) -> bool:
     small = sum(file.size for file in data.files) <= MOST_INDEXED_BYTES
-    return small and not data.remote and _is_plain(data)
+    return small and not data.remote and _is_uncompressed(data)
 
 
-def _way(data: RecordFiles, known: counts.Counts | StoredOffsets | None, paths: Any) -> Way:
-    if _is_indexed_unasked(data):
-        return Way.INDEXED
-    plain, size = _is_plain(data), sum(file.size for file in data.files)
+def _choose_access(
+    data: RecordFiles, known: counts.Counts | StoredOffsets | None, paths: Any
+) -> Access:
+    """Decide how the files are read. Warn if only their size keeps them from being indexed."""
+    if _is_indexed_automatically(data):
+        return Access.INDEXED
+    plain, size = _is_uncompressed(data), sum(file.size for file in data.files)
     if plain and isinstance(known, StoredOffsets) and not data.format.recodes:
-        return Way.IN_RUNS
+        return Access.IN_RUNS
     if known is not None:
-        return Way.COUNTED
+        return Access.COUNTED
     if plain and not (data.remote or data.skips):
         warn(
-            f"the files are too large to be indexed unasked ({size / 2**30:.1f} GiB, above "
-            f"{MOST_INDEXED_BYTES >> 30}), so the pipe has no len and no equal steps, and shuffles "
-            f"only neighbouring files together. Run `{_index_command(data, paths)}` once, and give "
+            f"the files are too large to be indexed automatically ({size / 2**30:.1f} GiB, above "
+            f"{MOST_INDEXED_BYTES >> 30}), so the pipe has no len(), ranks may get unequal numbers "
+            "of batches, and only neighbouring files are shuffled together. "
+            f"Run `{_index_command(data, paths)}` once, and give "
             f"{data.format.reader} index='INDEX'.{_REGISTER * isinstance(data.format, Custom)}"
         )
-    return Way.UNCOUNTED
+    return Access.UNCOUNTED
 
 
 def _index_command(data: RecordFiles, paths: Paths) -> str:
-    """With the flags for whatever options the reader was given."""
+    """Return the `shardpipes index` command for these files, with the reader's options as flags."""
     named = os.fsdecode(paths) if isinstance(paths, str | os.PathLike) else "PATHS"
     return shlex.join(["shardpipes", "index", named, *flags_of(data.format), "-o", "INDEX"])

@@ -32,12 +32,14 @@ from shardpipes.storage.paths import File, Paths, expand, locations_of
 from shardpipes.storage.store import Store
 
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 4 << 20
-_PIECE_BYTES = 8 << 20
+_MOST_RANGE_BYTES = 8 << 20
 _ROW_GROUPS_AHEAD = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Parquet(Source):
+    """The source of `read_parquet`."""
+
     files: tuple[File, ...]
     store: Store
     columns: tuple[str, ...] | None
@@ -72,14 +74,14 @@ class Parquet(Source):
 
     def open_view(self, run: Run) -> View:
         groups = self._row_groups
-        take = ForwardReader(_Parts(groups, self.store, run)).take
+        take = ForwardReader(_RowGroupParts(groups, self.store, run)).take
 
         def gather(positions: Positions, sizes: list[int]) -> Iterator[Any]:
             return take(positions, lambda request: _cut(request, [0, *accumulate(sizes)]))
 
         items = partial(_items, _references if run.needs.references else Table.rows)
         view = blockwise_view(run, partial(take, items=items), groups.sizes, groups.data_bytes)
-        # The files without a row that passes are not counted, whether or not they were opened.
+        # Files with no row that passes the filter get no number, whether or not they were opened.
         files = np.unique(groups.files, return_inverse=True)[1] if groups.filter else groups.files
         return replace(view, shortcuts=Shortcuts(gather)).arranged(files=files)
 
@@ -96,6 +98,7 @@ def parquet_source(
     storage_options: Mapping[str, Any] | None,
     cache_limit: int | None,
 ) -> Stage:
+    """Check the arguments of `read_parquet`, list the files, and return the source."""
     if columns is not None and (isinstance(columns, str) or len({*columns}) < max(len(columns), 1)):
         raise ValueError(f"columns must be a list of distinct names, or None, not {columns!r}")
     arrow_module("parquet")
@@ -110,17 +113,17 @@ def parquet_source(
     return Parquet((), files, store, None if columns is None else tuple(columns), expression, above)
 
 
-class _Parts:
-    """The row groups as the forward reader's parts. Of a remote file, it fetches their columns."""
+class _RowGroupParts:
+    """The row groups as a `ForwardReader`'s parts. Only the needed columns are downloaded."""
 
     def __init__(self, groups: RowGroups, store: Store, run: Run) -> None:
         self._groups, self._watcher = groups, run.watcher
         self._decoder, self.sizes = parquet.Decoder(groups.decoded), groups.sizes
         self.prefetcher = None
         if any(groups.spans):
-            self.prefetcher = Prefetcher(store, self._pieces, _ROW_GROUPS_AHEAD)
-        # Neighbouring row groups come in one request, unless one of them may not be wanted here.
-        most = 0 if run.needs.runs or groups.filter else _PIECE_BYTES
+            self.prefetcher = Prefetcher(store, self._byte_ranges, _ROW_GROUPS_AHEAD)
+        # Neighbouring row groups are downloaded together, unless this worker may need only some.
+        most = 0 if run.needs.runs or groups.filter else _MOST_RANGE_BYTES
         self._spans = spans = lru_cache(256)(
             lambda file: parquet.merged(chain.from_iterable(groups.spans[file]), most)
         )
@@ -131,8 +134,8 @@ class _Parts:
     def blocks(self, part: int, wanted: int) -> Iterator[tuple[int, Block]]:
         groups, first = self._groups, 0
         file, number = int(groups.files[part]), int(groups.numbers[part])
-        place = groups.read[file], number, groups.constants(file)
-        for table in self._decoder.tables(self._opened(file), *place):
+        row_group = groups.read[file], number, groups.constants(file)
+        for table in self._decoder.tables(self._opened(file), *row_group):
             if groups.filter is None:
                 block = Table.of(table)
             else:
@@ -146,25 +149,29 @@ class _Parts:
             first += len(block)
         raise changed(groups.read[file])
 
-    def _pieces(self, part: int) -> list[Piece]:
+    def _byte_ranges(self, part: int) -> list[Piece]:
+        """Return the ranges to download for a row group. There are none if its file is local."""
         file = int(self._groups.files[part])
-        spans, own = self._spans(file), self._groups.spans[file]
-        places = [
+        spans, by_row_group = self._spans(file), self._groups.spans[file]
+        indices = [
             bisect_right(spans, (start, inf)) - 1
-            for start, _ in own and own[self._groups.numbers[part]]
+            for start, _ in by_row_group and by_row_group[self._groups.numbers[part]]
         ]
-        return [Piece(self._groups.read[file], *spans[at]) for at in places]
+        return [Piece(self._groups.read[file], *spans[index]) for index in indices]
 
 
 def _cut(request: Request, edges: list[int]) -> Iterator[Table]:
-    return request.block().cut(edges) if request.pieces else iter(())
+    """Return the request's rows as one table between each pair of `edges`."""
+    return request.block().cut(edges) if request.blocks else iter(())
 
 
 def _items(of_block: Callable[[Table], Iterator[Any]], request: Request) -> Iterator[Any]:
-    size, data_bytes = request.positions.size, sum(block.nbytes for _, block in request.pieces)
+    """Apply `of_block` to the request's rows, a few MiB at a time, and chain the results."""
+    size, data_bytes = request.positions.size, sum(block.nbytes for _, block in request.blocks)
     step = min(_BYTES_AT_ONCE * size // max(data_bytes, 1) + 1, _ROWS_AT_ONCE)
     return chain.from_iterable(map(of_block, _cut(request, [*range(0, size, step), size])))
 
 
 def _references(block: Table) -> Iterator[tuple[Table, int]]:
+    """Return each row as (block, row number), for `Needs.references`."""
     return zip(repeat(block), range(len(block)))

@@ -1,4 +1,8 @@
-"""Requests that are announced ahead, so that a reader keeps just the records that they ask for."""
+"""Tracking the requests that were made ahead, so that a reader keeps only the records they need.
+
+A reader passes the blocks that it reads to `Requests.hand_out`. That joins them into slabs of some
+MiB, and gives each waiting request its records from each slab.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -11,69 +15,85 @@ from shardpipes.core.block import Block
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, inverse
 
-# Records are handed out from this many bytes at once, as each request costs a call.
+# Blocks are joined into slabs of about this size, as each slab costs a call for every request.
 _SLAB_BYTES = 16 << 20
 
-# The position of a block's first record, and the block, whose records are neighbours.
-Stretch = tuple[int, Block]
+# The position of a block's first record, and the block, whose records are consecutive.
+BlockWithStart = tuple[int, Block]
 
 
 class _Claim(NamedTuple):
+    """The records of one slab that a request needs."""
+
     request: "Request"
-    places: Positions  # in the request
-    rows: Positions  # in the slab
-    counts: Positions  # from each stretch
+    indices: Positions  # where the records go in the request
+    rows: Positions  # where they are in the slab
+    counts: Positions  # how many come from each block of the slab
 
 
 class Request:
+    """The positions of one call of `View.take`, and the records that have arrived for them."""
+
     def __init__(self, positions: Positions) -> None:
         self.positions = positions
-        self.pieces: list[tuple[Positions, Block]] = []  # each with its records' places
+        # The blocks that have arrived, each after the indices of its records in `positions`.
+        self.blocks: list[tuple[Positions, Block]] = []
 
     @cached_property
-    def _places(self) -> Positions:
+    def _indices(self) -> Positions:
+        """The index in `positions` of each position in `missing`."""
         return np.argsort(self.positions)
 
     @cached_property
-    def lacking(self) -> Positions:
-        """The positions that have yet to come, in ascending order."""
-        return self.positions[self._places]
+    def missing(self) -> Positions:
+        """The positions whose records have not arrived, in ascending order."""
+        return self.positions[self._indices]
 
     def claim(self, starts: Positions, edges: Positions) -> _Claim:
-        """Strike off what it lacks of the stretches that begin at `starts`, laid end to end."""
-        low = self.lacking.searchsorted(starts)
-        counts = self.lacking.searchsorted(starts + edges[1:] - edges[:-1]) - low
+        """Find the missing records that a slab holds, and remove them from `missing`.
+
+        The slab's blocks begin at the positions `starts`, and lie between `edges` in the slab.
+        """
+        low = self.missing.searchsorted(starts)
+        counts = self.missing.searchsorted(starts + edges[1:] - edges[:-1]) - low
         ends = counts.cumsum()
         if not (total := int(ends[-1])):
             return _Claim(self, counts[:0], counts[:0], counts)
-        at = (low - ends + counts).repeat(counts) + span(0, total)
-        places, rows = self._places[at], self.lacking[at] + (edges[:-1] - starts).repeat(counts)
-        if at.max() < total:  # as when parts are read in order
-            self.lacking, self._places = self.lacking[total:], self._places[total:]
+        matched = (low - ends + counts).repeat(counts) + span(0, total)
+        indices = self._indices[matched]
+        rows = self.missing[matched] + (edges[:-1] - starts).repeat(counts)
+        if matched.max() < total:  # as when parts are read in order
+            self.missing, self._indices = self.missing[total:], self._indices[total:]
         else:
-            self.lacking, self._places = np.delete(self.lacking, at), np.delete(self._places, at)
+            self._indices = np.delete(self._indices, matched)
+            self.missing = np.delete(self.missing, matched)
         if total == self.positions.size:
-            places, rows = span(0, total), rows[inverse(places)]
-        return _Claim(self, places, rows, counts)
+            indices, rows = span(0, total), rows[inverse(indices)]
+        return _Claim(self, indices, rows, counts)
 
     def block(self) -> Any:
-        """The records in the order in which they were asked for. It keeps none of them."""
-        places, blocks = zip(*self.pieces, strict=True)
-        self.pieces = []
+        """Return the records in the order in which they were requested, and forget them."""
+        indices, blocks = zip(*self.blocks, strict=True)
+        self.blocks = []
         if len(blocks) == 1:
             return blocks[0]
-        return blocks[0].joined(blocks).take(inverse(np.concatenate(places)))
+        return blocks[0].joined(blocks).take(inverse(np.concatenate(indices)))
 
     def parsed(self, parse: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
-        return parse(self.block()) if self.pieces else iter(())
+        return parse(self.block()) if self.blocks else iter(())
 
 
 class Requests:
+    """The requests that a reader has received and not yet served, oldest first."""
+
     def __init__(self) -> None:
         self.waiting: list[Request] = []
 
     def add(self, positions: Positions, serve: Callable[[Request], Iterator[Any]]) -> Iterator[Any]:
-        """The items of `serve`, which runs on the first `next`, while the request still waits."""
+        """Register a request, and return an iterator over the items of `serve(request)`.
+
+        `serve` is called on the first `next`, while the request is still in `waiting`.
+        """
         self.waiting.append(request := Request(positions))
 
         def served(request: Request) -> Iterator[Iterator[Any]]:
@@ -84,41 +104,48 @@ class Requests:
         return chain.from_iterable(served(request))
 
     def earliest(self, starts: Positions) -> Positions:
-        """The first position from each of `starts` on that some request lacks."""
-        found = np.full(starts.size, np.iinfo(np.int64).max)
-        for lacking in (request.lacking for request in self.waiting):
-            at = np.searchsorted(lacking, starts)
-            some = at < lacking.size
-            found[some] = np.minimum(found[some], lacking[at[some]])
-        return found
+        """Return, for each of `starts`, the first position from there on that a request needs."""
+        earliest = np.full(starts.size, np.iinfo(np.int64).max)
+        for missing in (request.missing for request in self.waiting):
+            indices = np.searchsorted(missing, starts)
+            exists = indices < missing.size
+            earliest[exists] = np.minimum(earliest[exists], missing[indices[exists]])
+        return earliest
 
-    def hand_out(self, stretches: Iterable[Stretch], served: Request) -> dict[int, int]:
-        """Returns how many records were taken from each stretch, by its start."""
-        # Its few records from earlier slabs would keep those, beside the ones to come.
-        served.pieces = [(places, block.held()) for places, block in served.pieces]
+    def hand_out(self, blocks_read: Iterable[BlockWithStart], served: Request) -> dict[int, int]:
+        """Give every waiting request its records from these blocks. `served` is being served.
+
+        Return how many records were taken from each block, by the block's start.
+        """
+        # Copy out its few records from earlier slabs, which would otherwise keep those slabs alive.
+        served.blocks = [(indices, block.held()) for indices, block in served.blocks]
         taken: dict[int, int] = {}
-        for starts, blocks in _slabs(stretches):
+        for starts, blocks in _slabs(blocks_read):
             taken.update(zip(starts, self._share(np.array(starts), blocks).tolist(), strict=True))
         return taken
 
     def _share(self, starts: Positions, blocks: list[Block]) -> Positions:
-        """One `take` serves all requests, as each column or buffer is then in the CPU's cache."""
+        """Hand out one slab, and return how many records were taken from each of its blocks.
+
+        One `take` serves all requests, as each column or buffer is then in the CPU's cache.
+        """
         slab, edges = blocks[0].joined(blocks), edges_of(np.array(list(map(len, blocks))))
         blocks.clear()
-        claims = [one.claim(starts, edges) for one in self.waiting if one.lacking.size]
+        claims = [request.claim(starts, edges) for request in self.waiting if request.missing.size]
         if claims := [claim for claim in claims if claim.rows.size]:
             kept, start = slab.take(np.concatenate([claim.rows for claim in claims])).held(), 0
-            for request, places, rows, _ in claims:
-                request.pieces.append((places, kept.slice(start, start := start + rows.size)))
+            for request, indices, rows, _ in claims:
+                request.blocks.append((indices, kept.slice(start, start := start + rows.size)))
         return sum((claim.counts for claim in claims), 0 * starts)
 
 
-def _slabs(stretches: Iterable[Stretch]) -> Iterator[tuple[list[int], list[Block]]]:
+def _slabs(blocks_read: Iterable[BlockWithStart]) -> Iterator[tuple[list[int], list[Block]]]:
+    """Group blocks into slabs, and yield the starts and the blocks of each."""
     starts, blocks, size = [], [], 0
-    for start, block in stretches:
+    for start, block in blocks_read:
         starts.append(start)
         blocks.append(block)
-        # One that is large goes alone, as joining it with the next would copy both.
+        # A large block is a slab by itself, as joining it with the next would copy both.
         if (size := size + block.nbytes) + block.nbytes >= _SLAB_BYTES:
             yield starts, blocks
             starts, blocks, size = [], [], 0

@@ -19,9 +19,10 @@ from shardpipes.index.packs import Rows
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, piece_of
 from shardpipes.sources.files.descriptors import Descriptors
-from shardpipes.sources.files.requests import Request, Requests, Stretch
+from shardpipes.sources.files.requests import BlockWithStart, Request, Requests
 from shardpipes.storage.daemons import Pool
 
+# The bytes that are read at a time, and the overhead that is counted for each record's object.
 _BYTES_AT_ONCE, _OBJECT_BYTES = 4 << 20, 100
 _MOST_REQUESTS_AHEAD = 16
 _MOST_RANGE_BYTES = 2 << 20
@@ -31,13 +32,17 @@ _REMOTE_GAP, _REMOTE_THREADS = 16 << 10, 64
 
 
 class SeekingReader:
-    """Reads a lone request record by record, and announced ones as ranges of neighbours."""
+    """Reads records at their byte offsets.
+
+    With `blockwise`, it merges the waiting requests into ranges of neighbouring records, and
+    fetches those in threads. Without, it reads each request by itself, record by record.
+    """
 
     def __init__(self, data: RecordFiles, index: Offsets) -> None:
         self._data, self._index, self._edges = data, index, edges_of(index.counts)
         self._record_bytes = max(index.record_bytes // max(int(self._edges[-1]), 1), 1)
         self._requests = Requests()
-        self._wave: deque[Future[list[Stretch]]] = deque()
+        self._in_flight: deque[Future[list[BlockWithStart]]] = deque()
 
     def take(self, positions: Positions, *, blockwise: bool) -> Iterator[Any]:
         if blockwise:
@@ -45,16 +50,20 @@ class SeekingReader:
         return chain.from_iterable(self._one_by_one(positions))
 
     def _one_by_one(self, positions: Positions) -> Iterator[Iterator[Any]]:
-        """Records are copied out before any is delivered, as a file may be cut between batches."""
+        """Read a request a few MiB at a time.
+
+        Records are copied out before any is delivered, as a file may be truncated between batches.
+        """
         all_files = piece_of(self._edges, positions)
         all_numbers = positions - self._edges[all_files]
         all_rows = self._index.rows(all_files, all_numbers)
         read = self._from_maps if self._index.maps.allowed else self._by_pread
         ends = np.cumsum(all_rows["size"] + _OBJECT_BYTES, dtype=np.int64)
-        for at in _slices(ends):
-            yield from read(all_files[at], all_numbers[at], all_rows[at])
+        for group in _slices(ends):
+            yield from read(all_files[group], all_numbers[group], all_rows[group])
 
     def _from_maps(self, files: Positions, numbers: Positions, rows: Rows) -> Iterator[Any]:
+        """Read records from memory maps of the files."""
         maps = {}
         for file in np.flatnonzero(np.bincount(files)).tolist():
             self._data.check_unchanged(file)
@@ -64,7 +73,10 @@ class SeekingReader:
         yield self._data.parse(self._index.verified(records, files, numbers, rows), files, numbers)
 
     def _by_pread(self, files: Positions, numbers: Positions, rows: Rows) -> Iterator[Any]:
-        """Each record is parsed at once, so that the next takes its memory, which is warm."""
+        """Read records with `os.pread`. A parse error is raised after the items before it.
+
+        Each record is parsed at once, so that the next reuses its memory while that is cached.
+        """
         items: list[Any] = []
         failure = None
         with Descriptors(self._data.files, self._index.stored) as opened:
@@ -81,25 +93,28 @@ class SeekingReader:
             raise failure
 
     def _from_ranges(self, request: Request) -> Iterator[Any]:
-        while request.lacking.size:
-            wave = self._wave or self._launched([request])
-            self._wave = deque()
-            results = (wave.popleft().result() for _ in range(len(wave)))
+        """Wait for the records of `request`, and start to fetch those of the next requests."""
+        while request.missing.size:
+            futures = self._in_flight or self._start_fetches([request])
+            self._in_flight = deque()
+            results = (futures.popleft().result() for _ in range(len(futures)))
             self._requests.hand_out(chain.from_iterable(results), request)
-        if not self._wave:
-            # A shuffle announces a block and three quarters, so the blocks that the first quarter
-            # of the requests reach into are known whole, and so are their runs.
+        if not self._in_flight:
+            # A shuffle requests 1.75 blocks ahead. So the blocks that the first quarter of the
+            # requests touch have been requested in full, and their runs are complete.
             waiting = self._requests.waiting
-            self._wave = self._launched(waiting[: min(len(waiting) // 4, _MOST_REQUESTS_AHEAD)])
+            self._in_flight = self._start_fetches(
+                waiting[: min(len(waiting) // 4, _MOST_REQUESTS_AHEAD)]
+            )
         return request.parsed(self._data.parse_block)
 
-    def _launched(self, first: list[Request]) -> deque[Future[list[Stretch]]]:
-        """Start to fetch the ranges of announced neighbours that these requests lack a part of."""
-        due = [request.lacking for request in first if request.lacking.size]
+    def _start_fetches(self, requests: list[Request]) -> deque[Future[list[BlockWithStart]]]:
+        """Start to fetch each range of requested records that holds one that `requests` need."""
+        due = [request.missing for request in requests if request.missing.size]
         if not due:
             return deque()
         remote = self._data.remote
-        wanted = np.sort(np.concatenate([one.lacking for one in self._requests.waiting]))
+        wanted = np.sort(np.concatenate([request.missing for request in self._requests.waiting]))
         gap = (_REMOTE_GAP if remote else _LOCAL_GAP) // self._record_bytes + 1
         most = _MOST_RANGE_BYTES // self._record_bytes + 1
         files = piece_of(self._edges, wanted)
@@ -108,42 +123,48 @@ class SeekingReader:
         lasts = np.append(firsts[1:], wanted.size) - 1
         chosen = np.unique(piece_of(wanted[firsts], np.concatenate(due)))
         ranges = np.stack((files[firsts], wanted[firsts], wanted[lasts] + 1), axis=1)[chosen]
-        leads = np.diff(ranges[:, 0], prepend=-1) > 0
-        fetch = partial(_stretches, self._data, self._index, self._edges)
+        first_of_file = np.diff(ranges[:, 0], prepend=-1) > 0
+        fetch = partial(_fetch_range, self._data, self._index, self._edges)
         pool = Pool(_REMOTE_THREADS if remote else _LOCAL_THREADS)
-        wave = deque(map(partial(pool.submit, fetch), *ranges.T.tolist(), leads.tolist()))
+        futures = deque(
+            map(partial(pool.submit, fetch), *ranges.T.tolist(), first_of_file.tolist())
+        )
         pool.close()
-        weakref.finalize(wave, pool.abandon)
-        return wave
+        weakref.finalize(futures, pool.abandon)
+        return futures
 
 
 def _slices(ends: Positions) -> Iterator[slice]:
-    """Cuts records that end at these bytes into parts of a few MiB."""
+    """Cut a list of records into slices of a few MiB, given the byte at which each record ends."""
     cuts = np.flatnonzero(np.diff(ends // _BYTES_AT_ONCE, prepend=-1)).tolist()
     return map(slice, cuts, [*cuts[1:], None])
 
 
-def _stretches(
+def _fetch_range(
     data: RecordFiles,
     index: Offsets,
     edges: Positions,
     file: int,
     start: int,
     stop: int,
-    leads: bool,
-) -> list[Stretch]:
-    """A range is planned by the mean size of a record, so it may be far too long for one fetch."""
+    first_of_file: bool,
+) -> list[BlockWithStart]:
+    """Fetch and verify the records from position `start` to `stop`, which are all in `file`.
+
+    Ranges are planned by the mean size of a record, so one may need several fetches.
+    """
     numbers = span(start, stop) - edges[file]
-    all_rows, stretches = index.neighbours(file, numbers), list[Stretch]()
-    for at in _slices(all_rows["start"] + all_rows["size"] - all_rows["start"][0]):
-        rows = all_rows[at]
+    all_rows, blocks = index.neighbours(file, numbers), list[BlockWithStart]()
+    for group in _slices(all_rows["start"] + all_rows["size"] - all_rows["start"][0]):
+        rows = all_rows[group]
         starts = rows["start"] - rows["start"][0]
         ends, first = starts + rows["size"], int(rows["start"][0])
         content = data.store.fetch(index.stored(file), first, first + int(ends[-1]))
         data.check_unchanged(file)
-        records = Records.of(content, starts, ends, file, numbers[at])
+        records = Records.of(content, starts, ends, file, numbers[group])
         index.verified(records.contents(), records.files, records.numbers, rows)
-        stretches.append((start + at.start, records.held()))
-    if leads:
-        data.layout(file)  # here, as it may take a request, and for one of the file's ranges alone
-    return stretches
+        blocks.append((start + group.start, records.held()))
+    if first_of_file:
+        # Load the layout in this thread, as it may need a download, and only once for each file.
+        data.layout(file)
+    return blocks

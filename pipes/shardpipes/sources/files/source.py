@@ -23,27 +23,29 @@ from shardpipes.sources.files.requests import Request
 from shardpipes.sources.files.seeking import SeekingReader
 
 
-class Way(Enum):
-    """The same files have another order in each, so states hold these words."""
+class Access(Enum):
+    """How record files are read. Each value gives another order, so checkpoints store the value."""
 
-    INDEXED = "indexed"
-    IN_RUNS = "indexed for runs"
-    COUNTED = "counted"
-    UNCOUNTED = "uncounted"
+    INDEXED = "indexed"  # small, local and uncompressed: any record is cheap to read
+    IN_RUNS = "indexed for runs"  # large or remote, with `index=`: read in runs of neighbours
+    COUNTED = "counted"  # the counts are known, but files are read forward
+    UNCOUNTED = "uncounted"  # nothing is known before a file is read
 
 
-_TRAITS: dict[Way, Traits] = {
-    Way.INDEXED: {Behaviour.KEEPS_COUNT},
-    Way.IN_RUNS: {Behaviour.KEEPS_COUNT, SourceTrait.PREFERS_RUNS},
-    Way.COUNTED: {Behaviour.KEEPS_COUNT, SourceTrait.FORWARD_ONLY},
-    Way.UNCOUNTED: {SourceTrait.FORWARD_ONLY},
+_TRAITS: dict[Access, Traits] = {
+    Access.INDEXED: {Behaviour.KEEPS_COUNT},
+    Access.IN_RUNS: {Behaviour.KEEPS_COUNT, SourceTrait.PREFERS_RUNS},
+    Access.COUNTED: {Behaviour.KEEPS_COUNT, SourceTrait.FORWARD_ONLY},
+    Access.UNCOUNTED: {SourceTrait.FORWARD_ONLY},
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Files(Source):
+    """The source over record files. `UncountedFiles` extends it for files without counts."""
+
     data: RecordFiles
-    way: Way
+    access: Access
     known: Counts | Offsets | None = None  # from `counts=` or `index=`
 
     @property
@@ -51,13 +53,14 @@ class Files(Source):
         return self.data.format.reader
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy's index looks at the files again, whose times may be others on its machine.
+        # A copy must check the files again, as their modification times may differ on its machine.
         return {name: value for name, value in vars(self).items() if name != "_indexed_data"}
 
     def own_traits(self) -> Traits:
-        return {SourceTrait.HAS_PARTS, SourceTrait.READS_FILES} | _TRAITS[self.way]
+        return {SourceTrait.HAS_PARTS, SourceTrait.READS_FILES} | _TRAITS[self.access]
 
     def records(self, run: Run) -> RecordFiles:
+        """Return the files to scan in `run`. They report each scan to its watcher, if any."""
         return self.data.reporting(run.watcher.scanned) if run.watcher else self.data
 
     def arguments(self) -> dict[str, Any]:
@@ -66,7 +69,7 @@ class Files(Source):
         return {name: value for name, value in options.items() if value != usual.get(name)}
 
     def outline(self) -> str:
-        return f"{self.data.fingerprint}, {self.way.value}"
+        return f"{self.data.fingerprint}, {self.access.value}"
 
     def content_digests(self) -> dict[str, int]:
         return self._content_digests
@@ -76,10 +79,11 @@ class Files(Source):
         return content_digests(self.data.files, self.data.store)
 
     def open_view(self, run: Run) -> View:
-        return self._forward_view(run) if self.way is Way.COUNTED else self._seeking_view(run)
+        return self._forward_view(run) if self.access is Access.COUNTED else self._seeking_view(run)
 
     @cached_property
     def _offsets(self) -> Offsets:
+        """The records' byte offsets: from `index=`, or else from a scan whose result is cached."""
         if isinstance(self.known, Offsets):
             return self.known
         offsets = CachedOffsets.of(self.data)
@@ -96,7 +100,7 @@ class Files(Source):
         index, data = self._offsets, self._indexed_data
         blockwise = data.remote or run.needs.runs
         take = partial(SeekingReader(data, index).take, blockwise=blockwise)
-        if self.way is Way.IN_RUNS or run.needs.runs:
+        if self.access is Access.IN_RUNS or run.needs.runs:
             view = blockwise_view(run, take, index.counts, index.record_bytes)
             return view if blockwise else replace(view, pacing=Pacing())
         lanes = source_lanes(run, index.counts.size, forward_only=False)
@@ -106,7 +110,7 @@ class Files(Source):
 
     @cached_property
     def _counts(self) -> Counts | Offsets:
-        """No one reads a file that is said to be empty, so that is checked here."""
+        """The given counts. A file that they call empty is never read, so it is checked here."""
         assert self.known is not None
         for file in (self.known.counts == 0).nonzero()[0].tolist():
             if next(self.data.scan(file), None) is not None:
@@ -121,11 +125,12 @@ class Files(Source):
 
 
 def file_prefetcher(data: RecordFiles) -> Prefetcher | None:
+    """Return a prefetcher that downloads whole files, or None if all are local."""
     return Prefetcher(data.store, lambda file: [data.files[file]]) if data.remote else None
 
 
 class _WholeFiles:
-    """The files as the forward reader's parts."""
+    """The files as a `ForwardReader`'s parts. It raises if a file differs from its count."""
 
     def __init__(self, data: RecordFiles, known: Counts | Offsets) -> None:
         self._data, self._known = data, known

@@ -1,4 +1,4 @@
-"""From the paths given to `read_tokens` to files whose layout is known and checked."""
+"""Listing the files of `read_tokens`, and finding and checking the layout of each."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ from shardpipes.storage.store import Store
 REMOTE_THREADS = 64
 
 _SUFFIXES, _INDEX = (".bin", ".npy"), ".idx"
-_APART = "Read each kind by itself, and join the pipes with concat."
+_READ_SEPARATELY = "Read each kind by itself, and join the pipes with concat."
 
 
 class TokenFiles(NamedTuple):
@@ -37,6 +37,7 @@ class TokenFiles(NamedTuple):
 
 
 def token_files(paths: Paths, dtype: np.dtype[Any] | None, store: Store) -> TokenFiles:
+    """List the token files and read their headers. Raise if they can't be read together."""
     listed = expand(paths, storage_options=store.storage_options, suffixes=(*_SUFFIXES, _INDEX))
     files = tuple(file for file in listed if not file.name.endswith(_INDEX))
     indexes = {_stem(file): file for file in listed if file.name.endswith(_INDEX)}
@@ -47,10 +48,10 @@ def token_files(paths: Paths, dtype: np.dtype[Any] | None, store: Store) -> Toke
         raise DataError("the paths name only .idx files, and no tokens")
     written.finished_jobs(files)  # for its warning; the headers hold the counts
 
-    examined = partial(_examined, indexes, dtype, store)
+    examine = partial(_examine, indexes, dtype, store)
     remote = any(file.remote for file in files)
-    found = in_threads(examined, files, REMOTE_THREADS, 4096) if remote else map(examined, files)
-    parts, digests = zip(*found, strict=True)
+    results = in_threads(examine, files, REMOTE_THREADS, 4096) if remote else map(examine, files)
+    parts, digests = zip(*results, strict=True)
     _check_alike(parts)
     heads = hashlib.blake2b(b"".join(digests), digest_size=8).hexdigest()
     return TokenFiles(parts, store, f"{fingerprint(files)}, {parts[0].dtype.name} #{heads}")
@@ -60,10 +61,13 @@ def _stem(file: File) -> str:
     return os.path.splitext(str(file))[0]
 
 
-def _examined(
+def _examine(
     indexes: dict[str, File], dtype: np.dtype[Any] | None, store: Store, file: File
 ) -> tuple[TokenFile, bytes]:
-    """With a hash of the file's top, as shards of other data often have the same name and size."""
+    """Return a file's layout, and a hash of its first bytes.
+
+    The hash goes into the fingerprint, as shards of other data often have the same name and size.
+    """
     head = store.fetch(file, 0, min(file.size, tokens.HEAD_BYTES))
     part = tokens.by_header(file, head)
     if part is None and file.name.endswith(".bin"):
@@ -76,7 +80,7 @@ def _examined(
 
 
 def _check_alike(parts: tuple[TokenFile, ...]) -> None:
-    """Any file passes for raw tokens, so one that differs from the others is refused."""
+    """Raise if a file differs in kind from the others, as any file would pass for raw tokens."""
     first = parts[0]
     raw = [part.file for part in parts if not (part.offset or part.boundaries)]
     if any(part.file.name.lower().endswith(_SUFFIXES) for part in parts):
@@ -86,10 +90,11 @@ def _check_alike(parts: tuple[TokenFile, ...]) -> None:
     if 0 < len(raw) < len(parts):
         raise DataError(
             f"{raw[0]} is cut off, or of another kind: unlike other files, it has no header and no "
-            f".idx. {_APART}"
+            f".idx. {_READ_SEPARATELY}"
         )
     for part in parts:
         if part.dtype != first.dtype:
             raise DataError(
-                f"{first.file} holds {first.dtype}, but {part.file} holds {part.dtype}. {_APART}"
+                f"{first.file} holds {first.dtype}, but {part.file} holds {part.dtype}. "
+                + _READ_SEPARATELY
             )

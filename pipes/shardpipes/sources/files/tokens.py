@@ -1,4 +1,7 @@
-"""The source over token files. Its samples are windows, and a window is where it starts."""
+"""The source over token files. Each sample is a window of consecutive tokens.
+
+The files are read as if laid end to end. A window belongs to the file in which it starts.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,12 +28,12 @@ from shardpipes.storage.paths import Paths
 from shardpipes.storage.store import Store
 
 _FIELDS = "input_ids", "position_ids"
-_TOKENS_AT_ONCE = 1 << 14  # that are made into rows together
+_TOKENS_AT_ONCE = 1 << 14  # the tokens that are made into rows together
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens(Source):
-    """Local and remote files have the same traits, and so the same orders."""
+    """The source of `read_tokens`. Local and remote files are read in the same order."""
 
     data: TokenFiles
     length: int
@@ -43,6 +46,7 @@ class Tokens(Source):
     def checked(
         cls, paths: Paths, length: Any, dtype: Any, overlap: Any, positions: Any, store: Store
     ) -> "Tokens":
+        """Check the arguments of `read_tokens`, examine the files, and return the source."""
         length, overlap = checks.integer("length", length), checks.integer("overlap", overlap, 0)
         if overlap >= length:
             raise ValueError(f"overlap must be less than length={length}, not {overlap}")
@@ -72,7 +76,7 @@ class Tokens(Source):
 
     def open_view(self, run: Run) -> View:
         reader = WindowReader(self.data, self.length, self._step, self.positions)
-        # Unless asked, not by file: an unshuffled order would then depend on the layout.
+        # Split by file only on request, as an unshuffled order would then depend on the layout.
         arrangement = Arrangement(self._sizes, lanes="per consumer" if run.by == "file" else None)
         return View(
             int(self._sizes.sum()),
@@ -99,12 +103,14 @@ class Tokens(Source):
 
 
 def _rows(windows: Windows) -> list[Any]:
-    """Each has memory of its own, as a buffer or a cache may keep it."""
+    """Return a row for each window. Each has its own memory, as a buffer or a cache may keep it."""
     rows = [row.astype(np.int64) for row in windows.tokens]
     if windows.marks is None:
         return rows
-    places = map(np.copy, _position_ids(windows.marks, np.empty(windows.marks.shape, np.int64)))
-    return [dict(zip(_FIELDS, row, strict=True)) for row in zip(rows, places, strict=True)]
+    position_ids = map(
+        np.copy, _position_ids(windows.marks, np.empty(windows.marks.shape, np.int64))
+    )
+    return [dict(zip(_FIELDS, row, strict=True)) for row in zip(rows, position_ids, strict=True)]
 
 
 def _gather(reader: WindowReader, windows: Positions, sizes: list[int]) -> Iterator[Any]:
@@ -112,12 +118,13 @@ def _gather(reader: WindowReader, windows: Positions, sizes: list[int]) -> Itera
 
 
 def _collated(windows: Windows) -> Any:
+    """Return the windows as one batch, as `default_collate` would make it from their rows."""
     ids = _int64_like(windows.tokens)
     np.copyto(ids.numpy(), windows.tokens, "unsafe")
     if windows.marks is None:
         return ids
-    _position_ids(windows.marks, (places := _int64_like(windows.marks)).numpy())
-    return dict(zip(_FIELDS, (ids, places), strict=True))
+    _position_ids(windows.marks, (position_ids := _int64_like(windows.marks)).numpy())
+    return dict(zip(_FIELDS, (ids, position_ids), strict=True))
 
 
 def _int64_like(array: Any) -> torch.Tensor:
@@ -126,7 +133,7 @@ def _int64_like(array: Any) -> torch.Tensor:
 
 
 def _position_ids(marks: Marks, out: Positions) -> Positions:
-    """They restart at each mark, and in each row."""
+    """Fill `out` with position ids, which restart at 0 in each document and in each row."""
     marks[:, 0] = True
     starts, length = np.flatnonzero(marks), marks.shape[1]
     latest = (starts % length).repeat(np.diff(starts, append=marks.size))

@@ -1,4 +1,8 @@
-"""Compressed, remote or large files whose counts are unknown: dealt whole, shuffled in blocks."""
+"""The source for compressed, remote or large files whose record counts are unknown.
+
+Each worker gets whole files where possible, reads them from start to end, and shuffles one window
+of records at a time. Its state is the start of the current window, and how much of it was taken.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
@@ -17,7 +21,7 @@ from shardpipes.formats.files import BLOCK_BYTES
 from shardpipes.formats.records import Records
 from shardpipes.order.algorithms import BLOCKS, PARTS_ONLY, Windows
 from shardpipes.order.blocks import JITTER_GROUP, KEY_SCALE, halves, jitter, spread
-from shardpipes.order.dealing import cut, deal
+from shardpipes.order.file_shares import lane_share, worker_share
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
 from shardpipes.sources.files.shares import UNLIMITED, ShareReader
@@ -25,32 +29,35 @@ from shardpipes.sources.files.source import Files
 from shardpipes.stages.shard import Shard
 from shardpipes.stages.shuffle import Shuffle
 
-# States count windows, so these are part of the format.
+# Checkpoints count windows, so these sizes must never change.
 _UNSHUFFLED_RECORDS = 8192
 _UNSHUFFLED_BYTES = 2 << 20
 
 _PARSED_AT_ONCE = 4096
-_UNEQUAL = 0.15  # of the average share
+_UNEQUAL_FRACTION = 0.15  # a share is unequal if it is this far from the average
 
 
 class _Window(NamedTuple):
-    """Records in the order of delivery, and where to start reading to make them again."""
+    """Records that are shuffled together."""
 
-    place: State
+    start: State  # the reader's position from which the window can be read again
     number: int
     block: Records
-    order: Positions
+    order: Positions  # the indices in `block`, in the order of delivery
 
 
 @dataclass(frozen=True, eq=False)
-class DealtFiles(Files):
-    shuffle: Shuffle | None = None
-    split: bool = False
+class UncountedFiles(Files):
+    """Files without counts. The source absorbs the shuffle and the shard, and does their work."""
+
+    shuffle: Shuffle | None = None  # the absorbed shuffle
+    split: bool = False  # whether it has absorbed the shard
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for index, file in enumerate(self.data.files):
-            if not file.size:  # it is dealt to no one, so no one else would find it cut off
+            # No worker gets an empty file, so scan it here in case it was truncated.
+            if not file.size:
                 next(self.data.scan(index), None)
 
     def own_traits(self) -> Traits:
@@ -82,7 +89,7 @@ class DealtFiles(Files):
         return replace(self, shuffle=replace(stage, parents=(self,), algo=algorithm.name))
 
     @property
-    def _cut(self) -> Windows:
+    def _windowing(self) -> Windows:
         windows = self.shuffle.algorithm("file").windows if self.shuffle else Windows.UNSHUFFLED
         assert windows is not None  # `absorb` refuses the others
         return windows
@@ -92,39 +99,49 @@ class DealtFiles(Files):
         return [file.size for file in self.data.files]
 
     def has_unequal_shares(self, run: Run) -> bool:
-        me = run.consumer
-        mean = sum(self._sizes) / me.count
-        if run.named_lanes or not self.split or max(self._sizes, default=0) <= mean * _UNEQUAL / 2:
+        consumer = run.consumer
+        mean = sum(self._sizes) / consumer.count
+        if (
+            run.named_lanes
+            or not self.split
+            or max(self._sizes, default=0) <= mean * _UNEQUAL_FRACTION / 2
+        ):
             return False
         key = self.shuffle.key(run) if self.shuffle else None
-        hands = (
-            deal(self._sizes, key, me.rank, me.ranks, w, me.workers) for w in range(me.workers)
+        shares = (
+            worker_share(self._sizes, key, consumer.rank, consumer.ranks, worker, consumer.workers)
+            for worker in range(consumer.workers)
         )
-        return any(abs(sum(one.size for one in hand) - mean) > mean * _UNEQUAL for hand in hands)
+        sizes = (sum(file_slice.size for file_slice in share) for share in shares)
+        return any(abs(size - mean) > mean * _UNEQUAL_FRACTION for size in sizes)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        place, number, done = unpack(state, place=None, window=0, taken=0)
+        position, number, done = unpack(state, place=None, window=0, taken=0)
         key = self.shuffle.key(run) if self.shuffle else None
-        seat = astuple(run.consumer if self.split else Consumer())
-        rank, ranks = seat[:2]
+        consumer = astuple(run.consumer if self.split else Consumer())
+        rank, ranks = consumer[:2]
         slices = (
-            cut(self._sizes, key, rank, ranks) if run.named_lanes else deal(self._sizes, key, *seat)
+            lane_share(self._sizes, key, rank, ranks)
+            if run.named_lanes
+            else worker_share(self._sizes, key, *consumer)
         )
-        reader = ShareReader(self.records(run), slices, place, run.lane_bytes or BLOCK_BYTES)
-        windows = self._windows(reader, number, derive(key or 0, *seat))
+        reader = ShareReader(self.records(run), slices, position, run.lane_bytes or BLOCK_BYTES)
+        windows = self._windows(reader, number, derive(key or 0, *consumer))
+        # The file and the record number of each record in the chunk that is being parsed.
         files = numbers = span(0, 0)
-        before = 0  # how many of the window's records come before those
+        before = 0  # how many of the window's records come before that chunk
         taken: Callable[[], int] = lambda: done  # noqa: E731
 
-        def pieces(window: _Window) -> Iterator[Iterator[Any]]:
-            nonlocal place, number, taken, files, numbers, before
+        def parsed_chunks(window: _Window) -> Iterator[Iterator[Any]]:
+            nonlocal position, number, taken, files, numbers, before
             first = done if window.number == number else 0
-            place, number, taken = window.place, window.number, lambda: first
-            # From the last record that was delivered, which `sample` may be asked for.
+            position, number, taken = window.start, window.number, lambda: first
+            # Start at the last record that was delivered, as `sample` may be asked for its
+            # identity.
             for start in range(max(first - 1, 0), window.order.size, _PARSED_AT_ONCE):
-                piece = window.block.take(window.order[start : start + _PARSED_AT_ONCE])
-                files, numbers, before, past = piece.files, piece.numbers, start, int(start < first)
-                records, taken = tally(islice(piece.contents(), past, None), start + past)
+                chunk = window.block.take(window.order[start : start + _PARSED_AT_ONCE])
+                files, numbers, before, past = chunk.files, chunk.numbers, start, int(start < first)
+                records, taken = tally(islice(chunk.contents(), past, None), start + past)
                 yield self.data.parse(records, files[past:], numbers[past:])
 
         def sample() -> Sample:
@@ -133,31 +150,34 @@ class DealtFiles(Files):
             last = taken() - 1 - before
             return (int(files[last]) << 40) + int(numbers[last]), 0
 
-        items = chain.from_iterable(chain.from_iterable(map(pieces, windows)))
-        return Cursor(items, lambda: {"place": place, "window": number, "taken": taken()}, sample)
+        items = chain.from_iterable(chain.from_iterable(map(parsed_chunks, windows)))
+        return Cursor(
+            items, lambda: {"place": position, "window": number, "taken": taken()}, sample
+        )
 
     def _windows(self, reader: ShareReader, first: int, key: int) -> Iterator[_Window]:
-        if self._cut is Windows.OVERLAPPING_BLOCKS:
+        """Yield the windows of this worker's share, numbered from `first`."""
+        if self._windowing is Windows.OVERLAPPING_BLOCKS:
             yield from self._spread_windows(reader, first, key)
             return
         for number in count(first):
-            place, block = reader.place(), self._block(reader, number, key)
+            position, block = reader.position(), self._block(reader, number, key)
             if not (size := len(block)):
                 return
-            in_order = self._cut is Windows.UNSHUFFLED
+            in_order = self._windowing is Windows.UNSHUFFLED
             order = span(0, size) if in_order else shuffled(derive(key, number), size)
-            yield _Window(place, number, block, order)
+            yield _Window(position, number, block, order)
             del block  # before the next one is read
 
     def _spread_windows(self, reader: ShareReader, first: int, key: int) -> Iterator[_Window]:
-        """Each window is the late half of one block and the early half of the next."""
-        earlier_place, late, late_keys = reader.place(), Records.joined([]), span(0, 0)
+        """Yield the windows of py1e: the late half of one block and the early half of the next."""
+        earlier_position, late, late_keys = reader.position(), Records.joined([]), span(0, 0)
         for number in count(max(first - 1, 0)):
-            place, block = reader.place(), self._block(reader, number, key)
+            position, block = reader.position(), self._block(reader, number, key)
             size = len(block)
             if not size and not late_keys.size:
                 return
-            start = size if number else 0  # only the first block bounces off the lane's start
+            start = size if number else 0  # only the first block's keys are reflected at 0
             end = start + size if reader.at_end() else None
             keys = spread(derive(key, number), start, start + size, max(size, 1), end)
             keys -= start * KEY_SCALE
@@ -165,35 +185,36 @@ class DealtFiles(Files):
             if number >= first:
                 order = np.argsort(np.concatenate((late_keys, keys[early])), kind="stable")
                 yield _Window(
-                    earlier_place, number, Records.joined([late, block.take(early)]), order
+                    earlier_position, number, Records.joined([late, block.take(early)]), order
                 )
-            earlier_place, late, late_keys = (
-                place,
+            earlier_position, late, late_keys = (
+                position,
                 block.take(later),
                 keys[later] - size * KEY_SCALE,
             )
             del block
 
     def _block(self, reader: ShareReader, number: int, key: int) -> Records:
+        """Read the records of block `number`."""
         chosen = self.shuffle.block_size if self.shuffle else None
         size, budget = (chosen, UNLIMITED) if chosen else (DEFAULT_BLOCK_SIZE, reader.block_bytes)
-        match windows := self._cut:
+        match windows := self._windowing:
             case Windows.UNSHUFFLED:
                 return reader.read(_UNSHUFFLED_RECORDS, _UNSHUFFLED_BYTES, one_file=True)
             case Windows.FILES:
                 return reader.read(UNLIMITED, UNLIMITED, one_file=True)
             case Windows.BLOCKS | Windows.OVERLAPPING_BLOCKS:
-                return _with_short_rest(reader, size, budget)
+                return _read_block(reader, size, budget)
             case Windows.RAGGED_BLOCKS:
                 group, inside = divmod(number, JITTER_GROUP)
                 change = int(jitter(derive(key, "jitter", group), size)[inside])
-                return _with_short_rest(reader, size + change, budget + budget * change // size)
+                return _read_block(reader, size + change, budget + budget * change // size)
             case _:
                 assert_never(windows)
 
 
-def _with_short_rest(reader: ShareReader, size: int, budget: int) -> Records:
-    """A short last block would mix badly, so a short rest joins the one before it."""
+def _read_block(reader: ShareReader, size: int, budget: int) -> Records:
+    """Read a block. If little would remain, include that too, as a short last block mixes badly."""
     first = reader.share
     block = reader.read(size, budget)
     if 4 * reader.stored_bytes(reader.share, None) <= 3 * reader.stored_bytes(first, reader.share):

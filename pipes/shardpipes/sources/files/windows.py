@@ -1,4 +1,7 @@
-"""The reader for windows of tokens. It maps no file, so one that is cut is no SIGBUS."""
+"""The reader for windows of tokens.
+
+It uses no memory maps, as a mapped file that is truncated kills the process with SIGBUS.
+"""
 
 import os
 import weakref
@@ -17,7 +20,8 @@ from shardpipes.sources.files.descriptors import Descriptors
 from shardpipes.sources.files.token_files import REMOTE_THREADS, TokenFiles
 from shardpipes.storage.daemons import Pool
 
-# Windows are read in groups. These double up to the most bytes, so that the first comes soon.
+# Windows are read in groups. The first is small, so that it arrives soon, and each later group is
+# twice as large, up to a limit in bytes.
 _FIRST_WINDOWS = 16
 _MOST_LOCAL_BYTES, _MOST_REMOTE_BYTES = 1 << 20, 4 << 20
 _REMOTE_GAP = 16 << 10  # the bytes that are worth fetching to save a request
@@ -25,21 +29,26 @@ _MOST_RANGE_BYTES = 1 << 20
 
 
 class Windows(NamedTuple):
-    """A row for each."""
+    """Some windows of tokens, one in each row of the arrays."""
 
     tokens: NDArray[Any]  # as they are stored
     marks: Marks | None  # where documents start
 
 
-class _Pieces(NamedTuple):
-    """A window is one piece for each file that it lies in. They are in the windows' order."""
+class _Segments(NamedTuple):
+    """The token ranges that make up some windows, in order. A window has one per file it spans."""
 
     files: Positions
-    firsts: Positions  # in tokens, from the start of the file's
+    firsts: Positions  # the index of the range's first token in its file
     sizes: Positions
 
 
 class WindowReader:
+    """Reads windows of `length` tokens, which start every `step` tokens, by their numbers.
+
+    With `marked`, it also reads where documents start.
+    """
+
     def __init__(self, data: TokenFiles, length: int, step: int, marked: bool) -> None:
         self._data, self._length, self._step, self._marked = data, length, step, marked
         self._files = [part.file for part in data.parts]
@@ -51,7 +60,7 @@ class WindowReader:
         self._at_once = min(_FIRST_WINDOWS, self._most)
 
     def batches(self, windows: Positions, edges: Positions) -> Iterator[Windows]:
-        """The windows with these numbers, cut at `edges`."""
+        """Yield the windows with these numbers, as one batch between each pair of `edges`."""
         groups = ((windows[cuts[0] : cuts[-1]], cuts - cuts[0]) for cuts in self._groups(edges))
         for (tokens, marks), cuts in (self._fetched if self._remote else self._read)(groups):
             for start, stop in pairwise(cuts.tolist()):
@@ -65,18 +74,20 @@ class WindowReader:
             yield edges[: count + 1]
             edges = edges[count:]
 
-    def _pieces(self, windows: Positions) -> _Pieces:
+    def _segments(self, windows: Positions) -> _Segments:
         starts = windows * self._step
-        first, last = (piece_of(self._edges, at) for at in (starts, starts + self._length - 1))
+        first, last = (
+            piece_of(self._edges, tokens) for tokens in (starts, starts + self._length - 1)
+        )
         counts = last - first + 1
         files = (first - edges_of(counts)[:-1]).repeat(counts) + span(0, int(counts.sum()))
         starts, edges = starts.repeat(counts), self._edges[files]
         lows = np.maximum(starts, edges)
         sizes = np.minimum(starts + self._length, self._edges[files + 1]) - lows
-        some = sizes > 0
-        return _Pieces(files[some], (lows - edges)[some], sizes[some])
+        nonempty = sizes > 0
+        return _Segments(files[nonempty], (lows - edges)[nonempty], sizes[nonempty])
 
-    def _blank(self, count: int) -> Windows:
+    def _allocate(self, count: int) -> Windows:
         shape = count, self._length
         marks = np.empty(shape, np.bool_) if self._marked else None
         return Windows(np.empty(shape, self._data.dtype), marks)
@@ -89,17 +100,18 @@ class WindowReader:
     def _read(
         self, groups: Iterator[tuple[Positions, Positions]]
     ) -> Iterator[tuple[Windows, Positions]]:
+        """Read each group from local files, straight into its array."""
         for windows, cuts in groups:
-            into, (files, firsts, sizes) = self._blank(windows.size), self._pieces(windows)
-            size, places = into.tokens.itemsize, edges_of(sizes)
+            into, (files, firsts, sizes) = self._allocate(windows.size), self._segments(windows)
+            size, token_edges = into.tokens.itemsize, edges_of(sizes)
             memory = into.tokens.reshape(-1).view(np.uint8).data
-            edges = (places * size).tolist()
+            edges = (token_edges * size).tolist()
             targets = zip(map(memory.__getitem__, map(slice, edges, edges[1:])))
             offsets = (self._offsets[files] + firsts * size).tolist()
             with Descriptors(self._files, self._files.__getitem__) as opened:
                 descriptors = map(opened.__getitem__, files.tolist())
-                got = list(map(os.preadv, descriptors, targets, offsets))
-            for short in np.flatnonzero(got != sizes * size):
+                bytes_read = list(map(os.preadv, descriptors, targets, offsets))
+            for short in np.flatnonzero(bytes_read != sizes * size):
                 raise changed(self._files[files[short]])
             if into.marks is not None:
                 spans = files.tolist(), firsts.tolist(), (firsts + sizes).tolist()
@@ -109,28 +121,32 @@ class WindowReader:
     def _fetched(
         self, groups: Iterator[tuple[Positions, Positions]]
     ) -> Iterator[tuple[Windows, Positions]]:
-        """Each group is on its way while the one before is used."""
+        """Download each group while the group before it is being used."""
         waiting: list[Callable[[], tuple[Windows, Positions]]] = []
         for windows, cuts in groups:
-            waiting.append(self._launched(windows, cuts))
+            waiting.append(self._start_fetch(windows, cuts))
             if len(waiting) > 1:
                 yield waiting.pop(0)()
         while waiting:
             yield waiting.pop(0)()
 
-    def _launched(
+    def _start_fetch(
         self, windows: Positions, cuts: Positions
     ) -> Callable[[], tuple[Windows, Positions]]:
-        into, pieces = self._blank(windows.size), self._pieces(windows)
+        """Start to download a group, and return a function that waits for it."""
+        into, segments = self._allocate(windows.size), self._segments(windows)
         size = into.tokens.itemsize
-        table = np.stack((*pieces, edges_of(pieces.sizes)[:-1]), axis=1)
-        table = table[np.lexsort((pieces.firsts, pieces.files))]
+        table = np.stack((*segments, edges_of(segments.sizes)[:-1]), axis=1)
+        table = table[np.lexsort((segments.firsts, segments.files))]
         files, starts, stops = table[:, 0], table[:, 1] * size, table[:, 1:3].sum(axis=1) * size
         apart = (np.diff(files) > 0) | (starts[1:] - stops[:-1] > _REMOTE_GAP)
         apart |= np.diff(starts // _MOST_RANGE_BYTES) > 0
         pool = Pool(REMOTE_THREADS)
         ranges = np.split(table, np.flatnonzero(apart) + 1)
-        futures = [pool.submit(self._fill, into, one.tolist()) for one in ranges]
+        futures = [
+            pool.submit(self._fill, into, segments_of_range.tolist())
+            for segments_of_range in ranges
+        ]
         pool.close()
 
         def arrived() -> tuple[Windows, Positions]:
@@ -141,15 +157,20 @@ class WindowReader:
         weakref.finalize(arrived, pool.abandon)
         return arrived
 
-    def _fill(self, into: Windows, pieces: list[list[int]]) -> None:
-        """Fetch neighbours of one file at once. Each is its file, first token, size and place."""
-        file, low, _, _ = pieces[0]
-        part, high = self._data.parts[file], max(first + size for _, first, size, _ in pieces)
-        start, stop = (part.offset + at * part.dtype.itemsize for at in (low, high))
+    def _fill(self, into: Windows, segments: list[list[int]]) -> None:
+        """Fetch neighbouring segments of one file in one request, and copy them into the windows.
+
+        Each segment is [file, first token, number of tokens, offset in `into`].
+        """
+        file, low, _, _ = segments[0]
+        part, high = self._data.parts[file], max(first + size for _, first, size, _ in segments)
+        start, stop = (part.offset + token * part.dtype.itemsize for token in (low, high))
         tokens = np.frombuffer(self._data.store.fetch(part.file, start, stop), part.dtype)
         columns = [(into.tokens, tokens)]
         if into.marks is not None:
             columns.append((into.marks, self._marks(file, low, high)))
         for target, fetched in columns:
-            for _, first, size, place in pieces:
-                target.reshape(-1)[place : place + size] = fetched[first - low :][:size]
+            for _, first, size, target_start in segments:
+                target.reshape(-1)[target_start : target_start + size] = fetched[first - low :][
+                    :size
+                ]
