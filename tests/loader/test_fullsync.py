@@ -216,7 +216,7 @@ def test_sharing_levels_the_ranks_and_resumes_exactly_at_every_step(options):
     assert [batch for batch in made if batch in again] == again
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. (the state has no place|fullsync ended)")
+@pytest.mark.filterwarnings("ignore:shardpipes. (the state has no position|fullsync ended)")
 def test_rank_0s_state_alone_and_skip_find_their_way_through_a_hand_over():
     def body(rank):
         whole, loader, states = list(sharing()), sharing(), [None] * 3
@@ -224,7 +224,7 @@ def test_rank_0s_state_alone_and_skip_find_their_way_through_a_hand_over():
         dist.all_gather_object(states, loader.state_dict())
         assert list(sharing(states[0])) == list(loader) == whole[20:]
         if rank != 1:
-            with pytest.raises(sp.StateError, match="lacks the places"):
+            with pytest.raises(sp.StateError, match="lacks the positions"):
                 sharing(states[1])
 
     run_ranks(3, body)

@@ -228,7 +228,7 @@ def test_state_survives_torch_load(make):
         (counted(), counted().set_shuffle(False), "pipe is 'source.sharding_filter' here"),
         (counted(), counted().filter(bool), "pipe is"),
         (counted(), counted(distribution="random_seed_offset"), "distribution"),
-        (streamed(rank=0, world_size=2), streamed(), r"lacks the places of ranks \[1\]"),
+        (streamed(rank=0, world_size=2), streamed(), r"lacks the positions of ranks \[1\]"),
         (counted().batch(2), counted(rank=0, world_size=2).batch(2), "on 1 ranks"),
     ],
 )
@@ -287,7 +287,7 @@ def test_naming_epochs():
     loader.set_epoch(2)
     assert flat(list(loader)) == order[2][8:]
     loader.load_state_dict(state)
-    with pytest.warns(UserWarning, match="gives up the rest"):
+    with pytest.warns(UserWarning, match="discards the rest"):
         loader.set_epoch(0)
     assert flat(list(loader)) == order[0]
 

@@ -93,7 +93,7 @@ def test_steps_before_a_resize_are_not_made_up(make):
     loader.load_state_dict([one.state_dict() for one in team])
     rest = list(islice(loader, 3))
     assert [loader.batch_at(step) for step in (2, 3, 4)] == rest
-    with pytest.raises(IndexError, match="step 1 was made on another layout"):
+    with pytest.raises(IndexError, match="step 1 was made with other ranks, another batch size"):
         loader.batch_at(1)
 
 
@@ -136,5 +136,5 @@ def test_a_peek_that_gives_up_a_loaded_epoch_warns():
     loader.skip(2)
     loader.load_state_dict(loader.state_dict())
     next(iter(loader))
-    with pytest.warns(sp.ShardpipesWarning, match="gives up the rest.*batch_at"):
+    with pytest.warns(sp.ShardpipesWarning, match="discards the rest.*batch_at"):
         iter(loader)

@@ -114,7 +114,7 @@ def test_any_chain_of_changes_and_resumes_loses_and_repeats_nothing(form, legs):
     for new, ranks, steps, changes in [*legs, ([1] * 4, 2, None, True)]:
         weights = dict(zip(NAMES, new, strict=True)) if changes or not weights else weights
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "shardpipes: going on at")
+            warnings.filterwarnings("ignore", "shardpipes: resuming at")
             make = mixing(weights, form, documents=150)
             loaders = team(make, ranks, states, allow_changes=changes, **lanes_for(form))
         seen, states = seen + flat(advance(loaders, steps)), states_of(loaders)

@@ -149,7 +149,7 @@ def test_a_loader_with_lanes_adopts_a_state_that_had_none(tmp_path):
     more, states = run(loaders(make, 3, states, lanes=6), 2)
     assert every(seen + more + run(loaders(make, 1, states, lanes=6))[0]) == every(whole)
     make = corpora(tmp_path, "never")
-    with pytest.warns(sp.ShardpipesWarning, match="goes on in its 1 lanes"):
+    with pytest.warns(sp.ShardpipesWarning, match="continues in its 1 lanes"):
         loaders(make, 1, run(loaders(make, 1), 5)[1], lanes=6)
 
 
@@ -160,7 +160,7 @@ def test_a_state_that_lacks_ranks_is_refused_on_another_layout(lanes):
         with pytest.raises(sp.StateError, match=rf"ranks {missing}.*gather=True.*gathered_state"):
             loaders(skewed, 2, partial, lanes=lanes)
     _, resized = run(loaders(skewed, 2, states, lanes=lanes), 1)
-    with pytest.raises(sp.StateError, match="lacks the places"):
+    with pytest.raises(sp.StateError, match="lacks the positions"):
         loaders(skewed, 2, resized[0], lanes=lanes)
 
 

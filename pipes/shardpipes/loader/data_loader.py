@@ -1,4 +1,4 @@
-"""`sp.DataLoader`."""
+"""`sp.DataLoader`: its arguments and public methods. `epoch_loop.py` does the work."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.device import on_device
-from shardpipes.loader.epoch_loop import EpochLoop, Gate, Route
+from shardpipes.loader.epoch_loop import DeliveryWrapper, EpochLoop, PassSetup
 from shardpipes.loader.epoch_sampler import EpochSampler
 from shardpipes.plan.switching import with_own_sources, with_shuffle
 from shardpipes.runtime.pipe_runtime import PipeRuntime
@@ -35,7 +35,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _Options(TypedDict, total=False):
-    """The arguments that have no say in the type of a batch."""
+    """The arguments that don't affect the type of a batch."""
 
     num_workers: int
     pin_memory: bool
@@ -76,8 +76,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         pin_memory_device: As in torch.
         in_order: False is ignored with a warning, to keep resumes exact.
         device: Move each batch there.
-        lanes: Run an uncounted pipe as this many consumers, so that it gives the same batches on
-            any ranks and workers.
+        lanes: Split a pipe that has no `len` into this many streams, whatever the ranks and
+            workers are, so that it always gives the same batches. See docs/lanes.md.
         worker_type: "process" or "thread". The batches and states are the same.
 
     Examples:
@@ -113,7 +113,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         **options: Unpack[_Options],
     ) -> None: ...
 
-    @overload  # torch makes tensors of them
+    @overload  # torch turns arrays into tensors.
     def __init__(
         self: "DataLoader[Any]",
         dataset: BasePipe[np.ndarray[Any, Any]],
@@ -201,16 +201,17 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             "persistent_workers": persistent_workers,
             "pin_memory_device": pin_memory_device,
         }
-        given = dataset if isinstance(dataset, BasePipe) else _as_pipe(dataset)
-        graph, named = given._runtime.graph, given._runtime.clock.named
+        original = dataset if isinstance(dataset, BasePipe) else _as_pipe(dataset)
+        graph, epoch = original._runtime.graph, original._runtime.clock.named
         if shuffle is not None:
             graph = with_shuffle(graph, checks.flag("shuffle", shuffle))
-        pipe = type(given)(graph, named)
+        pipe = type(original)(graph, epoch)
         super().__init__(pipe, batch_size, collate_fn=collate_fn, drop_last=drop_last, **options)
 
-        clock = EpochClock(named)
-        for one in (given, pipe):
-            clock.follow(one._runtime.clock)
+        # `set_epoch` on the user's pipe, or on `loader.dataset`, applies to this loader too.
+        clock = EpochClock(epoch)
+        for followed in (original, pipe):
+            clock.follow(followed._runtime.clock)
         runtime = PipeRuntime(_batched(graph, batch_size, drop_last, collate_fn))
         if (lanes := checks.optional_integer("lanes", lanes)) is not None:
             runtime.plan.check_lanes()
@@ -224,7 +225,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn" and "_epoch_loop" in vars(self):
-            raise ValueError("collate_fn can't be set once an sp.DataLoader is made; pass it in")
+            raise ValueError(
+                "collate_fn can't be set once an sp.DataLoader is made; pass it to the constructor"
+            )
         if name == "num_workers" and "_epoch_loop" in vars(self):
             if self._epoch_loop.progress.steps:
                 raise ValueError(
@@ -234,7 +237,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts its own workers, and goes on with the next pass."""
+        """A copy starts its own workers, and begins where this loader's next iterator would."""
         return vars(self) | {
             "_epoch_loop": copy.copy(self._epoch_loop),
             "_workers": None,
@@ -267,7 +270,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         return self._updated_epoch_loop().progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Name the next pass. Naming the epoch of a loaded state keeps its position.
+        """Set the next epoch. Setting the epoch of a loaded state keeps its position.
 
         Args:
             epoch: Its number, from 0. With the seed, it decides the order.
@@ -279,19 +282,20 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             3
         """
         epoch_loop = self._epoch_loop
+        # Some trainers count from epoch 0 again when they resume a loader that has no length.
         misnumbered = epoch_loop.resumed and hooks.resumes_in_epoch_zero(calling_module())
         if misnumbered and not epoch_loop.plan.sized:
             return
         epoch_loop.set_epoch(checks.integer("epoch", epoch, 0))
 
     def state_dict(self, *, gather: bool = False) -> dict[str, Any]:
-        """The place after the last delivered batch, as plain values.
+        """Return the position after the last delivered batch, as a dict of plain values.
 
         A counted pipe's state is the same on every rank. For other pipes it holds this rank's
-        place.
+        position.
 
         Args:
-            gather: Hold the places of all ranks. This is a collective, so all must call it.
+            gather: Include the positions of all ranks. This is a collective, so all must call it.
 
         Examples:
             >>> import json
@@ -304,12 +308,13 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], allow_changes: bool = False
     ) -> None:
-        """Make the next pass go on where `state` was saved, or raise `sp.StateError`.
+        """Make the next iterator continue where `state` was saved, or raise `sp.StateError`.
 
         Args:
             state: From `state_dict`, or a list of the states of all ranks.
-            allow_changes: Go on although a mix with names has other weights or inputs, or, at the
-                end of an epoch, although the data or the stages differ. It warns of what changed.
+            allow_changes: Continue although a mix with names has other weights or inputs, or, at
+                the end of an epoch, although the data or the stages differ. A warning says what
+                changed.
 
         Examples:
             >>> loader, resumed = (sp.DataLoader(range(4), batch_size=2) for _ in range(2))
@@ -323,13 +328,13 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         )
 
     def skip(self, n: int) -> None:
-        """Move the place that `state_dict` gives on by `n` batches, into later epochs if need be.
+        """Skip the next `n` batches, into later epochs if necessary.
 
-        A running iterator goes on from there, or else the next one. A counted pipe seeks; any
-        other makes the batches and drops them.
+        A running iterator continues from there, or else the next one does, and `state_dict` gives
+        that position. A counted pipe seeks; any other makes the batches and drops them.
 
         Args:
-            n: The batches to pass over, on this rank.
+            n: The number of batches to skip, on this rank.
 
         Examples:
             >>> loader = sp.DataLoader(range(8), batch_size=2)
@@ -337,7 +342,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> list(loader)
             [tensor([6, 7])]
         """
-        self._skip(n, _ungated)
+        self._skip(n, _unchanged)
 
     def batch_at(self, step: int) -> T_co:
         """This rank's batch at a step of `self.epoch`. The loader does not move.
@@ -358,7 +363,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         return batch
 
     def stats(self) -> dict[str, Any]:
-        """Figures of this rank, as plain values.
+        """Return this rank's statistics, as plain values.
 
         `"sources"` has the `"items"`, `"size"` and `"laps"` that were delivered from each named
         input of a mix, over all epochs and resumes. `"wait_seconds"` is how long this loader has
@@ -380,19 +385,19 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         return self._updated_epoch_loop().length()
 
     def __iter__(self) -> Iterator[T_co]:  # type: ignore[override]
-        return self._new_pass(_ungated)
+        return self._new_pass(_unchanged)
 
-    def _new_pass(self, gate: Gate) -> Iterator[Any]:
+    def _new_pass(self, wrap: DeliveryWrapper) -> Iterator[Any]:
         def moved(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
-            batches = gate(batches, step)
+            batches = wrap(batches, step)
             return batches if self.device is None else on_device(batches, self.device)
 
-        route = Route(partial(hooks.pass_begins, self.sampler), self._current_workers, moved)
-        return self._updated_epoch_loop().new_pass(route)
+        setup = PassSetup(partial(hooks.pass_begins, self.sampler), self._current_workers, moved)
+        return self._updated_epoch_loop().new_pass(setup)
 
-    def _skip(self, count: int, gate: Gate) -> None:
+    def _skip(self, count: int, wrap: DeliveryWrapper) -> None:
         self._updated_epoch_loop().skip(
-            checks.integer("n", count, 0), self._current_workers(), gate
+            checks.integer("n", count, 0), self._current_workers(), wrap
         )
 
     def _options(self) -> dict[str, Any]:
@@ -400,25 +405,26 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         return {name: getattr(self, name) for name in (*OPTIONS, "worker_type", "device")}
 
     def _current_workers(self) -> Workers:
+        """The loader's workers, which are replaced if their options have changed."""
         if self._workers is None or self._workers.given != self._options():
             self._workers = Workers(self._epoch_loop.runtime, self._options())
         return self._workers
 
     def _spare_workers(self) -> Workers:
-        """Workers that can run beside a pass without disturbing it."""
+        """Extra workers that can run beside a running iterator without disturbing it."""
         runtime = self._epoch_loop.runtime
-        if not self.num_workers:  # workers have their own copies
+        if not self.num_workers:  # Workers would have their own copies of the sources.
             runtime = PipeRuntime(with_own_sources(runtime.graph))
         return Workers(runtime, self._options() | {"persistent_workers": False, "generator": None})
 
     def _updated_epoch_loop(self) -> EpochLoop:
-        """The feed, after any `set_epoch` that was called on the pipe rather than on the loader."""
-        for epoch in self._epoch_loop.clock.news():
+        """The epoch loop, after applying any `set_epoch` that was called on the pipe."""
+        for epoch in self._epoch_loop.clock.poll_followed():
             self.set_epoch(epoch)
         return self._epoch_loop
 
 
-def _ungated(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
+def _unchanged(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
     return batches
 
 
@@ -427,6 +433,7 @@ def _as_pipe(dataset: Any) -> BasePipe[Any]:
 
 
 def _batched(graph: Stage, batch_size: int | None, drop_last: bool, collate_fn: Any) -> Stage:
+    """Append the loader's batching and collation to the pipe, as stages."""
     if batch_size is not None:
         graph = Batch((graph,), checks.integer("batch_size", batch_size), drop_last)
     elif collate_fn is None:

@@ -1,4 +1,4 @@
-"""A rank's batches from some progress on, each with what delivering it changes."""
+"""Requesting one rank's batches from its workers, from some position on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,44 +15,47 @@ from shardpipes.state.progress import Change, Progress
 from shardpipes.state.requests import LanePosition, Opening, Request
 from shardpipes.workers.pool import Workers
 
+# A batch, and the changes to record in the loader's `Progress` once the batch is delivered.
 Delivery: TypeAlias = tuple[Any, Sequence[Change]]
 
 
 def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
-    """`run` is the rest of `progress`."""
+    """Yield this rank's batches after `progress`. `run` must come from `progress.rest_of`."""
     if plan.counted:
         done = progress.steps_here
         return zip(_counted(plan, run, done, workers), usage.by_step(plan, run, done), strict=False)
     if not run.named_lanes:
         progress.lanes = run.lanes
-    progress.by_lane = progress.lanes_on(run)
+    progress.by_lane = progress.lane_progress(run)
     return _uncounted(plan, run, progress, workers)
 
 
 def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]:
-    me = run.consumer
-    steps = range(done, plan.steps(run).of_rank(me.rank))
+    """The batches after the first `done`. The workers take turns to make them."""
+    consumer = run.consumer
+    steps = range(done, plan.steps(run).of_rank(consumer.rank))
     if workers.is_direct:
         return islice(plan.open(run, done).items, len(steps))
 
     def request(step: int) -> Request:
-        number, worker = divmod(step, me.workers)
+        number, worker = divmod(step, consumer.workers)
         opening = None
-        if step < done + me.workers:
-            its_run = replace(run, consumer=replace(me, worker=worker))
-            opening = Opening(its_run, LanePosition(number, number), isolated=False)
+        if step < done + consumer.workers:  # This is the worker's first request.
+            worker_run = replace(run, consumer=replace(consumer, worker=worker))
+            opening = Opening(worker_run, LanePosition(number, number), isolated=False)
         return Request(worker, worker, number, step, opening)
 
     return (reply[0] for _, reply in workers.replies(run, map(request, steps)) if reply)
 
 
 def _uncounted(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
-    batches = progress.lanes_on(run).deliveries(run, partial(workers.replies, run))
+    """The batches of this rank's lanes, after discarding the `progress.replay` first ones."""
+    batches = progress.lane_progress(run).deliveries(run, partial(workers.replies, run))
     for _, changes in islice(batches, progress.replay):
         progress.record(changes)
         progress.replay -= 1
     progress.replay = 0
     yield from batches
-    # No worker can tell by itself that the others of its rank have nothing either.
+    # An endless pipe has ended, so this rank's share is empty. No single worker can tell that.
     if plan.root.endless and not stopping(plan.root) and run.consumer.ranks > 1:
         raise rank_ran_dry(run.consumer, plan.root)

@@ -13,17 +13,20 @@ T = TypeVar("T")
 
 
 def on_device(batches: Iterable[tuple[Any, T]], device: torch.device) -> Iterator[tuple[Any, T]]:
-    """Move the first of each pair. On a GPU, the next batch is copied while this one is used."""
+    """Move the batch of each `(batch, tag)` pair to `device`.
+
+    On a GPU, the next batch is copied while the caller uses the current one.
+    """
     if device.type != "cuda":
         yield from ((_moved(batch, device, False), tag) for batch, tag in batches)
         return
-    side, owner = torch.cuda.Stream(device), os.getpid()
+    copy_stream, owner_pid = torch.cuda.Stream(device), os.getpid()
 
-    def handed_over(batch: Any, tag: T, copied: torch.cuda.Event) -> tuple[Any, T]:
+    def ready_for_compute(batch: Any, tag: T, copied: torch.cuda.Event) -> tuple[Any, T]:
         compute = torch.cuda.current_stream(device)
         compute.wait_event(copied)
         for tensor in _tensors(batch):
-            tensor.record_stream(compute)  # or the allocator could reuse it while it is read
+            tensor.record_stream(compute)  # Or the allocator could reuse it while it is read.
         return batch, tag
 
     waiting = None
@@ -33,17 +36,17 @@ def on_device(batches: Iterable[tuple[Any, T]], device: torch.device) -> Iterato
         for batch, tag in batches:
             while copying and copying[0][0].query():
                 copying.popleft()
-            with torch.cuda.stream(side):
-                started = _moved(batch, device, True), tag, side.record_event()
+            with torch.cuda.stream(copy_stream):
+                started = _moved(batch, device, True), tag, copy_stream.record_event()
             copying.append((started[2], batch))
             if waiting is not None:
-                yield handed_over(*waiting)
+                yield ready_for_compute(*waiting)
             waiting = started
         if waiting is not None:
-            yield handed_over(*waiting)
+            yield ready_for_compute(*waiting)
     finally:
-        if os.getpid() == owner:
-            side.synchronize()
+        if os.getpid() == owner_pid:  # A forked child must not use CUDA.
+            copy_stream.synchronize()
 
 
 def _moved(batch: Any, device: torch.device, overlap: bool) -> Any:

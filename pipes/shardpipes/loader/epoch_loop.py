@@ -1,4 +1,13 @@
-"""The loop of `sp.DataLoader`: which pass is next, and how far it has come."""
+"""The loop of `sp.DataLoader`: which epoch is next, and how far the current one has come.
+
+`iter(loader)` calls `EpochLoop.new_pass`, which returns an `EpochIterator` and starts nothing. The
+first `next()` starts `EpochLoop.batches`, which takes batches from the workers and records each in
+`EpochLoop.progress` as it yields it. `state_dict()` saves that progress, so batches that were only
+prefetched are never counted.
+
+The loop and its latest iterator share one `Progress` object. When the loader moves elsewhere, as on
+`load_state_dict`, it takes a new object, and the old iterator no longer affects it.
+"""
 
 import copy
 import weakref
@@ -12,32 +21,34 @@ from shardpipes.core import buffers
 from shardpipes.core.ranks import World
 from shardpipes.core.run import FORMAT, Run
 from shardpipes.loader import seeking
+from shardpipes.loader.checkpointer import Checkpointer
 from shardpipes.loader.deliveries import Delivery, deliveries
 from shardpipes.loader.iterator_phase import Event, IteratorStatus, Phase
-from shardpipes.loader.saving import Saving
 from shardpipes.loader.stopwatch import Stopwatch
 from shardpipes.order.steps import Steps
 from shardpipes.plan.plan import Plan
-from shardpipes.runtime.pipe_runtime import PipeRuntime, guarded
+from shardpipes.runtime.error_guard import guarded
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import RankCheck
 from shardpipes.state.clock import EpochClock
+from shardpipes.state.header import saved_fields
 from shardpipes.state.progress import Progress
-from shardpipes.state.states import saved_fields
 from shardpipes.state.usage import Usage
 from shardpipes.torch_compat import hooks
 from shardpipes.workers.pool import Workers
 
-# Takes deliveries and the number of the first step. It may read ahead, and may end the epoch early.
-Gate: TypeAlias = Callable[[Iterator[Delivery], int], Iterator[Delivery]]
+# Wraps the batches before they are counted as delivered, as `fullsync` and `device=` do. It also
+# gets the number of the first step. It may read ahead, and may end the epoch early.
+DeliveryWrapper: TypeAlias = Callable[[Iterator[Delivery], int], Iterator[Delivery]]
 
 
-class Route(NamedTuple):
-    """How the batches of one pass get from the workers to the caller."""
+class PassSetup(NamedTuple):
+    """What the `DataLoader` provides for one pass. Nothing is called before the first `next()`."""
 
-    # Is called before the first batch, with the steps that are left if that is known.
-    begin: Callable[[int | None], None]
-    workers: Callable[[], Workers]
-    gate: Gate
+    # It is called before the first batch, with the number of steps left if that is known.
+    on_begin: Callable[[int | None], None]
+    get_workers: Callable[[], Workers]
+    wrap: DeliveryWrapper
 
 
 class EpochLoop:
@@ -49,13 +60,13 @@ class EpochLoop:
         self.runtime, self.clock, self.workers, self.lanes = runtime, clock, workers, lanes
         self.progress = Progress(clock.upcoming)
         self.stopwatch = Stopwatch()
-        self.resumed = False  # whether a state was ever loaded
+        self.resumed = False  # Whether a state was ever loaded.
         self._order_format = FORMAT  # See `Run.order_format`.
         self._status = IteratorStatus(Phase.DETACHED)  # That of the latest iterator.
         self._iterator: weakref.ref[EpochIterator] | None = None
-        self._loaded: Progress | None = None  # as it was then, if this epoch began with a state
+        self._loaded: Progress | None = None  # The loaded position, if this epoch was resumed.
         self._rank_check = RankCheck()
-        self._saving = Saving(self._rank_check.name)
+        self._checkpointer = Checkpointer(self._rank_check.name)
 
     @property
     def plan(self) -> Plan:
@@ -63,19 +74,22 @@ class EpochLoop:
 
     @property
     def running_epoch(self) -> int | None:
+        """The epoch of the iterator that is in use, or None if there is none."""
         return None if self._running() is None else self.progress.epoch
 
     def save(self, *, gather: bool, earlier: Progress | None = None) -> dict[str, Any]:
-        progress = earlier or self.progress.before_reserve or self.progress
-        return self._saving.save(*self._setting(), progress, gather=gather)
+        """The state at the current position, or at an `earlier` one."""
+        progress = earlier or self.progress.before_last_batch or self.progress
+        return self._checkpointer.save(*self._plan_world_run(), progress, gather=gather)
 
     def expect_gathering(self) -> None:
-        """All ranks will save together, so none need post its place at every step."""
-        self._saving.together = True
+        """Note that all ranks will save together, so none need post its state at every step."""
+        self._checkpointer.saves_together = True
 
     def sources(self) -> dict[str, dict[str, float]]:
+        """The "sources" of `DataLoader.stats`."""
         mix, rank = self.plan.mix, self._run().consumer.rank
-        usage = (self.progress.before_reserve or self.progress).usage or Usage()
+        usage = (self.progress.before_last_batch or self.progress).usage or Usage()
         names = mix.stage.names if mix and mix.traceable else ()
         return (usage.of_rank(rank) if self.plan.counted else usage).report(names)
 
@@ -83,7 +97,7 @@ class EpochLoop:
         states = state if isinstance(state, list | tuple) and state else [state]
         order_format = saved_fields(states[0])["order_format"]
         run = replace(self._run(), order_format=order_format)
-        progress = self._saving.load(
+        progress = self._checkpointer.load(
             self.plan,
             self.runtime.world(),
             run,
@@ -94,47 +108,53 @@ class EpochLoop:
         self._status.record(Event.LOAD)
         self.move_to(progress)
         self._loaded, self.resumed = self.progress.copy(), True
-        self._offer()
+        self._post_state()
 
-    def skip(self, count: int, workers: Workers, gate: Gate) -> None:
+    def skip(self, count: int, workers: Workers, wrap: DeliveryWrapper) -> None:
+        """Move `count` batches ahead. A running iterator follows, or ends if its epoch is over."""
+
         def deliver(progress: Progress) -> Iterator[Delivery]:
-            return gate(self._deliveries(progress, workers), progress.steps)
+            return wrap(self._deliveries(progress, workers), progress.steps)
 
         running, before = self._running(), self.progress
-        named = self.clock.upcoming if self.clock.pending else before.epoch
+        next_epoch = self.clock.upcoming if self.clock.pending else before.epoch
         self._set_progress(seeking.skipped(self.plan, self._run(), before, count, deliver))
-        self._saving.unused = False
-        goes_on = running is not None and self.progress.epoch == before.epoch
-        self._status.record(Event.SKIP if goes_on else Event.MOVE)
+        self._checkpointer.unused = False
+        continues = running is not None and self.progress.epoch == before.epoch
+        self._status.record(Event.SKIP if continues else Event.MOVE)
         if running is not None:
-            running.go_on_from(self.progress if goes_on else None)
-            # A trainer will still use the batch that it holds, so a state must not pass over it.
-            self.progress.before_reserve = before.before_reserve
-        if goes_on:
-            self.clock.name(named)
-            self.apply_epoch_to_iterator(named)
-        self._offer()
+            running.continue_from(self.progress if continues else None)
+            # A trainer will still use the batch that it fetched ahead, so a state must not skip it.
+            self.progress.before_last_batch = before.before_last_batch
+        if continues:
+            self.clock.set_epoch(next_epoch)
+            self.apply_epoch_to_iterator(next_epoch)
+        self._post_state()
 
     def batch_at(self, step: int, workers: Workers) -> Any:
-        known = [one for one in (self.progress, self._loaded) if one is not None]
+        known = [progress for progress in (self.progress, self._loaded) if progress is not None]
         deliver = partial(self._deliveries, workers=workers)
         return seeking.batch_at(self.plan, self._run(), known, step, deliver)
 
     def first_run(self) -> Run:
-        """The pass of this rank's first lane, from the start of the epoch."""
+        """The `Run` of this rank's first lane, from the start of the epoch."""
         run = self._run().seeded(epoch=self.progress.epoch)
-        return run if self.plan.counted else run.of_lane(min(Progress(0).lanes_on(run).places))
+        return (
+            run if self.plan.counted else run.of_lane(min(Progress(0).lane_progress(run).positions))
+        )
 
     def from_the_start(self, workers: Workers) -> Iterator[Delivery]:
+        """This epoch's batches from its start, without moving the loader."""
         return self._deliveries(Progress(self.progress.epoch), workers)
 
     def set_epoch(self, epoch: int) -> None:
+        """Apply `epoch` to an iterator that has not started yet, or else to the next iterator."""
         phase, running = self._status.phase, self._running()
         if running is not None:
             if not phase.is_running:
                 self._change_epoch(epoch)
                 running.progress = self.progress
-            self.clock.name(epoch)
+            self.clock.set_epoch(epoch)
             self._status.record(Event.SET_EPOCH)
         elif phase.is_attached and not phase.has_epoch_set:
             # The last iterator was dropped, and has used its epoch up.
@@ -162,52 +182,56 @@ class EpochLoop:
         return Progress(self.clock.upcoming, usage=self.progress.usage)
 
     def length(self) -> int:
+        """`len(loader)`: the steps of the running epoch, or else of the next one."""
         over = self._running() is None or self.clock.pending
         progress = self.upcoming() if over else self.progress
         return progress.steps_before + self.plan.length(progress.rest_of(self._run()))
 
     def whole_length(self, epoch: int) -> int:
+        """The number of steps that `epoch` has if it runs from its start."""
         return self.plan.length(Progress(epoch).rest_of(self._run()))
 
     def steps(self, progress: Progress) -> Steps:
-        """Those of a counted pipe, since this layout took the epoch up."""
+        """The `Steps` of a counted pipe, from the position at which `progress` resumed."""
         return self.plan.steps(progress.rest_of(self._run()))
 
-    def new_pass(self, route: Route) -> "EpochIterator":
+    def new_pass(self, setup: PassSetup) -> "EpochIterator":
+        """Make the iterator for `iter(loader)`, and detach the previous one."""
         if self._was_only_peeked_at():
             self.runtime.warn(
-                f"a new iter() gives up the rest of the loaded epoch {self.progress.epoch}, after "
-                "one batch. To look at a batch without moving the loader, use loader.batch_at."
+                f"a new iter() discards the rest of the loaded epoch {self.progress.epoch}, after "
+                "only one batch. To look at a batch without moving the loader, use loader.batch_at."
             )
         self.move_to(self.upcoming())
         self.clock.take()
         self._status = IteratorStatus(Phase.CREATED)
-        iterator = EpochIterator(self, route, self._status)
+        iterator = EpochIterator(self, setup, self._status)
         self._iterator = weakref.ref(iterator)
         return iterator
 
-    def batches(self, progress: Progress, route: Route) -> Iterator[Any]:
+    def batches(self, progress: Progress, setup: PassSetup) -> Iterator[Any]:
+        """Yield the rest of the epoch, and record each batch in `progress`."""
         plan, world, run = self.plan, self.runtime.world(), progress.rest_of(self._run())
         lanes = None if plan.counted else self.lanes
         self.runtime.advise(run, lanes=self.lanes)
-        start = progress.start if plan.counted else progress.lanes_on(run).schedule.start
+        start = progress.start if plan.counted else progress.lane_progress(run).schedule.start
         self._rank_check.begin(plan, world, run, lanes, start)
         done = progress.steps_here
-        route.begin(max(plan.length(run) - done, 0) if plan.sized else None)
-        keeps_reserve = hooks.fetches_ahead()
-        self._saving.unused = False
-        offer = self._saving.offering(*self._setting())
-        batches = route.gate(self._deliveries(progress, route.workers()), progress.steps)
-        pool = buffers.use()
+        setup.on_begin(max(plan.length(run) - done, 0) if plan.sized else None)
+        fetches_ahead = hooks.fetches_ahead()
+        self._checkpointer.unused = False
+        post = self._checkpointer.state_poster(*self._plan_world_run())
+        batches = setup.wrap(self._deliveries(progress, setup.get_workers()), progress.steps)
+        pool = buffers.use()  # The reference keeps the reusable buffers alive during the pass.
         for delivered, (batch, changes) in enumerate(batches, 1):
             self._rank_check.step(delivered)
-            if keeps_reserve:
-                progress.before_reserve = progress.copy()
+            if fetches_ahead:
+                progress.before_last_batch = progress.copy()
             if changes:
                 progress.record(changes, delivered=True)
             progress.steps += 1
-            if offer:
-                offer(progress)
+            if post:
+                post(progress)
             yield batch
         del pool
         self._rank_check.confirm()
@@ -223,7 +247,7 @@ class EpochLoop:
             return
         if self._is_loaded_and_unfinished():
             self.runtime.warn(
-                f"set_epoch({epoch}) gives up the rest of the loaded epoch "
+                f"set_epoch({epoch}) discards the rest of the loaded epoch "
                 f"{self.progress.epoch}. To finish it, start your loop at loader.epoch."
             )
         self._set_progress(Progress(epoch))
@@ -233,24 +257,27 @@ class EpochLoop:
             self._loaded = None
         progress.usage = progress.usage or self.progress.usage
         self.progress = progress
-        self.clock.name(progress.epoch)
+        self.clock.set_epoch(progress.epoch)
 
     def _deliveries(self, progress: Progress, workers: Workers) -> Iterator[Delivery]:
         return deliveries(self.plan, progress.rest_of(self._run()), progress, workers)
 
-    def _offer(self) -> None:
-        if offer := self._saving.offering(*self._setting()):
-            offer(self.progress)
+    def _post_state(self) -> None:
+        """Post this rank's state, if another rank may save a checkpoint without it."""
+        if post := self._checkpointer.state_poster(*self._plan_world_run()):
+            post(self.progress)
 
-    def _setting(self) -> tuple[Plan, World, Run]:
+    def _plan_world_run(self) -> tuple[Plan, World, Run]:
         return self.plan, self.runtime.world(), self._run()
 
     def _run(self) -> Run:
+        """This rank's `Run`, before the epoch and the position are applied to it."""
         run = self.plan.run(self.runtime.world(), 0, max(self.workers, 1))
         run = replace(run, order_format=self._order_format)
         return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
 
     def _was_only_peeked_at(self) -> bool:
+        """Whether exactly one batch was taken since a state was loaded mid-epoch."""
         if self._loaded is None or not self._status.phase.is_attached or self.clock.pending:
             return False
         return (
@@ -264,28 +291,28 @@ class EpochLoop:
         return not self.plan.counted or self.steps(progress).count > progress.steps_here
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy goes on with the next pass."""
+        """A copy begins where the next iterator would."""
         progress, clock = copy.deepcopy(self.upcoming()), copy.copy(self.clock)
-        own = {
+        replaced = {
             "progress": progress,
             "clock": clock,
-            "_saving": copy.copy(self._saving),
+            "_checkpointer": copy.copy(self._checkpointer),
             "stopwatch": Stopwatch(),
             "_status": IteratorStatus(Phase.DETACHED),
             "_iterator": None,
             "_loaded": self._loaded if progress.steps else None,
         }
-        return vars(self) | own
+        return vars(self) | replaced
 
 
 class EpochIterator:
-    """One epoch. Nothing starts before the first batch, so that `set_epoch` can still name it."""
+    """Iterates one epoch. It starts on the first `next()`, so `set_epoch` can follow `iter()`."""
 
-    def __init__(self, epoch_loop: EpochLoop, route: Route, status: IteratorStatus) -> None:
+    def __init__(self, epoch_loop: EpochLoop, setup: PassSetup, status: IteratorStatus) -> None:
         self.progress, self._status = epoch_loop.progress, status
-        self._epoch_loop, self._route = epoch_loop, route
+        self._epoch_loop, self._route = epoch_loop, setup
         self._batches: Iterator[Any] | None = None
-        self._returned: float | None = None
+        self._returned: float | None = None  # The time at which the last batch was returned.
 
     def __iter__(self) -> "EpochIterator":
         return self
@@ -294,8 +321,8 @@ class EpochIterator:
         phase = self._status.phase
         if phase is Phase.OUTDATED:
             self._epoch_loop.runtime.warn(
-                "this iterator was made before load_state_dict, so it goes on in its old order, "
-                "and the loader's state does not follow it. Call iter(loader) again."
+                "this iterator was made before load_state_dict, so it continues in its old order, "
+                "and state_dict() does not count its batches. Call iter(loader) again."
             )
         if phase is not Phase.RUNNING:
             if phase.has_epoch_set:
@@ -310,8 +337,8 @@ class EpochIterator:
             self._returned = perf_counter()
             self._epoch_loop.stopwatch.note(last, asked, self._returned)
 
-    def go_on_from(self, progress: Progress | None) -> None:
-        """Start again at another place of this epoch, or with None, end."""
+    def continue_from(self, progress: Progress | None) -> None:
+        """Restart at another position in this epoch. With None, end the iteration."""
         self.progress, self._batches = progress or self.progress, None if progress else iter(())
 
     def __len__(self) -> int:

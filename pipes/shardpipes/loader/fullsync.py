@@ -1,4 +1,4 @@
-"""`sp.fullsync`."""
+"""`sp.fullsync`: a wrapper that ends a loader's epoch on all ranks at the same step."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from shardpipes.torch_compat.torch_datapipe import unwrapped
 
 T = TypeVar("T")
 
-# The other ranks wait while what is left is read and counted.
+# The most undelivered batches that are counted for the warning, since the other ranks must wait.
 _MOST_COUNTED = 100
 
 
@@ -33,7 +33,7 @@ def fullsync(loader: Iterable[T], *, share: bool = False) -> "FullSync[T]":
     loader's attributes and state methods, but no `len`.
 
     Args:
-        loader: One whose ranks get different numbers of batches, as after a `filter`.
+        loader: A loader whose ranks get different numbers of batches, as after a `filter`.
         share: Ranks that have batches left send them to those that have none, so that fewer batches
             are left than there are ranks.
 
@@ -54,25 +54,28 @@ def fullsync(loader: Iterable[T], *, share: bool = False) -> "FullSync[T]":
     stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
     if stateful and share:
         raise TypeError(
-            f"a {type(loader).__name__} that has run out saves its next epoch, so a resume under "
-            "share=True would repeat samples. Use sp.DataLoader."
+            f"a {type(loader).__name__} that has run out of batches saves the start of its next "
+            "epoch, so a resume under share=True would repeat samples. Use sp.DataLoader."
         )
     return (_StatefulFullSync if stateful else FullSync)(loader, share)
 
 
 @contextmanager
-def silencing_uneven(warner: Any) -> Iterator[None]:
-    if not isinstance(warner, PipeRuntime | RankSampler):
+def silencing_uneven(source: Any) -> Iterator[None]:
+    """Turn off the warning about uneven ranks, if `source` is a runtime or sampler that has it."""
+    if not isinstance(source, PipeRuntime | RankSampler):
         yield
         return
-    warner.in_fullsync = True
+    source.in_fullsync = True
     try:
         yield
     finally:
-        warner.in_fullsync = False
+        source.in_fullsync = False
 
 
 class FullSync(Generic[T]):
+    """The result of `sp.fullsync`. It passes the wrapped loader's public attributes through."""
+
     def __init__(self, loader: Iterable[T], share: bool) -> None:
         self._loader: Any = loader
         self._share = share
@@ -82,16 +85,19 @@ class FullSync(Generic[T]):
         with silencing_uneven(self._runtime() or getattr(self._loader, "sampler", None)):
             if isinstance(self._loader, DataLoader):
                 # Inside the loader, a batch that is fetched but withheld never enters the state.
-                yield from self._loader._new_pass(self._together)
+                yield from self._loader._new_pass(self._synchronised)
             else:
-                yield from (one for one, _ in self._together(zip(self._loader, repeat(())), 0))
+                yield from (
+                    batch for batch, _ in self._synchronised(zip(self._loader, repeat(())), 0)
+                )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def _together(self, batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
+    def _synchronised(self, batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
+        """Yield `batches` in step with the other ranks. `step` is the number of the first."""
         if not has_process_group():
             if (ranks := World.current().size) > 1:
                 raise RuntimeError(
@@ -125,17 +131,23 @@ class FullSync(Generic[T]):
         return sees_pipe or isinstance(getattr(self._loader, "sampler", None), RankSampler)
 
     def _most_counted(self) -> int | None:
+        """How many undelivered batches to count, or None for all of them.
+
+        A loader that advances its epoch only when it is exhausted must be read to its end.
+        """
         runtime = self._runtime()
         endless = runtime is not None and runtime.plan.root.endless
         return _MOST_COUNTED if endless or self._counts_passes() else None
 
     def _report_remainder(self, group: Any, held: int) -> None:
+        """Warn of the batches that are left under `share=True`. All ranks must call this."""
         warn(
             f"fullsync ended the epoch with {summed([held], group)[0]} batches undelivered, "
             f"too few for a step of {dist.get_world_size(group)} ranks."
         )
 
     def _report(self, batches: Iterator[Delivery], group: Any, held: int) -> None:
+        """Count the batches that are left, and warn of them. All ranks must call this."""
         most = self._most_counted()
         left = held and held + sum(1 for _ in islice(batches, most))
         total, ranks, capped = summed([left, left > 0, most is not None and left > most], group)
@@ -151,7 +163,7 @@ class FullSync(Generic[T]):
 
 
 class _StatefulFullSync(FullSync[T]):
-    """Trainers look for these methods on the class."""
+    """A `FullSync` with the state methods defined on its class, where trainers look for them."""
 
     def state_dict(self, **options: Any) -> Any:
         return self._loader.state_dict(**options)
@@ -161,6 +173,8 @@ class _StatefulFullSync(FullSync[T]):
 
 
 class FullSyncLoader(_StatefulFullSync[T]):
+    """A `FullSync` around an `sp.DataLoader`."""
+
     def skip(self, n: int) -> None:
-        """As the loader's, by the steps that all ranks make together. All must call it."""
-        self._loader._skip(n, self._together)
+        """Skip `n` of the steps that the ranks make together. All ranks must call this."""
+        self._loader._skip(n, self._synchronised)

@@ -1,4 +1,4 @@
-"""Giving all ranks of a group equally many steps, by collectives."""
+"""The collectives with which `sp.fullsync` gives all ranks equally many steps."""
 
 from collections.abc import Callable, Iterator
 from itertools import count, islice
@@ -10,11 +10,13 @@ import torch.distributed as dist
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.state.lanes import HandOver
 
-# Told how many batches this rank has taken and will not deliver, if any rank has some.
+# It is called on all ranks if any has batches left, with the number that this rank has fetched and
+# will not deliver.
 Report = Callable[[int], None]
 
 
 def until_first_ends(batches: Iterator[Delivery], group: Any, report: Report) -> Iterator[Delivery]:
+    """Yield batches for as long as every rank has one."""
     while True:
         held = list(islice(batches, 1))
         [total] = summed([len(held)], group)
@@ -28,10 +30,11 @@ def until_first_ends(batches: Iterator[Delivery], group: Any, report: Report) ->
 def handing_over(
     batches: Iterator[Delivery], first_step: int, group: Any, report: Report
 ) -> Iterator[Delivery]:
-    """Ranks that have run out get batches from the others, until too few are left for a step.
+    """Yield batches, sending spare ones to ranks that have run out, until too few are left.
 
-    A step takes only what it delivers, and depends only on its number and on what is left. So a
-    state holds no batch, and a resume makes the same steps.
+    A step fetches only the batches that it delivers, and who gives them depends only on the step's
+    number and on what is left. So a state never has to hold a batch, and a resume makes the same
+    steps.
     """
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     for step in count(first_step):
@@ -45,33 +48,36 @@ def handing_over(
             if total:
                 report(len(held))
             return
-        changes = [change for _, some in held for change in some]
-        changes.append(HandOver([max(one - 1, 0) for one in counts]))
+        changes = [change for _, of_batch in held for change in of_batch]
+        changes.append(HandOver([max(fetched - 1, 0) for fetched in counts]))
         yield _exchanged([batch for batch, _ in held], counts, rank, group), changes
 
 
 def _fetched_for_all(
     batches: Iterator[Delivery], held: list[Delivery], step: int, group: Any
 ) -> list[int]:
-    """Add to `held` until the ranks have a batch for each, or no more. Returns what each holds."""
+    """Fetch into `held` until there is a batch for every rank, or all ranks have run out.
+
+    Returns how many batches each rank holds.
+    """
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     asked = [1] * ranks
     while True:
-        counts = summed([len(held) * (one == rank) for one in range(ranks)], group)
-        givers = [one for one in range(ranks) if counts[one] == asked[one]]
+        counts = summed([len(held) * (other == rank) for other in range(ranks)], group)
+        givers = [other for other in range(ranks) if counts[other] == asked[other]]
         lacking = ranks - sum(counts)
         if not (lacking and givers):
             return counts
-        # Taking turns keeps the givers alive for longest.
+        # The givers take turns, so that none runs out earlier than it must.
         for number in range(step * lacking, (step + 1) * lacking):
             asked[givers[number % len(givers)]] += 1
         held += islice(batches, asked[rank] - len(held))
 
 
 def _exchanged(batches: list[Any], counts: list[int], rank: int, group: Any) -> Any:
-    """This rank's batch, after each spare one has gone to a rank that has none."""
-    givers = [one for one, held in enumerate(counts) for _ in range(held - 1)]
-    takers = [one for one, held in enumerate(counts) if not held]
+    """Send each spare batch to a rank that has none, and return this rank's batch."""
+    givers = [other for other, held in enumerate(counts) for _ in range(held - 1)]
+    takers = [other for other, held in enumerate(counts) if not held]
     device = torch.device(_device(group))
     for giver, taker in zip(givers, takers, strict=True):
         if rank == giver:
@@ -87,6 +93,7 @@ def _global(rank: int, group: Any) -> int:
 
 
 def summed(values: list[int], group: Any) -> list[int]:
+    """Sum each of `values` over the ranks of `group`, with an all-reduce."""
     sums = torch.tensor(values, dtype=torch.int64, device=_device(group))
     dist.all_reduce(sums, group=group)
     return sums.tolist()

@@ -1,4 +1,4 @@
-"""`sp.prepare`."""
+"""`sp.prepare`: making an existing torch `DataLoader` split its data and reshuffle each epoch."""
 
 from typing import Any, TypeVar
 
@@ -60,12 +60,12 @@ def prepare(
     | a sampler            | the sampler's, under one seed  | equal steps                       |
     | none of these        | `shuffle=`, else its flag      | equal steps                       |
 
-    An argument that loses is ignored with a warning. A loader over a pipe becomes an
+    An argument that is overruled is ignored with a warning. A loader over a pipe becomes an
     `sp.DataLoader`. No other result has a state, so a map-style `StatefulDataLoader` is refused.
 
     Args:
         loader: A torch `DataLoader`, which is left as it is.
-        shuffle: Whether to shuffle. None goes by the loader.
+        shuffle: Whether to shuffle. None keeps the loader's setting.
         seed: For the order that all ranks agree on.
         shard: False adds no split and leaves a sampler unseeded, for samplers and data sets that
             know their rank.
@@ -84,6 +84,7 @@ def prepare(
     seed, shard = checks.integer("seed", seed, None), checks.flag("shard", shard)
     sharding = Sharding(Ranks.checked(None, None, group), remainder)
     device = None if device is None else torch.device(device)
+    # Which of the arguments about splitting were passed.
     splitting = {"remainder": remainder != "keep", "group": group is not None}
 
     if (pipe := pipe_of(loader.dataset)) is not None:
@@ -98,7 +99,7 @@ def prepare(
                 "leaves it alone. If it splits itself, pass shard=False; if not, load "
                 "sp.source(dataset, presharded=...).shuffle().sharding_filter().",
             )
-        _ignore("the data set", shuffle=shuffle is not None, seed=seed != 0, **splitting)
+        _warn_ignored("the data set", shuffle=shuffle is not None, seed=seed != 0, **splitting)
         return loader if device is None else prepared_copy(loader, device)
 
     if hasattr(loader, "load_state_dict"):
@@ -111,24 +112,33 @@ def prepare(
     batched = loader.batch_sampler is not None
     outermost: Any = loader.batch_sampler if batched else loader.sampler
     samplers = nested_samplers(outermost)
-    kept = next((one for one in samplers if isinstance(one, DistributedSampler)), None)
-    if kept is not None:
-        differs = shuffle not in (None, getattr(kept, "shuffle", None))
-        other_seed = seed not in (0, getattr(kept, "seed", 0))
-        _ignore("its DistributedSampler", shuffle=differs, seed=other_seed, **splitting)
-        alone_has_epochs = [one for one in samplers if hasattr(one, "set_epoch")] == [kept]
-        if alone_has_epochs and hasattr(kept, "epoch") and (batched or kept is outermost):
-            set_fixed(prepared, sampler=kept, _epochs=SamplerEpochs(kept))
+    distributed = next(
+        (sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None
+    )
+    if distributed is not None:
+        differs = shuffle not in (None, getattr(distributed, "shuffle", None))
+        other_seed = seed not in (0, getattr(distributed, "seed", 0))
+        _warn_ignored("its DistributedSampler", shuffle=differs, seed=other_seed, **splitting)
+        only_it_has_epochs = [sampler for sampler in samplers if hasattr(sampler, "set_epoch")] == [
+            distributed
+        ]
+        if (
+            only_it_has_epochs
+            and hasattr(distributed, "epoch")
+            and (batched or distributed is outermost)
+        ):
+            set_fixed(prepared, sampler=distributed, _epochs=SamplerEpochs(distributed))
             return prepared
 
+    # torch's own BatchSampler is replaced. Any other batch sampler keeps making the batches.
     plain = batched and type(outermost) is BatchSampler
     order = outermost.sampler if plain else outermost
     if (batched and not plain) or not _is_default(order, loader.dataset):
-        _ignore("its sampler", shuffle=shuffle is not None and kept is None)
+        _warn_ignored("its sampler", shuffle=shuffle is not None and distributed is None)
         shuffle = False
     else:
         order, shuffle = None, isinstance(order, RandomSampler) if shuffle is None else shuffle
-    share = RankSampler(
+    rank_sampler = RankSampler(
         loader.dataset,
         order,
         whole_batches=batched and not plain,
@@ -137,11 +147,13 @@ def prepare(
         shuffle=shuffle,
         seed=seed,
         ranks=sharding.ranks,
-        shard=shard and kept is None,
+        shard=shard and distributed is None,
         remainder=remainder,
     )
-    batches = RankBatchSampler(share) if batched else None
-    set_fixed(prepared, sampler=share, batch_sampler=batches, _epochs=SamplerEpochs(share))
+    batches = RankBatchSampler(rank_sampler) if batched else None
+    set_fixed(
+        prepared, sampler=rank_sampler, batch_sampler=batches, _epochs=SamplerEpochs(rank_sampler)
+    )
     return prepared
 
 
@@ -165,13 +177,14 @@ def _prepared_pipe(
     sharding: Sharding | None,
     splitting: dict[str, bool],
 ) -> BasePipe[Any]:
+    """A copy of `pipe` with the shuffle, seed and sharding, unless it has its own."""
     graph, plan = pipe._runtime.graph, pipe._runtime.plan
     if graph.sharded or is_meant_whole(graph):
-        asked, own = sharding or Sharding(), plan.options
-        _ignore(
+        requested, existing = sharding or Sharding(), plan.options
+        _warn_ignored(
             "the pipe's sharding_filter",
-            remainder=splitting["remainder"] and asked.remainder != own.remainder,
-            group=splitting["group"] and asked.ranks != own.ranks,
+            remainder=splitting["remainder"] and requested.remainder != existing.remainder,
+            group=splitting["group"] and requested.ranks != existing.ranks,
         )
     elif sharding is None:
         graph = unsharded(graph)
@@ -180,7 +193,7 @@ def _prepared_pipe(
     if shuffle is not None:
         graph = with_shuffle(graph, shuffle)
     if plan.seed is not None:
-        _ignore("the pipe's own seed", seed=seed not in (0, plan.seed))
+        _warn_ignored("the pipe's own seed", seed=seed not in (0, plan.seed))
     elif seed:
         graph = with_seed(graph, seed)
     return type(pipe)(graph, pipe._runtime.clock.named)
@@ -189,6 +202,7 @@ def _prepared_pipe(
 def _loader_of_pipe(
     loader: DataLoader[T], pipe: BasePipe[Any], device: torch.device | None
 ) -> DataLoader[T]:
+    """An `sp.DataLoader` over `pipe`, with the options of `loader`."""
     names = (*OPTIONS, "batch_size", "collate_fn", "drop_last", "in_order")
     options = {name: getattr(loader, name) for name in names}
     if not type(loader).__module__.startswith(("torch.", "torchdata.", "shardpipes.")):
@@ -198,7 +212,7 @@ def _loader_of_pipe(
         )
     if not isinstance(loader, pipe_loader.DataLoader):
         return pipe_loader.DataLoader(pipe, device=device, **options)
-    twin: pipe_loader.DataLoader[T] = pipe_loader.DataLoader(
+    prepared: pipe_loader.DataLoader[T] = pipe_loader.DataLoader(
         pipe,
         device=device or loader.device,
         lanes=loader.lanes,
@@ -206,10 +220,10 @@ def _loader_of_pipe(
         **options,
     )
     if (upcoming := loader._epoch_loop.upcoming()).loaded:
-        twin.load_state_dict(loader.state_dict())
+        prepared.load_state_dict(loader.state_dict())
     else:
-        twin.set_epoch(upcoming.epoch)
-    return twin
+        prepared.set_epoch(upcoming.epoch)
+    return prepared
 
 
 def _is_default(sampler: Any, dataset: Any) -> bool:
@@ -220,8 +234,9 @@ def _is_default(sampler: Any, dataset: Any) -> bool:
     return whole and not getattr(sampler, "replacement", False)
 
 
-def _ignore(winner: str, **given: bool) -> None:
-    if names := [f"{name}=" for name, is_given in given.items() if is_given]:
+def _warn_ignored(winner: str, **passed: bool) -> None:
+    """Warn that the arguments that were passed are ignored, because `winner` overrules them."""
+    if names := [f"{name}=" for name, was_passed in passed.items() if was_passed]:
         warn(
             f"sp.prepare ignores {' and '.join(names)} for this loader, as {winner} decides",
         )

@@ -13,14 +13,14 @@ from shardpipes.torch_compat.torch_internals import copy_as
 
 
 class PreparedLoader(DataLoader[Any]):
-    """Adds epochs and a device to a loader of any class."""
+    """A mixin that makes any `DataLoader` advance its epoch, and move batches to a device."""
 
     _device: torch.device | None = None
     _epochs: "SamplerEpochs | None" = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so that a set_epoch between iter() and the first batch still counts.
-        begun = 0 if self._epochs is None else self._epochs.begin()
+        pass_number = 0 if self._epochs is None else self._epochs.begin()
         try:
             batches = super().__iter__()
             if self._device is None:
@@ -30,36 +30,40 @@ class PreparedLoader(DataLoader[Any]):
                 yield from (batch for batch, _ in moved)
         finally:
             if self._epochs is not None:
-                self._epochs.end(begun)
+                self._epochs.end(pass_number)
 
 
 class SamplerEpochs:
-    """Gives a sampler each epoch in turn. One that the user gives it names the next pass."""
+    """Calls a sampler's `set_epoch` for each pass. An epoch that the user sets takes priority."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler, self._clock = sampler, EpochClock(sampler.epoch)
-        self._told = self._telling()
+        self._last_seen = (
+            self._sampler_state()
+        )  # A difference from this means that the user set an epoch.
         self._passes = 0
 
     def begin(self) -> int:
+        """Set the sampler's epoch for a new pass, and return the number to give to `end`."""
         self._synchronise()
         self._clock.take()
         self._passes += 1
         return self._passes
 
     def end(self, number: int) -> None:
-        if number == self._passes:  # or a newer pass is reading the sampler
+        if number == self._passes:  # Otherwise a newer pass is reading the sampler.
             self._synchronise()
 
-    def _telling(self) -> tuple[int, int]:
-        return self._sampler.epoch, getattr(self._sampler, "namings", 0)
+    def _sampler_state(self) -> tuple[int, int]:
+        return self._sampler.epoch, getattr(self._sampler, "times_set", 0)
 
     def _synchronise(self) -> None:
-        if self._telling() != self._told:
-            self._clock.name(self._sampler.epoch)
+        """Adopt an epoch that the user set on the sampler, or else give it the clock's epoch."""
+        if self._sampler_state() != self._last_seen:
+            self._clock.set_epoch(self._sampler.epoch)
         elif self._sampler.epoch != self._clock.upcoming:
             self._sampler.set_epoch(self._clock.upcoming)
-        self._told = self._telling()
+        self._last_seen = self._sampler_state()
 
 
 @cache
@@ -73,7 +77,7 @@ def _prepared_class(base: type) -> type[PreparedLoader]:
 
 def prepared_copy(loader: DataLoader[Any], device: torch.device | None) -> PreparedLoader:
     base: type = type(loader)
-    twin = copy_as(_prepared_class(base), loader)
+    prepared = copy_as(_prepared_class(base), loader)
     if device is not None:
-        twin._device = device
-    return twin
+        prepared._device = device
+    return prepared

@@ -1,4 +1,7 @@
-"""The samplers of a prepared loader: one rank's share of a global order, by the Steps rule."""
+"""The samplers of a prepared loader, which give one rank its share of a global order.
+
+They split the order by the same rule as pipes do; see `order/steps.py`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,15 +30,15 @@ _REMEDY = (
 
 def nested_samplers(sampler: Any) -> list[Any]:
     """`sampler` and those that it wraps, outermost first."""
-    found: list[Any] = []
-    while sampler is not None and not any(sampler is one for one in found):
-        found.append(sampler)
+    samplers: list[Any] = []
+    while sampler is not None and not any(sampler is seen for seen in samplers):
+        samplers.append(sampler)
         sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
-    return found
+    return samplers
 
 
 class RankSampler(DistributedSampler[Any]):
-    """This rank's indices. As a `DistributedSampler`, trainers don't split it again.
+    """Yields this rank's indices. It is a `DistributedSampler` so that trainers don't split it.
 
     The order is that of the user's sampler `order`, or else of the whole `dataset`. With
     `whole_batches`, the items of `order` are batches.
@@ -60,31 +63,36 @@ class RankSampler(DistributedSampler[Any]):
         self.dataset, self.order, self.whole_batches = dataset, order, whole_batches
         self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
         self.ranks, self._shard = ranks, shard
+        # `_steps` fills in the total and the number of ranks.
         self._shape = Steps(0, 1, batch_size, 0, remainder, drop_last)
         self._rank_check = RankCheck(_REMEDY)
         self._warned: set[str] = set()
-        self._has_told = self.in_fullsync = False
-        self.namings = 0
-        self._told = self._own_epoch()
-        self._epoch = self._told or 0
+        self._has_set_inner_epoch = self.in_fullsync = False
+        self.times_set = 0
+        self._seen_inner_epoch = (
+            self._inner_epoch()
+        )  # The epoch of the user's sampler when it was last seen.
+        self._epoch = self._seen_inner_epoch or 0
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
-        if (own := self._own_epoch()) != self._told and own is not None:
-            self._epoch = self._told = own  # the user still calls their sampler's set_epoch
+        if (epoch := self._inner_epoch()) != self._seen_inner_epoch and epoch is not None:
+            self._epoch = self._seen_inner_epoch = (
+                epoch  # The user called their sampler's set_epoch.
+            )
         return self._epoch
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self._place()[0]
+        return self._rank_and_offset()[0]
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._place()[1]
+        return self._rank_and_offset()[1]
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch, self.namings = epoch, self.namings + 1
-        self._tell(epoch)
+        self._epoch, self.times_set = epoch, self.times_set + 1
+        self._set_inner_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         items = chain.from_iterable(self.batches())
@@ -92,7 +100,9 @@ class RankSampler(DistributedSampler[Any]):
 
     def __len__(self) -> int:
         if self.whole_batches:
-            raise TypeError("only the batches of a batch sampler can be counted")
+            raise TypeError(
+                "this sampler has no len(), because it wraps a batch sampler; use len(loader)"
+            )
         steps = self._steps(self._total())
         return len(range(self.rank, steps.size, steps.ranks))
 
@@ -110,14 +120,17 @@ class RankSampler(DistributedSampler[Any]):
             yield batch
         self._rank_check.confirm()
 
-    def _place(self) -> tuple[int, int, int]:
-        """The rank, the number of ranks, and what sets this rank's order apart if it is its own."""
+    def _rank_and_offset(self) -> tuple[int, int, int]:
+        """The rank, the number of ranks, and an offset for the seed.
+
+        If the data is not split, each rank is rank 0 of 1, with its real rank as the offset.
+        """
         world = World.current()
         rank, ranks = self.ranks.resolve(world)
         return (rank, ranks, 0) if self._shard and world.distribution == "shard" else (0, 1, rank)
 
     def _key(self) -> int:
-        return derive("prepare", self.seed, self.epoch, self._place()[2])
+        return derive("prepare", self.seed, self.epoch, self._rank_and_offset()[2])
 
     def _steps(self, total: int) -> Steps:
         return replace(self._shape, total=total, ranks=self.num_replicas)
@@ -128,24 +141,27 @@ class RankSampler(DistributedSampler[Any]):
         with self._seeded("draw").active():
             return len(self.order)
 
-    def _own_epoch(self) -> int | None:
-        epochs = (getattr(one, "epoch", None) for one in nested_samplers(self.order))
+    def _inner_epoch(self) -> int | None:
+        """The `epoch` attribute of the user's sampler, if it has one."""
+        epochs = (getattr(sampler, "epoch", None) for sampler in nested_samplers(self.order))
         return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
 
     def _seeded(self, purpose: str) -> Seeded:
         key = derive(self._key(), purpose)
         return Seeded(key, nested_samplers(self.order), enabled=self._shard)
 
-    def _tell(self, epoch: int) -> None:
-        with self._seeded("set_epoch").active():  # many samplers shuffle in set_epoch
+    def _set_inner_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on the user's samplers."""
+        with self._seeded("set_epoch").active():  # Many samplers shuffle in set_epoch.
             for sampler in nested_samplers(self.order):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
-        self._told, self._has_told = self._own_epoch(), True
+        self._seen_inner_epoch, self._has_set_inner_epoch = self._inner_epoch(), True
 
     def _whole_data_set(self) -> Iterator[list[int]]:
+        """This rank's batches of indices, if the user has no sampler."""
         steps, rank = self._steps(len(self.dataset)), self.rank
-        self._begin(f"epoch {self.epoch}" if self.shuffle else "any epoch")
+        self._begin_rank_check(f"epoch {self.epoch}" if self.shuffle else "any epoch")
         self._warn_if_uneven(steps)
         permutation = Permutation(self._key(), steps.total) if self.shuffle else None
         stride = max(REQUEST_SIZE // steps.batch, 1) * steps.ranks
@@ -156,27 +172,34 @@ class RankSampler(DistributedSampler[Any]):
             yield from (list(islice(indices, size)) for size in sizes.tolist())
 
     def _sampled(self) -> Iterator[list[Any]]:
-        """The sampler may have no length, or no end, so only its last steps go through `Steps`."""
+        """This rank's batches of the items of the user's sampler.
+
+        The sampler may have no length, or no end. So this reads two steps ahead, and uses `Steps`
+        only for the last ones, where the remainder matters.
+        """
         rank, ranks = self.rank, self.num_replicas
-        width = ranks * self._shape.batch
+        step_size = ranks * self._shape.batch
         items = self._drawn()
-        held = list(islice(items, 2 * width))
-        head = held[:ranks]
-        opening = derive(*(_plain(item) for item in held[:64]))
-        self._begin(f"a sampler order that opens with #{opening:016x}")
-        while len(held) == 2 * width:
-            yield held[rank:width:ranks]
-            held = [*held[width:], *islice(items, width)]
+        held = list(islice(items, 2 * step_size))
+        padding = held[:ranks]
+        digest = derive(*(_indices_as_text(item) for item in held[:64]))
+        self._begin_rank_check(f"a sampler order that starts with #{digest:016x}")
+        while len(held) == 2 * step_size:
+            yield held[rank:step_size:ranks]
+            held = [*held[step_size:], *islice(items, step_size)]
         steps = self._steps(len(held))
         self._warn_if_uneven(steps)
-        held += islice(cycle(head), max(steps.size - len(held), 0))
+        held += islice(cycle(padding), max(steps.size - len(held), 0))
         steps = self._steps(len(held))
         for number in range(rank, steps.batches, ranks):
-            yield [held[at] for at in steps.positions(span(number, number + 1))[0].tolist()]
+            yield [
+                held[position] for position in steps.positions(span(number, number + 1))[0].tolist()
+            ]
 
     def _drawn(self) -> Iterator[Any]:
-        if not self._has_told:
-            self._tell(self.epoch)
+        """The items of the user's sampler. If they are split, all ranks draw them with one seed."""
+        if not self._has_set_inner_epoch:
+            self._set_inner_epoch(self.epoch)
         if not self._shard:
             yield from self.order
             return
@@ -192,7 +215,8 @@ class RankSampler(DistributedSampler[Any]):
             if len(chunk) < _CHUNK:
                 return
 
-    def _begin(self, place: str) -> None:
+    def _begin_rank_check(self, label: str) -> None:
+        """Begin the check that all ranks have the same settings and order."""
         facts = {
             "seed": self.seed,
             "shuffle": self.shuffle,
@@ -200,7 +224,7 @@ class RankSampler(DistributedSampler[Any]):
             "the batch size": self._shape.batch,
             "the remainder": "drop_last" if self.drop_last else self._shape.remainder,
         }
-        self._rank_check.open(self.rank, self.num_replicas, self.ranks.group, facts, place)
+        self._rank_check.open(self.rank, self.num_replicas, self.ranks.group, facts, label)
 
     def _warn_if_uneven(self, steps: Steps) -> None:
         extra = steps.batches % steps.ranks
@@ -217,6 +241,8 @@ class RankSampler(DistributedSampler[Any]):
 
 
 class RankBatchSampler(Sampler[Any]):
+    """Yields the batches of a `RankSampler`, as a loader's `batch_sampler`."""
+
     def __init__(self, sampler: RankSampler) -> None:
         self.sampler = sampler
 
@@ -228,10 +254,10 @@ class RankBatchSampler(Sampler[Any]):
         return self.sampler.batch_count()
 
 
-def _plain(item: Any) -> str:
+def _indices_as_text(item: Any) -> str:
     """The indices in a sampler's item, leaving out objects that print differently on each rank."""
     if hasattr(item, "tolist"):
         item = item.tolist()
     if isinstance(item, list | tuple):
-        return ",".join(map(_plain, item))
+        return ",".join(map(_indices_as_text, item))
     return ascii(item) if isinstance(item, int | str) else ""

@@ -13,36 +13,44 @@ from shardpipes.order.keys import derive
 
 
 class _Generator(NamedTuple):
+    """One interface to the random generators of Python, NumPy and torch."""
+
     get: Callable[[], Any]
     set: Callable[[Any], Any]
     seed: Callable[[int], Any]
 
 
 class Seeded:
-    """The global generators and those that `owners` hold, on streams of their own."""
+    """Seeds the global generators, and those that `owners` hold, inside `with active():` only.
+
+    Each `with` block continues the random sequence of the block before, and puts the generators'
+    outside states back when it ends.
+    """
 
     def __init__(self, key: int, owners: list[Any], *, enabled: bool) -> None:
         held = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
-        distinct = {id(one): one for one in [torch.default_generator, random, np.random, *held]}
-        found = map(_generator, distinct.values() if enabled else ())
-        self._generators = [one for one in found if one is not None]
+        distinct = {
+            id(value): value for value in [torch.default_generator, random, np.random, *held]
+        }
+        candidates = map(_generator, distinct.values() if enabled else ())
+        self._generators = [generator for generator in candidates if generator is not None]
         self._key = key
         self._states: list[Any] | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        outside = [one.get() for one in self._generators]
-        for number, one in enumerate(self._generators):
+        outer_states = [generator.get() for generator in self._generators]
+        for number, generator in enumerate(self._generators):
             if self._states is None:
-                one.seed(derive(self._key, number) >> 32)
+                generator.seed(derive(self._key, number) >> 32)
             else:
-                one.set(self._states[number])
+                generator.set(self._states[number])
         try:
             yield
         finally:
-            self._states = [one.get() for one in self._generators]
-            for one, state in zip(self._generators, outside, strict=True):
-                one.set(state)
+            self._states = [generator.get() for generator in self._generators]
+            for generator, state in zip(self._generators, outer_states, strict=True):
+                generator.set(state)
 
 
 def _generator(value: Any) -> _Generator | None:

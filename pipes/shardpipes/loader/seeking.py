@@ -1,4 +1,4 @@
-"""Moving through an epoch without delivering: a seek on counted pipes, a replay on others."""
+"""`skip` and `batch_at`, which seek on counted pipes and replay the batches on others."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -13,7 +13,7 @@ from shardpipes.state.progress import Progress
 
 Deliver = Callable[[Progress], Iterator[Delivery]]
 
-_QUIET_SECONDS = 1
+_QUIET_SECONDS = 1  # A shorter replay shows no progress bar.
 
 
 def skipped(plan: Plan, run: Run, progress: Progress, count: int, deliver: Deliver) -> Progress:
@@ -28,18 +28,25 @@ def skipped(plan: Plan, run: Run, progress: Progress, count: int, deliver: Deliv
 
 
 def batch_at(plan: Plan, run: Run, known: list[Progress], step: int, deliver: Deliver) -> Any:
-    """`known` are places in one epoch on this layout, of which the first is the current one."""
-    now = known[0]
-    if _began_here(plan, run, now):
-        known = [*known, Progress(now.epoch, lanes=now.lanes, fixed_streams=now.fixed_streams)]
-    earlier = [one for one in known if one.steps <= step]
+    """The batch at `step`, reached from the nearest of the `known` positions before it.
+
+    Those positions are all in one epoch on this layout, and the first is the current one.
+    """
+    current = known[0]
+    if _began_here(plan, run, current):
+        known = [
+            *known,
+            Progress(current.epoch, lanes=current.lanes, fixed_streams=current.fixed_streams),
+        ]
+    earlier = [position for position in known if position.steps <= step]
     if not earlier:
+        resumed_at = min(position.steps for position in known)
         raise IndexError(
-            f"step {step} was made on another layout or with another mix; this loader took epoch "
-            f"{now.epoch} up at step {min(one.steps for one in known)}. Use the setting that "
-            "made it."
+            f"step {step} was made with other ranks, another batch size or another mix; this "
+            f"loader resumed epoch {current.epoch} at step {resumed_at}. To get that batch, use a "
+            "loader with the settings that made it."
         )
-    progress = max(earlier, key=lambda one: one.steps).copy()
+    progress = max(earlier, key=lambda position: position.steps).copy()
     if plan.counted:
         progress.steps = step
     with _bar(step - progress.steps) as bar:
@@ -48,10 +55,11 @@ def batch_at(plan: Plan, run: Run, known: list[Progress], step: int, deliver: De
                 return batch
             progress.steps += 1
             bar.update()
-    raise IndexError(f"this rank has no step {step} in epoch {now.epoch}")
+    raise IndexError(f"this rank has no step {step} in epoch {current.epoch}")
 
 
 def _pass_over(plan: Plan, run: Run, progress: Progress, most: int, deliver: Deliver) -> int:
+    """Advance `progress` by up to `most` steps within its epoch, and return how many it made."""
     before = progress.steps
     if plan.counted:
         end = progress.steps_before + plan.steps(progress.rest_of(run)).count
@@ -71,10 +79,10 @@ def _began_here(plan: Plan, run: Run, progress: Progress) -> bool:
         return False
     if not (plan.counted and progress.steps_before):
         return not progress.steps_before
-    whole = plan.steps(Progress(progress.epoch, lanes=progress.lanes).rest_of(run))
+    from_start = plan.steps(Progress(progress.epoch, lanes=progress.lanes).rest_of(run))
     began_on = progress.lanes or run.lanes
-    alike = (began_on.ranks, began_on.batch) == (run.lanes.ranks, run.lanes.batch)
-    return alike and whole.position(progress.steps_before) == progress.start
+    same_layout = (began_on.ranks, began_on.batch) == (run.lanes.ranks, run.lanes.batch)
+    return same_layout and from_start.position(progress.steps_before) == progress.start
 
 
 def _bar(total: int) -> Any:

@@ -1,7 +1,9 @@
-"""How the workers of a stock loader learn which epoch a pass is.
+"""How the workers of torch's `DataLoader` learn which epoch a pass is.
 
-The process that owns the loader counts. A new worker inherits the announcement; a persistent one
-reads it from a small file that only the owner writes.
+The main process counts the epochs, but all that torch sends to its workers for a pass is a seed. So
+the main process publishes the seed with its epoch, and each worker looks its seed up. A new worker
+has the message in its copy of the pipe. A persistent worker reads it from a small temporary file,
+which only the main process writes.
 """
 
 import os
@@ -13,79 +15,86 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _ENTRY = struct.Struct("<qq?")
-_BY_NAME = -1  # in place of a loader's seed, which is never negative
+_SET_EPOCH = -1  # Marks a `set_epoch` call, in place of a loader's seed, which is never negative.
 
 
 class EpochMessage(NamedTuple):
+    """Says which epoch the pass is that torch's loader began with `loader_seed`."""
+
     loader_seed: int
     epoch: int
-    # Whether that seed decides the order of a pipe that has none.
+    # Whether `loader_seed` decides the order of a pipe that has no seed of its own.
     seeds_order: bool
 
 
 class EpochChannel:
+    """Carries epoch numbers from a pipe in the main process to its copies in the workers."""
+
     def __init__(self) -> None:
         self._latest: EpochMessage | None = None
-        # Whether the next iterator of this process is the loader's.
+        # Whether `_latest` is meant for the next iterator that this process makes.
         self._due = False
-        self._journal: Path | None = None
-        self._owner = os.getpid()
-        self._names_seen = 0
+        self._file: Path | None = None
+        self._owner_pid = os.getpid()
+        self._sets_seen = 0  # How many of the file's `set_epoch` entries this copy has applied.
 
-    def name(self, epoch: int) -> None:
-        self._write(EpochMessage(_BY_NAME, epoch, False))
-        self._names_seen += 1
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the running workers of a `set_epoch` call."""
+        self._write(EpochMessage(_SET_EPOCH, epoch, False))
+        self._sets_seen += 1
 
-    def new_name(self) -> int | None:
-        """In a worker, the epoch that the owner has named since the last call."""
-        names = [entry.epoch for entry in self._read() if entry.loader_seed == _BY_NAME]
-        unseen, self._names_seen = names[self._names_seen :], max(len(names), self._names_seen)
+    def newly_set_epoch(self) -> int | None:
+        """In a worker, the latest epoch that the main process has set since the last call."""
+        epochs = [entry.epoch for entry in self._read() if entry.loader_seed == _SET_EPOCH]
+        unseen, self._sets_seen = epochs[self._sets_seen :], max(len(epochs), self._sets_seen)
         return unseen[-1] if unseen else None
 
-    def announce(self, message: EpochMessage, *, to_workers: bool) -> None:
-        """A loader of this process starts a pass."""
+    def publish(self, message: EpochMessage, *, to_workers: bool) -> None:
+        """Publish a pass that a loader is starting, for its workers or else for this process."""
         self._latest, self._due = message, not to_workers
         self._write(message)
 
-    def withdraw(self) -> None:
-        """The workers have started, and have their copy."""
+    def forget_latest(self) -> None:
+        """Forget the message once the workers have their copy, so that later ones don't get it."""
         self._latest = None
 
     def join(self, loader_seed: int, *, persistent: bool) -> bool:
-        """In a worker, take up the pass that its loader announced under this seed."""
-        if self._owner == os.getpid():
+        """In a worker, select the message with this seed for `take`. Returns whether one exists."""
+        if self._owner_pid == os.getpid():
             return False
-        known = self._read() if persistent else [self._latest] if self._latest else []
-        for entry in reversed(known):
+        messages = self._read() if persistent else [self._latest] if self._latest else []
+        for entry in reversed(messages):
             if entry.loader_seed == loader_seed:
                 self._latest, self._due = entry, True
                 return True
         return False
 
     def take(self) -> EpochMessage | None:
+        """The message for the iterator that is being made, if any. Each is returned only once."""
         due, self._due = self._due, False
         return self._latest if due else None
 
     def _write(self, entry: EpochMessage) -> None:
-        if self._journal is None or self._owner != os.getpid():
+        if self._file is None or self._owner_pid != os.getpid():
             descriptor, name = tempfile.mkstemp(prefix="shardpipes-epochs-")
             os.close(descriptor)
-            self._journal, self._owner, self._names_seen = Path(name), os.getpid(), 0
-            weakref.finalize(self, _remove, self._journal, self._owner)
-        with self._journal.open("ab") as file:
+            self._file, self._owner_pid, self._sets_seen = Path(name), os.getpid(), 0
+            weakref.finalize(self, _remove, self._file, self._owner_pid)
+        with self._file.open("ab") as file:
             file.write(_ENTRY.pack(*entry))
 
     def _read(self) -> list[EpochMessage]:
-        data = self._journal.read_bytes() if self._journal else b""
-        whole = data[: len(data) - len(data) % _ENTRY.size]
-        return [EpochMessage(*fields) for fields in _ENTRY.iter_unpack(whole)]
+        data = self._file.read_bytes() if self._file else b""
+        complete = data[: len(data) - len(data) % _ENTRY.size]
+        return [EpochMessage(*fields) for fields in _ENTRY.iter_unpack(complete)]
 
     def __getstate__(self) -> dict[str, Any]:
+        """Only a copy for a spawned worker stays connected to this channel."""
         if get_spawning_popen() is not None:
             return self.__dict__
-        return self.__dict__ | {"_journal": None, "_latest": None, "_due": False}
+        return self.__dict__ | {"_file": None, "_latest": None, "_due": False}
 
 
-def _remove(journal: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        journal.unlink(missing_ok=True)
+def _remove(file: Path, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
+        file.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""`pipe[i]`: one item of the coming pass, which is not counted as a pass."""
+"""`pipe[i]`: reading one item of the next epoch, without advancing the epoch."""
 
 import operator
 import reprlib
@@ -23,14 +23,18 @@ def item_at(runtime: PipeRuntime, index: Any) -> Any:
         raise IndexError(f"index {index} counts from the end, but the pipe never ends")
     if current_host() is None:
         run = plan.run(runtime.world(), epoch=runtime.clock.upcoming)
-    else:  # which refuses a second split, as under sp.source(Subset(sharded_pipe, ...))
+    else:
+        # Inside another pipe, as in sp.source(Subset(sharded_pipe, ...)), `start` refuses to split
+        # the data a second time.
         run = start(runtime).run
-    view, me = plan.root.view(run).interleaved(run), run.consumer
-    length = Steps(view.length, me.ranks, remainder=run.remainder).of_rank(me.rank)
+    view, consumer = plan.root.view(run).interleaved(run), run.consumer
+    length = Steps(view.length, consumer.ranks, remainder=run.remainder).of_rank(consumer.rank)
     if not -length <= index < length:
-        where = f" on rank {me.rank} of {me.ranks}" if me.ranks > 1 else ""
+        where = f" on rank {consumer.rank} of {consumer.ranks}" if consumer.ranks > 1 else ""
         raise IndexError(f"index {index} is out of range for a pipe of {length} items{where}")
-    position = (index % length * me.ranks + me.rank) % view.length  # padding wraps around
+    position = (
+        index % length * consumer.ranks + consumer.rank
+    ) % view.length  # padding wraps around
     [item] = view.take(span(position, position + 1))
     return item
 
@@ -39,7 +43,7 @@ def _checked(index: Any) -> int:
     if isinstance(index, slice):
         raise TypeError(
             "a pipe can't be sliced; for pipe[a:b], write pipe.skip(a).take(b - a), "
-            "which count over all ranks"
+            "where a and b count the items of all ranks"
         )
     try:
         return operator.index(index)

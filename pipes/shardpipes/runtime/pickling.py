@@ -13,24 +13,28 @@ import numpy as np
 from shardpipes.core.graph import walk
 from shardpipes.core.stage import Stage
 
-# How much of a map is compared with its file.
-_PLACES, _BYTES = 16, 64
+# A memory map is compared with its file at this many offsets, for this many bytes each.
+_PROBES, _PROBE_BYTES = 16, 64
 
 _is_dumping = ContextVar("is dumping a graph", default=False)
 
 
 def dumps(graph: Stage) -> bytes | list[Stage]:
-    """A pipe inside another's stage joins that pickle, so that their data is in it once."""
-    stages = list(walk(graph))  # sources first, so that no depth is too great
+    """Pickle the stages with cloudpickle, so that they may hold lambdas.
+
+    A pipe inside a stage of another pipe returns its stages unpickled. They then become part of the
+    outer pickle, so that data which both pipes use is stored once.
+    """
+    stages = list(walk(graph))  # Sources come first, so that pickle does not recurse deeply.
     if _is_dumping.get():
         return stages
-    file, outside = io.BytesIO(), _is_dumping.set(True)
+    file, token = io.BytesIO(), _is_dumping.set(True)
     # Only a worker is sure to see the same files; any other copy holds its own data.
     pickler = cloudpickle.Pickler if get_spawning_popen() is None else _WorkerPickler
     try:
         pickler(file).dump(stages)
     finally:
-        _is_dumping.reset(outside)
+        _is_dumping.reset(token)
     return file.getvalue()
 
 
@@ -40,21 +44,24 @@ def loads(data: bytes | list[Stage]) -> Stage:
 
 
 class _WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Has the worker map an `np.memmap` again, where pickle would give it a private copy."""
+    """Makes the worker map an `np.memmap` again, where pickle would copy all its data."""
 
     def reducer_override(self, value: Any) -> Any:
-        whole: Any = value if type(value) in (np.ndarray, np.memmap) else None
-        while whole is not None and isinstance(whole.base, np.ndarray):
-            whole = whole.base
-        if not (whole is not None and value.size and _is_backed_by_file(whole)):
+        base: Any = value if type(value) in (np.ndarray, np.memmap) else None
+        while base is not None and isinstance(base.base, np.ndarray):
+            base = base.base
+        if not (base is not None and value.size and _is_backed_by_file(base)):
             return super().reducer_override(value)
-        start = value.ctypes.data - whole.ctypes.data
-        mapping = whole.filename, whole.offset, whole.nbytes
+        start = value.ctypes.data - base.ctypes.data
+        mapping = base.filename, base.offset, base.nbytes
         return _mapped, (*mapping, type(value), value.shape, value.dtype, start, value.strides)
 
 
 def _is_backed_by_file(array: Any) -> bool:
-    """Not so with mode "c", whose changes are private, or once the file is deleted or replaced."""
+    """Whether `array` is a memory map, and mapping its file again would give the same data.
+
+    That is not so in mode "c", whose changes are private, or once the file is deleted or replaced.
+    """
     mapped = isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)
     if not (mapped and array.mode != "c" and array.filename):
         return False
@@ -62,17 +69,28 @@ def _is_backed_by_file(array: Any) -> bool:
         stored = np.memmap(array.filename, np.uint8, "r", array.offset, array.nbytes)
     except (OSError, ValueError):
         return False
-    held = array.ravel("K").view(np.uint8)
-    places = np.arange(0, held.size, held.size // _PLACES + 1)[:, None] + np.arange(_BYTES)
-    return np.array_equal(stored[places % held.size], held[places % held.size])
+    in_memory = array.ravel("K").view(np.uint8)
+    offsets = np.arange(0, in_memory.size, in_memory.size // _PROBES + 1)[:, None] + np.arange(
+        _PROBE_BYTES
+    )
+    return np.array_equal(stored[offsets % in_memory.size], in_memory[offsets % in_memory.size])
 
 
-def _mapped(file: str, offset: int, size: int, kind: Any, shape: Any, dtype: Any, *at: Any) -> Any:
-    try:  # copy on write, so that a map which works in place leaves the file alone
-        whole = np.memmap(file, np.uint8, "c", offset, size)
-    except OSError:  # the system may refuse that for a file larger than its memory
-        whole = np.memmap(file, np.uint8, "r", offset, size)
-    array = np.ndarray(shape, dtype, whole, *at).view(kind)
-    if kind is np.memmap:
-        array.filename, array.mode, array.offset = whole.filename, whole.mode, whole.offset
+def _mapped(
+    file: str,
+    offset: int,
+    size: int,
+    array_type: Any,
+    shape: Any,
+    dtype: Any,
+    *offset_and_strides: Any,
+) -> Any:
+    """In a worker, map `file` and rebuild the array as a view of it."""
+    try:  # Copy on write, so that a function that works in place leaves the file alone.
+        memory = np.memmap(file, np.uint8, "c", offset, size)
+    except OSError:  # The system may refuse that for a file larger than its memory.
+        memory = np.memmap(file, np.uint8, "r", offset, size)
+    array = np.ndarray(shape, dtype, memory, *offset_and_strides).view(array_type)
+    if array_type is np.memmap:
+        array.filename, array.mode, array.offset = memory.filename, memory.mode, memory.offset
     return array

@@ -1,8 +1,7 @@
-"""All that is mutable about a pipe: its shuffle switch, its epochs and its warnings."""
+"""The mutable state of a pipe: its current stages, its epoch, and the warnings it has given."""
 
 import copy
 import os
-from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain
 from multiprocessing.context import get_spawning_popen
@@ -25,18 +24,22 @@ from shardpipes.torch_compat import hooks
 
 
 class PipeRuntime:
-    """It must not be a collection, or torch would pickle the user's data on every graph walk."""
+    """Holds a pipe's stages, which are immutable, and everything about the pipe that changes.
+
+    This class must not be a collection, or torch would pickle the user's data each time it walks
+    the graph of DataPipes.
+    """
 
     def __init__(self, graph: Stage, epoch: int | None = None) -> None:
         self.graph = graph
-        # Direct iteration and stock loaders count apart.
+        # Direct iteration and torch's DataLoader count their epochs separately.
         self.clock, self.torch_loader_clock = EpochClock(epoch), EpochClock(epoch)
         self.epoch_channel = EpochChannel()
-        self.in_fullsync = False
-        # Survives the copy that torch's IterableWrapper makes for each pass.
+        self.in_fullsync = False  # If it is set, uneven ranks need no warning.
+        # Identifies this pipe even in the deep copy that torch's IterableWrapper makes per pass.
         self.lineage = os.urandom(8)
         self._warned: set[str] = set()
-        self._senders_world: World | None = None
+        self._senders_world: World | None = None  # That of the process which pickled this.
 
     @cached_property
     def plan(self) -> Plan:
@@ -50,9 +53,9 @@ class PipeRuntime:
         self.graph = graph
 
     def set_epoch(self, epoch: int) -> None:
-        self.clock.name(epoch)
-        self.torch_loader_clock.name(epoch)
-        self.epoch_channel.name(epoch)
+        self.clock.set_epoch(epoch)
+        self.torch_loader_clock.set_epoch(epoch)
+        self.epoch_channel.set_epoch(epoch)
 
     def world(self) -> World:
         # A spawned worker has neither the process group nor the settings of its parent.
@@ -64,12 +67,16 @@ class PipeRuntime:
         return self.plan.length(self.plan.run(self.world(), epoch=self.clock.upcoming))
 
     def warn(self, message: str) -> None:
+        """Warn, unless this pipe has given the same warning before."""
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
 
     def advise(self, run: Run, *, on_ranks: bool = True, lanes: int | None = None) -> None:
-        """Raise and warn in the main process, before workers would each do so."""
+        """Load the sources' indexes, and give the errors and warnings that apply to `run`.
+
+        The main process calls this first, so that its workers don't each do the same.
+        """
         plan = self.plan
         self._refuse_second_split()
         plan.load(run)
@@ -82,54 +89,33 @@ class PipeRuntime:
             self.warn(message)
 
     def _refuse_second_split(self) -> None:
-        # A pipe that is whole on purpose, as after `unsharded`, is Accelerate's to split.
-        unsaid = not (self.graph.sharded or is_meant_whole(self.graph))
-        if unsaid or self.plan.options.ranks.resolve(self.world())[1] > 1:
+        """Raise if a trainer is splitting over the ranks a pipe that it must not split."""
+        # Accelerate may split a pipe that is deliberately unsplit, as after `unsharded`.
+        unspecified = not (self.graph.sharded or is_meant_whole(self.graph))
+        if unspecified or self.plan.options.ranks.resolve(self.world())[1] > 1:
             hooks.refuse_split()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refuse_second_split()  # a spawned worker can't see who started it
+        self._refuse_second_split()  # A spawned worker can't see which trainer started it.
         state = {name: value for name, value in self.__dict__.items() if name != "plan"}
         state["settings"] = settings.current if get_spawning_popen() else None
         return state | {"graph": pickling.dumps(self.graph), "_senders_world": self.world()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (of_parent := state.pop("settings", None)) is not None:
-            settings.adopt(of_parent)
+        if (parent_settings := state.pop("settings", None)) is not None:
+            settings.adopt(parent_settings)
         self.__dict__.update(state, graph=pickling.loads(state["graph"]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PipeRuntime":
-        twin = PipeRuntime(self.graph)
-        twin.lineage = self.lineage
-        twin.clock, twin.torch_loader_clock = copy.deepcopy(
+        clone = PipeRuntime(self.graph)
+        clone.lineage = self.lineage
+        clone.clock, clone.torch_loader_clock = copy.deepcopy(
             (self.clock, self.torch_loader_clock), memo
         )
-        return twin
+        return clone
 
 
 def runtime_of(dataset: Any) -> PipeRuntime | None:
-    """The driver of a pipe, or of one of our own data sets over a pipe."""
+    """The runtime of a pipe or of a `pipe.as_dataset()`, or None for any other data set."""
     runtime = getattr(dataset, "__dict__", {}).get("_runtime")
     return runtime if isinstance(runtime, PipeRuntime) else None
-
-
-def guarded(items: Iterator[Any], finish: Callable[[], None] | None = None) -> Iterator[Any]:
-    """`items`, made so that going on after an error does not look like the end of the epoch."""
-    ended = False
-
-    def body() -> Iterator[Any]:
-        nonlocal ended
-        yield from items
-        ended = True
-        if finish is not None:
-            finish()
-
-    def epilogue() -> Iterator[Any]:
-        if not ended:
-            raise RuntimeError(
-                "this pass stopped at an earlier error, and the rest of its samples were not "
-                "delivered. To skip bad samples, pass on_error='skip' to the stage."
-            )
-        yield from ()
-
-    return chain(body(), epilogue())

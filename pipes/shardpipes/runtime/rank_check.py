@@ -1,7 +1,8 @@
-"""Noticing ranks that would split different orders, without ever waiting for one.
+"""Checking that all ranks split the same order, without ever waiting for another rank.
 
-Each rank posts its facts to the process group's store, and looks at its two neighbours' posts
-now and then. The later of two ranks sees the earlier at once; the earlier sees it at a later step.
+Each rank posts facts such as its seed and batch size to the process group's store, and now and then
+reads the posts of its two neighbours. Of two ranks, the one that starts later sees a difference at
+once, and the other sees it some steps later.
 """
 
 import json
@@ -26,32 +27,35 @@ _REMEDY = (
     "the ranks saved at different steps, give each the list of all their states."
 )
 _CONTENT = "the content"
-_made_at: Counter[str] = Counter()
+_made_at: Counter[str] = Counter()  # How many checks each line of the user's code has made.
 
 
 class RankCheck:
+    """Compares one loader with its counterparts on other ranks, and raises if they differ."""
+
     def __init__(self, remedy: str = _REMEDY, site: str | None = None) -> None:
         self._remedy = remedy
-        # Loaders are matched by where they were made, as one rank may make a loader of its own.
+        # Loaders are matched across ranks by the line that made them. A plain count would not do,
+        # because one rank may make a loader that the others don't.
         site = user_location() if site is None else site
         _made_at[site] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.name = f"shardpipes/{derive(attempt, site, _made_at[site]):016x}"
-        self._peers: dict[int, str] = {}
-        self._key = ""
+        self._peers: dict[int, str] = {}  # The store's key for each neighbouring rank.
+        self._key = ""  # The store's key for this rank.
         self._facts: dict[str, Any] = {}
         self._passes = 0
-        self._history: list[tuple[int, str]] = []
-        self._unposted: str | None = None
+        self._history: list[tuple[int, str]] = []  # The number and label of recent passes.
+        self._unconfirmed: str | None = None  # The label of a pass that is not yet in the history.
         self._warned = False
 
     def begin(self, plan: Plan, world: World, run: Run, lanes: int | None, start: int) -> None:
-        """`start` is where in the epoch's order this layout took it up."""
-        me = run.consumer
-        if me.ranks == 1 or not has_process_group():
+        """Begin a pass of `sp.DataLoader`. `start` is the global position at which it resumed."""
+        consumer = run.consumer
+        if consumer.ranks == 1 or not has_process_group():
             return
         facts = identity(plan, world, batches=plan.counted and not plan.elastic)
-        facts |= ({} if lanes else _workers(plan, run)) | {
+        facts |= ({} if lanes else _worker_facts(plan, run)) | {
             "the number of lanes": lanes,
             "data": identity(plan, world, batches=False, format=1)["data"],
             _CONTENT: facts["data"],
@@ -62,63 +66,71 @@ class RankCheck:
             workers = run.lanes.workers if plan.needs_equal_workers(run) else None
             facts[f"the num_workers that epoch {run.seeds.epoch} began with"] = workers
         varies = plan.varies or start
-        place = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
-        self.open(me.rank, me.ranks, plan.options.ranks.group, facts, place)
+        label = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
+        self.open(consumer.rank, consumer.ranks, plan.options.ranks.group, facts, label)
 
-    def open(self, rank: int, ranks: int, group: Any, facts: dict[str, Any], place: str) -> None:
-        """Begin a pass. `facts` hold for all passes, and `place` tells this one from others."""
+    def open(self, rank: int, ranks: int, group: Any, facts: dict[str, Any], label: str) -> None:
+        """Begin a pass: post `facts` and `label`, and compare them with the neighbours'.
+
+        `facts` must be equal on all ranks. `label` identifies this pass, for example by its epoch.
+        """
         if ranks == 1 or not has_process_group():
             return
         name = channel(self.name, group)
         self._key = f"{name}/{rank}"
         self._peers = {peer: f"{name}/{peer}" for peer in {(rank + 1) % ranks, (rank - 1) % ranks}}
-        self._facts, self._unposted = facts | {"the number of ranks": ranks}, place
+        self._facts, self._unconfirmed = facts | {"the number of ranks": ranks}, label
         self._exchange(post=True)
 
     def step(self, delivered: int) -> None:
-        """Look again at steps 2, 4, 8 and so on. A peek at one batch is not a pass."""
+        """Compare again at steps 2, 4, 8 and so on. A peek at one batch is not a pass."""
         if self._peers and delivered > 1 and delivered & (delivered - 1) == 0:
             self.confirm()
 
     def confirm(self) -> None:
+        """Add the current pass to the history, if it is not there yet, and compare again."""
         if not self._peers:
             return
-        place, self._unposted = self._unposted, None
-        if place is not None:
+        label, self._unconfirmed = self._unconfirmed, None
+        if label is not None:
             self._passes += 1
-            self._history = [*self._history[-_REMEMBERED_PASSES:], (self._passes, place)]
-        self._exchange(post=place is not None)
+            self._history = [*self._history[-_REMEMBERED_PASSES:], (self._passes, label)]
+        self._exchange(post=label is not None)
 
     def _exchange(self, *, post: bool) -> None:
         store = default_store()
         try:
             if post:
-                store.set(self._key, json.dumps([self._facts, self._history, self._unposted]))
+                store.set(self._key, json.dumps([self._facts, self._history, self._unconfirmed]))
             posts = {
                 rank: store.get(key) for rank, key in self._peers.items() if store.check([key])
             }
-        except dist.DistError:  # the rank that holds the store has finished and left
+        except dist.DistError:  # The rank that hosts the store has exited.
             return
         for rank, text in posts.items():
             self._compare(rank, *json.loads(text))
 
-    def _compare(self, rank: int, facts: Any, history: Any, unposted: str | None) -> None:
-        binding = {
+    def _compare(self, rank: int, facts: Any, history: Any, unconfirmed: str | None) -> None:
+        must_match = {
             name: value for name, value in self._facts.items() if name != _CONTENT and name in facts
         }
-        different = differences(binding, facts, f"on rank {rank}")
+        different = differences(must_match, facts, f"on rank {rank}")
         # Only a warning, as each rank may have drawn random data of its own on purpose.
         if not (different or self._warned) and self._facts.get(_CONTENT) != facts.get(_CONTENT):
             self._warned = True
             warn(
                 f"the data here and on rank {rank} differ in content or order. If they are meant "
-                "to be one data set, samples are lost and repeated: build it alike on every rank."
+                "to be one data set, samples are lost and repeated: build it in the same way on "
+                "every rank."
             )
-        mine, theirs = dict(self._history), dict(history)
-        if not different and self._unposted is None and self._passes in theirs:
-            here, there = mine[self._passes], theirs[self._passes]
-            # A rank that once made a pass alone is one ahead for good, and that is no fault.
-            if here not in (*theirs.values(), unposted) and there not in mine.values():
+        own_passes, peer_passes = dict(self._history), dict(history)
+        if not different and self._unconfirmed is None and self._passes in peer_passes:
+            here, there = own_passes[self._passes], peer_passes[self._passes]
+            # A rank that once made a pass alone stays one pass ahead, which is not an error.
+            if (
+                here not in (*peer_passes.values(), unconfirmed)
+                and there not in own_passes.values()
+            ):
                 different = f"this rank is in {here}, but rank {rank} in {there}"
         if different:
             raise StateError(
@@ -128,20 +140,27 @@ class RankCheck:
 
 
 def channel(name: str, group: Any) -> str:
-    """Where in the store the ranks of one group post about a loader."""
+    """The prefix of the store's keys for one loader and one process group."""
     return f"{name}/{'all' if group is None else derive(*dist.get_process_group_ranks(group))}"
 
 
 def compare_workers(plan: Plan, world: World, run: Run) -> None:
-    """For one pass of a stock loader, which all ranks start together. The later one raises."""
-    if (me := run.consumer).ranks > 1 and has_process_group():
+    """Compare `num_workers` across the ranks, for a pass of torch's `DataLoader`.
+
+    All ranks start such a pass together. Of two ranks that differ, the later one raises.
+    """
+    if (consumer := run.consumer).ranks > 1 and has_process_group():
         rank_check = RankCheck(site=str(identity(plan, world, batches=True, format=1)))
         rank_check.open(
-            me.rank, me.ranks, plan.options.ranks.group, _workers(plan, run), "any epoch"
+            consumer.rank,
+            consumer.ranks,
+            plan.options.ranks.group,
+            _worker_facts(plan, run),
+            "any epoch",
         )
 
 
-def _workers(plan: Plan, run: Run) -> dict[str, Any]:
+def _worker_facts(plan: Plan, run: Run) -> dict[str, Any]:
     return {
         "the number of workers": run.consumer.workers if plan.needs_equal_workers(run) else None
     }

@@ -9,25 +9,27 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes import checks
 from shardpipes.core.run import FORMAT
-from shardpipes.runtime.pipe_runtime import PipeRuntime, guarded
+from shardpipes.runtime.error_guard import guarded
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.starting import start
-from shardpipes.state import format1, states
+from shardpipes.state import format1, header
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
+from shardpipes.state.validation import reporting_damage
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class PipeDataset(IterableDataset[T_co]):
-    """A plain `IterableDataset` whose state is that of one consumer. Each `iter()` is an epoch."""
+    """An `IterableDataset` whose state is that of one worker. Each `iter()` is a new epoch."""
 
     def __init__(self, runtime: PipeRuntime) -> None:
         self._runtime = runtime
-        self._loaded: dict[str, Any] | None = None
+        self._loaded: dict[str, Any] | None = None  # Where the next iterator resumes.
         self._order_format = FORMAT  # See `Run.order_format`.
-        self._current: Callable[[], dict[str, Any]] | None = None
+        self._current: Callable[[], dict[str, Any]] | None = None  # Reads the latest position.
 
     def set_epoch(self, epoch: int) -> None:
-        """Name the next pass. Workers that are not persistent need this before every epoch."""
+        """Set the next epoch. Workers that are not persistent need this before every epoch."""
         self._runtime.set_epoch(checks.integer("epoch", epoch, 0))
 
     def __len__(self) -> int:
@@ -37,44 +39,45 @@ class PipeDataset(IterableDataset[T_co]):
         loaded, self._loaded = self._loaded, None
         run = start(self._runtime).run.needing(states=True)
         clock = self._runtime.clock
-        place = loaded or {"epoch": run.seeds.epoch, "place": None}
-        clock.resume(place["epoch"], due=run.seeds.epoch)
-        run = replace(run.seeded(epoch=place["epoch"]), order_format=self._order_format)
-        if place.get("fixed_streams"):
+        position = loaded or {"epoch": run.seeds.epoch, "place": None}
+        clock.resume(position["epoch"], due=run.seeds.epoch)
+        run = replace(run.seeded(epoch=position["epoch"]), order_format=self._order_format)
+        if position.get("fixed_streams"):
             run = run.needing(fixed_streams=True)
-        cursor = self._runtime.plan.open(run, place["place"])
-        self._current = lambda: place | {"place": cursor.state()}
+        cursor = self._runtime.plan.open(run, position["place"])
+        self._current = lambda: position | {"place": cursor.state()}
         return guarded(cursor.items)
 
     def state_dict(self) -> dict[str, Any]:
         unstarted = {"epoch": self._runtime.clock.upcoming, "place": None}
-        place = self._loaded or (self._current() if self._current else unstarted)
+        position = self._loaded or (self._current() if self._current else unstarted)
         state = self._header | self._consumer()
-        return state | {"place": with_checksum(place | self._common_fields, state)}
+        return state | {"place": with_checksum(position | self._common_fields, state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         plan = self._runtime.plan
-        expected = states.fitting_header(state, plan, self._runtime.world(), batches=True)
-        states.check_fit(state, self._consumer())
-        with states.refusing_damage():
+        expected = header.checked_header(state, plan, self._runtime.world(), batches=True)
+        header.check_entries(state, self._consumer())
+        with reporting_damage():
             if expected["format"] > 1:
                 self._loaded = verified_fields(state["place"], expected | self._consumer())
             else:
                 self._loaded = format1.dataset_fields(state["place"], plan)
-        self._order_format = states.saved_fields(state)["order_format"]
+        self._order_format = header.saved_fields(state)["order_format"]
         vars(self).pop("_common_fields", None)
 
-    @cached_property  # a worker is asked for its state after every batch
+    @cached_property  # A worker is asked for its state after every batch.
     def _header(self) -> dict[str, Any]:
-        return states.header(self._runtime.plan, self._runtime.world(), batches=True)
+        return header.header(self._runtime.plan, self._runtime.world(), batches=True)
 
     @cached_property
     def _common_fields(self) -> dict[str, Any]:
         plan, world = self._runtime.plan, self._runtime.world()
         run = replace(plan.run(world), order_format=self._order_format)
-        return states.common_fields(plan, world, run)
+        return header.common_fields(plan, world, run)
 
     def _consumer(self) -> dict[str, str]:
+        """The entries of a state that say which rank and worker saved it."""
         rank, ranks = self._runtime.plan.options.ranks.resolve(self._runtime.world())
         info = get_worker_info()
         worker = f"{info.id} of {info.num_workers}" if info else "0 of 1"

@@ -1,4 +1,4 @@
-"""A pipe under torch's own `DataLoader`."""
+"""The base class of pipes, and how a pipe reacts to torch's own `DataLoader`."""
 
 from collections.abc import Iterator
 from typing import Any, SupportsIndex, TypeVar
@@ -10,11 +10,12 @@ from shardpipes.core.ranks import has_process_group
 from shardpipes.core.stage import Stage
 from shardpipes.errors import StateError
 from shardpipes.plan.switching import is_meant_whole
+from shardpipes.runtime.dataset_use import SHARDING_UNSPECIFIED, Use, use_by
 from shardpipes.runtime.epoch_channel import EpochMessage
 from shardpipes.runtime.indexing import item_at
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import compare_workers
-from shardpipes.runtime.starting import UNSAID, Use, items_of, use_by
+from shardpipes.runtime.starting import items_of
 from shardpipes.showing import reprs
 from shardpipes.stages.columns.collate import makes_packs, warning_of_lists
 from shardpipes.torch_compat import hooks, torch_datapipe, torch_internals
@@ -38,7 +39,7 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
         The epoch does not move. The pipe must be counted; for a slice, use `skip` and `take`.
 
         Args:
-            index: A negative one counts from the end.
+            index: A negative index counts from the end.
 
         Examples:
             >>> pipe = sp.source(range(6)).shuffle(seed=1)
@@ -61,17 +62,17 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
 
 
 def pipe_of(dataset: Any) -> BasePipe[Any] | None:
-    """The pipe that a loader's `dataset` is."""
+    """The pipe inside torch's wrapper of a loader's `dataset`, or None if it is not a pipe."""
     pipe = torch_datapipe.unwrapped(dataset)
     return pipe if isinstance(pipe, BasePipe) else None
 
 
 class _TorchLoaderListener:
-    """Acts on what torch's loaders tell one pipe."""
+    """Handles the calls that torch's loaders make to one pipe. See `torch_datapipe.Listener`."""
 
     def __init__(self, runtime: PipeRuntime) -> None:
         self.runtime = runtime
-        self._flag: bool | None = None
+        self._shuffle_flag: bool | None = None  # The last `shuffle=` that a loader applied.
         self._loader_collates_packs = False
 
     def __iter__(self) -> Iterator[Any]:
@@ -82,24 +83,25 @@ class _TorchLoaderListener:
     def switch(self, shuffle: bool, dataset: Any) -> None:
         if is_meant_whole(self.runtime.graph) and self._may_be_a_table(shuffle, dataset):
             return
-        if self._flag not in (None, shuffle):
+        if self._shuffle_flag not in (None, shuffle):
             self.runtime.warn(
                 f"two loaders share this pipe, and shuffle={shuffle} now holds for both. "
                 "Give each its own, for example sp.source(pipe), or use sp.DataLoader."
             )
-        self._flag = shuffle
+        self._shuffle_flag = shuffle
         self.runtime.set_shuffle(shuffle)
 
     def _may_be_a_table(self, shuffle: bool, dataset: Any) -> bool:
-        """A table of classes inside a user's DataPipe must keep its order."""
+        """Whether a user's DataPipe may read this pipe as a lookup table, whose order must stay."""
         pipes = torch_datapipe.wrapping(dataset).pipes
-        if not any(one.listener is self and one.before_users_code for one in pipes):
+        if not any(pipe.listener is self and pipe.before_users_code for pipe in pipes):
             return False
-        alone = all(is_meant_whole(one.listener.runtime.graph) for one in pipes)
-        if alone and shuffle != self.runtime.plan.shuffled:
+        all_unsharded = all(is_meant_whole(pipe.listener.runtime.graph) for pipe in pipes)
+        if all_unsharded and shuffle != self.runtime.plan.shuffled:
             self.runtime.warn(
                 f"shuffle={shuffle} leaves an .unsharded() pipe inside your DataPipe as it is, "
-                f"since that may be a table. If it is the data, call .set_shuffle({shuffle}) on it."
+                "since that may be a table to look things up in. If it is the data, call "
+                f".set_shuffle({shuffle}) on it."
             )
         return True
 
@@ -108,9 +110,9 @@ class _TorchLoaderListener:
 
     def workers_started(self, loader: Any) -> None:
         runtime = self.runtime
-        runtime.epoch_channel.withdraw()
+        runtime.epoch_channel.forget_latest()
         self._loader_collates_packs = False
-        # Only now, as the other ranks would wait in torch's collectives for one that has raised.
+        # If a rank raised any earlier, the others would wait for it in torch's collectives.
         run = runtime.plan.run(runtime.world(), 0, loader.num_workers)
         compare_workers(runtime.plan, runtime.world(), run)
 
@@ -128,21 +130,22 @@ class _TorchLoaderListener:
         )
         runtime.advise(runtime.plan.run(world), on_ranks=use is not Use.SPLITS_IT)
         if use is Use.MAY_YIELD and workers > 1:
-            runtime.warn(UNSAID)
+            runtime.warn(SHARDING_UNSPECIFIED)
         pipe = None if loader is None else pipe_of(loader.dataset)
         if pipe is not None and loader.batch_size is not None:
             self._check_batching(loader)
-        # torch broadcasts the seed over the default group, and not otherwise.
+        # The loader's seed can decide the order only if all ranks share it. torch broadcasts it
+        # over the default process group, and not to ranks outside of that.
         ranks = runtime.plan.options.ranks.resolve(world)[1]
-        shared = ranks <= (dist.get_world_size() if has_process_group() else 1)
+        seed_is_shared = ranks <= (dist.get_world_size() if has_process_group() else 1)
         clock = runtime.torch_loader_clock
-        message = EpochMessage(seed, clock.take(), shared and clock.named is None)
-        if shared and clock.named is None and runtime.plan.shuffled:
+        message = EpochMessage(seed, clock.take(), seed_is_shared and clock.named is None)
+        if seed_is_shared and clock.named is None and runtime.plan.shuffled:
             hooks.warn_of_skip()
-        runtime.epoch_channel.announce(message, to_workers=workers > 0)
+        runtime.epoch_channel.publish(message, to_workers=workers > 0)
 
     def _check_batching(self, loader: Any) -> None:
-        """torch batches each worker's items apart, which its `len` ignores."""
+        """Warn if `len(loader)` is wrong: it ignores that each worker batches its own items."""
         size, workers, plan = loader.batch_size, loader.num_workers, self.runtime.plan
         self._loader_collates_packs = loader.collate_fn is default_collate and makes_packs(
             plan.root

@@ -1,4 +1,4 @@
-"""A pipe as a `torchdata.nodes` node. Imported late, as torchdata takes a while."""
+"""A pipe as a `torchdata.nodes` node. It is imported on demand, as torchdata loads slowly."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class PipeNode(BaseNode):  # type: ignore[misc]
-    """Each reset without a state begins a new epoch."""
+    """The result of `pipe.as_node()`. Each `reset` without a state begins a new epoch."""
 
     def __init__(self, dataset: "PipeDataset[Any]") -> None:
         super().__init__()

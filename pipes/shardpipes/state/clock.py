@@ -1,20 +1,21 @@
-"""Which epoch a pass is. Everything that counts epochs has one of these."""
+"""Counting epochs. Every pipe and loader that counts them has an `EpochClock`."""
 
 
 class EpochClock:
-    """Counts passes from 0, or from the last epoch that was named."""
+    """Says which epoch the next pass is. It counts from 0, or from the last `set_epoch`."""
 
     def __init__(self, named: int | None = None) -> None:
-        self.named = named
+        self.named = named  # The epoch that was last set, or None if none ever was.
         self.upcoming = named or 0
-        # Whether `upcoming` was named, and no pass has answered to that name yet.
+        # Whether `upcoming` comes from `set_epoch`, and no pass has used that epoch yet.
         self.pending = False
-        self.namings = 0
+        self.times_set = 0
+        # Each followed clock's `times_set` when it was last looked at.
         self._followed: dict[EpochClock, int] = {}
 
-    def name(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int) -> None:
         self.named = self.upcoming = epoch
-        self.pending, self.namings = True, self.namings + 1
+        self.pending, self.times_set = True, self.times_set + 1
 
     def take(self) -> int:
         """Count a pass, and return its epoch."""
@@ -23,20 +24,21 @@ class EpochClock:
         return epoch
 
     def count(self, epoch: int) -> None:
-        """Count a pass over `epoch`, unless another epoch is next by now."""
+        """Count a pass over `epoch`, unless another epoch has become the next one meanwhile."""
         if self.upcoming == epoch:
             self.upcoming, self.pending = epoch + 1, False
 
     def resume(self, epoch: int, *, due: int) -> None:
-        """Count a pass over `epoch`, made when `due` was next. A later `due` stays next."""
+        """Count a pass over `epoch`, made in place of epoch `due`. A later `due` stays next."""
         self.upcoming, self.pending = max(due, epoch + 1), False
 
     def follow(self, other: "EpochClock") -> None:
-        self._followed[other] = other.namings
+        """Make `poll_followed` report the epochs that are set on `other` from here on."""
+        self._followed[other] = other.times_set
 
-    def news(self) -> list[int]:
-        """The epochs that followed clocks were given since the last call."""
-        named = [one for one, namings in self._followed.items() if one.namings != namings]
-        for clock in named:
+    def poll_followed(self) -> list[int]:
+        """The latest epoch of each followed clock that has been set since the last call."""
+        changed = [clock for clock, times in self._followed.items() if clock.times_set != times]
+        for clock in changed:
             self.follow(clock)
-        return [clock.named for clock in named if clock.named is not None]
+        return [clock.named for clock in changed if clock.named is not None]

@@ -20,7 +20,7 @@ def digests(plan: Plan) -> dict[str, dict[str, str]]:
 
 
 def changed(plan: Plan, saved: Mapping[str, Mapping[str, str]]) -> list[str]:
-    """The keys of `digests` under which a sample that both sides have taken differs."""
+    """The names in `saved` whose hash differs now, for a sample size that both sides have."""
     current = digests(plan) if saved else {}
     return [
         name
@@ -30,7 +30,7 @@ def changed(plan: Plan, saved: Mapping[str, Mapping[str, str]]) -> list[str]:
 
 
 def _digests_of(stage: Stage) -> dict[str, str]:
-    """One hash over all the stage's files, for each sample that all of its sources have taken."""
+    """One hash over all the stage's files, for each sample size that all its sources have."""
     by_source = (source.content_digests() for source in sources(stage))
     sampled = [hashes for hashes in by_source if hashes is not None]
     return {

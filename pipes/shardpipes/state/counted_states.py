@@ -1,4 +1,9 @@
-"""The state of a counted pipe's loader: one position, the same on every rank."""
+"""Saving and loading the state of a loader over a counted pipe.
+
+All ranks read one global order, so the state is a single position in that order, and is the same on
+every rank. After 3 steps of 2 ranks with a batch size of 4, the position is 24. Any number of ranks
+can split the rest, with any batch size.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,31 +18,27 @@ from shardpipes.order.resized_batches import Resize
 from shardpipes.plan.plan import Plan
 from shardpipes.state import changes, format1
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
+from shardpipes.state.header import checked_header, common_fields, header, is_sampled, saved_header
 from shardpipes.state.identity import mix_identity
 from shardpipes.state.progress import Progress
-from shardpipes.state.states import (
-    common_fields,
-    fitting_header,
-    header,
-    is_sampled,
-    other_layout,
-    own_header,
-    refusing_damage,
-    whole,
-)
 from shardpipes.state.usage import Usage
+from shardpipes.state.validation import checked_int, layout_error, reporting_damage
 
-_NUMBERS = ("epoch", "position", "steps", "ranks")
-_LANES = ("ranks", "workers", "batch")
+_INTEGER_KEYS = ("epoch", "position", "steps", "ranks")
+_LAYOUT_FIELDS = ("ranks", "workers", "batch")
 
 
 class _Saved(NamedTuple):
+    """What was read from a state."""
+
     progress: Progress
-    ranks: int
-    fields: dict[str, Any]
+    ranks: int  # The number of ranks that saved it.
+    fields: dict[str, Any]  # The content of its checksummed JSON.
 
 
 class CountedStates:
+    """Converts between a `Progress` and the state dict of a counted pipe."""
+
     def __init__(self, plan: Plan, world: World, run: Run) -> None:
         self._plan, self._world, self._run = plan, world, run
 
@@ -51,20 +52,21 @@ class CountedStates:
             "steps": progress.steps,
             "ranks": run.consumer.ranks,
         }
-        more = {
+        optional = {
             "ended": steps is not None and done >= steps.count,
             "usage": progress.usage and progress.usage.fields(),
             "changed_at": progress.changed_at,
-            "mix": self._mix(run, position),
+            "mix": self._mix_fields(run, position),
             "resizes": progress.resizes,
             "padded": progress.padded,
         }
-        fields = {name: getattr(run.lanes, name) for name in _LANES}
-        fields |= {name: value for name, value in more.items() if value}
+        fields = {name: getattr(run.lanes, name) for name in _LAYOUT_FIELDS}
+        fields |= {name: value for name, value in optional.items() if value}
         fields |= common_fields(self._plan, self._world, run)
         return state | {"lanes": with_checksum(fields, state)}
 
-    def _mix(self, run: Run, position: int) -> dict[str, Any] | None:
+    def _mix_fields(self, run: Run, position: int) -> dict[str, Any] | None:
+        """The `mix_identity`, with how many samples each input gave before `position`, if known."""
         plan = self._plan
         mix = mix_identity(plan, batches=not plan.elastic, sampled=is_sampled(plan, self._world))
         if mix and plan.mix and position and self._is_in_order(run):
@@ -73,7 +75,7 @@ class CountedStates:
         return mix
 
     def _is_in_order(self, run: Run) -> bool:
-        """Whether the samples before a position are the first ones of the mix."""
+        """Whether the mix's samples are delivered in the order in which it yields them."""
         if (mix := self._plan.mix) is None or not mix.keeps_positions:
             return False
         lanes = mix.stage.view(run).arrangement.lanes
@@ -81,49 +83,51 @@ class CountedStates:
 
     def load(self, states: Sequence[Mapping[str, Any]]) -> Progress:
         plan = self._plan
-        with refusing_damage():
+        with reporting_damage():
             for state in states:
-                fitting_header(state, plan, self._world, batches=not plan.elastic)
-            return self._checked(self._read(states))
+                checked_header(state, plan, self._world, batches=not plan.elastic)
+            return self._for_these_ranks(self._read(states))
 
     def load_changed(self, states: Sequence[Mapping[str, Any]]) -> tuple[Progress, str]:
-        """The progress in this pipe of another pipe's state, and what differs."""
-        with refusing_damage():
+        """Load a different pipe's state, for `allow_changes`. Also returns what has changed."""
+        with reporting_damage():
             progress, ranks, fields = self._read(states)
-            found = changes.Changes(self._plan, self._world, states[0], fields.get("mix"))
+            changed = changes.Changes(self._plan, self._world, states[0], fields.get("mix"))
+        # At either end of an epoch, the changed pipe simply begins a whole epoch.
         if not progress.start or fields.get("ended"):
             epoch = progress.epoch + bool(progress.start)
             usage = progress.usage
             if usage and not self._plan.counted:
                 usage = usage.of_rank(self._run.consumer.rank)
-            return Progress(epoch, usage=usage), found.between_epochs()
-        said = found.mid_epoch()
+            return Progress(epoch, usage=usage), changed.between_epochs()
+        description = changed.mid_epoch()
         if "taken" not in fields["mix"] or not self._is_in_order(progress.rest_of(self._run)):
-            raise changes.reordered()
+            raise changes.reordered_error()
         changed_at = progress.start, tuple(fields["mix"]["taken"].items())
         progress = replace(progress, changed=True, changed_at=changed_at)
-        return self._checked(_Saved(progress, ranks, fields)), said
+        return self._for_these_ranks(_Saved(progress, ranks, fields)), description
 
     def _read(self, states: Sequence[Mapping[str, Any]]) -> _Saved:
         first, *others = map(self._read_one, states)
-        if any(one.progress != first.progress for one in others):
+        if any(other.progress != first.progress for other in others):
             raise StateError(
-                "the states were saved at different steps, and a counted pipe has one place for "
-                "all ranks. Save on all ranks at the same step, or load just one of the states."
+                "the states were saved at different steps, but a pipe with a len() resumes from "
+                "one position on all ranks. Save on all ranks at the same step, or load just one "
+                "of the states."
             )
         return first
 
     def _read_one(self, state: Mapping[str, Any]) -> _Saved:
-        numbers = {name: whole(state[name]) for name in _NUMBERS}
+        numbers = {name: checked_int(state[name]) for name in _INTEGER_KEYS}
         epoch, position, steps, ranks = numbers.values()
         if state["format"] > 1:
-            fields = verified_fields(state["lanes"], own_header(state) | numbers)
+            fields = verified_fields(state["lanes"], saved_header(state) | numbers)
         else:
             fields = format1.counted_fields(state["lanes"])
         usage = Usage.loaded(fields.get("usage", {})).over(self._run.consumer.ranks)
         if not position:
             return _Saved(Progress(epoch, usage=usage), ranks, fields)
-        began_on = Lanes(*(whole(fields[name], 1) for name in _LANES))
+        began_on = Lanes(*(checked_int(fields[name], 1) for name in _LAYOUT_FIELDS))
         progress = Progress(
             epoch, steps, start=position, steps_before=steps, lanes=began_on, usage=usage
         )
@@ -134,22 +138,24 @@ class CountedStates:
             progress.changed, progress.changed_at = True, (first, tuple(map(tuple, taken)))
         return _Saved(progress, ranks, fields)
 
-    def _checked(self, saved: _Saved) -> Progress:
-        """The saved progress, made to fit this number of ranks."""
+    def _for_these_ranks(self, saved: _Saved) -> Progress:
+        """Adapt the saved progress to this number of ranks, or raise if that is impossible."""
         progress, ranks, _ = saved
         if not (position := progress.start):
             return progress
         plan, consumer = self._plan, self._run.consumer
         left = plan.steps(progress.rest_of(self._run))
         if position > left.total:
-            raise StateError(f"the state is at position {position} of only {left.total} samples")
+            raise StateError(
+                f"the state is at sample {position}, but the epoch has only {left.total} samples"
+            )
         if ranks == consumer.ranks or position == left.total:
             return progress
         if plan.resizes_buckets:
             resize = Resize(position, consumer.ranks, consumer.workers)
             progress = replace(progress, resizes=(*progress.resizes, resize))
         elif not plan.elastic:
-            raise other_layout(f"{ranks} ranks", f"{consumer.ranks}")
+            raise layout_error(f"{ranks} ranks", f"{consumer.ranks}")
         return self._with_equal_steps(replace(progress, padded=False))
 
     def _with_equal_steps(self, progress: Progress) -> Progress:

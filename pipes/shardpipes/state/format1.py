@@ -14,7 +14,7 @@ from shardpipes.state.checksummed_json import parse
 from shardpipes.state.lanes import LaneProgress
 from shardpipes.state.progress import Progress
 from shardpipes.state.requests import LanePosition
-from shardpipes.state.states import whole
+from shardpipes.state.validation import checked_int
 
 
 def counted_fields(lanes: Sequence[int]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def counted_fields(lanes: Sequence[int]) -> dict[str, Any]:
 def rank_progress(text: str, plan: Plan, rank: int, consumers: Lanes) -> Progress:
     """One rank's record of an uncounted pipe."""
     epoch, steps, turn, states = parse(text)
-    progress = Progress(whole(epoch), whole(steps))
+    progress = Progress(checked_int(epoch), checked_int(steps))
     if not steps:
         return progress
     progress.lanes, progress.fixed_streams = consumers, _has_stream(plan)
@@ -33,18 +33,18 @@ def rank_progress(text: str, plan: Plan, rank: int, consumers: Lanes) -> Progres
     if states is None:
         progress.replay = steps
         return progress
-    lanes.turn = whole(turn)
+    lanes.turn = checked_int(turn)
     # The record has no batch numbers. Any numbers that keep the order of the workers will do.
-    for worker, (lane, state) in enumerate(zip(lanes.places, states, strict=True)):
-        lanes.places[lane] = LanePosition(int(worker < turn), state)
+    for worker, (lane, state) in enumerate(zip(lanes.positions, states, strict=True)):
+        lanes.positions[lane] = LanePosition(int(worker < turn), state)
     return progress
 
 
 def dataset_fields(text: str, plan: Plan) -> dict[str, Any]:
     """The `place` entry of a state from `as_dataset` or `as_node`, as the fields of format 2."""
-    epoch, place = parse(text)
-    fixed_streams = {"fixed_streams": True} if place is not None and _has_stream(plan) else {}
-    return {"epoch": epoch, "place": place} | fixed_streams
+    epoch, state = parse(text)
+    fixed_streams = {"fixed_streams": True} if state is not None and _has_stream(plan) else {}
+    return {"epoch": epoch, "place": state} | fixed_streams
 
 
 def _has_stream(plan: Plan) -> bool:

@@ -1,4 +1,4 @@
-"""What tells one pipe from another, in a saved state and between ranks.
+"""The texts that identify a pipe and its data, in a saved state and between ranks.
 
 These texts are compared with those in users' checkpoints, so they are part of the state format.
 """
@@ -17,15 +17,20 @@ from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch
 from shardpipes.state import format2
 
+# Longer texts are cut, and end in a hash of the whole.
 _LONGEST, _LONGEST_IN_FORMAT_1 = 4096, 300
 _DIGEST = len("... 0123456789abcdef")
-_CONTEXT = 60
+_CONTEXT = 60  # The characters that a message shows on each side of the first difference.
 
 
 def identity(
     plan: Plan, world: World, *, batches: bool, format: int = FORMAT, sampled: bool = True
 ) -> dict[str, Any]:
-    """`batches` and `sampled` say whether batching and content are part of the identity."""
+    """The pipe's seed, distribution, data and stages.
+
+    `batches` says whether to include the batching after the shard, and `sampled` whether to include
+    a hash of some of the data's content.
+    """
     data = (
         source.outline() if format == 1 else source.fingerprint(sampled=sampled)
         for source in sources(plan.root)
@@ -41,7 +46,10 @@ def identity(
 def mix_identity(
     plan: Plan, *, batches: bool, sampled: bool, format: int = FORMAT
 ) -> dict[str, Any] | None:
-    """The last mix, taken apart, to tell what has changed. The hashes are of texts as above."""
+    """The named mix's weights, a hash of each input, and a hash of the rest of the pipe.
+
+    `allow_changes` compares these to find what has changed. Returns None if there is no such mix.
+    """
     if plan.mix is None:
         return None
     mix, seed = plan.mix.stage, plan.seed or 0
@@ -59,35 +67,42 @@ def mix_identity(
     }
 
 
-def differences(mine: dict[str, Any], theirs: dict[str, Any], whose: str) -> str:
+def differences(expected: dict[str, Any], actual: dict[str, Any], where: str) -> str:
+    """Describe the entries that differ, or return "". `where` is, for example, "in the state"."""
     return "; ".join(
-        _difference(name, value, theirs.get(name), whose)
-        for name, value in mine.items()
-        if theirs.get(name) != value
+        _difference(name, value, actual.get(name), where)
+        for name, value in expected.items()
+        if actual.get(name) != value
     )
 
 
-def _difference(name: str, mine: Any, theirs: Any, whose: str) -> str:
-    if isinstance(mine, str) and isinstance(theirs, str) and len(mine + theirs) > 4 * _CONTEXT:
-        alike = sum(takewhile(bool, map(eq, mine, theirs)))
-        cut = mine[-_DIGEST:].startswith("... ") and len(mine) == len(theirs)
-        if cut and alike >= len(mine) - _DIGEST:
+def _difference(name: str, expected: Any, actual: Any, where: str) -> str:
+    if (
+        isinstance(expected, str)
+        and isinstance(actual, str)
+        and len(expected + actual) > 4 * _CONTEXT
+    ):
+        common_length = sum(takewhile(bool, map(eq, expected, actual)))
+        was_shortened = expected[-_DIGEST:].startswith("... ") and len(expected) == len(actual)
+        if was_shortened and common_length >= len(expected) - _DIGEST:
             return (
-                f"{name} differs in a part that is too long to be kept {whose}; check the batch "
+                f"{name} differs in a part that is too long to be kept {where}; check the batch "
                 "size, and the sources and stages that are not at the start of the pipe"
             )
-        mine, theirs = (_around(text, alike) for text in (mine, theirs))
-    return f"{name} is {mine!r} here, but {theirs!r} {whose}"
+        expected, actual = (_around(text, common_length) for text in (expected, actual))
+    return f"{name} is {expected!r} here, but {actual!r} {where}"
 
 
-def _around(text: str, place: int) -> str:
-    start, stop = max(place - _CONTEXT, 0), place + _CONTEXT
+def _around(text: str, index: int) -> str:
+    start, stop = max(index - _CONTEXT, 0), index + _CONTEXT
     return "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
 
 
 def _describe(
     root: Stage, seed: int, batches: bool, format: int, known: dict[Stage, str] | None = None
 ) -> str:
+    """The stages and their arguments as one text. `known` has ready-made texts for some stages."""
+
     def described(stage: Stage, inputs: list[str]) -> str:
         if Role.UNRECORDED in stage.traits or (is_batch(stage) and stage.sharded and not batches):
             return inputs[0]
@@ -106,6 +121,6 @@ def _shortened(text: str, format: int) -> str:
     text, longest = ascii(text)[1:-1], _LONGEST_IN_FORMAT_1 if format == 1 else _LONGEST
     if len(text) <= longest:
         return text
-    # Later formats keep the end too, where the batch size stands.
+    # Later formats keep the end too, which has the batch size.
     kept = text[: longest - _DIGEST] if format == 1 else f"{text[:2000]} ... {text[-2000:]}"
     return f"{kept}... {derive(text):016x}"

@@ -1,6 +1,21 @@
-"""How far one rank has come through the lanes of an uncounted pipe, and what it asks for next.
+"""How far one rank has come through the lanes of an uncounted pipe, and what it requests next.
 
-Without `lanes=`, there is a lane for each consumer of the layout on which the epoch began.
+A lane is one independent stream of batches. With `lanes=L` there are L of them. Otherwise there is
+one for each worker of each rank of the layout on which the epoch began.
+
+Taking one batch from each lane, round-robin, gives the global order. A turn is the next `ranks`
+positions of that order, one for each rank; `order/schedule.py` says which rank gets which. With 4
+lanes on 2 ranks:
+
+    global position   0  1 | 2  3 | 4  5
+    turn              0  0 | 1  1 | 2  2
+    rank              0  1 | 0  1 | 0  1
+    lane              0  1 | 2  3 | 0  1
+    batch number      0  0 | 0  0 | 1  1
+
+A turn is not always a step: a rank passes over a turn whose lane has ended, or whose batch was
+delivered before a resize. If the number of ranks does not divide the number of lanes, some lanes
+are shared: several ranks run the same lane, and each discards the batches that are for the others.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +28,24 @@ from shardpipes.order.schedule import Schedule
 from shardpipes.state.requests import LanePosition, Opening, Reply, Request
 from shardpipes.state.usage import Usage
 
-# How many of another rank's batches a shared lane may fall behind before it is moved on.
+# A shared lane is skipped forward once this many of its batches have gone to other ranks.
 _MOST_BEHIND = 2
 
 
-class Head(NamedTuple):
-    """How far the ranks that shared a lane had each come, on an earlier layout."""
+class EarlierDeliveries(NamedTuple):
+    """Which batches of a shared lane were delivered on an earlier layout.
+
+    Ranks may save at different steps. Suppose that two ranks share a single lane, and rank 1 has
+    delivered batches 0, 2 and 4 while rank 0 has delivered only batch 1. No single batch number
+    says that, but the old schedule and `turns={0: 1, 1: 3}` do. A state stores these under "heads".
+    """
 
     schedule: Schedule
-    turns: dict[int, int | None]  # by rank; None if it had delivered all its batches of the lane
+    # Each rank's next turn, or None if that rank had delivered all its batches of the lane.
+    turns: dict[int, int | None]
 
     def delivered(self, position: int) -> bool:
+        """Whether the lane's batch at this global position was delivered."""
         turn = (position - self.schedule.start) // self.schedule.ranks
         return any(
             (reached is None or turn < reached) and self.schedule.position(rank, turn) == position
@@ -31,44 +53,54 @@ class Head(NamedTuple):
         )
 
     def reaches(self, position: int) -> bool:
-        """Whether anything at or after this position was delivered."""
-        firsts = (None if one is None else self.schedule.first(one) for one in self.turns.values())
+        """Whether any batch at or after this global position may have been delivered."""
+        firsts = (
+            None if turn is None else self.schedule.first(turn) for turn in self.turns.values()
+        )
         return any(first is None or first > position for first in firsts)
 
 
 class Backlog(NamedTuple):
-    """What earlier layouts left of a lane: its batches from `first`, less those of `heads`."""
+    """The batches of a lane that were still undelivered when this layout resumed the epoch."""
 
-    first: int = 0
-    heads: tuple[Head, ...] = ()
+    first: int = 0  # All of the lane's batches before this one were delivered.
+    earlier: tuple[EarlierDeliveries, ...] = ()  # Which of the later batches were delivered too.
 
-    def holds(self, position: int, lanes: int) -> bool:
+    def contains(self, position: int, lanes: int) -> bool:
+        """Whether the batch at this global position is among them."""
         if position // lanes < self.first:
             return False
-        return not (self.heads and any(head.delivered(position) for head in self.heads))
+        return not (self.earlier and any(past.delivered(position) for past in self.earlier))
 
 
 class Advance(NamedTuple):
-    """What delivering a batch changes. It travels with the batch, which may yet be withheld."""
+    """The change that delivering one batch makes to a `LaneProgress`.
 
-    turn: int
-    places: dict[int, LanePosition | None]
+    It travels with the batch and is recorded only on delivery, because a batch that has been
+    fetched may still be withheld, as by `fullsync`.
+    """
+
+    turn: int  # The rank's next turn.
+    positions: dict[int, LanePosition | None]  # The lanes that moved; None if a lane ended.
 
 
 class HandOver(NamedTuple):
-    """How many batches each rank gave to others in one step."""
+    """How many batches each rank sent to other ranks in one step of `fullsync(share=True)`."""
 
     counts: Sequence[int]
 
 
 @dataclass
 class LaneProgress:
+    """One rank's next turn, and its position in each of the lanes that it reads."""
+
     schedule: Schedule
     rank: int
-    places: dict[int, LanePosition | None]  # of this rank's lanes; None once a lane has ended
-    turn: int = 0
-    backlogs: dict[int, Backlog] = field(default_factory=dict)
-    # The batches that each rank has given away on this layout. None if some did, but not how many.
+    positions: dict[int, LanePosition | None]  # This rank's lanes; None once a lane has ended.
+    turn: int = 0  # The next turn to deliver.
+    backlogs: dict[int, Backlog] = field(default_factory=dict)  # By lane, after a resize.
+    # How many batches each rank has sent to others on this layout, under `fullsync(share=True)`.
+    # None means that some were sent, and that the loaded record does not say how many.
     handed: Sequence[int] | None = ()
 
     @classmethod
@@ -77,7 +109,7 @@ class LaneProgress:
         return cls(schedule, rank, dict.fromkeys(schedule.lanes_of(rank), LanePosition(0, None)))
 
     def backlog(self, lane: int) -> Backlog:
-        return self.backlogs.get(lane, _WHOLE)
+        return self.backlogs.get(lane, _ALL_BATCHES)
 
     def record(self, change: Advance | HandOver) -> None:
         if isinstance(change, HandOver):
@@ -85,27 +117,34 @@ class LaneProgress:
                 self.handed = list(map(sum, zip_longest(self.handed, change.counts, fillvalue=0)))
         else:
             self.turn = change.turn
-            self.places.update(change.places)
+            self.positions.update(change.positions)
 
     def handed_by(self, rank: int) -> int | None:
+        """How many batches `rank` has sent to other ranks, or None if that is unknown."""
         return None if self.handed is None else sum(self.handed[rank : rank + 1])
 
     def copy(self) -> "LaneProgress":
-        return replace(self, places=dict(self.places))
+        return replace(self, positions=dict(self.positions))
 
     def deliveries(
         self, run: Run, serve: Callable[[Iterator[Request]], Iterator[tuple[Request, Reply]]]
     ) -> Iterator[tuple[Any, Sequence[Advance | Usage]]]:
-        """This rank's batches from here on, until all its lanes have ended."""
-        going = {lane: place for lane, place in self.places.items() if place is not None}
+        """Yield this rank's remaining batches, each with the changes to record on its delivery.
+
+        `serve` has the workers answer requests, and may read ahead in them.
+        """
+        active = {
+            lane: position for lane, position in self.positions.items() if position is not None
+        }
+        # The lanes that have moved since the last delivered batch.
         moved: dict[int, LanePosition | None] = {}
-        for request, reply in serve(self.copy()._requests(run, going)) if going else ():
+        for request, reply in serve(self.copy()._requests(run, active)) if active else ():
             if reply is None:
                 moved[request.lane] = None
-                going.pop(request.lane, None)
-                if not going:
+                active.pop(request.lane, None)
+                if not active:
                     return
-            elif request.turn is None:
+            elif request.turn is None:  # The lane was only skipped forward.
                 moved[request.lane] = LanePosition(request.number, reply[1])
             else:
                 moved[request.lane] = LanePosition(request.number + 1, reply[1])
@@ -113,32 +152,38 @@ class LaneProgress:
                 yield reply[0], (Advance(request.turn + 1, moved), *used)
                 moved = {}
 
-    def _requests(self, run: Run, going: dict[int, LanePosition]) -> Iterator[Request]:
-        """`going` loses the lanes that are found to have ended, while this runs ahead."""
+    def _requests(self, run: Run, active: dict[int, LanePosition]) -> Iterator[Request]:
+        """Yield the requests for this rank's turns, until no lane is `active`.
+
+        This generator runs ahead of the replies. Meanwhile the caller removes each lane that turns
+        out to have ended from `active`.
+        """
         schedule, lanes, isolated = self.schedule, self.schedule.lanes, run.hosts_lanes
-        hosts = schedule.workers_of(self.rank, run.consumer.workers)
-        shared = list(filter(schedule.may_be_shared, going))
-        asked: dict[int, int] = {}
+        worker_of = schedule.workers_of(self.rank, run.consumer.workers)
+        shared = list(filter(schedule.may_be_shared, active))
+        next_batch: dict[int, int] = {}  # Each open lane's next batch, after the requests so far.
 
         def request(lane: int, number: int, turn: int | None) -> Request:
-            opening = None if lane in asked else Opening(run.of_lane(lane), going[lane], isolated)
-            asked[lane] = number + (turn is not None)
-            return Request(hosts[lane], lane, number, turn, opening)
+            opening = (
+                None if lane in next_batch else Opening(run.of_lane(lane), active[lane], isolated)
+            )
+            next_batch[lane] = number + (turn is not None)
+            return Request(worker_of[lane], lane, number, turn, opening)
 
         for turn in count(self.turn):
             position = schedule.position(self.rank, turn)
             number, lane = divmod(position, lanes)
-            if lane in going and number >= (backlog := self.backlog(lane)).first:
-                yield request(lane, number, turn if backlog.holds(position, lanes) else None)
-            # Others may have a long run of a shared lane, which would stall this rank if it then
-            # had to pass over all of it at once.
+            if lane in active and number >= (backlog := self.backlog(lane)).first:
+                yield request(lane, number, turn if backlog.contains(position, lanes) else None)
+            # Keep the shared lanes in pace. Other ranks may get many of a lane's batches in a row,
+            # and skipping all of those at once would stall this rank.
             for other in shared:
-                if other != lane and other in going:
+                if other != lane and other in active:
                     due = schedule.batches_before(other, turn)
-                    if due - asked.get(other, going[other].number) >= _MOST_BEHIND:
+                    if due - next_batch.get(other, active[other].number) >= _MOST_BEHIND:
                         yield request(other, due, None)
-            if not going:
+            if not active:
                 return
 
 
-_WHOLE = Backlog()
+_ALL_BATCHES = Backlog()

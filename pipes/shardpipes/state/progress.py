@@ -15,37 +15,42 @@ Change: TypeAlias = Advance | HandOver | Usage
 
 @dataclass
 class Progress:
+    """A rank's position in one epoch. `Progress(epoch)` is the start of that epoch."""
+
     epoch: int
-    steps: int = 0
-    loaded: bool = False  # whether it comes from a state, or from `skip`
-    # The steps before this layout took the epoch up, and the consumers that the epoch began on.
+    steps: int = 0  # The batches that this rank has delivered in the epoch, before any resume too.
+    loaded: bool = False  # Whether this comes from `load_state_dict` or `skip`.
+    # How many of `steps` were made before the resume from which positions are counted. That is the
+    # last resume of a counted pipe, and the last resume on other ranks of an uncounted pipe.
     steps_before: int = 0
+    # The layout on which the epoch began. It is None under `lanes=`, or if it is not yet recorded.
     lanes: Lanes | None = None
-    # Counted pipes: the position at which this layout took the epoch up.
+    # For a counted pipe: the position in the global order at which it resumed.
     start: int = 0
     # See the fields of `Run` with these names.
     resizes: tuple[Resize, ...] = ()
     padded: bool = False
-    # Other pipes, once begun. `replay` is a number of batches that are still to be passed over.
+    # For an uncounted pipe, once the epoch has begun: where this rank's lanes stand.
     by_lane: LaneProgress | None = None
+    # How many batches to make and discard first, because the state lacked this rank's position.
     replay: int = 0
-    # Whether the epoch was begun under format 1, where a pipe inside a stream kept one order.
+    # Whether the epoch began under format 1, in which a pipe inside a stream never reshuffled.
     fixed_streams: bool = False
-    # Whether its mix was changed in this epoch; for a counted pipe, as `Run.changed_at` says.
+    # Whether `allow_changes` changed the mix in this epoch. For `changed_at`, see `Run`.
     changed: bool = False
     changed_at: tuple[int, tuple[tuple[str, int], ...]] | None = None
-    # Over all epochs. None until the loader moves here, and hands on what it has.
+    # The totals over all epochs. If this is None, the loader carries its earlier totals over.
     usage: Usage | None = field(default=None, compare=False)
-    # The progress before the last batch, while a trainer holds that batch in reserve.
-    before_reserve: "Progress | None" = None
+    # The progress before the last batch, if a trainer has fetched that batch ahead of training.
+    before_last_batch: "Progress | None" = None
 
     @property
     def steps_here(self) -> int:
-        """The steps since this layout took the epoch up."""
+        """The steps since the resume; see `steps_before`."""
         return self.steps - self.steps_before
 
     def rest_of(self, run: Run) -> Run:
-        """`run`, made to go on from here."""
+        """A copy of `run` that continues this epoch, with the order that the epoch began with."""
         run = replace(run.seeded(epoch=self.epoch), start=self.start, changed_at=self.changed_at)
         if self.resizes or self.padded:
             run = replace(run, resizes=self.resizes, padded=self.padded)
@@ -53,11 +58,13 @@ class Progress:
             run = replace(run, lanes=self.lanes, lane_bytes=None)
         return run.needing(fixed_streams=True) if self.fixed_streams else run
 
-    def lanes_on(self, run: Run) -> LaneProgress:
-        me = run.consumer
-        return self.by_lane or LaneProgress.at_start(run.lanes.count, me.rank, me.ranks)
+    def lane_progress(self, run: Run) -> LaneProgress:
+        """Where this rank's lanes stand, which is at their start if the epoch has not begun."""
+        consumer = run.consumer
+        return self.by_lane or LaneProgress.at_start(run.lanes.count, consumer.rank, consumer.ranks)
 
     def record(self, changes: Iterable[Change], *, delivered: bool = False) -> None:
+        """Apply one batch's changes. `usage` grows only if it was `delivered`, and not skipped."""
         for change in changes:
             if isinstance(change, Usage):
                 if delivered:
@@ -66,4 +73,4 @@ class Progress:
                 self.by_lane.record(change)
 
     def copy(self) -> "Progress":
-        return replace(self, by_lane=self.by_lane and self.by_lane.copy(), before_reserve=None)
+        return replace(self, by_lane=self.by_lane and self.by_lane.copy(), before_last_batch=None)

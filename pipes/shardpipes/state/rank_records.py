@@ -4,28 +4,28 @@ from typing import Any
 
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.schedule import Schedule
-from shardpipes.state.lanes import Backlog, Head, LaneProgress
+from shardpipes.state.lanes import Backlog, EarlierDeliveries, LaneProgress
 from shardpipes.state.progress import Progress
 from shardpipes.state.requests import LanePosition
-from shardpipes.state.states import whole
 from shardpipes.state.usage import Usage
+from shardpipes.state.validation import checked_int
 
 
 def fields_of(progress: Progress) -> dict[str, Any]:
-    """Fields that have their usual value are left out."""
+    """The fields to save. Optional fields that are 0 or empty are left out."""
     fields: dict[str, Any] = {"epoch": progress.epoch, "steps": progress.steps}
-    fields |= _given(usage=progress.usage and progress.usage.fields())
+    fields |= _nonempty(usage=progress.usage and progress.usage.fields())
     lanes, consumers = progress.by_lane, progress.lanes
     if not progress.steps or lanes is None:
         return fields
-    return fields | _given(
+    return fields | _nonempty(
         consumers=consumers and {"ranks": consumers.ranks, "workers": consumers.workers},
         resized_at=progress.steps_before,
         start=lanes.schedule.start,
         turn=lanes.turn,
-        lanes={str(lane): _lane_fields(lanes, lane) for lane in lanes.places},
-        # One rank's copy is enough, and all ranks' would grow with the square of their number.
+        lanes={str(lane): _lane_fields(lanes, lane) for lane in lanes.positions},
         shared=lanes.handed != (),
+        # Only rank 0 saves the counts, or a checkpoint would grow with the square of the ranks.
         handed=lanes.rank == 0 and lanes.handed,
         replay=progress.replay,
         fixed_streams=progress.fixed_streams,
@@ -33,8 +33,8 @@ def fields_of(progress: Progress) -> dict[str, Any]:
     )
 
 
-def progress_of(fields: dict[str, Any], rank: int, ranks: int, named: int | None) -> Progress:
-    """`named` is the `lanes=` of the loader that saved it."""
+def progress_of(fields: dict[str, Any], rank: int, ranks: int, named_lanes: int | None) -> Progress:
+    """The inverse of `fields_of`. `named_lanes` is the `lanes=` of the loader that saved."""
     progress = Progress(fields["epoch"], fields["steps"], changed=fields.get("changed", False))
     progress.usage = Usage.loaded(fields.get("usage", {}))
     if not progress.steps:
@@ -42,32 +42,41 @@ def progress_of(fields: dict[str, Any], rank: int, ranks: int, named: int | None
     progress.steps_before, progress.replay = fields.get("resized_at", 0), fields.get("replay", 0)
     progress.fixed_streams = fields.get("fixed_streams", False)
     progress.lanes = Lanes(**fields["consumers"]) if "consumers" in fields else None
-    count = progress.lanes.count if progress.lanes else whole(named, 1)
+    count = progress.lanes.count if progress.lanes else checked_int(named_lanes, 1)
     schedule = Schedule(count, ranks, fields.get("start", 0))
     progress.by_lane = lanes = LaneProgress(schedule, rank, {}, fields.get("turn", 0))
     lanes.handed = fields.get("handed", None if fields.get("shared") else ())
     for name, lane in fields["lanes"].items():
-        heads = tuple(_head_of(head, count) for head in lane.get("heads", ()))
-        lanes.backlogs[int(name)] = Backlog(lane.get("first", 0), heads)
-        place = LanePosition(lane.get("number", 0), lane.get("place"))
-        lanes.places[int(name)] = None if lane.get("ended") else place
+        earlier = tuple(_earlier_of(entry, count) for entry in lane.get("heads", ()))
+        lanes.backlogs[int(name)] = Backlog(lane.get("first", 0), earlier)
+        position = LanePosition(lane.get("number", 0), lane.get("place"))
+        lanes.positions[int(name)] = None if lane.get("ended") else position
     return progress
 
 
 def _lane_fields(lanes: LaneProgress, lane: int) -> dict[str, Any]:
-    place, (first, heads) = lanes.places[lane], lanes.backlog(lane)
-    here = _given(ended=True) if place is None else _given(number=place.number, place=place.state)
-    return here | _given(first=first, heads=list(map(_head_fields, heads)))
+    position, (first, earlier) = lanes.positions[lane], lanes.backlog(lane)
+    fields = (
+        _nonempty(ended=True)
+        if position is None
+        else _nonempty(number=position.number, place=position.state)
+    )
+    return fields | _nonempty(first=first, heads=list(map(_earlier_fields, earlier)))
 
 
-def _head_fields(head: Head) -> dict[str, Any]:
-    return {"ranks": head.schedule.ranks, "start": head.schedule.start, "turns": head.turns}
+def _earlier_fields(deliveries: EarlierDeliveries) -> dict[str, Any]:
+    return {
+        "ranks": deliveries.schedule.ranks,
+        "start": deliveries.schedule.start,
+        "turns": deliveries.turns,
+    }
 
 
-def _head_of(fields: dict[str, Any], lanes: int) -> Head:
+def _earlier_of(fields: dict[str, Any], lanes: int) -> EarlierDeliveries:
     turns = {int(rank): turn for rank, turn in fields["turns"].items()}
-    return Head(Schedule(lanes, fields["ranks"], fields["start"]), turns)
+    return EarlierDeliveries(Schedule(lanes, fields["ranks"], fields["start"]), turns)
 
 
-def _given(**fields: Any) -> dict[str, Any]:
+def _nonempty(**fields: Any) -> dict[str, Any]:
+    """Drop the fields that are 0 or empty, except "place": a cursor's state may be either."""
     return {name: value for name, value in fields.items() if value or name == "place"}

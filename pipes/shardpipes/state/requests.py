@@ -7,28 +7,30 @@ from shardpipes.core.run import Run
 
 
 class LanePosition(NamedTuple):
-    """A lane's state before its batch `number`."""
+    """Where a lane stands: the `number` of its next batch, and the cursor's `state` before it."""
 
     number: int
     state: State
 
 
 class Opening(NamedTuple):
+    """What a worker needs in order to open a lane."""
+
     run: Run
     place: LanePosition
-    isolated: bool  # whether the process may have other passes of the pipe open
+    isolated: bool  # Whether the lane needs its own copy of the sources, as others may be open too.
 
 
 class Request(NamedTuple):
-    """Move a lane on to its batch `number`, and make that batch if it is for some `turn`."""
+    """Asks a worker to skip to batch `number` of a lane, and to make it unless `turn` is None."""
 
     worker: int
     lane: int
     number: int
-    turn: int | None
-    opening: Opening | None  # with the first request for a lane
+    turn: int | None  # The turn that the batch is for (see `lanes.py`), or None to only skip.
+    opening: Opening | None  # Only the first request for a lane has this.
 
 
-# The batch, if one was asked for; the lane's state after it; and what it took from the inputs of a
-# mix. None once the lane has ended.
+# The batch, if one was requested; the lane's state after it; and what the batch took from the
+# inputs of a named mix. The whole reply is None once the lane has ended.
 Reply: TypeAlias = tuple[Any, State, dict[str, Any] | None] | None

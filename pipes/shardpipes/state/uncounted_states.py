@@ -1,4 +1,15 @@
-"""The state of an uncounted pipe's loader: a record for each rank, under a key of its own."""
+"""Saving and loading the state of a loader over an uncounted pipe.
+
+Each rank has its own position, so a state holds a record for each rank that contributed to it,
+under the keys "rank_0", "rank_1" and so on. The states of several ranks merge as dicts do.
+
+On loading in the middle of an epoch, a rank finds its position in the first way that applies:
+
+- On another number of ranks, it computes its position from all records (`_resized`).
+- It uses its own record.
+- It infers its position from the records of the ranks that read the same lane (`_inferred`).
+- It replays the epoch for as many steps as another rank had made (`_to_replay`).
+"""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -11,28 +22,22 @@ from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
 from shardpipes.order.lanes import Lanes
 from shardpipes.plan.plan import Plan
-from shardpipes.state import changes, format1, rank_records
+from shardpipes.state import changes, format1, lane_changes, rank_records
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
+from shardpipes.state.header import checked_header, common_fields, header, is_sampled, saved_header
 from shardpipes.state.identity import mix_identity
 from shardpipes.state.lanes import LaneProgress
 from shardpipes.state.progress import Progress
 from shardpipes.state.requests import LanePosition
 from shardpipes.state.resize import inferred, resized
-from shardpipes.state.states import (
-    common_fields,
-    fitting_header,
-    header,
-    is_sampled,
-    other_layout,
-    own_header,
-    refusing_damage,
-    whole,
-)
 from shardpipes.state.usage import Usage
+from shardpipes.state.validation import checked_int, layout_error, reporting_damage
 
-_KEY = "rank_"
-_MIXED = "the list holds states of different saves; give one for each rank"
-_GATHER = (
+_RANK_PREFIX = "rank_"
+_DIFFERENT_SAVES = (
+    "the list holds states of different saves; pass each rank's state from the same checkpoint"
+)
+_GATHER_ADVICE = (
     "Load a list of all ranks' states, or save with state_dict(gather=True). For a "
     "torch.distributed.checkpoint folder, load sp.gathered_state(folder, key)."
 )
@@ -40,137 +45,161 @@ _GATHER = (
 
 @dataclass
 class _Saved:
+    """What was read from one state, or from a list of several ranks' states."""
+
     ranks: int
-    named: int | None  # the `lanes=` of the loader that saved it
-    workers: int | None  # its `num_workers`, if it had no `lanes=`
-    records: dict[int, Progress]
-    listed: bool  # whether it sets out all ranks, so that one without a record is missing
-    mix: Any  # see `mix_identity`
+    named_lanes: int | None  # The `lanes=` of the loader that saved it.
+    workers: int | None  # That loader's `num_workers` (at least 1), if it had no `lanes=`.
+    records: dict[int, Progress]  # By rank.
+    # Whether all ranks' records were meant to be here. A direct load from a checkpoint folder reads
+    # only the first `lanes=` records, so only then may the others be inferred.
+    lists_all_ranks: bool
+    mix: Any  # See `mix_identity`.
 
     @cached_property
     def begun(self) -> list[Progress]:
         """The records from the middle of an epoch, which say how that epoch is split.
 
-        If some ranks have ended an epoch that the others have not begun, this has a stand-in.
+        If there are none, but some ranks have ended an epoch that others have not begun, the list
+        holds one made-up record from the middle of that epoch.
         """
         epochs = {record.epoch for record in self.records.values()}
         begun = [record for record in self.records.values() if record.steps]
         if begun or len(epochs) == 1:
             return begun
         lanes = Lanes(self.ranks, self.workers) if self.workers else None
-        by_lane = LaneProgress.at_start(lanes.count if lanes else self.named or 1, 0, self.ranks)
+        by_lane = LaneProgress.at_start(
+            lanes.count if lanes else self.named_lanes or 1, 0, self.ranks
+        )
         return [Progress(min(epochs), steps=1, steps_before=1, lanes=lanes, by_lane=by_lane)]
 
 
 class UncountedStates:
+    """Converts between a `Progress` and the state dict of an uncounted pipe."""
+
     def __init__(self, plan: Plan, world: World, run: Run) -> None:
         self._plan, self._world, self._run = plan, world, run
         self._rank, self._ranks = plan.options.ranks.resolve(world)
-        self._named = run.named_lanes
-        # Otherwise each rank has a whole epoch of its own.
-        self._ranks_share = plan.distribution(world) == "shard"
+        self._named_lanes = run.named_lanes
+        # Whether the ranks split one epoch. Otherwise each rank has a whole epoch of its own.
+        self._splits_epoch = plan.distribution(world) == "shard"
 
     @cached_property
     def _header(self) -> dict[str, Any]:
         return header(self._plan, self._world, batches=True)
 
     @cached_property
-    def _common(self) -> dict[str, Any]:
+    def _common_fields(self) -> dict[str, Any]:
         return common_fields(self._plan, self._world, self._run)
 
     @cached_property
-    def _mix(self) -> dict[str, Any]:
+    def _mix_fields(self) -> dict[str, Any]:
         mix = mix_identity(self._plan, batches=True, sampled=is_sampled(self._plan, self._world))
-        return {"mix": mix | {"holds_one": changes.holds_one(self._plan)}} if mix else {}
+        if not mix:
+            return {}
+        return {"mix": mix | {"holds_one": lane_changes.holds_only_latest_item(self._plan)}}
 
     def save(self, progress: Progress, *, unused: bool = False) -> dict[str, Any]:
-        """A checkpoint folder is asked for the keys of an `unused` loader.
+        """The state with this rank's record. If `unused`, it may be a template to load into.
 
-        So under `lanes=` those are the first `lanes` ranks' keys, and whatever ranks there are
-        save all of these between them.
+        `torch.distributed.checkpoint` loads just the keys that the template has, and all of them
+        must have been saved. So under `lanes=L`, a template has the keys of ranks 0 to L - 1, and
+        the ranks that save write all of those keys between them, leaving the spare ones blank.
         """
         state = self._header | {"ranks": self._ranks}
-        keys = range(self._named or 0) if self._ranks_share else range(0)
+        keys = range(self._named_lanes or 0) if self._splits_epoch else range(0)
         rank = 0 if keys and unused else self._rank
-        state |= {"lanes": self._named} if self._named else {}
-        # Ranks may differ in this, so each one's record holds its own.
+        state |= {"lanes": self._named_lanes} if self._named_lanes else {}
+        # Ranks may have different numbers of workers, so each record holds its rank's number.
         # Before its first step, a resumed epoch may already be bound to the saved number.
-        split = self._run.lanes if progress.steps else progress.lanes or self._run.lanes
-        workers = {} if self._named else {"workers": split.workers}
-        fields = rank_records.fields_of(progress) | workers | self._mix | self._common
+        layout = self._run.lanes if progress.steps else progress.lanes or self._run.lanes
+        workers = {} if self._named_lanes else {"workers": layout.workers}
+        fields = rank_records.fields_of(progress) | workers | self._mix_fields | self._common_fields
         fields |= {} if rank == self._rank else {"rank": self._rank}
-        record = with_checksum(fields, state | {"of": f"{_KEY}{rank}"})
+        record = with_checksum(fields, state | {"of": f"{_RANK_PREFIX}{rank}"})
         state |= workers
         blank = keys if unused else keys[rank :: self._ranks]
-        return state | {f"{_KEY}{one}": "" for one in blank} | {f"{_KEY}{rank}": record}
+        return (
+            state
+            | {f"{_RANK_PREFIX}{other}": "" for other in blank}
+            | {f"{_RANK_PREFIX}{rank}": record}
+        )
 
     def load(self, states: Sequence[Mapping[str, Any]]) -> Progress:
-        with refusing_damage():
+        with reporting_damage():
             for state in states:
-                fitting_header(state, self._plan, self._world, batches=True)
+                checked_header(state, self._plan, self._world, batches=True)
             saved = self._read(states)
         return replace(self._progress(saved), usage=self._usage(saved))
 
     def load_changed(self, states: Sequence[Mapping[str, Any]]) -> tuple[Progress, str]:
-        """The progress in this pipe of another pipe's state, and what differs."""
-        with refusing_damage():
+        """Load a different pipe's state, for `allow_changes`. Also returns what has changed."""
+        with reporting_damage():
             saved = self._read(states)
-            found = changes.Changes(self._plan, self._world, states[0], saved.mix)
+            changed = changes.Changes(self._plan, self._world, states[0], saved.mix)
         if not saved.begun:
             usage = self._usage(saved, all_ranks=self._plan.counted)
-            return replace(self._progress(saved), usage=usage), found.between_epochs()
-        said = found.mid_epoch()
-        if not all(one.steps for one in saved.records.values()):
+            return replace(self._progress(saved), usage=usage), changed.between_epochs()
+        description = changed.mid_epoch()
+        if not all(record.steps for record in saved.records.values()):
             raise changes.refusal("only some of its ranks have begun or ended the epoch")
         self._check_lanes(saved, saved.begun[0])
-        own = saved.records.get(self._rank) if saved.ranks == self._ranks else None
+        own_record = saved.records.get(self._rank) if saved.ranks == self._ranks else None
         # Ranks that share a lane must change it at the same batch.
-        progress = own if own is not None and _is_exact(own, alone=True) else self._resized(saved)
+        progress = (
+            own_record
+            if own_record is not None and _is_exact(own_record, alone=True)
+            else self._resized(saved)
+        )
         lanes = _lanes(progress).copy()
-        found.check_lanes(lanes.schedule.lanes)
-        if None in lanes.places.values():
-            raise changes.ended()
+        lane_changes.check_lanes(self._plan, lanes.schedule.lanes)
+        if None in lanes.positions.values():
+            raise lane_changes.ended_error()
         if not _is_exact(progress, alone=False):
             raise changes.refusal(
-                "ranks that share a lane saved at different steps, or the place of one is missing. "
-                + _GATHER.rstrip(".")
+                "ranks that read the same data saved at different steps, or a rank's state is "
+                "missing. " + _GATHER_ADVICE.rstrip(".")
             )
-        for lane, place in lanes.places.items():
-            if place is not None and place.state is not None:
-                lanes.places[lane] = place._replace(state=found.place(place.state))
-        return replace(progress, by_lane=lanes, changed=True, usage=self._usage(saved)), said
+        for lane, position in lanes.positions.items():
+            if position is not None and position.state is not None:
+                adapted = lane_changes.adapted_state(position.state, saved.mix, changed.removed)
+                lanes.positions[lane] = position._replace(state=adapted)
+        return replace(progress, by_lane=lanes, changed=True, usage=self._usage(saved)), description
 
     def _usage(self, saved: _Saved, *, all_ranks: bool = False) -> Usage:
-        own = saved.records.get(self._rank)
-        if saved.ranks == self._ranks and own is not None and not all_ranks:
-            return own.usage or Usage()
-        usages = [one.usage or Usage() for one in saved.records.values()]
+        """This rank's saved usage, or else an even share of the total, or every rank's share."""
+        own_record = saved.records.get(self._rank)
+        if saved.ranks == self._ranks and own_record is not None and not all_ranks:
+            return own_record.usage or Usage()
+        usages = [record.usage or Usage() for record in saved.records.values()]
         pooled = Usage.pooled(usages, saved.ranks).over(self._ranks)
         return pooled if all_ranks else pooled.of_rank(self._rank)
 
     def _progress(self, saved: _Saved) -> Progress:
-        same_ranks, own = saved.ranks == self._ranks, saved.records.get(self._rank)
+        """Where this rank continues. The module's docstring lists the cases."""
+        same_ranks, own_record = saved.ranks == self._ranks, saved.records.get(self._rank)
         if not saved.begun:
-            start = own or next(iter(saved.records.values()))
+            start = own_record or next(iter(saved.records.values()))
             return self._at_epoch_start(saved, start) if same_ranks else start
-        self._check_lanes(saved, own or saved.begun[0])
-        if same_ranks and self._ranks_share:
+        self._check_lanes(saved, own_record or saved.begun[0])
+        if same_ranks and self._splits_epoch:
             self._check_later_epochs(saved)
-        if same_ranks and own is not None and not own.steps:
-            return self._at_epoch_start(saved, own)
+        if same_ranks and own_record is not None and not own_record.steps:
+            return self._at_epoch_start(saved, own_record)
         if not same_ranks:
             return self._resized(saved)
-        return own or self._inferred(saved, self._rank) or self._to_replay(saved)
+        return own_record or self._inferred(saved, self._rank) or self._to_replay(saved)
 
     def _at_epoch_start(self, saved: _Saved, start: Progress) -> Progress:
-        """`start`, set to split its epoch as the ranks that have begun that epoch do."""
-        if not self._ranks_share:
+        """Make `start` split its epoch in the same way as the ranks that have already begun it."""
+        if not self._splits_epoch:
             return start
         for other in saved.begun:
             if other.epoch == start.epoch:
                 return replace(start, lanes=other.lanes, fixed_streams=other.fixed_streams)
-        # A rank whose state is missing may have begun. After the first epoch it may just as well
-        # be in the one before, so nothing follows, and `RankCheck` has to catch a difference.
+        # In epoch 0, a rank whose record is missing may have begun with the saved workers. In a
+        # later epoch it may just as well be an epoch behind, so nothing can be assumed, and
+        # `RankCheck` has to catch a difference.
         unknown = len(saved.records) < saved.ranks and not start.epoch
         if unknown and saved.workers and self._split_follows_workers(saved):
             return replace(start, lanes=Lanes(saved.ranks, saved.workers))
@@ -182,7 +211,7 @@ class UncountedStates:
         for record in saved.begun:
             other_split = record.lanes not in (None, self._run.lanes)
             if record.epoch > epoch and other_split and self._split_follows_workers(saved):
-                raise other_layout(
+                raise layout_error(
                     f"num_workers={saved.workers}",
                     f"num_workers={self._run.consumer.workers}",
                     "its ranks are in different epochs. Resume with the saved num_workers.",
@@ -194,131 +223,169 @@ class UncountedStates:
         return not self._plan.follows_real_ranks and any(map(self._plan.needs_equal_workers, runs))
 
     def _read(self, states: Sequence[Mapping[str, Any]]) -> _Saved:
+        """Merge the records of `states`, and raise if they come from different checkpoints."""
         records: dict[int, Progress] = {}
         for state in states:
-            found, mix = self._records(state)
-            for rank, progress in found.items():
+            in_state, mix = self._records(state)
+            for rank, progress in in_state.items():
                 known = records.setdefault(rank, progress)
                 if (known.epoch, known.steps) != (progress.epoch, progress.steps):
-                    raise StateError(_MIXED)
-            if (_layout(state), own_header(state)) != (_layout(states[0]), own_header(states[0])):
-                raise StateError(_MIXED)
+                    raise StateError(_DIFFERENT_SAVES)
+            same_layout = _layout(state) == _layout(states[0])
+            same_header = saved_header(state) == saved_header(states[0])
+            if not (same_layout and same_header):
+                raise StateError(_DIFFERENT_SAVES)
         first = states[0]
-        listed = len(states) > 1 or f"{_KEY}{first.get('lanes')}" in first
-        workers = whole(first["workers"], 1) if "workers" in first else None
-        saved = _Saved(whole(first["ranks"], 1), first.get("lanes"), workers, records, listed, mix)
+        lists_all_ranks = len(states) > 1 or f"{_RANK_PREFIX}{first.get('lanes')}" in first
+        workers = checked_int(first["workers"], 1) if "workers" in first else None
+        saved = _Saved(
+            checked_int(first["ranks"], 1),
+            first.get("lanes"),
+            workers,
+            records,
+            lists_all_ranks,
+            mix,
+        )
         if not records:
-            raise _lacking(saved, self._ranks)
+            raise _missing_ranks_error(saved, self._ranks)
         return saved
 
     def _records(self, state: Mapping[str, Any]) -> tuple[dict[int, Progress], Any]:
-        beside = own_header(state) | _layout(state)
+        """The records in one state, by rank, and the `mix_identity` that they hold."""
+        entries = saved_header(state) | _layout(state)
         records, workers, mix = {}, set(), None
-        for key in (key for key in state if key.startswith(_KEY) and state[key]):
-            if (rank := int(key.removeprefix(_KEY))) >= whole(state["ranks"], 1):
+        for key in (key for key in state if key.startswith(_RANK_PREFIX) and state[key]):
+            if (rank := int(key.removeprefix(_RANK_PREFIX))) >= checked_int(state["ranks"], 1):
                 raise StateError(
-                    f"the state is from {state['ranks']} ranks, but has {key}. {_GATHER}"
+                    f"the state is from {state['ranks']} ranks, but has {key}. {_GATHER_ADVICE}"
                 )
-            seat, seats = (rank, whole(state["ranks"], 1)) if self._ranks_share else (0, 1)
-            if beside["format"] > 1:
-                fields = verified_fields(state[key], beside | {"of": key})
+            # A rank with an epoch of its own counts as rank 0 of 1 in its schedule.
+            schedule_rank, schedule_ranks = (
+                (rank, checked_int(state["ranks"], 1)) if self._splits_epoch else (0, 1)
+            )
+            if entries["format"] > 1:
+                fields = verified_fields(state[key], entries | {"of": key})
                 workers.add(fields.get("workers"))
                 rank, mix = fields.get("rank", rank), fields.get("mix")
-                records[rank] = rank_records.progress_of(fields, seat, seats, state.get("lanes"))
+                records[rank] = rank_records.progress_of(
+                    fields, schedule_rank, schedule_ranks, state.get("lanes")
+                )
             else:
-                consumers = Lanes(seats, whole(state["workers"], 1))
-                records[rank] = format1.rank_progress(state[key], self._plan, seat, consumers)
+                consumers = Lanes(schedule_ranks, checked_int(state["workers"], 1))
+                records[rank] = format1.rank_progress(
+                    state[key], self._plan, schedule_rank, consumers
+                )
         if workers and state.get("workers") not in workers:
-            raise StateError("the state's number of workers is not that of its ranks' places")
+            raise StateError(
+                "the state is damaged: its 'workers' differs from the number that its ranks saved"
+            )
         return records, mix
 
-    def _check_lanes(self, saved: _Saved, some: Progress) -> None:
-        if (consumers := (some if some.steps else saved.begun[0]).lanes) is None:
-            if saved.named != self._named:
+    def _check_lanes(self, saved: _Saved, record: Progress) -> None:
+        """Raise if the saved epoch can't continue with this loader's `lanes=` and layout."""
+        if (began_on := (record if record.steps else saved.begun[0]).lanes) is None:
+            if saved.named_lanes != self._named_lanes:
                 raise StateError(
-                    f"the state was saved mid-epoch with lanes={saved.named}, and this loader has "
-                    f"lanes={self._named}. It can change only between epochs."
+                    f"the state was saved mid-epoch with lanes={saved.named_lanes}, and this "
+                    f"loader has lanes={self._named_lanes}. It can change only between epochs."
                 )
             return
         layout = (self._ranks, self._run.consumer.workers)
-        if self._plan.follows_real_ranks and (saved.ranks, consumers.workers) != layout:
-            raise other_layout(
-                f"{saved.ranks} ranks x {consumers.workers} workers", "{} x {}".format(*layout)
+        if self._plan.follows_real_ranks and (saved.ranks, began_on.workers) != layout:
+            raise layout_error(
+                f"{saved.ranks} ranks x {began_on.workers} workers", "{} x {}".format(*layout)
             )
-        if self._named not in (None, consumers.count) and self._plan.root.endless:
+        if self._named_lanes not in (None, began_on.count) and self._plan.root.endless:
             warn(
-                f"the state was saved without lanes=, so this endless pipe goes on in its "
-                f"{consumers.count} lanes, one for each consumer, and not in {self._named}"
+                f"lanes={self._named_lanes} has no effect: the state was saved without lanes=, so "
+                f"this endless pipe continues in its {began_on.count} lanes, one for each worker "
+                "of each rank that it began with"
             )
 
     def _resized(self, saved: _Saved) -> Progress:
-        if not self._ranks_share:
-            raise other_layout(f"{saved.ranks} ranks", f"{self._ranks}")
-        epoch = min(one.epoch for one in saved.records.values())
+        """Compute this rank's progress from the records of all the ranks that saved."""
+        if not self._splits_epoch:
+            raise layout_error(f"{saved.ranks} ranks", f"{self._ranks}")
+        epoch = min(record.epoch for record in saved.records.values())
         begun = saved.begun
-        if any(one.epoch > epoch + (not one.steps) for one in saved.records.values()):
-            raise other_layout(
+        if any(record.epoch > epoch + (not record.steps) for record in saved.records.values()):
+            raise layout_error(
                 f"{saved.ranks} ranks",
                 f"{self._ranks}",
-                "its ranks are in different epochs. Resume on the saved ranks. Wrapping the loader "
-                "in sp.fullsync keeps them in one.",
+                "its ranks are in different epochs. Resume on the saved number of ranks. Wrapping "
+                "the loader in sp.fullsync keeps the ranks in the same epoch.",
             )
-        if len({(one.lanes, one.steps_before, _lanes(one).schedule) for one in begun}) > 1:
-            raise other_layout(
+        splits = {(record.lanes, record.steps_before, _lanes(record).schedule) for record in begun}
+        if len(splits) > 1:
+            raise layout_error(
                 f"{saved.ranks} ranks",
                 f"{self._ranks}",
-                "its ranks had different numbers of workers, or are not from one save.",
+                "its ranks had different numbers of workers, or their states are from different "
+                "checkpoints.",
             )
-        every = [
+        all_records = [
             saved.records.get(rank) or self._inferred(saved, rank) for rank in range(saved.ranks)
         ]
         old = [
-            _lanes(one) if one.steps else _idle(_lanes(begun[0]), rank, ended=one.epoch > epoch)
-            for rank, one in enumerate(every)
-            if one is not None and not one.replay
+            _lanes(record)
+            if record.steps
+            else _idle_progress(_lanes(begun[0]), rank, ended=record.epoch > epoch)
+            for rank, record in enumerate(all_records)
+            if record is not None and not record.replay
         ]
         if len(old) < saved.ranks:
-            raise _lacking(saved, self._ranks)
-        steps = max(one.steps for one in begun)
+            raise _missing_ranks_error(saved, self._ranks)
+        steps = max(record.steps for record in begun)
         by_lane = resized(old, self._rank, self._ranks)
         return replace(begun[0], steps=steps, steps_before=steps, by_lane=by_lane)
 
     def _inferred(self, saved: _Saved, rank: int) -> Progress | None:
-        """A folder gives only the first `lanes` ranks. The others kept step with them."""
-        first = [saved.records.get(one) for one in range(saved.named or 0)]
-        begun = [one for one in first if one and one.steps and not (one.lanes or one.replay)]
-        if saved.listed or not first or len(begun) < len(first) or not self._ranks_share:
+        """The progress of a rank without a record, or None if it can't be inferred.
+
+        A direct load from a checkpoint folder reads only the first `lanes=` ranks. The other ranks
+        are assumed to have saved at the same step.
+        """
+        first = [saved.records.get(other) for other in range(saved.named_lanes or 0)]
+        begun = [
+            record
+            for record in first
+            if record and record.steps and not (record.lanes or record.replay)
+        ]
+        if saved.lists_all_ranks or not first or len(begun) < len(first) or not self._splits_epoch:
             return None
         known = list(map(_lanes, begun))
-        if len({one.steps for one in begun}) > 1 or (handed := known[0].handed_by(rank)) is None:
+        if (
+            len({record.steps for record in begun}) > 1
+            or (handed := known[0].handed_by(rank)) is None
+        ):
             return None
         by_lane = inferred(known, rank, begun[0].steps_here + handed)
         if by_lane is None or (
-            begun[0].changed and LanePosition(0, None) in by_lane.places.values()
+            begun[0].changed and LanePosition(0, None) in by_lane.positions.values()
         ):
             return None
         return replace(begun[0], by_lane=by_lane)
 
     def _to_replay(self, saved: _Saved) -> Progress:
-        """Where this rank is if it has made as many steps as the rank that saved."""
-        other, me = saved.begun[0], self._run.consumer
+        """A progress that replays the epoch for as many steps as the rank that saved had made."""
+        other, consumer = saved.begun[0], self._run.consumer
         lanes = _lanes(other)
-        other_workers = other.lanes is not None and other.lanes.workers != me.workers
-        made_otherwise = other.steps_before or other_workers or other.changed
-        if made_otherwise or (handed := lanes.handed_by(me.rank)) is None:
-            raise _lacking(saved, self._ranks)
+        other_workers = other.lanes is not None and other.lanes.workers != consumer.workers
+        cannot_replay = other.steps_before or other_workers or other.changed
+        if cannot_replay or (handed := lanes.handed_by(consumer.rank)) is None:
+            raise _missing_ranks_error(saved, self._ranks)
         warn(
-            f"the state has no place for rank {self._rank}, which will replay {other.steps} steps "
-            "to find it. Save with state_dict(gather=True) to avoid this."
+            f"the state has no position for rank {self._rank}, which will replay {other.steps} "
+            "steps to find it. Save with state_dict(gather=True) to avoid this."
         )
-        mine = LaneProgress.at_start(lanes.schedule.lanes, me.rank, me.ranks)
-        mine.handed = lanes.handed
-        return replace(other, by_lane=mine, replay=other.steps + handed)
+        at_start = LaneProgress.at_start(lanes.schedule.lanes, consumer.rank, consumer.ranks)
+        at_start.handed = lanes.handed
+        return replace(other, by_lane=at_start, replay=other.steps + handed)
 
 
-def absent(rank: int) -> dict[str, Any]:
-    """Stands for the state of a rank that was asked for its place, and did not give it."""
-    return {f"{_KEY}{rank}": ""}
+def absent_state(rank: int) -> dict[str, Any]:
+    """A placeholder for a rank that was asked for its state, and did not provide it."""
+    return {f"{_RANK_PREFIX}{rank}": ""}
 
 
 def _layout(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -331,38 +398,42 @@ def _lanes(begun: Progress) -> LaneProgress:
 
 
 def _is_exact(progress: Progress, *, alone: bool) -> bool:
-    """Whether each place follows the last batch that any rank delivered of its lane.
+    """Whether each lane's position is right after the last batch that any rank delivered from it.
 
-    If `alone`, no other rank may have a part in any of the lanes.
+    With `alone`, it also requires that no lane is shared between ranks.
     """
     lanes = _lanes(progress)
     schedule = lanes.schedule
     if progress.replay or (alone and schedule.lanes % schedule.ranks):
         return False
     return all(
-        place is None
-        or (place.number >= lanes.backlog(lane).first and not _has_heads(lanes, lane, place))
-        for lane, place in lanes.places.items()
+        position is None
+        or (
+            position.number >= lanes.backlog(lane).first
+            and not _was_read_past(lanes, lane, position)
+        )
+        for lane, position in lanes.positions.items()
     )
 
 
-def _has_heads(lanes: LaneProgress, lane: int, place: LanePosition) -> bool:
-    position = place.number * lanes.schedule.lanes + lane
-    return any(head.reaches(position) for head in lanes.backlog(lane).heads)
+def _was_read_past(lanes: LaneProgress, lane: int, position: LanePosition) -> bool:
+    """Whether an earlier layout may have delivered batches of `lane` from `position` on."""
+    global_position = position.number * lanes.schedule.lanes + lane
+    return any(past.reaches(global_position) for past in lanes.backlog(lane).earlier)
 
 
-def _idle(other: LaneProgress, rank: int, *, ended: bool) -> LaneProgress:
-    """A rank that has not begun the epoch of `other`, or has finished it."""
+def _idle_progress(other: LaneProgress, rank: int, *, ended: bool) -> LaneProgress:
+    """The progress of a rank that has not begun the epoch of `other`, or has `ended` it."""
     schedule = other.schedule
     if ended:
         return LaneProgress(schedule, rank, dict.fromkeys(schedule.lanes_of(rank)))
     return LaneProgress.at_start(schedule.lanes, rank, schedule.ranks)
 
 
-def _lacking(saved: _Saved, ranks: int) -> StateError:
-    known = {rank for rank, one in saved.records.items() if not one.replay}
+def _missing_ranks_error(saved: _Saved, ranks: int) -> StateError:
+    known = {rank for rank, record in saved.records.items() if not record.replay}
     missing = [rank for rank in range(saved.ranks) if rank not in known]
     return StateError(
-        f"the state was saved mid-epoch on {saved.ranks} ranks, and lacks the places of ranks "
-        f"{reprlib.repr(missing)}, which this resume on {ranks} ranks needs. {_GATHER}"
+        f"the state was saved mid-epoch on {saved.ranks} ranks, and lacks the positions of ranks "
+        f"{reprlib.repr(missing)}, which this resume on {ranks} ranks needs. {_GATHER_ADVICE}"
     )

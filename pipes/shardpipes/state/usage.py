@@ -1,4 +1,4 @@
-"""What a loader has delivered of each input of its mix."""
+"""How much a loader has delivered from each input of its named mix, for `stats()`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,24 +13,29 @@ from shardpipes.core.run import Run
 from shardpipes.order.keys import span
 from shardpipes.plan.plan import Plan
 
-_ITEMS, _SIZE, _LAPS = range(3)
+_ITEMS, _SIZE, _LAPS = range(3)  # The columns of a row.
 _SAMPLES_AT_ONCE = 16_384
-_MOST_SAVED_RANKS = 16
+_MOST_SAVED_RANKS = 16  # With more ranks, a state holds only the sum of their rows.
 
 
 @dataclass(frozen=True, eq=False)
 class Usage:
-    """By name, a row of items, size and laps: this rank's, or for a counted pipe each rank's."""
+    """For each input's name, an array whose rows are (items, size, laps).
+
+    An uncounted pipe has one row, which is this rank's. A counted pipe has a row for each rank.
+    Adding two usages sums the items and sizes, and takes the larger number of laps.
+    """
 
     sources: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
 
     @classmethod
     def loaded(cls, fields: Mapping[str, Any]) -> "Usage":
+        """The inverse of `fields`."""
         return cls({name: np.array(rows, np.float64) for name, rows in fields.items()})
 
     @classmethod
     def pooled(cls, usages: Sequence["Usage"], ranks: int) -> "Usage":
-        """What `ranks` ranks had together, if those that are missing had as much as these."""
+        """The total of `ranks` ranks, assuming that missing ranks used the average of `usages`."""
         total = sum(usages, cls())
         scale = np.array([ranks / len(usages)] * 2 + [1])
         return cls({name: rows * scale for name, rows in total.sources.items()})
@@ -46,13 +51,14 @@ class Usage:
         return Usage(sources)
 
     def over(self, ranks: int) -> "Usage":
-        """With a row for each of these ranks. Other ranks' sums are divided evenly."""
+        """A copy with `ranks` rows. If the number of rows changes, the total is divided evenly."""
         return Usage({name: _divided(rows, ranks) for name, rows in self.sources.items()})
 
     def of_rank(self, rank: int) -> "Usage":
         return Usage({name: rows[rank : rank + 1] for name, rows in self.sources.items()})
 
     def fields(self) -> dict[str, Any]:
+        """The rows as plain lists, for a state."""
         return {
             name: [
                 _plain(row)
@@ -62,6 +68,7 @@ class Usage:
         }
 
     def report(self, names: Sequence[str]) -> dict[str, dict[str, float]]:
+        """The "sources" of `stats()`, from a usage with one row. Unused `names` get zeros."""
         rows = dict.fromkeys(names, np.zeros((1, 3))) | dict(self.sources)
         return {
             name: dict(zip(("items", "size", "laps"), _plain(row), strict=True))
@@ -83,27 +90,30 @@ def _plain(row: NDArray[np.float64]) -> list[float]:
 
 
 def has_usage(plan: Plan) -> bool:
+    """Whether the pipe has a named mix, and each sample can be traced to an input of it."""
     return plan.mix is not None and plan.mix.traceable
 
 
 def gained(plan: Plan, run: Run, before: State, after: State) -> dict[str, list[list[float]]]:
-    """What a lane took from each input between two of its states, as `Usage.loaded` takes it."""
+    """What a lane took from each input between two of its states, for `Usage.loaded`."""
     assert plan.mix is not None
-    # A mix before the split gives all of its items to every consumer, which keeps its share.
-    split = any(one.sharded and one.counted for one in plan.mix.after) or plan.mix.stage.sharded
+    # A mix before the shard yields all its items to every consumer, which keeps only its share.
+    is_split = (
+        any(stage.sharded and stage.counted for stage in plan.mix.after) or plan.mix.stage.sharded
+    )
     share, earlier = (
-        1 if split else 1 / run.consumer.count,
+        1 if is_split else 1 / run.consumer.count,
         before["account"]["sources"] if before else {},
     )
-    found = {}
+    gains = {}
     for name, (items, size, laps) in after["account"]["sources"].items():
-        then = earlier.get(name, (0, 0, 0))
-        found[name] = [[(items - then[_ITEMS]) * share, (size - then[_SIZE]) * share, laps]]
-    return found
+        previous = earlier.get(name, (0, 0, 0))
+        gains[name] = [[(items - previous[_ITEMS]) * share, (size - previous[_SIZE]) * share, laps]]
+    return gains
 
 
 def by_step(plan: Plan, run: Run, done: int) -> Iterator[tuple[Usage, ...]]:
-    """For each step of a counted pipe after the first `done`, what all ranks get in it."""
+    """Yield all ranks' usage in each step of a counted pipe, after the first `done` steps."""
     if plan.mix is None or not has_usage(plan):
         yield from repeat(())
         return

@@ -1,4 +1,4 @@
-"""The loader's file in a checkpoint folder (see docs/trainers.md)."""
+"""Writing and reading the loader's state in a Trainer's checkpoint (see docs/trainers.md)."""
 
 import json
 from pathlib import Path
@@ -9,24 +9,30 @@ from shardpipes.loader.data_loader import DataLoader
 
 NAME = "shardpipes_state.json"
 FORMAT = 1
-_ANEW = "To start the data anew, which repeats samples, set ignore_data_skip=True."
+_RESTART_ADVICE = (
+    "To restart the data from its beginning, which repeats samples, set ignore_data_skip=True."
+)
 
 
 def write(folder: Path, state: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    # The Trainer saves into one folder twice if a step ends an epoch.
+    # Replace the file atomically: the Trainer saves into a folder twice if a step ends an epoch.
     partial = folder / f"{NAME}.partial"
     partial.write_text(json.dumps({"format": FORMAT, "loader": state}, indent=2) + "\n")
     partial.replace(folder / NAME)
 
 
 def restore(folder: Path, loader: DataLoader[Any], *, allow_changes: bool) -> None:
+    """Load the state in `folder` into `loader`."""
     state = _read(path := folder / NAME)
     try:
         loader.load_state_dict(state, allow_changes)
     except StateError as error:
-        said = str(error).replace("load_state_dict(state, ", "train(resume_from_checkpoint=..., ")
-        raise StateError(f"{path}: {said.rstrip('.')}. {_ANEW}") from None
+        # Name the Trainer's argument, since its users don't call `load_state_dict`.
+        message = str(error).replace(
+            "load_state_dict(state, ", "train(resume_from_checkpoint=..., "
+        )
+        raise StateError(f"{path}: {message.rstrip('.')}. {_RESTART_ADVICE}") from None
 
 
 def _read(path: Path) -> Any:
@@ -37,10 +43,11 @@ def _read(path: Path) -> Any:
     except FileNotFoundError:
         raise StateError(
             f"{path.parent} has no {NAME}, so it does not say which samples were trained on. "
-            f"Only shardpipes' Trainer writes that, when it trains on a pipe. {_ANEW}"
+            f"Only shardpipes' Trainer writes that file, when it trains on a pipe. "
+            + _RESTART_ADVICE
         ) from None
     except (ValueError, KeyError, TypeError) as error:
-        raise StateError(f"{path} is damaged: {error!r}. {_ANEW}") from None
+        raise StateError(f"{path} is damaged: {error!r}. {_RESTART_ADVICE}") from None
     raise StateError(
         f"{path} has format {format!r}, and this version of shardpipes reads format {FORMAT}; "
         "upgrade shardpipes"

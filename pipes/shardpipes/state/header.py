@@ -1,12 +1,13 @@
-"""What all saved states have in common (see docs/resuming.md).
+"""The entries that every state has, which say which pipe and data it belongs to.
 
-Their keys never change: `torch.distributed.checkpoint` asks a saved folder for the keys of the new
-loader, and takes dicts apart. So whatever a later format adds goes inside a string.
+The header is the top-level `format`, `seed`, `distribution`, `data` and `pipe` (see
+docs/resuming.md). A state's top-level keys never change, because `torch.distributed.checkpoint`
+flattens nested dicts, and looks up the keys of the new loader's state in the saved folder. So
+whatever a later format adds goes inside a string of checksummed JSON.
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from shardpipes.core.ranks import World
@@ -16,21 +17,23 @@ from shardpipes.plan.plan import Plan
 from shardpipes.state import content
 from shardpipes.state.checksummed_json import parse
 from shardpipes.state.identity import differences, identity
+from shardpipes.state.validation import PipeMismatch, checked_int, reporting_damage
 
+# The part of a source's fingerprint that is a hash of some of its content.
 _SAMPLED = re.compile(r" holding #\w+")
 
 
-class Misfit(StateError):
-    """The state is whole, but of another pipe or other data."""
-
-
 def is_sampled(plan: Plan, world: World) -> bool:
-    """A rank that splits nothing may hold data of its own, yet its state must serve all ranks."""
+    """Whether states record a hash of some of the data's content.
+
+    They don't if there are several ranks and the pipe is not split over them. Each rank may then
+    hold different data, and yet any rank's state must load on all of them.
+    """
     return world.size == 1 or plan.options.ranks.resolve(world)[1] > 1
 
 
 def header(plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
-    """What a new state says of its pipe."""
+    """The header for a new state. `batches` says whether the batch stage is part of it."""
     sampled = is_sampled(plan, world)
     return {"format": FORMAT, **identity(plan, world, batches=batches, sampled=sampled)}
 
@@ -50,44 +53,44 @@ def saved_fields(state: Any) -> dict[str, Any]:
         return {"files": {}, "order_format": format}
     records = (value for key, value in state.items() if key.startswith(("lanes", "rank_", "place")))
     fields = parse(next((text for text in records if text and isinstance(text, str)), "{}"))
-    with refusing_damage():
+    with reporting_damage():
         return {
             "files": dict(fields.get("files", {})),
-            "order_format": whole(fields.get("order_format", format)),
+            "order_format": checked_int(fields.get("order_format", format)),
         }
 
 
 def check_content(state: Any, plan: Plan) -> None:
     """Raise if the files that `state` was saved with have changed."""
     if changed := content.changed(plan, saved_fields(state)["files"]):
-        whose = f" of the mix's input {changed[0]!r}" if changed[0] else ""
-        raise Misfit(
-            f"the state does not fit: the files{whose} have the same names and sizes as when it "
-            "was saved, but other content or another order. Restore them as they were."
+        of_input = f" of the mix's input {changed[0]!r}" if changed[0] else ""
+        raise PipeMismatch(
+            f"the state does not fit this pipe: the files{of_input} have the same names and sizes "
+            "as when it was saved, but other content or another order. Restore the original files."
         )
 
 
-def fitting_header(state: Any, plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
-    """This pipe's header in the form that `state` has, which must agree with it."""
+def checked_header(state: Any, plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
+    """Raise unless `state` belongs to this pipe. Returns the header in the format of `state`."""
     format = _format_of(state)
     for sampled in (False, True):
         expected = identity(plan, world, batches=batches, format=format, sampled=sampled)
         if expected["data"] == state.get("data"):
             break
-    bare = (_SAMPLED.sub("", str(one.get("data"))) for one in (state, expected))
-    if expected["data"] != state.get("data") and len(set(bare)) == 1:
-        raise Misfit(
-            "the state does not fit: the data is as long as it was, but has other content or "
-            "another order. Build it as it was. Where it differs on purpose, give sp.source a "
-            "fingerprint= from the start."
+    without_content = (_SAMPLED.sub("", str(entries.get("data"))) for entries in (state, expected))
+    if expected["data"] != state.get("data") and len(set(without_content)) == 1:
+        raise PipeMismatch(
+            "the state does not fit this pipe: the data is the same length as when it was saved, "
+            "but other content or another order. Build the data as it was. If its content differs "
+            "on purpose, pass fingerprint= to sp.source from the start of training."
         )
-    check_fit(state, expected)
+    check_entries(state, expected)
     check_content(state, plan)
     return {"format": format, **expected}
 
 
-def own_header(state: Any) -> dict[str, Any]:
-    """What a state says of its own pipe, whatever this one is."""
+def saved_header(state: Any) -> dict[str, Any]:
+    """The header that is stored in `state`."""
     names = ("seed", "distribution", "data", "pipe")
     return {"format": _format_of(state), **{name: state[name] for name in names}}
 
@@ -103,32 +106,7 @@ def _format_of(state: Any) -> int:
     return int(state["format"])
 
 
-def check_fit(state: Mapping[str, Any], expected: dict[str, Any]) -> None:
+def check_entries(state: Mapping[str, Any], expected: dict[str, Any]) -> None:
+    """Raise unless `state` has all the `expected` entries."""
     if different := differences(expected, dict(state), "in the state"):
-        raise Misfit(f"the state does not fit: {different}")
-
-
-@contextmanager
-def refusing_damage() -> Iterator[None]:
-    try:
-        yield
-    except StateError:
-        raise
-    except (AttributeError, KeyError, TypeError, ValueError, StopIteration) as error:
-        raise StateError(f"the state is damaged or incomplete: {error!r}") from error
-
-
-def other_layout(saved: str, current: str, remedy: str = "") -> StateError:
-    return StateError(
-        f"the state was saved mid-epoch on {saved}, and can't resume on {current}; "
-        + (
-            remedy
-            or "pipe.explain() says why. Resume on the saved layout, or from the end of an epoch."
-        )
-    )
-
-
-def whole(value: Any, minimum: int = 0) -> int:
-    if not isinstance(value, int) or value < minimum:
-        raise ValueError(f"{value!r} is not a whole number of at least {minimum}")
-    return value
+        raise PipeMismatch(f"the state does not fit this pipe: {different}")
