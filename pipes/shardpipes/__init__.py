@@ -33,6 +33,8 @@ from shardpipes.torch_compat import hooks
 from shardpipes.torch_compat.distributed_checkpoint import gathered_state
 from shardpipes.writing.writer import write
 
+__version__ = "0.2.0"
+
 __all__ = [
     "DataError",
     "DataLoader",
