@@ -10,7 +10,7 @@ from shardpipes.factories import from_arrays, mix, source
 from shardpipes.integrations.accelerate import AccelerateHooks
 from shardpipes.integrations.lightning import LightningHooks
 from shardpipes.integrations.ray import RayHooks
-from shardpipes.integrations.stock_trainer import StockTrainerHooks
+from shardpipes.integrations.transformers_trainer import TransformersTrainerHooks
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.fullsync import fullsync
 from shardpipes.loader.prepare import prepare
@@ -69,7 +69,7 @@ __all__ = [
     "write",
 ]
 
-hooks.register(LightningHooks(), AccelerateHooks(), RayHooks(), StockTrainerHooks())
+hooks.register(LightningHooks(), AccelerateHooks(), RayHooks(), TransformersTrainerHooks())
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

@@ -21,7 +21,7 @@ from helpers import flat, run_ranks, simulate
 from servers import http_server, s3_server
 from shardpipes.datapipes.files import remote
 from shardpipes.datapipes.iter import FileLister, FileOpener, HttpReader, IterableWrapper
-from shardpipes.storage import single
+from shardpipes.storage import single_url
 from shardpipes.testing import assert_resumable
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/on_disk_cache_format_1"
@@ -54,7 +54,7 @@ def numbers(files):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_http(server, streamed, monkeypatch):
     if streamed:
-        monkeypatch.setattr(single, "_TAKEN_WHOLE_BYTES", 0)
+        monkeypatch.setattr(single_url, "_TAKEN_WHOLE_BYTES", 0)
     options = {"auth": ("me", "p%41:w"), "headers": {"X-Key": "k"}, "allow_redirects": True}
     pipe = HttpReader(urls(server, "0.txt?v=*"), timeout=5, **options)
     assert (len(pipe), server.requests) == (1, [])

@@ -205,7 +205,7 @@ class ByWorker(Count):
 
 
 def test_a_datapipe_that_may_split_itself_must_say_so():
-    with pytest.raises(sp.PipeOrderError, match="an attribute of that name"):
+    with pytest.raises(sp.PipeOrderError, match="IterDataPipe, set an attribute named presharded"):
         list(sp.DataLoader(ByWorker(8), None, num_workers=2))
 
     class Declared(ByWorker):

@@ -243,7 +243,7 @@ def test_image_folder_skips_bad_images_and_decodes_only_its_share(tmp_path, monk
     assert len(calls) == len(folder.targets) == 13
     with pytest.warns(sp.ShardpipesWarning, match="skipped"):
         sp.testing.assert_resumable(lambda: folder.sample([1] * 13, 40).header(40).map(len))
-    with pytest.raises(ValueError, match="remainder='pad' can't level"):
+    with pytest.raises(ValueError, match="remainder='pad' can't give the ranks equally"):
         sp.datasets.ImageFolder(tmp_path, on_error="skip", remainder="pad")
 
 

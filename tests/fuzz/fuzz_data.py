@@ -23,7 +23,7 @@ from shardpipes.cli import main
 from shardpipes.formats import RecordFormat
 from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.table import FORMATS
-from shardpipes.index.building import Building
+from shardpipes.index.building import IndexBuilder
 from shardpipes.sources.files import opening
 from shardpipes.storage.paths import expand
 from shardpipes.storage.store import Store
@@ -186,7 +186,7 @@ def counts(suffix, first, sizes):
 
 def as_if_large(folder):
     if not os.path.exists(index := f"{folder}-index"):
-        building = Building(RecordFiles(expand(folder), FORMATS["lines"], Store()), Path(index))
+        building = IndexBuilder(RecordFiles(expand(folder), FORMATS["lines"], Store()), Path(index))
         building.write(list(range(len(os.listdir(folder)))), int)  # the command starts processes
         building.finish()
     with mock.patch.object(opening, "MOST_INDEXED_BYTES", -1):

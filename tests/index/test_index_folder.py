@@ -23,7 +23,7 @@ from shardpipes.index import packs
 from shardpipes.sources.files import opening
 from shardpipes.testing import assert_resumable
 
-KINDS = ["txt", "jsonl", "csv", "tar"]
+KINDS = [kind for kind in READERS if kind != "parquet"]
 SIZES = [40, 0, 3, 61, 1, 12]
 
 
@@ -206,7 +206,7 @@ def test_data_that_is_only_too_large_gets_one_warning_with_a_command_that_works(
     monkeypatch.chdir(tmp_path)
     Path("my data.csv").write_text("title\n1;2\n3;4\n")
     options = {"header": False, "skip_lines": 1, "delimiter": ";"}
-    with pytest.warns(sp.ShardpipesWarning, match="no len and no equal steps") as caught:
+    with pytest.warns(sp.ShardpipesWarning, match=r"no len\(\), ranks may get unequal") as caught:
         assert len(list(sp.read_csv("my data.csv", **options).shuffle())) == 2
     [command] = [str(one.message).split("`")[1] for one in caught]
     assert main(shlex.split(command)[1:]) == 0

@@ -115,7 +115,7 @@ def places(folder, validates=False):
     }
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. the state has no place for rank 1")
+@pytest.mark.filterwarnings("ignore:shardpipes. the state has no position for rank 1")
 @pytest.mark.parametrize(
     ("make", "model", "options"),
     [

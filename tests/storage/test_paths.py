@@ -12,7 +12,7 @@ from servers import closed_url, http_server, s3_server
 from shardpipes import DataError, configure
 from shardpipes.storage import filesystems
 from shardpipes.storage.paths import File, expand
-from shardpipes.storage.urls import public
+from shardpipes.storage.urls import redacted
 
 
 def write(folder, *names):
@@ -198,7 +198,7 @@ def test_s3_lists_once(tmp_path):
     ],
 )
 def test_what_is_shown_of_a_url(url, shown):
-    assert public(url) == repr(File(url, 0, "")) == shown
+    assert redacted(url) == repr(File(url, 0, "")) == shown
 
 
 @pytest.mark.parametrize("options", [None, {"ssl": False}, {"headers": {"Key": "hunter2\n\n"}}])

@@ -25,7 +25,7 @@ import shardpipes as sp
 from shardpipes import DataError
 from shardpipes.storage import background, streams
 from shardpipes.storage.cache import build_once, cache_root
-from shardpipes.storage.files import File, Piece
+from shardpipes.storage.files import ByteRange, File
 from shardpipes.storage.paths import expand
 from shardpipes.storage.store import Store
 
@@ -113,7 +113,7 @@ def write_table(path):
 
 
 def test_pieces_are_fetched_ahead_many_at_a_time(server, files):
-    pieces = [Piece(files[0], at, at + 1000) for at in range(1000, 21_000, 1000)]
+    pieces = [ByteRange(files[0], at, at + 1000) for at in range(1000, 21_000, 1000)]
     server.hold_at = 0
     Store().prefetch(pieces)
     wait_until(lambda: server.count() == background.THREADS)

@@ -14,7 +14,7 @@ from servers import hub_server
 from shardpipes.order.permutation import Permutation
 from shardpipes.sources.files.requests import Request
 from shardpipes.storage import filesystems
-from shardpipes.storage.daemons import Pool
+from shardpipes.storage.daemon_pool import DaemonPool
 from shardpipes.storage.paths import expand
 from shardpipes.storage.store import Store
 
@@ -93,7 +93,7 @@ def test_an_interrupt_ends_a_listing_that_waits_out_an_outage(server):
 
 
 def test_an_abandoned_pool_begins_nothing_more():
-    pool, begun, go_on, done = Pool(1), threading.Event(), threading.Event(), []
+    pool, begun, go_on, done = DaemonPool(1), threading.Event(), threading.Event(), []
     first = pool.submit(lambda: begun.set() or (go_on.wait() and threading.current_thread()))
     pool.submit(done.append, "second")
     begun.wait()

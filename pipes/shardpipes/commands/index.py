@@ -8,7 +8,7 @@ from typing import Any
 from shardpipes import checks
 from shardpipes.commands.file_arguments import add_file_arguments, named_files
 from shardpipes.core.ranks import World
-from shardpipes.index.building import Building
+from shardpipes.index.building import IndexBuilder
 from shardpipes.storage.urls import is_url
 
 
@@ -25,7 +25,7 @@ def _index(arguments: argparse.Namespace) -> int:
         raise ValueError("--output must be a local folder; copy that to the server afterwards")
     jobs = checks.optional_integer("--jobs", arguments.jobs) or _cores()
     data, world = named_files(arguments), World.current()
-    building = Building(data, Path(arguments.output).expanduser())
+    building = IndexBuilder(data, Path(arguments.output).expanduser())
     scanned = building.run(world.rank, world.size, jobs)
     entries = [entry for entry in building.finish() if entry is not None]
     if left := len(data.files) - len(entries):

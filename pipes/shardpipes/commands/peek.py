@@ -15,8 +15,8 @@ from shardpipes.core.stage import Source
 from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.pipe import Pipe
 from shardpipes.showing.calls import call_of
-from shardpipes.showing.lengths import Sketch
-from shardpipes.showing.text import Brief, clipped, counted, printable
+from shardpipes.showing.lengths import StandInSource
+from shardpipes.showing.text import Brief, clipped, printable, with_noun
 
 _RECORDS = Brief(characters=80, members=16)
 _LONGEST_LINE, _MOST_FIELDS = 1000, 50
@@ -49,7 +49,7 @@ def _peek(arguments: argparse.Namespace) -> int:
 def _report(preview: Preview) -> Iterator[str]:
     size = tqdm.format_sizeof(sum(file.size for file in preview.files), "B")
     yield call_of(preview.source)
-    yield f"size: {size} in {counted(len(preview.files), 'file')}; {preview.amount}"
+    yield f"size: {size} in {with_noun(len(preview.files), 'file')}; {preview.amount}"
     yield from ("", "first records:")
     yield from (f"  {_RECORDS.repr(record)}" for record in preview.records)
     yield from ("", "fields:")
@@ -80,6 +80,8 @@ def _promises(source: Source) -> list[str]:
 
     They depend on the kind of source and not on its length, so a made-up length avoids a scan.
     """
-    pipe: Pipe[Any] = Pipe(Sketch((), source, _SKETCHED_LENGTH) if source.counted else source)
+    pipe: Pipe[Any] = Pipe(
+        StandInSource((), source, _SKETCHED_LENGTH) if source.counted else source
+    )
     lines = pipe.shuffle().sharding_filter().batch(_BATCH_SIZE).explain().splitlines()
     return [line for line in lines if line[0].isdigit()]

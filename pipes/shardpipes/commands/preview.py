@@ -22,7 +22,7 @@ from shardpipes.index.folder import is_index_file
 from shardpipes.index.row_groups import RowGroups
 from shardpipes.order.keys import span
 from shardpipes.showing.lengths import quick_count
-from shardpipes.showing.text import counted
+from shardpipes.showing.text import with_noun
 from shardpipes.sources.files.opening import ReaderOptions, source_of
 from shardpipes.sources.files.parquet import Parquet, parquet_source
 from shardpipes.sources.files.source import Files
@@ -84,7 +84,7 @@ def _preview_records(name: str, arguments: argparse.Namespace) -> Preview:
         islice(chain.from_iterable(map(data.items, range(len(data.files)))), arguments.n)
     )
     count = len(records) if len(records) < arguments.n else quick_count(source)
-    amount = _estimate(data) if count is None else counted(count, "record")
+    amount = _estimate(data) if count is None else with_noun(count, "record")
     return Preview(source, data.files, amount, records)
 
 
@@ -116,7 +116,7 @@ def _preview_parquet(arguments: argparse.Namespace) -> Preview:
     if (exact := count if seen >= len(files) else quick_count(source)) is None:
         amount = _about(count, sum(file.size for file in files[:seen]), files, "rows")
     else:
-        amount = counted(exact, "row")
+        amount = with_noun(exact, "row")
     return Preview(
         source, files, amount, rows, {field.name: str(field.type) for field in groups.schema}
     )
@@ -144,4 +144,6 @@ def _preview_tokens(arguments: argparse.Namespace) -> Preview:
     fields = {"input_ids": source.data.dtype.name}
     if all(part.boundaries for part in parts):
         fields["position_ids"] = "with positions=True"
-    return Preview(source, [part.file for part in parts], counted(total, "token"), windows, fields)
+    return Preview(
+        source, [part.file for part in parts], with_noun(total, "token"), windows, fields
+    )

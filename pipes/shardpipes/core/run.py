@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
-from shardpipes.core.ledger import Laps, Ledger
+from shardpipes.core.mix_totals import Laps, MixTotals
 from shardpipes.order.keys import derive
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
@@ -127,7 +127,7 @@ class Run:
     # orders.
     order_format: int = FORMAT
     # Where a named mix publishes its totals, if a later stage saves them.
-    ledger: Ledger | None = field(default=None, compare=False)
+    mix_totals: MixTotals | None = field(default=None, compare=False)
     # Where an endless cycle publishes its lap, if it is an input of a named mix.
     laps: Laps | None = field(default=None, compare=False)
     needs: Needs = field(default_factory=Needs)
@@ -173,7 +173,9 @@ class Run:
         The inputs are open at the same time, so each gets that fraction of the lane's memory.
         """
         lane_bytes = self.lane_bytes and max(int(self.lane_bytes * share), _LEAST_INPUT_BYTES)
-        input_run = replace(self, lane_bytes=lane_bytes, changed_at=None, ledger=None, laps=None)
+        input_run = replace(
+            self, lane_bytes=lane_bytes, changed_at=None, mix_totals=None, laps=None
+        )
         return input_run.needing(origins=False)
 
     @property
@@ -187,7 +189,7 @@ class Run:
         return None if self.lane_bytes is None else self.lanes.count
 
     @property
-    def hosts_lanes(self) -> bool:
+    def lanes_differ_from_workers(self) -> bool:
         """Whether lanes and consumers differ, as with `lanes=` or after a change of layout."""
         consumer, lanes = self.consumer, self.lanes
         layout = consumer.ranks, consumer.workers

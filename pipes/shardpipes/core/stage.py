@@ -105,7 +105,7 @@ class Stage:
         """Whether the output is endless. It is called once, to set `endless`."""
         return any(parent.endless for parent in self.parents)
 
-    def keeps_level(self, ranks: int) -> bool:
+    def keeps_ranks_even(self, ranks: int) -> bool:
         """Whether `ranks` ranks with equally many inputs also have equally many outputs.
 
         It is asked of uncounted stages after the shard, to see if they undo `remainder=`.

@@ -63,12 +63,12 @@ class Behaviour(Trait):
     # may follow it.
     FOLLOWS_SAMPLES = auto()
     # Its n-th output comes from its n-th input, as in `enumerate` and `header`.
-    KEEPS_PLACES = auto()
+    KEEPS_POSITIONS = auto()
     # It reorders items within each worker's share, so its order depends on the layout.
     PER_CONSUMER = auto()
     # It selects samples by position, as `random_split` does without `key=`. It selects other
     # samples once its files are counted or more are added.
-    SELECTS_BY_PLACE = auto()
+    SELECTS_BY_POSITION = auto()
 
     # Whether every item comes out once.
 

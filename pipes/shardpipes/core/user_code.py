@@ -22,34 +22,36 @@ _CALLERS: set[CodeType] = set()
 
 
 @dataclass(frozen=True, eq=False)
-class Host:
+class CallingStage:
     """What a pipe knows about the stage whose user code is iterating it."""
 
     # The stage's run and its `Source.split_already`. Only a stream source sets them.
     run: Run | None = None
     split_already: str = "none"
     # The epoch clock of each pipe that the stream iterates during this pass, by its runtime.
-    guests: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
+    inner_clocks: WeakKeyDictionary[Any, Any] = field(default_factory=WeakKeyDictionary)
 
 
 def calls_user_code(function: F) -> F:
-    """Mark a function that calls users' code, so that `current_host` finds it on the stack.
+    """Mark a function that calls users' code, so that `calling_stage` finds it on the stack.
 
-    This costs nothing per call. If the function has a variable named `host`, `current_host` returns
-    its value.
+    This costs nothing per call. If the function has a variable named `caller`, `calling_stage`
+    returns its value.
     """
     _CALLERS.add(function.__code__)
     return function
 
 
-def current_host() -> Host | None:
+def calling_stage() -> CallingStage | None:
     """Return the nearest stage on the call stack that is running users' code, if there is one.
 
     The inner pipe of `flatmap(lambda path: sp.read_csv(path))` has one, for example.
     """
     for frame in own_frames():
         if frame.f_code in _CALLERS:
-            return frame.f_locals["host"] if "host" in frame.f_code.co_varnames else Host()
+            return (
+                frame.f_locals["caller"] if "caller" in frame.f_code.co_varnames else CallingStage()
+            )
     return None
 
 
@@ -77,7 +79,7 @@ def label(stage: str, function: Any) -> str:
     return f"{stage}({getattr(function, '__name__', type(function).__name__)})"
 
 
-def blame(error: Exception, stage: str) -> NoReturn:
+def reraise_in_stage(error: Exception, stage: str) -> NoReturn:
     """Raise `error` again, with a note that names the stage.
 
     A `StopIteration` becomes a `RuntimeError`, as it would look like the end of the epoch.
@@ -100,4 +102,4 @@ def call(stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
-        blame(error, stage)
+        reraise_in_stage(error, stage)

@@ -119,8 +119,8 @@ class IterDataPipe(
                 vars(pipe)[name] = getattr(self, name)
         return pipe
 
-    def _like(self, stage: Stage) -> "IterDataPipe[Any]":
-        return _Chained(stage, self._runtime.clock.named)
+    def _new_pipe(self, stage: Stage) -> "IterDataPipe[Any]":
+        return _Chained(stage, self._runtime.clock.last_set)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_runtime" and type(self) is not _Chained:

@@ -210,5 +210,5 @@ class _Branches:
         for maps in self.branches:
             results.append(item)
             for stage in maps:
-                results[-1] = stage.of_one(results[-1])
+                results[-1] = stage.apply_to(results[-1])
         return tuple(results)

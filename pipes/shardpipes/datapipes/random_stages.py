@@ -19,7 +19,7 @@ from shardpipes.errors import DataError, warn
 from shardpipes.order import splitting
 from shardpipes.order.keys import derive, draws, span
 from shardpipes.order.permutation import shuffled
-from shardpipes.stages.expand import several
+from shardpipes.stages.expand import checked_outputs
 from shardpipes.stages.random_map import RandomMap
 from shardpipes.stages.replay import Replay
 
@@ -94,7 +94,7 @@ class ShuffledFlatMap(Stage):
 
         def opened(number: int, item: Any) -> tuple[int, Iterator[Any], Sample, Iterator[int]]:
             """Return the item's number, outputs and identity, and a counter for its outputs."""
-            outputs = call(stage, lambda: iter(several(self.fn(item), self.name)))
+            outputs = call(stage, lambda: iter(checked_outputs(self.fn(item), self.name)))
             return (
                 number,
                 outputs,
@@ -134,7 +134,7 @@ class SubsetOfTotal(Stage):
     name = "random_split"
 
     def own_traits(self) -> Traits:
-        return {Behaviour.CUTS_SHORT, Behaviour.SELECTS_BY_PLACE}
+        return {Behaviour.CUTS_SHORT, Behaviour.SELECTS_BY_POSITION}
 
     def arguments(self) -> dict[str, Any]:
         split = {"weights": list(self.weights), "split_seed": self.split_seed}

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from shardpipes.core.user_code import Host
+from shardpipes.core.user_code import CallingStage
 from shardpipes.sources.stream import Stream, each_through
 from shardpipes.torch_compat.torch_internals import call_as_worker
 
@@ -31,5 +31,5 @@ class Unsplit(Stream):
     Any data set inside that DataPipe might split itself by `get_worker_info()`.
     """
 
-    def _iterator(self, host: Host) -> Iterator[Any]:
-        return as_only_worker(partial(super()._iterator, host))
+    def _iterator(self, caller: CallingStage) -> Iterator[Any]:
+        return as_only_worker(partial(super()._iterator, caller))

@@ -83,7 +83,7 @@ class _UserDataPipe(Stage):
         # Copy the attributes back only if no other consumer shares this process, because what
         # one consumer has seen or counted must not reach another.
         owns_process = run.consumer.workers == 1 or get_worker_info() is not None
-        if owns_process and not (run.hosts_lanes or run.watcher):
+        if owns_process and not (run.lanes_differ_from_workers or run.watcher):
             copy_attributes(clone, self.datapipe, lambda pipe: originals.get(id(pipe), pipe))
 
     def _prepare(self, clone: Any, run: Run) -> None:

@@ -13,7 +13,7 @@ from shardpipes.errors import DataError
 from shardpipes.storage.cache import cache_root, lock_for, partial_for
 from shardpipes.storage.retries import Outage
 from shardpipes.storage.transfer import download
-from shardpipes.storage.urls import is_url, public, without_query
+from shardpipes.storage.urls import is_url, redacted, without_query
 
 # How long each host is retried at first, so that a host that is down does not delay the next.
 _FIRST_SECONDS = 2
@@ -152,11 +152,13 @@ def _complete(
         def report(size: int) -> None:
             if file.size and size > 2 * file.size:
                 partial.unlink()
-                raise DataError(f"{public(url)} is far larger than the published {file.size} bytes")
+                raise DataError(
+                    f"{redacted(url)} is far larger than the published {file.size} bytes"
+                )
             bar.update(size - bar.n)
 
         download(url, partial, report, seconds)
     if not _verified(partial, target.name, choices):
         partial.unlink()
-        raise DataError(f"{public(url)} does not have the published checksum")
+        raise DataError(f"{redacted(url)} does not have the published checksum")
     return partial.replace(target)

@@ -16,10 +16,10 @@ from shardpipes.errors import DataError, warn
 from shardpipes.media.codecs import decode_image
 from shardpipes.pipe import Pipe
 from shardpipes.sources.memory import Indexed
-from shardpipes.stages.skipping import Failed, OnError, Skip, skips
+from shardpipes.stages.skipping import Failed, OnError, SkipErrors, skips
 from shardpipes.storage.files import data_files, hidden
 from shardpipes.storage.local import walk
-from shardpipes.storage.urls import public
+from shardpipes.storage.urls import redacted
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -118,7 +118,7 @@ def ImageFolder(
     skipping = skips(on_error)
     folder = os.path.abspath(os.path.expanduser(path))
     if not os.path.isdir(folder):
-        raise DataError(f"there is no local folder {public(os.fspath(path))}")
+        raise DataError(f"there is no local folder {redacted(os.fspath(path))}")
     names = [
         file.url[len(folder) :].lstrip(os.sep)
         for file in data_files(walk(folder), folder, _SUFFIXES)
@@ -140,6 +140,6 @@ def ImageFolder(
     source = _Folder((), _Images(folder, classes, labelled, skipping))
     graph = prebuilt(Pipe(source), **options)._graph
     # Skip after sharding, or every worker would decode every image to find the bad ones.
-    pipe = LabelledImages(Skip((graph,)) if skipping else graph)
+    pipe = LabelledImages(SkipErrors((graph,)) if skipping else graph)
     _ = pipe._runtime.plan  # raises here if an option can't be combined with skipping
     return pipe

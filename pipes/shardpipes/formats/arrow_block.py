@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardpipes.core import holding
+from shardpipes.core import memory_budget
 from shardpipes.core.arrow import arrow_module, values_of
 from shardpipes.formats.arrow_types import with_large_offsets
 from shardpipes.order.keys import Positions, span
@@ -33,16 +33,16 @@ class _Stored:
 
     def hold(self) -> None:
         """Count the table against `memory_limit`, or move it to disk if it doesn't fit."""
-        if not self.held and not holding.fits(self, self.nbytes):
+        if not self.held and not memory_budget.fits(self, self.nbytes):
             arrow = arrow_module()
             sink = arrow.BufferOutputStream()
             with arrow.ipc.new_stream(sink, self.content.schema) as out:
                 out.write_table(self.content)
-            self.content = holding.spilled(sink.getvalue())
+            self.content = memory_budget.spilled(sink.getvalue())
         self.held = True
 
     def loaded(self) -> Any:
-        if not isinstance(self.content, holding.Spilled):
+        if not isinstance(self.content, memory_budget.Spilled):
             return self.content
         arrow = arrow_module()
         return arrow.ipc.open_stream(arrow.py_buffer(self.content.mapped())).read_all()

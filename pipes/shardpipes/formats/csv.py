@@ -114,7 +114,7 @@ class Csv(Lines):
         return super().scan(read, offset, layout)
 
     def too_long(self, offset: int, hint: str = "") -> Malformed:
-        return super().too_long(offset, f"; if quotes are plain text here, pass {self.no_quoting}")
+        return super().too_long(offset, "; if quotes are plain text here, pass quoting=False")
 
     def filler(self, layout: Layout) -> bytes:
         return b" \t" + layout.delimiter.encode()  # spreadsheets save an empty row as ",,,"
@@ -161,7 +161,7 @@ class Csv(Lines):
             return next(rows)
         except csv.Error as error:
             raise ValueError(
-                f"bad quoting ({error}). If quotes are plain text here, pass {self.no_quoting}"
+                f"bad quoting ({error}). If quotes are plain text here, pass quoting=False"
             ) from None
 
 

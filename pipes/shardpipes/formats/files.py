@@ -18,7 +18,7 @@ from shardpipes.order.keys import Positions, derive, span
 from shardpipes.stages.skipping import Failed
 from shardpipes.storage.compression import compression_of, damage_errors, decompressed
 from shardpipes.storage.paths import File
-from shardpipes.storage.replies import CHANGED
+from shardpipes.storage.responses import CHANGED
 from shardpipes.storage.store import Store
 
 # The size limit of a block of unparsed records, and the bytes counted for each record on top of
@@ -27,7 +27,7 @@ BLOCK_BYTES = 96 << 20
 RECORD_OVERHEAD = 160
 
 
-def changed(file: File) -> DataError:
+def changed_error(file: File) -> DataError:
     """Return the error for a file that has changed since it was listed."""
     return DataError(f"can't read {file}: {CHANGED}")
 
@@ -42,7 +42,7 @@ def status_of(path: str) -> os.stat_result:
 def check_unchanged(file: File) -> None:
     """Raise if a local file has changed since it was listed. The `Store` checks remote files."""
     if file.version and not file.remote and not file.matches(status_of(file.url)):
-        raise changed(file) from None
+        raise changed_error(file) from None
 
 
 def _check_not_compressed(stream: BinaryIO, file: File) -> None:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from shardpipes.core.arrow import arrow_module
 from shardpipes.storage.files import File
-from shardpipes.storage.urls import is_url, is_web, public
+from shardpipes.storage.urls import is_url, is_web, redacted
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _is_pair = re.compile(r"[^=]+=").match
@@ -42,7 +42,7 @@ def _fixed_levels(location: str) -> list[str]:
     An existing local folder is no pattern, even if its name looks like one.
     """
     url = is_url(location)
-    path = public(location) if url else os.path.abspath(location)
+    path = redacted(location) if url else os.path.abspath(location)
     names = _levels(_text(path) if is_web(location) else path)
     for depth, name in enumerate(names):
         if _has_pattern(name) and (url or not os.path.lexists(os.sep.join(names[: depth + 1]))):

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,6 @@ class Lines(Text):
     """The format of `read_lines`, and the base class of the JSON Lines and CSV formats."""
 
     reader = "read_lines"
-    # The argument that turns quoting off, as error messages spell it.
-    no_quoting: ClassVar[str] = "quoting=False"
 
     def scan(self, read: Read, offset: int, layout: Any) -> Iterator[Chunk]:
         data, ended = b"", False
@@ -42,7 +40,7 @@ class Lines(Text):
             if ended and used < len(data):
                 raise Malformed(
                     "a quote opens here and never closes. The file is cut off, or its quotes "
-                    f"are plain text and it needs {self.no_quoting}",
+                    "are plain text and it needs quoting=False",
                     offset + used,
                 )
             chunk = self.without_blanks(Chunk(offset, data, starts, ends), layout)

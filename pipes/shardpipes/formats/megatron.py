@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardpipes.errors import DataError
-from shardpipes.formats.tokens import Fetch, Marks, TokenFile, check_size
+from shardpipes.formats.tokens import DocumentStarts, Fetch, TokenFile, check_size
 from shardpipes.order.keys import Positions
 from shardpipes.storage.files import File
 
@@ -93,7 +93,7 @@ class _Documents(NamedTuple):
     first_sequences: _Ascending
     token_bytes: int
 
-    def marks(self, fetch: Fetch, first: int, stop: int) -> Marks:
+    def marks(self, fetch: Fetch, first: int, stop: int) -> DocumentStarts:
         if self.first_sequences.last(fetch) != self.offsets.size:
             raise DataError(
                 f"{self.offsets.file} is damaged, or was written without its documents: they don't "

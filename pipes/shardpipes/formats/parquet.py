@@ -23,7 +23,7 @@ _GAP = 1 << 10  # writers put a little metadata between columns
 
 
 @contextmanager
-def naming(file: File) -> Iterator[None]:
+def errors_naming(file: File) -> Iterator[None]:
     """Turn errors from Arrow or the system into a `DataError` that names `file`."""
     try:
         yield
@@ -34,7 +34,7 @@ def naming(file: File) -> Iterator[None]:
 
 def opened(file: File, store: Store, spans: Sequence[Span] = ()) -> Any:
     """Return a `ParquetFile`, which closes when it is garbage-collected."""
-    with naming(file):
+    with errors_naming(file):
         return arrow_module("parquet").ParquetFile(
             stream_of(file, store, spans),
             pre_buffer=False,
@@ -109,7 +109,7 @@ class Decoder:
         """
         arrow, names = arrow_module(), self._schema.names
         stored = [name for name in names if name not in constants]
-        with naming(file):
+        with errors_naming(file):
             group = parquet.metadata.row_group(number)
             left = rows = group.num_rows
             most = _most_rows(parquet, group, set(stored))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipes.core import holding
+from shardpipes.core import memory_budget
 from shardpipes.formats.base import Record
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of
@@ -35,8 +35,8 @@ class _Buffer:
         """
         if not self._held:
             self._held = True
-            if not holding.fits(self, len(self.data)):
-                self.data = holding.spilled(self.data)
+            if not memory_budget.fits(self, len(self.data)):
+                self.data = memory_budget.spilled(self.data)
             elif viewed:
                 self.data = memoryview(self.data)
 
@@ -112,5 +112,5 @@ class Records:
             kept = Records.of(data, ends - sizes, ends, self.files, self.numbers)
         for buffer in kept.buffers:
             buffer.hold(viewed=size >= _LONG_RECORD * len(self))
-        holding.fits(kept.table, _BOOKKEEPING * len(self), regardless=True)
+        memory_budget.fits(kept.table, _BOOKKEEPING * len(self), regardless=True)
         return kept

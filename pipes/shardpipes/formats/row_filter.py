@@ -117,7 +117,7 @@ def columns_of(expression: Any, fields: Sequence[Any]) -> list[str] | None:
     ]
 
 
-def unfit(expression: Any, fields: Sequence[Any], file: Any) -> DataError:
+def mismatch_error(expression: Any, fields: Sequence[Any], file: Any) -> DataError:
     """Return the error for an expression that doesn't fit the columns of `file`."""
     columns = ", ".join(f"{field.name}: {field.type}" for field in fields)
     return DataError(

@@ -237,7 +237,7 @@ def _sample_part(name: str) -> tuple[str, str] | None:
     return None if "__" in name and _reserved(name) else split_name(name)
 
 
-def regular_files(stream: BinaryIO, *, skips_links: bool) -> Iterator[tuple[str, int, int]]:
+def regular_files(stream: BinaryIO) -> Iterator[tuple[str, int, int]]:
     """Yield the name, offset and size of each regular file, with `stream` at that offset.
 
     It never seeks backwards.
@@ -255,7 +255,7 @@ def regular_files(stream: BinaryIO, *, skips_links: bool) -> Iterator[tuple[str,
         name, member_type, start, stop = checked
         if member_type in REGULAR:
             yield name, offset + start, stop - start
-        elif skips_links and member_type != SPARSE and member_type not in NO_DATA:
+        elif member_type != SPARSE and member_type not in NO_DATA:
             warn("tar members that are links or special files are left out")
         else:
             _check_has_no_data(name, member_type)

@@ -18,7 +18,7 @@ from shardpipes.storage.files import File
 # Returns the bytes of a file from a start offset up to a stop offset.
 Fetch: TypeAlias = Callable[[File, int, int], bytes]
 # For each token, whether a document starts there.
-Marks: TypeAlias = NDArray[np.bool_]
+DocumentStarts: TypeAlias = NDArray[np.bool_]
 
 HEAD_BYTES = 4096  # enough for any header here
 
@@ -35,7 +35,7 @@ _LLM_C_HEADER = struct.Struct("<8xi1012x")
 class Boundaries(Protocol):
     """A lookup of where documents start in a token file."""
 
-    def marks(self, fetch: Fetch, first: int, stop: int) -> Marks:
+    def marks(self, fetch: Fetch, first: int, stop: int) -> DocumentStarts:
         """For each token from `first` up to `stop`, whether a document starts there."""
 
 
@@ -58,7 +58,7 @@ class Bitmap(NamedTuple):
     file: File
     offset: int
 
-    def marks(self, fetch: Fetch, first: int, stop: int) -> Marks:
+    def marks(self, fetch: Fetch, first: int, stop: int) -> DocumentStarts:
         data = fetch(self.file, self.offset + first // 8, self.offset + bitmap_bytes(stop))
         bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
         return bits[first % 8 :][: stop - first].view(np.bool_)

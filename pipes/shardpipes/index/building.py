@@ -29,7 +29,7 @@ _building: Any = None
 _scanned: Any = None
 
 
-class Building:
+class IndexBuilder:
     """The job of indexing the files of `data` into `folder`."""
 
     def __init__(self, data: RecordFiles, folder: Path) -> None:
@@ -99,7 +99,7 @@ class Building:
 
 
 def _run_in_processes(
-    building: Building, tasks: list[list[int]], jobs: int, total: int, title: str
+    building: IndexBuilder, tasks: list[list[int]], jobs: int, total: int, title: str
 ) -> None:
     """Write a pack for each task in up to `jobs` processes, and show a progress bar."""
     # Forked, so that a format which the calling script defines needs no import.
@@ -118,7 +118,7 @@ def _run_in_processes(
         pool.shutdown(cancel_futures=True)
 
 
-def _init_process(building: Building, scanned: Any) -> None:
+def _init_process(building: IndexBuilder, scanned: Any) -> None:
     global _building, _scanned
     _building, _scanned = building, scanned
     threading.Thread(target=_end_with_parent, daemon=True).start()

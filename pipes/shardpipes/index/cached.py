@@ -15,7 +15,7 @@ from typing import Any
 from filelock import Timeout
 
 from shardpipes.errors import DataError
-from shardpipes.formats.files import RecordFiles, changed, status_of
+from shardpipes.formats.files import RecordFiles, changed_error, status_of
 from shardpipes.index import packs
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import Entry, Rows
@@ -49,7 +49,7 @@ class CachedOffsets(Offsets):
         statuses = [(file.url, status_of(file.url)) for file in data.files]
         for file, (_, status) in zip(data.files, statuses, strict=True):
             if status.st_size != file.size:  # another rank may have counted the earlier content
-                raise changed(file)
+                raise changed_error(file)
         files = tuple(
             File(url, status.st_size, str(status.st_mtime_ns)) for url, status in statuses
         )

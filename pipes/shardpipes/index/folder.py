@@ -17,7 +17,7 @@ from shardpipes.order.keys import Positions
 from shardpipes.storage.files import File
 from shardpipes.storage.paths import expand
 from shardpipes.storage.store import Store
-from shardpipes.storage.urls import is_url, public, without_query
+from shardpipes.storage.urls import is_url, redacted, without_query
 
 MANIFEST = "shardpipes-index.idx"
 _MAX_OPEN_PACKS = 4096
@@ -90,7 +90,7 @@ class StoredOffsets(Offsets):
                 self.check_ending(index, 0)
 
     def __str__(self) -> str:
-        return f"the index {public(self._location)}"
+        return f"the index {redacted(self._location)}"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": {}}

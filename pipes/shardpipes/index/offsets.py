@@ -66,7 +66,7 @@ class Offsets:
             )
         return self._checked(rows.view(ROW), files, numbers)
 
-    def neighbours(self, file: int, numbers: Positions) -> Rows:
+    def consecutive_rows(self, file: int, numbers: Positions) -> Rows:
         """Return the rows of consecutive records of one file."""
         start = int(self._first_rows[file] + numbers[0])
         rows = self.pack_slice(int(self._packs[file]), start, start + numbers.size)
@@ -78,7 +78,7 @@ class Offsets:
         """Return the (record, offset) at which to start a scan that is to reach `record`."""
         if not record or self._first_rows[file] == NO_ROWS or not self.trusts(np.array([file])):
             return 0, 0
-        return record, int(self.neighbours(file, span(record, record + 1))["start"][0])
+        return record, int(self.consecutive_rows(file, span(record, record + 1))["start"][0])
 
     def wrong_count(self, file: int, found: str) -> DataError:
         return self.stale(self.data.files[file])
@@ -88,7 +88,7 @@ class Offsets:
         if not self.data.format.recodes:
             return self.data.files[file]
         if file not in self._recoded or not os.path.exists(self._recoded[file].url):
-            last = self.neighbours(file, self.counts[file : file + 1] - 1)[0]
+            last = self.consecutive_rows(file, self.counts[file : file + 1] - 1)[0]
             self._recoded[file] = recoded_copy(self.data, file, int(last["start"] + last["size"]))
         return self._recoded[file]
 

@@ -15,7 +15,7 @@ from shardpipes.formats import parquet, row_filter
 from shardpipes.formats.arrow_types import common_type, plain
 from shardpipes.formats.hive import Partitions
 from shardpipes.formats.row_filter import RowFilter
-from shardpipes.storage.daemons import in_threads
+from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
 
@@ -133,7 +133,7 @@ class RowGroups:
                 with suppress(DataError):  # raised again below, if the filter does need it
                     fields[index] = self._common_schema(schemas, [field.name]).field(0)
         if (names := row_filter.columns_of(expression, fields)) is None:
-            raise row_filter.unfit(expression, fields, schemas[0][1])
+            raise row_filter.mismatch_error(expression, fields, schemas[0][1])
         return self._common_schema(schemas, names or [fields[0].name])
 
     def _count(self, footers: list[_Footer]) -> None:
@@ -180,7 +180,7 @@ class RowGroups:
         file, constants = self.read[index], self.constants(index)
         filter_constants = {key: constants[key] for key in filter.schema.names if key in constants}
         spans = list(chain.from_iterable(_spans(footer, filter.schema.names)))
-        with parquet.naming(file):
+        with parquet.errors_naming(file):
             stream = parquet.stream_of(file, self._store)
             numbers = filter.row_groups(stream, len(footer.rows), filter_constants)
         opened, decoder = parquet.opened(file, self._store, spans), parquet.Decoder(filter.schema)
@@ -196,7 +196,7 @@ class RowGroups:
 
 def _footer(file: File, store: Store, columns: Sequence[str] | None, filter: str) -> _Footer:
     opened = parquet.opened(file, store)
-    with parquet.naming(file):
+    with parquet.errors_naming(file):
         groups = list(map(opened.metadata.row_group, range(opened.num_row_groups)))
         rows = [group.num_rows for group in groups]
         sizes = [group.total_byte_size for group in groups]

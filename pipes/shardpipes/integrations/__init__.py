@@ -6,6 +6,6 @@ package `transformers`, which subclasses that library's `Trainer`, and which onl
 - `accelerate.py` keeps Accelerate from splitting a loader again, or resuming it by skipping.
 - `lightning.py` keeps Lightning's epoch number and length equal to the loader's.
 - `ray.py` recognises Ray Train's loader wrapper.
-- `stock_trainer.py` recognises transformers' own `Trainer`.
+- `transformers_trainer.py` recognises transformers' own `Trainer`.
 - `transformers/` has a subclass of that `Trainer` that takes pipes.
 """

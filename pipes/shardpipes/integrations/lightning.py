@@ -92,7 +92,7 @@ class FitLoop:
                 )
         if self.resuming_mid_epoch:
             if epoch_loop.progress.loaded:
-                if not epoch_loop.plan.counted and epoch_loop.progress.steps_before:
+                if not epoch_loop.plan.counted and epoch_loop.progress.steps_before_resume:
                     self.align_accumulation()
                 return True  # after max_steps, Lightning sets the next epoch too early
             epoch_loop.runtime.warn(

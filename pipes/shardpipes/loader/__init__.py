@@ -22,5 +22,5 @@
 `sp.fullsync`:
 
 - `fullsync.py` has the function and its wrapper around a loader.
-- `levelling.py` has the collectives that give all ranks equally many steps.
+- `equal_steps.py` has the collectives that give all ranks equally many steps.
 """

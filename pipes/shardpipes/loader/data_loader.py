@@ -26,7 +26,7 @@ from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.state.clock import EpochClock
 from shardpipes.torch_compat import hooks
-from shardpipes.torch_compat.torch_internals import set_fixed
+from shardpipes.torch_compat.torch_internals import force_attributes
 from shardpipes.workers.pool import OPTIONS, Workers
 
 T = TypeVar("T")
@@ -202,7 +202,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             "pin_memory_device": pin_memory_device,
         }
         original = dataset if isinstance(dataset, BasePipe) else _as_pipe(dataset)
-        graph, epoch = original._runtime.graph, original._runtime.clock.named
+        graph, epoch = original._runtime.graph, original._runtime.clock.last_set
         if shuffle is not None:
             graph = with_shuffle(graph, checks.flag("shuffle", shuffle))
         pipe = type(original)(graph, epoch)
@@ -220,7 +220,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             runtime.plan.check_threads()
         self._epoch_loop = EpochLoop(runtime, clock, self.num_workers, lanes)
         self._workers: Workers | None = None
-        set_fixed(self, dataset=pipe, sampler=EpochSampler(self, self._epoch_loop))
+        force_attributes(self, dataset=pipe, sampler=EpochSampler(self, self._epoch_loop))
         hooks.mark_prepared(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -245,7 +245,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        set_fixed(self, **state | {"sampler": EpochSampler(self, state["_epoch_loop"])})
+        force_attributes(self, **state | {"sampler": EpochSampler(self, state["_epoch_loop"])})
 
     @property
     def lanes(self) -> int | None:
@@ -406,7 +406,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
 
     def _current_workers(self) -> Workers:
         """The loader's workers, which are replaced if their options have changed."""
-        if self._workers is None or self._workers.given != self._options():
+        if self._workers is None or self._workers.options != self._options():
             self._workers = Workers(self._epoch_loop.runtime, self._options())
         return self._workers
 

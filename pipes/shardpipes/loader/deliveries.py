@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from shardpipes.core.graph import stopping
 from shardpipes.core.run import Run
 from shardpipes.plan.plan import Plan
-from shardpipes.stages.cycle import rank_ran_dry
+from shardpipes.stages.cycle import empty_rank_error
 from shardpipes.state import usage
 from shardpipes.state.progress import Change, Progress
 from shardpipes.state.requests import LanePosition, Opening, Request
@@ -22,7 +22,7 @@ Delivery: TypeAlias = tuple[Any, Sequence[Change]]
 def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
     """Yield this rank's batches after `progress`. `run` must come from `progress.rest_of`."""
     if plan.counted:
-        done = progress.steps_here
+        done = progress.steps_since_resume
         return zip(_counted(plan, run, done, workers), usage.by_step(plan, run, done), strict=False)
     if not run.named_lanes:
         progress.lanes = run.lanes
@@ -58,4 +58,4 @@ def _uncounted(plan: Plan, run: Run, progress: Progress, workers: Workers) -> It
     yield from batches
     # An endless pipe has ended, so this rank's share is empty. No single worker can tell that.
     if plan.root.endless and not stopping(plan.root) and run.consumer.ranks > 1:
-        raise rank_ran_dry(run.consumer, plan.root)
+        raise empty_rank_error(run.consumer, plan.root)

@@ -185,7 +185,7 @@ class EpochLoop:
         """`len(loader)`: the steps of the running epoch, or else of the next one."""
         over = self._running() is None or self.clock.pending
         progress = self.upcoming() if over else self.progress
-        return progress.steps_before + self.plan.length(progress.rest_of(self._run()))
+        return progress.steps_before_resume + self.plan.length(progress.rest_of(self._run()))
 
     def whole_length(self, epoch: int) -> int:
         """The number of steps that `epoch` has if it runs from its start."""
@@ -216,7 +216,7 @@ class EpochLoop:
         self.runtime.advise(run, lanes=self.lanes)
         start = progress.start if plan.counted else progress.lane_progress(run).schedule.start
         self._rank_check.begin(plan, world, run, lanes, start)
-        done = progress.steps_here
+        done = progress.steps_since_resume
         setup.on_begin(max(plan.length(run) - done, 0) if plan.sized else None)
         fetches_ahead = hooks.fetches_ahead()
         self._checkpointer.unused = False
@@ -288,7 +288,7 @@ class EpochLoop:
         progress = self.progress
         if not (progress.loaded and progress.steps):
             return False
-        return not self.plan.counted or self.steps(progress).count > progress.steps_here
+        return not self.plan.counted or self.steps(progress).count > progress.steps_since_resume
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy begins where the next iterator would."""

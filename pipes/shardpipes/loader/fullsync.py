@@ -13,7 +13,7 @@ from shardpipes.core.ranks import World, has_process_group
 from shardpipes.errors import warn
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.deliveries import Delivery
-from shardpipes.loader.levelling import handing_over, summed, until_first_ends
+from shardpipes.loader.equal_steps import handing_over, summed, until_first_ends
 from shardpipes.loader.samplers import RankSampler
 from shardpipes.runtime.pipe_runtime import PipeRuntime, runtime_of
 from shardpipes.runtime.torch_loader import pipe_of

@@ -30,7 +30,7 @@ from shardpipes.runtime.stateful import PipeDataset
 from shardpipes.runtime.torch_loader import BasePipe, pipe_of
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.torch_compat import hooks
-from shardpipes.torch_compat.torch_internals import set_fixed
+from shardpipes.torch_compat.torch_internals import force_attributes
 from shardpipes.workers.pool import OPTIONS
 
 T = TypeVar("T")
@@ -127,7 +127,7 @@ def prepare(
             and hasattr(distributed, "epoch")
             and (batched or distributed is outermost)
         ):
-            set_fixed(prepared, sampler=distributed, _epochs=SamplerEpochs(distributed))
+            force_attributes(prepared, sampler=distributed, _epochs=SamplerEpochs(distributed))
             return prepared
 
     # torch's own BatchSampler is replaced. Any other batch sampler keeps making the batches.
@@ -151,7 +151,7 @@ def prepare(
         remainder=remainder,
     )
     batches = RankBatchSampler(rank_sampler) if batched else None
-    set_fixed(
+    force_attributes(
         prepared, sampler=rank_sampler, batch_sampler=batches, _epochs=SamplerEpochs(rank_sampler)
     )
     return prepared
@@ -196,7 +196,7 @@ def _prepared_pipe(
         _warn_ignored("the pipe's own seed", seed=seed not in (0, plan.seed))
     elif seed:
         graph = with_seed(graph, seed)
-    return type(pipe)(graph, pipe._runtime.clock.named)
+    return type(pipe)(graph, pipe._runtime.clock.last_set)
 
 
 def _loader_of_pipe(

@@ -62,7 +62,7 @@ def _pass_over(plan: Plan, run: Run, progress: Progress, most: int, deliver: Del
     """Advance `progress` by up to `most` steps within its epoch, and return how many it made."""
     before = progress.steps
     if plan.counted:
-        end = progress.steps_before + plan.steps(progress.rest_of(run)).count
+        end = progress.steps_before_resume + plan.steps(progress.rest_of(run)).count
         progress.steps = min(before + most, end)
     elif most:
         with _bar(most) as bar:
@@ -77,12 +77,12 @@ def _began_here(plan: Plan, run: Run, progress: Progress) -> bool:
     """Whether the steps before a resume were those that this layout would have made."""
     if progress.changed or progress.resizes:
         return False
-    if not (plan.counted and progress.steps_before):
-        return not progress.steps_before
+    if not (plan.counted and progress.steps_before_resume):
+        return not progress.steps_before_resume
     from_start = plan.steps(Progress(progress.epoch, lanes=progress.lanes).rest_of(run))
     began_on = progress.lanes or run.lanes
     same_layout = (began_on.ranks, began_on.batch) == (run.lanes.ranks, run.lanes.batch)
-    return same_layout and from_start.position(progress.steps_before) == progress.start
+    return same_layout and from_start.position(progress.steps_before_resume) == progress.start
 
 
 def _bar(total: int) -> Any:

@@ -74,4 +74,4 @@ def _key(channel: str, rank: int, progress: Progress) -> str:
 
 def _stamp(progress: Progress) -> list[int]:
     """Identifies a step. The keys are reused, so a post may be from another step."""
-    return [progress.epoch, progress.steps, progress.steps_before]
+    return [progress.epoch, progress.steps, progress.steps_before_resume]

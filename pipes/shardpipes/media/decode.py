@@ -24,7 +24,7 @@ from shardpipes.sources.files.source import Files
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.random_map import RandomMap
 from shardpipes.storage.compression import compressed, decompressed, strip_compression
-from shardpipes.storage.urls import is_url, public
+from shardpipes.storage.urls import is_url, redacted
 
 Codec = Callable[[bytes], Any]
 
@@ -204,5 +204,5 @@ def _describe_field(sample: Mapping[str, Any], name: str) -> str:
         member = f"{sample['__key__']}.{name}"
         return f"{file}member {member!r}"
     path = value.get("path") if isinstance(value, Mapping) else value
-    file = f" ({public(os.fspath(path)):.300})" if isinstance(path, str | os.PathLike) else ""
+    file = f" ({redacted(os.fspath(path)):.300})" if isinstance(path, str | os.PathLike) else ""
     return f"the field {name!r}{file}"

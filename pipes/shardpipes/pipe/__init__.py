@@ -45,8 +45,8 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co]):
         (2, [['5', '2', '3', '1'], ['0', '4']])
     """
 
-    def _like(self, stage: Stage) -> "Pipe[Any]":
-        return Pipe(stage, self._runtime.clock.named)
+    def _new_pipe(self, stage: Stage) -> "Pipe[Any]":
+        return Pipe(stage, self._runtime.clock.last_set)
 
     def set_shuffle(self, enabled: bool = True) -> Self:
         """Turn this pipe's shuffles on or off in place, and return the pipe.
@@ -99,7 +99,7 @@ class Pipe(OrderMethods[T_co], BatchMethods[T_co], JoinMethods[T_co]):
             >>> list(dataset)
             [1, 2, 3]
         """
-        return PipeDataset(PipeRuntime(self._graph, self._runtime.clock.named))
+        return PipeDataset(PipeRuntime(self._graph, self._runtime.clock.last_set))
 
     def as_node(self) -> "BaseNode[T_co]":
         """A `torchdata.nodes` node that resumes exactly.

@@ -9,7 +9,7 @@ from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.expand import FlatMap
 from shardpipes.stages.random_map import RandomMap
-from shardpipes.stages.skipping import Skip
+from shardpipes.stages.skipping import SkipErrors
 
 if TYPE_CHECKING:
     from shardpipes.pipe import Pipe
@@ -25,19 +25,19 @@ class Chaining(BasePipe[T_co]):
         """The pipe's last stage, which leads to the earlier ones through its parents."""
         return self._runtime.graph
 
-    def _like(self, stage: Stage) -> "Pipe[Any]":
+    def _new_pipe(self, stage: Stage) -> "Pipe[Any]":
         """A pipe that ends in `stage`, with the epoch that was set on this pipe."""
         raise NotImplementedError
 
     def _then(self, stage: Stage) -> "Pipe[Any]":
         """Return a new pipe that ends in `stage`, or raise if it can't be planned."""
-        pipe = self._like(stage)
+        pipe = self._new_pipe(stage)
         _ = pipe._runtime.plan  # plan at once, so that an error points to the user's call
         return pipe
 
     def _then_map(self, stage: Map | RandomMap) -> "Pipe[Any]":
         """As `_then`, but add the stage that drops failed items under `on_error="skip"`."""
-        return self._then(Skip((stage,)) if stage.skips else stage)
+        return self._then(SkipErrors((stage,)) if stage.skips else stage)
 
     def _expand(self, method: str, fn: Any, **options: Any) -> "Pipe[Any]":
         """Add a `FlatMap` stage that is named `method`. A saved state must match `options`."""

@@ -69,7 +69,11 @@ class ItemMethods(Chaining[T_co]):
             >>> list(sp.source([{"x": 2}]).map(str, "x", "text"))
             [{'x': 2, 'text': '2'}]
         """
-        arguments = ((self._graph,), fields.updating(fn, input_col, output_col), skips(on_error))
+        arguments = (
+            (self._graph,),
+            fields.field_updater(fn, input_col, output_col),
+            skips(on_error),
+        )
         threads = checks.integer("num_threads", num_threads, 0)
         return self._then_map(ThreadedMap(*arguments, threads) if threads else Map(*arguments))
 
@@ -106,7 +110,7 @@ class ItemMethods(Chaining[T_co]):
             [1, 3]
         """
         return self._then(
-            Filter((self._graph,), fields.reading(fn, input_col), {"input_col": input_col})
+            Filter((self._graph,), fields.field_reader(fn, input_col), {"input_col": input_col})
         )
 
     def flatmap(
@@ -122,7 +126,7 @@ class ItemMethods(Chaining[T_co]):
             >>> list(sp.source(["a b", "c"]).flatmap(str.split))
             ['a', 'b', 'c']
         """
-        expand = fields.reading(itself if fn is None else fn, input_col)
+        expand = fields.field_reader(itself if fn is None else fn, input_col)
         return self._expand("flatmap", expand, input_col=input_col)
 
     def map_batches(self, fn: Callable[[list[T_co]], Iterable[U]], batch_size: int) -> "Pipe[U]":

@@ -36,7 +36,7 @@ class JoinMethods(ItemMethods[T_co]):
         """
         # Unlike `_then`, this skips planning. A concat can't fail a check that its inputs passed,
         # and planning at every step of a long chain would be slow.
-        return self._like(Concat(inputs_of("concat", (self, *others))))
+        return self._new_pipe(Concat(inputs_of("concat", (self, *others))))
 
     @overload
     def zip(self, second: "Pipe[U]", /) -> "Pipe[tuple[T_co, U]]": ...

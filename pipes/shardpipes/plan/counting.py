@@ -29,7 +29,7 @@ def how_to_count(planned: Stage) -> str:
         "run `shardpipes index` and give the reader index=, or run `shardpipes count` and give it "
         "counts="
     )
-    if any(not stage.counted for stage in having(planned, {Behaviour.SELECTS_BY_PLACE})):
+    if any(not stage.counted for stage in having(planned, {Behaviour.SELECTS_BY_POSITION})):
         advice += (
             "; that changes which samples random_split puts in each subset, so a model that was "
             "trained before would be validated on its training data, unless you split by key="
@@ -39,7 +39,7 @@ def how_to_count(planned: Stage) -> str:
 
 def _uncountable(planned: Stage) -> Stage | None:
     """Return the first stage that would be uncounted even if all files were counted."""
-    countable = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_PLACE}
+    countable = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_POSITION}
     return next(
         (stage for stage in walk(planned) if stage.parents and not stage.traits & countable), None
     )
@@ -71,4 +71,4 @@ def why_remainder_fails(planned: Stage) -> str | None:
 def stage_undoing_remainder(planned: Stage, ranks: int) -> Stage | None:
     """Return a stage that makes the ranks' counts unequal after `remainder=` made them equal."""
     after_split = walk(planned, lambda stage: not (stage.counted or is_shard(stage)))
-    return next((stage for stage in after_split if not stage.keeps_level(ranks)), None)
+    return next((stage for stage in after_split if not stage.keeps_ranks_even(ranks)), None)

@@ -10,7 +10,7 @@ from shardpipes.core.graph import rewrite
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role
 from shardpipes.plan.roles import is_batch, is_named_mix, is_shard
-from shardpipes.stages.mixing.accounting import Accounting, Tally
+from shardpipes.stages.mixing.accounting import Accounting, CountMixInputs
 from shardpipes.stages.mixing.named_mix import NamedMix
 
 
@@ -40,7 +40,7 @@ class LastMix(NamedTuple):
 
 def _keeps_order(stage: Stage) -> bool:
     """Whether a stage keeps its input's positions. A batch does only if it has `resumes`."""
-    return stage.resumes if is_batch(stage) else bool(stage.traits & {Behaviour.KEEPS_PLACES})
+    return stage.resumes if is_batch(stage) else bool(stage.traits & {Behaviour.KEEPS_POSITIONS})
 
 
 def last_mix(root: Stage) -> LastMix | None:
@@ -79,7 +79,7 @@ def with_accounting(root: Stage) -> Stage:
 
     def tallied(stage: Stage) -> Stage | None:
         if stage.counted:
-            return Tally((stage,), mix.stage.names)
+            return CountMixInputs((stage,), mix.stage.names)
         return stage if stage is mix.stage else None
 
     def accounted(stage: Stage) -> Stage | None:

@@ -6,7 +6,7 @@ from shardpipes.core.graph import having, rewrite
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role
 from shardpipes.errors import PipeOrderError
-from shardpipes.stages.random_split import SubsetByPlace
+from shardpipes.stages.random_split import SubsetByPosition
 
 # After a stage with one of these traits, a sample's position depends on the epoch, lap or rank.
 _REORDERING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
@@ -14,7 +14,7 @@ _REORDERING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
 _CROSSED = {Role.SHARD, Behaviour.CHAINS} | ANY_SHUFFLE
 
 
-def has_settled_places(graph: Stage) -> bool:
+def has_fixed_positions(graph: Stage) -> bool:
     """Whether each sample has one position, which is the same in every epoch and on every rank."""
     return not graph.upstream & _REORDERING
 
@@ -23,12 +23,12 @@ def add_split(graph: Stage, weights: Sequence[float], subset: int, seed: int) ->
     """Return `graph` reduced to subset number `subset` of a `random_split`."""
 
     def split(stage: Stage) -> Stage | None:
-        if stage.counted and has_settled_places(stage):
-            return SubsetByPlace((stage,), weights, subset, seed, by_index=True)
+        if stage.counted and has_fixed_positions(stage):
+            return SubsetByPosition((stage,), weights, subset, seed, by_index=True)
         if stage.effect in (Effect.ONE_TO_ONE, Effect.FILTER) or stage.traits & _CROSSED:
             return None
         _refuse_regrouped(stage)
-        return SubsetByPlace((stage,), weights, subset, seed, by_index=False)
+        return SubsetByPosition((stage,), weights, subset, seed, by_index=False)
 
     return rewrite(graph, stop=split)
 

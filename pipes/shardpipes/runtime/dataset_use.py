@@ -45,7 +45,7 @@ class Use(Enum):
 
 def use_by(dataset: Any, runtime: PipeRuntime, wrapping: Callable[[Any], Any]) -> Use:
     """What `dataset` does with the pipe of `runtime`, given that `dataset` iterates it."""
-    yielded = [runtime_of(inner) for inner in torch_datapipe.passed_on(dataset)]
+    yielded = [runtime_of(inner) for inner in torch_datapipe.inner_datasets(dataset)]
     if runtime in yielded:
         return Use.YIELDS
     if all(yielded):
@@ -74,7 +74,7 @@ def use_in_worker(runtime: PipeRuntime, dataset: Any) -> Use:
         return Use.NOTHING
     if torch_internals.in_worker_init():
         is_users = isinstance(dataset, IterableDataset) and not all(
-            map(runtime_of, torch_datapipe.passed_on(dataset))
+            map(runtime_of, torch_datapipe.inner_datasets(dataset))
         )
         if is_users and runtime.graph.sharded and is_second_worker():
             runtime.warn(

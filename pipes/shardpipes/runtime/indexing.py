@@ -4,7 +4,7 @@ import operator
 import reprlib
 from typing import Any
 
-from shardpipes.core.user_code import current_host
+from shardpipes.core.user_code import calling_stage
 from shardpipes.order.keys import span
 from shardpipes.order.steps import Steps
 from shardpipes.plan.counting import why_uncounted
@@ -21,7 +21,7 @@ def item_at(runtime: PipeRuntime, index: Any) -> Any:
         )
     if index < 0 and plan.root.endless:
         raise IndexError(f"index {index} counts from the end, but the pipe never ends")
-    if current_host() is None:
+    if calling_stage() is None:
         run = plan.run(runtime.world(), epoch=runtime.clock.upcoming)
     else:
         # Inside another pipe, as in sp.source(Subset(sharded_pipe, ...)), `start` refuses to split

@@ -83,7 +83,9 @@ class PipeRuntime:
         for message in chain(
             advice.on_ranks(plan, self.world()) if on_ranks else (),
             () if self.in_fullsync else advice.on_steps(plan, run),
-            advice.on_stages(plan, run.of_lane(0) if run.hosts_lanes and not plan.counted else run),
+            advice.on_stages(
+                plan, run.of_lane(0) if run.lanes_differ_from_workers and not plan.counted else run
+            ),
             advice.on_lanes(plan, run) if lanes else (),
         ):
             self.warn(message)

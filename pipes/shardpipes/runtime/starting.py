@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from shardpipes.core.run import Run
-from shardpipes.core.user_code import Host, current_host
+from shardpipes.core.user_code import CallingStage, calling_stage
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.keys import derive
 from shardpipes.plan.switching import is_meant_whole
@@ -63,8 +63,8 @@ def _items_now(runtime: PipeRuntime) -> Iterator[Any]:
 
 def start(runtime: PipeRuntime) -> Start:
     """Decide the epoch and the share of the iterator that is being made."""
-    if (host := current_host()) is not None:
-        return _inside_stage(runtime, host)
+    if (caller := calling_stage()) is not None:
+        return _inside_stage(runtime, caller)
     plan, clock, info = runtime.plan, runtime.clock, get_worker_info()
     use = Use.YIELDS if info is None else use_in_worker(runtime, info.dataset)
     split = info is not None and use in (Use.YIELDS, Use.MAY_YIELD)
@@ -86,7 +86,7 @@ def start(runtime: PipeRuntime) -> Start:
     run = run_of(epoch=clock.take())
     if info.id == 0:
         runtime.advise(run, on_ranks=use is not Use.SPLITS_IT)
-        if plan.varies and clock.named is None and use is not Use.READS_WHOLE:
+        if plan.varies and clock.last_set is None and use is not Use.READS_WHOLE:
             runtime.warn(
                 "the DataLoader can't tell this pipe which epoch it is, so new workers repeat the "
                 "same order in every epoch. Pass the pipe directly to the loader, or call "
@@ -95,15 +95,15 @@ def start(runtime: PipeRuntime) -> Start:
     return Start(run, None, use)
 
 
-def _inside_stage(runtime: PipeRuntime, host: Host) -> Start:
+def _inside_stage(runtime: PipeRuntime, caller: CallingStage) -> Start:
     """Start a pipe that the user's code iterates inside a stage of another pipe.
 
     If that stage is a stream source, the inner pipe follows the outer pipe's epoch. In a function,
     such as that of a `map`, it counts its own epochs.
     """
-    plan, outer = runtime.plan, host.run
-    stream_splits = host.split_already in ("workers", "all") and not is_meant_whole(runtime.graph)
-    if stream_splits and host.split_already == "workers" and outer and outer.consumer.workers > 1:
+    plan, outer = runtime.plan, caller.run
+    stream_splits = caller.split_already in ("workers", "all") and not is_meant_whole(runtime.graph)
+    if stream_splits and caller.split_already == "workers" and outer and outer.consumer.workers > 1:
         raise PipeOrderError(
             "a stream with presharded='workers' reads a pipe, and either might be meant to split "
             "the samples. Write sp.source(stream, presharded='none').sharding_filter(), or "
@@ -116,7 +116,7 @@ def _inside_stage(runtime: PipeRuntime, host: Host) -> Start:
     run = plan.run(runtime.world(), *worker_and_count)
     if outer is not None:
         run = replace(run, order_format=outer.order_format)
-    may_split_ranks = host.split_already == "all" or (
+    may_split_ranks = caller.split_already == "all" or (
         stream_splits and outer is not None and outer.consumer.ranks == 1
     )
     if run.consumer.ranks > 1 and not may_split_ranks:
@@ -126,12 +126,12 @@ def _inside_stage(runtime: PipeRuntime, host: Host) -> Start:
             "or write sp.source(..., presharded='all')."
         )
     if stream_splits and run.consumer.worker == 0:
-        runtime.advise(run, on_ranks=host.split_already == "all")
+        runtime.advise(run, on_ranks=caller.split_already == "all")
         if run.consumer.workers > 1 and not runtime.graph.sharded:
             runtime.warn(SHARDING_UNSPECIFIED)
     if (new_epoch := runtime.epoch_channel.newly_set_epoch()) is not None:
         runtime.clock.set_epoch(new_epoch)
-    if outer is None or runtime.clock.named is not None:
+    if outer is None or runtime.clock.last_set is not None:
         return Start(run.seeded(epoch=runtime.clock.upcoming), runtime.clock)
     epoch, lap = outer.seeds.epoch, outer.seeds.lap
     if outer.needs.fixed_streams:
@@ -143,7 +143,7 @@ def _inside_stage(runtime: PipeRuntime, host: Host) -> Start:
                 "a key=."
             )
         epoch = lap = 0
-    clock = host.guests.setdefault(runtime, EpochClock(epoch))
+    clock = caller.inner_clocks.setdefault(runtime, EpochClock(epoch))
     # If the stream reads the pipe again in this epoch, it must not get a later epoch's order.
     if epoch and clock.upcoming != epoch:
         lap = derive(lap, epoch)

@@ -17,7 +17,7 @@ from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import compare_workers
 from shardpipes.runtime.starting import items_of
 from shardpipes.showing import reprs
-from shardpipes.stages.columns.collate import makes_packs, warning_of_lists
+from shardpipes.stages.columns.collate import makes_packs, warn_of_token_lists
 from shardpipes.torch_compat import hooks, torch_datapipe, torch_internals
 
 T_co = TypeVar("T_co", covariant=True)
@@ -78,9 +78,9 @@ class _TorchLoaderListener:
     def __iter__(self) -> Iterator[Any]:
         items = items_of(self.runtime)
         collated, self._loader_collates_packs = self._loader_collates_packs, False
-        return warning_of_lists(items, batched=False) if collated else items
+        return warn_of_token_lists(items, batched=False) if collated else items
 
-    def switch(self, shuffle: bool, dataset: Any) -> None:
+    def set_shuffle(self, shuffle: bool, dataset: Any) -> None:
         if is_meant_whole(self.runtime.graph) and self._may_be_a_table(shuffle, dataset):
             return
         if self._shuffle_flag not in (None, shuffle):
@@ -139,8 +139,8 @@ class _TorchLoaderListener:
         ranks = runtime.plan.options.ranks.resolve(world)[1]
         seed_is_shared = ranks <= (dist.get_world_size() if has_process_group() else 1)
         clock = runtime.torch_loader_clock
-        message = EpochMessage(seed, clock.take(), seed_is_shared and clock.named is None)
-        if seed_is_shared and clock.named is None and runtime.plan.shuffled:
+        message = EpochMessage(seed, clock.take(), seed_is_shared and clock.last_set is None)
+        if seed_is_shared and clock.last_set is None and runtime.plan.shuffled:
             hooks.warn_of_skip()
         runtime.epoch_channel.publish(message, to_workers=workers > 0)
 

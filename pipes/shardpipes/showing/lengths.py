@@ -21,7 +21,7 @@ _MOST_FILES, _MOST_BYTES = 64, 4 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Sketch(Source):
+class StandInSource(Source):
     """A stand-in with a source's traits and length. Opening it indexes and downloads nothing."""
 
     original: Source
@@ -43,7 +43,7 @@ def quick_length(graph: Stage, world: World) -> int | None:
     for source in distinct:
         if (length := quick_count(source, 1 / len(distinct))) is None:
             return None
-        sketches[source] = Sketch((), source, length)
+        sketches[source] = StandInSource((), source, length)
     plan = Plan(rewrite(graph, stop=sketches.get))
     return plan.length(plan.run(world))
 

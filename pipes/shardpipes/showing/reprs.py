@@ -9,7 +9,7 @@ from shardpipes.core.traits import Behaviour
 from shardpipes.plan.plan import Plan
 from shardpipes.showing.calls import call_of
 from shardpipes.showing.lengths import quick_length
-from shardpipes.showing.text import clipped, counted
+from shardpipes.showing.text import clipped, with_noun
 
 _WIDTH = 100
 _MOST_CALLS, _MOST_INPUTS, _DEEPEST, _LONGEST_INPUT = 24, 6, 2, 400
@@ -46,7 +46,7 @@ def _size(graph: Stage) -> str:
     except Exception:  # `len` or the first pass will raise this error to the user
         return "length not shown"
     on_rank = f" on rank {consumer.rank} of {consumer.ranks}" * (consumer.ranks > 1)
-    return counted(length, "item") + on_rank
+    return with_noun(length, "item") + on_rank
 
 
 def _is_too_large_to_plan(graph: Stage) -> bool:

@@ -20,7 +20,7 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"
 
 
-def counted(number: int, noun: str) -> str:
+def with_noun(number: int, noun: str) -> str:
     """A number with its noun, such as "1 file" or "2,000 files"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import StackDataset, Subset
 
-from shardpipes.core.user_code import blame, calls_user_code
+from shardpipes.core.user_code import calls_user_code, reraise_in_stage
 from shardpipes.order.keys import Positions
 from shardpipes.sources import huggingface
 
@@ -20,7 +20,7 @@ def rows_by_index(data: Any, indices: list[int]) -> Iterator[Any]:
         try:
             row = data[index]
         except Exception as error:
-            blame(error, f"source({type(data).__name__}), at index {index}")
+            reraise_in_stage(error, f"source({type(data).__name__}), at index {index}")
         yield row
 
 
@@ -75,7 +75,7 @@ class BatchFetcher:
             rows = self._data.__getitems__(list(indices))
         except Exception as error:
             name = type(self._data).__name__
-            blame(error, f"source({name}), at the indices {reprlib.repr(indices)}")
+            reraise_in_stage(error, f"source({name}), at the indices {reprlib.repr(indices)}")
         return rows if isinstance(rows, list) and len(rows) == len(indices) else None
 
 

@@ -13,7 +13,7 @@ from shardpipes.core.cursor import Cursor, Foreign, Sample, State, discard, tall
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import SourceTrait, Traits
-from shardpipes.core.user_code import Host, blame, calls_user_code, label
+from shardpipes.core.user_code import CallingStage, calls_user_code, label, reraise_in_stage
 from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
 from shardpipes.sources import huggingface
@@ -73,17 +73,17 @@ class Stream(Source):
         done, saved = unpack(state, taken=0, own=None)
         if huggingface.state_loses_samples(self.data):
             saved = None
-        host = Host(run, self.split_already)
+        caller = CallingStage(run, self.split_already)
         alone = run.consumer.workers == 1 and get_worker_info() is None
         if self.in_lane and self.split_already in ("workers", "all") and not alone:
             as_worker = partial(
                 call_as_worker, run.consumer.worker, run.consumer.workers, self.data
             )
-            iterator, stateful = as_worker(self._started, host, saved)
+            iterator, stateful = as_worker(self._started, caller, saved)
             iterator = each_through(as_worker, iterator)
         else:
-            iterator, stateful = self._started(host, saved)
-        items, count = tally(self._items(iterator, host), 0 if saved is None else done)
+            iterator, stateful = self._started(caller, saved)
+        items, count = tally(self._items(iterator, caller), 0 if saved is None else done)
         if saved is None:
             discard(items, done)
             if count() < done:
@@ -105,10 +105,10 @@ class Stream(Source):
 
         return Cursor(items, current, sample)
 
-    def _started(self, host: Host, saved: Foreign | None) -> tuple[Iterator[Any], Any]:
+    def _started(self, caller: CallingStage, saved: Foreign | None) -> tuple[Iterator[Any], Any]:
         """Return an iterator that continues from `saved`, and the object with its state, if any."""
         if not _is_stateful(self.data):
-            iterator = self._iterator(host)
+            iterator = self._iterator(caller)
             stateful: Any = iterator if _is_stateful(iterator) else None
             if saved is not None:
                 stateful.load_state_dict(copy.deepcopy(saved.value))
@@ -118,23 +118,23 @@ class Stream(Source):
         else:
             self.data.load_state_dict(copy.deepcopy(saved.value))
         stateful = None if huggingface.state_loses_samples(self.data) else self.data
-        return self._iterator(host), stateful
+        return self._iterator(caller), stateful
 
     @calls_user_code
-    def _iterator(self, host: Host) -> Iterator[Any]:
+    def _iterator(self, caller: CallingStage) -> Iterator[Any]:
         try:
             return iter(self.data if isinstance(self.data, Iterable) else self.data())
         except Exception as error:
-            blame(error, label(self.name, self.data))
+            reraise_in_stage(error, label(self.name, self.data))
 
     @calls_user_code
-    def _items(self, iterator: Iterator[Any], host: Host) -> Iterator[Any]:
+    def _items(self, iterator: Iterator[Any], caller: CallingStage) -> Iterator[Any]:
         try:
             # Not `yield from`, which would close a user's iterator that has a `close`.
             for item in iterator:  # noqa: UP028
                 yield item
         except Exception as error:
-            blame(error, label(self.name, self.data))
+            reraise_in_stage(error, label(self.name, self.data))
 
 
 def each_through(call: Callable[..., Any], iterator: Iterator[Any]) -> Iterator[Any]:

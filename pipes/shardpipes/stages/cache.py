@@ -140,7 +140,7 @@ class Cache(OneToOne):
         def cached(item: Any) -> Any:
             if (key := key_of(parent.sample())) not in self.held:
                 for stage in maps:
-                    item = stage.of_one(item)
+                    item = stage.apply_to(item)
                 self.held[key] = item
             return self.held[key]
 

@@ -10,9 +10,9 @@ from shardpipes.core.cursor import NO_SAMPLE, Cursor, Foreign, Sample, State, ta
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Traits
-from shardpipes.core.user_code import blame, calls_user_code, label
+from shardpipes.core.user_code import calls_user_code, label, reraise_in_stage
 from shardpipes.order.keys import derive
-from shardpipes.stages.expand import several
+from shardpipes.stages.expand import checked_outputs
 from shardpipes.stages.replay import Replay
 
 T = TypeVar("T")
@@ -88,7 +88,9 @@ class Apply(Stage):
         """The outputs of `fn` over the parent's items, and a function that identifies the last."""
         inputs, taken = tally(parent.items)
         stage = label(self.name, self.fn)
-        return outputs_of(lambda: several(fn(inputs), self.name), stage, taken, parent.sample)
+        return outputs_of(
+            lambda: checked_outputs(fn(inputs), self.name), stage, taken, parent.sample
+        )
 
 
 def outputs_of(
@@ -113,7 +115,7 @@ def outputs_of(
                 since_input, seen = since_input + 1 if seen == taken() else 0, taken()
                 yield item
         except Exception as error:
-            blame(error, stage)
+            reraise_in_stage(error, stage)
 
     def sample() -> Sample:
         source, lap = last_input() if taken() else NO_SAMPLE

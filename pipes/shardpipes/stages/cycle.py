@@ -10,7 +10,7 @@ import numpy as np
 
 from shardpipes.core.cursor import Cursor, Sample, State, discard, tally, unpack
 from shardpipes.core.graph import sources, splits_itself, written
-from shardpipes.core.ledger import Account
+from shardpipes.core.mix_totals import Account
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
@@ -34,7 +34,7 @@ EMPTY_SHARE_REMEDY = (
 )
 
 
-def rank_ran_dry(consumer: Consumer, stage: Stage) -> DataError:
+def empty_rank_error(consumer: Consumer, stage: Stage) -> DataError:
     """The error for a rank that gets no items from an endless pipe."""
     return DataError(
         f"rank {consumer.rank} of {consumer.ranks} has an empty share of {written(stage)}, so "
@@ -123,11 +123,11 @@ class Cycle(Stage):
         # A named mix before this stage keeps counting from lap to lap, and its order depends on
         # those counts. The state holds the counts from the start of the lap, in case a resume
         # starts the mix at the beginning of that lap.
-        counts = state.get("counts") if run.ledger and state else None
-        if run.ledger and counts is not None:
-            run.ledger.read = partial(dict, sources=counts)
-        elif run.ledger and first_lap:
-            run.ledger.read = partial(self._replay_laps, run, first_lap, run.ledger.read)
+        counts = state.get("counts") if run.mix_totals and state else None
+        if run.mix_totals and counts is not None:
+            run.mix_totals.read = partial(dict, sources=counts)
+        elif run.mix_totals and first_lap:
+            run.mix_totals.read = partial(self._replay_laps, run, first_lap, run.mix_totals.read)
         lap, parent = first_lap, self.parent.cursor(run.on_lap(first_lap), upstream)
         chances = run.consumer.count if self.sharded and Behaviour.VARIES in self.upstream else 1
         max_empty_laps = _EMPTY_LAPS * chances
@@ -146,7 +146,7 @@ class Cycle(Stage):
                 if self.laps is None and empty_laps > max_empty_laps:
                     self._report_empty_share(run)
                     return
-                counts = run.ledger and run.ledger.read()["sources"]
+                counts = run.mix_totals and run.mix_totals.read()["sources"]
                 lap, parent = lap + 1, self.parent.cursor(run.on_lap(lap + 1), None)
 
         def sample() -> Sample:
@@ -161,11 +161,14 @@ class Cycle(Stage):
 
     def _replay_laps(self, run: Run, laps: int, at_start: Callable[[], Account]) -> Account:
         """Recompute the mix's counts after `laps` laps, since a state of format 2 lacks them."""
-        assert run.ledger is not None
-        ledger = replace(run.ledger, read=at_start)
+        assert run.mix_totals is not None
+        mix_totals = replace(run.mix_totals, read=at_start)
         for lap in range(laps):
-            discard(self.parent.cursor(replace(run, ledger=ledger).on_lap(lap), None).items, None)
-        return ledger.read()
+            discard(
+                self.parent.cursor(replace(run, mix_totals=mix_totals).on_lap(lap), None).items,
+                None,
+            )
+        return mix_totals.read()
 
     def _report_empty_share(self, run: Run) -> None:
         """Warn if a worker gets no items, and raise if a whole rank gets none.
@@ -184,7 +187,7 @@ class Cycle(Stage):
                 + EMPTY_SHARE_REMEDY
             )
         elif consumer.ranks > 1:
-            raise rank_ran_dry(consumer, self.parent)
+            raise empty_rank_error(consumer, self.parent)
 
     def _other_workers_have_items(self, run: Run) -> bool:
         consumer = run.consumer

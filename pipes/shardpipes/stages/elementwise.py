@@ -9,7 +9,7 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
-from shardpipes.core.user_code import blame, calls_user_code, label
+from shardpipes.core.user_code import calls_user_code, label, reraise_in_stage
 from shardpipes.core.view import View
 from shardpipes.stages.skipping import Failed
 
@@ -44,7 +44,7 @@ class Map(OneToOne):
     """Implements `.map()`: yields `fn(item)`. Other methods use it with a built-in `fn`."""
 
     fn: Callable[[Any], Any]
-    # If set, an error yields a `Failed` marker, and a `Skip` stage follows to remove it.
+    # If set, an error yields a `Failed` marker, and a `SkipErrors` stage follows to remove it.
     skips: bool = False
 
     name = "map"
@@ -60,7 +60,7 @@ class Map(OneToOne):
                 result = self._failed(error)
             yield result
 
-    def of_one(self, item: Any) -> Any:
+    def apply_to(self, item: Any) -> Any:
         """Apply `fn` to a single item, with the same error handling as `transform`."""
         return next(Map.transform(self, iter((item,))))
 
@@ -68,7 +68,7 @@ class Map(OneToOne):
         """Raise `error` with a note, or return a marker for it under `on_error="skip"`."""
         stage = label(self.name, self.fn)
         if not self.skips:
-            blame(error, stage)
+            reraise_in_stage(error, stage)
         reason = f"{stage} raised {error!r}"
         return Failed(lambda: reason)
 
@@ -107,12 +107,12 @@ class Filter(Stage):
             try:
                 item = convert(item)
             except Exception as error:
-                blame(error, label(before.name, convert))
+                reraise_in_stage(error, label(before.name, convert))
             try:
                 if not fn(item):
                     continue
             except Exception as error:
-                blame(error, label(self.name, fn))
+                reraise_in_stage(error, label(self.name, fn))
             yield item
 
     @calls_user_code
@@ -123,5 +123,5 @@ class Filter(Stage):
                 if not fn(item):
                     continue
             except Exception as error:
-                blame(error, label(self.name, fn))
+                reraise_in_stage(error, label(self.name, fn))
             yield item

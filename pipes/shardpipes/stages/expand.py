@@ -9,7 +9,7 @@ from shardpipes.core.cursor import Cursor, State, chunks
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
-from shardpipes.core.user_code import blame, calls_user_code, label
+from shardpipes.core.user_code import calls_user_code, label, reraise_in_stage
 from shardpipes.stages.replay import Replay
 
 # Libraries whose tables give columns, not rows, when they are iterated.
@@ -58,13 +58,15 @@ class FlatMap(Stage):
         for item in items if size is None else chunks(items, size):
             try:
                 outputs = self.fn(item)
-                yield from outputs if type(outputs) is list else several(outputs, self.name, size)
+                yield from (
+                    outputs if type(outputs) is list else checked_outputs(outputs, self.name, size)
+                )
             except Exception as error:
-                blame(error, label(self.name, self.fn))
+                reraise_in_stage(error, label(self.name, self.fn))
             replay.mark()
 
 
-def several(result: Any, stage: str, batch_size: int | None = None) -> Any:
+def checked_outputs(result: Any, stage: str, batch_size: int | None = None) -> Any:
     """Check that iterating a user function's `result` gives items, and return `result`.
 
     A dict or a table would give only its keys. With `batch_size`, a string is refused too.

@@ -8,13 +8,13 @@ from typing import Any
 from shardpipes import checks
 
 
-def reading(fn: Callable[..., Any], input_col: Any) -> Callable[[Any], Any]:
+def field_reader(fn: Callable[..., Any], input_col: Any) -> Callable[[Any], Any]:
     """Wrap `fn` so that it takes an item, and is called with the item's `input_col` fields."""
     checks.function("fn", fn)
     return fn if input_col is None else _FieldReader(fn, _listed(input_col))
 
 
-def updating(fn: Callable[..., Any], input_col: Any, output_col: Any) -> Callable[[Any], Any]:
+def field_updater(fn: Callable[..., Any], input_col: Any, output_col: Any) -> Callable[[Any], Any]:
     """Wrap `fn` as `reading` does, but return a copy of the item that holds the result."""
     if isinstance(output_col, list | tuple):
         if len(output_col) != 1:
@@ -26,9 +26,9 @@ def updating(fn: Callable[..., Any], input_col: Any, output_col: Any) -> Callabl
     return fn if input_col is None else _FieldUpdater(fn, _listed(input_col), output_col)
 
 
-def placing(input_col: Any, output_col: Any) -> Callable[[Any, Any], Any]:
-    """A function of an item and a result, which stores the result as `updating` does."""
-    update = updating(lambda item: item, input_col, output_col)
+def result_storer(input_col: Any, output_col: Any) -> Callable[[Any, Any], Any]:
+    """A function of an item and a result, which stores the result as `field_updater` does."""
+    update = field_updater(lambda item: item, input_col, output_col)
     return update.with_result if isinstance(update, _FieldUpdater) else lambda item, result: result
 
 

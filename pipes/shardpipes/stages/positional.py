@@ -47,7 +47,7 @@ class Enumerate(_Positional):
             Behaviour.KEEPS_COUNT,
             Behaviour.REGROUPS,
             Behaviour.FOLLOWS_SAMPLES,
-            Behaviour.KEEPS_PLACES,
+            Behaviour.KEEPS_POSITIONS,
         }
 
     def open_view(self, run: Run) -> View:
@@ -79,13 +79,13 @@ class Header(_Positional):
             Behaviour.KEEPS_COUNT,
             Behaviour.CUTS_SHORT,
             Behaviour.PASSES_ON,
-            Behaviour.KEEPS_PLACES,
+            Behaviour.KEEPS_POSITIONS,
         }
 
     def never_ends(self) -> bool:
         return False
 
-    def keeps_level(self, ranks: int) -> bool:
+    def keeps_ranks_even(self, ranks: int) -> bool:
         return not self.sharded or self.limit % ranks == 0
 
     def arguments(self) -> dict[str, Any]:
@@ -123,7 +123,7 @@ class Stride(_Positional):
     def own_traits(self) -> Traits:
         return {Behaviour.KEEPS_COUNT, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
 
-    def keeps_level(self, ranks: int) -> bool:
+    def keeps_ranks_even(self, ranks: int) -> bool:
         return not self.sharded or self.step > 1 or self.start % ranks == 0
 
     def arguments(self) -> dict[str, Any]:

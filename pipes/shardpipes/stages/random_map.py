@@ -27,7 +27,7 @@ class RandomMap(OneToOne):
     """
 
     fn: Callable[[Any, np.random.Generator], Any]
-    # If set, an error yields a `Failed` marker, and a `Skip` stage follows to remove it.
+    # If set, an error yields a `Failed` marker, and a `SkipErrors` stage follows to remove it.
     skips: bool = False
 
     name = "random_map"

@@ -54,7 +54,7 @@ class _Subset(Stage):
 
 
 @dataclass(frozen=True, eq=False)
-class SubsetByPlace(_Subset):
+class SubsetByPosition(_Subset):
     """Implements `.random_split()` without `key=`: selects samples by position.
 
     With `by_index` it selects an exact number of indices. Otherwise it filters by a hash of each
@@ -71,7 +71,7 @@ class SubsetByPlace(_Subset):
         traits = {
             Behaviour.NEEDS_SAMPLES,
             Behaviour.NEEDS_FIXED_SAMPLES,
-            Behaviour.SELECTS_BY_PLACE,
+            Behaviour.SELECTS_BY_POSITION,
             Behaviour.PASSES_ON,
         }
         if self.by_index:
@@ -89,7 +89,7 @@ class SubsetByPlace(_Subset):
 
     @property
     def _key(self) -> int:
-        depth = sum(isinstance(stage, SubsetByPlace) for stage in walk(self))
+        depth = sum(isinstance(stage, SubsetByPosition) for stage in walk(self))
         return derive(self.name, self.split_seed, depth)
 
     def open_view(self, run: Run) -> View:

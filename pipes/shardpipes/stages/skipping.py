@@ -1,6 +1,6 @@
 """The implementation of `on_error="skip"`.
 
-A stage that fails on an item yields a `Failed` marker instead, and so keeps its count. The `Skip`
+A stage that fails on an item yields a `Failed` marker instead, and so keeps its count. The `SkipErrors`
 stage after it warns of the markers and removes them.
 """
 
@@ -36,7 +36,7 @@ class Failed:
 
 
 @dataclass(frozen=True, eq=False)
-class Skip(Stage):
+class SkipErrors(Stage):
     """Implements `on_error="skip"`: drops the `Failed` markers, with a warning.
 
     The chain method `.skip()` is implemented by `positional.Stride`.

@@ -14,13 +14,13 @@ from torch.utils.data import get_worker_info
 
 from shardpipes.core.cursor import Cursor, Sample, State, Transform
 from shardpipes.core.graph import splits_itself
-from shardpipes.core.ledger import Account
+from shardpipes.core.mix_totals import Account
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Role, Traits
 from shardpipes.core.view import View
 from shardpipes.stages.elementwise import Map, OneToOne
-from shardpipes.storage.daemons import in_threads
+from shardpipes.storage.daemon_pool import in_threads
 
 _END = object()
 
@@ -42,16 +42,16 @@ def _read_ahead_cursor(stage: Stage, run: Run, state: State, transform: Transfor
     """
     if not (run.needs.states or run.needs.samples):
         return stage.parent.cursor(run, state).through(transform)
-    ledger = run.ledger and replace(run.ledger)
-    parent = stage.parent.cursor(replace(run, ledger=ledger), state)
+    mix_totals = run.mix_totals and replace(run.mix_totals)
+    parent = stage.parent.cursor(replace(run, mix_totals=mix_totals), state)
 
     def account() -> Account:
-        return ledger.read() if ledger else {}
+        return mix_totals.read() if mix_totals else {}
 
     snapshots: deque[tuple[State, Sample, Account]] = deque()
     current = (state, (0, 0), account())
-    if run.ledger:
-        run.ledger.read = lambda: current[2]
+    if run.mix_totals:
+        run.mix_totals.read = lambda: current[2]
 
     def recorded() -> Iterator[Any]:
         for item in parent.items:
@@ -76,7 +76,7 @@ class ThreadedMap(Map):
     threads: int = 1
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
-        return in_threads(self.of_one, items, self.threads, 2 * self.threads)
+        return in_threads(self.apply_to, items, self.threads, 2 * self.threads)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         return _read_ahead_cursor(self, run, state, self.transform)

@@ -57,7 +57,7 @@ class Changes:
         """Describe the changes, for a state from between epochs. Raise if they are not allowed."""
         other_data = all(header["data"] != self._state["data"] for header in self._headers)
         if (other_data or self._other_content) and any(
-            Behaviour.SELECTS_BY_PLACE in stage.traits and not self._is_in_same_input(stage)
+            Behaviour.SELECTS_BY_POSITION in stage.traits and not self._is_in_same_input(stage)
             for stage in self._plan.stages
         ):
             raise StateError(

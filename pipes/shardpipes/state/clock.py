@@ -4,9 +4,9 @@
 class EpochClock:
     """Says which epoch the next pass is. It counts from 0, or from the last `set_epoch`."""
 
-    def __init__(self, named: int | None = None) -> None:
-        self.named = named  # The epoch that was last set, or None if none ever was.
-        self.upcoming = named or 0
+    def __init__(self, epoch: int | None = None) -> None:
+        self.last_set = epoch  # The epoch that was last set, or None if none ever was.
+        self.upcoming = epoch or 0
         # Whether `upcoming` comes from `set_epoch`, and no pass has used that epoch yet.
         self.pending = False
         self.times_set = 0
@@ -14,7 +14,7 @@ class EpochClock:
         self._followed: dict[EpochClock, int] = {}
 
     def set_epoch(self, epoch: int) -> None:
-        self.named = self.upcoming = epoch
+        self.last_set = self.upcoming = epoch
         self.pending, self.times_set = True, self.times_set + 1
 
     def take(self) -> int:
@@ -41,4 +41,4 @@ class EpochClock:
         changed = [clock for clock, times in self._followed.items() if clock.times_set != times]
         for clock in changed:
             self.follow(clock)
-        return [clock.named for clock in changed if clock.named is not None]
+        return [clock.last_set for clock in changed if clock.last_set is not None]

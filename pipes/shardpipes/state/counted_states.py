@@ -44,7 +44,7 @@ class CountedStates:
 
     def save(self, progress: Progress) -> dict[str, Any]:
         run = progress.rest_of(self._run)
-        done, steps = progress.steps_here, self._plan.steps(run) if progress.steps else None
+        done, steps = progress.steps_since_resume, self._plan.steps(run) if progress.steps else None
         position = steps.position(done) if steps and done else progress.start
         state = header(self._plan, self._world, batches=not self._plan.elastic) | {
             "epoch": progress.epoch,
@@ -129,7 +129,7 @@ class CountedStates:
             return _Saved(Progress(epoch, usage=usage), ranks, fields)
         began_on = Lanes(*(checked_int(fields[name], 1) for name in _LAYOUT_FIELDS))
         progress = Progress(
-            epoch, steps, start=position, steps_before=steps, lanes=began_on, usage=usage
+            epoch, steps, start=position, steps_before_resume=steps, lanes=began_on, usage=usage
         )
         progress.resizes = tuple(Resize(*resize) for resize in fields.get("resizes", ()))
         progress.padded = fields.get("padded", False)

@@ -81,12 +81,12 @@ def holds_only_latest_item(plan: Plan) -> bool:
         for stage in after
         if not (
             stage.effect in (Effect.ONE_TO_ONE, Effect.FILTER)
-            or Behaviour.KEEPS_PLACES in stage.traits
+            or Behaviour.KEEPS_POSITIONS in stage.traits
         )
     ]
     # The holder must come first. An earlier stage that counts its items would miss those dropped.
     first = next(
-        (stage for stage in after if Behaviour.KEEPS_PLACES in stage.traits or stage in holders),
+        (stage for stage in after if Behaviour.KEEPS_POSITIONS in stage.traits or stage in holders),
         None,
     )
     return holders == [first] and Behaviour.HOLDS_ONE in holders[0].traits

@@ -158,7 +158,11 @@ class LaneProgress:
         This generator runs ahead of the replies. Meanwhile the caller removes each lane that turns
         out to have ended from `active`.
         """
-        schedule, lanes, isolated = self.schedule, self.schedule.lanes, run.hosts_lanes
+        schedule, lanes, isolated = (
+            self.schedule,
+            self.schedule.lanes,
+            run.lanes_differ_from_workers,
+        )
         worker_of = schedule.workers_of(self.rank, run.consumer.workers)
         shared = list(filter(schedule.may_be_shared, active))
         next_batch: dict[int, int] = {}  # Each open lane's next batch, after the requests so far.

@@ -22,7 +22,7 @@ class Progress:
     loaded: bool = False  # Whether this comes from `load_state_dict` or `skip`.
     # How many of `steps` were made before the resume from which positions are counted. That is the
     # last resume of a counted pipe, and the last resume on other ranks of an uncounted pipe.
-    steps_before: int = 0
+    steps_before_resume: int = 0
     # The layout on which the epoch began. It is None under `lanes=`, or if it is not yet recorded.
     lanes: Lanes | None = None
     # For a counted pipe: the position in the global order at which it resumed.
@@ -45,9 +45,9 @@ class Progress:
     before_last_batch: "Progress | None" = None
 
     @property
-    def steps_here(self) -> int:
-        """The steps since the resume; see `steps_before`."""
-        return self.steps - self.steps_before
+    def steps_since_resume(self) -> int:
+        """The steps since the resume; see `steps_before_resume`."""
+        return self.steps - self.steps_before_resume
 
     def rest_of(self, run: Run) -> Run:
         """A copy of `run` that continues this epoch, with the order that the epoch began with."""

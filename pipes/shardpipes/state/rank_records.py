@@ -20,7 +20,7 @@ def fields_of(progress: Progress) -> dict[str, Any]:
         return fields
     return fields | _nonempty(
         consumers=consumers and {"ranks": consumers.ranks, "workers": consumers.workers},
-        resized_at=progress.steps_before,
+        resized_at=progress.steps_before_resume,
         start=lanes.schedule.start,
         turn=lanes.turn,
         lanes={str(lane): _lane_fields(lanes, lane) for lane in lanes.positions},
@@ -39,7 +39,10 @@ def progress_of(fields: dict[str, Any], rank: int, ranks: int, named_lanes: int 
     progress.usage = Usage.loaded(fields.get("usage", {}))
     if not progress.steps:
         return progress
-    progress.steps_before, progress.replay = fields.get("resized_at", 0), fields.get("replay", 0)
+    progress.steps_before_resume, progress.replay = (
+        fields.get("resized_at", 0),
+        fields.get("replay", 0),
+    )
     progress.fixed_streams = fields.get("fixed_streams", False)
     progress.lanes = Lanes(**fields["consumers"]) if "consumers" in fields else None
     count = progress.lanes.count if progress.lanes else checked_int(named_lanes, 1)

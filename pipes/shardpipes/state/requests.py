@@ -17,7 +17,7 @@ class Opening(NamedTuple):
     """What a worker needs in order to open a lane."""
 
     run: Run
-    place: LanePosition
+    position: LanePosition
     isolated: bool  # Whether the lane needs its own copy of the sources, as others may be open too.
 
 

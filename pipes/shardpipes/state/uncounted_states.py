@@ -71,7 +71,7 @@ class _Saved:
         by_lane = LaneProgress.at_start(
             lanes.count if lanes else self.named_lanes or 1, 0, self.ranks
         )
-        return [Progress(min(epochs), steps=1, steps_before=1, lanes=lanes, by_lane=by_lane)]
+        return [Progress(min(epochs), steps=1, steps_before_resume=1, lanes=lanes, by_lane=by_lane)]
 
 
 class UncountedStates:
@@ -315,7 +315,9 @@ class UncountedStates:
                 "its ranks are in different epochs. Resume on the saved number of ranks. Wrapping "
                 "the loader in sp.fullsync keeps the ranks in the same epoch.",
             )
-        splits = {(record.lanes, record.steps_before, _lanes(record).schedule) for record in begun}
+        splits = {
+            (record.lanes, record.steps_before_resume, _lanes(record).schedule) for record in begun
+        }
         if len(splits) > 1:
             raise layout_error(
                 f"{saved.ranks} ranks",
@@ -337,7 +339,7 @@ class UncountedStates:
             raise _missing_ranks_error(saved, self._ranks)
         steps = max(record.steps for record in begun)
         by_lane = resized(old, self._rank, self._ranks)
-        return replace(begun[0], steps=steps, steps_before=steps, by_lane=by_lane)
+        return replace(begun[0], steps=steps, steps_before_resume=steps, by_lane=by_lane)
 
     def _inferred(self, saved: _Saved, rank: int) -> Progress | None:
         """The progress of a rank without a record, or None if it can't be inferred.
@@ -359,7 +361,7 @@ class UncountedStates:
             or (handed := known[0].handed_by(rank)) is None
         ):
             return None
-        by_lane = inferred(known, rank, begun[0].steps_here + handed)
+        by_lane = inferred(known, rank, begun[0].steps_since_resume + handed)
         if by_lane is None or (
             begun[0].changed and LanePosition(0, None) in by_lane.positions.values()
         ):
@@ -371,7 +373,7 @@ class UncountedStates:
         other, consumer = saved.begun[0], self._run.consumer
         lanes = _lanes(other)
         other_workers = other.lanes is not None and other.lanes.workers != consumer.workers
-        cannot_replay = other.steps_before or other_workers or other.changed
+        cannot_replay = other.steps_before_resume or other_workers or other.changed
         if cannot_replay or (handed := lanes.handed_by(consumer.rank)) is None:
             raise _missing_ranks_error(saved, self._ranks)
         warn(

@@ -6,8 +6,8 @@ Listing:
     paths            expands the paths that a user gives into a list of files
     local, listing   list local and remote folders and globs
     files            a listed file, a byte range of it, and which files of a folder are data
-    beside           finds a sidecar file, such as the .idx next to a .bin
-    single           opens one URL without listing it
+    sidecar          finds a sidecar file, such as the .idx next to a .bin
+    single_url       opens one URL without listing it
     urls             parses URLs, and removes their credentials for messages
 
 Reading:
@@ -26,10 +26,10 @@ The network:
     web, s3          the HTTP and S3 backends
     filesystems      the backend for any other fsspec protocol
     connections      HTTP connection pools and proxies
-    replies          the metadata and the errors that all backends share
+    responses        the metadata and the errors that all backends share
     retries          which failures to retry, and for how long
 
 Threads:
     background       the prefetch queue
-    daemons          a pool of daemon threads
+    daemon_pool      a pool of daemon threads
 """

@@ -23,7 +23,7 @@ from filelock import Timeout
 from shardpipes.errors import DataError
 from shardpipes.storage import background, eviction
 from shardpipes.storage.cache import cache_root, lock_for, partial_for
-from shardpipes.storage.files import Piece
+from shardpipes.storage.files import ByteRange
 from shardpipes.storage.transfer import stream_range
 
 # How often a waiting reader tries to take the download over, in case its writer has died.
@@ -32,7 +32,7 @@ _TAKE_OVER_SECONDS = 0.1
 _PREFETCH_RETRY_SECONDS = 2
 
 
-def cache_path(byte_range: Piece) -> Path:
+def cache_path(byte_range: ByteRange) -> Path:
     """Return the path of a range's complete cache file. Eviction reads the size from its name."""
     file = byte_range.file
     key = (file.url, file.version, *(() if byte_range.whole else (file.size, byte_range.start)))
@@ -48,18 +48,18 @@ def _size_of(path: Path) -> int:
         return -1
 
 
-def is_finished(byte_range: Piece) -> bool:
+def is_finished(byte_range: ByteRange) -> bool:
     """Whether all of the range is in the cache."""
     return _size_of(cache_path(byte_range)) == byte_range.size
 
 
-def cached_bytes(byte_range: Piece) -> int:
+def cached_bytes(byte_range: ByteRange) -> int:
     """Return how many bytes of the range have been downloaded so far."""
     target = cache_path(byte_range)
     return max(_size_of(partial_for(target)), _size_of(target), 0)
 
 
-def open_finished(byte_range: Piece) -> BinaryIO | None:
+def open_finished(byte_range: ByteRange) -> BinaryIO | None:
     """Open the range's cache file and mark it as used, or return None if it is incomplete."""
     path = cache_path(byte_range)
     with suppress(OSError):
@@ -75,7 +75,7 @@ def open_finished(byte_range: Piece) -> BinaryIO | None:
 class CacheWriter:
     """The download of one byte range to `target`, its path in the cache."""
 
-    byte_range: Piece
+    byte_range: ByteRange
     target: Path
     options: Mapping[str, Any] = field(repr=False)
     limit: int | None  # the user's cache_limit
@@ -137,7 +137,9 @@ class CacheWriter:
 class CachedReader:
     """A reader of one byte range from the cache. It starts the download if none is running."""
 
-    def __init__(self, byte_range: Piece, options: Mapping[str, Any], limit: int | None) -> None:
+    def __init__(
+        self, byte_range: ByteRange, options: Mapping[str, Any], limit: int | None
+    ) -> None:
         self.byte_range, self._target = byte_range, cache_path(byte_range)
         self._writer = CacheWriter(byte_range, self._target, options, limit)
         self._stream = open_finished(byte_range)

@@ -30,7 +30,7 @@ def pool_for(origin: str, authorization: str) -> urllib3.PoolManager:
     return _pools.get(key) or _pools.setdefault(key, _pool(proxy, secure, authorization))
 
 
-def basic(userinfo: str) -> str:
+def basic_auth(userinfo: str) -> str:
     """Return the HTTP Basic authorization header for a URL's `user:password`."""
     pair = unquote_to_bytes(userinfo if ":" in userinfo else f"{userinfo}:")
     return f"Basic {b64encode(pair).decode()}"
@@ -58,7 +58,10 @@ def _pool(proxy: str, secure: bool, authorization: str) -> urllib3.PoolManager:
         return urllib3.PoolManager(32, maxsize=_KEPT_PER_HOST, ssl_context=context)
     scheme, _, rest = proxy.partition("://")
     userinfo, _, host = rest.rpartition("@")  # a password may hold any character
-    address, authorization = f"{scheme}://{host}", basic(userinfo) if userinfo else authorization
+    address, authorization = (
+        f"{scheme}://{host}",
+        basic_auth(userinfo) if userinfo else authorization,
+    )
     headers = {"Proxy-Authorization": authorization} if authorization else {}
     return urllib3.ProxyManager(
         address, 32, proxy_headers=headers, maxsize=_KEPT_PER_HOST, ssl_context=context

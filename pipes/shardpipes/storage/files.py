@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from shardpipes.errors import DataError, warn
 from shardpipes.storage.compression import strip_compression
-from shardpipes.storage.urls import is_url, is_web, public
+from shardpipes.storage.urls import is_url, is_web, redacted
 
 _MARKER = re.compile(r"_(SUCCESS|temporary|(common_)?metadata|(started|committed)_.*|_MACOSX)")
 # Hadoop and pyarrow skip every name with a "_" in front, but `_background_noise_` is data.
@@ -43,7 +43,7 @@ class File:
     def name(self) -> str:
         if self.url[:1] == "/":
             return self.url.rpartition("/")[2]
-        name = os.path.basename(public(self.url))
+        name = os.path.basename(redacted(self.url))
         return unquote(name) if is_web(self.url) else name
 
     def matches(self, status: os.stat_result) -> bool:
@@ -51,11 +51,11 @@ class File:
         return status.st_size == self.size and self.version in (str(status.st_mtime_ns), "")
 
     def __repr__(self) -> str:
-        return self.url if self.url[:1] == "/" else public(self.url)
+        return self.url if self.url[:1] == "/" else redacted(self.url)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Encoded(File):
+class ContentEncodedFile(File):
     """A file that is served with a Content-Encoding under a name with no compression suffix.
 
     `name` appends the matching `suffix`, so that readers decompress the file.
@@ -68,7 +68,7 @@ class Encoded(File):
         return File(self.url, self.size, self.version).name + self.suffix
 
 
-class Piece(NamedTuple):
+class ByteRange(NamedTuple):
     """The bytes of a file from `start` up to `stop`."""
 
     file: File
@@ -76,7 +76,7 @@ class Piece(NamedTuple):
     stop: int
 
     @classmethod
-    def of(cls, file: File) -> "Piece":
+    def of(cls, file: File) -> "ByteRange":
         """Return the range that covers all of `file`."""
         return cls(file, 0, file.size)
 
@@ -129,7 +129,7 @@ def without_scratch(files: list[File], location: str) -> list[File]:
     if not skipped:
         return files
     message = (
-        f"in {public(location)}, {len(skipped)} files under "
+        f"in {redacted(location)}, {len(skipped)} files under "
         f"{' and '.join(sorted(set(skipped.values())))} were skipped, as tools such as Spark "
         "keep their working files there; add that folder to the paths to read them"
     )
@@ -162,7 +162,7 @@ def data_files(files: Iterable[File], folder: str, suffixes: tuple[str, ...]) ->
             "a glob such as 'folder/*' reads files of any name"
         )
     if not kept:
-        raise DataError(f"the folder {public(folder)} has no data files{others and ': '}{others}")
+        raise DataError(f"the folder {redacted(folder)} has no data files{others and ': '}{others}")
     if skipped:
-        warn(f"in {public(folder)}, {others}")
+        warn(f"in {redacted(folder)}, {others}")
     return kept

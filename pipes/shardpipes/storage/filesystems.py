@@ -12,7 +12,7 @@ from math import inf
 from typing import Any
 
 from shardpipes import checks
-from shardpipes.storage.replies import CHANGED, NO_SIZE, RangesUnsupported, Stat, UnusableResponse
+from shardpipes.storage.responses import CHANGED, NO_SIZE, RangesUnsupported, Stat, UnusableResponse
 from shardpipes.storage.urls import is_web
 
 # Requests grow from the first size to the second, so that the first bytes come soon.

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from shardpipes.errors import DataError
 from shardpipes.storage import filesystems
 from shardpipes.storage.compression import compressed
-from shardpipes.storage.daemons import in_threads
-from shardpipes.storage.files import Encoded, File, data_files, hidden, is_scratch
+from shardpipes.storage.daemon_pool import in_threads
+from shardpipes.storage.files import ContentEncodedFile, File, data_files, hidden, is_scratch
 from shardpipes.storage.retries import retried
 from shardpipes.storage.transfer import backend_for
-from shardpipes.storage.urls import is_url, is_web, public, without_query
+from shardpipes.storage.urls import is_url, is_web, redacted, without_query
 
 T = TypeVar("T")
 
@@ -96,7 +96,7 @@ def stat_file(url: str, options: Mapping[str, Any]) -> File:
     size, version, encoding = backend_for(url, options).stat()
     file = File(url, size, version)
     if encoding and size and not compressed(file.name):
-        return Encoded(url, size, version, ".gz" if encoding == "gzip" else ".zst")
+        return ContentEncodedFile(url, size, version, ".gz" if encoding == "gzip" else ".zst")
     return file
 
 
@@ -129,7 +129,7 @@ def _list_glob(pattern: str, options: Mapping[str, Any], suffixes: tuple[str, ..
         elif "**" not in pattern and match.url != f"{fixed}/":
             files += _list_folder(match.url, options, suffixes)
     if not files:
-        raise DataError(f"no file matches {public(pattern)}")
+        raise DataError(f"no file matches {redacted(pattern)}")
     return sorted(files, key=lambda file: file.url)
 
 

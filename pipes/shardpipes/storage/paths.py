@@ -13,9 +13,9 @@ from shardpipes.errors import DataError
 from shardpipes.storage.files import File, without_scratch
 from shardpipes.storage.listing import remote_files
 from shardpipes.storage.local import local_files
-from shardpipes.storage.urls import is_url, public
+from shardpipes.storage.urls import is_url, redacted
 
-__all__ = ["File", "Paths", "expand", "locations_of", "unbraced"]
+__all__ = ["File", "Paths", "expand", "expand_braces", "locations_of"]
 
 Location: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Location | Iterable[Location]
@@ -34,7 +34,7 @@ def expand(
     A folder gives only the files with one of `suffixes`, if there are any.
     """
     options, wanted = storage_options or {}, tuple(suffix.lower() for suffix in suffixes)
-    names = [name for location in locations_of(paths) for name in unbraced(location)]
+    names = [name for location in locations_of(paths) for name in expand_braces(location)]
     remote = remote_files([name for name in names if is_url(name)], options, wanted)
     files: list[File] = []
     for name in names:
@@ -70,7 +70,7 @@ def locations_of(paths: Paths) -> list[str]:
     return [name if is_url(name) else os.path.expanduser(name) for name in locations]
 
 
-def unbraced(location: str) -> list[str]:
+def expand_braces(location: str) -> list[str]:
     """Expand brace ranges such as `{0..9}`. A local path that exists is taken literally."""
     if "{" not in location or os.path.lexists(location):
         return [location]
@@ -84,4 +84,4 @@ def unbraced(location: str) -> list[str]:
             return [location]
         if len(names) <= MAX_BRACE_NAMES:
             return names
-    raise DataError(f"{public(location)} expands to more than {MAX_BRACE_NAMES:,} names")
+    raise DataError(f"{redacted(location)} expands to more than {MAX_BRACE_NAMES:,} names")

@@ -16,8 +16,8 @@ import urllib3
 
 from shardpipes import settings
 from shardpipes.errors import DataError, warn
-from shardpipes.storage.replies import CHANGED, RangesUnsupported, UnusableResponse
-from shardpipes.storage.urls import describe, is_web, origin, public
+from shardpipes.storage.responses import CHANGED, RangesUnsupported, UnusableResponse
+from shardpipes.storage.urls import describe, is_web, origin, redacted
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class Retrier:
         # fsspec reports any failure of an HTTP request as a missing file.
         masked = isinstance(error, FileNotFoundError) and is_web(self._url) and error.__cause__
         cause = describe(masked or error, self._url, dict(self._options))
-        message = f"can't read {public(self._url)}: {cause}"
+        message = f"can't read {redacted(self._url)}: {cause}"
         if status == 416 and self._listed:
             message += f"; {CHANGED}"
         now = time.monotonic()

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from typing import Any
 
 from shardpipes.storage.filesystems import FsspecFile, connect
-from shardpipes.storage.replies import CHANGED, RangesUnsupported, UnusableResponse
+from shardpipes.storage.responses import CHANGED, RangesUnsupported, UnusableResponse
 
 _CHUNK_BYTES = 1 << 20
 

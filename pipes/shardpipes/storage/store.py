@@ -19,8 +19,8 @@ from shardpipes.storage.cached_reader import (
     is_finished,
     open_finished,
 )
-from shardpipes.storage.files import File, Piece
-from shardpipes.storage.replies import CHANGED, RangesUnsupported
+from shardpipes.storage.files import ByteRange, File
+from shardpipes.storage.responses import CHANGED, RangesUnsupported
 from shardpipes.storage.streams import DownloadingStream, PartialStream, RangeReader, RemoteStream
 from shardpipes.storage.transfer import stream_range
 from shardpipes.storage.uncached_reader import UncachedReader
@@ -57,7 +57,7 @@ class Store:
                 raise _unreadable(file, error) from None
         if cached := self._open_cached(file):
             return cached
-        whole = Piece.of(file)
+        whole = ByteRange.of(file)
         if self.cache_limit == 0:
             raw = RemoteStream(file, partial(UncachedReader, options=self._options, skip=True))
         else:
@@ -89,10 +89,10 @@ class Store:
                 if len(data := cached.read(stop - start)) == stop - start:
                     return data
         with suppress(RangesUnsupported):
-            return b"".join(stream_range(Piece(file, start, stop), self._options))
+            return b"".join(stream_range(ByteRange(file, start, stop), self._options))
         self._check_fallback(file)
         parts = []
-        with closing(self._reader(Piece.of(file))) as whole:
+        with closing(self._reader(ByteRange.of(file))) as whole:
             # Wait for the last byte, as an interrupted download would have to start over.
             whole.read(file.size - 1, 1)
             while start < stop:
@@ -101,17 +101,17 @@ class Store:
         _downloaded_whole.add(file)
         return b"".join(parts)
 
-    def prefetch(self, wanted: Iterable[File | Piece]) -> None:
+    def prefetch(self, wanted: Iterable[File | ByteRange]) -> None:
         """Queue downloads of these files or ranges, in order, as far as they fit in the cache."""
         total = 0
         for target in wanted:
-            byte_range = Piece.of(target) if isinstance(target, File) else target
+            byte_range = ByteRange.of(target) if isinstance(target, File) else target
             if not byte_range.file.remote:
                 continue
             total += byte_range.size
             if self.cache_limit is not None and total > self.cache_limit:
                 return
-            covering = {byte_range, Piece.of(byte_range.file)}
+            covering = {byte_range, ByteRange.of(byte_range.file)}
             if byte_range.size and not any(map(is_finished, covering)):
                 path = cache_path(byte_range)
                 writer = CacheWriter(byte_range, path, self._options, self.cache_limit)
@@ -123,9 +123,9 @@ class Store:
 
     def _open_cached(self, file: File) -> BinaryIO | None:
         """Open the file's cached copy, or return None if there is no complete one."""
-        return None if self.cache_limit == 0 else open_finished(Piece.of(file))
+        return None if self.cache_limit == 0 else open_finished(ByteRange.of(file))
 
-    def _reader(self, byte_range: Piece) -> RangeReader:
+    def _reader(self, byte_range: ByteRange) -> RangeReader:
         if self.cache_limit == 0:
             return UncachedReader(byte_range, self._options, skip=False)
         return CachedReader(byte_range, self._options, self.cache_limit)
@@ -138,7 +138,7 @@ class Store:
         cause = f"the server of {file} ignores range requests, so the file has to be cached whole"
         if self.cache_limit == 0:
             raise DataError(f"{cause}, which cache_limit=0 forbids") from None
-        if self.cache_limit and file in _downloaded_whole and not cached_bytes(Piece.of(file)):
+        if self.cache_limit and file in _downloaded_whole and not cached_bytes(ByteRange.of(file)):
             warn(f"{cause}, but it was evicted and is downloaded again; increase cache_limit")
 
 

@@ -4,8 +4,8 @@ import io
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-from shardpipes.storage.files import File, Piece
-from shardpipes.storage.replies import RangesUnsupported
+from shardpipes.storage.files import ByteRange, File
+from shardpipes.storage.responses import RangesUnsupported
 
 _BLOCK_BYTES = 1 << 16
 _MAX_OPEN_READERS = 32
@@ -28,9 +28,9 @@ class RemoteStream(io.RawIOBase):
     ignore range requests, the stream falls back to the whole file.
     """
 
-    def __init__(self, file: File, open_reader: Callable[[Piece], RangeReader]) -> None:
+    def __init__(self, file: File, open_reader: Callable[[ByteRange], RangeReader]) -> None:
         self._file, self._open_reader = file, open_reader
-        self._readers: dict[Piece, RangeReader] = {}
+        self._readers: dict[ByteRange, RangeReader] = {}
         self._position, self._ranges_work = 0, True
 
     def readable(self) -> bool:
@@ -72,7 +72,9 @@ class RemoteStream(io.RawIOBase):
         if offset >= stop:
             return b""
         byte_range, upto = (
-            self._choose_range(offset, stop) if self._ranges_work else (Piece.of(self._file), stop)
+            self._choose_range(offset, stop)
+            if self._ranges_work
+            else (ByteRange.of(self._file), stop)
         )
         try:
             data = self._reader(byte_range).read(offset, min(upto, byte_range.stop) - offset)
@@ -82,15 +84,15 @@ class RemoteStream(io.RawIOBase):
         self._position += len(data)
         return data
 
-    def _choose_range(self, offset: int, stop: int) -> tuple[Piece, int]:
+    def _choose_range(self, offset: int, stop: int) -> tuple[ByteRange, int]:
         """Return the range to read byte `offset` from, and the offset at which to stop."""
-        return Piece.of(self._file), stop
+        return ByteRange.of(self._file), stop
 
     def _fall_back_to_whole(self) -> None:
         """Switch to reading the whole file, because the server ignores range requests."""
         self._ranges_work = False
 
-    def _reader(self, byte_range: Piece) -> RangeReader:
+    def _reader(self, byte_range: ByteRange) -> RangeReader:
         """Return the reader of a range. Beyond the limit, close the least recently used."""
         reader = self._readers.pop(byte_range, None) or self._open_reader(byte_range)
         self._readers[byte_range] = reader
@@ -109,24 +111,24 @@ class DownloadingStream(RemoteStream):
     def __init__(
         self,
         file: File,
-        open_reader: Callable[[Piece], RangeReader],
+        open_reader: Callable[[ByteRange], RangeReader],
         cached_bytes: Callable[[], int],
-        prefetch: Callable[[list[Piece]], None],
+        prefetch: Callable[[list[ByteRange]], None],
     ) -> None:
         super().__init__(file, open_reader)
         self._cached_bytes, self._prefetch = cached_bytes, prefetch
         self._downloaded = 0  # an estimate of how much of the file has been downloaded
 
-    def _choose_range(self, offset: int, stop: int) -> tuple[Piece, int]:
+    def _choose_range(self, offset: int, stop: int) -> tuple[ByteRange, int]:
         file, start = self._file, offset - offset % _STEP_BYTES
         if offset - self._downloaded > _FAR_BYTES:
             self._downloaded = max(self._downloaded, self._cached_bytes())
         if offset - self._downloaded <= _FAR_BYTES:
             self._downloaded = max(self._downloaded, offset)
-            return Piece.of(file), stop
+            return ByteRange.of(file), stop
         starts = range(start, file.size, _STEP_BYTES)[:3]
         byte_range, *later = (
-            Piece(file, first, min(first + _STEP_BYTES, file.size)) for first in starts
+            ByteRange(file, first, min(first + _STEP_BYTES, file.size)) for first in starts
         )
         if byte_range not in self._readers:
             for passed in [opened for opened in self._readers if not opened.whole]:
@@ -146,20 +148,20 @@ class PartialStream(RemoteStream):
     def __init__(
         self,
         file: File,
-        open_reader: Callable[[Piece], RangeReader],
+        open_reader: Callable[[ByteRange], RangeReader],
         spans: Iterable[tuple[int, int]],
         check_fallback: Callable[[], None],
     ) -> None:
         super().__init__(file, open_reader)
-        self._spans = [Piece(file, int(start), int(stop)) for start, stop in spans]
+        self._spans = [ByteRange(file, int(start), int(stop)) for start, stop in spans]
         self._check_fallback = check_fallback
-        self._block = Piece(file, 0, 0)
+        self._block = ByteRange(file, 0, 0)
 
     def read(self, size: int | None = -1) -> bytes:
         # Never return fewer bytes, as pyarrow would mistake that for the end of the file.
         return self.readall() if size is None or size < 0 else self._read_to(self._position + size)
 
-    def _choose_range(self, offset: int, stop: int) -> tuple[Piece, int]:
+    def _choose_range(self, offset: int, stop: int) -> tuple[ByteRange, int]:
         size = self._file.size
         span = next((span for span in self._spans if span.start <= offset < span.stop), None)
         if span and stop <= span.stop:
@@ -171,7 +173,7 @@ class PartialStream(RemoteStream):
             stop = min([stop, *(span.start for span in self._spans if span.start > offset)])
         if not (self._block.start <= offset and stop <= self._block.stop):
             first = max(min(offset, size - _BLOCK_BYTES), 0)
-            self._block = Piece(self._file, first, min(max(stop, first + _BLOCK_BYTES), size))
+            self._block = ByteRange(self._file, first, min(max(stop, first + _BLOCK_BYTES), size))
         return self._block, stop
 
     def _fall_back_to_whole(self) -> None:

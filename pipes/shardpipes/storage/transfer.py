@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shardpipes.errors import DataError
-from shardpipes.storage.files import Piece
+from shardpipes.storage.files import ByteRange
 from shardpipes.storage.filesystems import FsspecFile
-from shardpipes.storage.replies import CHANGED, UnusableResponse
+from shardpipes.storage.responses import CHANGED, UnusableResponse
 from shardpipes.storage.retries import TIMEOUT, Retrier
 from shardpipes.storage.s3 import S3Object
 from shardpipes.storage.urls import is_web, without_query
@@ -30,7 +30,7 @@ def backend_for(
 
 
 def stream_range(
-    byte_range: Piece, options: Mapping[str, Any], *, skip: bool = False, seconds: float = inf
+    byte_range: ByteRange, options: Mapping[str, Any], *, skip: bool = False, seconds: float = inf
 ) -> Generator[bytes, None, None]:
     """Yield exactly the bytes of `byte_range`, retrying for at most `seconds`.
 

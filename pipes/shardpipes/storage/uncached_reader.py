@@ -4,7 +4,7 @@ import os
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from shardpipes.storage.files import Piece
+from shardpipes.storage.files import ByteRange
 from shardpipes.storage.transfer import stream_range
 
 # How far a read may seek backward, and forward, without a new request.
@@ -18,7 +18,7 @@ _inherited: list[object] = []
 class UncachedReader:
     """A reader of one byte range. It keeps a response open, and a far seek makes a new request."""
 
-    def __init__(self, byte_range: Piece, options: Mapping[str, Any], *, skip: bool) -> None:
+    def __init__(self, byte_range: ByteRange, options: Mapping[str, Any], *, skip: bool) -> None:
         self.byte_range, self._options, self._skip = byte_range, options, skip
         self._chunks: Generator[bytes, None, None] | None = None
         # The last bytes received, the offset at which they end, and the process that asked.

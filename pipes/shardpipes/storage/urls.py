@@ -42,10 +42,10 @@ def origin(url: str) -> str:
     return "/".join(without_query(without_userinfo(url)[0]).split("/", 3)[:3]).lower()
 
 
-def public(location: str) -> str:
+def redacted(location: str) -> str:
     """Return `location` without its credentials and query, so that it is safe to show.
 
-    >>> public("https://me:secret@host/a.tar?token=secret")
+    >>> redacted("https://me:secret@host/a.tar?token=secret")
     'https://host/a.tar'
     """
     return without_query(without_userinfo(location)[0]) if is_url(location) else location
@@ -53,7 +53,7 @@ def public(location: str) -> str:
 
 def describe(error: BaseException, url: str, options: object = None) -> str:
     """Return a library's error as text, without any secrets from the URL or the options."""
-    text = _ANY_URL.sub(lambda match: public(match[0]), str(error))
+    text = _ANY_URL.sub(lambda match: redacted(match[0]), str(error))
     bare, userinfo = without_userinfo(url)
     secrets = [bare[len(without_query(bare)) :], *userinfo.split(":", 1), *_texts(options)]
     for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):

@@ -9,8 +9,8 @@ import urllib3
 from urllib3 import BaseHTTPResponse
 
 from shardpipes.storage.compression import compressed
-from shardpipes.storage.connections import basic, pool_for
-from shardpipes.storage.replies import (
+from shardpipes.storage.connections import basic_auth, pool_for
+from shardpipes.storage.responses import (
     CHANGED,
     NO_SIZE,
     HTTPError,
@@ -48,7 +48,7 @@ class HttpFile:
         self._user_headers = urllib3.HTTPHeaderDict(headers)
         self._proxy_authorization = self._user_headers.pop("Proxy-Authorization", "")
         if userinfo:
-            self._user_headers["Authorization"] = basic(userinfo)
+            self._user_headers["Authorization"] = basic_auth(userinfo)
         self._size, self._version = size, version
 
     def stat(self) -> Stat:

@@ -37,7 +37,7 @@ class Listener(Protocol):
     `dataset` and `loader` are None if the call does not come from a loader.
     """
 
-    def switch(self, shuffle: bool, dataset: Any) -> None:
+    def set_shuffle(self, shuffle: bool, dataset: Any) -> None:
         """A loader over `dataset` is being built with this `shuffle=`."""
 
     def joins_pass(self, seed: int) -> bool:
@@ -63,7 +63,7 @@ class _Hooks(IterDataPipe[Any]):
 
     def set_shuffle(self, shuffle: bool) -> None:
         frame = _NEW_LOADER.frame()
-        self.listener.switch(bool(shuffle), frame and frame.f_locals["dataset"])
+        self.listener.set_shuffle(bool(shuffle), frame and frame.f_locals["dataset"])
 
     def set_seed(self, seed: int) -> None:
         if self.listener.joins_pass(seed):
@@ -138,7 +138,7 @@ def is_registered_with_torch(name: str) -> bool:
     return name in getattr(IterDataPipe, "functions", ())
 
 
-def is_torchs(data: Any) -> bool:
+def is_unsharded_torch_datapipe(data: Any) -> bool:
     """Whether `data` is a torch `IterDataPipe` with none of torch's sharding stages in it."""
     try:
         return isinstance(data, IterDataPipe) and not wrapping(data).has_torch_shard
@@ -153,11 +153,11 @@ def unwrapped(dataset: Any) -> Any:
     return dataset
 
 
-def passed_on(dataset: Any) -> list[Any]:
+def inner_datasets(dataset: Any) -> list[Any]:
     """The data sets inside known wrappers, such as `ChainDataset`, or else `dataset` itself."""
     inner = unwrapped(hooks.unwrap(unwrapped(dataset)))
     if type(inner) is ChainDataset and isinstance(inner.datasets, list | tuple):
-        return [leaf for member in inner.datasets for leaf in passed_on(member)]
+        return [leaf for member in inner.datasets for leaf in inner_datasets(member)]
     return [inner]
 
 

@@ -70,7 +70,7 @@ def _lock_of(process: int) -> "threading.RLock":
     return _locks.setdefault(process, threading.RLock())  # a fork may copy a held lock
 
 
-def set_fixed(loader: Any, **attributes: Any) -> None:
+def force_attributes(loader: Any, **attributes: Any) -> None:
     """Set attributes that torch does not allow to be set once a loader is built."""
     vars(loader).update(attributes)
 

@@ -20,7 +20,7 @@ from shardpipes.torch_compat.torch_workers import ExceptionWrapper
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Pinner
 from shardpipes.workers.transport.pinning_thread import PinningThread
-from shardpipes.workers.transport.processes import TO_GO_ON, WorkerProcess
+from shardpipes.workers.transport.processes import RESUME_ADVICE, WorkerProcess
 from shardpipes.workers.transport.setup import Setup
 from shardpipes.workers.transport.threads import WorkerThread
 
@@ -40,13 +40,13 @@ class Workers:
     """
 
     def __init__(self, runtime: PipeRuntime, options: dict[str, Any]) -> None:
-        self.given = options
+        self.options = options
         self.runtime = runtime
         self._pinner = Pinner.of(options["device"]) if options["pin_memory"] else None
         self._persistent: _WorkerGroup | None = None
 
     @classmethod
-    def plain(cls, runtime: PipeRuntime, count: int) -> "Workers":
+    def for_writing(cls, runtime: PipeRuntime, count: int) -> "Workers":
         """Worker processes for `sp.write`, whose replies are small enough to prefetch many."""
         options = {"num_workers": count, "prefetch_factor": _MAX_PREFETCH, "worker_type": "process"}
         return cls(runtime, dict.fromkeys((*OPTIONS, "device")) | options | {"timeout": 0})
@@ -54,18 +54,18 @@ class Workers:
     @property
     def is_direct(self) -> bool:
         """Whether there are no workers and no pinning, so the loader can read the pipe itself."""
-        return not (self.given["num_workers"] or self._pinner)
+        return not (self.options["num_workers"] or self._pinner)
 
     def replies(self, run: Run, requests: Iterator[Request]) -> Generator[tuple[Request, Reply]]:
         """Yield each request with its reply, in order. Requests are sent a little in advance."""
-        if not self.given["num_workers"]:
+        if not self.options["num_workers"]:
             server = LaneServer(self.runtime)
             serve = self._pinner.serving(server) if self._pinner else server.serve
             yield from ((request, serve(request)) for request in requests)
             return
         if (group := self._persistent) is None or not group.is_ready():
-            group = _WorkerGroup(self.runtime, self.given, self._base_seed(run), self._pinner)
-        if self.given["persistent_workers"]:
+            group = _WorkerGroup(self.runtime, self.options, self._base_seed(run), self._pinner)
+        if self.options["persistent_workers"]:
             self._persistent = group
         try:
             yield from group.replies(requests)
@@ -78,7 +78,7 @@ class Workers:
         # Drawing from the global generator would make a resumed run differ from an unbroken one.
         position = (run.consumer.rank, run.seeds.offset, run.seeds.epoch, run.start)
         derived = torch.Generator().manual_seed(derive(torch.initial_seed(), *position))
-        generator = self.given["generator"] or derived
+        generator = self.options["generator"] or derived
         return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
@@ -135,7 +135,7 @@ class _WorkerGroup:
             # A request with a saved state may be too large for the OS pipe. It goes only to an idle
             # worker, as a worker reads nothing while its reply waits to be read.
             while request is not None and in_flight[request.worker] < (
-                1 if request.opening and request.opening.place.state else self._ahead
+                1 if request.opening and request.opening.position.state else self._ahead
             ):
                 worker = self._workers[request.worker]
                 worker.send(this_pass, request)
@@ -178,7 +178,7 @@ class _WorkerGroup:
             self.stop(patiently=False)
             if isinstance(error, queue.Empty):
                 raise RuntimeError(
-                    f"DataLoader timed out after {self._timeout} seconds. {TO_GO_ON}"
+                    f"DataLoader timed out after {self._timeout} seconds. {RESUME_ADVICE}"
                 ) from None
             raise
 
@@ -198,6 +198,6 @@ def _stop(
         if pinning is not None:
             pinning.stop()
         for worker in workers:
-            worker.hang_up()
+            worker.close()
         for worker in workers:
             worker.wait()

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardpipes.index import written
 from shardpipes.storage.files import hidden
-from shardpipes.storage.urls import is_url, public
+from shardpipes.storage.urls import is_url, redacted
 
 # `str.format` is not used, because its fields can read attributes and produce any character.
 _NAME = re.compile(r"([^{}]*)\{0?(?::(?:0([0-9]{1,2}))?d?)?\}([^{}]*)")
@@ -31,7 +31,7 @@ class Pattern:
         text = os.fsdecode(pattern).removeprefix("file://")
         if is_url(text):
             raise ValueError(
-                f"sp.write needs a local or mounted folder, not {public(text)}; upload it later"
+                f"sp.write needs a local or mounted folder, not {redacted(text)}; upload it later"
             )
         folder, name = os.path.split(os.path.expanduser(text))
         if not (parts := _NAME.fullmatch(name)):

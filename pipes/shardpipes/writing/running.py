@@ -41,7 +41,11 @@ def write_share(share: RankShare, workers: Workers, run: Run, title: str, compar
                 return
             for index in list(active):
                 position = LanePosition(0, tasks[index])
-                opening = None if number else Opening(runs[index], position, run.hosts_lanes)
+                opening = (
+                    None
+                    if number
+                    else Opening(runs[index], position, run.lanes_differ_from_workers)
+                )
                 yield Request(index % run.consumer.workers, index, number, number, opening)
 
     total = _total(workers, runs[0])

@@ -243,5 +243,5 @@ def _has_fixed_positions(pipe: Stage) -> bool:
     if SourceTrait.STREAM in pipe.upstream or comes_from(pipe, Columns):
         return False
     stages = (stage for stage in walk(pipe) if stage.parents)
-    keeps = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_PLACE, Role.SHARD} | ANY_SHUFFLE
+    keeps = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_POSITION, Role.SHARD} | ANY_SHUFFLE
     return all(stage.traits & keeps for stage in stages)

@@ -22,7 +22,7 @@ from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.state.identity import identity
 from shardpipes.workers.pool import Workers
-from shardpipes.workers.transport.processes import TO_GO_ON
+from shardpipes.workers.transport.processes import RESUME_ADVICE
 from shardpipes.writing.batches import comes_from
 from shardpipes.writing.job import FORMAT, Description, another_job_error, open_job
 from shardpipes.writing.pattern import Pattern
@@ -83,7 +83,7 @@ def write(
     graph = _split(pipe._runtime.graph, world)
     _check_each_sample_once(Plan(graph), world)
     runtime = PipeRuntime(Write((graph,), names, output.writer, max_bytes, options))
-    plan, epoch = runtime.plan, pipe._runtime.clock.named or 0
+    plan, epoch = runtime.plan, pipe._runtime.clock.last_set or 0
     run = plan.run(world, 0, max(num_workers, 1), epoch=epoch).needing(states=True)
     plan.load(run)
     on_ranks = advice.on_ranks(plan if world.size > 1 else pipe._runtime.plan, world)
@@ -104,10 +104,12 @@ def write(
         for share in shares:
             title = f"writing {names}" + f", rank {share.rank}" * (job.ranks > 1)
             try:
-                write_share(share, Workers.plain(runtime, num_workers), run, title, compares)
+                write_share(share, Workers.for_writing(runtime, num_workers), run, title, compares)
             except RuntimeError as error:
-                if str(error).endswith(TO_GO_ON):
-                    error.args = (str(error).replace(TO_GO_ON, "Run sp.write again to continue."),)
+                if str(error).endswith(RESUME_ADVICE):
+                    error.args = (
+                        str(error).replace(RESUME_ADVICE, "Run sp.write again to continue."),
+                    )
                 raise
     written = sorted((name for share in shares for name in share.shards), key=_by_number)
     return [os.path.join(names.given_folder, name) for name in written]
@@ -150,7 +152,7 @@ def _check_each_sample_once(plan: Plan, world: World) -> None:
 def _with_job_layout(job: Description, run: Run, plan: Plan, names: Pattern) -> Run:
     """Return `run` with a lane for each rank and worker that the job started with."""
     run = replace(run, lanes=Lanes(job.ranks, job.workers))
-    if run.hosts_lanes and plan.follows_real_ranks:
+    if run.lanes_differ_from_workers and plan.follows_real_ranks:
         raise another_job_error(
             names,
             f"it began on {job.ranks} ranks x {job.workers} workers, and a stream that splits "

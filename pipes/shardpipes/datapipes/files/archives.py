@@ -19,7 +19,7 @@ HELD_BYTES = 256 << 20
 
 def in_tar(path: str, file: LazyFile) -> Members:
     with naming(path), file.stored() as stored, unpacked(stored) as stream:
-        for name, start, size in regular_files(stream, skips_links=True):
+        for name, start, size in regular_files(stream):
             if size > HELD_BYTES:
                 yield name, LazyFile(partial(inner_stream, path, file, unpacked, start, size))
             elif len(content := stream.read(size)) == size:

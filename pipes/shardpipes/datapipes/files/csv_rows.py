@@ -12,7 +12,7 @@ from shardpipes.datapipes.files.handles import Item, file_of
 from shardpipes.errors import DataError, warn
 from shardpipes.formats.base import MAX_RECORD_BYTES
 from shardpipes.formats.lines import EndedLines
-from shardpipes.storage.urls import public
+from shardpipes.storage.urls import redacted
 
 _USUAL_DELIMITERS = ";\t|"
 
@@ -62,7 +62,7 @@ class CsvRows:
         last_line = [""]
         reader = self._reader(_recording_last(lines, last_line) if self.skip_blank_lines else lines)
         filler = f" \t\r\n{reader.dialect.delimiter}" if self.skip_blank_lines else ""
-        public_path, line = public(str(path)), self.skip_lines + 1
+        public_path, line = redacted(str(path)), self.skip_lines + 1
         checks_names = self.row_type is dict
         try:
             while checks_names and reader.fieldnames == []:  # an empty line is not a header

@@ -17,7 +17,7 @@ from shardpipes.formats.base import Malformed
 from shardpipes.storage.compression import damage_errors
 from shardpipes.storage.paths import expand
 from shardpipes.storage.store import Store
-from shardpipes.storage.urls import public
+from shardpipes.storage.urls import redacted
 
 Item: TypeAlias = tuple[str, Any]
 
@@ -109,7 +109,7 @@ def naming(path: str, *others: type[Exception]) -> Iterator[None]:
         damage = ValueError, Malformed, zipfile.BadZipFile, *others, *damage_errors()
         if isinstance(error, DataError) or not isinstance(error, damage):
             raise
-        raise DataError(f"{public(str(path))} can't be read: {error}") from error
+        raise DataError(f"{redacted(str(path))} can't be read: {error}") from error
 
 
 def text_encoding(mode: str, encoding: str | None) -> str | None:

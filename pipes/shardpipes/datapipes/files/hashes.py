@@ -10,7 +10,7 @@ from typing import Any
 from shardpipes import checks
 from shardpipes.datapipes.files.handles import Item, LazyFile, pair
 from shardpipes.datapipes.files.streams import BadContent, byte_chunks
-from shardpipes.storage.urls import public
+from shardpipes.storage.urls import redacted
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Hashes:
         return path, content
 
     def check(self, path: Any, chunks: Iterable[bytes]) -> None:
-        public_path = public(str(path))
+        public_path = redacted(str(path))
         if (expected := self.expected.get(str(path))) is None:
             raise BadContent(f"hash_dict has no hash for {public_path}")
         if (actual := _digest(self.hash_type, chunks)) != expected:

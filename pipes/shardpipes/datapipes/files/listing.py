@@ -15,7 +15,7 @@ from shardpipes.datapipes.files.saving import HELPER_PREFIX
 from shardpipes.errors import DataError
 from shardpipes.sources.memory import Indexed
 from shardpipes.storage.listing import files_from, files_in
-from shardpipes.storage.urls import is_url, public
+from shardpipes.storage.urls import is_url, redacted
 
 Root: TypeAlias = str | os.PathLike[str]
 Masks: TypeAlias = str | Sequence[str]
@@ -57,7 +57,7 @@ class Lister:
 
     def __call__(self, root: Root) -> list[str]:
         if not os.path.exists(root):
-            raise DataError(f"{public(str(root))} does not exist")
+            raise DataError(f"{redacted(str(root))} does not exist")
         pattern = "**/*" if self.recursive else "*"
         candidates = Path(root).glob(pattern) if os.path.isdir(root) else [Path(root)]
         return sorted(
@@ -84,7 +84,7 @@ class Lister:
         """List the roots at once, and return a counted source of their files."""
         roots = [root] if isinstance(root, str | os.PathLike) else list(root)
         if not (paths := [path for folder in roots for path in self(folder)]):
-            shown = [public(str(folder)) for folder in roots]
+            shown = [redacted(str(folder)) for folder in roots]
             raise DataError(f"no file in {shown} matches {self.patterns}")
         return _Listing((), paths, (1,) * len(paths))
 

@@ -10,15 +10,15 @@ from shardpipes import checks
 from shardpipes.datapipes.files.handles import Item, LazyFile, text_encoding
 from shardpipes.datapipes.files.inner import unpacking
 from shardpipes.datapipes.lengths import LengthOf
-from shardpipes.stages.skipping import Skip
+from shardpipes.stages.skipping import SkipErrors
 from shardpipes.storage.compression import compression_named
-from shardpipes.storage.connections import basic
-from shardpipes.storage.files import Encoded
+from shardpipes.storage.connections import basic_auth
+from shardpipes.storage.files import ContentEncodedFile
 from shardpipes.storage.filesystems import connect
 from shardpipes.storage.retries import TIMEOUT
-from shardpipes.storage.single import file_or_content
+from shardpipes.storage.single_url import file_or_content
 from shardpipes.storage.store import Store
-from shardpipes.storage.urls import is_url, is_web, public
+from shardpipes.storage.urls import is_url, is_web, redacted
 
 # Options of `requests` that are accepted if True, because we always behave that way.
 _ALWAYS_TRUE = ("allow_redirects", "stream", "verify")
@@ -44,7 +44,7 @@ def web_options(timeout: float | None, kwargs: dict[str, Any]) -> dict[str, Any]
     if auth is not None:
         if not (isinstance(auth, tuple | list) and len(auth) == 2):
             raise TypeError("auth must be (user, password); give any other kind in headers=")
-        headers["Authorization"] = basic(":".join(quote(part, safe="") for part in auth))
+        headers["Authorization"] = basic_auth(":".join(quote(part, safe="") for part in auth))
     if timeout is None:
         return {"headers": headers}
     if not (seconds := checks.number("timeout", timeout)):
@@ -62,23 +62,23 @@ class Download:
     def __call__(self, url: str) -> Item:
         if not (isinstance(url, str) and is_web(url)):
             raise ValueError(
-                f"{public(str(url))} is not an HTTP URL; use open_files_by_fsspec for it"
+                f"{redacted(str(url))} is not an HTTP URL; use open_files_by_fsspec for it"
             )
         if self.refuses_drive and urlsplit(url).hostname in _DRIVE_HOSTS:
             raise ValueError(
-                f"Google Drive may answer {public(url)} with a page and not the file; download "
+                f"Google Drive may answer {redacted(url)} with a page and not the file; download "
                 "it first, or give read_from_http a direct link"
             )
         if isinstance(reply := file_or_content(url, self.options), bytes):
             return url, LazyFile.of(reply)
         file = LazyFile(partial(Store(self.options, cache_limit=0).open, reply))
-        if isinstance(reply, Encoded):
+        if isinstance(reply, ContentEncodedFile):
             return url, unpacking(url, file, compression_named(reply.name))
         return url, file
 
 
 @dataclass(frozen=True, eq=False)
-class SkipUrls(Skip):
+class SkipUrls(SkipErrors):
     """Drops the URLs that failed. As in torchdata, `len` still counts them."""
 
     def nominal_length(self, of: LengthOf) -> int:

@@ -14,7 +14,7 @@ from shardpipes import checks
 from shardpipes.datapipes.files.handles import Item, pair
 from shardpipes.datapipes.files.streams import byte_chunks
 from shardpipes.storage.filesystems import connect
-from shardpipes.storage.urls import is_url, public
+from shardpipes.storage.urls import is_url, redacted
 
 # The prefix of our unfinished files, locks and records. The listers skip such files.
 HELPER_PREFIX = ".shardpipes-"
@@ -59,7 +59,7 @@ def path_from(filepath_fn: Callable[[Any], Any] | None, metadata: Any) -> str:
 def local(path: str) -> str:
     """Return the path, or raise if it is a URL."""
     if is_url(path):
-        raise ValueError(f"{public(path)} is not a local path; give a filepath_fn that makes one")
+        raise ValueError(f"{redacted(path)} is not a local path; give a filepath_fn that makes one")
     return path
 
 

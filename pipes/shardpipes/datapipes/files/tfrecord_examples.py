@@ -12,7 +12,7 @@ from shardpipes.datapipes.files.streams import BadContent
 from shardpipes.formats.base import MAX_RECORD_BYTES
 from shardpipes.formats.custom import Custom
 from shardpipes.formats.tfrecord import TFRecord
-from shardpipes.storage.urls import public
+from shardpipes.storage.urls import redacted
 
 Shape: TypeAlias = Sequence[int] | None
 Spec: TypeAlias = Mapping[str, tuple[Shape, Any] | None]
@@ -41,7 +41,7 @@ def examples(spec: Spec | None, item: Item) -> Iterator[dict[str, Any]]:
                 example[name] = _shaped(features[name], *(spec and spec[name]) or (None, None))
             except (ValueError, TypeError, RuntimeError) as error:
                 raise BadContent(
-                    f"{public(str(path))}, record {number}: {name!r} does not fit spec: {error}"
+                    f"{redacted(str(path))}, record {number}: {name!r} does not fit spec: {error}"
                 ) from None
         yield example
 

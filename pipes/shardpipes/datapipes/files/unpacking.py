@@ -18,7 +18,7 @@ from shardpipes.storage.compression import (
     compression_named,
     strip_compression,
 )
-from shardpipes.storage.urls import is_url, public
+from shardpipes.storage.urls import is_url, redacted
 
 # Our name for each of torchdata's file types.
 _TYPES = {"gzip": "gzip", "lzma": "xz", "bz2": "bzip2", "zstd": "zstd", "tar": "tar", "zip": "zip"}
@@ -27,7 +27,7 @@ _TYPES = {"gzip": "gzip", "lzma": "xz", "bz2": "bzip2", "zstd": "zstd", "tar": "
 def members(find: Callable[[str, LazyFile], Members], item: Item) -> Iterator[Item]:
     """Yield `(archive path/member name, file)` for the members that `find` lists."""
     path, archive = file_of(item)
-    folder = public(str(path) if is_url(str(path)) else os.path.normpath(str(path)))
+    folder = redacted(str(path) if is_url(str(path)) else os.path.normpath(str(path)))
     for name, file in find(path, archive):
         # Remove any "..", or saving a member under its path could write anywhere.
         inside = posixpath.normpath(f"/{name}").lstrip("/")
@@ -50,7 +50,7 @@ def file_type_of(file_type: Any) -> str | None:
 
 def decompress(file_type: str | None, item: Item) -> Item:
     path, file = file_of(item)
-    if (file_type := file_type or _by_suffix(public(str(path)))) in _ARCHIVES:
+    if (file_type := file_type or _by_suffix(redacted(str(path)))) in _ARCHIVES:
         return path, _ARCHIVES[file_type](file.stored, None, file.unpacked)
     return path, unpacking(path, file, file_type)
 

@@ -10,7 +10,7 @@ from shardpipes.datapipes.files.routing import Handler
 from shardpipes.datapipes.forms.classes import Form
 from shardpipes.datapipes.forms.shared import with_length
 from shardpipes.pipe import Pipe
-from shardpipes.torch_compat.torch_datapipe import is_torchs
+from shardpipes.torch_compat.torch_datapipe import is_unsharded_torch_datapipe
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -20,7 +20,7 @@ def _listing(method: str, lister: Lister, root: Any) -> Any:
 
     The folders that a pipe yields may not exist until it runs.
     """
-    if isinstance(root, Pipe) or is_torchs(root):
+    if isinstance(root, Pipe) or is_unsharded_torch_datapipe(root):
         return as_datapipe(root)._expand(method, lister, **lister.arguments())
     return as_datapipe(Pipe(lister.source(root)))
 

@@ -95,7 +95,9 @@ class ItemForms(Forms[T_co]):
         if input_col is None:
             return typed(super().map_batches(fn, batch_size))
         pick = _as_list if isinstance(input_col, list | tuple) else itself
-        stage: Any = self.map(fields.reading(pick, input_col)).map_batches(fn, batch_size)._graph
+        stage: Any = (
+            self.map(fields.field_reader(pick, input_col)).map_batches(fn, batch_size)._graph
+        )
         return self._then(replace(stage, options={"input_col": input_col}))
 
     def threadpool_map(
@@ -161,8 +163,8 @@ class ItemForms(Forms[T_co]):
             [0, 2, 4]
         """
         awaiting = Awaiting(
-            fields.reading(checks.function("async_fn", async_fn), input_col),
-            fields.placing(input_col, output_col),
+            fields.field_reader(checks.function("async_fn", async_fn), input_col),
+            fields.result_storer(input_col, output_col),
             checks.integer("max_concurrency", max_concurrency),
         )
         size = checks.integer("batch_size", batch_size)

@@ -14,7 +14,7 @@ from shardpipes.datapipes.map import IterToMapConverter, MapDataPipe, kept_colum
 from shardpipes.datapipes.random_stages import SubsetOfTotal
 from shardpipes.pipe import inputs_of
 from shardpipes.plan.rules import check_join
-from shardpipes.plan.subsets import add_split, has_settled_places
+from shardpipes.plan.subsets import add_split, has_fixed_positions
 from shardpipes.stages.positional import Stride
 
 T_co = TypeVar("T_co", covariant=True)
@@ -304,6 +304,6 @@ def _subset(
     """Make one subset's stage, with an exact size if `total` is needed and usable for that."""
     # Always call this, because it raises if the subsets of this graph would overlap.
     by_position = add_split(graph, shares, index, seed)
-    if total is None or graph.counted or not has_settled_places(graph):
+    if total is None or graph.counted or not has_fixed_positions(graph):
         return by_position
     return SubsetOfTotal((graph,), shares, index, seed, total)

@@ -9,7 +9,7 @@ from shardpipes.datapipes.files import handles, remote
 from shardpipes.datapipes.files.listing import Lister, Masks, UrlLister, absolute, under_root
 from shardpipes.datapipes.forms.shared import Forms, Next, with_length
 from shardpipes.stages.elementwise import Map
-from shardpipes.storage.paths import unbraced
+from shardpipes.storage.paths import expand_braces
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -112,7 +112,7 @@ class OpeningForms(Forms[T_co]):
             >>> list(IterableWrapper(["a-{08..10}.tar"]).shard_expand())
             ['a-08.tar', 'a-09.tar', 'a-10.tar']
         """
-        return self._expand("shard_expand", unbraced)
+        return self._expand("shard_expand", expand_braces)
 
     def open_files(self, mode: str = "r", encoding: str | None = None, length: int = -1) -> Next:
         """Turn each path or URL into `(path, file)`. The file opens when it is first used.

@@ -184,7 +184,7 @@ class OrderForms(Forms[T_co]):
             >>> "".join(IterableWrapper(["abc", "123"]).shuffled_flatmap())
             '123abc'
         """
-        expand = fields.reading(itself if fn is None else fn, input_col)
+        expand = fields.field_reader(itself if fn is None else fn, input_col)
         size = checks.integer("buffer_size", buffer_size)
         return self._then(ShuffledFlatMap((self._graph,), expand, size, input_col))
 

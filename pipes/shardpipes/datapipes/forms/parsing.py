@@ -164,6 +164,8 @@ class ParsingForms(Forms[T_co]):
     ) -> Next:
         """Yield each `Example` or `SequenceExample` as a dict of tensors and lists of bytes.
 
+        It needs the extra `tfrecord`.
+
         Args:
             spec: The features to keep, each with a `(shape, dtype)` or None.
             length: What `len` gives, unless it is -1.
@@ -173,6 +175,7 @@ class ParsingForms(Forms[T_co]):
             >>> files = IterableWrapper(["train.tfrecord"]).open_files("b")
             >>> examples = files.load_from_tfrecord({"label": ((), torch.int64)})
         """
+        checks.optional_module("google_crc32c", "tfrecord")
         read = partial(tfrecord_examples.examples, tfrecord_examples.checked(spec))
         return with_length(self._expand("load_from_tfrecord", read), length)
 

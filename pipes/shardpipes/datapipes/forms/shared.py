@@ -10,7 +10,7 @@ from shardpipes.datapipes.unsplit import Unsplit
 from shardpipes.pipe import Pipe
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.elementwise import Map
-from shardpipes.torch_compat.torch_datapipe import is_torchs
+from shardpipes.torch_compat.torch_datapipe import is_unsharded_torch_datapipe
 
 if TYPE_CHECKING:
     from shardpipes.datapipes.base import IterDataPipe
@@ -25,7 +25,7 @@ class Forms(Pipe[T_co]):
 
     if TYPE_CHECKING:
 
-        def _like(self, stage: Stage) -> Next: ...
+        def _new_pipe(self, stage: Stage) -> Next: ...
         def _then(self, stage: Stage) -> Next: ...
         def _expand(self, method: str, fn: Any, **options: Any) -> Next: ...
 
@@ -53,7 +53,7 @@ def graph_of(data: Any) -> Stage:
         return data._graph
     if isinstance(data, str | bytes | Mapping | KeysView | ValuesView | ItemsView):
         data = list(data)
-    return Unsplit((), data, "none") if is_torchs(data) else recognise(data)
+    return Unsplit((), data, "none") if is_unsharded_torch_datapipe(data) else recognise(data)
 
 
 def pipes_of(inputs: Iterable[Any]) -> Iterator[Pipe[Any]]:

@@ -113,7 +113,7 @@ class Epochs:
     def _batches_after(self, progress: Progress) -> int:
         """The batches that every rank has left in the epoch after `progress`."""
         steps = self._epoch_loop.steps(progress)
-        return steps.batches // steps.ranks - progress.steps_here
+        return steps.batches // steps.ranks - progress.steps_since_resume
 
     def _updates(self, batches: int) -> int:
         return math.ceil(batches / self._accumulation)

@@ -18,8 +18,8 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from shardpipes.integrations.transformers import packed
 from shardpipes.loader.data_loader import DataLoader
+from shardpipes.loader.equal_steps import summed
 from shardpipes.loader.fullsync import silencing_uneven
-from shardpipes.loader.levelling import summed
 from shardpipes.order.schedule import Schedule
 from shardpipes.state.progress import Progress
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from shardpipes.errors import DataError
 from shardpipes.order.keys import derive
-from shardpipes.storage.daemons import in_threads
+from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from shardpipes.errors import DataError
-from shardpipes.formats.files import changed
+from shardpipes.formats.files import changed_error
 from shardpipes.storage.files import File
 
 _MOST_OPEN = 128
@@ -40,7 +40,7 @@ class Descriptors(dict[int, int]):
         try:
             for file, descriptor in self.items():
                 if not self._stored(file).matches(os.fstat(descriptor)):
-                    raise changed(self._listed[file])
+                    raise changed_error(self._listed[file])
         finally:
             while self:
                 os.close(self.popitem()[1])

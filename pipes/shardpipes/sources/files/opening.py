@@ -16,7 +16,7 @@ from shardpipes.index import counts, written
 from shardpipes.index.folder import StoredOffsets, is_index_file
 from shardpipes.sources.files.source import Access, Files
 from shardpipes.sources.files.uncounted import UncountedFiles
-from shardpipes.stages.skipping import OnError, Skip, skips
+from shardpipes.stages.skipping import OnError, SkipErrors, skips
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.paths import Paths, expand
 from shardpipes.storage.store import Store
@@ -60,7 +60,7 @@ def source_of(paths: Paths, format: Format, options: ReaderOptions) -> Stage:
         known = written.counts_of(data, jobs)
     access = _choose_access(data, known, paths)
     source = (UncountedFiles if access is Access.UNCOUNTED else Files)((), data, access, known)
-    return Skip((source,)) if data.skips else source
+    return SkipErrors((source,)) if data.skips else source
 
 
 def _is_uncompressed(data: RecordFiles) -> bool:

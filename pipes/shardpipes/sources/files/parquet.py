@@ -20,14 +20,15 @@ from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Shortcuts, View
 from shardpipes.formats import hive, parquet, row_filter
 from shardpipes.formats.arrow_block import Table
-from shardpipes.formats.files import changed, fingerprint
+from shardpipes.formats.files import changed_error, fingerprint
+from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.index import written
 from shardpipes.index.row_groups import RowGroups
 from shardpipes.order.keys import Positions
 from shardpipes.sources.files.content import content_digests
 from shardpipes.sources.files.forward import ForwardReader, Prefetcher, blockwise_view
 from shardpipes.sources.files.requests import Request
-from shardpipes.storage.files import Piece
+from shardpipes.storage.files import ByteRange
 from shardpipes.storage.paths import File, Paths, expand, locations_of
 from shardpipes.storage.store import Store
 
@@ -105,7 +106,7 @@ def parquet_source(
     expression = None if filters is None else row_filter.expression_of(filters)
     store, locations, above = Store(storage_options, cache_limit), locations_of(paths), None
     files = expand(
-        locations, storage_options=storage_options, suffixes=(".parquet", ".parq", ".pq")
+        locations, storage_options=storage_options, suffixes=SELF_COUNTING["parquet"].suffixes
     )
     written.finished_jobs(files)  # for its warning; the footers hold the counts
     if checks.choice("partitioning", partitioning, ("hive", None)):
@@ -147,9 +148,9 @@ class _RowGroupParts:
             if len(block):
                 yield first, block
             first += len(block)
-        raise changed(groups.read[file])
+        raise changed_error(groups.read[file])
 
-    def _byte_ranges(self, part: int) -> list[Piece]:
+    def _byte_ranges(self, part: int) -> list[ByteRange]:
         """Return the ranges to download for a row group. There are none if its file is local."""
         file = int(self._groups.files[part])
         spans, by_row_group = self._spans(file), self._groups.spans[file]
@@ -157,7 +158,7 @@ class _RowGroupParts:
             bisect_right(spans, (start, inf)) - 1
             for start, _ in by_row_group and by_row_group[self._groups.numbers[part]]
         ]
-        return [Piece(self._groups.read[file], *spans[index]) for index in indices]
+        return [ByteRange(self._groups.read[file], *spans[index]) for index in indices]
 
 
 def _cut(request: Request, edges: list[int]) -> Iterator[Table]:

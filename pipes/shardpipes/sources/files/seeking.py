@@ -20,7 +20,7 @@ from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, piece_of
 from shardpipes.sources.files.descriptors import Descriptors
 from shardpipes.sources.files.requests import BlockWithStart, Request, Requests
-from shardpipes.storage.daemons import Pool
+from shardpipes.storage.daemon_pool import DaemonPool
 
 # The bytes that are read at a time, and the overhead that is counted for each record's object.
 _BYTES_AT_ONCE, _OBJECT_BYTES = 4 << 20, 100
@@ -125,7 +125,7 @@ class SeekingReader:
         ranges = np.stack((files[firsts], wanted[firsts], wanted[lasts] + 1), axis=1)[chosen]
         first_of_file = np.diff(ranges[:, 0], prepend=-1) > 0
         fetch = partial(_fetch_range, self._data, self._index, self._edges)
-        pool = Pool(_REMOTE_THREADS if remote else _LOCAL_THREADS)
+        pool = DaemonPool(_REMOTE_THREADS if remote else _LOCAL_THREADS)
         futures = deque(
             map(partial(pool.submit, fetch), *ranges.T.tolist(), first_of_file.tolist())
         )
@@ -154,7 +154,7 @@ def _fetch_range(
     Ranges are planned by the mean size of a record, so one may need several fetches.
     """
     numbers = span(start, stop) - edges[file]
-    all_rows, blocks = index.neighbours(file, numbers), list[BlockWithStart]()
+    all_rows, blocks = index.consecutive_rows(file, numbers), list[BlockWithStart]()
     for group in _slices(all_rows["start"] + all_rows["size"] - all_rows["start"][0]):
         rows = all_rows[group]
         starts = rows["start"] - rows["start"][0]

@@ -10,17 +10,18 @@ import numpy as np
 from shardpipes.errors import DataError
 from shardpipes.formats import megatron, tokens
 from shardpipes.formats.files import fingerprint
+from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.formats.tokens import TokenFile
 from shardpipes.index import written
-from shardpipes.storage.beside import file_beside
-from shardpipes.storage.daemons import in_threads
+from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
 from shardpipes.storage.paths import Paths, expand
+from shardpipes.storage.sidecar import find_sidecar
 from shardpipes.storage.store import Store
 
 REMOTE_THREADS = 64
 
-_SUFFIXES, _INDEX = (".bin", ".npy"), ".idx"
+_SUFFIXES, _INDEX = SELF_COUNTING["tokens"].suffixes, ".idx"
 _READ_SEPARATELY = "Read each kind by itself, and join the pipes with concat."
 
 
@@ -71,7 +72,7 @@ def _examine(
     head = store.fetch(file, 0, min(file.size, tokens.HEAD_BYTES))
     part = tokens.by_header(file, head)
     if part is None and file.name.endswith(".bin"):
-        index = indexes.get(_stem(file)) or file_beside(file, _INDEX, store.storage_options or {})
+        index = indexes.get(_stem(file)) or find_sidecar(file, _INDEX, store.storage_options or {})
         part = megatron.by_index(file, index, store.fetch) if index else None
     part = part or tokens.raw(file, dtype)
     if dtype is not None and dtype.name != part.dtype.name:

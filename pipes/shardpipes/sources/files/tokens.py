@@ -19,7 +19,7 @@ from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Arrangement, Shortcuts, View
 from shardpipes.errors import DataError, warn
-from shardpipes.formats.tokens import Marks, token_type
+from shardpipes.formats.tokens import DocumentStarts, token_type
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of
 from shardpipes.sources.files.token_files import TokenFiles, token_files
@@ -132,7 +132,7 @@ def _int64_like(array: Any) -> torch.Tensor:
     return torch.from_numpy(np.empty(array.shape, np.int64)) if pooled is None else pooled
 
 
-def _position_ids(marks: Marks, out: Positions) -> Positions:
+def _position_ids(marks: DocumentStarts, out: Positions) -> Positions:
     """Fill `out` with position ids, which restart at 0 in each document and in each row."""
     marks[:, 0] = True
     starts, length = np.flatnonzero(marks), marks.shape[1]

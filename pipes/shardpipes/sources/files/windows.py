@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes.formats.files import changed
-from shardpipes.formats.tokens import Marks
+from shardpipes.formats.files import changed_error
+from shardpipes.formats.tokens import DocumentStarts
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, piece_of
 from shardpipes.sources.files.descriptors import Descriptors
 from shardpipes.sources.files.token_files import REMOTE_THREADS, TokenFiles
-from shardpipes.storage.daemons import Pool
+from shardpipes.storage.daemon_pool import DaemonPool
 
 # Windows are read in groups. The first is small, so that it arrives soon, and each later group is
 # twice as large, up to a limit in bytes.
@@ -32,7 +32,7 @@ class Windows(NamedTuple):
     """Some windows of tokens, one in each row of the arrays."""
 
     tokens: NDArray[Any]  # as they are stored
-    marks: Marks | None  # where documents start
+    marks: DocumentStarts | None  # where documents start
 
 
 class _Segments(NamedTuple):
@@ -92,7 +92,7 @@ class WindowReader:
         marks = np.empty(shape, np.bool_) if self._marked else None
         return Windows(np.empty(shape, self._data.dtype), marks)
 
-    def _marks(self, file: int, first: int, stop: int) -> Marks:
+    def _marks(self, file: int, first: int, stop: int) -> DocumentStarts:
         boundaries = self._data.parts[file].boundaries
         assert boundaries is not None
         return boundaries.marks(self._data.store.fetch, first, stop)
@@ -112,7 +112,7 @@ class WindowReader:
                 descriptors = map(opened.__getitem__, files.tolist())
                 bytes_read = list(map(os.preadv, descriptors, targets, offsets))
             for short in np.flatnonzero(bytes_read != sizes * size):
-                raise changed(self._files[files[short]])
+                raise changed_error(self._files[files[short]])
             if into.marks is not None:
                 spans = files.tolist(), firsts.tolist(), (firsts + sizes).tolist()
                 np.concatenate(list(map(self._marks, *spans)), out=into.marks.reshape(-1))
@@ -141,7 +141,7 @@ class WindowReader:
         files, starts, stops = table[:, 0], table[:, 1] * size, table[:, 1:3].sum(axis=1) * size
         apart = (np.diff(files) > 0) | (starts[1:] - stops[:-1] > _REMOTE_GAP)
         apart |= np.diff(starts // _MOST_RANGE_BYTES) > 0
-        pool = Pool(REMOTE_THREADS)
+        pool = DaemonPool(REMOTE_THREADS)
         ranges = np.split(table, np.flatnonzero(apart) + 1)
         futures = [
             pool.submit(self._fill, into, segments_of_range.tolist())

@@ -94,7 +94,7 @@ class Collate(Map):
             return referenced_cursor(self.parent, run, state, _collated)
         batches = self.parent.cursor(run, state)
         if self.is_default and makes_packs(self):
-            batches = batches.through(warning_of_lists)
+            batches = batches.through(warn_of_token_lists)
         return batches.through(self.transform)
 
 
@@ -127,7 +127,7 @@ def makes_packs(stage: Stage) -> bool:
     return any(earlier.effect is Effect.PACK for earlier in walk(stage))
 
 
-def warning_of_lists(items: Iterator[Any], *, batched: bool = True) -> Iterator[Any]:
+def warn_of_token_lists(items: Iterator[Any], *, batched: bool = True) -> Iterator[Any]:
     """Yield `items`, and warn if the first holds token lists, which torch's collate transposes."""
 
     def checked(item: Any) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardpipes.core.cursor import Cursor, State, unpack
-from shardpipes.core.ledger import Account, Ledger
+from shardpipes.core.mix_totals import Account, MixTotals
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Traits
@@ -24,7 +24,7 @@ class _HiddenStage(Stage):
     def effect(self) -> Effect:
         return Effect.ONE_TO_ONE
 
-    def keeps_level(self, ranks: int) -> bool:
+    def keeps_ranks_even(self, ranks: int) -> bool:
         return True
 
     def own_traits(self) -> Traits:
@@ -44,14 +44,14 @@ class Accounting(_HiddenStage):
         upstream, saved, changes, shares = unpack(
             state, input=None, account=None, changes=[], shares={}
         )
-        ledger = Ledger(changes, dict(shares))
-        parent = self.parent.cursor(replace(run, ledger=ledger), upstream)
+        mix_totals = MixTotals(changes, dict(shares))
+        parent = self.parent.cursor(replace(run, mix_totals=mix_totals), upstream)
 
         def current() -> State:
-            account = ledger.read()
+            account = mix_totals.read()
             if saved and _total_items(saved) >= _total_items(account) and not account.get("ended"):
                 account = saved  # after a resume, buffered items are still being read again
-            fields = {"account": account, "changes": changes, "shares": ledger.shares}
+            fields = {"account": account, "changes": changes, "shares": mix_totals.shares}
             return {"input": parent.state(), **fields}
 
         return Cursor(parent.items, current, parent.sample)
@@ -62,7 +62,7 @@ def _total_items(account: Account) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Tally(_HiddenStage):
+class CountMixInputs(_HiddenStage):
     """Counts the items from each input of a counted mix, in a pipe that ends up uncounted.
 
     A counted mix has no cursor that could count them. This stage follows the last counted stage.
@@ -77,8 +77,8 @@ class Tally(_HiddenStage):
         vars(self)["counted"] = False
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        assert run.ledger is not None
-        earlier = run.ledger.read()["sources"] if run.seeds.lap and not state else {}
+        assert run.mix_totals is not None
+        earlier = run.mix_totals.read()["sources"] if run.seeds.lap and not state else {}
         done, counts = unpack(state, input=None, sources=earlier)
         counts = {name: counts.get(name, [0, 0, 0]) for name in self.names}
         parent = self.parent.cursor(run, done)
@@ -91,7 +91,7 @@ class Tally(_HiddenStage):
                 counts[self.names[index]] = [taken, taken, lap]
                 yield item
 
-        run.ledger.read = lambda: {"sources": dict(counts)}
+        run.mix_totals.read = lambda: {"sources": dict(counts)}
         return Cursor(
             items(), lambda: {"input": parent.state(), "sources": dict(counts)}, parent.sample
         )

@@ -40,7 +40,7 @@ class AnyMix(Join):
             return traits
         return traits | {Behaviour.KEEPS_COUNT}
 
-    def keeps_level(self, ranks: int) -> bool:
+    def keeps_ranks_even(self, ranks: int) -> bool:
         # Each consumer makes its own draws, so its first input ends after a different count.
         return self.stop != "first"
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State
-from shardpipes.core.ledger import Laps, Ledger, Phases
+from shardpipes.core.mix_totals import Laps, MixTotals, Phases
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Role, Traits
@@ -122,16 +122,16 @@ class NamedMix(AnyMix):
         return replace(view, identify=origins) if run.needs.origins else view
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        ledger, saved = run.ledger or Ledger(), state["sources"] if state else {}
+        mix_totals, saved = run.mix_totals or MixTotals(), state["sources"] if state else {}
         # If the mix is cycled, its counts continue from the previous lap.
-        counts = ledger.read()["sources"] if run.seeds.lap and not state else {}
+        counts = mix_totals.read()["sources"] if run.seeds.lap and not state else {}
         inputs = [
             self._input(run, name, parent, saved.get(name), counts.get(name, (0, 0, 0)))
             for name, parent in sorted(zip(self.names, self.parents, strict=True))
         ]
         consumers = run.consumer.count if self.sharded else 1
-        scheduler = Scheduler(inputs, self.phases, consumers, ledger.changes, state)
-        ledger.read = scheduler.account
+        scheduler = Scheduler(inputs, self.phases, consumers, mix_totals.changes, state)
+        mix_totals.read = scheduler.account
         return Cursor(
             scheduler.items(until_first=self.stop == "first"), scheduler.state, scheduler.sample
         )
@@ -139,7 +139,9 @@ class NamedMix(AnyMix):
     def _input(self, run: Run, name: str, parent: Stage, saved: State, counts: Any) -> MixInput:
         """The scheduler's record of one input, from its `saved` state or else from `counts`."""
         share = max(weights[name] / math.fsum(weights.values()) for _, weights in self.phases)
-        input_run = run.of_input(run.ledger.shares.setdefault(name, share) if run.ledger else share)
+        input_run = run.of_input(
+            run.mix_totals.shares.setdefault(name, share) if run.mix_totals else share
+        )
         fields, laps = saved or MixInput.at_start(*counts), Laps()
         key = run.key(self.seed, self.name, name, run.consumer.number if self.sharded else 0)
         return MixInput(

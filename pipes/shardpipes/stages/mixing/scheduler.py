@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import Any
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State
-from shardpipes.core.ledger import Account, Laps, Phases
+from shardpipes.core.mix_totals import Account, Laps, Phases
 from shardpipes.errors import DataError
 from shardpipes.order.keys import derive
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from shardpipes import checks
-from shardpipes.core.ledger import Phases
+from shardpipes.core.mix_totals import Phases
 
 
 def is_schedule(weights: Any) -> bool:

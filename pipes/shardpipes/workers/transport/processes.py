@@ -26,7 +26,9 @@ from shardpipes.workers.pinning import PinnedMappings
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
 from shardpipes.workers.transport.shared_memory import Receiver, Sender
 
-TO_GO_ON = "No batch is lost: call loader.load_state_dict(loader.state_dict()) and iterate again."
+RESUME_ADVICE = (
+    "No batch is lost: call loader.load_state_dict(loader.state_dict()) and iterate again."
+)
 _SECONDS_BETWEEN_CHECKS = 0.1
 
 # The main process's ends of all pipes, which every forked child closes. A worker notices that the
@@ -85,7 +87,7 @@ class WorkerProcess:
         """Make a `receive` that is waiting in another thread return."""
         self._dismissed = True
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         """Close the pipes, which makes the worker exit after its current batch."""
         self._pipe.close()
         self._replies.close()
@@ -111,7 +113,7 @@ class WorkerProcess:
         )
         return RuntimeError(
             f"DataLoader worker (pid {self._process.pid}) exited unexpectedly: it {cause}. "
-            f"{TO_GO_ON}"
+            f"{RESUME_ADVICE}"
         )
 
 

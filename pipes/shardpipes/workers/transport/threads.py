@@ -39,7 +39,7 @@ class WorkerThread:
         self._dismissed = True
         self._replies.put(None)
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         self._requests.put(None)
 
     def abort(self) -> None:
@@ -49,7 +49,7 @@ class WorkerThread:
     def finish(self) -> None:
         """Stop the thread and wait for it, even after `abort`."""
         self.dismiss()
-        self.hang_up()
+        self.close()
         self._thread.join(SECONDS_TO_EXIT)
 
     def wait(self) -> None:

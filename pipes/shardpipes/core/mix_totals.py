@@ -11,7 +11,7 @@ Account: TypeAlias = dict[str, Any]
 
 
 @dataclass
-class Ledger:
+class MixTotals:
     """Gives later stages a mix's current totals per input.
 
     The mix's saved state can lag behind these: a later stage that buffers items saves the state

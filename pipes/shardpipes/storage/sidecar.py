@@ -11,7 +11,7 @@ from shardpipes.storage.transfer import backend_for
 from shardpipes.storage.urls import without_query
 
 
-def file_beside(file: File, suffix: str, options: Mapping[str, Any]) -> File | None:
+def find_sidecar(file: File, suffix: str, options: Mapping[str, Any]) -> File | None:
     """Return the file at the same path as `file` but with `suffix`, or None if there is none."""
     if not file.remote:
         path = os.path.splitext(file.url)[0] + suffix

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Pool:
+class DaemonPool:
     """A minimal pool of daemon threads, which start as jobs are submitted.
 
     With a `ThreadPoolExecutor`, Ctrl-C and an exit would wait until a network outage ends.
@@ -53,7 +53,7 @@ def in_threads(
     function: Callable[[Any], T], arguments: Iterable[Any], threads: int, ahead: int
 ) -> Generator[T, None, None]:
     """Yield `function` of each argument in order, with up to `ahead` more calls submitted."""
-    pool, pending = Pool(threads), deque[Future[T]]()
+    pool, pending = DaemonPool(threads), deque[Future[T]]()
     try:
         for argument in arguments:
             pending.append(pool.submit(function, argument))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardpipes.storage.files import Encoded, File
+from shardpipes.storage.files import ContentEncodedFile, File
 from shardpipes.storage.listing import stat_file
-from shardpipes.storage.replies import NO_SIZE, UnusableResponse
+from shardpipes.storage.responses import NO_SIZE, UnusableResponse
 from shardpipes.storage.retries import retried
 from shardpipes.storage.transfer import read_url
 
@@ -27,6 +27,6 @@ def file_or_content(url: str, options: Mapping[str, Any]) -> File | bytes:
             return None
 
     file = retried(stat, url, options)
-    if file and (file.size > _TAKEN_WHOLE_BYTES or isinstance(file, Encoded)):
+    if file and (file.size > _TAKEN_WHOLE_BYTES or isinstance(file, ContentEncodedFile)):
         return file
     return read_url(url, options)

@@ -3,7 +3,7 @@
 from shardpipes.torch_compat.hooks import TrainerHooks
 
 
-class StockTrainerHooks(TrainerHooks):
+class TransformersTrainerHooks(TrainerHooks):
     """Recognises that Trainer, which resumes in epoch 0 if the loader has no length."""
 
     def resumes_in_epoch_zero(self, module: str) -> bool:
