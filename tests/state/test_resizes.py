@@ -130,8 +130,9 @@ def test_a_rank_that_had_not_begun_splits_as_the_others_do(expanded, steps, epoc
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_one_rank_had_not_begun_and_the_other_had_ended(expanded, ranks):
-    seen, states = saved_at(expanded, (0, None))
+@pytest.mark.parametrize("steps", [(0, None), (None, 0)])
+def test_one_rank_had_not_begun_and_the_other_had_ended(expanded, ranks, steps):
+    seen, states = saved_at(expanded, steps)
     team = loaders(expanded, ranks, states)
     team = loaders(expanded, ranks, [loader.state_dict() for loader in team])
     rest = [list(loader) for loader in team if loader.epoch == 0]

@@ -49,7 +49,7 @@ class _Saved:
 
     ranks: int
     named_lanes: int | None  # The `lanes=` of the loader that saved it.
-    workers: int | None  # That loader's `num_workers` (at least 1), if it had no `lanes=`.
+    workers: int | None  # Without `lanes=`, the workers that the earliest epoch is split over.
     records: dict[int, Progress]  # By rank.
     # Whether all ranks' records were meant to be here. A direct load from a checkpoint folder reads
     # only the first `lanes=` records, so only then may the others be inferred.
@@ -201,32 +201,35 @@ class UncountedStates:
         # later epoch it may just as well be an epoch behind, so nothing can be assumed, and
         # `RankCheck` has to catch a difference.
         unknown = len(saved.records) < saved.ranks and not start.epoch
-        if unknown and saved.workers and self._split_follows_workers(saved):
-            return replace(start, lanes=Lanes(saved.ranks, saved.workers))
-        return start
+        lanes = Lanes(saved.ranks, saved.workers) if unknown and saved.workers else None
+        return replace(start, lanes=lanes) if lanes and self._splits_otherwise(lanes) else start
 
     def _check_later_epochs(self, saved: _Saved) -> None:
         """Raise if some ranks have begun an epoch that the others would split in another way."""
         epoch = min(record.epoch for record in saved.records.values())
         for record in saved.begun:
-            other_split = record.lanes not in (None, self._run.lanes)
-            if record.epoch > epoch and other_split and self._split_follows_workers(saved):
+            if record.epoch > epoch and record.lanes and self._splits_otherwise(record.lanes):
                 raise layout_error(
-                    f"num_workers={saved.workers}",
+                    f"num_workers={record.lanes.workers}",
                     f"num_workers={self._run.consumer.workers}",
                     "its ranks are in different epochs. Resume with the saved num_workers.",
                 )
 
-    def _split_follows_workers(self, saved: _Saved) -> bool:
-        """Whether a rank's share of an epoch may differ between the saved workers and these."""
-        runs = (self._run, replace(self._run, lanes=Lanes(saved.ranks, saved.workers or 1)))
-        return not self._plan.follows_real_ranks and any(map(self._plan.needs_equal_workers, runs))
+    def _splits_otherwise(self, lanes: Lanes) -> bool:
+        """Whether a rank's share of an epoch in `lanes` may differ from that on this layout."""
+        if lanes == self._run.lanes or self._plan.follows_real_ranks:
+            return False
+        return any(
+            map(self._plan.needs_equal_workers, (self._run, replace(self._run, lanes=lanes)))
+        )
 
     def _read(self, states: Sequence[Mapping[str, Any]]) -> _Saved:
         """Merge the records of `states`, and raise if they come from different checkpoints."""
         records: dict[int, Progress] = {}
+        workers: dict[int, int | None] = {}
         for state in states:
-            in_state, mix = self._records(state)
+            in_state, workers_in_state, mix = self._records(state)
+            workers |= workers_in_state
             for rank, progress in in_state.items():
                 known = records.setdefault(rank, progress)
                 if (known.epoch, known.steps) != (progress.epoch, progress.steps):
@@ -237,11 +240,11 @@ class UncountedStates:
                 raise StateError(_DIFFERENT_SAVES)
         first = states[0]
         lists_all_ranks = len(states) > 1 or f"{_RANK_PREFIX}{first.get('lanes')}" in first
-        workers = checked_int(first["workers"], 1) if "workers" in first else None
+        earliest = min(records, key=lambda rank: records[rank].epoch, default=0)
         saved = _Saved(
             checked_int(first["ranks"], 1),
             first.get("lanes"),
-            workers,
+            workers.get(earliest),
             records,
             lists_all_ranks,
             mix,
@@ -250,10 +253,12 @@ class UncountedStates:
             raise _missing_ranks_error(saved, self._ranks)
         return saved
 
-    def _records(self, state: Mapping[str, Any]) -> tuple[dict[int, Progress], Any]:
-        """The records in one state, by rank, and the `mix_identity` that they hold."""
+    def _records(
+        self, state: Mapping[str, Any]
+    ) -> tuple[dict[int, Progress], dict[int, int | None], Any]:
+        """The records in one state and their numbers of workers, by rank, and their `mix_identity`."""
         entries = saved_header(state) | _layout(state)
-        records, workers, mix = {}, set(), None
+        records, workers, mix = {}, {}, None
         for key in (key for key in state if key.startswith(_RANK_PREFIX) and state[key]):
             if (rank := int(key.removeprefix(_RANK_PREFIX))) >= checked_int(state["ranks"], 1):
                 raise StateError(
@@ -265,21 +270,22 @@ class UncountedStates:
             )
             if entries["format"] > 1:
                 fields = verified_fields(state[key], entries | {"of": key})
-                workers.add(fields.get("workers"))
                 rank, mix = fields.get("rank", rank), fields.get("mix")
+                workers[rank] = fields.get("workers")
                 records[rank] = rank_records.progress_of(
                     fields, schedule_rank, schedule_ranks, state.get("lanes")
                 )
             else:
                 consumers = Lanes(schedule_ranks, checked_int(state["workers"], 1))
+                workers[rank] = consumers.workers
                 records[rank] = format1.rank_progress(
                     state[key], self._plan, schedule_rank, consumers
                 )
-        if workers and state.get("workers") not in workers:
+        if workers and state.get("workers") not in workers.values():
             raise StateError(
                 "the state is damaged: its 'workers' differs from the number that its ranks saved"
             )
-        return records, mix
+        return records, workers, mix
 
     def _check_lanes(self, saved: _Saved, record: Progress) -> None:
         """Raise if the saved epoch can't continue with this loader's `lanes=` and layout."""
