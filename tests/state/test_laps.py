@@ -62,3 +62,15 @@ def test_each_lap_has_all_of_the_input_that_keeps_a_weight():
     counts = Counter(pipe)
     assert {counts[item] for item in range(1000, 1400)} == {12}
     assert counts.total() == len(pipe)
+
+
+def test_a_users_datapipe_can_read_a_cycled_mix():
+    class PassesOn(sp.datapipes.iter.IterDataPipe):
+        def __init__(self, source):
+            self.source = source
+
+        def __iter__(self):
+            yield from self.source
+
+    mixed = sp.mix({"a": sp.source(range(3)), "b": sp.source(range(3, 6))}, {"a": 1, "b": 1})
+    assert Counter(sp.DataLoader(PassesOn(mixed.cycle(2)), None)) == dict.fromkeys(range(6), 2)

@@ -77,8 +77,9 @@ class CountMixInputs(_HiddenStage):
         vars(self)["counted"] = False
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        assert run.mix_totals is not None
-        earlier = run.mix_totals.read()["sources"] if run.seeds.lap and not state else {}
+        # A stage that iterates its input itself, as a user's DataPipe does, passes no totals on.
+        totals = run.mix_totals or MixTotals()
+        earlier = totals.read()["sources"] if run.seeds.lap and not state else {}
         done, counts = unpack(state, input=None, sources=earlier)
         counts = {name: counts.get(name, [0, 0, 0]) for name in self.names}
         parent = self.parent.cursor(run, done)
@@ -91,7 +92,7 @@ class CountMixInputs(_HiddenStage):
                 counts[self.names[index]] = [taken, taken, lap]
                 yield item
 
-        run.mix_totals.read = lambda: {"sources": dict(counts)}
+        totals.read = lambda: {"sources": dict(counts)}
         return Cursor(
             items(), lambda: {"input": parent.state(), "sources": dict(counts)}, parent.sample
         )
