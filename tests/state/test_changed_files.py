@@ -110,3 +110,12 @@ def test_allow_changes_takes_other_content_only_between_epochs(tmp_path):
     with pytest.warns(sp.ShardpipesWarning, match="other content"):
         (resumed := mixed()).load_state_dict(after, allow_changes=True)
     assert (resumed.epoch, len(resumed)) == (1, 10)
+
+
+def test_saving_downloads_nothing_from_a_server_without_ranges(tmp_path, monkeypatch):
+    write(tmp_path / "data/x.jsonl", range(5000))
+    monkeypatch.setenv("SHARDPIPES_CACHE", str(tmp_path / "cache"))
+    with http_server(tmp_path / "data", ranges=False) as server:
+        state = loader(sp.read_jsonl(f"{server.url}/x.jsonl")).state_dict()
+    assert '"files"' not in state["rank_0"]
+    assert [path for path in (tmp_path / "cache").rglob("*") if path.is_file()] == []

@@ -1,7 +1,7 @@
 """The implementation of `on_error="skip"`.
 
-A stage that fails on an item yields a `Failed` marker instead, and so keeps its count. The `SkipErrors`
-stage after it warns of the markers and removes them.
+A stage that fails on an item yields a `Failed` marker instead, and so keeps its count. The
+`SkipErrors` stage after it warns of the markers and removes them.
 """
 
 from collections.abc import Callable, Iterator

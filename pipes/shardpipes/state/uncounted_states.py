@@ -256,7 +256,7 @@ class UncountedStates:
     def _records(
         self, state: Mapping[str, Any]
     ) -> tuple[dict[int, Progress], dict[int, int | None], Any]:
-        """The records in one state and their numbers of workers, by rank, and their `mix_identity`."""
+        """One state's records and numbers of workers, both by rank, and its `mix_identity`."""
         entries = saved_header(state) | _layout(state)
         records, workers, mix = {}, {}, None
         for key in (key for key in state if key.startswith(_RANK_PREFIX) and state[key]):

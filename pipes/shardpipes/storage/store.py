@@ -72,10 +72,11 @@ class Store:
             BinaryIO, PartialStream(file, self._reader, spans, partial(self._check_fallback, file))
         )
 
-    def fetch(self, file: File, start: int, stop: int) -> bytes:
+    def fetch(self, file: File, start: int, stop: int, *, may_download: bool = True) -> bytes:
         """Return the bytes from `start` up to `stop`.
 
-        Nothing is cached, unless the server ignores range requests.
+        Nothing is cached, unless the server ignores range requests. Then the whole file is
+        downloaded, or without `may_download` this raises `DataError`.
         """
         if not 0 <= start <= stop <= file.size:
             raise DataError(
@@ -90,6 +91,8 @@ class Store:
                     return data
         with suppress(RangesUnsupported):
             return b"".join(stream_range(ByteRange(file, start, stop), self._options))
+        if not may_download:
+            raise DataError(f"the server of {file} ignores range requests")
         self._check_fallback(file)
         parts = []
         with closing(self._reader(ByteRange.of(file))) as whole:

@@ -30,7 +30,7 @@ def content_digests(files: Sequence[File], store: Store) -> dict[str, int]:
     """
 
     def checksum(window: _Range) -> int:
-        return zlib.crc32(store.fetch(*window))
+        return zlib.crc32(store.fetch(*window, may_download=False))
 
     small = list(_windows(files, *_SMALL_SAMPLE))
     try:
