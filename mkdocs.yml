@@ -57,6 +57,5 @@ nav:
   - Look up:
       - API reference: reference.md
       - Promises and rules: promises.md
-      - Upgrading: upgrading.md
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md

@@ -72,6 +72,26 @@ def test_every_warning_is_a_shardpipes_warning():
     assert (caught[0].filename, issubclass(sp.ShardpipesWarning, UserWarning)) == (__file__, True)
 
 
+def test_every_class_has_a_docstring():
+    classes = [(file, node) for file, node in nodes(".") if isinstance(node, ast.ClassDef)]
+    # A class that stands for a chain method gets a generated one, which points to that method.
+    written = [(file, node) for file, node in classes if not node.keywords]
+    assert [f"{file}: {node.name}" for file, node in written if not ast.get_docstring(node)] == []
+
+
+def test_the_source_paths_in_the_docs_exist():
+    pages = "".join(
+        page.read_text() for page in [ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
+    )
+    paths = set(re.findall(r"`((?:\w+/)+\w+\.py)`", pages))
+    examples = {path for path in paths if re.search("foo|drop_repeats", path)}
+    roots = (PACKAGE, ROOT, ROOT / "docs")
+    assert len(paths) > 30
+    assert [
+        path for path in paths - examples if not any((root / path).exists() for root in roots)
+    ] == []
+
+
 def test_every_public_name_is_documented():
     pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     names = [*sp.__all__, *sp.datasets.__all__, *sp.formats.__all__, *sp.testing.__all__]
