@@ -1,4 +1,19 @@
-"""File formats: finding and parsing a file's records. Subclass `RecordFormat` to add your own."""
+"""File formats: finding and parsing a file's records. Subclass `RecordFormat` to add your own.
+
+- `base.py` has `Format`, the contract of the record formats. Start here.
+- `table.py` lists the formats, and `custom.py` has the public `RecordFormat`.
+- `files.py` scans and parses files of any record format, and `records.py` holds unparsed records.
+
+The formats:
+
+- Text: `text.py` handles encodings, and `lines.py` finds lines.
+- CSV: `csv.py`, with `csv_layout.py`, `csv_columns.py` and `csv_numbers.py`.
+- JSON: `jsonl.py` and `json_array.py`, with `json_values.py` and `json_outline.py`.
+- Tar: `tar.py`, with `tar_headers.py`.
+- TFRecord: `tfrecord.py`, with `crc32c.py`.
+- Parquet: `parquet.py`, with `arrow_block.py`, `arrow_types.py`, `hive.py` and `row_filter.py`.
+- Tokens: `tokens.py`, with `megatron.py`.
+"""
 
 from shardpipes.formats.custom import RecordFormat
 from shardpipes.formats.table import register

@@ -34,7 +34,7 @@ class Format:
 
     # The function in `readers.py`. States, counts and indexes store this name; never change it.
     reader: ClassVar[str]
-    # In lower case. A folder gives only the files that end in one of these, if it has any.
+    # In lower case. A folder gives only its files that end in one of these; empty means all files.
     suffixes: ClassVar[tuple[str, ...]] = ()
     # Whether errors give a line number, and not a byte offset.
     has_lines: ClassVar[bool] = False

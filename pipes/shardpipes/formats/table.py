@@ -116,9 +116,8 @@ def configured(name: str, flag_values: Mapping[str, Any]) -> Format:
     A flag whose value is None was not passed, and keeps its default.
     """
     accepted = FLAGS.keys() & {field.name for field in fields(FORMATS[name])}
-    if (
-        flag_values.get("field") is not None and "field" not in accepted
-    ):  # .json alone means JSON Lines
+    # The suffix .json alone stands for JSON Lines, which has no `field`.
+    if flag_values.get("field") is not None and "field" not in accepted:
         raise ValueError(f"--field needs --format json; these files would be read as {name}")
     return replace(
         FORMATS[name], **{key: flag_values[key] for key in accepted if flag_values[key] is not None}

@@ -22,7 +22,7 @@ _MARK_EVERY = 64 << 20
 
 
 class FileCount(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One data file's entry in a count file: its size, and its records' number and bytes."""
+    """One data file's entry in a count file: its size, its record count and their bytes."""
 
     size: int
     records: int

@@ -31,10 +31,10 @@ class Windows(Enum):
 class InLanes:
     """A shuffle that permutes the parts, cuts them into lanes, and shuffles inside each lane."""
 
-    # Makes a lane's order from a key, its length, a function for its parts' edges, and the block
-    # size.
+    # Makes a lane's order from a key, its length, a function that returns the edges of its parts,
+    # and the block size.
     order: Callable[[int, int, Callable[[], Positions], int], Order]
-    # Returns how far apart two neighbours in a part can end up, args the sizes of the largest part
+    # Returns how far apart two neighbours in a part can end up, given the sizes of the largest part
     # and of a block.
     reach: Callable[[int, int], int]
     # Whether lanes that share a part get random subsets of it, rather than contiguous ranges.

@@ -103,8 +103,8 @@ def block_shuffle(
 class SpreadShuffle:
     """The order of py1e, which moves each sample by a random distance of up to half a block.
 
-    Each block is halved by its sort keys. Window k of the output merges the late half of block k -
-    1 with the early half of block k.
+    Each block is halved by its sort keys. Window k of the output merges the late half of block
+    k - 1 with the early half of block k.
     """
 
     def __init__(self, key: int, total: int, block: int) -> None:

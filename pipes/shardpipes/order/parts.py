@@ -28,8 +28,8 @@ class PartOrder:
         sequence = shuffled(derive(key, "parts"), sizes.size)
         if np.unique(files).size < files.size:
             # A consumer that took row groups from everywhere would have to fetch every file.
-            file_ranks = shuffled(derive(key, "files"), int(files[-1]) + 1)
-            sequence = sequence[np.argsort(file_ranks[files[sequence]], kind="stable")]
+            file_priority = shuffled(derive(key, "files"), int(files[-1]) + 1)
+            sequence = sequence[np.argsort(file_priority[files[sequence]], kind="stable")]
         self._edges = edges_of(sizes[sequence])
         self._shift = edges_of(sizes)[sequence] - self._edges[:-1]
         self._lanes: dict[int, Order] = {}

@@ -39,12 +39,12 @@ class StandInSource(Source):
 def quick_length(graph: Stage, world: World) -> int | None:
     """The `len` of a counted pipe that ends, or None if finding it would take real reading."""
     distinct = set(sources(graph))
-    sketches: dict[Stage, Stage] = {}
+    stand_ins: dict[Stage, Stage] = {}
     for source in distinct:
         if (length := quick_count(source, 1 / len(distinct))) is None:
             return None
-        sketches[source] = StandInSource((), source, length)
-    plan = Plan(rewrite(graph, stop=sketches.get))
+        stand_ins[source] = StandInSource((), source, length)
+    plan = Plan(rewrite(graph, stop=stand_ins.get))
     return plan.length(plan.run(world))
 
 

@@ -51,7 +51,7 @@ class Batch(Stage):
         return {"batch_size": self.size, "drop_last": self.drop_last or None}
 
     def steps(self, run: Run, total: int) -> Steps:
-        """How `total` input positions are cut into batches, and those assigned to ranks."""
+        """Return how `total` input positions are cut into batches, and which rank gets each."""
         if not self.sharded:
             return Steps(total, batch=self.size, drop_last=self.drop_last)
         if self.resumes:

@@ -15,7 +15,7 @@ def field_reader(fn: Callable[..., Any], input_col: Any) -> Callable[[Any], Any]
 
 
 def field_updater(fn: Callable[..., Any], input_col: Any, output_col: Any) -> Callable[[Any], Any]:
-    """Wrap `fn` as `reading` does, but return a copy of the item that holds the result."""
+    """Wrap `fn` as `field_reader` does, but return a copy of the item that holds the result."""
     if isinstance(output_col, list | tuple):
         if len(output_col) != 1:
             raise ValueError(f"output_col must be one column, not {output_col!r}")

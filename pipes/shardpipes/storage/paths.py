@@ -31,7 +31,8 @@ def expand(
 ) -> tuple[File, ...]:
     """The files of a path, folder, glob, brace range or URL, or of a list of them.
 
-    A folder gives only the files with one of `suffixes`, if there are any.
+    A folder gives only its files that end in one of `suffixes`. If `suffixes` is empty, it gives
+    all of them.
     """
     options, wanted = storage_options or {}, tuple(suffix.lower() for suffix in suffixes)
     names = [name for location in locations_of(paths) for name in expand_braces(location)]

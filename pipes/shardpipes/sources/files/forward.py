@@ -84,9 +84,9 @@ class Parts(Protocol):
     prefetcher: Prefetcher | None  # None if all parts are local
 
     def blocks(self, part: int, wanted: int) -> Iterator[tuple[int, Block]]:
-        """Yield a part's blocks, each after the number of its first record.
+        """Yield `(number of its first record, block)` for each block of a part.
 
-        They start at record `wanted` or earlier, and continue to the end of the part.
+        The blocks start at record `wanted` or earlier, and continue to the end of the part.
         """
 
 

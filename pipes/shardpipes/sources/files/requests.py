@@ -36,7 +36,7 @@ class Request:
 
     def __init__(self, positions: Positions) -> None:
         self.positions = positions
-        # The blocks that have arrived, each after the indices of its records in `positions`.
+        # For each block that has arrived: the indices of its records in `positions`, and the block.
         self.blocks: list[tuple[Positions, Block]] = []
 
     @cached_property
@@ -117,7 +117,7 @@ class Requests:
 
         Return how many records were taken from each block, by the block's start.
         """
-        # Copy out its few records from earlier slabs, which would otherwise keep those slabs alive.
+        # Copy the few records that `served` has from earlier slabs, so that those can be freed.
         served.blocks = [(indices, block.held()) for indices, block in served.blocks]
         taken: dict[int, int] = {}
         for starts, blocks in _slabs(blocks_read):

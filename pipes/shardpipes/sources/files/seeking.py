@@ -109,7 +109,11 @@ class SeekingReader:
         return request.parsed(self._data.parse_block)
 
     def _start_fetches(self, requests: list[Request]) -> deque[Future[list[BlockWithStart]]]:
-        """Start to fetch each range of requested records that holds one that `requests` need."""
+        """Start the fetches that `requests` need.
+
+        The missing records of all waiting requests are merged into ranges. A range is fetched whole
+        if `requests` need any record in it.
+        """
         due = [request.missing for request in requests if request.missing.size]
         if not due:
             return deque()

@@ -136,8 +136,7 @@ class UncountedFiles(Files):
             nonlocal position, number, taken, files, numbers, before
             first = done if window.number == number else 0
             position, number, taken = window.start, window.number, lambda: first
-            # Start at the last record that was delivered, as `sample` may be asked for its
-            # identity.
+            # Start at the last delivered record, as `sample` may be asked for its identity.
             for start in range(max(first - 1, 0), window.order.size, _PARSED_AT_ONCE):
                 chunk = window.block.take(window.order[start : start + _PARSED_AT_ONCE])
                 files, numbers, before, past = chunk.files, chunk.numbers, start, int(start < first)

@@ -170,7 +170,5 @@ class WindowReader:
         if into.marks is not None:
             columns.append((into.marks, self._marks(file, low, high)))
         for target, fetched in columns:
-            for _, first, size, target_start in segments:
-                target.reshape(-1)[target_start : target_start + size] = fetched[first - low :][
-                    :size
-                ]
+            for _, first, size, offset in segments:
+                target.reshape(-1)[offset : offset + size] = fetched[first - low :][:size]

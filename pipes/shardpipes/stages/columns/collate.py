@@ -266,7 +266,7 @@ def _blame_field(
 ) -> None:
     """Raise a DataError that names the innermost field on which `collate` fails.
 
-    `records` is the sequence types whose elements count as fields.
+    The elements of a row count as its fields if the row is an instance of `records`.
     """
     first = rows[0]
     if isinstance(first, Mapping):
