@@ -203,7 +203,7 @@ def read_parquet(
     storage_options: Mapping[str, Any] | None = None,
     cache_limit: int | None = None,
 ) -> Pipe[dict[str, Any]]:
-    """Read each row as a dict. `.batch(n).columns()` and the default collate skip those dicts.
+    """Read each row as a dict. `.batch(n).columns()` and the default collate build no dicts.
 
     Args:
         paths: A path, folder, glob, brace range or URL, or a list of them.

@@ -29,7 +29,7 @@ _ENDLESS_BATCHES = 24
 
 
 class Place(NamedTuple):
-    """A `Seat`, with the sources and the shard that most pipes begin with."""
+    """A data folder and a rank, with the sources and the shard that most pipes begin with."""
 
     folder: Path
     rank: int
@@ -307,7 +307,7 @@ def _holding():
 
 
 def _split_by_place(pipe):
-    """Every split that goes by a sample's place in its files or stream is spelled here."""
+    """All the cases that split by a sample's position, and not by a key, call this."""
     return pipe.random_split([0.7, 0.3], seed=5)
 
 
@@ -497,7 +497,7 @@ def _contents(pair):
     return pair[1].read()
 
 
-def _dialect():
+def _datapipes():
     def numbers(place):
         return place.shard(dp.IterableWrapper(list(range(SIZE))).shuffle())
 
@@ -576,7 +576,7 @@ def _with_workers():
 
 _GROUPS = (
     *(_first_release, _readers, _columns, _packs, _holding, _subsets, _laps),
-    *(_mixes, _changes, _moments, _holders, _dialect),
+    *(_mixes, _changes, _moments, _holders, _datapipes),
 )
 CASES = {name: one for group in _GROUPS for name, one in group()}
 CASES_WITH_WORKERS = dict(_with_workers())

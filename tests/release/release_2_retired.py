@@ -1,6 +1,6 @@
-"""States that were saved under spellings which later code need not have, and their replacements.
+"""States that were saved with calls which the library has removed, and the calls that replace them.
 
-Only the recorder calls an old spelling. The tests load its states into the new one.
+Only the recorder runs a removed call. The tests load its states into the replacement.
 """
 
 from copy import deepcopy

@@ -1,4 +1,4 @@
-"""The transformers Trainer goes on from the file that the second release left in a checkpoint."""
+"""The transformers Trainer resumes from the file that the second release left in a checkpoint."""
 
 import pytest
 from release_2_trainer import PIPES, resume

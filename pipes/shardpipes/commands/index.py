@@ -25,9 +25,9 @@ def _index(arguments: argparse.Namespace) -> int:
         raise ValueError("--output must be a local folder; copy that to the server afterwards")
     jobs = checks.optional_integer("--jobs", arguments.jobs) or _cores()
     data, world = named_files(arguments), World.current()
-    building = IndexBuilder(data, Path(arguments.output).expanduser())
-    scanned = building.run(world.rank, world.size, jobs)
-    entries = [entry for entry in building.finish() if entry is not None]
+    builder = IndexBuilder(data, Path(arguments.output).expanduser())
+    scanned = builder.run(world.rank, world.size, jobs)
+    entries = [entry for entry in builder.finish() if entry is not None]
     if left := len(data.files) - len(entries):
         print(f"rank {world.rank} scanned {scanned} files; {left} are left to the other ranks")
     else:

@@ -58,7 +58,7 @@ def preview_of(arguments: argparse.Namespace) -> Preview:
 
 
 def _format_of(arguments: argparse.Namespace) -> str:
-    """Guess the format from the suffixes. Unknown ones, as of a README, count only if all are."""
+    """Guess the format from the known suffixes, or return "lines" if no file has one."""
     store = Store(arguments.storage_options)
     listed = expand(arguments.paths, storage_options=store.storage_options)
     names = [file.name for file in listed if not is_index_file(file)]

@@ -197,7 +197,7 @@ class _Chained(IterDataPipe[T_co]):
             setattr(self._described_by, name, value)
 
     def __getstate__(self) -> Any:
-        """Hide the inputs from torch, which pickles a pipe to find its inputs and changes them."""
+        """Leave the inputs out. torch finds a pipe's inputs by pickling, and would change them."""
         return {"_runtime": self._runtime, "_hooks": self._hooks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -65,8 +65,6 @@ class Writer:
 class Damaged(DataError):
     """A record file is truncated or otherwise invalid, and must be built again."""
 
-    pass
-
 
 @dataclass(frozen=True)
 class _Items(Format):

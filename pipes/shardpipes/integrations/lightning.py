@@ -87,7 +87,7 @@ class FitLoop:
                 raise StateError(
                     f"the resumed epoch has {resumed_steps} steps and later epochs have "
                     f"{full_steps}, which Lightning can't follow with several training loaders. "
-                    "Resume with the number of devices and num_workers that the checkpoint was "
+                    "Resume with the number of devices and the batch size that the checkpoint was "
                     "saved with, or join the pipes and use one loader."
                 )
         if self.resuming_mid_epoch:

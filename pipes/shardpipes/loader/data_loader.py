@@ -76,8 +76,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         pin_memory_device: As in torch.
         in_order: False is ignored with a warning, to keep resumes exact.
         device: Move each batch there.
-        lanes: Split a pipe that has no `len` into this many streams, whatever the ranks and
-            workers are, so that it always gives the same batches. See docs/lanes.md.
+        lanes: Split an uncounted pipe (see `pipe.explain()`) into this many streams, so that it
+            gives the same batches on any number of ranks and workers. See docs/lanes.md.
         worker_type: "process" or "thread". The batches and states are the same.
 
     Examples:

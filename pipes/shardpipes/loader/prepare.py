@@ -177,7 +177,7 @@ def _prepared_pipe(
     sharding: Sharding | None,
     splitting: dict[str, bool],
 ) -> BasePipe[Any]:
-    """A copy of `pipe` with the shuffle, seed and sharding, unless it has its own."""
+    """A copy of `pipe` with `shuffle` applied, and with the seed and sharding if it has none."""
     graph, plan = pipe._runtime.graph, pipe._runtime.plan
     if graph.sharded or is_meant_whole(graph):
         requested, existing = sharding or Sharding(), plan.options

@@ -38,9 +38,8 @@ class SamplerEpochs:
 
     def __init__(self, sampler: Any) -> None:
         self._sampler, self._clock = sampler, EpochClock(sampler.epoch)
-        self._last_seen = (
-            self._sampler_state()
-        )  # A difference from this means that the user set an epoch.
+        # If the sampler's state later differs from this, the user has set an epoch.
+        self._last_seen = self._sampler_state()
         self._passes = 0
 
     def begin(self) -> int:

@@ -69,17 +69,15 @@ class RankSampler(DistributedSampler[Any]):
         self._warned: set[str] = set()
         self._has_set_inner_epoch = self.in_fullsync = False
         self.times_set = 0
-        self._seen_inner_epoch = (
-            self._inner_epoch()
-        )  # The epoch of the user's sampler when it was last seen.
+        # The epoch of the user's sampler when it was last seen.
+        self._seen_inner_epoch = self._inner_epoch()
         self._epoch = self._seen_inner_epoch or 0
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
         if (epoch := self._inner_epoch()) != self._seen_inner_epoch and epoch is not None:
-            self._epoch = self._seen_inner_epoch = (
-                epoch  # The user called their sampler's set_epoch.
-            )
+            # The user has called their own sampler's `set_epoch`.
+            self._epoch = self._seen_inner_epoch = epoch
         return self._epoch
 
     @property

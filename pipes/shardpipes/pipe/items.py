@@ -144,7 +144,7 @@ class ItemMethods(Chaining[T_co]):
         return self._then(FlatMap((self._graph,), checks.function("fn", fn), "map_batches", size))
 
     def enumerate(self, starting_index: int = 0) -> "Pipe[tuple[int, T_co]]":
-        """Yield `(index, item)`. After `sharding_filter`, no two workers use the same index.
+        """Yield `(index, item)`. After `sharding_filter`, no two ranks or workers share an index.
 
         Args:
             starting_index: The first index.

@@ -149,8 +149,8 @@ class OrderMethods(Chaining[T_co]):
         """Skip the items that `take(n)` yields. After a shuffle, they differ in each epoch.
 
         Args:
-            n: The number of items, over all ranks and workers. A pipe that has a `len()` does not
-                read the skipped items.
+            n: The number of items, over all ranks and workers. A counted pipe (see `explain`) does
+                not read the skipped items.
 
         Examples:
             >>> list(sp.source(range(10)).skip(7))

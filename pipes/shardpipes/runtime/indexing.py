@@ -32,9 +32,8 @@ def item_at(runtime: PipeRuntime, index: Any) -> Any:
     if not -length <= index < length:
         where = f" on rank {consumer.rank} of {consumer.ranks}" if consumer.ranks > 1 else ""
         raise IndexError(f"index {index} is out of range for a pipe of {length} items{where}")
-    position = (
-        index % length * consumer.ranks + consumer.rank
-    ) % view.length  # padding wraps around
+    # Under `remainder="pad"`, positions past the end wrap around to the start.
+    position = (index % length * consumer.ranks + consumer.rank) % view.length
     [item] = view.take(span(position, position + 1))
     return item
 

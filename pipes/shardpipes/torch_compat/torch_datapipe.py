@@ -41,7 +41,10 @@ class Listener(Protocol):
         """A loader over `dataset` is being built with this `shuffle=`."""
 
     def joins_pass(self, seed: int) -> bool:
-        """In a worker, join the pass that the main process began under `seed`, and return True."""
+        """In a worker, join the pass that the main process began under `seed`.
+
+        Returns False if there is no such pass, or if this is the main process.
+        """
 
     def starts_pass(self, seed: int, loader: Any) -> None:
         """In the main process, `loader` is beginning a pass."""

@@ -61,7 +61,7 @@ def as_worker(worker: int, workers: int, dataset: Any) -> Iterator[None]:
 def call_as_worker(
     worker: int, workers: int, dataset: Any, function: Callable[..., T], *arguments: Any
 ) -> T:
-    """Call `function` under `as_worker`, and under a lock, as threads share the worker info."""
+    """Call `function` under `as_worker`. It takes a lock, because threads share the worker info."""
     with _lock_of(os.getpid()), as_worker(worker, workers, dataset):
         return function(*arguments)
 

@@ -48,7 +48,7 @@ def detached(value: Any) -> Any:
 
 
 def table_of(rows: Sequence[Mapping[str, Any]], stated: Any) -> Any:
-    """Return the rows as a table. Arrow's `from_pylist` would drop fields that the first lacks."""
+    """Return the rows as a table. `from_pylist` would drop fields that the first row lacks."""
     names = fields_of(dict.fromkeys(chain.from_iterable(rows)))
     columns = {name: [row.get(name) for row in rows] for name in names}
     return _table(columns, array_of, stated)

@@ -12,7 +12,7 @@ from shardpipes.index.counts import FileCount
 from shardpipes.storage.compression import compressed, compressing
 from shardpipes.writing.batches import Batch
 
-# gzip and zstd add less than 1 / _GROWTH of incompressible data's size, plus _ENDING_BYTES.
+# To incompressible data, gzip and zstd add less than size / _GROWTH + _ENDING_BYTES bytes.
 _GROWTH, _ENDING_BYTES = 256, 64
 
 

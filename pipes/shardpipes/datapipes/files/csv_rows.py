@@ -35,7 +35,7 @@ class CsvRows:
         return (csv.DictReader if self.row_type is dict else csv.reader)(lines, **self.fmtparams)
 
     def arguments(self) -> dict[str, Any]:
-        """What decides the number of rows, for a state to be checked by. Defaults are None.
+        """The options that decide the number of rows, which a state must match. None if default.
 
         The format parameters decide whether a line break is inside a field or ends the row.
         """

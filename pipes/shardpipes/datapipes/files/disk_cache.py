@@ -173,7 +173,7 @@ def _record_of(entry: str, files: list[str]) -> str:
 
 
 def _read_record(entry: str) -> list[str] | None:
-    """Read the files in an entry's record.
+    """Return the paths that an entry's record lists.
 
     Return None if there is no record, and an empty list if it is damaged or of another format.
     """

@@ -63,6 +63,6 @@ def _digest(hash_type: str, chunks: Iterable[bytes]) -> str:
 
 @lru_cache(1 << 16)
 def _file_digest(hash_type: str, path: str, version: object) -> str:
-    """Hash a file. The result is cached by `version`, so later epochs do not read it again."""
+    """Hash a file. The result is cached by `version`, so later epochs need not hash it."""
     with open(path, "rb") as file:
         return _digest(hash_type, byte_chunks(file))

@@ -72,7 +72,7 @@ class Lister:
         return [masks] if isinstance(masks, str) else list(masks)
 
     def arguments(self) -> dict[str, Any]:
-        """What decides which files are listed, for a state to be checked by."""
+        """The options that decide which files are listed. A saved state must match them."""
         masks = sorted(set(self.patterns))
         return {"masks": None if "*" in masks else masks, "recursive": bool(self.recursive) or None}
 

@@ -272,7 +272,7 @@ class ItemForms(Forms[T_co]):
         """Keep each sample in this process once it is made.
 
         Args:
-            size: Sets no limit, and warns of that.
+            size: Has no effect, and gives a warning. The cache has no limit.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper

@@ -45,8 +45,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     Args:
         *arguments: Those of `transformers.Trainer`.
-        lanes: Split a training pipe that has no `len()` into this many streams, which gives the
-            same batches on any number of processes and workers. `train_dataset` must be a pipe.
+        lanes: Split an uncounted training pipe (see `pipe.explain()`) into this many streams, which
+            gives the same batches on any number of processes and workers. `train_dataset` must be a
+            pipe.
         **options: Those of `transformers.Trainer`. A pipe as `train_dataset` or `eval_dataset`
             gives rows, which the Trainer shards, batches and collates, but does not shuffle.
 

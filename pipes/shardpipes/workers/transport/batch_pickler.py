@@ -15,7 +15,7 @@ from shardpipes.core.buffers import as_tensor
 from shardpipes.torch_compat.torch_workers import is_plain
 
 _INLINE = 2 << 10  # an array up to this size stays in the pickle
-# A type for each item size, as which a tensor is sent if NumPy lacks its own, such as bfloat16.
+# A tensor whose dtype NumPy lacks, such as bfloat16, is sent as the dtype with its item size.
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 # The tables of custom pickling functions. Users may add to them at any time.
 _REGISTRIES = copyreg.dispatch_table, ForkingPickler._extra_reducers  # type: ignore[attr-defined]
