@@ -21,7 +21,7 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, SourceTrait
 from shardpipes.core.view import Gather, Shortcuts, View
 from shardpipes.order.keys import Positions
-from shardpipes.order.routing import edges_of, piece_of
+from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.plan.plan import Plan
 from shardpipes.stages.columns.collate import collate_rows
 from shardpipes.stages.columns.columnar import block_of
@@ -154,7 +154,7 @@ class _Meter:
             return repeat(None)
         parts = view.arrangement.parts
         if parts is not None and SourceTrait.FORWARD_ONLY not in self._stage.traits:
-            touched = piece_of(edges_of(parts), positions).tolist()
+            touched = segment_of(edges_of(parts), positions).tolist()
             self._trace.parts.update((self._number, part) for part in touched)
         return zip(positions.tolist(), repeat(0))
 

@@ -137,7 +137,7 @@ class Run:
         """Return a random key that is the same for all consumers, and new in each epoch and lap.
 
         `seed` is the stage's own seed, if it has one. `purpose`, usually the stage's name, keeps
-        the keys of different stages apart. Add `consumer.number` to it for a key per worker.
+        the keys of different stages apart. Include `consumer.number` for a key per worker.
         """
         seeds = self.seeds
         seed = seeds.pipe if seed is None else seed

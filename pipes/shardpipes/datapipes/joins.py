@@ -17,7 +17,7 @@ from shardpipes.core.view import View
 from shardpipes.datapipes.lengths import LengthOf
 from shardpipes.datapipes.reading_inputs import Input, Reading, ReadsInputs
 from shardpipes.order.keys import Positions
-from shardpipes.order.routing import edges_of, piece_of
+from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.order.steps import ENDLESS
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.joins import Join, common_arrangement, common_pacing, merged, sample_of_input
@@ -45,7 +45,7 @@ class MuxLongest(Join):
         edges = edges_of(np.diff(rounds) * widths)
 
         def route(positions: Positions) -> tuple[Positions, Positions]:
-            phase = piece_of(edges, positions)
+            phase = segment_of(edges, positions)
             turn, slot = np.divmod(positions - edges[phase], widths[phase])
             return inputs[phase, slot], rounds[phase] + turn
 

@@ -16,7 +16,7 @@ from shardpipes.core import memory_budget
 from shardpipes.core.arrow import arrow_module, values_of
 from shardpipes.formats.arrow_types import with_large_offsets
 from shardpipes.order.keys import Positions, span
-from shardpipes.order.routing import edges_of, groups, piece_of
+from shardpipes.order.routing import edges_of, groups, segment_of
 
 _MOST_BYTES_AT_ONCE = 32 << 20
 _LARGE_OFFSET_BYTES = 1 << 31
@@ -174,7 +174,7 @@ class Table:
         """
         edges = edges_of(np.array([table_slice.length for table_slice in self.slices]))
         tables, new_positions, start = [], np.empty_like(positions), 0
-        for number, indexes in groups(piece_of(edges, positions)):
+        for number, indexes in groups(segment_of(edges, positions)):
             tables.append(self.slices[number].arrow().take(positions[indexes] - edges[number]))
             new_positions[indexes] = span(start, start := start + indexes.size)
         return tables, new_positions

@@ -310,7 +310,7 @@ class EpochIterator:
 
     def __init__(self, epoch_loop: EpochLoop, setup: PassSetup, status: IteratorStatus) -> None:
         self.progress, self._status = epoch_loop.progress, status
-        self._epoch_loop, self._route = epoch_loop, setup
+        self._epoch_loop, self._setup = epoch_loop, setup
         self._batches: Iterator[Any] | None = None
         self._returned: float | None = None  # The time at which the last batch was returned.
 
@@ -329,7 +329,7 @@ class EpochIterator:
                 self._epoch_loop.clock.count(self.progress.epoch)
             self._status.record(Event.NEXT)
         if self._batches is None:
-            self._batches = guarded(self._epoch_loop.batches(self.progress, self._route))
+            self._batches = guarded(self._epoch_loop.batches(self.progress, self._setup))
         asked, last = perf_counter(), self._returned
         try:
             return next(self._batches)

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardpipes.order.keys import Positions, below, derive, span
 from shardpipes.order.permutation import Permutation, shuffled
-from shardpipes.order.routing import edges_of, piece_of, piecewise
+from shardpipes.order.routing import by_segment, edges_of, segment_of
 
 JITTER_GROUP = 16  # py1br varies the sizes of this many blocks together, keeping their sum
 KEY_SCALE = 256  # sort keys are fixed-point, so that small blocks have few ties
@@ -49,7 +49,7 @@ class SegmentShuffle:
         )
 
     def __call__(self, offsets: Positions) -> Positions:
-        return piecewise(piece_of(self._edges, offsets), offsets, self._inside)
+        return by_segment(segment_of(self._edges, offsets), offsets, self._inside)
 
     def _inside(self, segment: int, offsets: Positions) -> Positions:
         start = self._edges[segment]
@@ -93,7 +93,7 @@ def block_shuffle(
             edges += edges_of(jitter(derive(key, "jitter", number), blocks.size, edges.size - 1))
         return SegmentShuffle(key, edges)
 
-    return lambda offsets: piecewise(
+    return lambda offsets: by_segment(
         blocks.number(offsets) // JITTER_GROUP,
         offsets,
         lambda number, in_group: group(number)(in_group),
@@ -114,11 +114,11 @@ class SpreadShuffle:
         self._last: tuple[int, int, Positions] | None = None
 
     def __call__(self, offsets: Positions) -> Positions:
-        return piecewise(self._blocks.number(offsets), offsets, self._in_block)
+        return by_segment(self._blocks.number(offsets), offsets, self._in_block)
 
     def _in_block(self, number: int, offsets: Positions) -> Positions:
         start, stop = self._blocks.edges(number, number + 1)
-        return piecewise(number + (offsets >= (start + stop) // 2), offsets, self._in_window)
+        return by_segment(number + (offsets >= (start + stop) // 2), offsets, self._in_window)
 
     def _in_window(self, number: int, offsets: Positions) -> Positions:
         last = self._last

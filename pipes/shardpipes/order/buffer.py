@@ -7,7 +7,7 @@ import numpy as np
 
 from shardpipes.order.keys import Positions, below, derive, span
 from shardpipes.order.permutation import shuffled
-from shardpipes.order.routing import piecewise
+from shardpipes.order.routing import by_segment
 
 
 def slots(key: int, size: int, start: int, stop: int) -> Positions:
@@ -43,7 +43,7 @@ class BufferOrder:
         starts = np.where(
             positions < self._swaps, positions - positions % self._stride, self._swaps
         )
-        return piecewise(
+        return by_segment(
             starts, positions, lambda start, group: self._outputs(start)[group - start]
         )
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
-from shardpipes.order.routing import groups, piece_of
+from shardpipes.order.routing import groups, segment_of
 from shardpipes.order.steps import ENDLESS
 
 _ROUND = 1024
@@ -150,7 +150,7 @@ class Phased:
         if first := int(self._starts[0]):  # padding asks for the first positions again
             positions = (positions - first) % max(self.length - first, 1) + first
         sources, inner = np.empty_like(positions), np.empty_like(positions)
-        for number, indices in groups(piece_of(self._starts, positions)):
+        for number, indices in groups(segment_of(self._starts, positions)):
             phase = self._phases[number]
             chosen, offsets = phase.order(positions[indices] - phase.start)
             sources[indices] = chosen = phase.sources[chosen]

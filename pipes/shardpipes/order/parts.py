@@ -6,7 +6,7 @@ from shardpipes.order.algorithms import InLanes, Order
 from shardpipes.order.blocks import SegmentShuffle
 from shardpipes.order.keys import Positions, derive
 from shardpipes.order.permutation import shuffled
-from shardpipes.order.routing import edges_of, piece_of, piecewise
+from shardpipes.order.routing import by_segment, edges_of, segment_of
 
 
 class PartOrder:
@@ -36,10 +36,10 @@ class PartOrder:
         self._whole_parts = SegmentShuffle(derive(key, "subsets"), self._edges)
 
     def __call__(self, offsets: Positions) -> Positions:
-        offsets = piecewise(piece_of(self._cuts, offsets), offsets, self._shuffle_lane)
+        offsets = by_segment(segment_of(self._cuts, offsets), offsets, self._shuffle_lane)
         if self._in_lanes.mixes_shared_parts:
             offsets = self._whole_parts(offsets)
-        return offsets + self._shift[piece_of(self._edges, offsets)]
+        return offsets + self._shift[segment_of(self._edges, offsets)]
 
     def _shuffle_lane(self, lane: int, offsets: Positions) -> Positions:
         start, stop = self._cuts[lane : lane + 2].tolist()

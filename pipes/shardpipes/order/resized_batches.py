@@ -32,7 +32,7 @@ class Batches(NamedTuple):
 
     length: int
     consumers: int
-    slices: Callable[[Positions], Slices]
+    slices: Callable[[Positions], Slices]  # Says what the batches at some positions are made of.
 
 
 def original(length: int, consumers: int) -> Batches:

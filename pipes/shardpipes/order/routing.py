@@ -6,7 +6,7 @@ import numpy as np
 
 from shardpipes.order.keys import Positions, span
 
-# `piece_of` has a faster way for at least this many positions that span at most this many edges.
+# `segment_of` has a faster way for at least this many positions that span at most this many edges.
 _MANY, _FEW_EDGES = 2048, 16
 
 
@@ -23,7 +23,7 @@ def groups(labels: Positions) -> Iterator[tuple[int, Positions]]:
         yield int(labels[chosen[0]]), chosen
 
 
-def piecewise(
+def by_segment(
     labels: Positions, values: Positions, function: Callable[[int, Positions], Positions]
 ) -> Positions:
     """Map `values` through `function(label, values)`, with one call for each distinct label."""
@@ -38,7 +38,7 @@ def edges_of(sizes: Positions) -> Positions:
     return np.concatenate(([0], np.cumsum(sizes))).astype(np.int64)
 
 
-def piece_of(edges: Positions, positions: Positions) -> Positions:
+def segment_of(edges: Positions, positions: Positions) -> Positions:
     """Return the segment between `edges` that holds each position. Empty segments hold none."""
     if np.size(positions) >= _MANY:
         first, last = edges.searchsorted((positions.min(), positions.max()), side="right")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes.order.keys import Positions, draws, span
-from shardpipes.order.routing import edges_of, piece_of
+from shardpipes.order.routing import edges_of, segment_of
 
 # The indices are cut into strata of about this many, and each stratum is split by itself.
 _STRATUM = 32
@@ -50,7 +50,7 @@ class Subset:
         guesses = indices.astype(self._exact) * self._strata // max(self._total, 1)
         near = guesses.astype(np.int64)[:, None] + span(0, slack)
         strata = np.unique(np.minimum(near, self._strata))
-        strata = strata[piece_of(self._before(strata).sum(axis=1), indices)]
+        strata = strata[segment_of(self._before(strata).sum(axis=1), indices)]
         before = self._before(strata)
         earlier = span(0, self._width) < (indices - before.sum(axis=1))[:, None]
         counts: Positions = before[:, self._subset] + (self._members(strata) & earlier).sum(axis=1)

@@ -87,13 +87,13 @@ class Rebucket(Stage):
         steps, pool_span = batch.steps(run, batch.samples(run).length), stride * self.pool_batches
 
         def size_of(position: int) -> int:
+            """Return the size of the batch at `position`, without loading its pool."""
             index = position % pool_span // stride
-            pool = span(
-                first := position - index * stride, min(first + pool_span, view.length), stride
-            )
-            return int(
-                steps.positions(pool[shuffled(derive(key, first), pool.size)[[index]]])[1][0]
-            )
+            first = position - index * stride
+            pool = span(first, min(first + pool_span, view.length), stride)
+            before_shuffle = pool[shuffled(derive(key, first), pool.size)[[index]]]
+            _, sizes = steps.positions(before_shuffle)
+            return int(sizes[0])
 
         batches = resized_batches.original(view.length, stride)
         for resize in run.resizes:

@@ -14,7 +14,7 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import Samples, View
 from shardpipes.order.keys import Positions, derive, draws
-from shardpipes.order.routing import piece_of
+from shardpipes.order.routing import segment_of
 from shardpipes.order.steps import ENDLESS
 from shardpipes.stages.joins import Join, merged
 
@@ -77,7 +77,7 @@ class Concat(Join):
         edges = np.array([0, *(min(end, ENDLESS) for end in ends)])
 
         def route(positions: Positions) -> tuple[Positions, Positions]:
-            inputs = piece_of(edges, positions)
+            inputs = segment_of(edges, positions)
             return inputs, positions - edges[inputs]
 
         def mark(samples: Samples, inputs: Positions) -> None:

@@ -31,7 +31,7 @@ from shardpipes.order.algorithms import (
 )
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.parts import PartOrder
-from shardpipes.order.routing import piecewise
+from shardpipes.order.routing import by_segment
 from shardpipes.order.runs import Runs
 from shardpipes.stages.buffer_shuffle import buffer_shuffled
 
@@ -217,7 +217,7 @@ class LocalShuffle(AnyShuffle):
         def shuffled(positions: Positions) -> Positions:
             lane, offset = lanes.locate(positions)
             return lanes.position(
-                lane, piecewise(lane, offset, lambda number, offsets: order(number)(offsets))
+                lane, by_segment(lane, offset, lambda number, offsets: order(number)(offsets))
             )
 
         permutations = (*before.permutations, (key, self.capacity, self._finite_length(source)))

@@ -10,7 +10,7 @@ _CSV = {
     *("doublequote", "escapechar", "skipinitialspace"),
 }
 
-# By stage, the arguments that formats 1 and 2 did not record, so their states can't be checked for.
+# By stage, the arguments that formats 1 and 2 did not record. Such a state loads with any value.
 UNRECORDED_ARGUMENTS: dict[str, set[str]] = {
     "filter": {"input_col", "branch"},
     "flatmap": {"input_col"},

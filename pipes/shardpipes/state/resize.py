@@ -57,7 +57,7 @@ def resized(old: Sequence[LaneProgress], rank: int, ranks: int) -> LaneProgress:
 def inferred(known: Sequence[LaneProgress], rank: int, taken: int) -> LaneProgress | None:
     """Work out the progress of a rank that has no record, from the `known` ranks of its layout.
 
-    The rank must read a single lane, and has `taken` that many batches from it. Returns None if
+    The rank must read a single lane, from which it has had `taken` batches. Returns None if
     that does not determine its turn, because an earlier layout left gaps in the lane.
     """
     schedule = known[0].schedule

@@ -23,7 +23,7 @@ from shardpipes.core.view import (
 )
 from shardpipes.formats.files import BLOCK_BYTES, RECORD_OVERHEAD
 from shardpipes.order.keys import Positions
-from shardpipes.order.routing import edges_of, piece_of
+from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.sources.files.requests import BlockWithStart, Request, Requests
 from shardpipes.storage.store import Store
 
@@ -114,7 +114,7 @@ class ForwardReader:
     ) -> Iterator[Any]:
         """Register a request. On the first `next`, read its records and yield `items(request)`."""
         if (prefetcher := self._parts.prefetcher) is not None:
-            prefetcher.expect(np.unique(piece_of(self._edges, positions)).tolist())
+            prefetcher.expect(np.unique(segment_of(self._edges, positions)).tolist())
 
         def serve(request: Request) -> Iterator[Any]:
             if request.missing.size:
@@ -125,7 +125,7 @@ class ForwardReader:
 
     def _blocks_for(self, missing: Positions) -> Iterator[BlockWithStart]:
         """Scan the parts that hold these ascending positions, and yield the blocks on the way."""
-        parts, firsts = np.unique(piece_of(self._edges, missing), return_index=True)
+        parts, firsts = np.unique(segment_of(self._edges, missing), return_index=True)
         edges, lasts = self._edges[parts], np.append(firsts[1:], missing.size) - 1
         bounds = np.stack((missing[firsts], missing[lasts], self._requests.earliest(edges))) - edges
         for part, edge, (low, high, earliest) in zip(

@@ -17,7 +17,7 @@ from shardpipes.formats.records import Records
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import Rows
 from shardpipes.order.keys import Positions, span
-from shardpipes.order.routing import edges_of, piece_of
+from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.sources.files.descriptors import Descriptors
 from shardpipes.sources.files.requests import BlockWithStart, Request, Requests
 from shardpipes.storage.daemon_pool import DaemonPool
@@ -54,7 +54,7 @@ class SeekingReader:
 
         Records are copied out before any is delivered, as a file may be truncated between batches.
         """
-        all_files = piece_of(self._edges, positions)
+        all_files = segment_of(self._edges, positions)
         all_numbers = positions - self._edges[all_files]
         all_rows = self._index.rows(all_files, all_numbers)
         read = self._from_maps if self._index.maps.allowed else self._by_pread
@@ -121,11 +121,11 @@ class SeekingReader:
         wanted = np.sort(np.concatenate([request.missing for request in self._requests.waiting]))
         gap = (_REMOTE_GAP if remote else _LOCAL_GAP) // self._record_bytes + 1
         most = _MOST_RANGE_BYTES // self._record_bytes + 1
-        files = piece_of(self._edges, wanted)
+        files = segment_of(self._edges, wanted)
         apart = (np.diff(wanted) > gap) | (np.diff(files) > 0) | (np.diff(wanted // most) > 0)
         firsts = np.append(0, np.flatnonzero(apart) + 1)
         lasts = np.append(firsts[1:], wanted.size) - 1
-        chosen = np.unique(piece_of(wanted[firsts], np.concatenate(due)))
+        chosen = np.unique(segment_of(wanted[firsts], np.concatenate(due)))
         ranges = np.stack((files[firsts], wanted[firsts], wanted[lasts] + 1), axis=1)[chosen]
         first_of_file = np.diff(ranges[:, 0], prepend=-1) > 0
         fetch = partial(_fetch_range, self._data, self._index, self._edges)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shardpipes.formats.files import changed_error
 from shardpipes.formats.tokens import DocumentStarts
 from shardpipes.order.keys import Positions, span
-from shardpipes.order.routing import edges_of, piece_of
+from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.sources.files.descriptors import Descriptors
 from shardpipes.sources.files.token_files import REMOTE_THREADS, TokenFiles
 from shardpipes.storage.daemon_pool import DaemonPool
@@ -77,7 +77,7 @@ class WindowReader:
     def _segments(self, windows: Positions) -> _Segments:
         starts = windows * self._step
         first, last = (
-            piece_of(self._edges, tokens) for tokens in (starts, starts + self._length - 1)
+            segment_of(self._edges, tokens) for tokens in (starts, starts + self._length - 1)
         )
         counts = last - first + 1
         files = (first - edges_of(counts)[:-1]).repeat(counts) + span(0, int(counts.sum()))
