@@ -158,6 +158,8 @@ class Role(Trait):
     # Checkpoints leave it out of their description of the pipe, so it may be added or removed
     # before a resume, as `prefetch` may. It must change neither the order nor the count.
     UNRECORDED = auto()
+    # It consumes the pipe and saves its parent's state itself, as `sp.write` does.
+    SINK = auto()
 
 
 class SourceTrait(Trait):

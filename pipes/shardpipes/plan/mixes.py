@@ -50,7 +50,7 @@ def last_mix(root: Stage) -> LastMix | None:
         if is_named_mix(root):
             return LastMix(root, after[::-1])
         merges = root.effect is Effect.MERGE and Behaviour.REPEATS not in root.traits
-        if merges or len(root.parents) > 1:
+        if merges or len(root.parents) > 1 or Role.SINK in root.traits:
             break
         after.append(root)
         root = root.parent

@@ -81,8 +81,8 @@ def checked_header(state: Any, plan: Plan, world: World, *, batches: bool) -> di
     if expected["data"] != state.get("data") and len(set(without_content)) == 1:
         raise PipeMismatch(
             "the state does not fit this pipe: the data is the same length as when it was saved, "
-            "but has other content or another order. Build the data as it was. If its content differs "
-            "on purpose, pass fingerprint= to sp.source from the start of training."
+            "but has other content or another order. Build the data as it was. If its content "
+            "differs on purpose, pass fingerprint= to sp.source from the start of training."
         )
     check_entries(state, expected)
     check_content(state, plan)

@@ -39,6 +39,7 @@ class Description(msgspec.Struct):
     identity: dict[str, Any]
     ranks: int
     workers: int
+    order_format: int = 2  # See `Run.order_format`. Jobs from before format 3 lack it.
 
 
 class LaneRecord(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -15,7 +15,7 @@ from shardpipes.core.cursor import NO_SAMPLE, Cursor, State
 from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role, SourceTrait
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role, SourceTrait, Traits
 from shardpipes.errors import DataError
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.stages.columns.columns import Columns
@@ -71,6 +71,9 @@ class Write(Stage):
     options: Mapping[str, Any]
 
     name = "write"
+
+    def own_traits(self) -> Traits:
+        return {Behaviour.REGROUPS, Role.SINK}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # This cursor has no state of its own. The reports carry the state at each shard's end.

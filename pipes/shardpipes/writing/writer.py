@@ -98,7 +98,7 @@ def write(
         "digits": names.digits,
         "options": {key: str(value) for key, value in options.items()},
     }
-    wanted = Description(FORMAT, facts, run.consumer.ranks, run.consumer.workers)
+    wanted = Description(FORMAT, facts, run.consumer.ranks, run.consumer.workers, run.order_format)
     with open_job(names, wanted, run.consumer.rank, output) as (job, shares):
         run = _with_job_layout(job, run, plan, names)
         for share in shares:
@@ -150,8 +150,8 @@ def _check_each_sample_once(plan: Plan, world: World) -> None:
 
 
 def _with_job_layout(job: Description, run: Run, plan: Plan, names: Pattern) -> Run:
-    """Return `run` with a lane for each rank and worker that the job started with."""
-    run = replace(run, lanes=Lanes(job.ranks, job.workers))
+    """Return `run` with the job's orders, and a lane for each worker that it started with."""
+    run = replace(run, lanes=Lanes(job.ranks, job.workers), order_format=job.order_format)
     if run.lanes_differ_from_workers and plan.follows_real_ranks:
         raise another_job_error(
             names,
