@@ -12,7 +12,7 @@ The other files support these.
 - `graph.py` walks and rewrites the graph of stages.
 - `ranks.py` finds out which rank this process is.
 - `user_code.py` calls users' functions, and adds the stage's name to their errors.
-- `mix_totals.py` carries a named mix's totals to the stages after it.
+- `mix_totals.py` tells later stages how many samples each input of `sp.mix({...})` has given.
 - `block.py` defines blocks of records, and `arrow.py` converts Arrow's types and values.
 - `memory_budget.py` enforces `memory_limit`.
 - `buffers.py` reuses the memory of large batches.

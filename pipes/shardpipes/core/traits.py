@@ -113,8 +113,8 @@ class Behaviour(Trait):
 
     # What it needs from its parent.
 
-    # It passes items on unchanged, alone or in batches, and never looks inside them. So a table's
-    # columns need not be turned into rows for it.
+    # It yields its input items unchanged and ungrouped, and never looks inside them, so a table's
+    # columns need not be turned into rows for it. Only a stage with `Role.BATCH` may group them.
     PASSES_ON = auto()
     # It can take a batch as columns, without making rows. Only `explain()` asks.
     TAKES_COLUMNS = auto()

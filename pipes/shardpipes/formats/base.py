@@ -53,6 +53,8 @@ class Format:
         reads end. Raise `Malformed` if the file is cut off or damaged, and `self.too_long(...)`
         before holding much more than `max_record_bytes` of one record.
 
+        A scan may start at any record, so a record's span must include its length prefix or header.
+
         `layout` is the result of `self.layout`, or the `File` if the format has no such method.
         """
         raise NotImplementedError

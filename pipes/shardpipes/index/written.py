@@ -16,7 +16,7 @@ from shardpipes.formats.files import RecordFiles
 from shardpipes.index import counts, naming
 from shardpipes.storage.files import File
 
-HOME = ".shardpipes-written"
+JOBS_FOLDER = ".shardpipes-written"
 JOB = "job.json"
 COUNTS = "counts.json"  # written last, so it marks a finished job
 
@@ -26,7 +26,7 @@ _ENDING_BYTES = 4096
 
 def job_folder(folder: Path, prefix: str, suffix: str) -> Path:
     """Return the job folder for the shards in `folder` that have this prefix and suffix."""
-    return folder / HOME / f"{prefix}{{}}{suffix}.job"
+    return folder / JOBS_FOLDER / f"{prefix}{{}}{suffix}.job"
 
 
 def shard_names(prefix: str, suffix: str) -> re.Pattern[str]:
@@ -56,7 +56,7 @@ def finished_jobs(files: Sequence[File]) -> list[Path]:
 
 
 def counts_of(data: RecordFiles, jobs: Sequence[Path]) -> counts.Counts | None:
-    """Return the counts that `jobs` left, or None unless every file is their unchanged shard."""
+    """Return the counts that `jobs` stored, if they wrote every file and none has changed."""
     known: dict[str, counts.FileCount] = {}
     for job in jobs:
         try:
@@ -77,7 +77,7 @@ def counts_of(data: RecordFiles, jobs: Sequence[Path]) -> counts.Counts | None:
             )
             return None
     entries = [known[file.url] for file in data.files]
-    return counts.Counts(data.files, entries, f"the count file in {HOME}")
+    return counts.Counts(data.files, entries, f"the count file in {JOBS_FOLDER}")
 
 
 def is_as_written(file: File, entry: counts.FileCount) -> bool:
@@ -97,7 +97,7 @@ def _jobs(files: Sequence[File]) -> Iterator[Path]:
     for file in files:
         if not file.remote:
             folder, separator, name = file.url.rpartition(os.sep)
-            names[folder + separator + HOME].append(name)
+            names[folder + separator + JOBS_FOLDER].append(name)
     for home, listed in names.items():
         with suppress(OSError):  # most folders have none
             for job in sorted(os.listdir(home)):

@@ -1,7 +1,7 @@
 """Keeping Lightning's fit loop in step with a loader.
 
-Lightning asks for `len` once, before it loads the loader's state, and ends every epoch there. An
-epoch that is resumed on another layout has another length, and Lightning has no public way to
+Lightning asks for `len` once, before it loads the loader's state, and ends every epoch after that
+many batches. An epoch resumed on another layout has another length, and there is no public way to
 say so. This is the one file that touches its private state.
 """
 
@@ -75,7 +75,7 @@ class FitLoop:
             self.end_epoch_at(self._sampler.steps())
 
     def _continues_loaded_epoch(self, epoch: int) -> bool:
-        """Prepare a resume, and return whether the loaded epoch continues whatever `epoch` is."""
+        """Prepare a resume. Return True if the loaded epoch continues, even if it isn't `epoch`."""
         epoch_loop = self._epoch_loop
         # This attribute marks Lightning 2.5 or later. Earlier versions misnumber the epochs after a
         # checkpoint from an epoch's last batch, and so may repeat an epoch.

@@ -89,6 +89,7 @@ class SubsetByPosition(_Subset):
 
     @property
     def _key(self) -> int:
+        # The key includes the number of splits so far, so that a split of a subset differs from it.
         depth = sum(isinstance(stage, SubsetByPosition) for stage in walk(self))
         return derive(self.name, self.split_seed, depth)
 

@@ -35,7 +35,7 @@ class Replay:
     """Makes a transform resumable, by running it again from its last mark.
 
     The transform reads `parent.items`, and calls `mark` whenever it holds no items. The state
-    consists of the parent's state at that mark, a value `carry` that the transform may store there,
+    consists of the parent's state at that mark, any JSON that the transform needs there (`carry`),
     and the number of outputs since the mark. A resume discards that many outputs.
     """
 

@@ -3,6 +3,9 @@
 All ranks read one global order, so the state is a single position in that order, and is the same on
 every rank. After 3 steps of 2 ranks with a batch size of 4, the position is 24. Any number of ranks
 can split the rest, with any batch size.
+
+The exception is a pipe that is not `Plan.elastic`, because it regroups each rank's batches. Its
+position counts batches, so its state records the batch size too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -63,6 +66,7 @@ class CountedStates:
         fields = {name: getattr(run.lanes, name) for name in _LAYOUT_FIELDS}
         fields |= {name: value for name, value in optional.items() if value}
         fields |= common_fields(self._plan, self._world, run)
+        # A state's keys can't change, so "lanes" holds the layout and every field added since.
         return state | {"lanes": with_checksum(fields, state)}
 
     def _mix_fields(self, run: Run, position: int) -> dict[str, Any] | None:
@@ -89,7 +93,7 @@ class CountedStates:
             return self._for_these_ranks(self._read(states))
 
     def load_changed(self, states: Sequence[Mapping[str, Any]]) -> tuple[Progress, str]:
-        """Load a different pipe's state, for `allow_changes`. Also returns what has changed."""
+        """Load a different pipe's state, for `allow_changes`, and describe what has changed."""
         with reporting_damage():
             progress, ranks, fields = self._read(states)
             changed = changes.Changes(self._plan, self._world, states[0], fields.get("mix"))
@@ -161,8 +165,9 @@ class CountedStates:
     def _with_equal_steps(self, progress: Progress) -> Progress:
         """Pad the last step of a training pass if too few samples are left for all the ranks."""
         left = self._plan.steps(progress.rest_of(self._run))
-        too_few = left.size < left.ranks or self._plan.resizes_buckets
-        if self._plan.root.endless or not (too_few and (missing := -left.size % left.ranks)):
+        # `Steps` gives all ranks a last batch of samples if it can, but it can't split buckets.
+        may_be_uneven = left.size < left.ranks or self._plan.resizes_buckets
+        if self._plan.root.endless or not (may_be_uneven and (missing := -left.size % left.ranks)):
             return progress
         cause = (
             f"too few samples of epoch {progress.epoch} are left to give each of the {left.ranks} "

@@ -133,7 +133,7 @@ class UncountedStates:
         return replace(self._progress(saved), usage=self._usage(saved))
 
     def load_changed(self, states: Sequence[Mapping[str, Any]]) -> tuple[Progress, str]:
-        """Load a different pipe's state, for `allow_changes`. Also returns what has changed."""
+        """Load a different pipe's state, for `allow_changes`, and describe what has changed."""
         with reporting_damage():
             saved = self._read(states)
             changed = changes.Changes(self._plan, self._world, states[0], saved.mix)

@@ -112,7 +112,7 @@ class Sender(Pool):
         segments: list[Any] = [None] * (len(arrays) + 1)
         small, rest, on_loan = {}, {0: memoryview(pickled)}, set()
         for index, (raw, is_tensor) in enumerate(arrays, 1):
-            # Only tensors are lent. Users count on a forked child having its own copy of an array.
+            # NumPy arrays are copied out, or a child that the user forks would share writes.
             if not is_tensor:
                 rest[index] = raw
             elif raw.nbytes < LARGE:
@@ -159,7 +159,7 @@ class Receiver:
     forks = 0
 
     def __init__(self, add_mapping: Callable[[Bytes, Bytes], None] | None = None) -> None:
-        self._add_mapping = add_mapping
+        self._add_mapping = add_mapping  # Gets each buffer and a second mapping of it, to pin.
         self._memory: dict[int, Bytes] = {}
         self._returns: deque[Return] = deque()
         self._lent: dict[int, weakref.ref[Bytes]] = {}
