@@ -3,17 +3,16 @@
 from collections import Counter
 from dataclasses import replace
 from itertools import count, islice
-from math import inf
 
 from fuzz_loaders import ENDLESS_STEPS, as_rank, build, make_loader, promised, run, run_rank
 from fuzz_model import ENOUGH_TO_STIR
-from fuzz_recipes import Case
+from fuzz_recipes import Case, Recipe
 from fuzz_samples import CALLS, key_of, leaves, tidy
-from fuzz_table import ROWS, SHUFFLES
-
-import shardpipes as sp
+from fuzz_table import CYCLES, ROWS, SHUFFLES
 
 _meters = count()
+# After a resume on other ranks, an endless pipe must stay within what the unbroken run has shown.
+_ENDLESS_STEPS_BEFORE, _ENDLESS_STEPS_AFTER = 6, 2
 
 
 class Broken(Exception):
@@ -138,8 +137,30 @@ def own_share_only(case, epochs, promises):
     return True
 
 
-def _saved_step(case, passes):
-    return int(case.save_at * (min(len(one.steps) for one in passes) + 1))
+def _rounded(usage):
+    """The figures of `stats()`, of which those that are estimates may differ by rounding."""
+    return {
+        (name, figure): round(amount, 6)
+        for name, figures in usage.items()
+        for figure, amount in figures.items()
+    }
+
+
+def _total_usage(passes):
+    """The items and sizes that these ranks have taken from each input by the end of the pass."""
+    total = Counter()
+    for rank_pass in passes:
+        for name, figures in rank_pass.usage[-1].items():
+            total.update({(name, figure): figures[figure] for figure in ("items", "size")})
+    return {key: round(amount, 6) for key, amount in total.items()}
+
+
+def _expect_same_rest(rest, unbroken, index, where):
+    """The pass `rest` began at a state of `unbroken`, and must go on just as that did."""
+    steps, usage = unbroken.steps[index:], unbroken.usage[index:]
+    expect_equal(rest.steps if unbroken.ended else rest.steps[: len(steps)], steps, where)
+    for step, (got, wanted) in enumerate(zip(rest.usage, usage, strict=False)):
+        expect_equal(_rounded(got), _rounded(wanted), f"stats(), {step} steps into {where}")
 
 
 def exact_resume(case, epochs, promises):
@@ -147,13 +168,27 @@ def exact_resume(case, epochs, promises):
         return False
     rank = case.some_rank
     broken, following = (passes[rank] for passes in epochs[case.save_epoch :])
-    step = _saved_step(case, [broken])
-    rest, after = run_rank(case, rank, 2, state=broken.states[step])
-    where = f"rank {rank}, resumed after step {step} of epoch {case.save_epoch}"
-    left = broken.steps[step:]
-    expect_equal(rest.steps if broken.ended else rest.steps[: len(left)], left, where)
-    expect_equal(after.steps, following.steps, f"{where}, in the next epoch")
-    expect_equal(rest.length, broken.length, f"len() of {where}")
+    save_points = [case.save_points[rank]]
+    if not isinstance(save_points[0], float):
+        save_points.append(case.save_at)
+    if case.recipe.has(*CYCLES, "mix_for_ever", "named_mix_for_ever"):
+        save_points.append((1 + case.save_at) / 2)  # This one falls in a later lap.
+    for number, index in enumerate(dict.fromkeys(map(broken.index_of, save_points))):
+        state, after_loop = broken.states[index], index > len(broken.steps)
+        when = "the loop" if after_loop else f"step {index}"
+        where = f"rank {rank}, resumed after {when} of epoch {case.save_epoch}"
+        if after_loop:
+            _expect_same_rest(*run_rank(case, rank, state=state), following, 0, where)
+            continue
+        # To save time, only the first resume goes on into the next epoch.
+        rest, *later = run_rank(case, rank, 1 if number else 2, state=state)
+        _expect_same_rest(rest, broken, index, where)
+        expect_equal(rest.length, broken.length, f"len() of {where}")
+        if later and broken.ended:
+            _expect_same_rest(later[0], following, 0, f"{where}, in the next epoch")
+        elif later:
+            # The two passes were cut off at different steps, so they have used different amounts.
+            expect_equal(later[0].steps, following.steps, f"{where}, in the next epoch")
     return True
 
 
@@ -174,59 +209,129 @@ def _with_batch_size(case, size_for):
     return case.but(recipe=recipe) if recipe else None
 
 
+def _ends_in_counted_buckets(case):
+    """Whether the only batching is a counted `bucketbatch`, which must resume on any ranks."""
+    model = case.model
+    return (
+        case.recipe.name == "bucketbatch"
+        and model.counted
+        and model.ranks_share
+        and not case.batch_size
+        and not case.recipe.inputs[0].has("bucketbatch")
+    )
+
+
 def elastic_resume(case, epochs, promises):
-    if "elastic resume" not in promises or case.torch_loader:
+    if case.torch_loader:
         return False
-    m, before = case.model, epochs[case.save_epoch]
+    model, before = case.model, epochs[case.save_epoch]
     if "states of all ranks" in promises:
-        return _resumes_with_all_states(case, before)
-    step = _saved_step(case, before)
-    if not step:
-        return False  # the epoch begins on the new layout, which may give it another order
+        return _resumes_with_all_states(case, before, case.other_ranks)
+    if "elastic resume" in promises or _ends_in_counted_buckets(case):
+        return _resumes_with_any_state(case, before, promises)
+    if model.sharding and not model.ranks_share and before[0].ended and before[0].length is None:
+        # Each rank has an epoch of its own, so the ranks must stay, but the workers may change.
+        return _resumes_with_all_states(case, before, case.ranks)
+    return False
+
+
+def _resumes_with_any_state(case, before, promises):
+    """A counted pipe resumes from one rank's state on other ranks, workers and batch size."""
+    model, saver = case.model, before[case.some_rank]
+    step = saver.index_of(case.save_points[0])
+    after_loop = step > len(saver.steps)
+    if not after_loop:
+        step = min(step, *(len(rank_pass.steps) for rank_pass in before))
     other = _with_batch_size(case, lambda _: case.other_size) or case
     other = other.but(ranks=case.other_ranks, workers=case.other_workers)
     where = f"a resume after step {step} of epoch {case.save_epoch} as\n{other}\n"
-    try:
-        [rest] = run(other, state=before[case.some_rank].states[step])
-    except sp.StateError:
-        if sum(len(one.steps) - step for one in before) < other.ranks:
-            return False  # fewer samples are left than ranks, as documented
-        raise
-    for old, new in zip(teams(m, before), teams(m, rest), strict=False):
-        got = _comparable(m, samples(old, 0, step) + samples(new))
+    [rest] = run(other, state=saver.states[step])
+    if after_loop or not step:
+        # A whole epoch begins on the new layout, which may give it another order.
+        exactly_once(other, [rest], ())
+        return True
+    for old, new in zip(teams(model, before), teams(model, rest), strict=False):
+        got = _comparable(model, samples(old, 0, step) + samples(new))
         if not old[0].ended:
-            _expect_same_beginning(got, old, m, where)
+            _expect_same_beginning(got, old, model, where)
         elif "exactly once" in promises or not _pads_or_drops(case):
-            expect_same_samples(got, _comparable(m, samples(old)), where)
-        elif m.sharding and m.sharding["remainder"] == "pad":
-            expect_within(set(m.sure), map(key_of, got), f"{where} loses")
-        elif not m.repeats:
-            expect_within(map(key_of, got), m.keys, f"{where} repeats")
-    if rest[0].ended and "no rank waits" in promises & promised(other):
+            expect_same_samples(got, _comparable(model, samples(old)), where)
+            if model.ranks_share:
+                expect_equal(_total_usage(new), _total_usage(old), f"stats() after {where}")
+        elif model.sharding and model.sharding["remainder"] == "pad":
+            expect_within(set(model.sure), map(key_of, got), f"{where} loses")
+        elif not model.repeats:
+            expect_within(map(key_of, got), model.keys, f"{where} repeats")
+    # If fewer samples are left than ranks, some ranks go without one.
+    too_few = all(len(rank_pass.steps) < 2 for rank_pass in rest) and _items(rest) < other.ranks
+    if rest[0].ended and not too_few and "no rank waits" in promises & promised(other):
         _level(other, rest)
     return True
+
+
+def _items(passes):
+    """How many items the batches of these passes hold."""
+    steps = [step for rank_pass in passes for step in rank_pass.steps]
+    return sum(len(step) if isinstance(step, list) else 1 for step in steps)
 
 
 def _batches(passes, start=0, stop=None):
     return [repr(step) for one in passes for step in one.steps[start:stop]]
 
 
-def _resumes_with_all_states(case, before):
-    """On another layout, and from there back on the first. The batches stay what they were."""
-    size, ended = None if case.model.ranks_share else 1, all(one.ended for one in before)
-    passes, seen, whole = before[:size], [], _batches(before[:size])
-    for layout in (case.but(ranks=case.other_ranks, workers=case.other_workers), case):
-        # Of an endless pipe, stay within what the unbroken run has shown.
-        if not (step := min(_saved_step(case, passes), inf if ended else 2)):
-            return bool(seen)
-        seen += _batches(passes, 0, step)
-        states = ",".join(one.states[step] for one in passes)
-        most = 4 * ENDLESS_STEPS if ended else 2  # the model may take for endless what is not
-        passes = run(layout, state=f"[{states}]", saving=0, endless_steps=most)[0][:size]
+def _resumes_with_all_states(case, before, other_ranks):
+    """An uncounted pipe resumes on another layout, and from there back on the first.
+
+    Each rank saves at a step of its own. The batches of the epoch stay what they were.
+    """
+    share = case.model.ranks_share
+    unbroken = passes = before if share else before[:1]
+    ended, whole = all(rank_pass.ended for rank_pass in unbroken), _batches(unbroken)
+    seen, story, saved_on = [], "", case
+    for layout in (case.but(ranks=other_ranks, workers=case.other_workers), case):
+        is_first, same_ranks = passes is unbroken, layout.ranks == saved_on.ranks
+        save_points = case.save_points if is_first else case.save_points[::-1]
+        saves = [(old, old.index_of(at)) for old, at in zip(passes, save_points, strict=False)]
+        if not ended and not (is_first and same_ranks):
+            latest = _ENDLESS_STEPS_BEFORE if is_first else _ENDLESS_STEPS_AFTER
+            saves = [(old, min(index, latest)) for old, index in saves]
+        steps = ["the loop" if index > len(old.steps) else index for old, index in saves]
+        story += f"saved after {steps} of epoch {case.save_epoch}, and resumed as\n{layout}\n"
+        anew = set(steps) == {"the loop"} or (is_first and set(steps) == {0})
+
+        # On the same ranks each needs only its own state, once all have begun the epoch.
+        own_will_do = same_ranks and all(steps) and case.other_lanes % 2
+        states = [old.states[index] for old, index in saves]
+        options = {
+            "saving": 0,
+            "finishing": None if anew else case.save_epoch,
+            # A pipe that the model takes for endless may have ended, and is then run to its end.
+            "endless_steps": 4 * ENDLESS_STEPS if ended else _ENDLESS_STEPS_AFTER,
+        }
+        passes = []
+        for rank in range(layout.ranks if share else 1):
+            state = states[rank] if own_will_do else f"[{','.join(states)}]"
+            passes += run_rank(layout, rank, state=state, **options)
+        if anew:
+            # A whole epoch begins on the new layout, which may give it other batches.
+            if not case.lanes:
+                exactly_once(layout, [passes], ())
+            return not case.lanes
+
+        seen += [batch for old, index in saves for batch in _batches([old], 0, index)]
         if ended:
-            expect_same_samples(seen + _batches(passes), whole, f"a resume as\n{layout}\n")
+            expect_same_samples(seen + _batches(passes), whole, story)
+            if share or other_ranks == case.ranks:
+                expect_equal(_total_usage(passes), _total_usage(unbroken), f"stats(), {story}")
+        elif is_first and same_ranks:
+            for rest, (old, index) in zip(passes, saves, strict=True):
+                shown = min(len(old.steps) - index, _ENDLESS_STEPS_AFTER)
+                expect_equal(rest.steps[:shown], old.steps[index:][:shown], story)
+            if max(index for _, index in saves) > _ENDLESS_STEPS_BEFORE:
+                break
         else:
-            expect_within(seen + _batches(passes), whole, f"a resume as\n{layout}\n adds")
+            expect_within(seen + _batches(passes), whole, f"{story} adds")
+        saved_on = layout
     return True
 
 
@@ -249,8 +354,32 @@ def lanes_hold(case, _, promises):
             for step in range(len(alone.steps) // len(team)):
                 wanted = _batches([alone], step * len(team), (step + 1) * len(team))
                 expect_same_samples(_batches(team, step, step + 1), wanted, f"{laned}\nstep {step}")
-    _resumes_with_all_states(laned, passes)
+    _resumes_with_all_states(laned.but(save_epoch=0), passes, case.other_ranks)
     return True
+
+
+def schedule_restarts(case, *_):
+    """A counted mix starts its schedule again in every lap of a cycle, and in every epoch."""
+    if case.processes:
+        return False
+    for mix in case.recipe.without("shard").walk():
+        if mix.name != "named_mix" or any(mix.arguments["phases"][0][1][1:]):
+            continue
+        # Only the first input has a weight at first. With "all", the laps have one length.
+        mix = replace(mix, arguments=mix.arguments | {"stop": "all"})
+        alone = Case(Recipe("cycle", {"count": 3}, (mix,)), seconds=case.seconds)
+        if not alone.model.counted:
+            continue
+        first_input = mix.inputs[0].model(alone.blank)
+        opening = min(mix.arguments["phases"][1][0], first_input.items.least)
+        for epoch, [rank_pass] in enumerate(run(alone, 2)):
+            for lap in range(3):
+                start = lap * len(rank_pass.steps) // 3
+                keys = set(map(key_of, samples([rank_pass], start, start + opening)))
+                where = f"lap {lap} of epoch {epoch} of\n{alone}\n"
+                expect_within(keys, first_input.keys, f"{where} begins with another input")
+        return True
+    return False
 
 
 def threads_agree(case, epochs, _):
@@ -268,7 +397,7 @@ def seeks_agree(case, epochs, _):
     if case.torch_loader or case.other_size != 5 or not (steps := epochs[0][case.some_rank].steps):
         return False
     step = int(case.save_at * len(steps))
-    with as_rank(case.some_rank, case.ranks):
+    with as_rank(case, case.some_rank):
         loader = make_loader(case)
         expect_equal(tidy(loader.batch_at(step)), steps[step], f"batch_at({step})")
         loader.skip(step)
@@ -281,7 +410,7 @@ def indices_agree(case, *_):
     """`pipe[i]` and the repr's length are those of `list(pipe)`."""
     if case.other_size % 2 or not case.pipe_model.counted:
         return False
-    with as_rank(case.some_rank, case.ranks):
+    with as_rank(case, case.some_rank):
         pipe = build(case)
         pipe.set_epoch(case.save_epoch)
         shown, endless = repr(pipe), case.pipe_model.endless
@@ -341,7 +470,7 @@ def sides_agree(case, *_):
     drawn = any(ROWS[one.name].drawn for one in recipe.walk())
     results = []
     for source in ("range", "generator"):
-        side = Case(recipe.over(source))
+        side = Case(recipe.over(source), seconds=case.seconds)
         epochs = run(side, 2 if recipe.has("in_memory_cache") else 1)
         try:
             exactly_once(side, epochs, ())
@@ -375,5 +504,5 @@ def cache_is_transparent(case, epochs, _):
 CHECKS = [
     *(exactly_once, exact_len, fresh_order, no_rank_waits, own_share_only, exact_resume),
     *(elastic_resume, same_global_batches, sides_agree, cache_is_transparent),
-    *(lanes_hold, seeks_agree, indices_agree, threads_agree),
+    *(lanes_hold, seeks_agree, indices_agree, threads_agree, schedule_restarts),
 ]

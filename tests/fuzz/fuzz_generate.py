@@ -5,19 +5,32 @@ from contextlib import suppress
 from itertools import cycle
 
 from fuzz_model import TABLES, Unfit, holds_table_rows, need
-from fuzz_recipes import Case, Recipe
-from fuzz_table import JOINS, ROWS, SHUFFLES, SOURCES, STAGES
+from fuzz_recipes import (
+    AFTER_LOOP,
+    AT_STEP_0,
+    BEFORE_LAST_BATCH,
+    MOST_RANKS,
+    ON_LAST_BATCH,
+    Case,
+    Recipe,
+)
+from fuzz_table import CYCLES, HOLDERS, JOINS, MIXES, ROWS, SHUFFLES, SOURCES, STAGES
 
 _TRIES = 8
-_MANY = 40
+# A grower takes only sources whose number of samples is in one of these ranges.
+_ANY_SIZE, _LARGE, _SMALL = range(1000), range(40, 1000), range(5, 25)
+_EDGES = (AT_STEP_0, AT_STEP_0, 1, BEFORE_LAST_BATCH, ON_LAST_BATCH, AFTER_LOOP)
 
 
 def generate(seed, processes=False):
     rng = random.Random(seed)
     case = _loaders(rng, processes)
+    # Left to chance, hardly any pipe would have a mix, a stage that holds items and a cycle.
+    mix_grower = _MixGrower(rng, case.blank) if rng.random() < 0.22 else None
     while True:
         with suppress(Unfit):
-            case = case.but(recipe=_Grower(rng, case.blank).whole().recipe)
+            grower = mix_grower or _Grower(rng, case.blank)
+            case = case.but(recipe=grower.whole().recipe)
             need(not case.slow or rng.random() < 0.3)
             return case
 
@@ -27,8 +40,9 @@ def _loaders(rng, processes):
     batch_size = rng.choice([None, None, None, 1, 2, 3, 4])
     # torch's loader tells a pipe of its workers in ways that only real processes reproduce.
     workers = [2] if processes else [0] if torch_loader else [0, 0, 1, 2, 2, 3]
+    ranks = rng.choice([1, 2] if processes else [1, 2, 2, 2, 3, 4])
     return Case(
-        ranks=rng.choice([1, 2] if processes else [1, 2, 2, 2, 3, 4]),
+        ranks=ranks,
         workers=rng.choice(workers),
         batch_size=batch_size,
         drop_last=bool(batch_size) and rng.random() < 0.15,
@@ -36,13 +50,19 @@ def _loaders(rng, processes):
         persistent=rng.random() < 0.4,
         torch_loader=torch_loader,
         processes=processes,
-        save_epoch=rng.choice([0, 0, 1]),
+        save_epoch=rng.choice([0] * 8 + [1] * 3 + [2]),
         save_at=rng.random(),
-        other_ranks=rng.choice([1, 2] if processes else [1, 2, 3, 4]),
+        save_points=_save_points(rng),
+        other_ranks=rng.choice([1, 2] if processes else [1, 2, 3, 4, ranks]),
         other_workers=rng.choice([0, 0, 2, 3]),
         other_size=rng.choice([1, 2, 5]),
         other_lanes=rng.choice([1, 2, 3, 4, 5]),
     )
+
+
+def _save_points(rng):
+    points = [rng.choice(_EDGES) if rng.random() < 0.5 else rng.random() for _ in range(MOST_RANKS)]
+    return tuple(points if rng.random() < 0.8 else points[:1] * MOST_RANKS)
 
 
 class _Grower:
@@ -51,7 +71,8 @@ class _Grower:
     def __init__(self, rng, blank):
         self.rng, self.blank, self.firsts = rng, blank, cycle(range(1000, 8000, 1000))
         # Left to chance, few pipes would be fit for the strongest promises and checks.
-        self.counted, self.large = rng.random() < 0.4, rng.random() < 0.35
+        self.counted = rng.random() < 0.4
+        self.sizes = _LARGE if rng.random() < 0.35 else _ANY_SIZE
         self.ordered = rng.random() < 0.25
         self.table = rng.choice(TABLES) if rng.random() < 0.1 else None
 
@@ -62,7 +83,7 @@ class _Grower:
             self.table = None
             m = self.stages(self.add("columns", [m]), 0)
         if self.counted and not m.depth and self.rng.random() < 0.3:
-            m = self.add("batch", [m])
+            m = self.add(self.rng.choice(["batch", "batch", "bucketbatch"]), [m])
         return self.add("unsharded", [m]) if self.rng.random() < 0.03 else m
 
     def branch(self, levels, sharding):
@@ -81,7 +102,7 @@ class _Grower:
         while True:
             name = self.table or self.pick(SOURCES)
             m = Recipe(name, self.arguments(name) | {"first": first}).model(self.blank)
-            if (m.counted or not self.counted) and (m.items.least >= _MANY or not self.large):
+            if (m.counted or not self.counted) and m.items.least in self.sizes:
                 return m
 
     def join(self, levels, sharding):
@@ -103,10 +124,10 @@ class _Grower:
             m = self.extend(m, STAGES if self.rng.random() < 0.9 else SHUFFLES)
         return m
 
-    def extend(self, m, rows):
+    def extend(self, m, names):
         for _ in range(_TRIES):
             with suppress(Unfit):
-                return self.add(self.pick(rows), [m])
+                return self.add(self.pick(names), [m])
         return m
 
     def add(self, name, inputs, arguments=None):
@@ -116,8 +137,46 @@ class _Grower:
         need(not self.table or holds_table_rows(m))
         return m
 
-    def pick(self, rows):
-        return self.rng.choices(list(rows), [row.weight for row in rows.values()])[0]
+    def pick(self, names):
+        return self.rng.choices(list(names), [ROWS[name].weight for name in names])[0]
 
     def arguments(self, name):
         return {key: self.rng.choice(values) for key, values in ROWS[name].choices.items()}
+
+
+class _MixGrower(_Grower):
+    """Grows a pipe around a mix, with stages that hold items on both sides of it, and cycles."""
+
+    def __init__(self, rng, blank):
+        super().__init__(rng, blank)
+        self.counted, self.ordered, self.table = rng.random() < 0.5, False, None
+        # Short laps let the steps that are taken of an endless pipe reach the later ones.
+        self.sizes = _SMALL if rng.random() < 0.85 else _ANY_SIZE
+
+    def whole(self):
+        sharding = self.arguments("shard") if self.rng.random() < 0.87 else None
+        # The shard goes on the inputs of the mix, or before one of the layers that follow it.
+        shard_at = self.rng.choice(["inputs", 0, 0, 0, 1, 2, 3, 4])
+        inputs = [
+            self.perhaps(0.2, self.branch(0, sharding if shard_at == "inputs" else None), HOLDERS)
+            for _ in range(self.rng.choice([2, 2, 2, 3]))
+        ]
+        m = self.add(self.rng.choices(list(MIXES), list(MIXES.values()))[0], inputs)
+        layers = [
+            lambda m: self.perhaps(0.2 if self.counted else 0.75, m, HOLDERS),
+            lambda m: self.perhaps(0.8, m, CYCLES),
+            lambda m: self.perhaps(0.25, m, HOLDERS),
+            lambda m: self.joined_to_another(m) if self.rng.random() < 0.15 else m,
+            lambda m: self.stages(m, 0),
+        ]
+        for place, layer in enumerate(layers):
+            if sharding and place == shard_at:
+                m = self.add("shard", [m], sharding)
+            m = layer(m)
+        return m
+
+    def perhaps(self, chance, m, names):
+        return self.extend(m, names) if self.rng.random() < chance else m
+
+    def joined_to_another(self, m):
+        return self.add(self.pick(JOINS), self.rng.sample([m, self.branch(0, m.sharding)], 2))

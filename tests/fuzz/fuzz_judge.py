@@ -1,27 +1,21 @@
 """The verdict on one case: what was checked, and whether it was refused or failed."""
 
 import re
-import signal
 import traceback
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
 from fuzz_checks import CHECKS, Broken
-from fuzz_loaders import promised, run
+from fuzz_loaders import Hang, promised, run
 from fuzz_model import Unfit
 from fuzz_workers import in_process_workers
 
 import shardpipes as sp
 from shardpipes import settings
 
-SECONDS_TO_HANG = 240  # filling a default buffer from a tiny cycle takes a second in each lane
 _REMEDY = re.compile(r"[.;] (and )?(use|omit|leave|give|run|call|pass|write)\b", re.IGNORECASE)
-
-
-class Hang(BaseException):
-    """Not an `Exception`, which on_error="skip" would swallow."""
 
 
 @dataclass
@@ -31,27 +25,31 @@ class Verdict:
     failure: str | None = None  # the check, and the kind of error
     details: str = ""
 
+    @property
+    def hung(self):
+        return bool(self.failure) and self.failure.endswith(Hang.__name__)
+
 
 def judge(case, checks=CHECKS):
     verdict, doing = Verdict(), "first use"
     workers = nullcontext() if case.processes else in_process_workers()
     with warnings.catch_warnings(action="ignore"), workers, mock.patch.dict(vars(settings.current)):
         try:
-            with _time_limit():
-                try:
-                    promises = promised(case)
-                    saving = None if case.torch_loader else case.save_epoch
-                    epochs = run(case, case.save_epoch + 2, saving=saving)
-                except ValueError as error:
-                    if not _is_refusal(error, case):
-                        raise
-                    return Verdict(refusal=str(error))
-                if case.other_lanes % 2:  # what the checks compare with was made with room
-                    sp.configure(memory_limit=0)
-                for check in checks:
-                    doing = check.__name__
-                    if _could_judge(check, case, epochs, promises):
-                        verdict.checked.append(doing)
+            try:
+                promises = promised(case)
+                saving = None if case.torch_loader else case.save_epoch
+                epochs = run(case, case.save_epoch + 2, saving=saving)
+            except ValueError as error:
+                if not _is_refusal(error, case):
+                    raise
+                return Verdict(refusal=str(error))
+            # The checks then run short of memory, and compare with passes that had plenty.
+            if case.other_lanes % 2:
+                sp.configure(memory_limit=0)
+            for check in checks:
+                doing = check.__name__
+                if _could_judge(check, case, epochs, promises):
+                    verdict.checked.append(doing)
         except Broken as broken:
             verdict.failure, verdict.details = doing, str(broken)
         except (Exception, Hang) as error:
@@ -74,23 +72,10 @@ def _could_judge(check, case, epochs, promises):
 
 
 def _is_refusal(error, case):
+    """Whether the library turned the pipe down in a way that the docs allow."""
     message = str(error)
+    if isinstance(error, sp.StateError):
+        return False  # The checks load only states that must be accepted.
     if isinstance(error, sp.DataError):
         return case.model.may_starve and "share" in message and "empty" in message
     return isinstance(error, sp.PipeOrderError) or bool(_REMEDY.search(message))
-
-
-@contextmanager
-def _time_limit():
-    """For a pipe that spins without yielding, which the cap on steps can't catch."""
-
-    def interrupt(*_):
-        raise Hang(f"no end after {SECONDS_TO_HANG} seconds")
-
-    handler = signal.signal(signal.SIGALRM, interrupt)
-    timer = signal.setitimer(signal.ITIMER_REAL, SECONDS_TO_HANG)
-    try:
-        yield
-    finally:  # pytest-timeout has the same signal
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)

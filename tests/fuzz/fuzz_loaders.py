@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -17,6 +18,8 @@ from fuzz_samples import metered, same, tidy
 import shardpipes as sp
 
 ENDLESS_STEPS = 24
+# On a busy machine a pipe may wait for a processor many times as long as it uses one.
+WAITING_FACTOR = 8
 PROMISES = {
     2: "exactly once",
     3: "a fresh order",
@@ -29,23 +32,60 @@ PROMISES = {
 _NAMES = vars(fuzz_samples) | vars(fuzz_data) | {"np": np, "torch": torch}
 
 
+class Hang(BaseException):
+    """A pipe ran out of time. It is no `Exception`, because on_error="skip" would swallow that."""
+
+
 @dataclass
 class Pass:
-    """One rank's epoch. `states[n]` was saved after n steps."""
+    """One rank's epoch.
+
+    `states[n]` and `usage[n]` are the state and the figures of `stats()` after n steps. A pass that
+    ended has one more of each, from after the loop.
+    """
 
     length: int | None
     steps: list = field(default_factory=list)
     states: list = field(default_factory=list)
+    usage: list = field(default_factory=list)
     ended: bool = False
+
+    def index_of(self, save_point):
+        """Where in `states` a save point falls."""
+        if isinstance(save_point, float):
+            return int(save_point * (len(self.steps) + 1))
+        last = len(self.steps) + self.ended
+        return min(save_point, last) if save_point >= 0 else max(last + 1 + save_point, 0)
 
 
 @contextmanager
-def as_rank(rank, ranks):
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+def as_rank(case, rank):
+    """Act as this rank for the life of one pipe, and raise `Hang` if that spins or waits."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(case.ranks))
+    try:
+        with (
+            _time_limit(signal.ITIMER_PROF, signal.SIGPROF, case.seconds),
+            _time_limit(signal.ITIMER_REAL, signal.SIGALRM, case.seconds * WAITING_FACTOR),
+        ):
+            yield
+    finally:
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+
+
+@contextmanager
+def _time_limit(clock, alarm, seconds):
+    def interrupt(*_):
+        raise Hang(f"no end after {seconds} seconds")
+
+    # The alarm repeats, in case the pipe also hangs while it is being closed.
+    handler, timer = signal.signal(alarm, interrupt), signal.setitimer(clock, seconds, seconds)
     try:
         yield
     finally:
-        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        # The test runner's own time limit uses SIGALRM too, so it is put back.
+        signal.setitimer(clock, 0)
+        signal.signal(alarm, handler)
+        signal.setitimer(clock, *timer)
 
 
 @lru_cache(16)
@@ -63,7 +103,7 @@ def build(case, meter=None):
 
 def promised(case, meter=None):
     """The promises that explain() makes, with the loader's options as stages."""
-    with as_rank(case.some_rank, case.ranks):
+    with as_rank(case, case.some_rank):
         pipe = build(case, meter)
         if case.shuffle is not None:
             pipe = pipe.set_shuffle(case.shuffle)
@@ -91,15 +131,30 @@ def make_loader(case, meter=None):
 
 
 def run_rank(
-    case, rank, epochs=1, *, state=None, saving=None, meter=None, endless_steps=ENDLESS_STEPS
+    case,
+    rank,
+    epochs=1,
+    *,
+    state=None,
+    saving=None,
+    finishing=None,
+    meter=None,
+    endless_steps=ENDLESS_STEPS,
 ):
-    """The passes of one rank. It saves a state at every step of the epoch `saving`."""
-    # Far enough beyond the model's count to allow for padding.
+    """The passes of one rank.
+
+    It loads `state` first, and saves a state at every step of pass number `saving`. If `finishing`
+    names an epoch and the loaded state is past it, the only pass is an empty one.
+    """
+    # The cap is far enough beyond the model's count to allow for padding.
     cap = endless_steps if case.model.endless else 4 * case.model.items.most + 100
-    with as_rank(rank, case.ranks):
+    with as_rank(case, rank):
         loader = make_loader(case, meter)
         if state is not None:
             loader.load_state_dict(json.loads(state))
+        if finishing is not None and loader.epoch > finishing:
+            states, usage = [json.dumps(loader.state_dict())], [_usage(loader)]
+            return [Pass(None, [], states * 2, usage * 2, ended=True)]
         return [_one_pass(loader, cap, epoch == saving) for epoch in range(epochs)]
 
 
@@ -109,6 +164,10 @@ def run(case, epochs=1, **options):
     return list(zip(*ranks, strict=True))
 
 
+def _usage(loader):
+    return loader.stats()["sources"] if isinstance(loader, sp.DataLoader) else {}
+
+
 def _one_pass(loader, cap, saving):
     try:
         done = Pass(len(loader))
@@ -116,6 +175,7 @@ def _one_pass(loader, cap, saving):
         done = Pass(None)
 
     def save():
+        done.usage.append(_usage(loader))
         if saving:
             done.states.append(json.dumps(loader.state_dict()))
 
@@ -125,4 +185,6 @@ def _one_pass(loader, cap, saving):
         done.steps.append(tidy(batch))
         save()
     done.ended = len(done.steps) < cap
+    if done.ended:
+        save()
     return done

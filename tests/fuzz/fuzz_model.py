@@ -5,7 +5,7 @@ It uses nothing of the library.
 """
 
 from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice
+from itertools import chain, compress, cycle, islice
 from math import inf, lcm
 from typing import Any, NamedTuple
 
@@ -73,6 +73,7 @@ class Model:
     in_turn: bool = False  # and those are every n-th item of one stream
     may_starve: bool = False  # an endless pipe in which some share may be empty
     shortest_lap: float = inf  # of the endless cycles over what may be counted
+    lap_if_counted: float = 0  # A mix that is not made by each consumer has this many or more.
 
     shuffled: bool = False
     stirred: bool = False  # so well that two epochs can't be alike
@@ -280,7 +281,8 @@ def cycled(m, count=None):
     laps = inf if count is None else count
     maybe_counted = m.counted or m.recipe.has("random_split", "rejoined_split", "bucketbatch")
     if count is None and maybe_counted and m.items.most:
-        m = m.but(shortest_lap=min(m.shortest_lap, m.items.least))
+        lap = max(m.items.least, min(m.lap_if_counted, m.items.most))
+        m = m.but(shortest_lap=min(m.shortest_lap, lap))
     own_laps = m.consumers > 1 and not m.counted and (m.split or m.files)
     m = m.but(
         items=m.items.times(laps),
@@ -459,5 +461,13 @@ def mixed_by_name(*inputs, phases, size, stop):
     # Each consumer may mix its own share, if only because a later stage is uncounted.
     m = m.but(may_starve=m.may_starve or (m.endless and m.consumers > 1))
     if stop == "first" and not m.endless:
-        m = some_of(m, Span(0, m.items.most))
+        least = m.items.least
+        m = some_of(m, Span(least if m.consumers == 1 else 0, m.items.most))
+        m = m.but(lap_if_counted=least)
+    last_weights = phases[-1][1][: len(inputs)]
+    if stop != "never" and not all(last_weights):
+        # An input that ends without a weight keeps whatever it has not given by then.
+        need(not m.endless)
+        least = sum(model.items.least for model in compress(inputs, last_weights))
+        m = some_of(m, Span(least if stop == "all" else m.items.least, m.items.most))
     return m.but(counted=m.counted and not size and not (m.files and len(phases) > 1))

@@ -13,6 +13,9 @@ _ALIKE_ON_ANY_SOURCE = {*SHUFFLES, "shard", "map", "header", "prefetch", "local_
 MOST_KEYS = 400
 # Each lap of a counted pipe is planned apart, so the shortest ones would take most of the time.
 SHORTEST_LAP_PER_CONSUMER = 1
+# A save point is a float, for that share of an epoch's steps, or an index into its saved states.
+AT_STEP_0, BEFORE_LAST_BATCH, ON_LAST_BATCH, AFTER_LOOP = 0, -3, -2, -1
+MOST_RANKS = 4
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,14 @@ class Case:
     processes: bool = False  # real workers
     lanes: int | None = None
     threads: bool = False
-    # The state is saved in this epoch, at this share of its steps.
+    # A pipe that takes more processor time than this is reported as a hang.
+    seconds: float = 20
+    # States are saved in this epoch. A check that needs one step takes this share of the steps.
     save_epoch: int = 0
     save_at: float = 0.5
-    # The layout to compare with, and to resume on.
+    # Each rank has a save point of its own.
+    save_points: tuple = (0.5,) * MOST_RANKS
+    # This is the layout to compare with, and to resume on.
     other_ranks: int = 1
     other_workers: int = 0
     other_size: int = 1

@@ -9,6 +9,8 @@ from fuzz_model import Unfit
 from fuzz_table import ROWS
 
 SECONDS = 20
+# Each smaller case that still hangs uses up its whole time limit, so those get a short one.
+SECONDS_TO_HANG = 1
 _SIMPLEST_FIRST = {
     "processes": [False],
     "torch_loader": [False],
@@ -18,7 +20,7 @@ _SIMPLEST_FIRST = {
     "batch_size": [None, 1, 2],
     "workers": [0, 2],
     "ranks": [1, 2, 3],
-    "save_epoch": [0],
+    "save_epoch": [0, 1],
     "other_workers": [0, 2],
     "other_ranks": [1, 2, 3],
 }
@@ -26,6 +28,16 @@ _SIMPLEST_FIRST = {
 
 def shrink(case, verdict):
     checks = [check for check in CHECKS if verdict.failure.startswith(check.__name__)]
+    if not verdict.hung:
+        return _smallest(case, verdict, checks)
+    smallest, _ = _smallest(case.but(seconds=SECONDS_TO_HANG), verdict, checks)
+    # Under the short limit a slow pipe passes for a hang, so the result gets the full one.
+    smallest = smallest.but(seconds=case.seconds)
+    found = judge(smallest, checks)
+    return (smallest, found) if found.failure == verdict.failure else (case, verdict)
+
+
+def _smallest(case, verdict, checks):
     deadline, tried = time.monotonic() + SECONDS, {repr(case)}
     while True:
         for smaller in _smaller(case):
@@ -63,6 +75,8 @@ def _smaller(case):
     for name, values in _SIMPLEST_FIRST.items():
         for value in _before(values, getattr(case, name)):
             yield case.but(**{name: value})
+    for save_point in case.save_points:
+        yield case.but(save_points=(save_point,) * len(case.save_points))
     for name in dict.fromkeys(one.name for one in case.recipe.walk() if one.inputs):
         yield case.but(recipe=case.recipe.without(name))
 

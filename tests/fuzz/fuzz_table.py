@@ -270,7 +270,7 @@ STAGES = {
         "{0}.enumerate({start}).map(only_number)", model.numbers, weight=0.5, start=[0, 5]
     ),
     "header": Row("{0}.header({limit})", model.header, weight=2, limit=[1, 0, 2, 5, 9, 16, 50]),
-    "cycle": Row("{0}.cycle({count})", model.cycled, weight=1.5, count=[2, 2, 2, 0, 1, 3]),
+    "cycle": Row("{0}.cycle({count})", model.cycled, weight=2.5, count=[2, 2, 2, 2, 0, 1, 3, 3, 3]),
     "cycle_for_ever": Row("{0}.cycle()", model.cycled),
     "cycle_until": Row(
         "{0}.cycle().header({limit})",
@@ -281,7 +281,7 @@ STAGES = {
     "prefetch": Row("{0}.prefetch({size})", model.unchanged, weight=0.4, size=[1, 4]),
     "in_memory_cache": Row("{0}.in_memory_cache()", model.cached, weight=2),
     "local_shuffle": Row(
-        "{0}.local_shuffle({buffer_size})", model.locally_shuffled, buffer_size=[2, 6]
+        "{0}.local_shuffle({buffer_size})", model.locally_shuffled, weight=1.5, buffer_size=[2, 6]
     ),
     "apply": Row(
         "{0}.apply(swapping_neighbours)", partial(model.own_stage, ordered=False), weight=0.5
@@ -346,8 +346,11 @@ PHASES = {
         [(0, WEIGHTS[1])],
         [(0, WEIGHTS[2]), (7, WEIGHTS[1])],
         [(0, (1, 0, 0)), (4, WEIGHTS[0])],
+        [(0, (5, 1, 1)), (9, (1, 3, 1))],
+        [(0, WEIGHTS[0]), (3, WEIGHTS[2]), (18, WEIGHTS[1])],
+        [(0, WEIGHTS[1]), (9, (0, 1, 2))],
     ],
-    "size": [None, "length"],
+    "size": [None, None, "length"],
 }
 
 JOINS = {
@@ -360,7 +363,12 @@ JOINS = {
         MIX, model.mixed, weight=0.5, drawn=True, stop=["never"], weights=WEIGHTS, seed=SEEDS
     ),
     "named_mix": Row(
-        NAMED_MIX, model.mixed_by_name, weight=0.7, drawn=True, stop=["all", "first"], **PHASES
+        NAMED_MIX,
+        model.mixed_by_name,
+        weight=0.7,
+        drawn=True,
+        stop=["all", "first", "first"],
+        **PHASES,
     ),
     "named_mix_for_ever": Row(
         NAMED_MIX, model.mixed_by_name, weight=0.3, drawn=True, stop=["never"], **PHASES
@@ -378,3 +386,12 @@ SHARD = Row(
 PLACED = {"shard": SHARD, "unsharded": Row("{0}.unsharded()", model.unsharded)}
 
 ROWS = SOURCES | SHUFFLES | STAGES | JOINS | PLACED
+
+# A pipe that is grown around a mix draws its kind by these weights.
+MIXES = {"named_mix": 14, "named_mix_for_ever": 3, "mix": 2, "mix_for_ever": 1}
+CYCLES = ("cycle", "cycle_for_ever", "cycle_until")
+# These stages hold items between steps, so a resume must make those items again.
+HOLDERS = (
+    *("local_shuffle", "buffer_shuffle", "flatmap", "shuffled_flatmap", "map_batches", "prefetch"),
+    *("bucketbatch", "max_token_bucketize", "groupby", "pack", "best_fit", "apply", "own_datapipe"),
+)

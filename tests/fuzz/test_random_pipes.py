@@ -42,6 +42,7 @@ def test_promises_hold_on_random_pipes():
         "seeks_agree": 50,
         "indices_agree": 15,
         "threads_agree": 25,
+        "schedule_restarts": 3,
     }
     assert_promises_hold(SEEDS, floors, processes=False)
 
