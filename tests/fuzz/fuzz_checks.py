@@ -1,8 +1,12 @@
-"""One check for each promise. A check returns whether it could judge, or raises `Broken`."""
+"""The checks, of which there is one for each promise.
+
+A check is given a case, the passes of its unbroken run by epoch and rank, and the promises that
+`explain()` made. It returns whether it applied to the case, or raises `Broken`.
+"""
 
 from collections import Counter
 from dataclasses import replace
-from itertools import count, islice
+from itertools import chain, count, islice
 
 from fuzz_loaders import ENDLESS_STEPS, as_rank, build, make_loader, promised, run, run_rank
 from fuzz_model import ENOUGH_TO_STIR
@@ -16,7 +20,7 @@ _ENDLESS_STEPS_BEFORE, _ENDLESS_STEPS_AFTER = 6, 2
 
 
 class Broken(Exception):
-    pass
+    """The library did not do what the docs promise."""
 
 
 def expect(condition, complaint):
@@ -29,8 +33,8 @@ def expect_equal(got, wanted, what):
         raise Broken(f"{what}\n  got    {got!s:.600}\n  wanted {wanted!s:.600}")
 
 
-def expect_within(some, others, complaint):
-    if beyond := Counter(some) - Counter(others):
+def expect_within(items, others, complaint):
+    if beyond := Counter(items) - Counter(others):
         raise Broken(f"{complaint}: {list(beyond.elements())!s:.600}")
 
 
@@ -39,63 +43,71 @@ def expect_same_samples(got, wanted, what):
     expect_within(got, wanted, f"{what} adds")
 
 
-def teams(m, passes):
-    """The ranks, in sets that each make up one whole epoch."""
-    return [passes] if m.ranks_share else [[one] for one in passes]
+def teams(model, passes):
+    """Group the ranks' passes into teams, each of which makes up one whole epoch."""
+    return [passes] if model.ranks_share else [[rank_pass] for rank_pass in passes]
 
 
 def samples(team, start=0, stop=None):
-    return [leaf for one in team for leaf in leaves(one.steps[start:stop])]
+    return [leaf for rank_pass in team for leaf in leaves(rank_pass.steps[start:stop])]
 
 
-def _comparable(m, some):
-    return [key_of(one) for one in some] if m.batch_notes else some
+def _comparable(model, delivered):
+    """Drop the notes of these samples if those depend on how the batches were cut."""
+    return [key_of(sample) for sample in delivered] if model.batch_notes else delivered
 
 
-def _fits_model(m, got):
-    keys = [key_of(one) for one in got]
-    expect_within(set(keys), set(m.keys), "not in the data")
-    if m.endless:
+def _fits_model(model, got):
+    keys = [key_of(sample) for sample in got]
+    expect_within(set(keys), set(model.keys), "not in the data")
+    if model.endless:
         return
-    if m.remainder != "drop":
-        expect_within(m.sure if m.remainder == "keep" else set(m.sure), keys, "lost")
-    if m.remainder != "pad" and not m.repeats:
-        expect_within(keys, m.keys, "repeated")
-    if m.remainder == "keep":
-        expect(m.samples.least <= len(keys) <= m.samples.most, f"{len(keys)} samples: {m.samples}")
+    if model.remainder != "drop":
+        expect_within(model.sure if model.remainder == "keep" else set(model.sure), keys, "lost")
+    if model.remainder != "pad" and not model.repeats:
+        expect_within(keys, model.keys, "repeated")
+    if model.remainder == "keep":
+        expect(
+            model.samples.least <= len(keys) <= model.samples.most,
+            f"{len(keys)} samples: {model.samples}",
+        )
 
 
 def exactly_once(case, epochs, promises):
-    """Also what the docs say of the pipes that pad, drop or repeat on purpose."""
-    m = case.model
+    """Each sample comes once, unless the docs say that the pipe pads, drops or repeats."""
+    model = case.model
     for passes in epochs:
-        expect(m.endless or all(one.ended for one in passes), "the epoch does not end")
-        for team in teams(m, passes):
-            _fits_model(m, samples(team))
-            steps = sum(len(one.steps) for one in team)
-            if not m.endless and m.remainder == "keep":
-                expect(m.items.least <= steps <= m.items.most, f"{steps} items: {m.items}")
-        if m.ordered and m.consumers == 1:
+        expect(
+            model.endless or all(rank_pass.ended for rank_pass in passes), "the epoch does not end"
+        )
+        for team in teams(model, passes):
+            _fits_model(model, samples(team))
+            steps = sum(len(rank_pass.steps) for rank_pass in team)
+            if not model.endless and model.remainder == "keep":
+                expect(
+                    model.items.least <= steps <= model.items.most, f"{steps} items: {model.items}"
+                )
+        if model.ordered and model.consumers == 1:
             keys = tuple(map(key_of, samples(passes)))
-            expect_equal(keys, m.first_keys(len(keys)), "the order")
+            expect_equal(keys, model.first_keys(len(keys)), "the order")
     if "exactly once" in promises and case.ranks > 1:
-        expect(m.ranks_share, "promised, but each rank gets every sample")
-    return "exactly once" in promises and m.complete
+        expect(model.ranks_share, "promised, but each rank gets every sample")
+    return "exactly once" in promises and model.complete
 
 
 def exact_len(case, epochs, _):
     if case.torch_loader and case.batch_size:
-        return False  # torch's own estimate
-    for one in (one for passes in epochs for one in passes):
-        if one.length is None:
+        return False  # The length is then torch's own estimate.
+    for rank_pass in chain.from_iterable(epochs):
+        if rank_pass.length is None:
             expect(case.model.endless or not case.model.counted, "a counted pipe has no len()")
-        elif one.ended or one.length < len(one.steps):
-            expect_equal(one.length, len(one.steps), "len(), against the steps")
+        elif rank_pass.ended or rank_pass.length < len(rank_pass.steps):
+            expect_equal(rank_pass.length, len(rank_pass.steps), "len(), against the steps")
     return epochs[0][0].length is not None
 
 
 def fresh_order(case, epochs, promises):
-    orders = [[key_of(one) for one in samples(passes)] for passes in epochs]
+    orders = [[key_of(sample) for sample in samples(passes)] for passes in epochs]
     if not ("a fresh order" in promises and case.model.stirred):
         return False
     # The steps that are taken of an endless concat may all come before its shuffled input.
@@ -103,13 +115,13 @@ def fresh_order(case, epochs, promises):
         return False
     lists_files = case.recipe.has("file_lister", "dialect_csv", "dialect_tar")
     if case.shuffle and lists_files and not case.pipe_model.sharding:
-        return False  # the loader's shuffle goes before the files are opened, and they are few
+        return False  # The loader shuffles only the files, and there are few of those.
     expect(len(set(map(tuple, orders))) == len(orders), f"two epochs are alike: {orders[0]}")
     return True
 
 
-def _level(case, passes):
-    steps = [len(one.steps) if one.ended else "endless" for one in passes]
+def _expect_equal_steps(case, passes):
+    steps = [len(rank_pass.steps) if rank_pass.ended else "endless" for rank_pass in passes]
     expect(len(set(steps)) == 1, f"the ranks' steps are {steps}")
     expect(case.model.items.least < float("inf") or steps[0] == "endless", "an endless pipe ends")
 
@@ -118,21 +130,21 @@ def no_rank_waits(case, epochs, promises):
     if "no rank waits" not in promises or (case.torch_loader and case.batch_size):
         return False
     for passes in epochs:
-        _level(case, passes)
+        _expect_equal_steps(case, passes)
     return case.ranks > 1
 
 
 def own_share_only(case, epochs, promises):
-    m, meter = case.model, next(_meters)
-    if "own share only" not in promises or case.processes or m.consumers == 1:
+    model, meter = case.model, next(_meters)
+    if "own share only" not in promises or case.processes or model.consumers == 1:
         return False
-    if m.reads == float("inf") or m.endless or m.remainder == "pad":
+    if model.reads == float("inf") or model.endless or model.remainder == "pad":
         return False
     if "own share only" not in promised(case, meter):
         return False
     [passes] = run(case, meter=meter)
     for what in ("read", "map"):
-        calls, needed = CALLS.pop((meter, what), 0), m.reads * len(teams(m, passes))
+        calls, needed = CALLS.pop((meter, what), 0), model.reads * len(teams(model, passes))
         expect(calls <= needed, f"{calls} calls to {what} a sample, where {needed} would do")
     return True
 
@@ -164,6 +176,7 @@ def _expect_same_rest(rest, unbroken, index, where):
 
 
 def exact_resume(case, epochs, promises):
+    """A rank that resumes on the same layout continues with the same batches and `stats()`."""
     if "exact resume" not in promises or case.torch_loader:
         return False
     rank = case.some_rank
@@ -222,6 +235,7 @@ def _ends_in_counted_buckets(case):
 
 
 def elastic_resume(case, epochs, promises):
+    """A resume on another layout gives the samples that were left."""
     if case.torch_loader:
         return False
     model, before = case.model, epochs[case.save_epoch]
@@ -265,7 +279,7 @@ def _resumes_with_any_state(case, before, promises):
     # If fewer samples are left than ranks, some ranks go without one.
     too_few = all(len(rank_pass.steps) < 2 for rank_pass in rest) and _items(rest) < other.ranks
     if rest[0].ended and not too_few and "no rank waits" in promises & promised(other):
-        _level(other, rest)
+        _expect_equal_steps(other, rest)
     return True
 
 
@@ -276,7 +290,7 @@ def _items(passes):
 
 
 def _batches(passes, start=0, stop=None):
-    return [repr(step) for one in passes for step in one.steps[start:stop]]
+    return [repr(step) for rank_pass in passes for step in rank_pass.steps[start:stop]]
 
 
 def _resumes_with_all_states(case, before, other_ranks):
@@ -291,7 +305,9 @@ def _resumes_with_all_states(case, before, other_ranks):
     for layout in (case.but(ranks=other_ranks, workers=case.other_workers), case):
         is_first, same_ranks = passes is unbroken, layout.ranks == saved_on.ranks
         save_points = case.save_points if is_first else case.save_points[::-1]
-        saves = [(old, old.index_of(at)) for old, at in zip(passes, save_points, strict=False)]
+        saves = [
+            (old, old.index_of(point)) for old, point in zip(passes, save_points, strict=False)
+        ]
         if not ended and not (is_first and same_ranks):
             latest = _ENDLESS_STEPS_BEFORE if is_first else _ENDLESS_STEPS_AFTER
             saves = [(old, min(index, latest)) for old, index in saves]
@@ -339,15 +355,15 @@ def lanes_hold(case, _, promises):
     """Under `lanes=`, every layout gives the batches of that many ranks, and resumes on any."""
     if case.torch_loader or "it holds under" not in promises or case.other_size == 5:
         return False
-    m, laned = case.model, case.but(lanes=case.other_lanes)
+    model, laned = case.model, case.but(lanes=case.other_lanes)
     as_ranks = case.but(ranks=laned.lanes, workers=0).model
-    if as_ranks.may_starve and not m.may_starve:
-        return False  # the refusal of an empty lane would pass for a failure
+    if as_ranks.may_starve and not model.may_starve:
+        return False  # The library may refuse an empty lane, which would look like a failure.
     [[alone]] = run(laned.but(ranks=1, workers=0))
     if as_ranks.ranks_share:
         _fits_model(as_ranks, samples([alone]))
     [passes] = run(laned, saving=0)
-    for team in teams(m, passes):
+    for team in teams(model, passes):
         if alone.ended:
             expect_same_samples(_batches(team), _batches([alone]), f"{laned}\n")
         elif not (as_ranks.may_starve or case.recipe.has("apply")):
@@ -383,6 +399,7 @@ def schedule_restarts(case, *_):
 
 
 def threads_agree(case, epochs, _):
+    """Worker threads give the same batches and states as worker processes."""
     if case.torch_loader or not case.workers or case.other_size != 2:
         return False
     theirs = epochs[case.save_epoch][case.some_rank]
@@ -414,24 +431,31 @@ def indices_agree(case, *_):
         pipe = build(case)
         pipe.set_epoch(case.save_epoch)
         shown, endless = repr(pipe), case.pipe_model.endless
-        at = int(case.save_at * (size := ENDLESS_STEPS if endless else len(pipe)))
-        got = [tidy(pipe[at])] if at < size else []
-        expect_equal(got, list(map(tidy, islice(pipe, at, at + 1))), f"pipe[{at}]")
+        position = int(case.save_at * (size := ENDLESS_STEPS if endless else len(pipe)))
+        got = [tidy(pipe[position])] if position < size else []
+        expect_equal(
+            got, list(map(tidy, islice(pipe, position, position + 1))), f"pipe[{position}]"
+        )
     if not (endless or "see len()" in shown):
         expect(shown.startswith(f"<Pipe ({size:,} item"), f"{size} items, but {shown}")
     return bool(got)
 
 
 def _pads_or_drops(case):
-    arguments = [one.arguments for one in case.recipe.walk()]
-    uneven = (one.get("drop_last") or one.get("remainder", "keep") != "keep" for one in arguments)
+    arguments = [part.arguments for part in case.recipe.walk()]
+    uneven = (
+        given.get("drop_last") or given.get("remainder", "keep") != "keep" for given in arguments
+    )
     return case.drop_last or any(uneven)
 
 
-def _expect_same_beginning(got, team, m, what):
-    """Steps cover ranges of one endless order, so `got` lies between two of the team's steps."""
+def _expect_same_beginning(got, team, model, what):
+    """Expect `got` to be the beginning of the team's endless order.
+
+    Each step covers a range of that order, so `got` must end between two of the team's steps.
+    """
     for step in range(len(team[0].steps) + 1):
-        beginning = _comparable(m, samples(team, 0, step))
+        beginning = _comparable(model, samples(team, 0, step))
         if len(beginning) > len(got):
             expect_within(got, beginning, f"{what} adds")
             return
@@ -449,13 +473,13 @@ def _spread_over(case, ranks):
 def same_global_batches(case, epochs, promises):
     if "same global batches" not in promises or case.torch_loader:
         return False
-    m = case.model
-    other = m.ranks_share and (_spread_over(case, case.other_ranks) or _spread_over(case, 1))
+    model = case.model
+    other = model.ranks_share and (_spread_over(case, case.other_ranks) or _spread_over(case, 1))
     other = (other or case).but(workers=case.other_workers)
-    ours, theirs = (teams(m, passes)[0] for passes in (epochs[0], run(other)[0]))
-    steps = max(len(one.steps) for one in (*ours, *theirs)) - 2
+    ours, theirs = (teams(model, passes)[0] for passes in (epochs[0], run(other)[0]))
+    steps = max(len(rank_pass.steps) for rank_pass in (*ours, *theirs)) - 2
     for step in range(steps):
-        got, wanted = (_comparable(m, samples(team, step, step + 1)) for team in (theirs, ours))
+        got, wanted = (_comparable(model, samples(team, step, step + 1)) for team in (theirs, ours))
         expect_same_samples(got, wanted, f"step {step} of\n{other}\n")
     return steps > 0 and (other.ranks, other.workers) != (case.ranks, case.workers)
 
@@ -467,7 +491,7 @@ def sides_agree(case, *_):
     recipe = case.recipe.without(*SHUFFLES, "local_shuffle", "shard")
     if Case(recipe.over("range")).slow and not case.slow:
         return False
-    drawn = any(ROWS[one.name].drawn for one in recipe.walk())
+    drawn = any(ROWS[part.name].drawn for part in recipe.walk())
     results = []
     for source in ("range", "generator"):
         side = Case(recipe.over(source), seconds=case.seconds)
@@ -476,26 +500,33 @@ def sides_agree(case, *_):
             exactly_once(side, epochs, ())
         except Broken as broken:
             raise Broken(f"{broken}\nin\n{side}") from None
-        results.append([one.steps for [one] in epochs])
+        results.append([rank_pass.steps for [rank_pass] in epochs])
     if not drawn:
         expect_equal(*results, f"over an index, against\n{side}")
     return not drawn or side.model.complete
 
 
 def cache_is_transparent(case, epochs, _):
+    """A pipe gives the same samples with `in_memory_cache` as without it."""
     if not case.recipe.has("in_memory_cache"):
         return False
-    m, bare = case.model, case.but(recipe=case.recipe.without("in_memory_cache"))
-    if case.recipe.has("random_split") and not m.counted:
-        return False  # it may stop the split short of the index, which gives other subsets
+    model, bare = case.model, case.but(recipe=case.recipe.without("in_memory_cache"))
+    if case.recipe.has("random_split") and not model.counted:
+        return False  # A cache may keep the split from the index, which gives other subsets.
     # In an uncounted pipe a cache may keep the shuffle or the shard from moving past it.
-    in_order = m.counted or (m.consumers == 1 and not m.shuffled and not case.shuffle)
-    if not in_order and (case.pipe_model.regrouped or not m.complete or m.remainder != "keep"):
+    in_order = model.counted or (model.consumers == 1 and not model.shuffled and not case.shuffle)
+    if not in_order and (
+        case.pipe_model.regrouped or not model.complete or model.remainder != "keep"
+    ):
         return False
     for epoch, (ours, theirs) in enumerate(zip(epochs, run(bare, len(epochs)), strict=True)):
         what = f"in epoch {epoch} the cache"
         if in_order:
-            expect_equal([one.steps for one in ours], [one.steps for one in theirs], what)
+            expect_equal(
+                [rank_pass.steps for rank_pass in ours],
+                [rank_pass.steps for rank_pass in theirs],
+                what,
+            )
         else:
             expect_same_samples(samples(ours), samples(theirs), what)
     return True

@@ -1,4 +1,4 @@
-"""The data of random pipes: consecutive keys, in every kind of container and file."""
+"""The data of random pipes is a run of consecutive keys, in every kind of container and file."""
 
 import gzip
 import io
@@ -32,6 +32,8 @@ WANTED = [("split", "=", "train"), ("id", ">=", 0)]
 
 
 class Terminated(RecordFormat):
+    """A user's own format, in which each record ends in a semicolon."""
+
     name, suffixes = "terminated", (".rec",)
 
     def record_size(self, data):
@@ -42,6 +44,8 @@ class Terminated(RecordFormat):
 
 
 class MapStyle:
+    """A map-style data set that passes each key it reads through `on_read`."""
+
     def __init__(self, keys, on_read):
         self.keys, self.on_read = keys, on_read
 
@@ -53,6 +57,8 @@ class MapStyle:
 
 
 class BatchedMapStyle(MapStyle):
+    """A map-style data set that can also read many keys in one call."""
+
     def __getitems__(self, indices):
         return [self[index] for index in indices]
 
@@ -65,6 +71,8 @@ def generator(keys):
 
 
 class StatefulIterator:
+    """An iterator that can save and load its position."""
+
     def __init__(self, keys, done=0):
         self.keys, self.done = keys, done
 
@@ -85,6 +93,8 @@ class StatefulIterator:
 
 
 class StreamOfStatefulIterators:
+    """A stream whose state is kept by its iterators."""
+
     def __init__(self, keys):
         self.keys = keys
 
@@ -93,7 +103,7 @@ class StreamOfStatefulIterators:
 
 
 class StatefulStream:
-    """A loaded state holds for the next pass only."""
+    """A stream that keeps its own state. A loaded state applies to the next pass only."""
 
     def __init__(self, keys):
         self.keys, self.start, self.latest = keys, 0, StatefulIterator(keys)
@@ -110,6 +120,8 @@ class StatefulStream:
 
 
 class SplitsItself(IterableDataset):
+    """A stream that splits its keys over "none", the "workers", or "all" consumers."""
+
     def __init__(self, keys, over):
         self.keys, self.over, self.worker = keys, over, None
 
@@ -131,7 +143,7 @@ class SplitsItself(IterableDataset):
 
 @contextmanager
 def scratch_folder():
-    """Holds the files, and the library's cache, for as long as cases are run."""
+    """Make a folder for the files and the library's cache, for as long as cases are run."""
     with (
         tempfile.TemporaryDirectory(prefix="shardpipes-fuzz-") as root,
         mock.patch.dict(os.environ, FUZZ_FILES=root, SHARDPIPES_CACHE=f"{root}/cache"),
@@ -140,7 +152,7 @@ def scratch_folder():
 
 
 def files(suffix, first, sizes):
-    """A folder with one file for each of `sizes`, written when it is first asked for."""
+    """Return a folder with one file for each of `sizes`, which is written on first use."""
     folder = Path(os.environ["FUZZ_FILES"], f"{os.getpid()}-{suffix}-{first}-{hash(sizes)}-files")
     if not folder.exists():
         folder.mkdir()
@@ -152,7 +164,7 @@ def files(suffix, first, sizes):
 
 
 def partitioned(first, sizes):
-    """Hive folders. `WANTED` rules out the other rows by folder, by row group and one by one."""
+    """Return Hive folders with extra rows, which `WANTED` drops by folder, row group and row."""
     folder = Path(os.environ["FUZZ_FILES"], f"{os.getpid()}-hive-{first}-{hash(sizes)}-files")
     if not folder.exists():
         for number, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=first))):
@@ -166,7 +178,7 @@ def partitioned(first, sizes):
 
 
 def token_files(first, sizes):
-    """Each key is a document of two tokens, and one more token follows the last."""
+    """Return token files with a two-token document for each key, and one more token at the end."""
     folder = Path(os.environ["FUZZ_FILES"], f"{os.getpid()}-tokens-{first}-{hash(sizes)}-files")
     if not folder.exists():
         folder.mkdir()
@@ -185,9 +197,11 @@ def counts(suffix, first, sizes):
 
 
 def as_if_large(folder):
+    """Read these small files through an index, in the way that very large files are read."""
     if not os.path.exists(index := f"{folder}-index"):
         building = IndexBuilder(RecordFiles(expand(folder), FORMATS["lines"], Store()), Path(index))
-        building.write(list(range(len(os.listdir(folder)))), int)  # the command starts processes
+        # The index is built here, because the `index` command would start processes.
+        building.write(list(range(len(os.listdir(folder)))), int)
         building.finish()
     with mock.patch.object(opening, "MOST_INDEXED_BYTES", -1):
         return sp.read_lines(folder, index=index)

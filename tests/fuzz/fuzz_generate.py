@@ -1,4 +1,4 @@
-"""From a seed to a case. The library has no say, so a seed means the same on any version of it."""
+"""A seed is turned into a case without the library, so it means the same on any version of that."""
 
 import random
 from contextlib import suppress
@@ -66,7 +66,7 @@ def _save_points(rng):
 
 
 class _Grower:
-    """Grows models, each with its recipe, so that it can pass over stages that don't fit."""
+    """Builds a random recipe together with its model, and skips stages that the model rules out."""
 
     def __init__(self, rng, blank):
         self.rng, self.blank, self.firsts = rng, blank, cycle(range(1000, 8000, 1000))
@@ -77,65 +77,68 @@ class _Grower:
         self.table = rng.choice(TABLES) if rng.random() < 0.1 else None
 
     def whole(self):
+        """Return the model of a whole pipe, which holds its recipe."""
         sharding = self.arguments("shard") if self.rng.random() < 0.87 else None
-        m = self.branch(2, sharding)
+        model = self.branch(2, sharding)
         if self.table:
             self.table = None
-            m = self.stages(self.add("columns", [m]), 0)
-        if self.counted and not m.depth and self.rng.random() < 0.3:
-            m = self.add(self.rng.choice(["batch", "batch", "bucketbatch"]), [m])
-        return self.add("unsharded", [m]) if self.rng.random() < 0.03 else m
+            model = self.stages(self.add("columns", [model]), 0)
+        if self.counted and not model.depth and self.rng.random() < 0.3:
+            model = self.add(self.rng.choice(["batch", "batch", "bucketbatch"]), [model])
+        return self.add("unsharded", [model]) if self.rng.random() < 0.03 else model
 
     def branch(self, levels, sharding):
+        """Grow a source, or joins up to `levels` deep, and then some stages."""
         if self.rng.random() < (0.3 if self.ordered else 0.15) * levels:
-            m = self.join(levels - 1, sharding if self.rng.random() < 0.5 else None)
+            model = self.join(levels - 1, sharding if self.rng.random() < 0.5 else None)
         else:
-            m = self.source(next(self.firsts))
-        m = self.stages(m, levels)
-        if not m.sharding and self.rng.random() < 0.15 + 0.2 * levels:
-            m = self.stages(self.extend(m, SHUFFLES), 0)
-        if sharding and not m.sharding:
-            m = self.stages(self.add("shard", [m], sharding), levels + 1)
-        return m
+            model = self.source(next(self.firsts))
+        model = self.stages(model, levels)
+        if not model.sharding and self.rng.random() < 0.15 + 0.2 * levels:
+            model = self.stages(self.extend(model, SHUFFLES), 0)
+        if sharding and not model.sharding:
+            model = self.stages(self.add("shard", [model], sharding), levels + 1)
+        return model
 
     def source(self, first):
         while True:
             name = self.table or self.pick(SOURCES)
-            m = Recipe(name, self.arguments(name) | {"first": first}).model(self.blank)
-            if (m.counted or not self.counted) and m.items.least in self.sizes:
-                return m
+            model = Recipe(name, self.arguments(name) | {"first": first}).model(self.blank)
+            if (model.counted or not self.counted) and model.items.least in self.sizes:
+                return model
 
     def join(self, levels, sharding):
         name, first = self.pick(JOINS), self.branch(levels, sharding)
         for _ in range(_TRIES):
             with suppress(Unfit):
                 if name == "zip" and not first.ordered:
-                    return self.add(name, [first, self.twin(first.recipe).model(self.blank)])
+                    return self.add(name, [first, self.copy_of(first.recipe).model(self.blank)])
                 others = [self.branch(levels, sharding) for _ in range(self.rng.choice([1, 1, 2]))]
                 return self.add(name, [first, *others])
         raise Unfit
 
-    def twin(self, recipe):
+    def copy_of(self, recipe):
         other = recipe.over(self.pick(SOURCES))
-        return other if other.is_twin_of(recipe) and self.rng.random() < 0.5 else recipe
+        return other if other.is_copy_of(recipe) and self.rng.random() < 0.5 else recipe
 
-    def stages(self, m, eagerness):
+    def stages(self, model, eagerness):
         for _ in range(self.rng.choice([0, 0, 0, 0, 1, 1, 1, 2, 3][eagerness:])):
-            m = self.extend(m, STAGES if self.rng.random() < 0.9 else SHUFFLES)
-        return m
+            model = self.extend(model, STAGES if self.rng.random() < 0.9 else SHUFFLES)
+        return model
 
-    def extend(self, m, names):
+    def extend(self, model, names):
+        """Add one of the named stages, or nothing if several tries find none that fits."""
         for _ in range(_TRIES):
             with suppress(Unfit):
-                return self.add(self.pick(names), [m])
-        return m
+                return self.add(self.pick(names), [model])
+        return model
 
     def add(self, name, inputs, arguments=None):
-        recipes = tuple(m.recipe for m in inputs)
-        m = Recipe(name, arguments or self.arguments(name), recipes).model_on(inputs)
-        need((m.counted or not self.counted) and (m.ordered or not self.ordered))
-        need(not self.table or holds_table_rows(m))
-        return m
+        recipes = tuple(branch.recipe for branch in inputs)
+        model = Recipe(name, arguments or self.arguments(name), recipes).model_on(inputs)
+        need((model.counted or not self.counted) and (model.ordered or not self.ordered))
+        need(not self.table or holds_table_rows(model))
+        return model
 
     def pick(self, names):
         return self.rng.choices(list(names), [ROWS[name].weight for name in names])[0]
@@ -145,7 +148,7 @@ class _Grower:
 
 
 class _MixGrower(_Grower):
-    """Grows a pipe around a mix, with stages that hold items on both sides of it, and cycles."""
+    """Builds a pipe around a mix, with stages that hold items on both sides of it, and cycles."""
 
     def __init__(self, rng, blank):
         super().__init__(rng, blank)
@@ -161,22 +164,24 @@ class _MixGrower(_Grower):
             self.perhaps(0.2, self.branch(0, sharding if shard_at == "inputs" else None), HOLDERS)
             for _ in range(self.rng.choice([2, 2, 2, 3]))
         ]
-        m = self.add(self.rng.choices(list(MIXES), list(MIXES.values()))[0], inputs)
+        model = self.add(self.rng.choices(list(MIXES), list(MIXES.values()))[0], inputs)
         layers = [
-            lambda m: self.perhaps(0.2 if self.counted else 0.75, m, HOLDERS),
-            lambda m: self.perhaps(0.8, m, CYCLES),
-            lambda m: self.perhaps(0.25, m, HOLDERS),
-            lambda m: self.joined_to_another(m) if self.rng.random() < 0.15 else m,
-            lambda m: self.stages(m, 0),
+            lambda model: self.perhaps(0.2 if self.counted else 0.75, model, HOLDERS),
+            lambda model: self.perhaps(0.8, model, CYCLES),
+            lambda model: self.perhaps(0.25, model, HOLDERS),
+            lambda model: self.joined_to_another(model) if self.rng.random() < 0.15 else model,
+            lambda model: self.stages(model, 0),
         ]
         for place, layer in enumerate(layers):
             if sharding and place == shard_at:
-                m = self.add("shard", [m], sharding)
-            m = layer(m)
-        return m
+                model = self.add("shard", [model], sharding)
+            model = layer(model)
+        return model
 
-    def perhaps(self, chance, m, names):
-        return self.extend(m, names) if self.rng.random() < chance else m
+    def perhaps(self, chance, model, names):
+        return self.extend(model, names) if self.rng.random() < chance else model
 
-    def joined_to_another(self, m):
-        return self.add(self.pick(JOINS), self.rng.sample([m, self.branch(0, m.sharding)], 2))
+    def joined_to_another(self, model):
+        return self.add(
+            self.pick(JOINS), self.rng.sample([model, self.branch(0, model.sharding)], 2)
+        )

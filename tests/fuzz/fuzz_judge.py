@@ -1,4 +1,4 @@
-"""The verdict on one case: what was checked, and whether it was refused or failed."""
+"""The judge runs a case through the checks, and tells failures from documented refusals."""
 
 import re
 import traceback
@@ -15,14 +15,17 @@ from fuzz_workers import in_process_workers
 import shardpipes as sp
 from shardpipes import settings
 
+# A deliberate refusal goes on to say what to write instead.
 _REMEDY = re.compile(r"[.;] (and )?(use|omit|leave|give|run|call|pass|write)\b", re.IGNORECASE)
 
 
 @dataclass
 class Verdict:
+    """Which checks applied to a case, and whether the case was refused or failed."""
+
     checked: list = field(default_factory=list)
     refusal: str | None = None
-    failure: str | None = None  # the check, and the kind of error
+    failure: str | None = None  # This names the check, and the kind of error.
     details: str = ""
 
     @property
@@ -62,9 +65,10 @@ def _could_judge(check, case, epochs, promises):
     try:
         return check(case, epochs, promises)
     except Unfit:
-        return False  # the model can't judge the variant that the check compares with
+        return False  # The model can't judge the variant that the check compares with.
     except ValueError as error:
-        # A variant is another pipe, and may be refused. A resume can only find a share empty.
+        # A check may build a variant of the pipe, which the library may refuse. A resume uses
+        # the same pipe, so its only excuse is a share that is empty on the new layout.
         excusable = isinstance(error, sp.DataError) or not check.__name__.endswith("resume")
         if not (excusable and _is_refusal(error, case)):
             raise

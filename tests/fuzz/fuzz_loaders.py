@@ -1,4 +1,4 @@
-"""Running a case: each rank in turn builds the pipe anew, and iterates its loader."""
+"""A case is run by letting each rank in turn build the pipe and iterate its loader."""
 
 import json
 import os
@@ -94,7 +94,7 @@ def _compiled(code):
 
 
 def build(case, meter=None):
-    """With a `meter`, the samples that are read and transformed are counted under it."""
+    """Build the pipe. The samples that it reads and maps are counted under `meter`, if given."""
     if meter is None:
         return eval(_compiled(case.recipe.code()), _NAMES, {"on_read": same})
     meters = {f"on_{what}": partial(metered, (meter, what)) for what in ("read", "map")}
@@ -102,7 +102,7 @@ def build(case, meter=None):
 
 
 def promised(case, meter=None):
-    """The promises that explain() makes, with the loader's options as stages."""
+    """Return the promises that explain() makes once the loader's options are added as stages."""
     with as_rank(case, case.some_rank):
         pipe = build(case, meter)
         if case.shuffle is not None:
@@ -141,7 +141,7 @@ def run_rank(
     meter=None,
     endless_steps=ENDLESS_STEPS,
 ):
-    """The passes of one rank.
+    """Return the passes of one rank.
 
     It loads `state` first, and saves a state at every step of pass number `saving`. If `finishing`
     names an epoch and the loaded state is past it, the only pass is an empty one.
@@ -159,7 +159,7 @@ def run_rank(
 
 
 def run(case, epochs=1, **options):
-    """The passes of all ranks, by epoch."""
+    """Return the passes of all ranks, by epoch."""
     ranks = [run_rank(case, rank, epochs, **options) for rank in range(case.ranks)]
     return list(zip(*ranks, strict=True))
 

@@ -1,7 +1,8 @@
-"""The oracle: what the docs say that a pipe yields in one epoch, over all of its consumers.
+"""The model says what the docs promise that a pipe yields in an epoch, over all its consumers.
 
 Where the docs leave a choice to the seed or the layout, the model keeps bounds and makes no guess.
-It uses nothing of the library.
+It uses nothing of the library. Each rule here takes the models of a stage's inputs, and returns the
+model of its output.
 """
 
 from dataclasses import dataclass, replace
@@ -26,11 +27,14 @@ class Unfit(Exception):
 
 
 def need(condition):
+    """Rule the recipe out unless the condition holds."""
     if not condition:
         raise Unfit
 
 
 class Span(NamedTuple):
+    """The lower and upper bound of a count."""
+
     least: float
     most: float
 
@@ -48,39 +52,41 @@ def shortest(spans):
 
 @dataclass(frozen=True)
 class Model:
+    """What is known about the output of a recipe on one layout."""
+
     ranks: int
     consumers: int
     loader_shuffle: bool | None
     recipe: Any = None
 
-    keys: tuple = ()  # all that may come; one lap of an endless pipe
-    sure: tuple = ()  # those that must come
-    repeats: bool = False  # keys may come more often than they are listed
-    ordered: bool = True  # exactly `keys` come, in this global order
-    laps_dealt: bool = False  # but the layout may reorder each lap, for all except a zip
+    keys: tuple = ()  # These keys may come. For an endless pipe they are one lap.
+    sure: tuple = ()  # These keys must come.
+    repeats: bool = False  # Keys may come more often than they are listed.
+    ordered: bool = True  # Exactly `keys` come, in this global order.
+    laps_dealt: bool = False  # The layout may reorder each lap, though a zip does not see that.
     samples: Span = Span(0, 0)  # noqa: RUF009
     items: Span = Span(0, 0)  # noqa: RUF009
-    depth: int = 0  # levels of lists around the samples
-    reads: float = 0  # the most samples that need to be taken from the sources
+    depth: int = 0  # The samples lie inside this many levels of lists.
+    reads: float = 0  # At most this many samples need to be taken from the sources.
 
-    counted: bool = True  # surely so
-    files: bool = False  # some source reads files
-    parts: bool = False  # every source has parts
-    blocks: bool = False  # uncounted files that a block shuffle can reach
+    counted: bool = True  # The pipe is surely counted. If this is false, it still may be.
+    files: bool = False  # Some source reads files.
+    parts: bool = False  # Every source has parts.
+    blocks: bool = False  # A block shuffle would reach uncounted files from here.
     presharded: str = "none"
-    sharding: dict | None = None
-    split: bool = False  # consumers hold different items
-    in_turn: bool = False  # and those are every n-th item of one stream
-    may_starve: bool = False  # an endless pipe in which some share may be empty
-    shortest_lap: float = inf  # of the endless cycles over what may be counted
-    lap_if_counted: float = 0  # A mix that is not made by each consumer has this many or more.
+    sharding: dict | None = None  # These are the arguments of the shard, if there is one.
+    split: bool = False  # The consumers hold different items.
+    in_turn: bool = False  # Each consumer holds every n-th item of one stream.
+    may_starve: bool = False  # The pipe is endless, and some consumer's share may be empty.
+    shortest_lap: float = inf  # No endless cycle over counted data has a shorter lap.
+    lap_if_counted: float = 0  # A mix that stays counted has at least this many items.
 
     shuffled: bool = False
-    stirred: bool = False  # so well that two epochs can't be alike
-    varies: bool = False
-    regrouped: bool = False  # some item depends on its neighbours
-    batch_notes: bool = False  # some note depends on how the batches were cut
-    plain: bool = True  # torch's default collate takes the items
+    stirred: bool = False  # The pipe is shuffled so well that two epochs can't be alike.
+    varies: bool = False  # The items or their order may differ between epochs.
+    regrouped: bool = False  # Some item depends on its neighbours.
+    batch_notes: bool = False  # Some note depends on how the batches were cut.
+    plain: bool = True  # torch's default collate accepts the items.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -91,6 +97,7 @@ class Model:
 
     @property
     def complete(self):
+        """Whether every listed key comes, and no more often than it is listed."""
         return len(self.sure) == len(self.keys) and not self.repeats
 
     @property
@@ -104,86 +111,98 @@ class Model:
 
     @property
     def global_positions(self):
+        """Whether a stage here counts positions over all consumers, not within each share."""
         return (self.counted or not self.split) and self.remainder == "keep"
 
     def first_keys(self, count):
         return tuple(islice(cycle(self.keys) if self.endless else self.keys, count))
 
 
-def exactly(m, keys):
+def exactly(model, keys):
     size = Span(len(keys), len(keys))
-    return m.but(keys=keys, sure=keys, samples=size, items=size, repeats=False, ordered=True)
+    return model.but(keys=keys, sure=keys, samples=size, items=size, repeats=False, ordered=True)
 
 
-def some_of(m, items):
-    samples = Span(items.least, m.samples.most if items.most else 0) if m.depth else items
-    return m.but(sure=(), ordered=False, stirred=False, items=items, samples=samples)
+def some_of(model, items):
+    """The pipe yields so many of its items, but the model does not know which."""
+    samples = Span(items.least, model.samples.most if items.most else 0) if model.depth else items
+    return model.but(sure=(), ordered=False, stirred=False, items=items, samples=samples)
 
 
-def uncounted(m):
-    need(not m.sharding or m.sharding["remainder"] == "keep")
-    return m.but(counted=False, in_turn=False)
+def uncounted(model):
+    need(not model.sharding or model.sharding["remainder"] == "keep")
+    return model.but(counted=False, in_turn=False)
 
 
-def source(m, first, sizes, **traits):
-    m = exactly(m, tuple(range(first, first + sum(sizes)))).but(reads=sum(sizes), **traits)
-    split = m.presharded != "none" and m.consumers > 1
-    return m.but(split=split, ordered=not split)
+def source(model, first, sizes, **traits):
+    model = exactly(model, tuple(range(first, first + sum(sizes)))).but(reads=sum(sizes), **traits)
+    split = model.presharded != "none" and model.consumers > 1
+    return model.but(split=split, ordered=not split)
 
 
-def unchanged(m, **_):
-    return m
+def unchanged(model, **_):
+    return model
 
 
-def mapped(m, fn):
-    return m.but(keys=tuple(map(fn, m.keys)), sure=tuple(map(fn, m.sure)))
+def mapped(model, fn):
+    return model.but(keys=tuple(map(fn, model.keys)), sure=tuple(map(fn, model.sure)))
 
 
-def annotated(m):
-    return m.but(plain=False, batch_notes=m.batch_notes or m.depth > 0)
+def annotated(model):
+    return model.but(plain=False, batch_notes=model.batch_notes or model.depth > 0)
 
 
-def expanded(m, fn):
-    need(not m.depth)
-    sizes = [len(fn(key)) for key in m.keys] or [0]
+def expanded(model, fn):
+    need(not model.depth)
+    sizes = [len(fn(key)) for key in model.keys] or [0]
     # A consumer whose items are all dropped would search an endless pipe for ever.
-    need(min(sizes) or not m.endless)
-    keys, sure = (tuple(chain.from_iterable(map(fn, some))) for some in (m.keys, m.sure))
-    least = max(len(sure), m.items.times(min(sizes)).least)
-    size = Span(least, min(m.items.times(max(sizes)).most, inf if m.repeats else len(keys)))
-    stirred = m.stirred and min(sizes) > 0
-    return uncounted(m).but(keys=keys, sure=sure, items=size, samples=size, stirred=stirred)
+    need(min(sizes) or not model.endless)
+    keys, sure = (
+        tuple(chain.from_iterable(map(fn, listed))) for listed in (model.keys, model.sure)
+    )
+    least = max(len(sure), model.items.times(min(sizes)).least)
+    size = Span(least, min(model.items.times(max(sizes)).most, inf if model.repeats else len(keys)))
+    stirred = model.stirred and min(sizes) > 0
+    return uncounted(model).but(keys=keys, sure=sure, items=size, samples=size, stirred=stirred)
 
 
-def filtered(m, fn):
-    return any_subset(uncounted(m)) if m.depth else expanded(m, lambda key: [key] * bool(fn(key)))
+def filtered(model, fn):
+    return (
+        any_subset(uncounted(model))
+        if model.depth
+        else expanded(model, lambda key: [key] * bool(fn(key)))
+    )
 
 
-def any_subset(m):
-    need(not m.endless)
-    return some_of(m, Span(0, m.items.most))
+def any_subset(model):
+    need(not model.endless)
+    return some_of(model, Span(0, model.items.most))
 
 
-def _splittable(m):
-    need(not (m.regrouped or m.endless))
+def _splittable(model):
+    need(not (model.regrouped or model.endless))
     # Sizes are exact only where a sample's index is the same in every epoch.
-    return m if m.counted and not m.recipe.inputs else uncounted(m).but(blocks=False)
+    return (
+        model if model.counted and not model.recipe.inputs else uncounted(model).but(blocks=False)
+    )
 
 
-def one_subset(m, **_):
-    return any_subset(_splittable(m))
+def one_subset(model, **_):
+    return any_subset(_splittable(model))
 
 
-def all_subsets(m, weights, **_):
-    return _splittable(m).but(ordered=False, stirred=False, reads=m.reads * len(weights))
+def all_subsets(model, weights, **_):
+    return _splittable(model).but(ordered=False, stirred=False, reads=model.reads * len(weights))
 
 
-def grouped(m, items=None):
-    """Lists of any size, unless their number is given."""
-    any_number = Span(inf if m.items.least == inf else min(m.items.least, 1), m.items.most)
-    need(m.depth < 2)
-    return m.but(
-        depth=m.depth + 1,
+def grouped(model, items=None):
+    """The items are put into lists. There may be any number of those, unless `items` is given."""
+    any_number = Span(
+        inf if model.items.least == inf else min(model.items.least, 1), model.items.most
+    )
+    need(model.depth < 2)
+    return model.but(
+        depth=model.depth + 1,
         items=items or any_number,
         regrouped=True,
         in_turn=False,
@@ -192,197 +211,225 @@ def grouped(m, items=None):
     )
 
 
-def batched(m, size, drop_last):
-    least, most = m.items
-    if drop_last and not m.endless:
-        short = m.consumers * size - 1 if m.consumers > 1 else least % size
+def batched(model, size, drop_last):
+    least, most = model.items
+    if drop_last and not model.endless:
+        short = model.consumers * size - 1 if model.consumers > 1 else least % size
         least = max(least - short, 0)
-        m = some_of(m, Span(least, most - most % size))
+        model = some_of(model, Span(least, most - most % size))
     fewest = inf if least == inf else -(-least // size)
-    highest = inf if m.endless else min(most, (most - 1) // size + m.consumers)
-    return grouped(m, Span(fewest, max(highest, 0)))
+    highest = inf if model.endless else min(most, (most - 1) // size + model.consumers)
+    return grouped(model, Span(fewest, max(highest, 0)))
 
 
-def holds_table_rows(m):
+def holds_table_rows(model):
     """Whether the items are still the rows of Parquet files, and all have the same columns."""
-    names = {one.name for one in m.recipe.walk()}
+    names = {part.name for part in model.recipe.walk()}
     others = {name for name in names - _PASS_ROWS_ON if not name.endswith("shuffle")}
     return len(others) == 1 and others <= set(TABLES)
 
 
-def in_columns(m, size, drop_last, **_):
-    need(holds_table_rows(m))
-    return batched(m, size, drop_last)
+def in_columns(model, size, drop_last, **_):
+    need(holds_table_rows(model))
+    return batched(model, size, drop_last)
 
 
-def sorted_into_lists(m, **_):
-    need(not m.depth)
-    return uncounted(grouped(m)).but(ordered=False, stirred=False)
+def sorted_into_lists(model, **_):
+    need(not model.depth)
+    return uncounted(grouped(model)).but(ordered=False, stirred=False)
 
 
-def bucketed(m, size, drop_last, **_):
-    need(not m.depth)
-    counted = m.counted and bool(m.sharding)
-    m = batched(m, size, drop_last)
-    return m.but(ordered=False, stirred=False, varies=True, counted=counted)
+def bucketed(model, size, drop_last, **_):
+    need(not model.depth)
+    counted = model.counted and bool(model.sharding)
+    model = batched(model, size, drop_last)
+    return model.but(ordered=False, stirred=False, varies=True, counted=counted)
 
 
-def unbatched(m):
-    need(m.depth)
-    items = m.samples if m.depth == 1 else Span(m.items.least, m.samples.most)
-    return uncounted(m).but(depth=m.depth - 1, items=items)
+def unbatched(model):
+    need(model.depth)
+    items = model.samples if model.depth == 1 else Span(model.items.least, model.samples.most)
+    return uncounted(model).but(depth=model.depth - 1, items=items)
 
 
-def own_stage(m, **changes):
-    return uncounted(m).but(regrouped=True, blocks=False, **changes)
+def own_stage(model, **changes):
+    return uncounted(model).but(regrouped=True, blocks=False, **changes)
 
 
-def numbers(m, start):
-    need(not (m.endless or m.depth) and m.remainder == "keep")
-    m = m.but(regrouped=True, stirred=False, blocks=False)
-    if m.global_positions and m.items.least == m.items.most:
-        return exactly(m, tuple(range(start, start + m.items.most)))
-    keys = tuple(range(start, start + m.items.most * m.consumers))
-    return some_of(m, m.items).but(keys=keys, repeats=False)
+def numbers(model, start):
+    need(not (model.endless or model.depth) and model.remainder == "keep")
+    model = model.but(regrouped=True, stirred=False, blocks=False)
+    if model.global_positions and model.items.least == model.items.most:
+        return exactly(model, tuple(range(start, start + model.items.most)))
+    keys = tuple(range(start, start + model.items.most * model.consumers))
+    return some_of(model, model.items).but(keys=keys, repeats=False)
 
 
-def header(m, limit):
-    m = m.but(blocks=False, shortest_lap=inf if m.counted else m.shortest_lap)
-    if not (m.global_positions or m.in_turn):
-        return some_of(m, Span(0, min(m.items.most, limit)))
-    if m.items.most <= limit:
-        return m
-    if m.ordered and not (m.depth or m.laps_dealt):
-        return exactly(m, m.first_keys(limit)).but(stirred=False)
-    return some_of(m, shortest([m.items, Span(limit, limit)]))
+def header(model, limit):
+    model = model.but(blocks=False, shortest_lap=inf if model.counted else model.shortest_lap)
+    if not (model.global_positions or model.in_turn):
+        return some_of(model, Span(0, min(model.items.most, limit)))
+    if model.items.most <= limit:
+        return model
+    if model.ordered and not (model.depth or model.laps_dealt):
+        return exactly(model, model.first_keys(limit)).but(stirred=False)
+    return some_of(model, shortest([model.items, Span(limit, limit)]))
 
 
-def skipped(m, count):
-    return _strided(m, count, 1)
+def skipped(model, count):
+    return _strided(model, count, 1)
 
 
-def every_nth(m, step):
-    return _strided(m, 1, step)
+def every_nth(model, step):
+    return _strided(model, 1, step)
 
 
-def _strided(m, start, step):
-    need(not m.endless and m.remainder == "keep")
-    if m.global_positions and m.ordered and not (m.depth or m.laps_dealt):
-        m = exactly(m, m.keys[start::step]).but(stirred=False)
-    elif m.global_positions:
-        m = some_of(m, Span(*(len(range(start, end, step)) for end in m.items)))
+def _strided(model, start, step):
+    need(not model.endless and model.remainder == "keep")
+    if model.global_positions and model.ordered and not (model.depth or model.laps_dealt):
+        model = exactly(model, model.keys[start::step]).but(stirred=False)
+    elif model.global_positions:
+        model = some_of(model, Span(*(len(range(start, end, step)) for end in model.items)))
     else:
-        m = some_of(m, Span(0, m.items.most))
-    return m.but(blocks=False, in_turn=False)
+        model = some_of(model, Span(0, model.items.most))
+    return model.but(blocks=False, in_turn=False)
 
 
-def cycled(m, count=None):
-    need(not m.endless)
+def cycled(model, count=None):
+    need(not model.endless)
     laps = inf if count is None else count
-    maybe_counted = m.counted or m.recipe.has("random_split", "rejoined_split", "bucketbatch")
-    if count is None and maybe_counted and m.items.most:
-        lap = max(m.items.least, min(m.lap_if_counted, m.items.most))
-        m = m.but(shortest_lap=min(m.shortest_lap, lap))
-    own_laps = m.consumers > 1 and not m.counted and (m.split or m.files)
-    m = m.but(
-        items=m.items.times(laps),
-        samples=m.samples.times(laps),
-        reads=m.reads and laps and m.reads * laps,
-        laps_dealt=m.consumers > 1 and (m.files or m.recipe.has("parts")),
+    maybe_counted = model.counted or model.recipe.has(
+        "random_split", "rejoined_split", "bucketbatch"
+    )
+    if count is None and maybe_counted and model.items.most:
+        lap = max(model.items.least, min(model.lap_if_counted, model.items.most))
+        model = model.but(shortest_lap=min(model.shortest_lap, lap))
+    own_laps = model.consumers > 1 and not model.counted and (model.split or model.files)
+    model = model.but(
+        items=model.items.times(laps),
+        samples=model.samples.times(laps),
+        reads=model.reads and laps and model.reads * laps,
+        laps_dealt=model.consumers > 1 and (model.files or model.recipe.has("parts")),
         in_turn=False,
         blocks=False,
     )
     if count is not None:
-        return m.but(keys=m.keys * count, sure=m.sure * count, stirred=m.stirred and count > 0)
-    starves = own_laps or not m.items.least
-    return m.but(sure=(), repeats=True, may_starve=starves, counted=m.counted and m.endless)
+        return model.but(
+            keys=model.keys * count, sure=model.sure * count, stirred=model.stirred and count > 0
+        )
+    starves = own_laps or not model.items.least
+    return model.but(
+        sure=(), repeats=True, may_starve=starves, counted=model.counted and model.endless
+    )
 
 
-def cached(m):
-    need(not (m.regrouped and m.varies))
-    return m
+def cached(model):
+    need(not (model.regrouped and model.varies))
+    return model
 
 
-def _reordered(m, window):
-    if m.loader_shuffle is False:
-        return m
-    enough = min(m.items.least, len(set(m.keys))) >= max(ENOUGH_TO_STIR, 6 * m.consumers)
-    stirred = m.stirred or (enough and window > 4 and not m.endless)
-    return m.but(ordered=False, shuffled=True, varies=True, stirred=stirred, in_turn=False)
+def _reordered(model, window):
+    if model.loader_shuffle is False:
+        return model
+    enough = min(model.items.least, len(set(model.keys))) >= max(
+        ENOUGH_TO_STIR, 6 * model.consumers
+    )
+    stirred = model.stirred or (enough and window > 4 and not model.endless)
+    return model.but(ordered=False, shuffled=True, varies=True, stirred=stirred, in_turn=False)
 
 
-def shuffled(m, algo="auto", lanes=None, buffer_size=None, block_size=None, **_):
-    if m.sharding:  # only the idiom of files that expand into records
-        need(m.shuffled and m.recipe.name in ("flatmap", "pack") and algo == "auto" and not lanes)
+def shuffled(model, algo="auto", lanes=None, buffer_size=None, block_size=None, **_):
+    if model.sharding:  # A shuffle may follow the shard only where files expand into records.
+        need(
+            model.shuffled
+            and model.recipe.name in ("flatmap", "pack")
+            and algo == "auto"
+            and not lanes
+        )
     if algo in ("naive", "runs") or lanes:
-        need(m.counted and not m.endless)
+        need(model.counted and not model.endless)
     elif algo != "auto":
-        need((m.counted or m.blocks) and not m.endless)
-    need(buffer_size or not m.endless)  # the default buffer takes too long to fill
-    return _reordered(m, buffer_size or block_size or inf).but(blocks=False)
+        need((model.counted or model.blocks) and not model.endless)
+    need(buffer_size or not model.endless)  # The default buffer takes too long to fill.
+    return _reordered(model, buffer_size or block_size or inf).but(blocks=False)
 
 
-def locally_shuffled(m, buffer_size):
-    return _reordered(m, buffer_size).but(split=m.consumers > 1)
+def locally_shuffled(model, buffer_size):
+    return _reordered(model, buffer_size).but(split=model.consumers > 1)
 
 
 def _in_source_order(recipe, last=True):
-    """Whether sample can move to where the data has one order. Only `last` stages may draw."""
+    """Whether `sample` can move to where the data has one fixed order.
+
+    Random stages are allowed only while `last` is true, which is until a concat is passed.
+    """
     name = recipe.name
     if name.endswith(("shuffle", "map")) and name != "flatmap":
         steady = name not in ("random_map", "local_shuffle")
         return (last or steady) and _in_source_order(recipe.inputs[0], last)
     passes = name in ("concat", "prefetch", "in_memory_cache")
-    return all(passes and _in_source_order(one, last and name != "concat") for one in recipe.inputs)
+    return all(
+        passes and _in_source_order(part, last and name != "concat") for part in recipe.inputs
+    )
 
 
-def sampled(m, count):
-    need(m.counted and m.keys and not m.depth and _in_source_order(m.recipe))
-    keys = tuple(key for place, key in enumerate(m.keys) if weight_at(place))
-    m = some_of(m, Span(count, count)).but(keys=keys, repeats=True, varies=True, shuffled=True)
-    return m.but(reads=count, stirred=min(count, len(keys)) >= 20, blocks=False)
+def sampled(model, count):
+    need(model.counted and model.keys and not model.depth and _in_source_order(model.recipe))
+    keys = tuple(key for place, key in enumerate(model.keys) if weight_at(place))
+    model = some_of(model, Span(count, count)).but(
+        keys=keys, repeats=True, varies=True, shuffled=True
+    )
+    return model.but(reads=count, stirred=min(count, len(keys)) >= 20, blocks=False)
 
 
-def switched_on(m):
-    """What the loader's shuffle=True adds before a shard, or at the end of a pipe with none."""
-    if not m.loader_shuffle:
-        return m
-    need(m.shuffled or not m.recipe.has("cycle_for_ever", "mix_for_ever", "named_mix_for_ever"))
-    return m.but(ordered=False) if m.shuffled or m.regrouped else _reordered(m, inf)
+def switched_on(model):
+    """The loader's shuffle=True adds a shuffle before the shard, or else at the end."""
+    if not model.loader_shuffle:
+        return model
+    need(
+        model.shuffled
+        or not model.recipe.has("cycle_for_ever", "mix_for_ever", "named_mix_for_ever")
+    )
+    return model.but(ordered=False) if model.shuffled or model.regrouped else _reordered(model, inf)
 
 
-def sharded(m, **sharding):
-    need(not m.sharding and not m.recipe.has("local_shuffle"))
-    need(sharding["by"] != "file" or (m.parts and not m.recipe.has("naive_shuffle")))
-    need(sharding["remainder"] == "keep" or m.counted or not m.files)
-    in_turn = not (m.split or m.files or m.parts)
-    m = switched_on(m).but(sharding=sharding, split=m.consumers > 1, blocks=False)
-    need(m.presharded != "all" or (m.ranks_share and sharding["remainder"] == "keep"))
-    if m.remainder != "keep":
-        return m.but(ordered=False, stirred=m.stirred and m.remainder == "pad")
-    return m.but(in_turn=in_turn)
+def sharded(model, **sharding):
+    need(not model.sharding and not model.recipe.has("local_shuffle"))
+    need(sharding["by"] != "file" or (model.parts and not model.recipe.has("naive_shuffle")))
+    need(sharding["remainder"] == "keep" or model.counted or not model.files)
+    in_turn = not (model.split or model.files or model.parts)
+    model = switched_on(model).but(sharding=sharding, split=model.consumers > 1, blocks=False)
+    need(model.presharded != "all" or (model.ranks_share and sharding["remainder"] == "keep"))
+    if model.remainder != "keep":
+        return model.but(ordered=False, stirred=model.stirred and model.remainder == "pad")
+    return model.but(in_turn=in_turn)
 
 
-def unsharded(m):
-    need(m.presharded != "all")
-    counted = m.counted and not m.recipe.has("bucketbatch")
-    return m.but(sharding=None, ordered=False, stirred=False, counted=counted)
+def unsharded(model):
+    need(model.presharded != "all")
+    counted = model.counted and not model.recipe.has("bucketbatch")
+    return model.but(sharding=None, ordered=False, stirred=False, counted=counted)
 
 
 def _joined(inputs):
+    """Return what holds for any join of these inputs."""
+
+    def of_each(name):
+        return [getattr(branch, name) for branch in inputs]
+
     first = inputs[0]
-    need(all((m.depth, m.sharding) == (first.depth, first.sharding) for m in inputs))
-    need(first.sharding or all(m.presharded == first.presharded for m in inputs))
+    need(all((branch.depth, branch.sharding) == (first.depth, first.sharding) for branch in inputs))
+    need(first.sharding or len(set(of_each("presharded"))) == 1)
     of_any = "repeats laps_dealt files split may_starve shuffled varies regrouped batch_notes"
     return first.but(
-        **{name: any(getattr(m, name) for m in inputs) for name in of_any.split()},
-        **{name: all(getattr(m, name) for m in inputs) for name in ("counted", "parts", "ordered")},
-        **{name: sum((getattr(m, name) for m in inputs), ()) for name in ("keys", "sure")},
-        **{name: total(getattr(m, name) for m in inputs) for name in ("items", "samples")},
-        reads=sum(m.reads for m in inputs),
-        shortest_lap=min(m.shortest_lap for m in inputs),
-        presharded=min(m.presharded for m in inputs),  # "all" if any is
-        stirred=any(m.stirred for m in inputs) and not any(m.endless for m in inputs),
+        **{name: any(of_each(name)) for name in of_any.split()},
+        **{name: all(of_each(name)) for name in ("counted", "parts", "ordered")},
+        **{name: sum(of_each(name), ()) for name in ("keys", "sure")},
+        **{name: total(of_each(name)) for name in ("items", "samples")},
+        reads=sum(of_each("reads")),
+        shortest_lap=min(of_each("shortest_lap")),
+        presharded=min(of_each("presharded")),  # This is "all" if that of any input is.
+        stirred=any(of_each("stirred")) and not any(of_each("endless")),
         in_turn=False,
         blocks=False,
         plain=False,
@@ -390,84 +437,94 @@ def _joined(inputs):
 
 
 def concatenated(*inputs):
-    m = _joined(inputs)
-    return some_of(m, m.items) if m.endless else m
+    model = _joined(inputs)
+    return some_of(model, model.items) if model.endless else model
 
 
 def _side_by_side(inputs):
-    """The rows of ordered inputs; one period of them if all are endless."""
-    rows = min(m.items.most for m in inputs)
+    """Pair up the keys of ordered inputs. If all are endless, do so until the rows repeat."""
+    rows = min(branch.items.most for branch in inputs)
     if rows == inf:
-        rows = lcm(*(len(m.keys) for m in inputs))
-    return zip(*(m.first_keys(rows) for m in inputs), strict=True)
+        rows = lcm(*(len(branch.keys) for branch in inputs))
+    return zip(*(branch.first_keys(rows) for branch in inputs), strict=True)
 
 
-def _in_order(m, keys, items):
+def _in_order(model, keys, items):
     if items.most < inf:
-        return exactly(m, keys).but(stirred=False)
-    return m.but(keys=keys, items=items, samples=items, sure=())
+        return exactly(model, keys).but(stirred=False)
+    return model.but(keys=keys, items=items, samples=items, sure=())
 
 
 def muxed(*inputs):
-    m, items = _joined(inputs), shortest(one.items for one in inputs).times(len(inputs))
-    m = m.but(regrouped=m.regrouped or not m.counted)
-    if not m.global_positions:
-        return some_of(m, Span(inf if items.least == inf else 0, items.most))
-    if m.ordered and not (m.depth or m.laps_dealt):
-        return _in_order(m, tuple(chain.from_iterable(_side_by_side(inputs))), items)
-    return m.but(ordered=False) if items.least == m.items.most else some_of(m, items)
+    model, items = _joined(inputs), shortest(branch.items for branch in inputs).times(len(inputs))
+    model = model.but(regrouped=model.regrouped or not model.counted)
+    if not model.global_positions:
+        return some_of(model, Span(inf if items.least == inf else 0, items.most))
+    if model.ordered and not (model.depth or model.laps_dealt):
+        return _in_order(model, tuple(chain.from_iterable(_side_by_side(inputs))), items)
+    return model.but(ordered=False) if items.least == model.items.most else some_of(model, items)
 
 
 def all_in_turn(*inputs):
-    m = _joined(inputs).but(ordered=False)
-    return some_of(m, m.items) if m.endless else m
+    model = _joined(inputs).but(ordered=False)
+    return some_of(model, model.items) if model.endless else model
 
 
 def zipped(*inputs):
-    m, first = _joined(inputs), inputs[0]
-    need(not m.depth and (m.counted or not (m.sharding and m.files)))
-    # Each consumer goes on to its next lap or input by itself, which warns.
+    model, first = _joined(inputs), inputs[0]
+    need(not model.depth and (model.counted or not (model.sharding and model.files)))
+    # Each consumer would move to its next lap or input by itself, and the library warns of that.
     merges = (
-        one for m in inputs for one in m.recipe.walk() if one.name.startswith(("cycle", "concat"))
+        part
+        for branch in inputs
+        for part in branch.recipe.walk()
+        if part.name.startswith(("cycle", "concat"))
     )
-    need(m.counted or not any(one.has("shard") for one in merges))
-    if m.ordered:
+    need(model.counted or not any(part.has("shard") for part in merges))
+    if model.ordered:
         keys = tuple(paired(*row) for row in _side_by_side(inputs))
-        return _in_order(m, keys, shortest(one.items for one in inputs))
-    # In an order that the model does not know, only twins have partners that it can name.
-    need(all(one.recipe.is_twin_of(first.recipe) for one in inputs))
-    twins = mapped(first, lambda key: paired(*[key] * len(inputs)))
+        return _in_order(model, keys, shortest(branch.items for branch in inputs))
+    # If the order is unknown, the model can name the pairs only where the inputs are copies.
+    need(all(branch.recipe.is_copy_of(first.recipe) for branch in inputs))
+    pairs = mapped(first, lambda key: paired(*[key] * len(inputs)))
     amounts = ("keys", "sure", "items", "samples", "stirred")
-    return m.but(**{name: getattr(twins, name) for name in amounts})
+    return model.but(**{name: getattr(pairs, name) for name in amounts})
 
 
 def mixed(*inputs, stop, **_):
     if stop == "never":
-        inputs = [cycled(one) for one in inputs]
-    m = _joined(inputs).but(ordered=False, varies=True)
-    if m.endless and m.files:  # each consumer mixes its own share
-        m = m.but(counted=False, may_starve=m.may_starve or m.consumers > 1)
+        inputs = [cycled(branch) for branch in inputs]
+    model = _joined(inputs).but(ordered=False, varies=True)
+    if model.endless and model.files:  # Each consumer mixes its own share.
+        model = model.but(counted=False, may_starve=model.may_starve or model.consumers > 1)
     if stop != "first":
-        return some_of(m, m.items) if m.endless else m
-    need(not m.endless or all(one.items.least == inf for one in inputs))
-    least = min(one.items.least for one in inputs)
-    exact_end = m.counted or m.consumers == 1 or least == inf
-    return some_of(m, Span(least if exact_end else 0, m.items.most))
+        return some_of(model, model.items) if model.endless else model
+    need(not model.endless or all(branch.items.least == inf for branch in inputs))
+    least = min(branch.items.least for branch in inputs)
+    exact_end = model.counted or model.consumers == 1 or least == inf
+    return some_of(model, Span(least if exact_end else 0, model.items.most))
 
 
 def mixed_by_name(*inputs, phases, size, stop):
-    m = mixed(*inputs, stop=stop)
-    need(stop != "first" or not m.endless or all(one.endless for one in inputs) or stop == "never")
+    model = mixed(*inputs, stop=stop)
+    need(
+        stop != "first"
+        or not model.endless
+        or all(branch.endless for branch in inputs)
+        or stop == "never"
+    )
     # Each consumer may mix its own share, if only because a later stage is uncounted.
-    m = m.but(may_starve=m.may_starve or (m.endless and m.consumers > 1))
-    if stop == "first" and not m.endless:
-        least = m.items.least
-        m = some_of(m, Span(least if m.consumers == 1 else 0, m.items.most))
-        m = m.but(lap_if_counted=least)
+    model = model.but(may_starve=model.may_starve or (model.endless and model.consumers > 1))
+    if stop == "first" and not model.endless:
+        least = model.items.least
+        model = some_of(model, Span(least if model.consumers == 1 else 0, model.items.most))
+        model = model.but(lap_if_counted=least)
     last_weights = phases[-1][1][: len(inputs)]
     if stop != "never" and not all(last_weights):
         # An input that ends without a weight keeps whatever it has not given by then.
-        need(not m.endless)
-        least = sum(model.items.least for model in compress(inputs, last_weights))
-        m = some_of(m, Span(least if stop == "all" else m.items.least, m.items.most))
-    return m.but(counted=m.counted and not size and not (m.files and len(phases) > 1))
+        need(not model.endless)
+        least = sum(branch.items.least for branch in compress(inputs, last_weights))
+        model = some_of(
+            model, Span(least if stop == "all" else model.items.least, model.items.most)
+        )
+    return model.but(counted=model.counted and not size and not (model.files and len(phases) > 1))

@@ -1,4 +1,4 @@
-"""A case: the recipe of a pipe, and the loaders that run it."""
+"""A case is the recipe of a pipe, with the options of the loaders that run it."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from fuzz_table import ROWS, SHUFFLES
 _DEFAULTS = re.compile(r"(, )?\w+=(None|'keep'|'auto')")
 _ALIKE_ON_ANY_SOURCE = {*SHUFFLES, "shard", "map", "header", "prefetch", "local_shuffle"}
 MOST_KEYS = 400
-# Each lap of a counted pipe is planned apart, so the shortest ones would take most of the time.
+# Each lap of a counted pipe is planned separately, so very short laps would take most of the time.
 SHORTEST_LAP_PER_CONSUMER = 1
 # A save point is a float, for that share of an epoch's steps, or an index into its saved states.
 AT_STEP_0, BEFORE_LAST_BATCH, ON_LAST_BATCH, AFTER_LOOP = 0, -3, -2, -1
@@ -20,34 +20,37 @@ MOST_RANKS = 4
 
 @dataclass(frozen=True)
 class Recipe:
+    """A row of the table, with its arguments and the recipes of its inputs."""
+
     name: str
     arguments: dict = field(default_factory=dict)
     inputs: tuple = ()
 
     def walk(self):
-        for one in self.inputs:
-            yield from one.walk()
+        for part in self.inputs:
+            yield from part.walk()
         yield self
 
     def has(self, *names):
-        return any(one.name in names for one in self.walk())
+        return any(part.name in names for part in self.walk())
 
     def rewritten(self, rule):
-        return rule(replace(self, inputs=tuple(one.rewritten(rule) for one in self.inputs)))
+        return rule(replace(self, inputs=tuple(part.rewritten(rule) for part in self.inputs)))
 
     def without(self, *names):
-        return self.rewritten(lambda one: one.inputs[0] if one.name in names else one)
+        return self.rewritten(lambda part: part.inputs[0] if part.name in names else part)
 
     def over(self, source):
-        """The same data and stages, on another kind of source."""
-        return self.rewritten(lambda one: one if one.inputs else replace(one, name=source))
+        """Return the same data and stages on another kind of source."""
+        return self.rewritten(lambda part: part if part.inputs else replace(part, name=source))
 
-    def is_twin_of(self, other):
-        simple = all(one.name in _ALIKE_ON_ANY_SOURCE for one in self.walk() if one.inputs)
+    def is_copy_of(self, other):
+        """Whether the two recipes surely give the same items in the same order."""
+        simple = all(part.name in _ALIKE_ON_ANY_SOURCE for part in self.walk() if part.inputs)
         return self == other or (simple and self.over("range") == other.over("range"))
 
     def code(self, after_source=""):
-        inputs, given = [one.code(after_source) for one in self.inputs], self.arguments
+        inputs, given = [part.code(after_source) for part in self.inputs], self.arguments
         if inputs:
             more = {"all": ", ".join(inputs), "others": ", ".join(inputs[1:]), "width": len(inputs)}
         else:
@@ -57,16 +60,18 @@ class Recipe:
         return code.replace("(, ", "(") + ("" if inputs else after_source)
 
     def model(self, blank):
-        return self.model_on([one.model(blank) for one in self.inputs] or [blank])
+        return self.model_on([part.model(blank) for part in self.inputs] or [blank])
 
     def model_on(self, inputs):
-        m = ROWS[self.name].model(*inputs, **self.arguments)
-        need(len(m.keys) <= MOST_KEYS)
-        return m.but(recipe=self)
+        model = ROWS[self.name].model(*inputs, **self.arguments)
+        need(len(model.keys) <= MOST_KEYS)
+        return model.but(recipe=self)
 
 
 @dataclass(frozen=True)
 class Case:
+    """Everything that a seed decides."""
+
     recipe: Recipe | None = None
     ranks: int = 1
     workers: int = 0
@@ -75,7 +80,7 @@ class Case:
     shuffle: bool | None = None
     persistent: bool = False
     torch_loader: bool = False
-    processes: bool = False  # real workers
+    processes: bool = False  # The workers are real processes.
     lanes: int | None = None
     threads: bool = False
     # A pipe that takes more processor time than this is reported as a hang.
@@ -96,28 +101,30 @@ class Case:
 
     @property
     def some_rank(self):
-        """The one that is asked to explain, and whose state is loaded."""
+        """The rank that is used wherever a check needs only one."""
         return int(self.save_at * 1000) % self.ranks
 
     @property
     def blank(self):
+        """The model that a source starts from, which knows only the layout."""
         return Model(self.ranks, self.ranks * max(self.workers, 1), self.shuffle)
 
     @cached_property
     def pipe_model(self):
-        m = self.recipe.model(self.blank)
-        need(m.sharding or m.presharded != "all")
-        need(m.shortest_lap >= SHORTEST_LAP_PER_CONSUMER * m.consumers)
-        return m if m.sharding else switched_on(m)
+        model = self.recipe.model(self.blank)
+        need(model.sharding or model.presharded != "all")
+        need(model.shortest_lap >= SHORTEST_LAP_PER_CONSUMER * model.consumers)
+        return model if model.sharding else switched_on(model)
 
     @cached_property
     def model(self):
-        """Of what the loader yields."""
-        m = self.pipe_model
-        return batched(m, self.batch_size, self.drop_last) if self.batch_size else m
+        """The model of what the loader yields."""
+        model = self.pipe_model
+        return batched(model, self.batch_size, self.drop_last) if self.batch_size else model
 
     @property
     def slow(self):
+        """Whether counted data is cycled for ever, so that many laps must be planned."""
         return self.model.shortest_lap < inf
 
     def __str__(self):
@@ -129,7 +136,7 @@ class Case:
             "lanes": self.lanes,
             "persistent_workers": (self.persistent and self.workers > 0) or None,
         }
-        given = "".join(f", {name}={one}" for name, one in options.items() if one is not None)
+        given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
         return (
             f"pipe = {self.recipe.code()}\n"
             f"{loader}(pipe, batch_size={self.batch_size}{given})  # on {self.ranks} rank(s)"

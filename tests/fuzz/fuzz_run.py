@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 
 def try_seed(seed, processes=False, shrinking=True):
-    """The verdict on a seed's case. The details of a failure are its whole report."""
+    """Return the verdict on a seed's case. If it failed, `details` holds the whole report."""
     case = generate(seed, processes)
     verdict = found = judge(case)
     if verdict.failure:
@@ -47,19 +47,19 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--processes", action="store_true", help="fork real loader workers (slow)")
     parser.add_argument("--no-shrink", action="store_true", help="report failures as they are")
-    given = parser.parse_args()
-    print(f"--seed {given.seed} --cases {given.cases}", flush=True)
+    options = parser.parse_args()
+    print(f"--seed {options.seed} --cases {options.cases}", flush=True)
 
-    torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
-    one = partial(try_seed, processes=given.processes, shrinking=not given.no_shrink)
-    seeds, verdicts, start = range(given.seed, given.seed + given.cases), [], time.monotonic()
+    torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
+    attempt = partial(try_seed, processes=options.processes, shrinking=not options.no_shrink)
+    seeds, verdicts, start = range(options.seed, options.seed + options.cases), [], time.monotonic()
     with scratch_folder(), ExitStack() as stack:
         spread = map
-        if given.jobs > 1:
-            pool = ProcessPoolExecutor(given.jobs, multiprocessing.get_context("fork"))
+        if options.jobs > 1:
+            pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork"))
             stack.callback(pool.shutdown, cancel_futures=True)
             spread = partial(pool.map, chunksize=10)
-        for verdict in tqdm(spread(one, seeds), total=len(seeds), unit="case", disable=None):
+        for verdict in tqdm(spread(attempt, seeds), total=len(seeds), unit="case", disable=None):
             verdicts.append(verdict)
             if verdict.failure:
                 tqdm.write(verdict.details)

@@ -1,4 +1,4 @@
-"""What random pipes carry, and the user's functions that they are given.
+"""These are the samples that random pipes carry, and the functions that their stages are given.
 
 A sample is an int, its key, which the model predicts. It may have notes, such as a random draw,
 which the model can't predict but which must survive a resume. An item is a sample or a list.
@@ -16,6 +16,8 @@ CALLS = Counter()
 
 @dataclass(frozen=True)
 class Noted:
+    """A sample that has notes."""
+
     key: int
     notes: tuple
 
@@ -28,12 +30,12 @@ def sample(key, notes):
 
 
 def tidy(item):
-    """Whatever a source, a zip or a collate made, as samples in nested lists."""
+    """Turn whatever a source, a zip or a collate made into samples in nested lists."""
     if isinstance(item, int | Noted):
         return item
     if isinstance(item, list):
-        return [tidy(one) for one in item]
-    if isinstance(item, dict) and "position_ids" in item:  # a window, or a batch of them
+        return [tidy(inner) for inner in item]
+    if isinstance(item, dict) and "position_ids" in item:  # This is a window, or a batch of them.
         ids, places = item["input_ids"], item["position_ids"]
         assert (ids[..., 0] == ids[..., 1]).all()
         assert (places[..., 1] == 1).all()
@@ -41,7 +43,7 @@ def tidy(item):
     if isinstance(item, dict):
         return tidy(item["id"] if "id" in item else item["cls"])
     if isinstance(item, tuple):
-        partners = [tidy(one) for one in item]
+        partners = [tidy(inner) for inner in item]
         return sample(paired(*map(key_of, partners)), sum(map(notes_of, partners), ()))
     return int(item) if isinstance(item, str | bytes) else item.tolist()
 
@@ -53,7 +55,7 @@ def first_token(window):
 
 
 def leaves(item):
-    return [leaf for one in item for leaf in leaves(one)] if isinstance(item, list) else [item]
+    return [leaf for inner in item for leaf in leaves(inner)] if isinstance(item, list) else [item]
 
 
 def key_of(item):
@@ -61,17 +63,17 @@ def key_of(item):
     return first.key if isinstance(first, Noted) else first
 
 
-def notes_of(one):
-    return one.notes if isinstance(one, Noted) else ()
+def notes_of(leaf):
+    return leaf.notes if isinstance(leaf, Noted) else ()
 
 
 def each(fn, item):
     item = tidy(item)
-    return [each(fn, one) for one in item] if isinstance(item, list) else fn(item)
+    return [each(fn, inner) for inner in item] if isinstance(item, list) else fn(item)
 
 
 def noted(item, note):
-    return each(lambda one: Noted(key_of(one), (*notes_of(one), note)), item)
+    return each(lambda leaf: Noted(key_of(leaf), (*notes_of(leaf), note)), item)
 
 
 def paired(*keys):
@@ -88,7 +90,7 @@ def metered(meter, item):
 
 
 def shifted(item):
-    return each(lambda one: sample(key_of(one) + 100, notes_of(one)), item)
+    return each(lambda leaf: sample(key_of(leaf) + 100, notes_of(leaf)), item)
 
 
 def shifted_list(items):
@@ -115,7 +117,7 @@ def sampled(pipe, count):
     try:
         size = len(pipe)
     except TypeError:
-        size = 1  # for sample to refuse the pipe
+        size = 1  # The pipe has no length, and `sample` is left to refuse it.
     return pipe.sample(list(map(weight_at, range(size))), count)
 
 
@@ -144,7 +146,7 @@ def most(item):
 
 
 def late(item):
-    """Empties whole files, and with them whole shares."""
+    """As a filter, this empties whole files, and with them whole shares."""
     return key_of(item) % 100 >= 6
 
 
@@ -180,7 +182,11 @@ def without_filler(tokens):
 
 
 def overlapping(pipe, size, overlap):
-    """Each piece once, as a consumer's first row overlaps only filler. No row is only filler."""
+    """Pack with an overlap, and then cut the overlap off, so that each piece comes once.
+
+    Each document starts with filler, so a consumer's first row loses no piece to the cut. The rows
+    are long enough that none is only filler.
+    """
     documents = pipe.map(lambda item: [-1] * overlap + pieces(item))
     rows = documents.pack(2 * overlap + size, overlap=overlap)
     return rows.map(lambda row: without_filler(row[overlap:]))
@@ -192,10 +198,12 @@ def by_length(items):
 
 def swapping_neighbours(items):
     for first in items:
-        yield from [one for one in (next(items, None), first) if one is not None]
+        yield from [item for item in (next(items, None), first) if item is not None]
 
 
 class Tally(sp.ResumableStage):
+    """A stage that notes on each item how many it has seen, and keeps that in its state."""
+
     def process(self, items, state):
         for item in items:
             state["seen"] = state.get("seen", 0) + 1
@@ -214,6 +222,8 @@ def class_of(sample):
 
 
 class Replaying(IterDataPipe):
+    """A DataPipe with no state of its own, which a resume must replay."""
+
     def __init__(self, keys):
         self.keys = keys
 
@@ -222,7 +232,7 @@ class Replaying(IterDataPipe):
 
 
 class Swapping(IterDataPipe):
-    """It keeps an item on itself, as users' DataPipes do."""
+    """A DataPipe that swaps neighbours, and holds items in an attribute as users' often do."""
 
     def __init__(self, source):
         self.source, self.held = source, []

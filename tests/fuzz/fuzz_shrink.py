@@ -1,4 +1,4 @@
-"""Making a failing case as small as it can be while it fails in the same way."""
+"""A failing case is made as small as it can be while it still fails in the same way."""
 
 import time
 from dataclasses import replace
@@ -9,7 +9,7 @@ from fuzz_model import Unfit
 from fuzz_table import ROWS
 
 SECONDS = 20
-# Each smaller case that still hangs uses up its whole time limit, so those get a short one.
+# Each smaller case that still hangs uses up its whole time limit, so the limit is kept short.
 SECONDS_TO_HANG = 1
 _SIMPLEST_FIRST = {
     "processes": [False],
@@ -27,11 +27,12 @@ _SIMPLEST_FIRST = {
 
 
 def shrink(case, verdict):
+    """Return the smallest failing case that is found in time, and its verdict."""
     checks = [check for check in CHECKS if verdict.failure.startswith(check.__name__)]
     if not verdict.hung:
         return _smallest(case, verdict, checks)
     smallest, _ = _smallest(case.but(seconds=SECONDS_TO_HANG), verdict, checks)
-    # Under the short limit a slow pipe passes for a hang, so the result gets the full one.
+    # A slow pipe can miss the short limit too, so the result is tried again with the full limit.
     smallest = smallest.but(seconds=case.seconds)
     found = judge(smallest, checks)
     return (smallest, found) if found.failure == verdict.failure else (case, verdict)
@@ -69,7 +70,7 @@ def _before(values, current):
 def _smaller(case):
     for part in reversed(list(case.recipe.walk())):
         for simpler in _simpler(part):
-            # Equal parts change together, so that the twins in a zip stay twins.
+            # Equal parts change together, so that the inputs of a zip stay copies of each other.
             yield case.but(recipe=_replaced(case.recipe, part, simpler))
     yield case.but(recipe=case.recipe.over("range"))
     for name, values in _SIMPLEST_FIRST.items():
@@ -77,19 +78,19 @@ def _smaller(case):
             yield case.but(**{name: value})
     for save_point in case.save_points:
         yield case.but(save_points=(save_point,) * len(case.save_points))
-    for name in dict.fromkeys(one.name for one in case.recipe.walk() if one.inputs):
+    for name in dict.fromkeys(part.name for part in case.recipe.walk() if part.inputs):
         yield case.but(recipe=case.recipe.without(name))
 
 
 def _replaced(recipe, old, new):
-    return recipe.rewritten(lambda one: new if one == old else one)
+    return recipe.rewritten(lambda part: new if part == old else part)
 
 
 def _simpler(part):
     yield from part.inputs
     if len(part.inputs) > 2:
-        for at in range(len(part.inputs)):
-            yield replace(part, inputs=part.inputs[:at] + part.inputs[at + 1 :])
+        for index in range(len(part.inputs)):
+            yield replace(part, inputs=part.inputs[:index] + part.inputs[index + 1 :])
     if not part.inputs:
         yield from (part.over(name) for name in _before(["range", "generator", "gz"], part.name))
     for name, values in ROWS[part.name].choices.items():

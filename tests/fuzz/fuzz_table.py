@@ -1,4 +1,4 @@
-"""Every source, stage and join that random pipes are made of. To add one, add a row.
+"""This table has a row for every source, stage and join that random pipes are made of.
 
 A row holds the library call as code, its model, and the choices for its arguments, simplest first.
 The code may use the names in `fuzz_samples` and `fuzz_data`, and is both run and printed. The model
@@ -7,12 +7,15 @@ takes the models of the inputs, and the arguments by name.
 
 from functools import partial
 
-import fuzz_model as model
+import fuzz_model as rules
 import fuzz_samples as fn
 
 
 class Row:
-    """`drawn` says that the result is random, and need not be alike for an index and a stream."""
+    """A source, stage or join. It is picked in proportion to its `weight`.
+
+    `drawn` says that its result is random, and need not be alike for an index and a stream.
+    """
 
     def __init__(self, code, model, *, weight=1, drawn=False, **choices):
         self.code, self.model, self.choices = code, model, choices
@@ -33,7 +36,7 @@ UNCOUNTED_FILES = FILES | STREAM | {"blocks": True}
 
 
 def source(code, weight=1, **traits):
-    return Row(code, partial(model.source, **traits), weight=weight, sizes=SIZES)
+    return Row(code, partial(rules.source, **traits), weight=weight, sizes=SIZES)
 
 
 def splits_itself(over):
@@ -107,18 +110,18 @@ SOURCES = {
 }
 
 SHUFFLES = {
-    "shuffle": Row("{0}.shuffle(seed={seed})", model.shuffled, weight=2, seed=SEEDS),
-    "naive_shuffle": Row("{0}.shuffle(algo={algo!r})", model.shuffled, weight=0.5, algo=["naive"]),
+    "shuffle": Row("{0}.shuffle(seed={seed})", rules.shuffled, weight=2, seed=SEEDS),
+    "naive_shuffle": Row("{0}.shuffle(algo={algo!r})", rules.shuffled, weight=0.5, algo=["naive"]),
     "buffer_shuffle": Row(
         "{0}.shuffle(buffer_size={buffer_size}, lanes={lanes}, seed={seed})",
-        model.shuffled,
+        rules.shuffled,
         buffer_size=[2, 1, 5, 16],
         lanes=[None, *LANES],
         seed=SEEDS,
     ),
     "block_shuffle": Row(
         "{0}.shuffle(algo={algo!r}, block_size={block_size}, lanes={lanes}, seed={seed})",
-        model.shuffled,
+        rules.shuffled,
         weight=2,
         algo=["py1b", "py1br", "py1e", "runs"],
         block_size=[None, 1, 3, 8, 20],
@@ -127,19 +130,19 @@ SHUFFLES = {
     ),
     "part_shuffle": Row(
         "{0}.shuffle(algo={algo!r}, lanes={lanes})",
-        model.shuffled,
+        rules.shuffled,
         algo=["py1s", "py2s"],
         lanes=LANES,
     ),
 }
 
 
-def shifted(m, **_):
-    return model.mapped(m, fn.shifted)
+def shifted(model, **_):
+    return rules.mapped(model, fn.shifted)
 
 
-def packed(m, **batch):
-    return model.batched(model.expanded(m, fn.pieces), **batch)
+def packed(model, **batch):
+    return rules.batched(rules.expanded(model, fn.pieces), **batch)
 
 
 STAGES = {
@@ -147,93 +150,95 @@ STAGES = {
     "threaded_map": Row("{0}.map(shifted, num_threads=2)", shifted, weight=0.3),
     "column_map": Row("{0}.map(as_row).map(shifted, 'id').map(tidy)", shifted, weight=0.3),
     "skipping_map": Row(
-        "{0}.map(most_or_raise, on_error='skip')", lambda m: model.filtered(m, fn.most), weight=0.5
+        "{0}.map(most_or_raise, on_error='skip')",
+        lambda model: rules.filtered(model, fn.most),
+        weight=0.5,
     ),
     "zip_with_map": Row(
         "{0}.zip_with_map([0, 1], parity, noted)",
-        lambda m: model.annotated(m).but(regrouped=m.regrouped or m.depth > 0),
+        lambda model: rules.annotated(model).but(regrouped=model.regrouped or model.depth > 0),
         weight=0.3,
     ),
     "random_map": Row(
         "{0}.random_map(with_draw)",
-        lambda m: model.annotated(m).but(varies=True),
+        lambda model: rules.annotated(model).but(varies=True),
         weight=2,
         drawn=True,
     ),
     "random_crop": Row(
         "{0}.map(with_image).decode(image_size=2, crop='random').map(with_pixels)",
-        lambda m: model.annotated(m).but(varies=True),
+        lambda model: rules.annotated(model).but(varies=True),
         weight=0.3,
         drawn=True,
     ),
     "sample": Row(
-        "sampled({0}, {count})", model.sampled, weight=2, drawn=True, count=[3, 1, 20, 64]
+        "sampled({0}, {count})", rules.sampled, weight=2, drawn=True, count=[3, 1, 20, 64]
     ),
     "filter": Row(
         "{0}.filter({test})",
-        lambda m, test: model.filtered(m, getattr(fn, test)),
+        lambda model, test: rules.filtered(model, getattr(fn, test)),
         weight=2,
         test=["most", "parity", "late"],
     ),
     "flatmap": Row(
         "{0}.flatmap({into})",
-        lambda m, into: model.expanded(m, getattr(fn, into)).but(blocks=False),
+        lambda model, into: rules.expanded(model, getattr(fn, into)).but(blocks=False),
         into=["pieces", "pieces_or_none"],
     ),
     "map_batches": Row(
         "{0}.map_batches(shifted_list, {size})",
-        lambda m, size: model.own_stage(shifted(m)),
+        lambda model, size: rules.own_stage(shifted(model)),
         weight=0.5,
         size=[2, 5],
     ),
-    "batch": Row("{0}.batch({size}, {drop_last})", model.batched, weight=3, **BATCH),
+    "batch": Row("{0}.batch({size}, {drop_last})", rules.batched, weight=3, **BATCH),
     "collate": Row(
         "{0}.batch({size}, {drop_last}).collate().map(tidy)",
-        lambda m, **batch: model.need(m.plain) or model.batched(m, **batch),
+        lambda model, **batch: rules.need(model.plain) or rules.batched(model, **batch),
         **BATCH,
     ),
     "rows2columnar": Row(
         "{0}.map(as_row).batch({size}, {drop_last}).rows2columnar().map(tidy)",
-        model.batched,
+        rules.batched,
         weight=0.3,
         **BATCH,
     ),
     "columns": Row(
         "{0}.batch({size}, {drop_last}).columns({format!r}).map(ids)",
-        model.in_columns,
+        rules.in_columns,
         format=["torch", "numpy", "arrow"],
         **BATCH,
     ),
     "columns_of_rows": Row(
         "{0}.map(tidy).map(as_row).batch({size}, {drop_last}).columns().map(ids)",
-        lambda m, **batch: model.need(m.plain) or model.batched(m, **batch),
+        lambda model, **batch: rules.need(model.plain) or rules.batched(model, **batch),
         weight=0.5,
         **BATCH,
     ),
-    "unbatch": Row("{0}.unbatch()", model.unbatched, weight=4),
+    "unbatch": Row("{0}.unbatch()", rules.unbatched, weight=4),
     "bucketbatch": Row(
         "{0}.bucketbatch({size}, {drop_last}, batch_num={pool}, sort_key=by_length)",
-        model.bucketed,
+        rules.bucketed,
         drawn=True,
         pool=[2, 1, 5],
         **BATCH,
     ),
     "max_token_bucketize": Row(
         "{0}.max_token_bucketize(6, length, buffer_size={size})",
-        model.sorted_into_lists,
+        rules.sorted_into_lists,
         weight=0.5,
         size=[4, 1, 30],
     ),
     "shuffled_token_buckets": Row(
         "{0}.max_token_bucketize(6.5, length, buffer_size={size}, shuffle=True)",
-        lambda m, size: model.sorted_into_lists(m).but(varies=True),
+        lambda model, size: rules.sorted_into_lists(model).but(varies=True),
         weight=0.3,
         drawn=True,
         size=[4, 1, 30],
     ),
     "groupby": Row(
         "{0}.groupby(length, buffer_size=5, group_size={size}, guaranteed_group_size=1)",
-        model.sorted_into_lists,
+        rules.sorted_into_lists,
         weight=0.5,
         size=[None, 2],
     ),
@@ -251,85 +256,89 @@ STAGES = {
     ),
     "pack_overlap": Row(
         "overlapping({0}, {size}, {overlap})",
-        lambda m, **_: model.grouped(model.expanded(m, fn.pieces)),
+        lambda model, **_: rules.grouped(rules.expanded(model, fn.pieces)),
         weight=0.5,
         size=[1, 2, 5],
         overlap=[1, 2, 5],
     ),
     "best_fit": Row(
         "{0}.map(as_fields).pack({length}, split=False, pad=-1).map(unpadded)",
-        lambda m, length: model.sorted_into_lists(model.expanded(m, fn.pieces)),
+        lambda model, length: rules.sorted_into_lists(rules.expanded(model, fn.pieces)),
         weight=0.7,
         length=[3, 4, 7],
     ),
     "enumerate": Row(
         "{0}.enumerate().map(with_number)",
-        lambda m: model.annotated(m).but(regrouped=True, blocks=False),
+        lambda model: rules.annotated(model).but(regrouped=True, blocks=False),
     ),
     "numbers": Row(
-        "{0}.enumerate({start}).map(only_number)", model.numbers, weight=0.5, start=[0, 5]
+        "{0}.enumerate({start}).map(only_number)", rules.numbers, weight=0.5, start=[0, 5]
     ),
-    "header": Row("{0}.header({limit})", model.header, weight=2, limit=[1, 0, 2, 5, 9, 16, 50]),
-    "cycle": Row("{0}.cycle({count})", model.cycled, weight=2.5, count=[2, 2, 2, 2, 0, 1, 3, 3, 3]),
-    "cycle_for_ever": Row("{0}.cycle()", model.cycled),
+    "header": Row("{0}.header({limit})", rules.header, weight=2, limit=[1, 0, 2, 5, 9, 16, 50]),
+    "cycle": Row("{0}.cycle({count})", rules.cycled, weight=2.5, count=[2, 2, 2, 2, 0, 1, 3, 3, 3]),
+    "cycle_for_ever": Row("{0}.cycle()", rules.cycled),
     "cycle_until": Row(
         "{0}.cycle().header({limit})",
-        lambda m, limit: model.header(model.cycled(m), limit),
+        lambda model, limit: rules.header(rules.cycled(model), limit),
         weight=0.5,
         limit=[3, 17, 70],
     ),
-    "prefetch": Row("{0}.prefetch({size})", model.unchanged, weight=0.4, size=[1, 4]),
-    "in_memory_cache": Row("{0}.in_memory_cache()", model.cached, weight=2),
+    "prefetch": Row("{0}.prefetch({size})", rules.unchanged, weight=0.4, size=[1, 4]),
+    "in_memory_cache": Row("{0}.in_memory_cache()", rules.cached, weight=2),
     "local_shuffle": Row(
-        "{0}.local_shuffle({buffer_size})", model.locally_shuffled, weight=1.5, buffer_size=[2, 6]
+        "{0}.local_shuffle({buffer_size})", rules.locally_shuffled, weight=1.5, buffer_size=[2, 6]
     ),
     "apply": Row(
-        "{0}.apply(swapping_neighbours)", partial(model.own_stage, ordered=False), weight=0.5
+        "{0}.apply(swapping_neighbours)", partial(rules.own_stage, ordered=False), weight=0.5
     ),
-    "apply_resumable": Row("{0}.apply(Tally())", partial(model.own_stage, plain=False), weight=0.5),
-    "own_datapipe": Row("Swapping({0})", partial(model.own_stage, ordered=False), weight=0.7),
-    "skip": Row("{0}.skip({count})", model.skipped, count=[1, 0, 2, 5, 16]),
+    "apply_resumable": Row("{0}.apply(Tally())", partial(rules.own_stage, plain=False), weight=0.5),
+    "own_datapipe": Row("Swapping({0})", partial(rules.own_stage, ordered=False), weight=0.7),
+    "skip": Row("{0}.skip({count})", rules.skipped, count=[1, 0, 2, 5, 16]),
     "round_robin": Row(
-        "dialect({0}).round_robin_demux({step})[1]", model.every_nth, weight=0.5, step=[2, 3]
+        "dialect({0}).round_robin_demux({step})[1]", rules.every_nth, weight=0.5, step=[2, 3]
     ),
     "repeat": Row(
         "dialect({0}).repeat(2)",
-        lambda m: model.expanded(m, lambda key: [key] * 2).but(blocks=False),
+        lambda model: rules.expanded(model, lambda key: [key] * 2).but(blocks=False),
         weight=0.3,
     ),
     "shuffled_flatmap": Row(
         "dialect({0}).shuffled_flatmap(pieces, buffer_size={size})",
-        lambda m, size: model.expanded(m, fn.pieces).but(blocks=False, ordered=False, varies=True),
+        lambda model, size: rules.expanded(model, fn.pieces).but(
+            blocks=False, ordered=False, varies=True
+        ),
         weight=0.5,
         drawn=True,
         size=[2, 5],
     ),
     "shuffled_batches": Row(
         "dialect({0}).batch({size}, {drop_last}).in_batch_shuffle()",
-        lambda m, **batch: model.batched(m, **batch).but(ordered=False, varies=True),
+        lambda model, **batch: rules.batched(model, **batch).but(ordered=False, varies=True),
         weight=0.3,
         drawn=True,
         **BATCH,
     ),
-    "fork": Row("{0}.fork(2)[1]", model.unchanged, weight=0.2),
-    "demux": Row("{0}.demux(2, parity)[1]", lambda m: model.filtered(m, fn.parity), weight=0.3),
+    "fork": Row("{0}.fork(2)[1]", rules.unchanged, weight=0.2),
+    "demux": Row(
+        "{0}.demux(2, parity)[1]", lambda model: rules.filtered(model, fn.parity), weight=0.3
+    ),
     "random_split": Row(
-        "{0}.random_split([3, 1], seed=2)[{which}]", model.one_subset, drawn=True, which=[0, 1]
+        "{0}.random_split([3, 1], seed=2)[{which}]", rules.one_subset, drawn=True, which=[0, 1]
     ),
     "split_by_key": Row(
         "{0}.random_split([3, 1], seed=2, key=key_of)[{which}]",
-        lambda m, which: model.any_subset(model.uncounted(m)),
+        lambda model, which: rules.any_subset(rules.uncounted(model)),
         weight=0.5,
         which=[0, 1],
     ),
     "rejoined_split_by_key": Row(
         "rejoined({0}.random_split((1, 2), seed=2, key=key_of))",
-        lambda m: model.all_subsets(model.uncounted(m), (1, 2)),
+        lambda model: rules.all_subsets(rules.uncounted(model), (1, 2)),
         weight=0.5,
     ),
     "rejoined_split": Row(
         "rejoined({0}.random_split({weights}, seed=2))",
-        model.all_subsets,
+        rules.all_subsets,
         drawn=True,
         weights=[(1, 1), (5, 2, 1)],
     ),
@@ -354,36 +363,36 @@ PHASES = {
 }
 
 JOINS = {
-    "concat": Row("{0}.concat({others})", model.concatenated),
-    "zip": Row("{0}.zip({others})", model.zipped, weight=2),
-    "mux": Row("{0}.mux({others})", model.muxed),
-    "mux_longest": Row("dialect({0}).mux_longest({others})", model.all_in_turn, weight=0.7),
-    "mix": Row(MIX, model.mixed, drawn=True, stop=["all", "first"], weights=WEIGHTS, seed=SEEDS),
+    "concat": Row("{0}.concat({others})", rules.concatenated),
+    "zip": Row("{0}.zip({others})", rules.zipped, weight=2),
+    "mux": Row("{0}.mux({others})", rules.muxed),
+    "mux_longest": Row("dialect({0}).mux_longest({others})", rules.all_in_turn, weight=0.7),
+    "mix": Row(MIX, rules.mixed, drawn=True, stop=["all", "first"], weights=WEIGHTS, seed=SEEDS),
     "mix_for_ever": Row(
-        MIX, model.mixed, weight=0.5, drawn=True, stop=["never"], weights=WEIGHTS, seed=SEEDS
+        MIX, rules.mixed, weight=0.5, drawn=True, stop=["never"], weights=WEIGHTS, seed=SEEDS
     ),
     "named_mix": Row(
         NAMED_MIX,
-        model.mixed_by_name,
+        rules.mixed_by_name,
         weight=0.7,
         drawn=True,
         stop=["all", "first", "first"],
         **PHASES,
     ),
     "named_mix_for_ever": Row(
-        NAMED_MIX, model.mixed_by_name, weight=0.3, drawn=True, stop=["never"], **PHASES
+        NAMED_MIX, rules.mixed_by_name, weight=0.3, drawn=True, stop=["never"], **PHASES
     ),
 }
 
-# These have a place of their own in a recipe.
+# These are not picked at random: the generator decides where they go.
 SHARD = Row(
     "{0}.sharding_filter(remainder={remainder!r}, by={by!r}, distribution={distribution!r})",
-    model.sharded,
+    rules.sharded,
     remainder=["keep"] * 6 + ["pad", "drop"],
     by=["auto"] * 4 + ["sample", "file"],
     distribution=[None] * 10 + ["shard", "random_seed_offset"],
 )
-PLACED = {"shard": SHARD, "unsharded": Row("{0}.unsharded()", model.unsharded)}
+PLACED = {"shard": SHARD, "unsharded": Row("{0}.unsharded()", rules.unsharded)}
 
 ROWS = SOURCES | SHUFFLES | STAGES | JOINS | PLACED
 

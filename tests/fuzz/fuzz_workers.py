@@ -1,4 +1,4 @@
-"""A stand-in for worker processes, as forking for each pass would take most of the time."""
+"""Workers run in this process, because forking for each pass would take most of the time."""
 
 import pickle
 from collections import deque
@@ -12,7 +12,7 @@ def in_process_workers():
 
 
 class _Worker:
-    """Has its own copy of the pipe, and makes a batch when that is waited for."""
+    """A stand-in worker with its own copy of the pipe. It makes a batch when one is waited for."""
 
     def __init__(self, host, setup, context):
         self.setup, self.requests, pickled = setup, deque(), pickle.dumps(host)

@@ -15,7 +15,9 @@ def assert_promises_hold(seeds, floors, processes):
         verdicts = [try_seed(seed, processes) for seed in seeds]
     counts = tally(verdicts)
     if counts["failed"]:
-        pytest.fail("\n".join(one.details for one in verdicts if one.failure), pytrace=False)
+        pytest.fail(
+            "\n".join(verdict.details for verdict in verdicts if verdict.failure), pytrace=False
+        )
     assert counts["refused"] <= max(len(seeds) // 20, 3)
     too_rare = {name: counts[name] for name, floor in floors.items() if counts[name] < floor}
     assert not too_rare
@@ -55,7 +57,7 @@ def test_promises_hold_with_worker_processes():
 def test_every_row_is_drawn():
     missing = set(ROWS)
     for seed in range(3000):
-        missing -= {one.name for one in generate(seed).recipe.walk()}
+        missing -= {part.name for part in generate(seed).recipe.walk()}
         if not missing:
             return
     pytest.fail(f"no random pipe has {sorted(missing)}")
