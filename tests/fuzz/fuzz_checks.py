@@ -185,7 +185,9 @@ def exact_resume(case, epochs, promises):
     if not isinstance(save_points[0], float):
         save_points.append(case.save_at)
     if case.recipe.has(*CYCLES, "mix_for_ever", "named_mix_for_ever"):
-        save_points.append((1 + case.save_at) / 2)  # This one falls in a later lap.
+        # These fall in later laps. A named mix carries its counts into those, so it gets more.
+        later = 4 if case.recipe.has("named_mix") else 1
+        save_points += [(later + nth + case.save_at) / (2 * later) for nth in range(later)]
     for number, index in enumerate(dict.fromkeys(map(broken.index_of, save_points))):
         state, after_loop = broken.states[index], index > len(broken.steps)
         when = "the loop" if after_loop else f"step {index}"
@@ -194,14 +196,14 @@ def exact_resume(case, epochs, promises):
             _expect_same_rest(*run_rank(case, rank, state=state), following, 0, where)
             continue
         # To save time, only the first resume goes on into the next epoch.
-        rest, *later = run_rank(case, rank, 1 if number else 2, state=state)
+        rest, *next_epoch = run_rank(case, rank, 1 if number else 2, state=state)
         _expect_same_rest(rest, broken, index, where)
         expect_equal(rest.length, broken.length, f"len() of {where}")
-        if later and broken.ended:
-            _expect_same_rest(later[0], following, 0, f"{where}, in the next epoch")
-        elif later:
+        if next_epoch and broken.ended:
+            _expect_same_rest(next_epoch[0], following, 0, f"{where}, in the next epoch")
+        elif next_epoch:
             # The two passes were cut off at different steps, so they have used different amounts.
-            expect_equal(later[0].steps, following.steps, f"{where}, in the next epoch")
+            expect_equal(next_epoch[0].steps, following.steps, f"{where}, in the next epoch")
     return True
 
 
@@ -256,7 +258,9 @@ def _resumes_with_any_state(case, before, promises):
     after_loop = step > len(saver.steps)
     if not after_loop:
         step = min(step, *(len(rank_pass.steps) for rank_pass in before))
-    other = _with_batch_size(case, lambda _: case.other_size) or case
+    # A state counts the batches of a bucketbatch, so their size must stay.
+    in_buckets = _last_batching(case) == "bucketbatch"
+    other = (not in_buckets and _with_batch_size(case, lambda _: case.other_size)) or case
     other = other.but(ranks=case.other_ranks, workers=case.other_workers)
     where = f"a resume after step {step} of epoch {case.save_epoch} as\n{other}\n"
     [rest] = run(other, state=saver.states[step])
@@ -264,10 +268,23 @@ def _resumes_with_any_state(case, before, promises):
         # A whole epoch begins on the new layout, which may give it another order.
         exactly_once(other, [rest], ())
         return True
+    shuffled = "a fresh order" in promises
+    too_few = saver.ended and _too_few_left(case, before, step, other.ranks, in_buckets)
     for old, new in zip(teams(model, before), teams(model, rest), strict=False):
         got = _comparable(model, samples(old, 0, step) + samples(new))
-        if not old[0].ended:
+        if not old[0].ended and in_buckets:
+            # The batches are handed out in another order, so the unbroken run has not shown all.
+            _fits_model(model, got)
+        elif not old[0].ended:
             _expect_same_beginning(got, old, model, where)
+        elif too_few and shuffled:
+            # To keep the steps equal, a shuffled pass repeats fewer batches than there are ranks.
+            wanted = _comparable(model, samples(old))
+            if not _pads_or_drops(case):
+                expect_within(wanted, got, f"{where} loses")
+            largest = max(len(leaves(batch)) for rank_pass in old for batch in rank_pass.steps)
+            extra = len(got) - len(wanted)
+            expect(extra <= largest * (other.ranks - 1), f"{where} repeats {extra} samples")
         elif "exactly once" in promises or not _pads_or_drops(case):
             expect_same_samples(got, _comparable(model, samples(old)), where)
             if model.ranks_share:
@@ -276,17 +293,32 @@ def _resumes_with_any_state(case, before, promises):
             expect_within(set(model.sure), map(key_of, got), f"{where} loses")
         elif not model.repeats:
             expect_within(map(key_of, got), model.keys, f"{where} repeats")
-    # If fewer samples are left than ranks, some ranks go without one.
-    too_few = all(len(rank_pass.steps) < 2 for rank_pass in rest) and _items(rest) < other.ranks
-    if rest[0].ended and not too_few and "no rank waits" in promises & promised(other):
+    # A pass that is not shuffled repeats nothing, so with too few samples some ranks go without.
+    can_be_equal = shuffled or not too_few
+    if rest[0].ended and can_be_equal and "no rank waits" in promises & promised(other):
         _expect_equal_steps(other, rest)
     return True
 
 
-def _items(passes):
-    """How many items the batches of these passes hold."""
-    steps = [step for rank_pass in passes for step in rank_pass.steps]
-    return sum(len(step) if isinstance(step, list) else 1 for step in steps)
+def _last_batching(case):
+    """Return the name of the last stage that makes batches after the shard, if there is one."""
+    if case.batch_size:
+        return "batch"
+    recipe = case.recipe
+    while case.model.sharding and recipe.name != "shard" and len(recipe.inputs) == 1:
+        if "drop_last" in recipe.arguments:
+            return recipe.name
+        [recipe] = recipe.inputs
+    return None
+
+
+def _too_few_left(case, before, step, ranks, in_buckets):
+    """Whether the items that are left after `step` can't give so many ranks equal steps."""
+    left = [batch for rank_pass in before for batch in rank_pass.steps[step:]]
+    items = sum(map(len, left)) if _last_batching(case) else len(left)
+    # The batches of a bucketbatch can be split, but not merged.
+    steps = -(-len(left) // ranks) if in_buckets else 1
+    return case.model.ranks_share and 0 < items < steps * ranks
 
 
 def _batches(passes, start=0, stop=None):
@@ -319,7 +351,7 @@ def _resumes_with_all_states(case, before, other_ranks):
         own_will_do = same_ranks and all(steps) and case.other_lanes % 2
         states = [old.states[index] for old, index in saves]
         options = {
-            "saving": 0,
+            "saving": 0 if is_first else None,
             "finishing": None if anew else case.save_epoch,
             # A pipe that the model takes for endless may have ended, and is then run to its end.
             "endless_steps": 4 * ENDLESS_STEPS if ended else _ENDLESS_STEPS_AFTER,
@@ -378,16 +410,18 @@ def schedule_restarts(case, *_):
     """A counted mix starts its schedule again in every lap of a cycle, and in every epoch."""
     if case.processes:
         return False
+    opening_steps = 4
+    phases = [(0, (1, 0, 0)), (opening_steps, (1, 1, 1))]
     for mix in case.recipe.without("shard").walk():
-        if mix.name != "named_mix" or any(mix.arguments["phases"][0][1][1:]):
+        if mix.name != "named_mix" or len(mix.arguments["phases"]) < 2:
             continue
-        # Only the first input has a weight at first. With "all", the laps have one length.
-        mix = replace(mix, arguments=mix.arguments | {"stop": "all"})
+        # The mix gets a schedule that shows in every lap, as it opens with the first input alone.
+        mix = replace(mix, arguments=mix.arguments | {"phases": phases})
         alone = Case(Recipe("cycle", {"count": 3}, (mix,)), seconds=case.seconds)
-        if not alone.model.counted:
+        if not alone.model.counted or alone.model.endless:
             continue
         first_input = mix.inputs[0].model(alone.blank)
-        opening = min(mix.arguments["phases"][1][0], first_input.items.least)
+        opening = min(opening_steps, first_input.items.least)
         for epoch, [rank_pass] in enumerate(run(alone, 2)):
             for lap in range(3):
                 start = lap * len(rank_pass.steps) // 3

@@ -153,9 +153,9 @@ def run_rank(
         if state is not None:
             loader.load_state_dict(json.loads(state))
         if finishing is not None and loader.epoch > finishing:
-            states, usage = [json.dumps(loader.state_dict())], [_usage(loader)]
+            states, usage = [json.dumps(loader.state_dict())], [_usage(case, loader)]
             return [Pass(None, [], states * 2, usage * 2, ended=True)]
-        return [_one_pass(loader, cap, epoch == saving) for epoch in range(epochs)]
+        return [_one_pass(case, loader, cap, epoch == saving) for epoch in range(epochs)]
 
 
 def run(case, epochs=1, **options):
@@ -164,18 +164,18 @@ def run(case, epochs=1, **options):
     return list(zip(*ranks, strict=True))
 
 
-def _usage(loader):
-    return loader.stats()["sources"] if isinstance(loader, sp.DataLoader) else {}
+def _usage(case, loader):
+    return loader.stats()["sources"] if case.reports_usage else {}
 
 
-def _one_pass(loader, cap, saving):
+def _one_pass(case, loader, cap, saving):
     try:
         done = Pass(len(loader))
     except TypeError:
         done = Pass(None)
 
     def save():
-        done.usage.append(_usage(loader))
+        done.usage.append(_usage(case, loader))
         if saving:
             done.states.append(json.dumps(loader.state_dict()))
 

@@ -13,6 +13,8 @@ _ALIKE_ON_ANY_SOURCE = {*SHUFFLES, "shard", "map", "header", "prefetch", "local_
 MOST_KEYS = 400
 # Each lap of a counted pipe is planned separately, so very short laps would take most of the time.
 SHORTEST_LAP_PER_CONSUMER = 1
+# The usage of a named mix is worked out thousands of samples ahead, so its laps must be longer.
+SHORTEST_LAP_OF_NAMED_MIX = 16
 # A save point is a float, for that share of an epoch's steps, or an index into its saved states.
 AT_STEP_0, BEFORE_LAST_BATCH, ON_LAST_BATCH, AFTER_LOOP = 0, -3, -2, -1
 MOST_RANKS = 4
@@ -114,6 +116,7 @@ class Case:
         model = self.recipe.model(self.blank)
         need(model.sharding or model.presharded != "all")
         need(model.shortest_lap >= SHORTEST_LAP_PER_CONSUMER * model.consumers)
+        need(model.shortest_lap >= SHORTEST_LAP_OF_NAMED_MIX or not self.recipe.has("named_mix"))
         return model if model.sharding else switched_on(model)
 
     @cached_property
@@ -121,6 +124,11 @@ class Case:
         """The model of what the loader yields."""
         model = self.pipe_model
         return batched(model, self.batch_size, self.drop_last) if self.batch_size else model
+
+    @cached_property
+    def reports_usage(self):
+        """Whether `stats()` may have figures for the inputs of a mix."""
+        return not self.torch_loader and self.recipe.has("named_mix", "named_mix_for_ever")
 
     @property
     def slow(self):
