@@ -32,4 +32,4 @@ class _Worker:
     def dismiss(self):
         pass
 
-    abort = hang_up = wait = dismiss
+    abort = close = wait = dismiss
