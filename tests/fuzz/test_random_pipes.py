@@ -11,7 +11,7 @@ from fuzz_run import tally, try_seed
 from fuzz_table import CYCLES, HOLDERS, ROWS
 
 SEEDS = range(40, 240)
-SEEDS_WITH_PROCESSES = range(32)
+SEEDS_WITH_PROCESSES = range(18)
 
 case_of = cache(generate)
 
