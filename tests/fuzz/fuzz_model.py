@@ -64,6 +64,7 @@ class Model:
     repeats: bool = False  # Keys may come more often than they are listed.
     ordered: bool = True  # Exactly `keys` come, in this global order.
     laps_dealt: bool = False  # The layout may reorder each lap, though a zip does not see that.
+    # The items are what the pipe yields, and the samples what those hold. They differ in batches.
     samples: Span = Span(0, 0)  # noqa: RUF009
     items: Span = Span(0, 0)  # noqa: RUF009
     depth: int = 0  # The samples lie inside this many levels of lists.

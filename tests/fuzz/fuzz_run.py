@@ -1,4 +1,4 @@
-"""Check explain()'s promises on random pipes. Case n of a run has the seed `--seed` + n."""
+"""Check explain()'s promises on random pipes. A run's cases have the seeds from `--seed` on."""
 
 import argparse
 import multiprocessing
@@ -9,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import count, islice
 
 import torch
 from fuzz_checks import CHECKS
@@ -16,6 +17,7 @@ from fuzz_data import scratch_folder
 from fuzz_generate import generate
 from fuzz_judge import judge
 from fuzz_shrink import shrink
+from fuzz_table import ROWS
 from tqdm import tqdm
 
 
@@ -44,6 +46,7 @@ def main():
     parser.add_argument(
         "--seed", type=int, default=secrets.randbelow(10**12), help="default: fresh"
     )
+    parser.add_argument("--row", choices=ROWS, metavar="NAME", help="only pipes that have this row")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--processes", action="store_true", help="fork real loader workers (slow)")
     parser.add_argument("--no-shrink", action="store_true", help="report failures as they are")
@@ -52,7 +55,12 @@ def main():
 
     torch.set_num_threads(1)  # OpenMP's threads don't survive a fork.
     attempt = partial(try_seed, processes=options.processes, shrinking=not options.no_shrink)
-    seeds, verdicts, start = range(options.seed, options.seed + options.cases), [], time.monotonic()
+    candidates = count(options.seed)
+    if options.row:
+        candidates = (
+            seed for seed in candidates if generate(seed, options.processes).recipe.has(options.row)
+        )
+    seeds, verdicts, start = list(islice(candidates, options.cases)), [], time.monotonic()
     with scratch_folder(), ExitStack() as stack:
         spread = map
         if options.jobs > 1:

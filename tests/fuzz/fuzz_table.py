@@ -14,6 +14,10 @@ import fuzz_samples as fn
 class Row:
     """A source, stage or join. It is picked in proportion to its `weight`.
 
+    `code` has `{0}` for its input, and `{name}` for each argument. `choices` lists each argument's
+    values, of which one is drawn and given to `code` and `model`. A model calls `need` to rule out
+    inputs that the stage refuses, or that it can't judge.
+
     `drawn` says that its result is random, and need not be alike for an index and a stream.
     """
 

@@ -10,8 +10,8 @@ from fuzz_recipes import AT_STEP_0
 from fuzz_run import tally, try_seed
 from fuzz_table import CYCLES, HOLDERS, ROWS
 
-SEEDS = range(40, 240)
-SEEDS_WITH_PROCESSES = range(18)
+SEEDS = range(40, 360)
+SEEDS_WITH_PROCESSES = range(32)
 
 case_of = cache(generate)
 
@@ -37,24 +37,24 @@ def assert_promises_hold(seeds, floors, processes):
 
 
 def test_promises_hold_on_a_few_random_pipes():
-    assert_promises_hold(range(1000, 1026), {"exact_resume": 18, "lanes_hold": 3}, processes=False)
+    assert_promises_hold(range(1000, 1040), {"exact_resume": 25, "lanes_hold": 3}, processes=False)
 
 
 @pytest.mark.exhaustive
 def test_promises_hold_on_random_pipes():
     floors = {
-        "exactly_once": 50,
+        "exactly_once": 75,
         "exact_len": 90,
-        "fresh_order": 5,
+        "fresh_order": 10,
         "no_rank_waits": 55,
         "own_share_only": 80,
-        "exact_resume": 160,
+        "exact_resume": 170,
         "elastic_resume": 135,
-        "same_global_batches": 7,
-        "sides_agree": 115,
+        "same_global_batches": 12,
+        "sides_agree": 170,
         "cache_is_transparent": 20,
-        "lanes_hold": 38,
-        "seeks_agree": 35,
+        "lanes_hold": 40,
+        "seeks_agree": 50,
         "indices_agree": 25,
         "threads_agree": 30,
         "schedule_restarts": 6,
