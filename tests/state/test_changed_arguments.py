@@ -29,6 +29,7 @@ CASES = {
         False,
         True,
     ),
+    "sort_key": (lambda key: numbers().bucketbatch(4, sort_key=key), None, sorted),
     "unbatch_level": (lambda level: numbers().batch(2).batch(2).unbatch(level), 1, 2),
     "flatmap input_col": (lambda column: pairs().flatmap(list, input_col=column), 0, 1),
     "filter input_col": (lambda column: pairs().filter(len, input_col=column), 0, 1),

@@ -2,14 +2,18 @@
 
 import os
 import shutil
+import time
 
+import numpy as np
 import pytest
 
 import shardpipes as sp
 from file_helpers import READERS, WRITERS, write_shards
 from servers import http_server
+from shardpipes.datapipes.iter import FileLister, IterableWrapper
+from shardpipes.state import content
 
-OTHER_CONTENT = "same names and sizes"
+OTHER_CONTENT = "other content or another order"
 
 
 def loader(pipe):
@@ -119,3 +123,52 @@ def test_saving_downloads_nothing_from_a_server_without_ranges(tmp_path, monkeyp
         state = loader(sp.read_jsonl(f"{server.url}/x.jsonl")).state_dict()
     assert '"files"' not in state["rank_0"]
     assert [path for path in (tmp_path / "cache").rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.parametrize(
+    "lines_of",
+    [
+        lambda paths: FileLister(paths[0].parents[1], recursive=True).open_files().readlines(),
+        lambda paths: IterableWrapper(list(map(str, paths))).open_files().readlines(),
+        lambda paths: sp.source(paths).flatmap(lambda path: path.read_text().splitlines()),
+    ],
+)
+def test_files_that_a_pipe_of_paths_expands(tmp_path, lines_of):
+    paths = [write(tmp_path / f"{n}/x.jsonl", range(100 * n, 100 * n + 100)) for n in (1, 2)]
+    state, rest = saved(lines_of(paths))
+    (resumed := loader(lines_of(paths))).load_state_dict(state)
+    assert list(resumed) == rest
+    swap(*paths)
+    with pytest.raises(sp.StateError, match=OTHER_CONTENT):
+        loader(lines_of(paths)).load_state_dict(state)
+
+
+def test_a_file_that_is_one_sample_may_be_edited(tmp_path):
+    paths = [write(tmp_path / f"{n}.jsonl", [n]) for n in range(9)]
+    state, rest = saved(sp.source(paths).filter(bool))
+    write(paths[0], [1, 2])
+    (resumed := loader(sp.source(paths).filter(bool))).load_state_dict(state)
+    assert list(resumed) == rest
+
+
+def test_tokens_that_changed_places(tmp_path):
+    tokens = np.arange(40_000, dtype=np.uint16)
+    np.save(tmp_path / "x.npy", tokens)
+    state, _ = saved(sp.read_tokens(tmp_path / "x.npy", 100))
+    tokens[20_000:20_200] = tokens[20_000:20_200][::-1]
+    np.save(tmp_path / "x.npy", tokens)
+    with pytest.raises(sp.StateError, match=OTHER_CONTENT):
+        loader(sp.read_tokens(tmp_path / "x.npy", 100)).load_state_dict(state)
+
+
+def test_a_server_that_is_down_does_not_hold_up_a_state(tmp_path, monkeypatch):
+    monkeypatch.setattr(content, "_WAIT_SECONDS", 0.05)
+    sp.configure(retry_seconds=600)
+    write(tmp_path / "x.jsonl", range(20))
+    with http_server(tmp_path) as server:
+        remote = loader(sp.read_jsonl(f"{server.url}/x.jsonl"))
+        server.failures = 10**6
+        assert '"files"' not in remote.state_dict()["rank_0"]
+        server.failures = 0
+        while '"files"' not in remote.state_dict()["rank_0"]:  # A later state has the sample.
+            time.sleep(0.02)

@@ -6,6 +6,7 @@ from itertools import islice
 
 import pytest
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
 from resume_pipes import buckets, loaders
@@ -171,6 +172,23 @@ def test_ranks_in_the_middle_of_different_epochs_need_the_same_workers(expanded)
     with pytest.raises(sp.StateError, match="different epochs"):
         loaders(expanded, 2, states)
     assert [loader.epoch for loader in loaders(expanded, 2, states, num_workers=2)] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "save", [dcp.save, lambda *given, **named: dcp.async_save(*given, **named).result()]
+)
+def test_a_distributed_checkpoint_keeps_the_rank_that_had_not_begun_apart(save, tmp_path):
+    def new_loader():
+        pipe = sp.source(range(1, 25)).sharding_filter().filter(bool)
+        return sp.DataLoader(pipe, 3, collate_fn=list, lanes=2)
+
+    def body(rank):
+        seen = list(islice(loader := new_loader(), 2)) if rank == 0 else []
+        save({"loader": loader if seen else new_loader()}, checkpoint_id=tmp_path)
+        dcp.load({"loader": (resumed := new_loader())}, checkpoint_id=tmp_path)
+        return seen + list(resumed)
+
+    assert sorted(flat(run_ranks(2, body))) == list(range(1, 25))
 
 
 def test_gathering_needs_only_the_ranks_of_the_group():

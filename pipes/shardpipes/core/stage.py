@@ -1,6 +1,6 @@
 """`Stage` and `Source`, the base classes of every step of a pipe."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -10,6 +10,8 @@ from shardpipes.core.run import Consumer, Run
 from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.view import View
 from shardpipes.order.steps import Steps
+from shardpipes.storage.files import File
+from shardpipes.storage.store import Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,10 +203,10 @@ class Source(Stage):
         """
         return self.outline()
 
-    def content_digests(self) -> dict[str, int] | None:
-        """Return hashes of samples of the files' bytes, if `fingerprint` does not cover the bytes.
+    def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store] | None:
+        """Return the files whose content decides the samples, for a state to check.
 
-        The keys name the samples, such as "small" and "large".
+        `expanded` says that a later stage makes several samples of an item, which may be a path.
         """
         return None
 

@@ -39,7 +39,11 @@ class Checkpointer:
         """
         if plan.counted:
             return CountedStates(plan, world, run).save(progress)
-        unused = not gather and (self.unused or distributed_checkpoint.is_loading())
+        # The state of an unused loader may be meant as a template to load into.
+        unused = not gather and (
+            distributed_checkpoint.is_loading()
+            or (self.unused and not distributed_checkpoint.is_saving())
+        )
         state = UncountedStates(plan, world, run).save(progress, unused=unused)
         rank, ranks = plan.options.ranks.resolve(world)
         others: list[Any] = []

@@ -53,6 +53,7 @@ def _stage_call(stage: Stage) -> str:
     if callable(size := getattr(stage, "size", None)):
         positional.append(f"size={_name_of(size)}")
         arguments.pop("size", None)
+    arguments.pop("sort_key", None)  # It only says that there is one, and the function is shown.
     if Behaviour.RESAMPLES in stage.traits:
         arguments.pop("weights", None)  # the stage's arguments hold only their hash
     if not getattr(stage, "enabled", True):

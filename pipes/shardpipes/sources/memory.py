@@ -1,5 +1,6 @@
 """Sources with random access: sequences, arrays and map-style data sets."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,10 +17,14 @@ from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Pacing, Shortcuts, Take, View, source_lanes
 from shardpipes.order.keys import Positions, derive
 from shardpipes.sources.fetching import BatchFetcher, fetches_batches, rows_by_index
-from shardpipes.sources.probing import Probe, names_in
+from shardpipes.sources.probing import Probe, evenly_spaced, names_in
 from shardpipes.stages.columns.collate import collate_rows
+from shardpipes.storage.files import File
+from shardpipes.storage.store import Store
 from shardpipes.torch_compat.torch_workers import is_plain
 
+# Of a list of paths, a state checks at most this many files. The number is part of its format.
+_MOST_PATHS = 1024
 # A gathered row is so cheap that a request needs this many to hide its own overhead.
 _FOR_ARRAYS = Pacing(request_size=1 << 16)
 
@@ -49,6 +54,14 @@ class Indexed(Source):
             parts = derive(*self.part_sizes or ())
             return f"{len(self.data)} samples #{parts:016x} {self.user_fingerprint!r}"
         return f"{self.outline()} {self.probe.of(self.data)}" if sampled else self.outline()
+
+    def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store] | None:
+        if not (expanded and isinstance(self.data, list | tuple)) or self.user_fingerprint:
+            return None
+        paths = evenly_spaced(self.data, _MOST_PATHS)
+        if not all(isinstance(path, str | os.PathLike) and os.path.isfile(path) for path in paths):
+            return None
+        return [File(os.path.abspath(path), os.path.getsize(path), "") for path in paths], Store()
 
     def column_types(self) -> dict[Any, Any] | None:
         return _types_of({None: self.data})

@@ -62,13 +62,13 @@ class Probe:
 
     def _sample(self, data: Any) -> Any:
         if isinstance(data, list | tuple):
-            return list(map(self._row, _evenly_spaced(data, _ROWS)))
+            return list(map(self._row, evenly_spaced(data, _ROWS)))
         if isinstance(data, np.ndarray | torch.Tensor):
             return self._once(data, lambda: _values(data, _ROWS))
         if isinstance(data, Subset | ConcatDataset | TensorDataset):
             attributes = vars(data)  # a subclass need not have set any of these
             members = attributes.get("datasets", attributes.get("tensors"))
-            inner = _evenly_spaced(members, _ROWS) if isinstance(members, list | tuple) else ()
+            inner = evenly_spaced(members, _ROWS) if isinstance(members, list | tuple) else ()
             return list(
                 map(self._sample, (attributes.get("indices"), attributes.get("dataset"), *inner))
             )
@@ -97,7 +97,7 @@ def _restored(seen: list[tuple[Any, str]]) -> Probe:
 
 def names_in(data: Any) -> list[int | str]:
     """Return the numbers and file names in a sample of the items. Format 1 hashed only these."""
-    items = _evenly_spaced(data, _ROWS) if isinstance(data, list | tuple | range) else ()
+    items = evenly_spaced(data, _ROWS) if isinstance(data, list | tuple | range) else ()
     return [
         item if isinstance(item, int) else ascii(_file_name(item))
         for item in items
@@ -105,7 +105,7 @@ def names_in(data: Any) -> list[int | str]:
     ]
 
 
-def _evenly_spaced(items: Any, most: int) -> Any:
+def evenly_spaced(items: Any, most: int) -> Any:
     """Return up to `most` evenly spaced items, without calling the methods of a subclass."""
     base: Any = next(base for base in (list, tuple, range) if isinstance(items, base))
     return base.__getitem__(items, slice(None, None, base.__len__(items) // most + 1))
@@ -133,7 +133,7 @@ def _summary(value: Any, depth: int) -> Any:
     if isinstance(value, np.ndarray | torch.Tensor):
         return _values(value, 4)
     if depth and isinstance(value, list | tuple):
-        return len(value), [_summary(item, depth - 1) for item in _evenly_spaced(value, _FIELDS)]
+        return len(value), [_summary(item, depth - 1) for item in evenly_spaced(value, _FIELDS)]
     if depth and dataclasses.is_dataclass(value) and hasattr(value, "__dict__"):
         value = {field.name: vars(value).get(field.name) for field in dataclasses.fields(value)}
     if depth and isinstance(value, dict):

@@ -53,7 +53,7 @@ class Rebucket(Stage):
         return traits
 
     def arguments(self) -> dict[str, Any]:
-        return {"batch_num": self.pool_batches}
+        return {"batch_num": self.pool_batches, "sort_key": self.sort and True}
 
     def open_view(self, run: Run) -> View:
         batches, stride = self.parent.view(run), run.lanes.count

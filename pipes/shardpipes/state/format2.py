@@ -12,6 +12,7 @@ _CSV = {
 
 # By stage, the arguments that formats 1 and 2 did not record. Such a state loads with any value.
 UNRECORDED_ARGUMENTS: dict[str, set[str]] = {
+    "bucketbatch": {"sort_key"},
     "filter": {"input_col", "branch"},
     "flatmap": {"input_col"},
     "groupby": {"guaranteed_group_size", "drop_remaining"},

@@ -65,8 +65,8 @@ def check_content(state: Any, plan: Plan) -> None:
     if changed := content.changed(plan, saved_fields(state)["files"]):
         of_input = f" of the mix's input {changed[0]!r}" if changed[0] else ""
         raise PipeMismatch(
-            f"the state does not fit this pipe: the files{of_input} have the same names and sizes "
-            "as when it was saved, but other content or another order. Restore the original files."
+            f"the state does not fit this pipe: the files{of_input} have other content or another "
+            "order than when it was saved. Restore the original files."
         )
 
 

@@ -9,11 +9,17 @@ from shardpipes.errors import StateError
 
 _CHECKPOINT = Library("torch", "2.6 to 2.13", ("torch.distributed.checkpoint",))
 _LOAD = CallSite(_CHECKPOINT, "state_dict_loader", "load")
+_SAVES = [CallSite(_CHECKPOINT, "state_dict_saver", name) for name in ("save", "async_save")]
 
 
 def is_loading() -> bool:
     """Whether that package's `load` is calling, which asks for a state only to learn its keys."""
     return _LOAD.frame() is not None
+
+
+def is_saving() -> bool:
+    """Whether that package's `save` or `async_save` is calling."""
+    return any(save.frame() is not None for save in _SAVES)
 
 
 def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:

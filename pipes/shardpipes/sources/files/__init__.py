@@ -20,5 +20,5 @@ Other formats:
 
 Helpers:
 
-- `content.py` hashes samples of files for checkpoints, and `descriptors.py` opens local files.
+- `descriptors.py` opens local files.
 """

@@ -25,7 +25,6 @@ from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.index import written
 from shardpipes.index.row_groups import RowGroups
 from shardpipes.order.keys import Positions
-from shardpipes.sources.files.content import content_digests
 from shardpipes.sources.files.forward import ForwardReader, Prefetcher, blockwise_view
 from shardpipes.sources.files.requests import Request
 from shardpipes.storage.files import ByteRange
@@ -66,12 +65,8 @@ class Parquet(Source):
     def column_types(self) -> dict[Any, Any]:
         return {field.name: field.type for field in self._row_groups.schema}
 
-    def content_digests(self) -> dict[str, int]:
-        return self._content_digests
-
-    @cached_property
-    def _content_digests(self) -> dict[str, int]:
-        return content_digests(self.files, self.store)
+    def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store]:
+        return self.files, self.store
 
     def open_view(self, run: Run) -> View:
         groups = self._row_groups

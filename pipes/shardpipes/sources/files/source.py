@@ -1,6 +1,6 @@
 """The source over files of records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
@@ -17,10 +17,11 @@ from shardpipes.index.cached import CachedOffsets
 from shardpipes.index.counts import Counts
 from shardpipes.index.offsets import Offsets
 from shardpipes.order.keys import span
-from shardpipes.sources.files.content import content_digests
 from shardpipes.sources.files.forward import ForwardReader, Prefetcher, blockwise_view
 from shardpipes.sources.files.requests import Request
 from shardpipes.sources.files.seeking import SeekingReader
+from shardpipes.storage.files import File
+from shardpipes.storage.store import Store
 
 
 class Access(Enum):
@@ -71,12 +72,8 @@ class Files(Source):
     def outline(self) -> str:
         return f"{self.data.fingerprint}, {self.access.value}"
 
-    def content_digests(self) -> dict[str, int]:
-        return self._content_digests
-
-    @cached_property
-    def _content_digests(self) -> dict[str, int]:
-        return content_digests(self.data.files, self.data.store)
+    def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store]:
+        return self.data.files, self.data.store
 
     def open_view(self, run: Run) -> View:
         return self._forward_view(run) if self.access is Access.COUNTED else self._seeking_view(run)

@@ -3,7 +3,7 @@
 The files are read as if laid end to end. A window belongs to the file in which it starts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -24,6 +24,7 @@ from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of
 from shardpipes.sources.files.token_files import TokenFiles, token_files
 from shardpipes.sources.files.windows import WindowReader, Windows
+from shardpipes.storage.files import File
 from shardpipes.storage.paths import Paths
 from shardpipes.storage.store import Store
 
@@ -70,6 +71,9 @@ class Tokens(Source):
 
     def outline(self) -> str:
         return self.data.fingerprint
+
+    def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store]:
+        return [part.file for part in self.data.parts], self.data.store
 
     def column_types(self) -> dict[Any, Any]:
         return dict.fromkeys(_FIELDS if self.positions else [None], f"int64[{self.length}] on cpu")
