@@ -136,6 +136,8 @@ class _Handler(SimpleHTTPRequestHandler):
                 while served.hold_at is not None and at >= served.hold_at:
                     time.sleep(0.01)
                 chunk = file.read(min(step, stop - at))
+                # If the file has shrunk, hang up, or the client waits until its timeout.
+                self.close_connection |= len(chunk) < min(step, stop - at)
                 with self.server.lock:
                     served.sent += len(chunk)
                 self.wfile.write(chunk)
