@@ -13,14 +13,14 @@ import shardpipes as sp
 from shardpipes.settings import Settings, adopt
 
 settings.register_profile(
-    "quick",
+    "seeded",
     max_examples=60,
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("quick")
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=15)
 torch.set_num_threads(1)  # tests fork, and OpenMP's threads don't survive that
 
 
@@ -31,6 +31,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--whole-tables", action="store_true", help="check every case that a release recorded"
     )
+
+
+def pytest_configure(config):
+    settings.load_profile("quick" if config.getoption("--quick") else "seeded")
 
 
 @pytest.hookimpl(wrapper=True)

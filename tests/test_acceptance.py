@@ -38,6 +38,7 @@ def kill_at_step(step, folder):
     return len(job)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(600)
 def test_a_killed_job_resumes_on_the_same_layout_and_on_another(tmp_path):
     whole, same, other = (tmp_path / name for name in ("whole", "same", "other"))

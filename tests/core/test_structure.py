@@ -5,6 +5,7 @@ import doctest
 import inspect
 import re
 import typing
+from functools import cache
 from pathlib import Path
 from typing import get_args
 
@@ -20,11 +21,16 @@ ROOT = Path(__file__).parents[2]
 OWN = ("self", "cls")
 
 
+@cache
+def parsed(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
 def nodes(*folders, outside=None):
     for folder in folders:
         for path in (PACKAGE / folder).rglob("*.py"):
             if outside is None or outside not in path.relative_to(PACKAGE).as_posix():
-                yield from ((path.name, node) for node in ast.walk(ast.parse(path.read_text())))
+                yield from ((path.name, node) for node in parsed(path))
 
 
 def subclasses(kind):

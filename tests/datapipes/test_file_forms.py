@@ -233,6 +233,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:shardpipes.* FileLister...map...User")
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.parametrize("lister", ["eager", "lazy", "braces"])

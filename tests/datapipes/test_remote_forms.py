@@ -138,6 +138,7 @@ def test_options_for_opening(tmp_path):
             getattr(saved, method)(pathmgr=object())
 
 
+@pytest.mark.exhaustive
 def test_s3(site):
     with s3_server(site) as served:
         new = IterableWrapper([(f"{served.url}/deep/3.txt", b"6")])

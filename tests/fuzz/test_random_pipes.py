@@ -36,8 +36,17 @@ def assert_promises_hold(seeds, floors, processes):
     assert not too_rare
 
 
-def test_promises_hold_on_a_few_random_pipes():
-    assert_promises_hold(range(1000, 1040), {"exact_resume": 25, "lanes_hold": 3}, processes=False)
+@pytest.mark.parametrize(
+    ("seeds", "floors"),
+    [
+        (range(10), {"exact_resume": 6}),
+        pytest.param(
+            range(1000, 1040), {"exact_resume": 25, "lanes_hold": 3}, marks=pytest.mark.exhaustive
+        ),
+    ],
+)
+def test_promises_hold_on_a_few_random_pipes(seeds, floors):
+    assert_promises_hold(seeds, floors, processes=False)
 
 
 @pytest.mark.exhaustive
@@ -120,6 +129,7 @@ def test_promises_hold_with_worker_processes():
     assert_promises_hold(SEEDS_WITH_PROCESSES, floors, processes=True)
 
 
+@pytest.mark.exhaustive
 def test_every_row_is_drawn():
     missing = set(ROWS)
     for seed in range(3000):

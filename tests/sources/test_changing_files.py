@@ -36,6 +36,7 @@ def test_between_epochs(tmp_path, kind, mode, change):
         list(pipe)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("change", [rewrite, truncate])
 @pytest.mark.parametrize("options", [{"algo": "naive"}, {"algo": "runs", "block_size": 2000}])
 def test_between_batches_of_mapped_files(tmp_path, monkeypatch, change, options):

@@ -74,6 +74,7 @@ def test_every_source_covers_under_every_shuffle(tmp_path, kind, mode):
         assert consumer(pipe) != consumer(pipe, epoch=1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(("kind", "mode"), SOURCES)
 def test_every_source_resumes(tmp_path, kind, mode):

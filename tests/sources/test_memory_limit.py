@@ -33,6 +33,7 @@ def test_the_order_is_the_same_with_no_memory_at_all(tmp_path, monkeypatch, kind
     assert [consumer(one, 1, 2) for one in pipes] == wanted
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("lanes", [None, 4])
 def test_all_inputs_and_lanes_have_one_budget(tmp_path, lanes):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress((b"x" * 4000 + b"\n") * 4000, 1))

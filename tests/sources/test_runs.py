@@ -99,6 +99,7 @@ def test_the_header_of_a_remote_csv_file_is_fetched_once(tmp_path, monkeypatch):
         assert served.sent <= 2 * (tmp_path / "data/shard-000.csv").stat().st_size
 
 
+@pytest.mark.exhaustive
 def test_parquet_takes_row_groups_from_all_files(tmp_path):
     for label in range(20):
         noise = [np.random.default_rng([label, n]).bytes(4000) for n in range(400)]

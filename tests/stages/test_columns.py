@@ -69,6 +69,7 @@ def test_columns_get_through_without_rows(two, monkeypatch, chain):
     assert "columns: kept up to columns, so no rows are made" in batches.columns().explain()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chain", ["concat", "endless mix", "prefetch", "sample"])
 def test_columns_resume_and_pass_the_audit(two, chain):
     pipe = CHAINS[chain](*two).columns("numpy")

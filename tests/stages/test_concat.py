@@ -30,6 +30,7 @@ def test_two_thousand_chained_concats(join, stream):
     assert "concat" in pipe.explain()
 
 
+@pytest.mark.exhaustive
 def test_a_long_chain_of_files_is_split_audited_and_cut_into_subsets(tmp_path):
     one = shards(tmp_path, [1, 1], "txt", "uncounted")
     pipe = reduce(sp.Pipe.concat, [one] * 500).sharding_filter()

@@ -86,6 +86,7 @@ def test_stop_all_gives_every_document_once(size, weights, ranks, workers):
     assert total(loaders, "items") == dict.fromkeys(WEIGHTS, 50)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_a_schedule_counts_the_tokens_of_all_lanes_through_packing(ranks, tmp_path):
     def inputs():
@@ -113,6 +114,7 @@ def test_shuffling_a_counted_schedule_away_is_refused():
         list(sp.mix(corpora(), [(0, WEIGHTS), (30, LATER)]).shuffle())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [None, len])
 @pytest.mark.parametrize("after", [lambda p: p, lambda p: p.pack(9), lambda p: p.filter(any)])
 def test_a_schedule_resumes_from_every_item(size, after):

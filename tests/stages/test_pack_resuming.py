@@ -53,6 +53,7 @@ def run(team, steps=None):
     return batches, [loader.state_dict() for loader in team]
 
 
+@pytest.mark.exhaustive
 @every_kind
 @settings(max_examples=12)
 @given(st.lists(st.integers(0, 13), min_size=1, max_size=12))

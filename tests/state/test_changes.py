@@ -121,6 +121,7 @@ def test_any_chain_of_changes_and_resumes_loses_and_repeats_nothing(form, legs):
     assert Counter(seen) == every_token(NAMES, 150)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("weights", CHANGES.values())
 @pytest.mark.parametrize("steps", [0, 1, 3])

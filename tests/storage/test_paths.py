@@ -166,6 +166,7 @@ def test_http_folders_and_globs_read_the_index_page(tmp_path):
         assert expand(f"{server.url}/d") == found
 
 
+@pytest.mark.exhaustive
 def test_s3_lists_once(tmp_path):
     shards = [f"s-{n}.txt" for n in range(10)]
     write(tmp_path, *(f"d/{name}" for name in shards), "d/_SUCCESS", "e/a[1].txt", "e/f/b.txt")

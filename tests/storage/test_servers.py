@@ -202,6 +202,7 @@ def test_a_redirect_loop(server):
         expand(f"{server.url}/a")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:shardpipes.*trying for up to")
 @pytest.mark.parametrize(
     ("serve", "status"), [(http_server, 0), (http_server, 503), (s3_server, 503), (s3_server, 403)]
