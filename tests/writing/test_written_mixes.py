@@ -40,8 +40,9 @@ def test_an_interrupted_job_gives_what_an_unbroken_one_does(pipe, tmp_path):
     assert write(pipe, tmp_path / "broken") == write(pipe, tmp_path / "whole") != []
 
 
-def test_a_job_holds_the_samples_of_the_pipe(tmp_path):
-    assert write(mixed(), tmp_path) == list(mixed())
+@pytest.mark.parametrize("pipe", [mixed(), mixed().filter(bool), mixed(size=bool)])
+def test_a_job_holds_the_samples_of_the_pipe(pipe, tmp_path):
+    assert write(pipe, tmp_path) == list(pipe)
 
 
 def test_a_job_that_began_with_the_orders_of_format_2_keeps_them(tmp_path):

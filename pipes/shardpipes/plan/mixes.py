@@ -63,7 +63,8 @@ def mixed_per_consumer(graph: Stage) -> Stage:
     The lanes of an uncounted pipe advance at different rates, so a single position in a counted mix
     could not describe them all.
     """
-    mix = None if graph.counted else last_mix(graph)
+    pipe = graph.parent if Role.SINK in graph.traits else graph
+    mix = None if pipe.counted else last_mix(pipe)
     counted = [stage for stage in mix.after if stage.counted] if mix else []
     itemwise = all(stage.effect is Effect.ONE_TO_ONE or is_shard(stage) for stage in counted)
     if mix is None or not itemwise:
