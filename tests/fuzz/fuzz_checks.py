@@ -277,12 +277,16 @@ def _resumes_with_any_state(case, before, promises):
             _fits_model(model, got)
         elif not old[0].ended:
             _expect_same_beginning(got, old, model, where)
-        elif too_few and shuffled:
-            # To keep the steps equal, a shuffled pass repeats fewer batches than there are ranks.
+        elif too_few and shuffled and model.remainder == "keep":
+            # To keep the steps equal, a shuffled pass repeats fewer items than there are ranks.
             wanted = _comparable(model, samples(old))
             if not _pads_or_drops(case):
                 expect_within(wanted, got, f"{where} loses")
-            largest = max(len(leaves(batch)) for rank_pass in old for batch in rank_pass.steps)
+            expect_within(set(map(key_of, got)), set(model.keys), f"{where} invents")
+            items = [batch for rank_pass in old for batch in rank_pass.steps]
+            if _last_batching(case) == "batch":
+                items = [item for batch in items for item in batch]
+            largest = max(len(leaves(item)) for item in items)
             extra = len(got) - len(wanted)
             expect(extra <= largest * (other.ranks - 1), f"{where} repeats {extra} samples")
         elif "exactly once" in promises or not _pads_or_drops(case):
