@@ -130,6 +130,9 @@ def test_saving_downloads_nothing_from_a_server_without_ranges(tmp_path, monkeyp
     [
         lambda paths: FileLister(paths[0].parents[1], recursive=True).open_files().readlines(),
         lambda paths: IterableWrapper(list(map(str, paths))).open_files().readlines(),
+        lambda paths: sp.source(paths).apply(
+            lambda paths: (line for path in paths for line in path.read_text().splitlines())
+        ),
         lambda paths: sp.source(paths).flatmap(lambda path: path.read_text().splitlines()),
     ],
 )
@@ -172,3 +175,43 @@ def test_a_server_that_is_down_does_not_hold_up_a_state(tmp_path, monkeypatch):
         server.failures = 0
         while '"files"' not in remote.state_dict()["rank_0"]:  # A later state has the sample.
             time.sleep(0.02)
+
+
+def lines(paths):
+    return sp.source(paths).flatmap(lambda path: path.read_text().splitlines())
+
+
+def test_listed_files_that_are_made_anew_between_epochs_are_sampled_anew(tmp_path):
+    pipe = lines([path := write(tmp_path / "x.jsonl", range(20))])
+    old, _ = saved(pipe)
+    write(path, range(30))
+    state, rest = saved(pipe)
+    (resumed := loader(lines([path]))).load_state_dict(state)
+    assert list(resumed) == rest
+    with pytest.raises(sp.StateError, match=OTHER_CONTENT):
+        loader(pipe).load_state_dict(old)
+
+
+def test_a_source_without_a_sample_is_no_reason_to_refuse(tmp_path):
+    def both():
+        return lines([tmp_path / "cached"]).concat(sp.read_lines(tmp_path / "x.jsonl"))
+
+    write(tmp_path / "x.jsonl", range(20))
+    state = loader(both()).state_dict()
+    write(tmp_path / "cached", range(9))
+    (resumed := loader(both())).load_state_dict(state)
+    assert sum(map(len, resumed)) == 29
+
+
+def test_local_files_beside_remote_ones_get_the_large_sample(tmp_path):
+    folder = write_shards(tmp_path / "local", [2] * 10)
+    write(tmp_path / "x.jsonl", range(20))
+    with http_server(tmp_path) as server:
+
+        def both():
+            return loader(sp.read_jsonl(folder).concat(sp.read_jsonl(f"{server.url}/x.jsonl")))
+
+        state = both().state_dict()
+        write(folder / "shard-001.jsonl", [3, 2])
+        with pytest.raises(sp.StateError, match=OTHER_CONTENT):
+            both().load_state_dict(state)

@@ -206,7 +206,7 @@ class Source(Stage):
     def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store] | None:
         """Return the files whose content decides the samples, for a state to check.
 
-        `expanded` says that a later stage makes several samples of an item, which may be a path.
+        `expanded` says that a later stage may make several samples of an item, such as a path.
         """
         return None
 

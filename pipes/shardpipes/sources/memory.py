@@ -61,7 +61,10 @@ class Indexed(Source):
         paths = evenly_spaced(self.data, _MOST_PATHS)
         if not all(isinstance(path, str | os.PathLike) and os.path.isfile(path) for path in paths):
             return None
-        return [File(os.path.abspath(path), os.path.getsize(path), "") for path in paths], Store()
+        try:
+            return list(map(_as_it_is_now, paths)), Store()
+        except OSError:
+            return None
 
     def column_types(self) -> dict[Any, Any] | None:
         return _types_of({None: self.data})
@@ -206,3 +209,8 @@ def _rows(data: Any, positions: Positions) -> Iterator[Any]:
     if type(data) in (list, tuple):
         return map(data.__getitem__, positions.tolist())
     return rows_by_index(data, positions.tolist())
+
+
+def _as_it_is_now(path: Any) -> File:
+    status = os.stat(path)
+    return File(os.path.abspath(path), status.st_size, str(status.st_mtime_ns))

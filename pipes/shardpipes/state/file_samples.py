@@ -4,6 +4,7 @@ Modification times and ETags would be cheaper, but they change when the same dat
 state must still load then. Which bytes are read is part of the state format.
 """
 
+import os
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -35,6 +36,7 @@ class FileSample:
     """
 
     def __init__(self, files: Sequence[File], store: Store, pool: DaemonPool) -> None:
+        self.files, self.process = files, os.getpid()
         self.requests: list[Future[int]] = []
         self._local: dict[str, int] = {}
         if any(file.remote for file in files):

@@ -73,7 +73,11 @@ class Tokens(Source):
         return self.data.fingerprint
 
     def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store]:
-        return [part.file for part in self.data.parts], self.data.store
+        return self._files, self.data.store
+
+    @cached_property
+    def _files(self) -> list[File]:
+        return [part.file for part in self.data.parts]
 
     def column_types(self) -> dict[Any, Any]:
         return dict.fromkeys(_FIELDS if self.positions else [None], f"int64[{self.length}] on cpu")
