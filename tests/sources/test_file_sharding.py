@@ -320,7 +320,9 @@ def test_workers_share_the_index(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"x\n" * 2_000_000)
     pipe = sp.read_lines(tmp_path).shuffle().batch(25_000).map(lambda _: private_bytes())
     # A collection would copy the pages of all the objects that earlier tests left.
-    sizes = list(DataLoader(pipe, None, num_workers=4, worker_init_fn=lambda _: gc.disable()))
+    # The workers must stay, or the pages that only they share would count as the last one's own.
+    options = {"num_workers": 4, "persistent_workers": True}
+    sizes = list(DataLoader(pipe, None, worker_init_fn=lambda _: gc.disable(), **options))
     index_bytes = 16 * 2_000_000
     assert all(sizes[worker - 4] - sizes[worker + 8] < index_bytes / 10 for worker in range(4))
 
