@@ -104,6 +104,16 @@ def test_two_samples_for_three_ranks(shuffle, steps):
     assert sorted(flat([list(loader) for loader in team])) == list(range(10))
 
 
+def test_the_stats_of_a_rank_that_has_no_last_batch_include_that_step():
+    def pipe(shard):
+        return shard(sp.mix({"a": sp.source(range(3))}, {"a": 1}))
+
+    team = loaders(pipe, 2)
+    assert [len(list(loader)) for loader in team] == [2, 1]
+    assert team[0].state_dict() == team[1].state_dict()
+    assert loaders(pipe, 1, team[1].state_dict())[0].stats()["sources"]["a"]["items"] == 3
+
+
 @pytest.fixture(params=[[10] * 8, [30, 20, 30]])
 def expanded(request, tmp_path):
     """Ranks get whole files where there are enough of them for all workers, and else samples."""

@@ -33,7 +33,7 @@ from shardpipes.runtime.rank_check import RankCheck
 from shardpipes.state.clock import EpochClock
 from shardpipes.state.header import saved_fields
 from shardpipes.state.progress import Progress
-from shardpipes.state.usage import Usage
+from shardpipes.state.usage import Usage, by_step, has_usage
 from shardpipes.torch_compat import hooks
 from shardpipes.workers.pool import Workers
 
@@ -234,6 +234,11 @@ class EpochLoop:
                 post(progress)
             yield batch
         del pool
+        if plan.counted and has_usage(plan) and not self.runtime.in_fullsync:
+            # The usage is that of all ranks, so it includes a last step that this rank is not in.
+            made = progress.steps_since_resume
+            if made < plan.steps(run).count:
+                progress.record(next(by_step(plan, run, made)), delivered=True)
         self._rank_check.confirm()
         if self.progress is progress:
             self.move_to(self.upcoming())
