@@ -40,7 +40,9 @@ def test_an_interrupted_job_gives_what_an_unbroken_one_does(pipe, tmp_path):
     assert write(pipe, tmp_path / "broken") == write(pipe, tmp_path / "whole") != []
 
 
-@pytest.mark.parametrize("pipe", [mixed(), mixed().filter(bool), mixed(size=bool)])
+@pytest.mark.parametrize(
+    "pipe", [mixed(), mixed().filter(bool), mixed().filter(bool).cycle(2), mixed(size=bool)]
+)
 def test_a_job_holds_the_samples_of_the_pipe(pipe, tmp_path):
     assert write(pipe, tmp_path) == list(pipe)
 

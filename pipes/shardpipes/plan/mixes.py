@@ -75,6 +75,8 @@ def mixed_per_consumer(graph: Stage) -> Stage:
 
 def with_accounting(root: Stage) -> Stage:
     """Add the stages that put the last mix's totals into the state of an uncounted pipe."""
+    if Role.SINK in root.traits:
+        return root.on(with_accounting(root.parent))
     if root.counted or (mix := last_mix(root)) is None or not mix.traceable:
         return root
 
