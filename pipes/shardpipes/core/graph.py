@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import Behaviour, Role, Trait, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
 
 T = TypeVar("T")
 
@@ -44,6 +44,13 @@ def depth(root: Stage, traits: Traits) -> int:
 
 def sources(root: Stage) -> list[Source]:
     return [stage for stage in walk(root) if isinstance(stage, Source)]
+
+
+def before_maps(stage: Stage) -> Stage:
+    """Return the nearest stage that is not one-to-one: `stage` itself, or one before it."""
+    while stage.effect is Effect.ONE_TO_ONE:
+        stage = stage.parent
+    return stage
 
 
 def splits_itself(root: Stage) -> bool:

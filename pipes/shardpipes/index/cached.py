@@ -50,9 +50,7 @@ class CachedOffsets(Offsets):
         for file, (_, status) in zip(data.files, statuses, strict=True):
             if status.st_size != file.size:  # another rank may have counted the earlier content
                 raise changed_error(file)
-        files = tuple(
-            File(url, status.st_size, str(status.st_mtime_ns)) for url, status in statuses
-        )
+        files = tuple(File.from_status(url, status) for url, status in statuses)
         return cls(replace(data, files=files), [_stamp(status) for _, status in statuses])
 
     def __reduce__(self) -> tuple[Any, ...]:

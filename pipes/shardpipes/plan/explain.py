@@ -4,10 +4,9 @@ The function for each promise returns the reason why it is broken, or None if it
 be true for any number of workers.
 """
 
-from shardpipes.core.graph import having, sources, stopping, walk, written
+from shardpipes.core.graph import before_maps, having, sources, stopping, walk, written
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
-from shardpipes.core.stage import Stage
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
@@ -122,7 +121,7 @@ def _reads_others(plan: Plan, run: Run) -> str | None:
             return f"the shard stays after {name}, so every worker runs {name} on all the data"
     for stage in plan.stages:
         if stage.counted and stage.effect is not Effect.ONE_TO_ONE:
-            parents = map(_before_maps, stage.parents)
+            parents = map(before_maps, stage.parents)
             pools = (parent for parent in parents if parent.traits >= _POOLING_TRAITS)
             if pool := next(pools, None):
                 return f"{stage.name} after {pool.name} makes each worker read other workers' pools"
@@ -160,15 +159,8 @@ def _refuses_resize(plan: Plan, world: World) -> str | None:
 
 def _why_inelastic(plan: Plan) -> str | None:
     return (
-        None if plan.elastic else f"{_before_maps(plan.root).name} works on each rank's own batches"
+        None if plan.elastic else f"{before_maps(plan.root).name} works on each rank's own batches"
     )
-
-
-def _before_maps(stage: Stage) -> Stage:
-    """Return `stage`, or the nearest stage before it that is not one-to-one."""
-    while stage.effect is Effect.ONE_TO_ONE:
-        stage = stage.parent
-    return stage
 
 
 def _layout_matters(plan: Plan, world: World, run: Run) -> str | None:

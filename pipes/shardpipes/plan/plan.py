@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from shardpipes.core.cursor import Cursor, State
-from shardpipes.core.graph import fold, rewrite, sources, walk
+from shardpipes.core.graph import before_maps, fold, rewrite, sources, walk
 from shardpipes.core.ranks import World
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Needs, Run, Seeds
@@ -42,7 +42,9 @@ class Plan:
         # Whether a position is valid on any layout. One that counts a rank's own batches is not.
         self.elastic = self.counted and all(batch.resumes for batch in batches)
         # The exception is `bucketbatch`, which can reassign its batches to other ranks.
-        self.resizes_buckets = self.counted and len(batches) == 1 and _ends_in_buckets(self.root)
+        self.resizes_buckets = (
+            self.counted and len(batches) == 1 and Role.BUCKETS in before_maps(self.root).traits
+        )
         self.varies = Behaviour.VARIES in root.upstream
 
     @cached_property
@@ -178,12 +180,6 @@ class Plan:
             Behaviour.VARIES in stage.traits and Behaviour.PER_CONSUMER in stage.upstream
             for stage in merges
         )
-
-
-def _ends_in_buckets(stage: Stage) -> bool:
-    while stage.effect is Effect.ONE_TO_ONE:
-        stage = stage.parent
-    return Role.BUCKETS in stage.traits
 
 
 def _mark_resuming_batch(stage: Stage) -> Stage | None:

@@ -62,7 +62,9 @@ class Indexed(Source):
         if not all(isinstance(path, str | os.PathLike) and os.path.isfile(path) for path in paths):
             return None
         try:
-            return list(map(_as_it_is_now, paths)), Store()
+            return [
+                File.from_status(os.path.abspath(path), os.stat(path)) for path in paths
+            ], Store()
         except OSError:
             return None
 
@@ -209,8 +211,3 @@ def _rows(data: Any, positions: Positions) -> Iterator[Any]:
     if type(data) in (list, tuple):
         return map(data.__getitem__, positions.tolist())
     return rows_by_index(data, positions.tolist())
-
-
-def _as_it_is_now(path: Any) -> File:
-    status = os.stat(path)
-    return File(os.path.abspath(path), status.st_size, str(status.st_mtime_ns))

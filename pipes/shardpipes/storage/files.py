@@ -35,6 +35,11 @@ class File:
     size: int
     version: str  # an ETag or a modification time; "" if unknown
 
+    @staticmethod
+    def from_status(path: str, status: os.stat_result) -> "File":
+        """Return the local file at the absolute `path`, as `status` describes it."""
+        return File(path, status.st_size, str(status.st_mtime_ns))
+
     @property
     def remote(self) -> bool:
         return self.url[:1] != "/" and is_url(self.url)
