@@ -27,7 +27,7 @@ def read_share(view: View, run: Run, steps: Steps, done: int) -> Cursor:
 
     def request(start: int) -> Positions:
         turns = span(start, min(start + size, count)) * stride + first + steps.start
-        return turns % view.length if steps.remainder == "pad" else turns
+        return turns % view.length if steps.pads else turns
 
     items = _read(view, map(request, range(done, count, size)))
     taken: Callable[[], int] = lambda: done  # noqa: E731

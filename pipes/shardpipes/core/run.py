@@ -105,7 +105,7 @@ class Run:
     # The rank and the worker whose share is read.
     consumer: Consumer = field(default_factory=Consumer)
     seeds: Seeds = field(default_factory=Seeds)
-    # The arguments of `sharding_filter` with these names.
+    # The arguments of `sharding_filter` with these names. Its "auto" is "keep" here; see `padded`.
     remainder: Remainder = "keep"
     by: SplitBy = "auto"
     # The lanes that the order is cut into: the loader's `lanes=`, or else one for each consumer at
@@ -121,7 +121,7 @@ class Run:
     # Each resume on another number of ranks in this epoch, for a counted pipe that ends in
     # `bucketbatch`.
     resizes: tuple[Resize, ...] = ()
-    # Whether a resize left too few samples for all ranks, so that the last step repeats some.
+    # Whether a counted pipe repeats an item for each rank that would have no last batch.
     padded: bool = False
     # The checkpoint format whose orders apply. A job that began under an earlier one keeps its
     # orders.
@@ -181,7 +181,7 @@ class Run:
     @property
     def last_step_remainder(self) -> Remainder:
         """The `remainder` of the steps that the loader delivers."""
-        return "pad" if self.padded else self.remainder
+        return "auto" if self.padded and self.remainder == "keep" else self.remainder
 
     @property
     def named_lanes(self) -> int | None:

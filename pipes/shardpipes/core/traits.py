@@ -14,7 +14,7 @@ class Effect(Enum):
     On an uncounted pipe, the planner moves a shuffle and the shard towards the source, as far as
     the effects allow (see `plan/moving.py`). Besides what is noted below, the shard crosses
     `FILTER`, `EXPAND`, `PACK`, `REORDER` and `MERGE` if it reaches files that way. It also crosses
-    a named mix if `remainder="keep"`. A shuffle stays after `EXPAND`, `PACK` and `MERGE`, as a
+    a named mix unless it pads or drops. A shuffle stays after `EXPAND`, `PACK` and `MERGE`, as a
     buffer, and the sources before them are permuted too. Nothing crosses `GROUP` or `BARRIER`.
     """
 

@@ -96,7 +96,7 @@ class EpochLoop:
     def load(self, state: Any, *, allow_changes: bool) -> None:
         states = state if isinstance(state, list | tuple) and state else [state]
         order_format = saved_fields(states[0])["order_format"]
-        run = replace(self._run(), order_format=order_format)
+        run = self._run(order_format)
         progress = self._checkpointer.load(
             self.plan,
             self.runtime.world(),
@@ -275,10 +275,10 @@ class EpochLoop:
     def _plan_world_run(self) -> tuple[Plan, World, Run]:
         return self.plan, self.runtime.world(), self._run()
 
-    def _run(self) -> Run:
+    def _run(self, order_format: int | None = None) -> Run:
         """This rank's `Run`, before the epoch and the position are applied to it."""
         run = self.plan.run(self.runtime.world(), 0, max(self.workers, 1))
-        run = replace(run, order_format=self._order_format)
+        run = self.plan.padding(replace(run, order_format=order_format or self._order_format))
         return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
 
     def _was_only_peeked_at(self) -> bool:

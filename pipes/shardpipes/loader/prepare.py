@@ -42,7 +42,7 @@ def prepare(
     shuffle: bool | None = None,
     seed: int = 0,
     shard: bool = True,
-    remainder: Remainder = "keep",
+    remainder: Remainder = "auto",
     group: Any = None,
     device: torch.device | str | int | None = None,
 ) -> DataLoader[T]:
@@ -85,7 +85,7 @@ def prepare(
     sharding = Sharding(Ranks.checked(None, None, group), remainder)
     device = None if device is None else torch.device(device)
     # Which of the arguments about splitting were passed.
-    splitting = {"remainder": remainder != "keep", "group": group is not None}
+    splitting = {"remainder": remainder != "auto", "group": group is not None}
 
     if (pipe := pipe_of(loader.dataset)) is not None:
         pipe = _prepared_pipe(pipe, shuffle, seed, sharding if shard else None, splitting)
@@ -148,7 +148,7 @@ def prepare(
         seed=seed,
         ranks=sharding.ranks,
         shard=shard and distributed is None,
-        remainder=remainder,
+        remainder=sharding.sample_remainder,
     )
     batches = RankBatchSampler(rank_sampler) if batched else None
     force_attributes(

@@ -8,8 +8,9 @@ import numpy as np
 
 from shardpipes.order.keys import Positions, span
 
-# What happens to the last samples if the ranks can't all get equally many.
-Remainder: TypeAlias = Literal["keep", "pad", "drop"]
+# What happens to the last samples if the ranks can't all get equally many. In `Steps`, "auto" pads
+# only if a rank would otherwise have no batch in the last step.
+Remainder: TypeAlias = Literal["auto", "keep", "pad", "drop"]
 
 # The length that stands for an endless sequence.
 ENDLESS = 1 << 62
@@ -36,9 +37,20 @@ class Steps:
         left = max(self.total - self.start, 0)
         if self.drop_last:
             return left - left % (self.ranks * self.batch)
-        if self.remainder == "pad":
+        if self.pads:
             return left + -left % self.ranks
         return left - left % self.ranks if self.remainder == "drop" else left
+
+    @cached_property
+    def pads(self) -> bool:
+        """Whether the last step is filled up with positions from the start of the order."""
+        too_few = self.batch == 1 or self.total - self.start < self.ranks
+        return self.remainder == "pad" or (self.remainder == "auto" and too_few)
+
+    def repeats_on(self, rank: int) -> bool:
+        """Whether the last batch of `rank` ends with a position that is repeated as padding."""
+        left = max(self.total - self.start, 0)
+        return self.size > left and rank >= left % self.ranks
 
     @cached_property
     def count(self) -> int:
@@ -69,7 +81,7 @@ class Steps:
         before = np.cumsum(sizes) - sizes
         flat = np.repeat(first - before * self.ranks + self.start, sizes)
         flat += span(0, flat.size) * self.ranks
-        return (flat % self.total if self.remainder == "pad" else flat), sizes
+        return (flat % self.total if self.pads else flat), sizes
 
     def _edges(self, steps: Positions) -> Positions:
         """Return where each of these steps begins, counted from `start`."""

@@ -65,7 +65,7 @@ class OrderMethods(Chaining[T_co]):
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
-        remainder: Remainder = "keep",
+        remainder: Remainder = "auto",
         by: SplitBy = "auto",
         distribution: Distribution | None = None,
     ) -> "Pipe[T_co]":
@@ -79,7 +79,8 @@ class OrderMethods(Chaining[T_co]):
             world_size: The number of ranks to split over.
             group: A process group, or a 1-D `DeviceMesh`, to split over.
             remainder: "pad" repeats and "drop" leaves out a few samples, so that all ranks get
-                equally many. "keep" does neither.
+                equally many. "keep" does neither. "auto" is "keep", except that a loader over a
+                shuffled pipe repeats an item for each rank that would have no last batch.
             by: Split by "file" or by "sample". "auto" chooses what suits the source.
             distribution: "shard", or "random_seed_offset" for all of the data on every rank, in an
                 order of its own. The default is that of `sp.configure`.

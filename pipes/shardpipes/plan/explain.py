@@ -78,7 +78,7 @@ def _repeats_or_drops(plan: Plan, world: World) -> str | None:
     """Return why "Exactly once" does not hold."""
     if (plan.graph.sharded or world.size > 1) and (cause := _all_to_every_rank(plan, world)):
         return cause
-    if plan.options.remainder != "keep":
+    if plan.options.sample_remainder != "keep":
         return f"sharding_filter has remainder={plan.options.remainder!r}"
     if Behaviour.RESAMPLES in plan.root.upstream:
         return "sample draws with replacement; each draw is delivered once"

@@ -120,7 +120,7 @@ def _sink_shard(shard: Shard) -> Stage:
         if is_source(below):
             return below.absorb(shard) or shard.on(below)
         # A named mix's weights hold in each consumer's share only if the shard precedes the mix.
-        named_mix = Role.NAMED_MIX in below.traits and shard.options.remainder == "keep"
+        named_mix = Role.NAMED_MIX in below.traits and shard.options.sample_remainder == "keep"
         crosses = below.effect is Effect.ONE_TO_ONE or below in on_way_to_files or named_mix
         return None if crosses else shard.on(below)
 

@@ -84,7 +84,7 @@ class Plan:
         return Run(
             Consumer(rank, ranks, worker, workers),
             Seeds(epoch, pipe=self.seed, offset=offset),
-            self.options.remainder,
+            self.options.sample_remainder,
             self.options.by,
             Lanes(ranks, workers, self.batch.size if self.batch else 1),
             needs=self._needs,
@@ -126,6 +126,18 @@ class Plan:
     def in_lanes(self, run: Run, lanes: int | None) -> Run:
         """Return `run` with the loader's `lanes=` applied. A counted pipe ignores it."""
         return run if lanes is None or self.counted else run.in_lanes(lanes)
+
+    @cached_property
+    def may_pad(self) -> bool:
+        """Whether a loader may repeat items to give all ranks a last batch, as in training."""
+        shards = filter(is_shard, walk(self.graph))
+        is_auto = all(shard.options.remainder == "auto" for shard in shards)
+        return is_auto and self.shuffled and not self.root.endless
+
+    def padding(self, run: Run) -> Run:
+        """Return `run` for a loader, which applies `remainder="auto"` to a counted pipe."""
+        pads = self.counted and self.may_pad and run.order_format >= 3
+        return replace(run, padded=True) if pads else run
 
     def load(self, run: Run) -> None:
         """Download and index the counted sources once, so that each worker need not."""

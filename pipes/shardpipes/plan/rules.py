@@ -1,6 +1,7 @@
 """The rules that are checked whenever a stage is chained."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardpipes.core.graph import all_sources_have, having, rewrite, walk, written
 from shardpipes.core.stage import Stage
@@ -104,7 +105,7 @@ def check_join(name: str, inputs: Sequence[Stage]) -> None:
             f"repeat. Add .sharding_filter() to {written(inputs[options.index(None)])}, or shard "
             "once after joining."
         )
-    if len(set(options)) > 1:
+    if len({own and replace(own, remainder=own.sample_remainder) for own in options}) > 1:
         raise PipeOrderError(
             f"{name} joins pipes whose sharding_filter options differ; give them all the same"
         )
@@ -116,10 +117,10 @@ def check_plan(planned: Stage, options: Sharding) -> None:
         stage.check()
         if is_shuffle(stage):
             _check_algorithm(stage, options)
-    if options.remainder != "keep" and (cause := why_remainder_fails(planned)):
+    if options.sample_remainder != "keep" and (cause := why_remainder_fails(planned)):
         raise ValueError(
             f"remainder={options.remainder!r} can't give the ranks equally many items, because "
-            f"{cause}. Leave it out and wrap the loader in sp.fullsync, or cycle the pipe."
+            f"{cause}. Leave it out, as sp.DataLoader gives the ranks equally many steps."
         )
 
 

@@ -27,7 +27,7 @@ class Sharding:
     """The arguments of `sharding_filter`. They must be the same on all branches of a pipe."""
 
     ranks: Ranks = field(default_factory=Ranks)
-    remainder: Remainder = "keep"
+    remainder: Remainder = "auto"
     by: SplitBy = "auto"
     distribution: Distribution | None = None
 
@@ -35,6 +35,11 @@ class Sharding:
         checks.choice("remainder", self.remainder, get_args(Remainder))
         checks.choice("by", self.by, get_args(SplitBy))
         checks.choice("distribution", self.distribution, (*get_args(Distribution), None))
+
+    @property
+    def sample_remainder(self) -> Remainder:
+        """What the shard itself does with the last samples. Only a loader acts on "auto"."""
+        return "keep" if self.remainder == "auto" else self.remainder
 
 
 # Splits the data over this rank's workers, and not over the ranks.
@@ -61,7 +66,7 @@ class Shard(Stage):
         return {Behaviour.KEEPS_COUNT, Role.SHARD, Role.SPLITS, Behaviour.PASSES_ON}
 
     def arguments(self) -> dict[str, Any]:
-        remainder, by = self.options.remainder, self.options.by
+        remainder, by = self.options.sample_remainder, self.options.by
         return {
             "remainder": None if remainder == "keep" else remainder,
             "by": None if by == "auto" else by,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.view import lanes_for
-from shardpipes.errors import StateError, warn
+from shardpipes.errors import StateError
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
 from shardpipes.plan.plan import Plan
@@ -160,21 +160,8 @@ class CountedStates:
             progress = replace(progress, resizes=(*progress.resizes, resize))
         elif not plan.elastic:
             raise layout_error(f"{ranks} ranks", f"{consumer.ranks}")
-        return self._with_equal_steps(replace(progress, padded=False))
-
-    def _with_equal_steps(self, progress: Progress) -> Progress:
-        """Pad the last step of a training pass if too few samples are left for all the ranks."""
-        left = self._plan.steps(progress.rest_of(self._run))
-        # `Steps` gives all ranks a last batch of samples if it can, but it can't split buckets.
-        may_be_uneven = left.size < left.ranks or self._plan.resizes_buckets
-        if self._plan.root.endless or not (may_be_uneven and (missing := -left.size % left.ranks)):
-            return progress
-        cause = (
-            f"too few samples of epoch {progress.epoch} are left to give each of the {left.ranks} "
-            f"ranks a last batch, so {missing} of them will"
-        )
-        if not self._plan.shuffled:
-            warn(f"{cause} make one step fewer. A pipe that is not shuffled never repeats samples.")
-            return progress
-        warn(f"{cause} get a batch that repeats samples of that epoch.")
-        return replace(progress, padded=True)
+        progress = replace(progress, padded=False)
+        # A run from an older format is not padded, except where that format could not resume.
+        left = plan.steps(progress.rest_of(self._run))
+        is_new_case = left.size < left.ranks or plan.resizes_buckets
+        return replace(progress, padded=plan.may_pad and is_new_case and not self._run.padded)

@@ -53,7 +53,7 @@ class Progress:
         """A copy of `run` that continues this epoch, with the order that the epoch began with."""
         run = replace(run.seeded(epoch=self.epoch), start=self.start, changed_at=self.changed_at)
         if self.resizes or self.padded:
-            run = replace(run, resizes=self.resizes, padded=self.padded)
+            run = replace(run, resizes=self.resizes, padded=self.padded or run.padded)
         if self.lanes is not None:
             run = replace(run, lanes=self.lanes, lane_bytes=None)
         return run.needing(fixed_streams=True) if self.fixed_streams else run

@@ -142,7 +142,7 @@ def _check_each_sample_once(plan: Plan, world: World) -> None:
             "with distribution 'random_seed_offset', every rank would write all the samples; "
             "give sharding_filter distribution='shard'"
         )
-    if (remainder := plan.options.remainder) != "keep":
+    if (remainder := plan.options.sample_remainder) != "keep":
         raise ValueError(
             f"remainder={remainder!r} would repeat or lose samples to give the ranks equal "
             "steps, which sp.write does not need; leave it out"

@@ -74,7 +74,8 @@ def check_evaluable(loader: DataLoader[Any]) -> None:
     plan, world = loader._epoch_loop.plan, loader._epoch_loop.runtime.world()
     if plan.root.endless and not stopping(plan.root):
         raise ValueError("the Trainer can't evaluate a pipe that never ends; chain .header(n)")
-    if world.size > 1 and (plan.options.remainder, plan.distribution(world)) != ("keep", "shard"):
+    options = plan.options.sample_remainder, plan.distribution(world)
+    if world.size > 1 and options != ("keep", "shard"):
         raise PipeOrderError(
             "this loader would not give each row once. Evaluate its pipe instead, or write "
             ".sharding_filter(distribution='shard'), with no remainder=."
