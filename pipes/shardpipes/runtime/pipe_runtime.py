@@ -82,12 +82,16 @@ class PipeRuntime:
         plan.load(run)
         for message in chain(
             advice.on_ranks(plan, self.world()) if on_ranks else (),
-            () if self.in_fullsync else advice.on_steps(plan, run),
             advice.on_stages(
                 plan, run.of_lane(0) if run.lanes_differ_from_workers and not plan.counted else run
             ),
             advice.on_lanes(plan, run) if lanes else (),
         ):
+            self.warn(message)
+
+    def advise_on_steps(self, run: Run) -> None:
+        """Warn of uneven ranks, in a pass that is not one of `sp.DataLoader`, which levels them."""
+        for message in () if self.in_fullsync else advice.on_steps(self.plan, run):
             self.warn(message)
 
     def _refuse_second_split(self) -> None:

@@ -79,6 +79,7 @@ def start(runtime: PipeRuntime) -> Start:
     if info is None or use is Use.NOTHING:
         run = run_of(epoch=clock.upcoming)
         runtime.advise(run, on_ranks=info is None)
+        runtime.advise_on_steps(run)
         return Start(run, clock, use)
     if (new_epoch := runtime.epoch_channel.newly_set_epoch()) is not None:
         clock.set_epoch(new_epoch)
@@ -86,6 +87,7 @@ def start(runtime: PipeRuntime) -> Start:
     run = run_of(epoch=clock.take())
     if info.id == 0:
         runtime.advise(run, on_ranks=use is not Use.SPLITS_IT)
+        runtime.advise_on_steps(run)
         if plan.varies and clock.last_set is None and use is not Use.READS_WHOLE:
             runtime.warn(
                 "the DataLoader can't tell this pipe which epoch it is, so new workers repeat the "

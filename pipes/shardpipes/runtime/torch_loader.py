@@ -129,6 +129,7 @@ class _TorchLoaderListener:
             use_by(loader.dataset, runtime, torch_datapipe.wrapping) if loader is not None else None
         )
         runtime.advise(runtime.plan.run(world), on_ranks=use is not Use.SPLITS_IT)
+        runtime.advise_on_steps(runtime.plan.run(world))
         if use is Use.MAY_YIELD and workers > 1:
             runtime.warn(SHARDING_UNSPECIFIED)
         pipe = None if loader is None else pipe_of(loader.dataset)
