@@ -268,7 +268,6 @@ def _resumes_with_any_state(case, before, promises):
         # A whole epoch begins on the new layout, which may give it another order.
         exactly_once(other, [rest], ())
         return True
-    shuffled = "a fresh order" in promises
     too_few = saver.ended and _too_few_left(case, before, step, other.ranks, in_buckets)
     for old, new in zip(teams(model, before), teams(model, rest), strict=False):
         got = _comparable(model, samples(old, 0, step) + samples(new))
@@ -277,18 +276,6 @@ def _resumes_with_any_state(case, before, promises):
             _fits_model(model, got)
         elif not old[0].ended:
             _expect_same_beginning(got, old, model, where)
-        elif too_few and shuffled and model.remainder == "keep":
-            # To keep the steps equal, a shuffled pass repeats fewer items than there are ranks.
-            wanted = _comparable(model, samples(old))
-            if not _pads_or_drops(case):
-                expect_within(wanted, got, f"{where} loses")
-            expect_within(set(map(key_of, got)), set(model.keys), f"{where} invents")
-            items = [batch for rank_pass in old for batch in rank_pass.steps]
-            if _last_batching(case) == "batch":
-                items = [item for batch in items for item in batch]
-            largest = max(len(leaves(item)) for item in items)
-            extra = len(got) - len(wanted)
-            expect(extra <= largest * (other.ranks - 1), f"{where} repeats {extra} samples")
         elif "exactly once" in promises or not _pads_or_drops(case):
             expect_same_samples(got, _comparable(model, samples(old)), where)
             if model.ranks_share:
@@ -297,9 +284,8 @@ def _resumes_with_any_state(case, before, promises):
             expect_within(set(model.sure), map(key_of, got), f"{where} loses")
         elif not model.repeats:
             expect_within(map(key_of, got), model.keys, f"{where} repeats")
-    # A pass that is not shuffled repeats nothing, so with too few samples some ranks go without.
-    can_be_equal = shuffled or not too_few
-    if rest[0].ended and can_be_equal and "no rank waits" in promises & promised(other):
+    # `remainder="keep"` repeats nothing, so with too few samples some ranks go without.
+    if rest[0].ended and not too_few and "no rank waits" in promises & promised(other):
         _expect_equal_steps(other, rest)
     return True
 

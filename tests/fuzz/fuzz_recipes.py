@@ -8,7 +8,7 @@ from math import inf
 from fuzz_model import Model, batched, need, switched_on
 from fuzz_table import ROWS, SHUFFLES
 
-_DEFAULTS = re.compile(r"(, )?\w+=(None|'keep'|'auto')")
+_DEFAULTS = re.compile(r"(, )?\w+=(None|'auto')")
 _ALIKE_ON_ANY_SOURCE = {*SHUFFLES, "shard", "map", "header", "prefetch", "local_shuffle"}
 MOST_KEYS = 400
 # Each lap of a counted pipe is planned separately, so very short laps would take most of the time.

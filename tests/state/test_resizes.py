@@ -16,10 +16,8 @@ from file_helpers import id_of, write_shards
 from helpers import flat, run_ranks
 
 THREADS = {"worker_type": "thread"}
-too_few_is_fine = pytest.mark.filterwarnings("ignore:shardpipes. (too few|the ranks are uneven)")
 
 
-@too_few_is_fine
 @given(
     size=st.integers(1, 300),
     batch_size=st.integers(1, 6),
@@ -42,8 +40,7 @@ def test_buckets_resume_on_any_ranks(size, batch_size, layouts, data):
     assert set(seen) == set(range(size))
     assert all(0 < len(batch) <= batch_size for batches in rest for batch in batches)
     assert len(seen) - size < ranks * batch_size
-    if state["position"] and state["ranks"] != ranks:
-        assert len(set(map(len, rest))) == 1
+    assert len(set(map(len, rest))) == 1
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4, 7])
@@ -94,8 +91,7 @@ def test_two_samples_for_three_ranks(shuffle, steps):
 
     team = loaders(pipe, 2)
     seen = flat([next(iter(loader)) for loader in team])
-    with pytest.warns(sp.ShardpipesWarning, match="too few samples of epoch 0"):
-        team = loaders(pipe, 3, team[0].state_dict())
+    team = loaders(pipe, 3, team[0].state_dict())
     again = loaders(pipe, 3, team[0].state_dict())
     rest = [list(loader) for loader in team]
     assert [len(batches) for batches in rest] == steps
