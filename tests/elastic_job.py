@@ -51,7 +51,6 @@ def make_loader(folder, lanes, workers, **ranks):
     mixed = sp.mix([web, sp.read_jsonl(folder / "code").shuffle()], [3, 1], stop="never")
     packs = mixed.map(tokens).sharding_filter(**ranks).pack(5)
     warnings.filterwarnings("error", "shardpipes")  # such as that of a replay
-    warnings.filterwarnings("ignore", "shardpipes.*unequal shares")
     return sp.DataLoader(packs, 2, num_workers=workers, lanes=lanes)
 
 

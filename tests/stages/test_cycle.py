@@ -16,7 +16,7 @@ from shardpipes.sources.files.parquet import Parquet
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_rank_with_an_empty_share_is_an_error(tmp_path, workers):
     kept = shards(tmp_path, [9, 9], "txt", "uncounted").map(int).filter(lambda x: x >= 9)
-    for pipe in (kept.cycle().sharding_filter(), kept.sharding_filter().cycle()):
+    for pipe in (kept.cycle().sharding_filter(by="file"), kept.sharding_filter(by="file").cycle()):
         assert len(list(islice(opened(pipe, 0, 2, 0, workers), 100))) == 100
         with pytest.raises(sp.DataError, match="rank 1 of 2 has an empty share of read_lines"):
             consumer(pipe, 1, 2, 0, workers)

@@ -291,16 +291,13 @@ def test_prepare_keeps_the_lanes():
     assert list(sp.prepare(loader)) == list(loader)
 
 
-def test_equal_files_that_do_not_divide_are_read_evenly_with_lanes_and_warn_without(tmp_path):
+def test_equal_files_that_do_not_divide_are_read_evenly_with_lanes(tmp_path):
     files = shards(tmp_path, [100] * 48, "txt", "uncounted").shuffle().cycle()
     seen = Counter(islice(sp.DataLoader(files.sharding_filter(), None, lanes=32), 4800))
     assert len(seen) > 0.97 * 4800
-    with pytest.warns(sp.ShardpipesWarning, match="unequal shares.*lanes="):
-        next(iter(sp.DataLoader(files.sharding_filter(rank=0, world_size=32), None)))
-    next(iter(sp.DataLoader(files.sharding_filter(rank=0, world_size=16), None)))
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. .*(stays idle|unequal shares)")
+@pytest.mark.filterwarnings("ignore:shardpipes. .*stays idle")
 @pytest.mark.parametrize("options", [{"num_workers": 5}, {"lanes": 16}])
 def test_a_small_input_of_a_mix_keeps_its_weight_or_raises(options, tmp_path):
     small = sp.read_lines(write_shards(tmp_path / "small", [4], "txt", ".gz")).map(lambda _: 1)

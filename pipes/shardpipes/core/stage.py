@@ -218,6 +218,14 @@ class Source(Stage):
         """
         return None
 
+    def in_equal_shares(self, *, keep_neighbours: bool) -> "Source":
+        """Return a source that gives all workers equally much, even if that splits a file.
+
+        The planner asks this of sources that are cycled for ever. With `keep_neighbours`, a later
+        stage may rely on getting the consecutive records of a file together.
+        """
+        return self
+
     def has_unequal_shares(self, run: Run) -> bool:
         """Whether a worker of this rank gets much more or less data than the average worker."""
         return False

@@ -68,6 +68,19 @@ def lane_share(sizes: Sequence[int], key: int | None, lane: int, lanes: int) -> 
     return [file_slice for file_slice in share if file_slice.size]
 
 
+def equal_share(
+    sizes: Sequence[int], key: int | None, rank: int, ranks: int, worker: int, workers: int
+) -> list[FileSlice]:
+    """Like `worker_share`, but files are cut so that all workers get equally many bytes."""
+    if sum(map(bool, sizes)) <= 1:  # Every n-th record is exact even where there are few.
+        return worker_share(sizes, key, rank, ranks, worker, workers)
+    # With a random shift each worker is equally likely to get any record, so records are repeated
+    # equally often even if their sizes differ from file to file.
+    shift = 0 if key is None else derive(key, "shift")
+    count = ranks * workers
+    return lane_share(sizes, key, (rank * workers + worker + shift) % count, count)
+
+
 def _ordered_files(sizes: Sequence[int], key: int | None) -> list[FileSlice]:
     """Return the files that are not empty, shuffled if there is a `key`."""
     slices = [FileSlice(file, size) for file, size in enumerate(sizes) if size]

@@ -7,7 +7,7 @@ source, and `below` is a stage on the way there.
 
 from dataclasses import replace
 
-from shardpipes.core.graph import all_sources_have, fold, rewrite
+from shardpipes.core.graph import all_sources_have, fold, having, rewrite, walk
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.order.algorithms import PARTS_ONLY
@@ -22,7 +22,36 @@ _RESHAPING = (Effect.EXPAND, Effect.PACK, Effect.MERGE)
 
 def move_work(graph: Stage) -> Stage:
     """Return the graph as it runs: without disabled shuffles, and with work moved to the source."""
-    return rewrite(graph, _move)
+    return _with_equal_shares(rewrite(graph, _move))
+
+
+def _with_equal_shares(root: Stage) -> Stage:
+    """Ask the sources that are cycled for ever to give all workers equally much.
+
+    Each worker repeats its own share, so a small share would be seen more often than a large one.
+    """
+    if root.counted or SourceTrait.FORWARD_ONLY not in root.upstream:
+        return root
+
+    def keeps_neighbours(stage: Stage) -> bool:  # A mix does not.
+        return not (stage.effect is Effect.MERGE and Behaviour.VARIES in stage.traits)
+
+    # The stages whose neighbouring items a later `apply`, `groupby` or the like may put together.
+    grouped = {
+        earlier
+        for stage in having(root, {Behaviour.REGROUPS})
+        if stage.effect is Effect.BARRIER and Behaviour.KEEPS_COUNT not in stage.traits
+        for earlier in walk(stage, keeps_neighbours)
+    }
+
+    def equal(below: Stage) -> Stage | None:
+        return below.in_equal_shares(keep_neighbours=below in grouped) if is_source(below) else None
+
+    def at_cycle(stage: Stage) -> Stage | None:
+        for_ever = Behaviour.REPEATS in stage.traits and stage.endless and not stage.parent.endless
+        return rewrite(stage, stop=equal) if for_ever else None
+
+    return rewrite(root, stop=at_cycle)
 
 
 def _move(stage: Stage) -> Stage:

@@ -68,7 +68,9 @@ class Cycle(Stage):
             yield (
                 f"the {run.consumer.count} workers (over all ranks) get unequal shares of the "
                 f"files of {written(self)}, so some repeat their records before others have read "
-                "theirs. Use more files, or pass lanes= to sp.DataLoader to make the shares equal."
+                "theirs. Files stay whole with by='file', if they go unshuffled into a stage such "
+                "as apply or groupby, and in a run that began with an older shardpipes. Use more "
+                "files, or pass lanes= to sp.DataLoader to make the shares equal."
             )
 
     def open_view(self, run: Run) -> View:

@@ -1,7 +1,8 @@
 """The source for compressed, remote or large files whose record counts are unknown.
 
-Each worker gets whole files where possible, reads them from start to end, and shuffles one window
-of records at a time. Its state is the start of the current window, and how much of it was taken.
+In a finite pipe each worker gets whole files where possible. In an endless one, and in lanes, it
+gets an equal stretch of the bytes. It reads its files from start to end, and shuffles one window of
+records at a time. Its state is the start of the current window, and how much of it was taken.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,14 +15,14 @@ import numpy as np
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
 from shardpipes.core.run import Consumer, Run
-from shardpipes.core.stage import Stage
+from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
 from shardpipes.core.view import DEFAULT_BLOCK_SIZE
 from shardpipes.formats.files import BLOCK_BYTES
 from shardpipes.formats.records import Records
 from shardpipes.order.algorithms import BLOCKS, PARTS_ONLY, Windows
 from shardpipes.order.blocks import JITTER_GROUP, KEY_SCALE, halves, jitter, spread
-from shardpipes.order.file_shares import lane_share, worker_share
+from shardpipes.order.file_shares import equal_share, lane_share, worker_share
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
 from shardpipes.sources.files.shares import UNLIMITED, ShareReader
@@ -52,6 +53,7 @@ class UncountedFiles(Files):
 
     shuffle: Shuffle | None = None  # the absorbed shuffle
     split: bool = False  # whether it has absorbed the shard
+    equal_shares: bool = False  # whether the planner asked for them; see `in_equal_shares`
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,11 +100,21 @@ class UncountedFiles(Files):
     def _sizes(self) -> list[int]:
         return [file.size for file in self.data.files]
 
+    def in_equal_shares(self, *, keep_neighbours: bool) -> Source:
+        if not self.split or (keep_neighbours and self._windowing is Windows.UNSHUFFLED):
+            return self
+        return replace(self, equal_shares=True)
+
+    def _cuts_files(self, run: Run) -> bool:
+        """Whether the workers get equal shares, rather than whole files."""
+        return self.equal_shares and run.by != "file" and run.order_format >= 3
+
     def has_unequal_shares(self, run: Run) -> bool:
         consumer = run.consumer
         mean = sum(self._sizes) / consumer.count
         if (
             run.named_lanes
+            or self._cuts_files(run)
             or not self.split
             or max(self._sizes, default=0) <= mean * _UNEQUAL_FRACTION / 2
         ):
@@ -119,12 +131,11 @@ class UncountedFiles(Files):
         position, number, done = unpack(state, place=None, window=0, taken=0)
         key = self.shuffle.key(run) if self.shuffle else None
         consumer = astuple(run.consumer if self.split else Consumer())
-        rank, ranks = consumer[:2]
-        slices = (
-            lane_share(self._sizes, key, rank, ranks)
-            if run.named_lanes
-            else worker_share(self._sizes, key, *consumer)
-        )
+        if run.named_lanes:
+            slices = lane_share(self._sizes, key, *consumer[:2])
+        else:
+            share = equal_share if self._cuts_files(run) else worker_share
+            slices = share(self._sizes, key, *consumer)
         reader = ShareReader(self.records(run), slices, position, run.lane_bytes or BLOCK_BYTES)
         windows = self._windows(reader, number, derive(key or 0, *consumer))
         # The file and the record number of each record in the chunk that is being parsed.
