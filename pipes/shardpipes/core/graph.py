@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from shardpipes.core.run import Consumer
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
 
@@ -56,6 +57,14 @@ def before_maps(stage: Stage) -> Stage:
 def splits_itself(root: Stage) -> bool:
     """Whether a source is a stream whose own code gives each worker different items."""
     return any(source.split_already in ("workers", "all") for source in sources(root))
+
+
+def share_number(root: Stage, consumer: Consumer) -> tuple[int, int]:
+    """Return the number of the consumer's share of the output of `root`, and how many there are."""
+    splits = {source.split_already for source in sources(root)}
+    if root.sharded or "all" in splits:
+        return consumer.number, consumer.count
+    return (consumer.worker, consumer.workers) if "workers" in splits else (0, 1)
 
 
 def all_sources_have(root: Stage, trait: Trait) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State, tally, unpack
-from shardpipes.core.graph import sources
+from shardpipes.core.graph import share_number
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Traits
@@ -25,13 +25,6 @@ class _Positional(Stage):
         """The parent's view. Fixed lanes are interleaved, so their order holds on any layout."""
         source = self.parent.view(run)
         return source.interleaved(run) if isinstance(source.arrangement.lanes, int) else source
-
-    def _share_number(self, run: Run) -> tuple[int, int]:
-        """The number of this consumer's share of the input, and how many shares there are."""
-        consumer, splits = run.consumer, {source.split_already for source in sources(self)}
-        if self.sharded or "all" in splits:
-            return consumer.number, consumer.count
-        return (consumer.worker, consumer.workers) if "workers" in splits else (0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +53,8 @@ class Enumerate(_Positional):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         upstream, done = unpack(state, input=None, taken=0)
-        parent, (share, shares) = self.parent.cursor(run, upstream), self._share_number(run)
+        parent = self.parent.cursor(run, upstream)
+        share, shares = share_number(self, run.consumer)
         items, taken = tally(parent.items, done)
         numbered = zip(count(self.start + share + done * shares, shares), items)
         return Cursor(numbered, lambda: {"input": parent.state(), "taken": taken()}, parent.sample)
@@ -100,7 +94,8 @@ class Header(_Positional):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         upstream, done = unpack(state, input=None, taken=0)
-        parent, (share, shares) = self.parent.cursor(run, upstream), self._share_number(run)
+        parent = self.parent.cursor(run, upstream)
+        share, shares = share_number(self, run.consumer)
         left = max(len(range(share, self.limit, shares)) - done, 0)
         items, taken = tally(islice(parent.items, left), done)
         return Cursor(items, lambda: {"input": parent.state(), "taken": taken()}, parent.sample)
@@ -139,7 +134,8 @@ class Stride(_Positional):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         upstream, done = unpack(state, input=None, taken=0)
-        parent, (share, shares) = self.parent.cursor(run, upstream), self._share_number(run)
+        parent = self.parent.cursor(run, upstream)
+        share, shares = share_number(self, run.consumer)
         first = len(range(share, self.start, shares)) if self.step == 1 else self.start
         items, taken = tally(parent.items, done)
         kept = islice(items, max(first - done, (first - done) % self.step), None, self.step)

@@ -7,7 +7,7 @@ from itertools import accumulate, chain, count
 from typing import Any, Literal, TypeAlias
 
 from shardpipes.core.cursor import Cursor, State, tally, unpack
-from shardpipes.core.graph import splits_itself, stopping, walk, written
+from shardpipes.core.graph import share_number, splits_itself, stopping, walk, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Traits
@@ -51,6 +51,10 @@ class AnyMix(Join):
     def _key(self, run: Run) -> int:
         return run.key(self.seed, self.name, sum(isinstance(stage, AnyMix) for stage in walk(self)))
 
+    def _share(self, run: Run) -> tuple[int, int]:
+        """The number of the share that this consumer mixes, and how many shares there are."""
+        return share_number(self, run.consumer) if self.sharded or run.order_format >= 3 else (0, 1)
+
     def _check_share_not_empty(self, ended: Stage, run: Run) -> None:
         """Raise if an endless input has ended, which means this consumer's share is empty."""
         split = run.consumer.count > 1 and (ended.sharded or splits_itself(ended))
@@ -85,7 +89,7 @@ class Mix(AnyMix):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         states, done, ended = unpack(state, inputs=None, drawn=0, spent=())
         cursors, ended, chosen = self.cursors(run, states, self.weights), list(ended), 0
-        key = derive(self._key(run), run.consumer.number if self.sharded else 0)
+        key = derive(self._key(run), self._share(run)[0])
         blocks = (
             draws(key, span(start, start + _DRAWS_AT_ONCE)) / 2.0**64
             for start in count(done, _DRAWS_AT_ONCE)

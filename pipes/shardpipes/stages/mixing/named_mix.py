@@ -125,25 +125,29 @@ class NamedMix(AnyMix):
         mix_totals, saved = run.mix_totals or MixTotals(), state["sources"] if state else {}
         # If the mix is cycled, its counts continue from the previous lap.
         counts = mix_totals.read()["sources"] if run.seeds.lap and not state else {}
+        lane, consumers = self._share(run)
         inputs = [
-            self._input(run, name, parent, saved.get(name), counts.get(name, (0, 0, 0)))
+            self._input(run, lane, name, parent, saved.get(name), counts.get(name, (0, 0, 0)))
             for name, parent in sorted(zip(self.names, self.parents, strict=True))
         ]
-        consumers = run.consumer.count if self.sharded else 1
-        scheduler = Scheduler(inputs, self.phases, consumers, mix_totals.changes, state)
+        # Under "random_seed_offset" every rank has the same lanes, and only its offset differs.
+        lane = lane + run.seeds.offset if run.order_format >= 3 else 0
+        scheduler = Scheduler(inputs, self.phases, lane, consumers, mix_totals.changes, state)
         mix_totals.read = scheduler.account
         return Cursor(
             scheduler.items(until_first=self.stop == "first"), scheduler.state, scheduler.sample
         )
 
-    def _input(self, run: Run, name: str, parent: Stage, saved: State, counts: Any) -> MixInput:
+    def _input(
+        self, run: Run, lane: int, name: str, parent: Stage, saved: State, counts: Any
+    ) -> MixInput:
         """The scheduler's record of one input, from its `saved` state or else from `counts`."""
         share = max(weights[name] / math.fsum(weights.values()) for _, weights in self.phases)
         input_run = run.of_input(
             run.mix_totals.shares.setdefault(name, share) if run.mix_totals else share
         )
         fields, laps = saved or MixInput.at_start(*counts), Laps()
-        key = run.key(self.seed, self.name, name, run.consumer.number if self.sharded else 0)
+        key = run.key(self.seed, self.name, name, lane)
         return MixInput(
             name,
             fields,
@@ -154,6 +158,7 @@ class NamedMix(AnyMix):
             key,
             run.needs.states,
             parent.endless,
+            at_random=not self.sharded and run.order_format >= 3,
         )
 
 

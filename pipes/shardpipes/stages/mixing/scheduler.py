@@ -1,9 +1,9 @@
 """Picks the next input of a named mix that is uncounted.
 
 Each input has a virtual time, which each of its items advances by the item's size divided by the
-input's weight. The item whose midpoint has the earliest time comes next, so no input is ahead or
-behind by more than about half an item. An input's times depend on no other input, so inputs can be
-added and removed on a resume.
+input's weight. Each item is due at some point of its stretch of time, and the item that is due
+first comes next, so no input is ahead or behind by more than about one item. An input's times
+depend on no other input, so inputs can be added and removed on a resume.
 
 Saved states and released orders depend on this algorithm, so it must not change.
 """
@@ -38,7 +38,11 @@ class MixInput:
     key: int  # seeds the offsets of the items' times
     saves_states: bool
     endless: bool
+    # Whether each item is due at a random point, up to half an item outside its stretch. A shard
+    # after the mix keeps every n-th item, and in a regular pattern all could be from one input.
+    at_random: bool
 
+    point: float = 0.5  # with `size=`, the fraction of each item's stretch at which it is due
     cursor: Cursor | None = None
     item: Any = _UNREAD  # the next item, once `peek` has read it
     size: float = 0  # the size of that item
@@ -70,9 +74,12 @@ class MixInput:
                     f"the mix's input {self.name!r} gave {_MOST_EMPTY_IN_A_ROW:,} items in a row "
                     "with a size of 0, so it would never reach its weight"
                 )
-        # Without `size=` all items have size 1, so their midpoints would give a fixed pattern, the
-        # same in every lane. A quasi-random point of each item is used instead.
-        fraction = 0.5 if self.size_of else (self.key / 2**64 + fields["items"] * _GOLDEN) % 1
+        if self.at_random:
+            fraction = derive(self.key, fields["items"]) / 2**63 - 0.5
+        elif self.size_of:
+            fraction = self.point
+        else:  # All items have size 1, so a quasi-random point keeps the pattern from repeating.
+            fraction = (self.key / 2**64 + fields["items"] * _GOLDEN) % 1
         self.due = fields["time"] + fraction * self.size / (fields["weight"] or math.inf)
 
     def take(self) -> Any:
@@ -100,12 +107,13 @@ class Scheduler:
         self,
         inputs: list[MixInput],
         phases: Phases,
+        lane: int,
         consumers: int,
         changes: list[dict[str, Any]],
         state: State,
     ) -> None:
         self._inputs, self._phases, self._consumers = inputs, phases, consumers
-        self._changes, fields = changes, state or {}
+        self._lane, self._changes, fields = lane, changes, state or {}
         self._items_given: int = fields.get("given", 0)
         self._size_given: float = fields.get("total", 0)
         self._now: float = fields.get("now", 0)
@@ -172,7 +180,9 @@ class Scheduler:
             for source in inputs:
                 source.set_weight(weights.get(source.name, 0) / weight_sum, self._now)
             active = [source for source in inputs if source.fields["weight"]]
+            points = _points(weights, self._lane)
             for source in active:
+                source.point = points[source.name]
                 source.peek()
             while active and self._size_given < end:
                 if (source := min(active, key=_DUE)).item is _END:
@@ -207,3 +217,20 @@ class Scheduler:
         self._items_given += 1
         self._size_given += source.size
         return source.take()
+
+
+def _points(weights: dict[str, float], lane: int) -> dict[str, float]:
+    """Return each input's `point` in a lane. Lane 0 uses the middle of every item.
+
+    With equal points, lanes whose items have one size would all take the same input in each step.
+    So the points advance from lane to lane by multiples of the golden ratio, which spreads them
+    evenly over any range of lanes. The heaviest input's point moves against those of the others, so
+    that it is late where they are early.
+    """
+    heaviest_first = sorted(filter(weights.get, weights), key=lambda name: (-weights[name], name))
+    if len(heaviest_first) == 1:  # Its point would carry over, and cancel that of the next phase.
+        lane = 0
+    return {
+        name: (0.5 + lane * (place or -1) * _GOLDEN) % 1
+        for place, name in enumerate(heaviest_first)
+    }
