@@ -474,7 +474,7 @@ def all_in_turn(*inputs):
 def zipped(*inputs):
     model, first = _joined(inputs), inputs[0]
     need(not model.depth and (model.counted or not (model.sharding and model.files)))
-    # Each consumer would move to its next lap or input by itself, and the library warns of that.
+    # Each consumer would move to its next lap or input by itself, and the library may refuse that.
     merges = (
         part
         for branch in inputs

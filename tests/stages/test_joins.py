@@ -1,16 +1,18 @@
 """concat, zip, mux and mix."""
 
 from collections import Counter
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from example_pipes import JOINS, corpus
+from example_pipes import JOINS, corpus, numbers
 from file_helpers import id_of, shards
-from helpers import consumer, flat, simulate
+from helpers import consumer, flat, opened, simulate
+from shardpipes.core.ranks import World
 from shardpipes.testing import assert_resumable
 
 
@@ -188,11 +190,73 @@ def test_a_last_short_pack_has_a_draw_though_the_last_input_was_empty(mode, tmp_
     assert list(packs.random_map(lambda pack, rng: pack)) == [[1, 2], [3]]
 
 
-def test_zip_warns_of_a_stream_that_each_consumer_cycles_by_itself():
-    def sharded(items, ranks):
-        return sp.source(lambda: items).sharding_filter(rank=0, world_size=ranks)
+def sharded(size, stream=True, **options):
+    return numbers(size, stream).sharding_filter(**options)
 
-    assert len(list(sharded("abc", 1).cycle(2).zip(sharded(range(6), 1)))) == 6
-    assert len(list(sharded("abc", 2).cycle(2).zip(sharded(range(3), 2).cycle(2)))) == 4
-    with pytest.warns(sp.ShardpipesWarning, match=r"paired wrongly.*Zip them first"):
-        list(sharded("abc", 2).cycle(2).zip(sharded(range(6), 2)))
+
+def first_pairs(pipe, ranks, workers):
+    places = product(range(ranks), [ranks], range(workers), [workers])
+    return [pair for place in places for pair in islice(opened(pipe, *place), 30)]
+
+
+def test_zip_refuses_a_stream_that_each_consumer_cycles_by_itself_and_shows_what_to_write():
+    pipe = sharded(3).cycle().zip(sharded(6))
+    right = [(n % 3, n) for n in range(6)]
+    assert list(pipe) == right
+    with pytest.raises(sp.PipeOrderError) as error:
+        list(sp.DataLoader(pipe, None, num_workers=2, worker_type="thread"))
+    assert "source().cycle().zip(source()).sharding_filter()" in str(error.value)
+    mended = numbers(3, True).cycle().zip(numbers(6, True)).sharding_filter()
+    assert sorted(first_pairs(mended, 2, 2)) == sorted(right)
+
+
+@pytest.mark.parametrize("join", ["zip", "zip_longest"])
+@pytest.mark.parametrize(
+    ("left", "right", "ranks", "workers"),
+    [
+        (sharded(3).cycle(), sharded(4).cycle(), 2, 1),
+        (sharded(3).concat(sharded(4)), sharded(4).concat(sharded(3)), 1, 2),
+        (sharded(6).skip(1), sharded(5), 2, 1),
+        (sharded(3).mux(sharded(3)), sharded(6), 2, 1),
+        (sp.mix([sharded(3), sharded(3)], [1, 1]), sharded(6), 2, 1),
+        (sharded(5, remainder="pad"), sharded(6, remainder="pad"), 2, 1),
+        (sharded(8).batch(2), sharded(8).enumerate().batch(2), 1, 2),
+        (sharded(8).batch(2), sharded(4), 2, 1),
+        (sharded(8, False).batch(2), sharded(4, False), 2, 1),
+        (sharded(9, False).batch(2), sharded(12, False).batch(2), 2, 1),
+        (sharded(6, False).batch(2).cycle(), sharded(12, False).batch(2), 2, 1),
+        (sp.source(lambda: "ab", presharded="workers").sharding_filter(), sharded(4), 1, 2),
+    ],
+)
+def test_zip_refuses_shares_that_would_pair_wrongly(left, right, ranks, workers, join):
+    pipe = JOINS[join](left, right)
+    assert first_pairs(pipe, 1, 1)
+    with pytest.raises(sp.PipeOrderError, match="don't belong together"):
+        first_pairs(pipe, ranks, workers)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (sharded(7).cycle(), sharded(7).map(int).cycle(3)),
+        (corpus(0, 7, True).cycle(2), corpus(0, 7, True).cycle(2)),
+        (sharded(5).concat(sharded(6, False)), sharded(5).concat(sharded(6, False))),
+        (sharded(19).skip(4).map(lambda x: x - 4), sharded(9).header(7)),
+        (sharded(7, remainder="pad"), sharded(7, remainder="pad")),
+        (sharded(7).zip(sharded(7)).map(min), sharded(9).prefetch(2)),
+        (sharded(9).batch(2), sharded(9).map(int).batch(2)),
+        (sharded(8, False).batch(2), sharded(13, False).batch(2)),
+        (sharded(3, False).cycle(), sharded(9, False).map(lambda x: x % 3)),
+    ],
+)
+def test_zip_accepts_shares_that_stay_aligned(left, right):
+    pairs = first_pairs(left.zip(right), 2, 2)
+    assert pairs
+    assert all(one == other for one, other in pairs)
+
+
+def test_a_zip_that_resumed_from_an_older_format_goes_on_with_a_warning():
+    plan = sharded(3).cycle().zip(sharded(6))._runtime.plan
+    run = replace(plan.run(World(1, 2, "shard")), order_format=2)
+    with pytest.warns(sp.ShardpipesWarning, match="Zip them first"):
+        assert list(plan.open(run).items) == [(1, 1), (1, 3), (1, 5)]

@@ -19,6 +19,7 @@ from shardpipes.datapipes.reading_inputs import Input, Reading, ReadsInputs
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.order.steps import ENDLESS
+from shardpipes.stages import pairing
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.joins import Join, common_arrangement, common_pacing, merged, sample_of_input
 from shardpipes.stages.lockstep import Zip
@@ -99,12 +100,17 @@ class ZipLongest(Zip):
         )
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
+        checked = pairing.check_streams(self, run)
+        run = run.needing(samples=True) if checked else run
         cursors, first = self.cursors(run, state and state["inputs"]), 0
 
         def rows() -> Iterator[tuple[Any, ...]]:
             nonlocal first
             for row in zip_longest(*(cursor.items for cursor in cursors), fillvalue=_END):
-                first = next(index for index, item in enumerate(row) if item is not _END)
+                present = [index for index, item in enumerate(row) if item is not _END]
+                first = present[0]
+                if checked:
+                    pairing.check_row(self, run, [cursors[index] for index in present])
                 yield tuple(self.fill if item is _END else item for item in row)
 
         def current() -> State:

@@ -14,6 +14,7 @@ from shardpipes.core.view import View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import ENDLESS
+from shardpipes.stages import pairing
 from shardpipes.stages.joins import Join, common_arrangement, common_pacing, merged
 from shardpipes.stages.replay import Replay
 from shardpipes.stages.shuffle import Shuffle
@@ -31,13 +32,25 @@ class _Lockstep(Join):
     def never_ends(self) -> bool:
         return all(parent.endless for parent in self.parents)
 
-    def _rows(self, run: Run, state: State, strict: bool = False) -> Cursor:
-        """A cursor over tuples that hold one item of each input."""
+    def _rows(self, run: Run, state: State, strict: bool = False, checked: bool = False) -> Cursor:
+        """A cursor over tuples that hold one item of each input.
+
+        If `checked`, it raises where those items come from different places in their sources.
+        """
+        run = run.needing(samples=True) if checked else run
         # A state of format 1 is the list of the inputs' states, without a dict around it.
         cursors = self.cursors(run, state["inputs"] if isinstance(state, dict) else state)
         rows = zip(*(cursor.items for cursor in cursors), strict=strict)
+
+        def checked_rows() -> Iterator[tuple[Any, ...]]:
+            for row in rows:
+                pairing.check_row(self, run, cursors)
+                yield row
+
         return Cursor(
-            rows, lambda: {"inputs": [cursor.state() for cursor in cursors]}, cursors[0].sample
+            checked_rows() if checked else rows,
+            lambda: {"inputs": [cursor.state() for cursor in cursors]},
+            cursors[0].sample,
         )
 
 
@@ -103,14 +116,6 @@ class Zip(_Lockstep):
         if not self.counted and SourceTrait.SHUFFLES_ITSELF in self.upstream:
             raise _misaligned("are files that are shuffled independently of each other")
 
-    def advice(self, run: Run) -> Iterator[str]:
-        if run.consumer.count > 1 and len(set(map(_merges_after_shard, self.parents))) > 1:
-            yield (
-                "an input of zip is cycled or joined after its sharding_filter. Each worker then "
-                "starts its next repeat or input at a different point, so items may be paired "
-                "wrongly or left out. Zip them first, and call sharding_filter on the result."
-            )
-
     def open_view(self, run: Run) -> View:
         views = self._aligned_views(run)
         first = views[0].arrangement
@@ -135,6 +140,7 @@ class Zip(_Lockstep):
         A `cycle` or `batch` in one input may have interleaved that input's lanes already. So this
         also tries interleaving all the inputs, and then using a single lane.
         """
+        pairing.check_batches(self, run)
         for attempt in (run, replace(run, lanes=Lanes())):
             views = self.views(attempt)
             for chosen in (views, [view.interleaved(attempt) for view in views]):
@@ -145,13 +151,9 @@ class Zip(_Lockstep):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # Shuffle buffers with the same seed give the same order only if their inputs are equally
         # long, so shuffled inputs are zipped strictly.
-        return self._rows(run, state, bool(self.upstream & ANY_SHUFFLE))
-
-
-def _merges_after_shard(stage: Stage) -> tuple[str, ...]:
-    """The uncounted cycles and joins up to `stage` that come after `sharding_filter`."""
-    after_split = walk(stage, lambda earlier: earlier.sharded and not earlier.counted)
-    return tuple(earlier.call() for earlier in after_split if earlier.effect is Effect.MERGE)
+        return self._rows(
+            run, state, bool(self.upstream & ANY_SHUFFLE), pairing.check_streams(self, run)
+        )
 
 
 def _shuffle_algorithms(stage: Stage) -> tuple[Any, ...]:
