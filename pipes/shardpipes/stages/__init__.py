@@ -24,6 +24,8 @@ Stages, by the chain methods that they implement:
 Helpers:
 
 - `joins`: the base class and the views of stages with several inputs.
+- `pairing`: checks that the shares of a zip's inputs belong together.
+- `repeated_work`: warns of slow stages before the shard, which every worker runs on all the data.
 - `replay`: makes a stage that buffers items resumable.
 - `buffer_shuffle`: shuffles an uncounted pipe through a buffer.
 - `fields`: wraps a function for `input_col` and `output_col`.

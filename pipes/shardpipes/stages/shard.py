@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from shardpipes import checks
 from shardpipes.core.cursor import Cursor, State, tally, unpack
-from shardpipes.core.graph import having, sources, written
+from shardpipes.core.graph import having, share_number, sources, written
 from shardpipes.core.ranks import Ranks
 from shardpipes.core.run import Run, SplitBy
 from shardpipes.core.stage import Stage
@@ -18,6 +18,7 @@ from shardpipes.errors import PipeOrderError
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Remainder
 from shardpipes.settings import Distribution
+from shardpipes.stages import repeated_work
 from shardpipes.stages.elementwise import OneToOne
 from shardpipes.stages.replay import Replay, delaying
 
@@ -84,6 +85,17 @@ class Shard(Stage):
                 f"samples. To split by file, chain {files[0].name}(...).shuffle()"
                 ".sharding_filter() first, without by='sample', and the other stages after it."
             )
+        elif self._may_repeat_work(run) and repeated_work.opens_paths(self):
+            yield repeated_work.message(self)
+
+    def _may_repeat_work(self, run: Run) -> bool:
+        """Whether several consumers run through the same input, and the user did not ask for it.
+
+        Readers of files are left out, as they have a warning of their own.
+        """
+        if self.counted or run.by == "sample" or SourceTrait.READS_FILES in self.upstream:
+            return False
+        return run.consumer.count > share_number(self.parent, run.consumer)[1]
 
     def open_view(self, run: Run) -> View:
         return self.parent.view(run)
@@ -94,7 +106,7 @@ class Shard(Stage):
         single_lane = replace(run, lanes=Lanes())
         unit = ranks * self.batch if self.drop_last else 1 if run.remainder == "keep" else ranks
         if unit == 1 or ranks == 1:
-            parent = self.parent.cursor(single_lane, upstream)
+            parent = self._input(single_lane, upstream)
         else:
             parent = self._padded_or_cut(single_lane, upstream, unit)
         items, count = tally(parent.items, seen)
@@ -106,6 +118,11 @@ class Shard(Stage):
                 items, chain(keep[seen % len(keep) :], chain.from_iterable(repeat(keep)))
             )
         return Cursor(items, lambda: {"input": parent.state(), "seen": count()}, parent.sample)
+
+    def _input(self, run: Run, state: State) -> Cursor:
+        if not run.seeds.lap and self._may_repeat_work(run) and not repeated_work.opens_paths(self):
+            return repeated_work.timed_input(self, run, state)
+        return self.parent.cursor(run, state)
 
     def _rank_and_worker(self, run: Run) -> tuple[int, int, int, int]:
         """Return `(rank, ranks, worker, workers)` to split for.
@@ -133,7 +150,7 @@ class Shard(Stage):
 
     def _padded_or_cut(self, run: Run, state: State, unit: int) -> Cursor:
         """A cursor over the input, padded or cut to a multiple of `unit` items."""
-        replay = Replay(self.parent.cursor, run, state)
+        replay = Replay(self._input, run, state)
         pad = run.remainder == "pad" and not self.drop_last
         cursor = delaying(replay.parent, run, partial(_full_chunks, replay, unit, pad))
         return replay.cursor(cursor.items, cursor.sample)

@@ -1,0 +1,131 @@
+"""The warning about slow stages before a shard, which every worker runs on all the data.
+
+The shard stays after stages such as `flatmap` and `filter` unless they read files, as that gives
+all ranks equally many items. This costs little if the stages are fast, so they are timed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from time import perf_counter
+from typing import Any
+
+from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.graph import rewrite, sources, walk, written
+from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
+from shardpipes.errors import warn
+from shardpipes.stages.shuffle import LocalShuffle, Shuffle
+
+# Stages are slow once they have taken this long in all, and this long for each item. The slowest
+# item is left out, as it may include a one-time set-up. Only the first items are timed.
+_SLOW_SECONDS = 2.0
+_SLOW_SECONDS_PER_ITEM = 0.0004
+_TIMED_ITEMS = 100_000
+_END = object()
+
+
+def opens_paths(shard: Stage) -> bool:
+    """Whether a stage before `shard` expands a list of files' paths, and so reads every file."""
+    expanding = (stage for stage in _movable(shard) if stage.effect is Effect.EXPAND)
+    return any(source.files_read(expanded=True) for stage in expanding for source in sources(stage))
+
+
+def message(shard: Stage) -> str:
+    """The text of the warning, with a chain in which each worker runs only its own share."""
+    movable = _movable(shard)
+
+    def localised(stage: Stage) -> Stage:
+        if isinstance(stage, Shuffle):
+            return LocalShuffle(stage.parents, buffer_size=stage.buffer_size, seed=stage.seed)
+        return stage
+
+    better = rewrite(
+        shard.parent, localised, lambda stage: None if stage in movable else shard.on(stage)
+    )
+    return (
+        f"every worker of every rank runs all of {written(shard.parent)}, only to keep its own "
+        f"items. To divide that work, shard earlier:\n    {written(better)}\n"
+        "The ranks may then get unequal numbers of items, which sp.DataLoader evens out. To keep "
+        "the chain as it is, write sharding_filter(by='sample')."
+    )
+
+
+def timed_input(shard: Stage, run: Run, state: State) -> Cursor:
+    """Open the input of `shard`, and warn if an earlier shard would save much time."""
+    if run.watcher or not any(map(_calls_user_code, _movable(shard))):
+        return shard.parent.cursor(run, state)
+    # Every worker reads all of a stream wherever the shard is, so the stream's time is left out.
+    in_streams = _Stopwatch()
+    graph = rewrite(
+        shard.parent,
+        lambda stage: _Timed((stage,), in_streams) if SourceTrait.STREAM in stage.traits else stage,
+    )
+    cursor = graph.cursor(run, state)
+
+    def first_items() -> Iterator[Any]:
+        in_all, before, slowest = _Stopwatch(), 0.0, 0.0
+        for count, item in enumerate(islice(in_all.timing(cursor.items), _TIMED_ITEMS), 1):
+            seconds = in_all.seconds - in_streams.seconds
+            before, slowest = seconds, max(slowest, seconds - before)
+            if is_slow := seconds - slowest > max(_SLOW_SECONDS, count * _SLOW_SECONDS_PER_ITEM):
+                warn(message(shard))
+            yield item
+            if is_slow:
+                break
+        in_streams.running = False
+
+    return replace(cursor, items=chain(first_items(), cursor.items))
+
+
+def _calls_user_code(stage: Stage) -> bool:
+    """Whether the stage is a `flatmap`, a `filter`, an `apply` or the like."""
+    return stage.effect in (Effect.EXPAND, Effect.FILTER) or Behaviour.MAY_STOP in stage.traits
+
+
+def _movable(shard: Stage) -> list[Stage]:
+    """The uncounted stages before `shard` that could as well come after it."""
+
+    def may_follow(stage: Stage) -> bool:
+        fixed = stage.effect in (Effect.SOURCE, Effect.BARRIER) and not _calls_user_code(stage)
+        return not (stage.counted or fixed)
+
+    return list(walk(shard.parent, may_follow))
+
+
+@dataclass
+class _Stopwatch:
+    """Adds up the time that iterators take to give their items, for as long as it is `running`."""
+
+    seconds: float = 0
+    running: bool = True
+
+    def timing(self, items: Iterator[Any]) -> Iterator[Any]:
+        while self.running:
+            start = perf_counter()
+            item = next(items, _END)
+            self.seconds += perf_counter() - start
+            if item is _END:
+                return
+            yield item
+
+
+@dataclass(frozen=True, eq=False)
+class _Timed(Stage):
+    """Passes on its parent's items and states, and adds the parent's time to a stopwatch."""
+
+    stopwatch: _Stopwatch
+
+    name = "timed"
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.ONE_TO_ONE
+
+    def own_traits(self) -> Traits:
+        return {Behaviour.KEEPS_COUNT, Behaviour.PASSES_ON, Role.UNWRITTEN}
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        cursor = self.parent.cursor(run, state)
+        return cursor.through(lambda items: chain(self.stopwatch.timing(items), items))
