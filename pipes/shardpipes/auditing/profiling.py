@@ -15,7 +15,6 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import SourceTrait
 from shardpipes.core.user_code import label
 from shardpipes.loader.data_loader import DataLoader
-from shardpipes.loader.fullsync import FullSync
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import with_own_sources
@@ -76,7 +75,6 @@ def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
         >>> "3. map(float)" in sp.profile(loader).stage_seconds
         True
     """
-    loader = loader._loader if isinstance(loader, FullSync) else loader
     if not isinstance(loader, DataLoader):
         raise TypeError(f"profile takes an sp.DataLoader, not a {type(loader).__name__}")
     steps, epoch_loop = checks.integer("steps", steps), loader._updated_epoch_loop()

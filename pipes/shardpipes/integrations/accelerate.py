@@ -18,7 +18,6 @@ _PREPARED = [
     CallSite(ACCELERATE, "data_loader", name)
     for name in ("DataLoaderDispatcher", "DataLoaderShard")
 ]
-_SAVE = CallSite(ACCELERATE, "checkpointing", "save_custom_state")
 _TRAINER_ADVICE = (
     "In place of transformers' Trainer, use shardpipes.integrations.transformers.Trainer "
     "(see docs/trainers.md)."
@@ -26,14 +25,7 @@ _TRAINER_ADVICE = (
 
 
 class AccelerateHooks(TrainerHooks):
-    """Keeps Accelerate from splitting data twice or skipping into it, and notices its saves."""
-
-    def may_save_alone(self) -> bool:
-        state = sys.modules.get("accelerate.state")
-        return state is not None and bool(state.is_initialized())
-
-    def is_saving(self) -> bool:
-        return _SAVE.frame() is not None
+    """Keeps Accelerate from splitting data twice or skipping into it."""
 
     def refuse_split(self) -> None:
         for splitter in (site.caller() for site in _SPLITTERS):

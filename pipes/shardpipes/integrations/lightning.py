@@ -19,13 +19,10 @@ _FIT_LOOP = CallSite(LIGHTNING, "loops.fit_loop", "_FitLoop")
 _PREFETCH = CallSite(
     LIGHTNING, "loops.fetchers", "_PrefetchDataFetcher.__iter__", ("prefetch_batches",)
 )
-_SAVE = CallSite(
-    LIGHTNING, "trainer.connectors.checkpoint_connector", "_CheckpointConnector.dump_checkpoint"
-)
 
 
 class LightningHooks(TrainerHooks):
-    """Keeps Lightning's epoch number and length equal to the loader's, and notices its saves."""
+    """Keeps Lightning's epoch number and length equal to the loader's."""
 
     def set_epoch(self, sampler: EpochSampler, epoch: int) -> bool:
         if fit := FitLoop.calling(sampler):
@@ -38,9 +35,6 @@ class LightningHooks(TrainerHooks):
 
     def fetches_ahead(self) -> bool:
         return _PREFETCH.frame() is not None
-
-    def is_saving(self) -> bool:
-        return _SAVE.frame() is not None
 
 
 class FitLoop:

@@ -9,7 +9,7 @@
 - `deliveries.py` requests the batches from the workers.
 - `seeking.py` implements `skip` and `batch_at`.
 - `checkpointer.py` implements `state_dict` and `load_state_dict`, on top of `state/`.
-- `state_exchange.py` collects the ranks' states without a collective.
+- `ranks/` levels the ranks of an uncounted pipe, and collects their positions for a state.
 - `device.py` moves batches to a GPU, and `stopwatch.py` times the waits for them.
 
 `sp.prepare`:
@@ -22,5 +22,5 @@
 `sp.fullsync`:
 
 - `fullsync.py` has the function and its wrapper around a loader.
-- `equal_steps.py` has the collectives that give all ranks equally many steps.
+- `equal_steps.py` has the collectives that give other loaders equally many steps.
 """

@@ -15,7 +15,7 @@ from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.device import on_device
-from shardpipes.loader.epoch_loop import DeliveryWrapper, EpochLoop, PassSetup
+from shardpipes.loader.epoch_loop import EpochLoop, PassSetup
 from shardpipes.loader.epoch_sampler import EpochSampler
 from shardpipes.plan.switching import with_own_sources, with_shuffle
 from shardpipes.runtime.pipe_runtime import PipeRuntime
@@ -54,7 +54,9 @@ class _Options(TypedDict, total=False):
 class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
     """torch's `DataLoader` with equal steps, an exact `len`, and `state_dict()`.
 
-    Each `iter()` is a new epoch, except the first after `load_state_dict` or `skip`.
+    Under a process group all ranks make equally many steps, and every sample comes once. Each
+    `iter()` is a new epoch, except the first after `load_state_dict` or `skip`. A first pass that
+    takes only one batch, such as `next(iter(loader))`, does not count.
 
     Args:
         dataset: A pipe, of which the loader takes its own copy. Any other data set is wrapped as
@@ -218,7 +220,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         self.worker_type = checks.choice("worker_type", worker_type, ("process", "thread"))
         if worker_type == "thread" and num_workers:
             runtime.plan.check_threads()
-        self._epoch_loop = EpochLoop(runtime, clock, self.num_workers, lanes)
+        self._epoch_loop = EpochLoop(
+            runtime, clock, self.num_workers, lanes, splits_unasked=original is not dataset
+        )
         self._workers: Workers | None = None
         force_attributes(self, dataset=pipe, sampler=EpochSampler(self, self._epoch_loop))
         hooks.mark_prepared(self)
@@ -291,11 +295,12 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
     def state_dict(self, *, gather: bool = False) -> dict[str, Any]:
         """Return the position after the last delivered batch, as a dict of plain values.
 
-        A counted pipe's state is the same on every rank. For other pipes it holds this rank's
-        position.
+        The state of any one rank is complete, and resumes on any number of ranks and workers. It is
+        no collective, so one rank may call this alone.
 
         Args:
-            gather: Include the positions of all ranks. This is a collective, so all must call it.
+            gather: Take each rank's position as it is now, and not at this rank's step. This is a
+                collective, and is needed only if the ranks stand at different steps.
 
         Examples:
             >>> import json
@@ -311,7 +316,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         """Make the next iterator continue where `state` was saved, or raise `sp.StateError`.
 
         Args:
-            state: From `state_dict`, or a list of the states of all ranks.
+            state: From `state_dict`. Without a process group, a list of the states of all ranks.
             allow_changes: Continue although a mix with names has other weights or inputs, or, at
                 the end of an epoch, although the data or the stages differ. A warning says what
                 changed.
@@ -334,7 +339,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         that position. A counted pipe seeks; any other makes the batches and drops them.
 
         Args:
-            n: The number of batches to skip, on this rank.
+            n: The number of batches to skip. Call this on every rank.
 
         Examples:
             >>> loader = sp.DataLoader(range(8), batch_size=2)
@@ -342,7 +347,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> list(loader)
             [tensor([6, 7])]
         """
-        self._skip(n, _unchanged)
+        self._updated_epoch_loop().skip(checks.integer("n", n, 0), self._current_workers())
 
     def batch_at(self, step: int) -> T_co:
         """This rank's batch at a step of `self.epoch`. The loader does not move.
@@ -367,7 +372,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
 
         `"sources"` has the `"items"`, `"size"` and `"laps"` that were delivered from each named
         input of a mix, over all epochs and resumes. `"wait_seconds"` is how long this loader has
-        kept its caller waiting for batches.
+        kept its caller waiting for batches. `"repeated"` counts the items that it has delivered a
+        second time, so that this rank had a last step; see `remainder=` of `sharding_filter`.
 
         Examples:
             >>> loader = sp.DataLoader(sp.mix({"a": sp.source(["xyz"])}, {"a": 1}, size=len))
@@ -378,6 +384,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         return {
             "sources": self._epoch_loop.sources(),
             "wait_seconds": self._epoch_loop.stopwatch.waited,
+            "repeated": self._epoch_loop.repeated,
         }
 
     def __len__(self) -> int:
@@ -385,20 +392,11 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         return self._updated_epoch_loop().length()
 
     def __iter__(self) -> Iterator[T_co]:  # type: ignore[override]
-        return self._new_pass(_unchanged)
-
-    def _new_pass(self, wrap: DeliveryWrapper) -> Iterator[Any]:
-        def moved(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
-            batches = wrap(batches, step)
+        def moved(batches: Iterator[Delivery]) -> Iterator[Delivery]:
             return batches if self.device is None else on_device(batches, self.device)
 
         setup = PassSetup(partial(hooks.pass_begins, self.sampler), self._current_workers, moved)
         return self._updated_epoch_loop().new_pass(setup)
-
-    def _skip(self, count: int, wrap: DeliveryWrapper) -> None:
-        self._updated_epoch_loop().skip(
-            checks.integer("n", count, 0), self._current_workers(), wrap
-        )
 
     def _options(self) -> dict[str, Any]:
         # Users may set attributes such as worker_init_fn on a finished loader.
@@ -422,10 +420,6 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         for epoch in self._epoch_loop.clock.poll_followed():
             self.set_epoch(epoch)
         return self._epoch_loop
-
-
-def _unchanged(batches: Iterator[Delivery], step: int) -> Iterator[Delivery]:
-    return batches
 
 
 def _as_pipe(dataset: Any) -> BasePipe[Any]:

@@ -1,6 +1,6 @@
 """Requesting one rank's batches from its workers, from some position on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -11,8 +11,8 @@ from shardpipes.core.run import Run
 from shardpipes.plan.plan import Plan
 from shardpipes.stages.cycle import empty_rank_error
 from shardpipes.state import usage
-from shardpipes.state.progress import Change, Progress
-from shardpipes.state.requests import LanePosition, Opening, Request
+from shardpipes.state.progress import Change, Progress, Repeat
+from shardpipes.state.requests import LanePosition, Opening, Request, Serve
 from shardpipes.workers.pool import Workers
 
 # A batch, and the changes to record in the loader's `Progress` once the batch is delivered.
@@ -21,13 +21,16 @@ Delivery: TypeAlias = tuple[Any, Sequence[Change]]
 
 def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
     """Yield this rank's batches after `progress`. `run` must come from `progress.rest_of`."""
-    if plan.counted:
-        done = progress.steps_since_resume
-        return zip(_counted(plan, run, done, workers), usage.by_step(plan, run, done), strict=False)
-    if not run.named_lanes:
-        progress.lanes = run.lanes
-    progress.by_lane = progress.lane_progress(run)
-    return _uncounted(plan, run, progress, workers)
+    if not plan.counted:
+        return uncounted(plan, run, progress, partial(workers.replies, run))
+    done, steps = progress.steps_since_resume, plan.steps(run)
+    changes: Iterator[Sequence[Change]] = usage.by_step(plan, run, done)
+    if steps.repeats_on(run.consumer.rank):
+        last = steps.count - 1
+        changes = (
+            (*own, Repeat()) if step == last else own for step, own in enumerate(changes, done)
+        )
+    return zip(_counted(plan, run, done, workers), changes, strict=False)
 
 
 def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]:
@@ -48,9 +51,14 @@ def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]
     return (reply[0] for _, reply in workers.replies(run, map(request, steps)) if reply)
 
 
-def _uncounted(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
+def uncounted(
+    plan: Plan, run: Run, progress: Progress, serve: Serve, reserve: int = 0
+) -> Generator[Delivery]:
     """The batches of this rank's lanes, after discarding the `progress.replay` first ones."""
-    batches = progress.lane_progress(run).deliveries(run, partial(workers.replies, run))
+    if not run.named_lanes:
+        progress.lanes = run.lanes
+    progress.by_lane = progress.lane_progress(run)
+    batches = progress.by_lane.deliveries(run, serve, reserve)
     for _, changes in islice(batches, progress.replay):
         progress.record(changes)
         progress.replay -= 1

@@ -15,31 +15,40 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import torch.distributed as dist
+
+from shardpipes.callstack import user_location
 from shardpipes.core import buffers
-from shardpipes.core.ranks import World
 from shardpipes.core.run import FORMAT, Run
+from shardpipes.errors import StateError
 from shardpipes.loader import seeking
 from shardpipes.loader.checkpointer import Checkpointer
 from shardpipes.loader.deliveries import Delivery, deliveries
 from shardpipes.loader.iterator_phase import Event, IteratorStatus, Phase
+from shardpipes.loader.ranks.attendance import FirstPass, LoneRankCheck
+from shardpipes.loader.ranks.peers import known_sites
+from shardpipes.loader.ranks.shared_pass import SharedPass, has_peers, pipe_channel
 from shardpipes.loader.stopwatch import Stopwatch
+from shardpipes.order.keys import derive
 from shardpipes.order.steps import Steps
 from shardpipes.plan.plan import Plan
 from shardpipes.runtime.error_guard import guarded
 from shardpipes.runtime.pipe_runtime import PipeRuntime
-from shardpipes.runtime.rank_check import RankCheck
+from shardpipes.runtime.rank_check import RankCheck, channel
 from shardpipes.state.clock import EpochClock
 from shardpipes.state.header import saved_fields
-from shardpipes.state.progress import Progress
+from shardpipes.state.progress import Progress, Repeat
 from shardpipes.state.usage import Usage, by_step, has_usage
-from shardpipes.torch_compat import hooks
+from shardpipes.torch_compat import distributed_checkpoint, hooks
 from shardpipes.workers.pool import Workers
 
-# Wraps the batches before they are counted as delivered, as `fullsync` and `device=` do. It also
-# gets the number of the first step. It may read ahead, and may end the epoch early.
-DeliveryWrapper: TypeAlias = Callable[[Iterator[Delivery], int], Iterator[Delivery]]
+# Wraps the batches before they are counted as delivered, as `device=` does. It may read ahead.
+DeliveryWrapper: TypeAlias = Callable[[Iterator[Delivery]], Iterator[Delivery]]
+# "auto" levels the ranks as `remainder=` says. "always" pads where that would leave a short last
+# step. "never" gives each rank just its own samples, for a caller that can handle uneven ranks.
+Levelled: TypeAlias = Literal["auto", "always", "never"]
 
 
 class PassSetup(NamedTuple):
@@ -55,7 +64,13 @@ class EpochLoop:
     """The mutable part of a loader: its position, its next epoch and its latest iterator."""
 
     def __init__(
-        self, runtime: PipeRuntime, clock: EpochClock, workers: int, lanes: int | None
+        self,
+        runtime: PipeRuntime,
+        clock: EpochClock,
+        workers: int,
+        lanes: int | None,
+        *,
+        splits_unasked: bool,
     ) -> None:
         self.runtime, self.clock, self.workers, self.lanes = runtime, clock, workers, lanes
         self.progress = Progress(clock.upcoming)
@@ -66,7 +81,15 @@ class EpochLoop:
         self._iterator: weakref.ref[EpochIterator] | None = None
         self._loaded: Progress | None = None  # The loaded position, if this epoch was resumed.
         self._rank_check = RankCheck()
-        self._checkpointer = Checkpointer(self._rank_check.name)
+        self._checkpointer = Checkpointer()
+        self.levelled: Levelled = "auto"
+        self.repeated = 0  # The items that this rank has delivered as padding.
+        self._splits_unasked = splits_unasked  # Whether the loader added the shard itself.
+        self._site = f"{derive(user_location()):x}"
+        known_sites.add(self._site)
+        self._shared: SharedPass | None = None  # The latest pass with other ranks.
+        self._loads, self._is_unused = 0, True  # It is unused until a pass, and again after a load.
+        self._first_pass: FirstPass | None = None  # Set while the latest iterator is the first.
 
     @property
     def plan(self) -> Plan:
@@ -80,11 +103,10 @@ class EpochLoop:
     def save(self, *, gather: bool, earlier: Progress | None = None) -> dict[str, Any]:
         """The state at the current position, or at an `earlier` one."""
         progress = earlier or self.progress.before_last_batch or self.progress
-        return self._checkpointer.save(*self._plan_world_run(), progress, gather=gather)
-
-    def expect_gathering(self) -> None:
-        """Note that all ranks will save together, so none need post its state at every step."""
-        self._checkpointer.saves_together = True
+        plan, world = self.plan, self.runtime.world()
+        return self._checkpointer.save(
+            plan, world, self._run(), progress, self._shared, gather=gather
+        )
 
     def sources(self) -> dict[str, dict[str, float]]:
         """The "sources" of `DataLoader.stats`."""
@@ -95,6 +117,7 @@ class EpochLoop:
 
     def load(self, state: Any, *, allow_changes: bool) -> None:
         states = state if isinstance(state, list | tuple) and state else [state]
+        states = list(map(distributed_checkpoint.with_all_ranks, states))
         order_format = saved_fields(states[0])["order_format"]
         run = self._run(order_format)
         progress = self._checkpointer.load(
@@ -105,21 +128,36 @@ class EpochLoop:
             allow_changes=allow_changes,
         )
         self._order_format = order_format
+        self._shared, self._loads, self._is_unused = None, self._loads + 1, True
         self._status.record(Event.LOAD)
-        self.move_to(progress)
+        if (unstarted := self._running()) is not None:
+            self._set_progress(progress)
+            unstarted.progress = progress
+            self._note_first_pass()
+        else:
+            self.move_to(progress)
         self._loaded, self.resumed = self.progress.copy(), True
-        self._post_state()
 
-    def skip(self, count: int, workers: Workers, wrap: DeliveryWrapper) -> None:
+    def skip(self, count: int, workers: Workers) -> None:
         """Move `count` batches ahead. A running iterator follows, or ends if its epoch is over."""
 
         def deliver(progress: Progress) -> Iterator[Delivery]:
-            return wrap(self._deliveries(progress, workers), progress.steps)
+            if (shared := self._join(progress, workers, "skip")) is None:
+                yield from self._deliveries(progress, workers)
+                return
+            has_finished = False
+            try:
+                yield from self._shared_deliveries(shared, progress, workers)
+                has_finished = True
+            finally:
+                shared.post(progress, shared.attempts)
+                shared.stop(shared.attempts, has_finished=has_finished)
 
+        if self._running() is None and (start := self._start_of_peek()) is not None:
+            self.move_to(start)
         running, before = self._running(), self.progress
         next_epoch = self.clock.upcoming if self.clock.pending else before.epoch
         self._set_progress(seeking.skipped(self.plan, self._run(), before, count, deliver))
-        self._checkpointer.unused = False
         continues = running is not None and self.progress.epoch == before.epoch
         self._status.record(Event.SKIP if continues else Event.MOVE)
         if running is not None:
@@ -129,7 +167,7 @@ class EpochLoop:
         if continues:
             self.clock.set_epoch(next_epoch)
             self.apply_epoch_to_iterator(next_epoch)
-        self._post_state()
+        self._first_pass = None
 
     def batch_at(self, step: int, workers: Workers) -> Any:
         known = [progress for progress in (self.progress, self._loaded) if progress is not None]
@@ -154,11 +192,13 @@ class EpochLoop:
             if not phase.is_running:
                 self._change_epoch(epoch)
                 running.progress = self.progress
+                self._note_first_pass()
             self.clock.set_epoch(epoch)
             self._status.record(Event.SET_EPOCH)
         elif phase.is_attached and not phase.has_epoch_set:
-            # The last iterator was dropped, and has used its epoch up.
-            self.move_to(Progress(epoch))
+            # The last iterator was dropped, and has used its epoch up unless it was a peek.
+            start = self._start_of_peek()
+            self.move_to(start if start and start.epoch == epoch else Progress(epoch))
         elif epoch != self.progress.epoch:
             self._change_epoch(epoch)
             self._status.record(Event.MOVE)
@@ -172,6 +212,7 @@ class EpochLoop:
         """Make the next iterator start at `progress`."""
         self._set_progress(progress)
         self._status.record(Event.MOVE)
+        self._first_pass = None
 
     def upcoming(self) -> Progress:
         """Where the next pass would begin."""
@@ -179,6 +220,9 @@ class EpochLoop:
             return self.progress
         if self._status.phase is Phase.EPOCH_SET:
             return copy.deepcopy(self.progress)
+        start = self._start_of_peek()
+        if start and not (self.clock.pending and self.clock.upcoming != start.epoch):
+            return start
         return Progress(self.clock.upcoming, usage=self.progress.usage)
 
     def length(self) -> int:
@@ -197,14 +241,10 @@ class EpochLoop:
 
     def new_pass(self, setup: PassSetup) -> "EpochIterator":
         """Make the iterator for `iter(loader)`, and detach the previous one."""
-        if self._was_only_peeked_at():
-            self.runtime.warn(
-                f"a new iter() discards the rest of the loaded epoch {self.progress.epoch}, after "
-                "only one batch. To look at a batch without moving the loader, use loader.batch_at."
-            )
         self.move_to(self.upcoming())
         self.clock.take()
         self._status = IteratorStatus(Phase.CREATED)
+        self._note_first_pass()
         iterator = EpochIterator(self, setup, self._status)
         self._iterator = weakref.ref(iterator)
         return iterator
@@ -219,29 +259,90 @@ class EpochLoop:
         done = progress.steps_since_resume
         setup.on_begin(max(plan.length(run) - done, 0) if plan.sized else None)
         fetches_ahead = hooks.fetches_ahead()
-        self._checkpointer.unused = False
-        post = self._checkpointer.state_poster(*self._plan_world_run())
-        batches = setup.wrap(self._deliveries(progress, setup.get_workers()), progress.steps)
+        first_pass = self._first_pass if self.progress is progress else None
+        self._is_unused, workers = False, setup.get_workers()
+        lone_rank_check = None
+        if self._splits_unasked and has_peers(plan, world):
+            lone_rank_check = LoneRankCheck(pipe_channel(plan, world))
+            lone_rank_check.begin()
+        if (shared := self._join(progress, workers, "pass")) is None:
+            batches, attempt = self._deliveries(progress, workers), 0
+        else:
+            shared.may_restart = first_pass is not None
+            batches, attempt = self._shared_deliveries(shared, progress, workers), shared.attempts
         pool = buffers.use()  # The reference keeps the reusable buffers alive during the pass.
-        for delivered, (batch, changes) in enumerate(batches, 1):
-            self._rank_check.step(delivered)
-            if fetches_ahead:
-                progress.before_last_batch = progress.copy()
-            if changes:
-                progress.record(changes, delivered=True)
-            progress.steps += 1
-            if post:
-                post(progress)
-            yield batch
+        has_finished = False
+        try:
+            for delivered, (batch, changes) in enumerate(setup.wrap(batches), 1):
+                self._rank_check.step(delivered)
+                if fetches_ahead:
+                    progress.before_last_batch = progress.copy()
+                if changes:
+                    progress.record(changes, delivered=True)
+                    self.repeated += isinstance(changes[-1], Repeat)
+                progress.steps += 1
+                if shared:
+                    shared.post(progress, attempt)
+                yield batch
+            has_finished = True
+        finally:
+            if first_pass and not has_finished:
+                first_pass.note_break(progress)
+            if shared:
+                shared.stop(attempt, has_finished=has_finished)
         del pool
-        if plan.counted and has_usage(plan) and not self.runtime.in_fullsync:
+        if plan.counted and has_usage(plan):
             # The usage is that of all ranks, so it includes a last step that this rank is not in.
             made = progress.steps_since_resume
             if made < plan.steps(run).count:
                 progress.record(next(by_step(plan, run, made)), delivered=True)
         self._rank_check.confirm()
         if self.progress is progress:
+            self._first_pass = None
             self.move_to(self.upcoming())
+        if lone_rank_check:
+            lone_rank_check.end()
+
+    def _join(self, progress: Progress, workers: Workers, purpose: str) -> SharedPass | None:
+        """Join the other ranks' pass from `progress`, unless this rank needs nothing of them."""
+        plan, world, latest = self.plan, self.runtime.world(), self._shared
+        if plan.counted or self.levelled == "never" or not has_peers(plan, world):
+            return None
+        if latest is not None and purpose == "pass" and latest.can_restart_at(progress):
+            return latest
+        try:
+            shared = SharedPass(
+                plan, world, progress, self._site, purpose, workers.options["timeout"]
+            )
+        except dist.DistError:  # The process that held the store has exited.
+            return None
+        if progress is self.progress or purpose == "skip":
+            self._shared = shared
+        return shared
+
+    def _shared_deliveries(
+        self, shared: SharedPass, progress: Progress, workers: Workers
+    ) -> Iterator[Delivery]:
+        run = progress.rest_of(self._run())
+        return shared.deliveries(run, progress, workers, must_be_level=self.levelled == "always")
+
+    def _note_first_pass(self) -> None:
+        """Remember where the latest iterator starts, if it is the first since a load."""
+        if self._is_unused:
+            plan, key = self.plan, None
+            if has_peers(plan, self.runtime.world()):
+                name = f"{self._rank_check.name}/break/{self._loads}"
+                key = channel(name, plan.options.ranks.group)
+            start = replace(self.progress.copy(), usage=self.progress.usage or Usage())
+            self._first_pass = FirstPass(start, key)
+
+    def _start_of_peek(self) -> Progress | None:
+        """Where the latest iterator started, if it was only a peek and so does not count."""
+        first_pass, phase = self._first_pass, self._status.phase
+        is_waiting = not phase.is_running and self._running() is not None
+        if first_pass is None or is_waiting or not first_pass.is_peek(self.progress):
+            return None
+        return first_pass.start.copy()
 
     def _running(self) -> "EpochIterator | None":
         """The latest iterator, if the caller still holds it and the loader still follows it."""
@@ -267,27 +368,15 @@ class EpochLoop:
     def _deliveries(self, progress: Progress, workers: Workers) -> Iterator[Delivery]:
         return deliveries(self.plan, progress.rest_of(self._run()), progress, workers)
 
-    def _post_state(self) -> None:
-        """Post this rank's state, if another rank may save a checkpoint without it."""
-        if post := self._checkpointer.state_poster(*self._plan_world_run()):
-            post(self.progress)
-
-    def _plan_world_run(self) -> tuple[Plan, World, Run]:
-        return self.plan, self.runtime.world(), self._run()
-
     def _run(self, order_format: int | None = None) -> Run:
         """This rank's `Run`, before the epoch and the position are applied to it."""
         run = self.plan.run(self.runtime.world(), 0, max(self.workers, 1))
-        run = self.plan.padding(replace(run, order_format=order_format or self._order_format))
+        run = replace(run, order_format=order_format or self._order_format)
+        if self.levelled == "auto":
+            run = self.plan.padding(run)
+        elif self.levelled == "always" and self.plan.sized:
+            run = replace(run, padded=True)
         return self.plan.in_lanes(run, self.lanes).needing(states=not self.plan.counted)
-
-    def _was_only_peeked_at(self) -> bool:
-        """Whether exactly one batch was taken since a state was loaded mid-epoch."""
-        if self._loaded is None or not self._status.phase.is_attached or self.clock.pending:
-            return False
-        return (
-            0 < self._loaded.steps == self.progress.steps - 1 and self._is_loaded_and_unfinished()
-        )
 
     def _is_loaded_and_unfinished(self) -> bool:
         progress = self.progress
@@ -305,6 +394,8 @@ class EpochLoop:
             "stopwatch": Stopwatch(),
             "_status": IteratorStatus(Phase.DETACHED),
             "_iterator": None,
+            "_shared": None,
+            "_first_pass": None,
             "_loaded": self._loaded if progress.steps else None,
         }
         return vars(self) | replaced
@@ -325,9 +416,9 @@ class EpochIterator:
     def __next__(self) -> Any:
         phase = self._status.phase
         if phase is Phase.OUTDATED:
-            self._epoch_loop.runtime.warn(
-                "this iterator was made before load_state_dict, so it continues in its old order, "
-                "and state_dict() does not count its batches. Call iter(loader) again."
+            raise StateError(
+                "this iterator had begun before load_state_dict, so it can't continue from the "
+                "loaded state. Call iter(loader) again, or leave the loop and start a new one."
             )
         if phase is not Phase.RUNNING:
             if phase.has_epoch_set:

@@ -1,21 +1,20 @@
-"""The collectives with which `sp.fullsync` gives all ranks equally many steps."""
+"""The collectives with which `sp.fullsync` gives the ranks of other loaders equal steps."""
 
 from collections.abc import Callable, Iterator
 from itertools import count, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from shardpipes.loader.deliveries import Delivery
-from shardpipes.state.lanes import HandOver
+T = TypeVar("T")
 
 # It is called on all ranks if any has batches left, with the number that this rank has fetched and
 # will not deliver.
 Report = Callable[[int], None]
 
 
-def until_first_ends(batches: Iterator[Delivery], group: Any, report: Report) -> Iterator[Delivery]:
+def until_first_ends(batches: Iterator[T], group: Any, report: Report) -> Iterator[T]:
     """Yield batches for as long as every rank has one."""
     while True:
         held = list(islice(batches, 1))
@@ -28,34 +27,31 @@ def until_first_ends(batches: Iterator[Delivery], group: Any, report: Report) ->
 
 
 def handing_over(
-    batches: Iterator[Delivery], first_step: int, group: Any, report: Report
-) -> Iterator[Delivery]:
-    """Yield batches, sending spare ones to ranks that have run out, until too few are left.
+    batches: Iterator[T], group: Any, on_padding: Callable[[int], None]
+) -> Iterator[T]:
+    """Yield batches, sending spare ones to ranks that have run out, until none are left.
 
-    A step fetches only the batches that it delivers, and who gives them depends only on the step's
-    number and on what is left. So a state never has to hold a batch, and a resume makes the same
-    steps.
+    A step fetches only the batches that it delivers, so a loader's state never has to hold one. If
+    too few are left for the last step, `on_padding` gets the number that are repeated.
     """
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    for step in count(first_step):
+    for step in count():
         held = list(islice(batches, 1))
-        [total] = summed([len(held)], group)
-        if total == ranks:
+        if (total := summed([len(held)], group)[0]) == ranks:
             yield held[0]
             continue
-        counts = _fetched_for_all(batches, held, step, group) if total else [0]
-        if sum(counts) < ranks:
-            if total:
-                report(len(held))
+        if not total:
             return
-        changes = [change for _, of_batch in held for change in of_batch]
-        changes.append(HandOver([max(fetched - 1, 0) for fetched in counts]))
-        yield _exchanged([batch for batch, _ in held], counts, rank, group), changes
+        counts = _fetched_for_all(batches, held, step, group)
+        if lacking := ranks - sum(counts):
+            on_padding(lacking)
+            giver = counts.index(max(counts))
+            counts[giver] += lacking
+            held += held[:1] * lacking * (rank == giver)
+        yield _exchanged(held, counts, rank, group)
 
 
-def _fetched_for_all(
-    batches: Iterator[Delivery], held: list[Delivery], step: int, group: Any
-) -> list[int]:
+def _fetched_for_all(batches: Iterator[T], held: list[T], step: int, group: Any) -> list[int]:
     """Fetch into `held` until there is a batch for every rank, or all ranks have run out.
 
     Returns how many batches each rank holds.

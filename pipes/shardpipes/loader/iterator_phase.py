@@ -17,7 +17,7 @@ class Phase(Enum):
     # It is running, but a trainer said that the last `set_epoch` was meant for it.
     RUNNING_EPOCH_SET = auto()
     DETACHED = auto()  # The loader's position no longer follows it: it ended, or was replaced.
-    OUTDATED = auto()  # It is detached because a state was loaded, so using it gives a warning.
+    OUTDATED = auto()  # It is detached because a state was loaded, so using it raises.
 
     @property
     def is_attached(self) -> bool:
@@ -49,7 +49,12 @@ _FROM_ANY_ATTACHED = {
     Event.MOVE: Phase.DETACHED,
     Event.LOAD: Phase.OUTDATED,
 }
-_BEFORE_FIRST_BATCH = {Event.SET_EPOCH: Phase.EPOCH_SET, Event.APPLY_EPOCH: Phase.EPOCH_SET}
+_BEFORE_FIRST_BATCH = {
+    Event.SET_EPOCH: Phase.EPOCH_SET,
+    Event.APPLY_EPOCH: Phase.EPOCH_SET,
+    # It continues from the loaded state, as a new iterator would.
+    Event.LOAD: Phase.EPOCH_SET,
+}
 _AFTER_FIRST_BATCH = {Event.SET_EPOCH: Phase.RUNNING, Event.APPLY_EPOCH: Phase.RUNNING_EPOCH_SET}
 # An event that is not listed for a phase leaves it as it is.
 _TRANSITIONS: dict[Phase, dict[Event, Phase]] = {

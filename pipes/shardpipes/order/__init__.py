@@ -18,6 +18,7 @@ Dividing an epoch among ranks and workers:
 
 - `steps.py` cuts the global order into each rank's batches.
 - `lanes.py` interleaves lanes, and `schedule.py` assigns the lanes' batches to ranks.
+- `levelling.py` hands an uncounted pipe's batches to short ranks, and cuts its last steps.
 - `file_shares.py` assigns files whose record counts are unknown.
 - `resized_batches.py` reassigns the batches of `bucketbatch` to another number of ranks.
 

@@ -18,18 +18,20 @@ delivered before a resize. If the number of ranks does not divide the number of 
 are shared: several ranks run the same lane, and each discards the batches that are for the others.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, zip_longest
+from itertools import count
 from typing import Any, NamedTuple
 
 from shardpipes.core.run import Run
 from shardpipes.order.schedule import Schedule
-from shardpipes.state.requests import LanePosition, Opening, Reply, Request
+from shardpipes.state.requests import LanePosition, Opening, Request, Serve
 from shardpipes.state.usage import Usage
 
 # A shared lane is skipped forward once this many of its batches have gone to other ranks.
 _MOST_BEHIND = 2
+# Stands for all the samples of a batch.
+ALL = -1
 
 
 class EarlierDeliveries(NamedTuple):
@@ -65,10 +67,13 @@ class Backlog(NamedTuple):
 
     first: int = 0  # All of the lane's batches before this one were delivered.
     earlier: tuple[EarlierDeliveries, ...] = ()  # Which of the later batches were delivered too.
+    # By batch number, how many samples were delivered out of turn, when the epoch's last steps were
+    # cut anew. They are the first of their batch. The value is `ALL` if none is left.
+    taken: Mapping[int, int] = {}
 
     def contains(self, position: int, lanes: int) -> bool:
         """Whether the batch at this global position is among them."""
-        if position // lanes < self.first:
+        if (number := position // lanes) < self.first or self.taken.get(number) == ALL:
             return False
         return not (self.earlier and any(past.delivered(position) for past in self.earlier))
 
@@ -76,18 +81,25 @@ class Backlog(NamedTuple):
 class Advance(NamedTuple):
     """The change that delivering one batch makes to a `LaneProgress`.
 
-    It travels with the batch and is recorded only on delivery, because a batch that has been
-    fetched may still be withheld, as by `fullsync`.
+    It travels with the batch and is recorded only on delivery, because batches are fetched ahead.
     """
 
     turn: int  # The rank's next turn.
     positions: dict[int, LanePosition | None]  # The lanes that moved; None if a lane ended.
+    lane: int  # The lane that the batch is from.
+    number: int  # The batch's number in that lane.
+
+
+class Take(NamedTuple):
+    """The change of delivering a batch's first `samples`, or `ALL`, out of turn."""
+
+    lane: int
+    number: int
+    samples: int
 
 
 class HandOver(NamedTuple):
-    """How many batches each rank sent to other ranks in one step of `fullsync(share=True)`."""
-
-    counts: Sequence[int]
+    """The change of a step in which ranks gave each other samples, so that none can replay it."""
 
 
 @dataclass
@@ -99,8 +111,8 @@ class LaneProgress:
     positions: dict[int, LanePosition | None]  # This rank's lanes; None once a lane has ended.
     turn: int = 0  # The next turn to deliver.
     backlogs: dict[int, Backlog] = field(default_factory=dict)  # By lane, after a resize.
-    # How many batches each rank has sent to others on this layout, under `fullsync(share=True)`.
-    # None means that some were sent, and that the loaded record does not say how many.
+    # How many batches each rank has sent to others on this layout. None means that some were sent,
+    # and that the number is unknown; only a state of format 2 has the numbers.
     handed: Sequence[int] | None = ()
 
     @classmethod
@@ -111,10 +123,13 @@ class LaneProgress:
     def backlog(self, lane: int) -> Backlog:
         return self.backlogs.get(lane, _ALL_BATCHES)
 
-    def record(self, change: Advance | HandOver) -> None:
+    def record(self, change: Advance | Take | HandOver) -> None:
         if isinstance(change, HandOver):
-            if self.handed is not None:
-                self.handed = list(map(sum, zip_longest(self.handed, change.counts, fillvalue=0)))
+            self.handed = None
+        elif isinstance(change, Take):
+            backlog = self.backlog(change.lane)
+            taken = {**backlog.taken, change.number: change.samples}
+            self.backlogs = self.backlogs | {change.lane: backlog._replace(taken=taken)}
         else:
             self.turn = change.turn
             self.positions.update(change.positions)
@@ -127,18 +142,21 @@ class LaneProgress:
         return replace(self, positions=dict(self.positions))
 
     def deliveries(
-        self, run: Run, serve: Callable[[Iterator[Request]], Iterator[tuple[Request, Reply]]]
+        self,
+        run: Run,
+        serve: Serve,
+        reserve: int = 0,
     ) -> Iterator[tuple[Any, Sequence[Advance | Usage]]]:
         """Yield this rank's remaining batches, each with the changes to record on its delivery.
 
-        `serve` has the workers answer requests, and may read ahead in them.
+        For `reserve`, see `Opening`.
         """
         active = {
             lane: position for lane, position in self.positions.items() if position is not None
         }
         # The lanes that have moved since the last delivered batch.
         moved: dict[int, LanePosition | None] = {}
-        for request, reply in serve(self.copy()._requests(run, active)) if active else ():
+        for request, reply in serve(self.copy()._requests(run, active, reserve)) if active else ():
             if reply is None:
                 moved[request.lane] = None
                 active.pop(request.lane, None)
@@ -149,10 +167,15 @@ class LaneProgress:
             else:
                 moved[request.lane] = LanePosition(request.number + 1, reply[1])
                 used = (Usage.loaded(reply[2]),) if reply[2] else ()
-                yield reply[0], (Advance(request.turn + 1, moved), *used)
+                yield (
+                    reply[0],
+                    (Advance(request.turn + 1, moved, request.lane, request.number), *used),
+                )
                 moved = {}
 
-    def _requests(self, run: Run, active: dict[int, LanePosition]) -> Iterator[Request]:
+    def _requests(
+        self, run: Run, active: dict[int, LanePosition], reserve: int
+    ) -> Iterator[Request]:
         """Yield the requests for this rank's turns, until no lane is `active`.
 
         This generator runs ahead of the replies. Meanwhile the caller removes each lane that turns
@@ -168,9 +191,12 @@ class LaneProgress:
         next_batch: dict[int, int] = {}  # Each open lane's next batch, after the requests so far.
 
         def request(lane: int, number: int, turn: int | None) -> Request:
-            opening = (
-                None if lane in next_batch else Opening(run.of_lane(lane), active[lane], isolated)
-            )
+            opening = None
+            if lane not in next_batch:
+                taken = {
+                    key: value for key, value in self.backlog(lane).taken.items() if value != ALL
+                }
+                opening = Opening(run.of_lane(lane), active[lane], isolated, reserve, taken)
             next_batch[lane] = number + (turn is not None)
             return Request(worker_of[lane], lane, number, turn, opening)
 

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from shardpipes.core.run import Run
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
-from shardpipes.state.lanes import Advance, HandOver, LaneProgress
+from shardpipes.state.lanes import Advance, HandOver, LaneProgress, Take
 from shardpipes.state.usage import Usage
 
-Change: TypeAlias = Advance | HandOver | Usage
+
+class Repeat(NamedTuple):
+    """The change of delivering a batch that repeats an item, so that its rank has a last step."""
+
+
+Change: TypeAlias = Advance | Take | HandOver | Repeat | Usage
 
 
 @dataclass
@@ -69,7 +74,7 @@ class Progress:
             if isinstance(change, Usage):
                 if delivered:
                     self.usage = (self.usage or Usage()) + change
-            elif self.by_lane is not None:
+            elif self.by_lane is not None and not isinstance(change, Repeat):
                 self.by_lane.record(change)
 
     def copy(self) -> "Progress":

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from shardpipes.core.run import Run
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.schedule import Schedule
 from shardpipes.state.lanes import Backlog, EarlierDeliveries, LaneProgress
@@ -25,12 +26,17 @@ def fields_of(progress: Progress) -> dict[str, Any]:
         turn=lanes.turn,
         lanes={str(lane): _lane_fields(lanes, lane) for lane in lanes.positions},
         shared=lanes.handed != (),
-        # Only rank 0 saves the counts, or a checkpoint would grow with the square of the ranks.
-        handed=lanes.rank == 0 and lanes.handed,
         replay=progress.replay,
         fixed_streams=progress.fixed_streams,
         changed=progress.changed,
     )
+
+
+def workers_of(progress: Progress, run: Run) -> dict[str, int]:
+    """The field with the number of workers, which may differ by rank. `lanes=` needs none."""
+    # Before its first step, a resumed epoch may already be bound to the saved number.
+    layout = run.lanes if progress.steps else progress.lanes or run.lanes
+    return {} if run.named_lanes else {"workers": layout.workers}
 
 
 def progress_of(fields: dict[str, Any], rank: int, ranks: int, named_lanes: int | None) -> Progress:
@@ -51,20 +57,21 @@ def progress_of(fields: dict[str, Any], rank: int, ranks: int, named_lanes: int 
     lanes.handed = fields.get("handed", None if fields.get("shared") else ())
     for name, lane in fields["lanes"].items():
         earlier = tuple(_earlier_of(entry, count) for entry in lane.get("heads", ()))
-        lanes.backlogs[int(name)] = Backlog(lane.get("first", 0), earlier)
+        taken = {int(number): count for number, count in lane.get("taken", {}).items()}
+        lanes.backlogs[int(name)] = Backlog(lane.get("first", 0), earlier, taken)
         position = LanePosition(lane.get("number", 0), lane.get("place"))
         lanes.positions[int(name)] = None if lane.get("ended") else position
     return progress
 
 
 def _lane_fields(lanes: LaneProgress, lane: int) -> dict[str, Any]:
-    position, (first, earlier) = lanes.positions[lane], lanes.backlog(lane)
+    position, (first, earlier, taken) = lanes.positions[lane], lanes.backlog(lane)
     fields = (
         _nonempty(ended=True)
         if position is None
         else _nonempty(number=position.number, place=position.state)
     )
-    return fields | _nonempty(first=first, heads=list(map(_earlier_fields, earlier)))
+    return fields | _nonempty(first=first, heads=list(map(_earlier_fields, earlier)), taken=taken)
 
 
 def _earlier_fields(deliveries: EarlierDeliveries) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """What the loader asks of a worker, and what the worker replies."""
 
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from shardpipes.core.cursor import State
+from shardpipes.core.cursor import Sample, State
 from shardpipes.core.run import Run
 
 
@@ -19,6 +21,21 @@ class Opening(NamedTuple):
     run: Run
     position: LanePosition
     isolated: bool  # Whether the lane needs its own copy of the sources, as others may be open too.
+    # A batch comes as `Samples` if fewer than this many samples follow it in the lane.
+    reserve: int = 0
+    taken: Mapping[int, int] | None = None  # See `Backlog.taken`.
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A batch that is not collated yet, so that the ranks can cut it anew."""
+
+    pickled: list[bytes]  # one for each sample
+    identity: Sample  # what `Cursor.sample` said of the batch
+    start: int = 0  # how many earlier samples of the batch were delivered already
+
+    def cut(self, start: int, stop: int | None) -> "Samples":
+        return Samples(self.pickled[start:stop], self.identity, self.start + start)
 
 
 class Request(NamedTuple):
@@ -29,8 +46,12 @@ class Request(NamedTuple):
     number: int
     turn: int | None  # The turn that the batch is for (see `lanes.py`), or None to only skip.
     opening: Opening | None  # Only the first request for a lane has this.
+    # If this is set, the worker reads no lane, and finishes this batch with the run of `opening`.
+    samples: Samples | None = None
 
 
 # The batch, if one was requested; the lane's state after it; and what the batch took from the
 # inputs of a named mix. The whole reply is None once the lane has ended.
 Reply: TypeAlias = tuple[Any, State, dict[str, Any] | None] | None
+# Has workers answer requests, and yields each with its reply. It may read ahead in the requests.
+Serve: TypeAlias = Callable[[Iterator[Request]], Iterator[tuple[Request, Reply]]]

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from shardpipes.order.schedule import Schedule
 from shardpipes.order.steps import ENDLESS
-from shardpipes.state.lanes import Backlog, EarlierDeliveries, LaneProgress
+from shardpipes.state.lanes import ALL, Backlog, EarlierDeliveries, LaneProgress
 from shardpipes.state.requests import LanePosition
 
 _NO_BATCHES = Backlog(ENDLESS)
@@ -48,34 +48,18 @@ def resized(old: Sequence[LaneProgress], rank: int, ranks: int) -> LaneProgress:
             earlier = (*inherited.earlier, EarlierDeliveries(old_schedule, turns))
             position = first * old_schedule.lanes + lane
             new.backlogs[lane] = Backlog(
-                first, tuple(past for past in earlier if past.reaches(position))
+                first,
+                tuple(past for past in earlier if past.reaches(position)),
+                _taken(sharers[lane], lane),
             )
             new.positions[lane] = _latest_position(unfinished, lane, first)
     return new
 
 
-def inferred(known: Sequence[LaneProgress], rank: int, taken: int) -> LaneProgress | None:
-    """Work out the progress of a rank that has no record, from the `known` ranks of its layout.
-
-    The rank must read a single lane, from which it has had `taken` batches. Returns None if
-    that does not determine its turn, because an earlier layout left gaps in the lane.
-    """
-    schedule = known[0].schedule
-    [lane] = schedule.lanes_of(rank)
-    sharers = [other for other in known if lane in other.positions]
-    backlog, turn = sharers[0].backlog(lane), 0
-    progress = LaneProgress(schedule, rank, {lane: None}, 0, {lane: backlog})
-    if backlog == _NO_BATCHES:
-        return progress
-    if backlog.earlier:
-        return None
-    while not backlog.contains(schedule.position(rank, turn), schedule.lanes):
-        turn += 1
-    progress.turn = turn + taken
-    progress.positions[lane] = _latest_position(
-        sharers, lane, schedule.batches_before(lane, turn + taken)
-    )
-    return progress
+def _taken(sharers: Sequence[LaneProgress], lane: int) -> dict[int, int]:
+    """The most that any of the ranks has recorded as taken from each batch of `lane`."""
+    entries = (entry for sharer in sharers for entry in sharer.backlog(lane).taken.items())
+    return dict(sorted(entries, key=lambda entry: (entry[1] == ALL, entry[1])))
 
 
 def _latest_position(sharers: Sequence[LaneProgress], lane: int, limit: int) -> LanePosition:

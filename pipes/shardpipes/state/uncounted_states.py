@@ -1,21 +1,24 @@
 """Saving and loading the state of a loader over an uncounted pipe.
 
-Each rank has its own position, so a state holds a record for each rank that contributed to it,
-under the keys "rank_0", "rank_1" and so on. The states of several ranks merge as dicts do.
+Each rank has its own position, which is its "record". Under a process group, a state has the key
+"rank_0" on every rank, with the record of the rank that saved it and those of all the others.
+Otherwise it has only that rank's record, under "rank_0", "rank_1" and so on. States merge as dicts
+or lists, and the record that a rank saved itself then counts before any other rank's copy of it.
 
 On loading in the middle of an epoch, a rank finds its position in the first way that applies:
 
 - On another number of ranks, it computes its position from all records (`_resized`).
 - It uses its own record.
-- It infers its position from the records of the ranks that read the same lane (`_inferred`).
 - It replays the epoch for as many steps as another rank had made (`_to_replay`).
 """
 
+import copy
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
@@ -29,7 +32,7 @@ from shardpipes.state.identity import mix_identity
 from shardpipes.state.lanes import LaneProgress
 from shardpipes.state.progress import Progress
 from shardpipes.state.requests import LanePosition
-from shardpipes.state.resize import inferred, resized
+from shardpipes.state.resize import resized
 from shardpipes.state.usage import Usage
 from shardpipes.state.validation import checked_int, layout_error, reporting_damage
 
@@ -38,23 +41,29 @@ _DIFFERENT_SAVES = (
     "the list holds states of different saves; pass each rank's state from the same checkpoint"
 )
 _GATHER_ADVICE = (
-    "Load a list of all ranks' states, or save with state_dict(gather=True). For a "
-    "torch.distributed.checkpoint folder, load sp.gathered_state(folder, key)."
+    "Load a list of all ranks' states. For a torch.distributed.checkpoint folder, give its load "
+    "the loader itself, or load sp.gathered_state(folder, key)."
 )
 
 
+class _Record(NamedTuple):
+    """One rank's saved position, and its number of workers unless the loader had `lanes=`."""
+
+    progress: Progress
+    workers: int | None
+
+
 @dataclass
-class _Saved:
+class Saved:
     """What was read from one state, or from a list of several ranks' states."""
 
     ranks: int
     named_lanes: int | None  # The `lanes=` of the loader that saved it.
     workers: int | None  # Without `lanes=`, the workers that the earliest epoch is split over.
     records: dict[int, Progress]  # By rank.
-    # Whether all ranks' records were meant to be here. A direct load from a checkpoint folder reads
-    # only the first `lanes=` records, so only then may the others be inferred.
-    lists_all_ranks: bool
     mix: Any  # See `mix_identity`.
+    # If the mix has changed in mid-epoch, the names of the inputs that were removed from it.
+    removed: list[str] | None = None
 
     @cached_property
     def begun(self) -> list[Progress]:
@@ -83,6 +92,7 @@ class UncountedStates:
         self._named_lanes = run.named_lanes
         # Whether the ranks split one epoch. Otherwise each rank has a whole epoch of its own.
         self._splits_epoch = plan.distribution(world) == "shard"
+        self.saved: Saved | None = None  # What the last load has read.
 
     @cached_property
     def _header(self) -> dict[str, Any]:
@@ -99,48 +109,68 @@ class UncountedStates:
             return {}
         return {"mix": mix | {"holds_one": lane_changes.holds_only_latest_item(self._plan)}}
 
-    def save(self, progress: Progress, *, unused: bool = False) -> dict[str, Any]:
-        """The state with this rank's record. If `unused`, it may be a template to load into.
+    def record(self, progress: Progress) -> dict[str, Any]:
+        """The fields of this rank's record."""
+        return rank_records.fields_of(progress) | rank_records.workers_of(progress, self._run)
 
-        `torch.distributed.checkpoint` loads just the keys that the template has, and all of them
-        must have been saved. So under `lanes=L`, a template has the keys of ranks 0 to L - 1, and
-        the ranks that save write all of those keys between them, leaving the spare ones blank.
-        """
+    def save(
+        self, progress: Progress, others: Mapping[int, dict[str, Any]] | None = None
+    ) -> dict[str, Any]:
+        """The state with this rank's record, and with the `others` by rank, if it has peers."""
         state = self._header | {"ranks": self._ranks}
-        keys = range(self._named_lanes or 0) if self._splits_epoch else range(0)
-        rank = 0 if keys and unused else self._rank
         state |= {"lanes": self._named_lanes} if self._named_lanes else {}
-        # Ranks may have different numbers of workers, so each record holds its rank's number.
-        # Before its first step, a resumed epoch may already be bound to the saved number.
-        layout = self._run.lanes if progress.steps else progress.lanes or self._run.lanes
-        workers = {} if self._named_lanes else {"workers": layout.workers}
-        fields = rank_records.fields_of(progress) | workers | self._mix_fields | self._common_fields
-        fields |= {} if rank == self._rank else {"rank": self._rank}
-        record = with_checksum(fields, state | {"of": f"{_RANK_PREFIX}{rank}"})
-        state |= workers
-        blank = keys if unused else keys[rank :: self._ranks]
-        return (
-            state
-            | {f"{_RANK_PREFIX}{other}": "" for other in blank}
-            | {f"{_RANK_PREFIX}{rank}": record}
-        )
+        key = f"{_RANK_PREFIX}{self._rank if others is None else 0}"
+        fields = self.record(progress) | self._mix_fields | self._common_fields
+        fields |= {"rank": self._rank} if others is not None and self._rank else {}
+        fields |= {"others": others} if others else {}
+        record = with_checksum(fields, state | {"of": key})
+        return state | rank_records.workers_of(progress, self._run) | {key: record}
 
     def load(self, states: Sequence[Mapping[str, Any]]) -> Progress:
         with reporting_damage():
             for state in states:
                 checked_header(state, self._plan, self._world, batches=True)
-            saved = self._read(states)
-        return replace(self._progress(saved), usage=self._usage(saved))
+            self.saved = saved = self._read(states)
+        progress = self._with_usage(saved)
+        if progress.replay and self._rank not in saved.records:
+            warn(
+                f"the state has no position for rank {self._rank}, which will replay "
+                f"{progress.steps} steps to find it. {_GATHER_ADVICE}"
+            )
+        return progress
 
     def load_changed(self, states: Sequence[Mapping[str, Any]]) -> tuple[Progress, str]:
         """Load a different pipe's state, for `allow_changes`, and describe what has changed."""
         with reporting_damage():
-            saved = self._read(states)
+            self.saved = saved = self._read(states)
             changed = changes.Changes(self._plan, self._world, states[0], saved.mix)
         if not saved.begun:
-            usage = self._usage(saved, all_ranks=self._plan.counted)
-            return replace(self._progress(saved), usage=usage), changed.between_epochs()
+            return self._with_usage(saved), changed.between_epochs()
         description = changed.mid_epoch()
+        saved.removed = changed.removed
+        return self._with_usage(saved), description
+
+    def records_of_others(self, saved: Saved) -> dict[int, dict[str, Any]]:
+        """The records that the other ranks have right after loading `saved`, where known."""
+        records = {}
+        for rank in sorted(set(range(self._ranks)) - {self._rank}):
+            other = copy.copy(self)
+            other._rank = rank
+            if self._splits_epoch:
+                other._run = replace(self._run, consumer=replace(self._run.consumer, rank=rank))
+            with suppress(StateError):
+                records[rank] = other.record(other._with_usage(saved))
+        return records
+
+    def _with_usage(self, saved: Saved) -> Progress:
+        """Where this rank continues, with what it had used until then."""
+        progress = (
+            self._progress(saved) if saved.removed is None else self._changed(saved, saved.removed)
+        )
+        return replace(progress, usage=self._usage(saved, all_ranks=self._plan.counted))
+
+    def _changed(self, saved: Saved, removed: list[str]) -> Progress:
+        """Where this rank continues with a mix that has changed in mid-epoch."""
         if not all(record.steps for record in saved.records.values()):
             raise changes.refusal("only some of its ranks have begun or ended the epoch")
         self._check_lanes(saved, saved.begun[0])
@@ -153,7 +183,7 @@ class UncountedStates:
         )
         lanes = _lanes(progress).copy()
         lane_changes.check_lanes(self._plan, lanes.schedule.lanes)
-        if None in lanes.positions.values():
+        if None in lanes.positions.values() or any(own.taken for own in lanes.backlogs.values()):
             raise lane_changes.ended_error()
         if not _is_exact(progress, alone=False):
             raise changes.refusal(
@@ -162,11 +192,11 @@ class UncountedStates:
             )
         for lane, position in lanes.positions.items():
             if position is not None and position.state is not None:
-                adapted = lane_changes.adapted_state(position.state, saved.mix, changed.removed)
+                adapted = lane_changes.adapted_state(position.state, saved.mix, removed)
                 lanes.positions[lane] = position._replace(state=adapted)
-        return replace(progress, by_lane=lanes, changed=True, usage=self._usage(saved)), description
+        return replace(progress, by_lane=lanes, changed=True)
 
-    def _usage(self, saved: _Saved, *, all_ranks: bool = False) -> Usage:
+    def _usage(self, saved: Saved, *, all_ranks: bool = False) -> Usage:
         """This rank's saved usage, or else an even share of the total, or every rank's share."""
         own_record = saved.records.get(self._rank)
         if saved.ranks == self._ranks and own_record is not None and not all_ranks:
@@ -175,7 +205,7 @@ class UncountedStates:
         pooled = Usage.pooled(usages, saved.ranks).over(self._ranks)
         return pooled if all_ranks else pooled.of_rank(self._rank)
 
-    def _progress(self, saved: _Saved) -> Progress:
+    def _progress(self, saved: Saved) -> Progress:
         """Where this rank continues. The module's docstring lists the cases."""
         same_ranks, own_record = saved.ranks == self._ranks, saved.records.get(self._rank)
         if not saved.begun:
@@ -188,9 +218,9 @@ class UncountedStates:
             return self._at_epoch_start(saved, own_record)
         if not same_ranks:
             return self._resized(saved)
-        return own_record or self._inferred(saved, self._rank) or self._to_replay(saved)
+        return own_record or self._to_replay(saved)
 
-    def _at_epoch_start(self, saved: _Saved, start: Progress) -> Progress:
+    def _at_epoch_start(self, saved: Saved, start: Progress) -> Progress:
         """Make `start` split its epoch in the same way as the ranks that have already begun it."""
         if not self._splits_epoch:
             return start
@@ -204,7 +234,7 @@ class UncountedStates:
         lanes = Lanes(saved.ranks, saved.workers) if unknown and saved.workers else None
         return replace(start, lanes=lanes) if lanes and self._splits_otherwise(lanes) else start
 
-    def _check_later_epochs(self, saved: _Saved) -> None:
+    def _check_later_epochs(self, saved: Saved) -> None:
         """Raise if some ranks have begun an epoch that the others would split in another way."""
         epoch = min(record.epoch for record in saved.records.values())
         for record in saved.begun:
@@ -223,30 +253,27 @@ class UncountedStates:
             map(self._plan.needs_equal_workers, (self._run, replace(self._run, lanes=lanes)))
         )
 
-    def _read(self, states: Sequence[Mapping[str, Any]]) -> _Saved:
+    def _read(self, states: Sequence[Mapping[str, Any]]) -> Saved:
         """Merge the records of `states`, and raise if they come from different checkpoints."""
-        records: dict[int, Progress] = {}
-        workers: dict[int, int | None] = {}
+        own: dict[int, _Record] = {}
+        copies: dict[int, _Record] = {}
+        first, mix = states[0], None
         for state in states:
-            in_state, workers_in_state, mix = self._records(state)
-            workers |= workers_in_state
-            for rank, progress in in_state.items():
-                known = records.setdefault(rank, progress)
+            own_in_state, copies_in_state, mix_in_state = self._records(state)
+            copies, mix = copies_in_state | copies, mix_in_state or mix
+            for rank, record in own_in_state.items():
+                known, progress = own.setdefault(rank, record).progress, record.progress
                 if (known.epoch, known.steps) != (progress.epoch, progress.steps):
                     raise StateError(_DIFFERENT_SAVES)
-            same_layout = _layout(state) == _layout(states[0])
-            same_header = saved_header(state) == saved_header(states[0])
-            if not (same_layout and same_header):
+            if (_layout(state), saved_header(state)) != (_layout(first), saved_header(first)):
                 raise StateError(_DIFFERENT_SAVES)
-        first = states[0]
-        lists_all_ranks = len(states) > 1 or f"{_RANK_PREFIX}{first.get('lanes')}" in first
-        earliest = min(records, key=lambda rank: records[rank].epoch, default=0)
-        saved = _Saved(
+        records = dict(sorted((copies | own).items()))
+        earliest = min(records.values(), key=lambda record: record.progress.epoch, default=None)
+        saved = Saved(
             checked_int(first["ranks"], 1),
             first.get("lanes"),
-            workers.get(earliest),
-            records,
-            lists_all_ranks,
+            earliest and earliest.workers,
+            {rank: record.progress for rank, record in records.items()},
             mix,
         )
         if not records:
@@ -255,39 +282,44 @@ class UncountedStates:
 
     def _records(
         self, state: Mapping[str, Any]
-    ) -> tuple[dict[int, Progress], dict[int, int | None], Any]:
-        """One state's records and numbers of workers, both by rank, and its `mix_identity`."""
-        entries = saved_header(state) | _layout(state)
-        records, workers, mix = {}, {}, None
-        for key in (key for key in state if key.startswith(_RANK_PREFIX) and state[key]):
-            if (rank := int(key.removeprefix(_RANK_PREFIX))) >= checked_int(state["ranks"], 1):
-                raise StateError(
-                    f"the state is from {state['ranks']} ranks, but has {key}. {_GATHER_ADVICE}"
-                )
+    ) -> tuple[dict[int, _Record], dict[int, _Record], Any]:
+        """The records that ranks saved themselves, those that others saved, and `mix_identity`."""
+        entries, ranks = saved_header(state) | _layout(state), checked_int(state["ranks"], 1)
+        own, copies, mix = {}, {}, None
+
+        def in_schedule(rank: int) -> tuple[int, int]:
             # A rank with an epoch of its own counts as rank 0 of 1 in its schedule.
-            schedule_rank, schedule_ranks = (
-                (rank, checked_int(state["ranks"], 1)) if self._splits_epoch else (0, 1)
-            )
+            return (rank, ranks) if self._splits_epoch else (0, 1)
+
+        def record(rank: int, fields: dict[str, Any]) -> _Record:
+            progress = rank_records.progress_of(fields, *in_schedule(rank), state.get("lanes"))
+            return _Record(progress, fields.get("workers"))
+
+        for key in (key for key in state if key.startswith(_RANK_PREFIX) and state[key]):
+            if (rank := int(key.removeprefix(_RANK_PREFIX))) >= ranks:
+                raise StateError(
+                    f"the state is from {ranks} ranks, but has {key}. {_GATHER_ADVICE}"
+                )
             if entries["format"] > 1:
                 fields = verified_fields(state[key], entries | {"of": key})
                 rank, mix = fields.get("rank", rank), fields.get("mix")
-                workers[rank] = fields.get("workers")
-                records[rank] = rank_records.progress_of(
-                    fields, schedule_rank, schedule_ranks, state.get("lanes")
-                )
+                own[rank] = record(rank, fields)
+                for other, of_other in fields.get("others", {}).items():
+                    copies[int(other)] = record(int(other), of_other)
             else:
-                consumers = Lanes(schedule_ranks, checked_int(state["workers"], 1))
-                workers[rank] = consumers.workers
-                records[rank] = format1.rank_progress(
-                    state[key], self._plan, schedule_rank, consumers
+                consumers = Lanes(in_schedule(rank)[1], checked_int(state["workers"], 1))
+                progress = format1.rank_progress(
+                    state[key], self._plan, in_schedule(rank)[0], consumers
                 )
-        if workers and state.get("workers") not in workers.values():
+                own[rank] = _Record(progress, consumers.workers)
+        known_workers = {saved.workers for saved in (copies | own).values()}
+        if own and state.get("workers") not in known_workers:
             raise StateError(
                 "the state is damaged: its 'workers' differs from the number that its ranks saved"
             )
-        return records, workers, mix
+        return own, copies, mix
 
-    def _check_lanes(self, saved: _Saved, record: Progress) -> None:
+    def _check_lanes(self, saved: Saved, record: Progress) -> None:
         """Raise if the saved epoch can't continue with this loader's `lanes=` and layout."""
         if (began_on := (record if record.steps else saved.begun[0]).lanes) is None:
             if saved.named_lanes != self._named_lanes:
@@ -308,7 +340,7 @@ class UncountedStates:
                 "of each rank that it began with"
             )
 
-    def _resized(self, saved: _Saved) -> Progress:
+    def _resized(self, saved: Saved) -> Progress:
         """Compute this rank's progress from the records of all the ranks that saved."""
         if not self._splits_epoch:
             raise layout_error(f"{saved.ranks} ranks", f"{self._ranks}")
@@ -318,8 +350,7 @@ class UncountedStates:
             raise layout_error(
                 f"{saved.ranks} ranks",
                 f"{self._ranks}",
-                "its ranks are in different epochs. Resume on the saved number of ranks. Wrapping "
-                "the loader in sp.fullsync keeps the ranks in the same epoch.",
+                "its ranks are in different epochs. Resume on the saved number of ranks.",
             )
         splits = {
             (record.lanes, record.steps_before_resume, _lanes(record).schedule) for record in begun
@@ -331,15 +362,12 @@ class UncountedStates:
                 "its ranks had different numbers of workers, or their states are from different "
                 "checkpoints.",
             )
-        all_records = [
-            saved.records.get(rank) or self._inferred(saved, rank) for rank in range(saved.ranks)
-        ]
         old = [
             _lanes(record)
             if record.steps
             else _idle_progress(_lanes(begun[0]), rank, ended=record.epoch > epoch)
-            for rank, record in enumerate(all_records)
-            if record is not None and not record.replay
+            for rank, record in saved.records.items()
+            if not record.replay
         ]
         if len(old) < saved.ranks:
             raise _missing_ranks_error(saved, self._ranks)
@@ -347,34 +375,7 @@ class UncountedStates:
         by_lane = resized(old, self._rank, self._ranks)
         return replace(begun[0], steps=steps, steps_before_resume=steps, by_lane=by_lane)
 
-    def _inferred(self, saved: _Saved, rank: int) -> Progress | None:
-        """The progress of a rank without a record, or None if it can't be inferred.
-
-        A direct load from a checkpoint folder reads only the first `lanes=` ranks. The other ranks
-        are assumed to have saved at the same step.
-        """
-        first = [saved.records.get(other) for other in range(saved.named_lanes or 0)]
-        begun = [
-            record
-            for record in first
-            if record and record.steps and not (record.lanes or record.replay)
-        ]
-        if saved.lists_all_ranks or not first or len(begun) < len(first) or not self._splits_epoch:
-            return None
-        known = list(map(_lanes, begun))
-        if (
-            len({record.steps for record in begun}) > 1
-            or (handed := known[0].handed_by(rank)) is None
-        ):
-            return None
-        by_lane = inferred(known, rank, begun[0].steps_since_resume + handed)
-        if by_lane is None or (
-            begun[0].changed and LanePosition(0, None) in by_lane.positions.values()
-        ):
-            return None
-        return replace(begun[0], by_lane=by_lane)
-
-    def _to_replay(self, saved: _Saved) -> Progress:
+    def _to_replay(self, saved: Saved) -> Progress:
         """A progress that replays the epoch for as many steps as the rank that saved had made."""
         other, consumer = saved.begun[0], self._run.consumer
         lanes = _lanes(other)
@@ -382,18 +383,9 @@ class UncountedStates:
         cannot_replay = other.steps_before_resume or other_workers or other.changed
         if cannot_replay or (handed := lanes.handed_by(consumer.rank)) is None:
             raise _missing_ranks_error(saved, self._ranks)
-        warn(
-            f"the state has no position for rank {self._rank}, which will replay {other.steps} "
-            "steps to find it. Save with state_dict(gather=True) to avoid this."
-        )
         at_start = LaneProgress.at_start(lanes.schedule.lanes, consumer.rank, consumer.ranks)
         at_start.handed = lanes.handed
         return replace(other, by_lane=at_start, replay=other.steps + handed)
-
-
-def absent_state(rank: int) -> dict[str, Any]:
-    """A placeholder for a rank that was asked for its state, and did not provide it."""
-    return {f"{_RANK_PREFIX}{rank}": ""}
 
 
 def _layout(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -438,7 +430,7 @@ def _idle_progress(other: LaneProgress, rank: int, *, ended: bool) -> LaneProgre
     return LaneProgress.at_start(schedule.lanes, rank, schedule.ranks)
 
 
-def _missing_ranks_error(saved: _Saved, ranks: int) -> StateError:
+def _missing_ranks_error(saved: Saved, ranks: int) -> StateError:
     known = {rank for rank, record in saved.records.items() if not record.replay}
     missing = [rank for rank in range(saved.ranks) if rank not in known]
     return StateError(

@@ -1,25 +1,43 @@
 """Support for `torch.distributed.checkpoint`, which loads only the keys that a state has."""
 
 import os
+import re
 import reprlib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardpipes.callstack import CallSite, Library
 from shardpipes.errors import StateError
 
 _CHECKPOINT = Library("torch", "2.6 to 2.13", ("torch.distributed.checkpoint",))
-_LOAD = CallSite(_CHECKPOINT, "state_dict_loader", "load")
+_LOAD = CallSite(_CHECKPOINT, "state_dict_loader", "load", ("storage_reader",))
 _SAVES = [CallSite(_CHECKPOINT, "state_dict_saver", name) for name in ("save", "async_save")]
+# The keys of a loader's state. A folder may hold the model's tensors right beside them.
+_KEYS = (
+    r"(format|seed|distribution|data|pipe|ranks?|workers?|lanes|epoch|position|steps|place"
+    r"|rank_\d+)"
+)
 
 
-def is_loading() -> bool:
-    """Whether that package's `load` is calling, which asks for a state only to learn its keys."""
-    return _LOAD.frame() is not None
+def is_saving_on_all_ranks() -> bool:
+    """Whether that package's `save` or `async_save` is calling, and merges the ranks' dicts."""
+    frames = (save.frame() for save in _SAVES)
+    return any(frame is not None and not frame.f_locals.get("no_dist") for frame in frames)
 
 
-def is_saving() -> bool:
-    """Whether that package's `save` or `async_save` is calling."""
-    return any(save.frame() is not None for save in _SAVES)
+def with_all_ranks(state: Any) -> Any:
+    """If that package's `load` is calling, return `state` with the keys that it has left out.
+
+    It asks a folder only for "rank_0", but each rank has saved its own position under its own key.
+    """
+    if (frame := _LOAD.frame()) is None or not (isinstance(state, Mapping) and "rank_0" in state):
+        return state
+    reader = frame.f_locals["storage_reader"]
+    names = reader.read_metadata().state_dict_metadata
+    for key in (name.removesuffix("rank_1") for name in names if name.endswith("rank_1")):
+        if (saved := _entries(reader, names, key)).get("rank_0") == state["rank_0"]:
+            return saved
+    return state
 
 
 def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
@@ -46,7 +64,6 @@ def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
     """
     # Imported late, as that takes a second.
     from torch.distributed.checkpoint.filesystem import FileSystemReader
-    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 
     is_path = isinstance(checkpoint, str | os.PathLike)
     if is_path and os.path.isfile(checkpoint):
@@ -68,6 +85,13 @@ def gathered_state(checkpoint: Any, key: str = "loader") -> dict[str, Any]:
                 else f"; it has {reprlib.repr(list(names))}"
             )
         )
-    state = dict.fromkeys(name for name in names if name.startswith(f"{key}."))
+    return _entries(reader, names, f"{key}.")
+
+
+def _entries(reader: Any, names: Iterable[str], prefix: str) -> dict[str, Any]:
+    """Read the entries whose names start with `prefix`, and return them without it."""
+    from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
+
+    state = dict.fromkeys(name for name in names if re.fullmatch(re.escape(prefix) + _KEYS, name))
     _load_state_dict(state, reader, no_dist=True)  # torch 2.6's `load` is always a collective
-    return {name.removeprefix(f"{key}."): value for name, value in state.items()}
+    return {name.removeprefix(prefix): value for name, value in state.items()}

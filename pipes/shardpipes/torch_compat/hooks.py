@@ -30,14 +30,6 @@ class TrainerHooks:
         """Whether the calling trainer takes each batch one step before it trains on it."""
         return False
 
-    def is_saving(self) -> bool:
-        """Whether the calling trainer is making a checkpoint of only one rank's objects."""
-        return False
-
-    def may_save_alone(self) -> bool:
-        """Whether the trainer is running, and lets one rank save without the others knowing."""
-        return False
-
     def refuse_split(self) -> None:
         """Raise if the trainer is splitting over its processes data that is split already."""
 
@@ -84,14 +76,6 @@ def pass_begins(sampler: Any, steps_left: int | None) -> None:
 
 def fetches_ahead() -> bool:
     return any(trainer.fetches_ahead() for trainer in _trainers)
-
-
-def is_saving() -> bool:
-    return any(trainer.is_saving() for trainer in _trainers)
-
-
-def may_save_alone() -> bool:
-    return any(trainer.may_save_alone() for trainer in _trainers)
 
 
 def refuse_split() -> None:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -97,3 +97,12 @@ def is_resuming_by_replay(loader: Any) -> bool:
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
+
+
+def collectives_begun() -> int:
+    """How many collectives this process has begun, in the groups whose backends count them."""
+    total = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with suppress(RuntimeError, AttributeError):
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return total

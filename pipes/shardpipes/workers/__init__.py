@@ -2,6 +2,7 @@
 
 - `pool.py` starts and stops a loader's workers, and keeps them supplied with requests.
 - `lane_server.py` runs inside a worker, and answers each request with a batch and a state.
+- `last_batches.py` leaves a lane's last batches uncollated, and `portable.py` pickles them.
 - `pinning.py` puts batches into pinned memory, for the copy to a GPU.
 - `transport/` has the worker process and the worker thread, and moves batches out of them.
 """

@@ -13,9 +13,11 @@ from torch.utils.data import Dataset
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import sources
 from shardpipes.core.run import Run
+from shardpipes.plan.switching import with_own_sources
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state import usage
 from shardpipes.state.requests import Reply, Request
+from shardpipes.workers import last_batches
 
 
 @dataclass(slots=True)
@@ -50,11 +52,16 @@ class LaneServer:
         """
         if pass_number != self._pass:
             self._pass, self._lanes = pass_number, {}
-        _, lane_id, number, turn, opening = request
+        _, lane_id, number, turn, opening, samples = request
         if opening is not None:
-            run, position, isolated = opening
-            plan = self.runtime.plan
-            cursor = (plan.open_lane if isolated else plan.open)(run, position.state)
+            run, position, plan = opening.run, opening.position, self.runtime.plan
+            if samples is not None:
+                return last_batches.finish(plan.root, run, samples), None, None
+            if opening.reserve or opening.taken:
+                root = with_own_sources(plan.root) if opening.isolated else plan.root
+                cursor = last_batches.open_lane(root, opening)
+            else:
+                cursor = (plan.open_lane if opening.isolated else plan.open)(run, position.state)
             self._lanes[lane_id] = _OpenLane(cursor, position.number, run, position.state)
         if (lane := self._lanes.get(lane_id)) is None:
             return None

@@ -5,8 +5,9 @@ import queue
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import torch
 import torch.multiprocessing
@@ -16,7 +17,7 @@ from shardpipes.order.keys import derive
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state.requests import Reply, Request
-from shardpipes.torch_compat.torch_workers import ExceptionWrapper
+from shardpipes.torch_compat.torch_workers import ExceptionWrapper, pin_memory
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Pinner
 from shardpipes.workers.transport.pinning_thread import PinningThread
@@ -58,20 +59,28 @@ class Workers:
 
     def replies(self, run: Run, requests: Iterator[Request]) -> Generator[tuple[Request, Reply]]:
         """Yield each request with its reply, in order. Requests are sent a little in advance."""
+        with self.serving(run) as server:
+            yield from server.replies(requests)
+
+    @contextmanager
+    def serving(self, run: Run) -> Iterator["Server"]:
+        """Have workers for one pass. Unless they are persistent, they stop when the block ends."""
         if not self.options["num_workers"]:
-            server = LaneServer(self.runtime)
-            serve = self._pinner.serving(server) if self._pinner else server.serve
-            yield from ((request, serve(request)) for request in requests)
+            yield _CallingThread(LaneServer(self.runtime), self._pinner)
             return
         if (group := self._persistent) is None or not group.is_ready():
             group = _WorkerGroup(self.runtime, self.options, self._base_seed(run), self._pinner)
         if self.options["persistent_workers"]:
             self._persistent = group
         try:
-            yield from group.replies(requests)
+            yield group
         finally:
             if group is not self._persistent:
                 group.stop()
+
+    def pinned(self, batch: Any) -> Any:
+        """Pin a batch that came from another rank, if these workers pin theirs."""
+        return pin_memory(batch, self._pinner.device_type) if self._pinner else batch
 
     def _base_seed(self, run: Run) -> int:
         """The number from which each worker seeds its global random generators."""
@@ -80,6 +89,16 @@ class Workers:
         derived = torch.Generator().manual_seed(derive(torch.initial_seed(), *position))
         generator = self.options["generator"] or derived
         return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+
+
+class _CallingThread:
+    """Stands in for a `_WorkerGroup` if there are no workers, and makes each batch on demand."""
+
+    def __init__(self, server: LaneServer, pinner: Pinner | None) -> None:
+        self.reply_to = pinner.serving(server) if pinner else server.serve
+
+    def replies(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
+        return ((request, self.reply_to(request)) for request in requests)
 
 
 class _WorkerGroup:
@@ -137,11 +156,8 @@ class _WorkerGroup:
             while request is not None and in_flight[request.worker] < (
                 1 if request.opening and request.opening.position.state else self._ahead
             ):
-                worker = self._workers[request.worker]
-                worker.send(this_pass, request)
+                pending.append((request, self._send(this_pass, request)))
                 in_flight[request.worker] += 1
-                receive = self._pinning.submit(worker.receive) if self._pinning else worker.receive
-                pending.append((request, receive))
                 request = next(requests, None)
 
         self._inconsistent = True
@@ -153,17 +169,30 @@ class _WorkerGroup:
                 in_flight[answered.worker] -= 1
                 send_requests()
             self._inconsistent = False
-            if isinstance(reply, ExceptionWrapper):
-                reply.reraise()
-            if isinstance(reply, BaseException):
-                raise reply
-            yield answered, reply
+            yield answered, _unless_error(reply)
             if self._passes != this_pass:
                 raise RuntimeError(
                     "this iterator can't continue: iter() was called on its loader again, and the "
                     "newer iterator uses the persistent workers. Use one iterator at a time."
                 )
         self._inconsistent = False
+
+    def reply_to(self, request: Request) -> Reply:
+        """Answer one request ahead of the pending ones, whose replies are kept for `replies`."""
+        self._inconsistent = True
+        # A worker reads nothing while its reply waits to be read, so those come first.
+        for answered, reply in [self._next_reply() for _ in range(len(self._pending))]:
+            self._pending.append((answered, partial(_kept, reply)))
+        self._pending.appendleft((request, self._send(self._passes, request)))
+        reply = self._next_reply()[1]
+        self._inconsistent = False
+        return _unless_error(reply)
+
+    def _send(self, pass_number: int, request: Request) -> Callable[[float], Any]:
+        """Send a request, and return the function that receives its reply."""
+        worker = self._workers[request.worker]
+        worker.send(pass_number, request)
+        return self._pinning.submit(worker.receive) if self._pinning else worker.receive
 
     def stop(self, *, patiently: bool = True) -> None:
         """Stop the workers. With `patiently`, each gets some time to finish its batch."""
@@ -181,6 +210,22 @@ class _WorkerGroup:
                     f"DataLoader timed out after {self._timeout} seconds. {RESUME_ADVICE}"
                 ) from None
             raise
+
+
+Server: TypeAlias = _CallingThread | _WorkerGroup
+
+
+def _kept(reply: Any, timeout: float) -> Any:
+    return reply
+
+
+def _unless_error(reply: Any) -> Reply:
+    """Return a worker's reply, or raise it if it is an error."""
+    if isinstance(reply, ExceptionWrapper):
+        reply.reraise()
+    if isinstance(reply, BaseException):
+        raise reply
+    return cast(Reply, reply)
 
 
 def _stop(

@@ -11,7 +11,6 @@ from typing import Any
 
 from shardpipes.errors import DataError
 from shardpipes.loader.data_loader import DataLoader
-from shardpipes.loader.fullsync import fullsync
 from shardpipes.state.progress import Progress
 
 
@@ -31,6 +30,7 @@ class Epochs:
 
     def __init__(self, loader: DataLoader[Any], accumulation: int) -> None:
         self.loader, self._epoch_loop, self._accumulation = loader, loader._epoch_loop, accumulation
+        self._epoch_loop.levelled = "always"
         self.sized = self._epoch_loop.plan.sized
         self._running: Generator[Any] | None = None
         # The optimizer step that was last begun, and the loader's progress before its batches.
@@ -53,11 +53,9 @@ class Epochs:
     def batches_left(self) -> int:
         return self._batches_after(self._epoch_loop.progress)
 
-    def drop_loaded_rest(self) -> int:
-        """Move to the next epoch, and return how many rows the current epoch had left in all."""
-        rows = self._epoch_loop.steps(self._epoch_loop.progress).size
+    def skip_loaded_epoch(self) -> None:
+        """Move to the next epoch, as the loaded one has no batches left."""
         self._epoch_loop.move_to(Progress(self.loader.epoch + 1))
-        return rows
 
     def updates_done(self, global_step: int) -> int:
         """The optimizer steps that this layout would have made in this epoch so far."""
@@ -81,7 +79,7 @@ class Epochs:
 
     def _rest(self) -> Generator[Any]:
         left = self.batches_left if self.sized else None
-        batches = iter(fullsync(self.loader, share=True))
+        batches = iter(self.loader)
         if left:
             yield from islice(batches, left - 1)
             # The Trainer stops after the last batch, but the loader ends its epoch only when asked
@@ -108,12 +106,12 @@ class Epochs:
     def state(self, global_step: int) -> dict[str, Any]:
         """The state of all ranks, from before any batches that an unfinished step has fetched."""
         step, earlier = self._before_update or (None, None)
-        return self._epoch_loop.save(gather=True, earlier=earlier if step == global_step else None)
+        return self._epoch_loop.save(gather=False, earlier=earlier if step == global_step else None)
 
     def _batches_after(self, progress: Progress) -> int:
         """The batches that every rank has left in the epoch after `progress`."""
         steps = self._epoch_loop.steps(progress)
-        return steps.batches // steps.ranks - progress.steps_since_resume
+        return steps.count - progress.steps_since_resume
 
     def _updates(self, batches: int) -> int:
         return math.ceil(batches / self._accumulation)

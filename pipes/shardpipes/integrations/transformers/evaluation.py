@@ -19,7 +19,6 @@ from transformers.trainer_pt_utils import find_batch_size
 from shardpipes.integrations.transformers import packed
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.equal_steps import summed
-from shardpipes.loader.fullsync import silencing_uneven
 from shardpipes.order.schedule import Schedule
 from shardpipes.state.progress import Progress
 
@@ -50,11 +49,12 @@ class Evaluation:
                 (trainer, "prediction_step", self._recording_loss(trainer.prediction_step)),
                 # Otherwise a batch's loss would depend on the other ranks' batches.
                 (trainer.args, "average_tokens_across_devices", False),
+                # Each row must count once, in the order of one process.
+                (self._epoch_loop, "levelled", "never"),
             ):
                 stack.enter_context(_replaced(owner, name, value))
             gradients._add_dataloader(self)
             stack.callback(gradients._remove_dataloader, self)
-            stack.enter_context(silencing_uneven(self._epoch_loop.runtime))
             yield
 
     def __len__(self) -> int:

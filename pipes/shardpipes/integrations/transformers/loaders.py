@@ -8,7 +8,6 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Role
 from shardpipes.errors import PipeOrderError, warn
 from shardpipes.loader.data_loader import DataLoader
-from shardpipes.loader.fullsync import FullSyncLoader
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_shard
 from shardpipes.plan.switching import before_tail
@@ -18,9 +17,7 @@ from shardpipes.stages.shard import Shard, Sharding
 
 
 def as_sp_loader(data: Any) -> DataLoader[Any] | None:
-    """`data` if it is an `sp.DataLoader`, the loader inside an `sp.fullsync`, or else None."""
-    loader = data._loader if isinstance(data, FullSyncLoader) else data
-    return loader if isinstance(loader, DataLoader) else None
+    return data if isinstance(data, DataLoader) else None
 
 
 def for_training(
@@ -110,7 +107,7 @@ def _always(row: Any) -> bool:
 
 
 def _loader(graph: Stage, args: Any, **options: Any) -> DataLoader[Any]:
-    loader: DataLoader[Any] = DataLoader(
+    return DataLoader(
         BasePipe(graph),
         num_workers=args.dataloader_num_workers,
         pin_memory=args.dataloader_pin_memory,
@@ -119,5 +116,3 @@ def _loader(graph: Stage, args: Any, **options: Any) -> DataLoader[Any]:
         in_order=args.dataloader_in_order,
         **options,
     )
-    loader._epoch_loop.expect_gathering()
-    return loader

@@ -72,7 +72,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         # `_has_random_state` is True while `_run_epoch` has loaded the generators' state already.
         self._allow_changes = self._has_random_state = False
         self._epoch = self._first_step = 0
-        self._gathered: dict[int, dict[str, Any] | None] = {}  # loader states, by optimizer step
         super().__init__(*arguments, **options)
 
     def train(
@@ -163,7 +162,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().set_initial_training_values(args, dataloader)
         self._epochs = epochs = Epochs(self.train_loader, args.gradient_accumulation_steps)
         self._first_step = done = self._position_loader(epochs)
-        self._gathered = {}
         values = super().set_initial_training_values(args, epochs)
         if not epochs.sized:
             return values
@@ -187,11 +185,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         else:
             checkpoints.restore(self._checkpoint, loader, allow_changes=self._allow_changes)
-            if epochs.sized and not epochs.batches_left and (rows := epochs.drop_loaded_rest()):
-                warn(
-                    f"epoch {loader.epoch - 1} leaves out its last {rows} rows, too few for a step "
-                    f"of {self.args.world_size} processes."
-                )
+            if epochs.sized and not epochs.batches_left:
+                epochs.skip_loaded_epoch()
         return int(saved.global_step)
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
@@ -245,37 +240,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if (epochs := self._epochs) is None:
             return super().get_batch_samples(epoch_iterator, *arguments)
         epochs.begin_update(step := self.state.global_step)
-        self._gather_for_signal(epochs, step)
         batches, items = super().get_batch_samples(epoch_iterator, *arguments)
         if not (batches or step):
             raise too_few_rows()
         if not batches:  # the Trainer would ask again, up to max_steps times
             self.control.should_epoch_stop = True
             return batches, items
-        self._gather_for_signal(epochs, step + 1)
         if step == self._first_step:
             packed.check_batch(epochs.loader, batches[0], self.model)
         return batches, items
 
-    def _gather_for_signal(self, epochs: Epochs, step: int) -> None:
-        """Gather all ranks' states in advance, for `enable_jit_checkpoint`.
-
-        SIGTERM makes each rank save at a different moment, at which it can't run a collective.
-        """
-        if self.args.enable_jit_checkpoint:
-            self._gathered = {step - 1: self._gathered.get(step - 1), step: epochs.state(step)}
-
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if (epochs := self._epochs) is not None:
             step = self.state.global_step
-            if self.control.should_save or (state := self._gathered.get(step)) is None:
-                if self.control.should_epoch_stop:
-                    epochs.leave(self._epoch)
-                state = epochs.state(step)
+            # `should_save` is False if a signal asks for the checkpoint, which may be in mid-step.
+            if self.control.should_save and self.control.should_epoch_stop:
+                epochs.leave(self._epoch)
             # Write this first, so that any folder or upload with the Trainer's state has it too.
             if self.args.should_save:
                 name = f"{PREFIX_CHECKPOINT_DIR}-{step}"
-                checkpoints.write(Path(self._get_output_dir(trial), name), state)
+                checkpoints.write(Path(self._get_output_dir(trial), name), epochs.state(step))
         super()._save_checkpoint(model, trial)
 
     def _checked(self, dataloader: Any) -> DataLoader[Any] | None:

@@ -1,0 +1,218 @@
+"""Finding the other ranks of a pass, and waiting for them.
+
+The passes of one pipe and epoch are numbered in the store. A rank joins the first that is still
+open and has a free place for it, so ranks find each other even if one has made a pass alone.
+
+Each rank keeps a `Status` in the store. A rank that is inside the loader will answer in the end, so
+the others wait for it. One that is in the user's code, or has not joined, may never come. It gets
+a grace period, and the others then go on without it.
+"""
+
+import os
+import reprlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from enum import Enum
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from shardpipes.errors import warn
+
+# The grace periods, in seconds. The longer is for when the other ranks are likely to be needed.
+SHORT_GRACE, LONG_GRACE = 5.0, 30.0
+_WARNING_SECONDS = 60.0
+_CLOSED = "closed"
+# The keys of this many finished passes stay in the store, as slower ranks may still read them.
+_PASSES_KEPT = 4
+
+# How far a rank has come in the exchange: a step, and a stage within that step.
+Mark: TypeAlias = tuple[int, int]
+
+# The places in the user's code at which this process has made loaders.
+known_sites: set[str] = set()
+# For each process group and pipe, the number of the first pass that may be open.
+_first_open: "WeakKeyDictionary[Any, dict[str, int]]" = WeakKeyDictionary()
+_retired: deque["Peers"] = deque()
+
+
+class Activity(Enum):
+    """What a rank is doing in a pass."""
+
+    LOADING = "loading"  # It is inside the loader's `next()`.
+    OUTSIDE = "outside"  # It is in the user's code.
+    PAUSED = "paused"  # It has taken just one batch, and may begin the same pass again.
+    LEFT = "left"  # It has stopped early, as after a `break`.
+    FINISHED = "finished"  # It has had all its batches.
+
+    @property
+    def is_over(self) -> bool:
+        return self in (Activity.LEFT, Activity.FINISHED)
+
+
+class Status(NamedTuple):
+    """What the other ranks know about a rank."""
+
+    activity: Activity = Activity.LOADING
+    mark: Mark = (-1, 0)
+    delivered: int = -1  # The batches that it has delivered in this pass, or -1 before it begins.
+
+    def text(self) -> str:
+        return f"{self.activity.value} {self.mark[0]} {self.mark[1]} {self.delivered}"
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Status":
+        activity, step, stage, delivered, *_ = text.decode().split()
+        return cls(Activity(activity), (int(step), int(stage)), int(delivered))
+
+
+class Grace(NamedTuple):
+    """The seconds to wait for a rank that is not inside the loader."""
+
+    alone: float  # if no other rank has joined
+    together: float  # if all have
+
+
+class Peers:
+    """This rank's membership in one pass. Making it joins the pass, and never waits.
+
+    `name` is the same on all ranks, and `site` is where this rank's loader was made.
+    """
+
+    def __init__(
+        self, store: Any, name: str, site: str, rank: int, ranks: int, timeout: float = 0
+    ) -> None:
+        self.store, self.rank, self.ranks = store, rank, ranks
+        self.status = Status()
+        self.is_reachable = True  # False once the process that holds the store has exited.
+        self.garbage: set[str] = set()  # The keys to delete once no rank needs this pass.
+        self._timeout, self._pid = timeout, os.getpid()
+        self.prefix = self._joined(name, site)
+        self._status_key = f"{self.prefix}/status/{rank}"
+        store.append(f"{self.prefix}/joined", f"{rank} ")
+        self.garbage.update((self._status_key, f"{self.prefix}/joined"))
+
+    def _joined(self, name: str, site: str) -> str:
+        """Take this rank's place in the first pass that fits, and return the prefix of its keys."""
+        first_open = _first_open.setdefault(dist.group.WORLD or self.store, {})
+        # Several processes have the same rank if they are tensor-parallel peers.
+        claim = f"{self.status.text()} {os.urandom(8).hex()}"
+        own_sites = " ".join([site, *known_sites])
+        for number in count(first_open.get(name, 0)):
+            prefix = f"{name}/{number}"
+            sites = self.store.compare_set(prefix, "", own_sites).decode().split()
+            if sites == [_CLOSED]:
+                first_open[name] = first_open.get(name, 0) + (first_open.get(name, 0) == number)
+            # Two loaders may look alike, as those of a training and a validation stream do. They
+            # are not counterparts if either process has made another loader where the other was.
+            elif sites[0] == site or not (sites[0] in known_sites or site in sites):
+                key = f"{prefix}/status/{self.rank}"
+                if self.store.compare_set(key, "", claim).decode() == claim:
+                    break
+        return prefix
+
+    @property
+    def can_post(self) -> bool:
+        """Whether the store may be used. A forked worker must leave its parent's alone."""
+        return self.is_reachable and os.getpid() == self._pid
+
+    def update(self, also: tuple[str, bytes] | None = None, **changes: Any) -> None:
+        """Post a change of this rank's status, and `also` one other key before it."""
+        self.status = self.status._replace(**changes)
+        if not self.can_post:
+            return
+        try:
+            if also is not None:
+                self.store.set(*also)
+            self.store.set(self._status_key, self.status.text())
+        except dist.DistError:
+            self.is_reachable = False
+
+    def peek(self, key: str) -> bytes | None:
+        """The value of `key`, or None if it is not set. Unlike `get`, this does not wait."""
+        value: bytes = self.store.compare_set(key, "?", "?")
+        return None if value == b"?" else value
+
+    def statuses(self) -> dict[int, Status]:
+        """The status of each rank that has joined."""
+        ranks = list(map(int, (self.peek(f"{self.prefix}/joined") or b"").split()))
+        keys = [f"{self.prefix}/status/{rank}" for rank in ranks]
+        if not (keys and self.store.check(keys)):  # Some rank has deleted this pass's keys.
+            return {self.rank: self.status}
+        return dict(zip(ranks, map(Status.parse, self.store.multi_get(keys)), strict=True))
+
+    def wait(
+        self,
+        is_ready: Callable[[], bool],
+        is_behind: Callable[[int, Status], bool],
+        grace: Grace,
+    ) -> bool:
+        """Wait until `is_ready()`. Returns False if a rank that `is_behind` is not coming.
+
+        It raises at the process group's timeout, or at the loader's if that rank is loading.
+        """
+        started, next_review, has_warned = time.monotonic(), min(0.2, *grace), False
+        while not is_ready():
+            if (waited := time.monotonic() - started) >= next_review:
+                next_review = waited + min(max(waited / 4, self.ranks / 1000), 1)
+                statuses = self.statuses()
+                behind = {
+                    rank: statuses.get(rank)
+                    for rank in range(self.ranks)
+                    if rank not in statuses or is_behind(rank, statuses[rank])
+                }
+                activities = {status and status.activity for status in behind.values()}
+                seconds = {1: grace.alone, self.ranks: grace.together}.get(len(statuses))
+                is_loading = activities <= {Activity.LOADING}
+                if any(activity and activity.is_over for activity in activities) or (
+                    not is_loading and waited >= (LONG_GRACE if seconds is None else seconds)
+                ):
+                    return is_ready()
+                if waited >= self._limit(is_loading):
+                    raise TimeoutError(self._waiting_message(behind, waited, is_loading))
+                if waited >= _WARNING_SECONDS and not has_warned:
+                    has_warned = True
+                    warn(self._waiting_message(behind, waited, is_loading))
+            # Together, the ranks must not ask more often than one store can answer.
+            time.sleep(min(1e-4 + self.ranks * 2e-5 + waited / 8, 0.05 + self.ranks * 1e-4))
+        return True
+
+    def _limit(self, is_loading: bool) -> float:
+        """The seconds after which a wait raises."""
+        limit: float = self.store.timeout.total_seconds()
+        return min(limit, self._timeout + SHORT_GRACE) if is_loading and self._timeout else limit
+
+    def _waiting_message(self, behind: Iterable[int], waited: float, is_loading: bool) -> str:
+        cause = (
+            "It is still loading a batch, or was killed."
+            if is_loading
+            else "It has not asked for its next batch: it is busy, was killed, or has stopped "
+            "iterating but still holds its iterator."
+        )
+        return (
+            f"rank {self.rank} has waited {waited:.0f} seconds for {named(behind)}, after "
+            f"{max(self.status.delivered, 0)} steps of this pass. {cause}"
+        )
+
+    def close(self) -> None:
+        """Let no more ranks join this pass."""
+        self.store.set(self.prefix, _CLOSED)
+
+    def retire(self) -> None:
+        """Note that this rank no longer needs the pass, and delete the keys of an earlier one."""
+        _retired.append(self)
+        while len(_retired) > _PASSES_KEPT:
+            if (old := _retired.popleft()).can_post:
+                with suppress(dist.DistError):
+                    for key in old.garbage:
+                        old.store.delete_key(key)
+
+
+def named(ranks: Iterable[int]) -> str:
+    """The ranks as a message names them, such as "rank 1" or "ranks [1, 2]"."""
+    ordered = sorted(ranks)
+    return f"rank {ordered[0]}" if len(ordered) == 1 else f"ranks {reprlib.repr(ordered)}"

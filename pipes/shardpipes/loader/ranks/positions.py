@@ -1,0 +1,96 @@
+"""Posting each rank's position at every step, so that any one rank can save them all."""
+
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from shardpipes.loader.ranks.peers import Activity, Grace, Peers, Status
+
+# How far a rank may have run ahead of the one that saves, as under gradient accumulation.
+_STEPS_KEPT = 128
+# Large positions are kept for fewer steps, to stay within this. One that exceeds it is not posted,
+# since torch's store refuses values of more than 8 MiB.
+_BYTES_KEPT = 7 << 20
+_STOPPED = (Activity.PAUSED, Activity.LEFT, Activity.FINISHED)
+
+
+class Position(NamedTuple):
+    """Another rank's position."""
+
+    fields: dict[str, Any]  # as `rank_records.fields_of` gives them
+    has_finished: bool  # Whether that rank has had all its batches of the epoch.
+    is_too_late: bool  # Whether it is from a later step, as the one asked for is no longer kept.
+
+
+class Positions:
+    """The positions of all ranks in the last steps of one pass."""
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._oldest = 0  # The first step whose position may still be in the store.
+
+    def post(self, delivered: int, fields: Mapping[str, Any], activity: Activity) -> None:
+        """Post this rank's position after `delivered` batches of the pass."""
+        try:
+            data = pickle.dumps((delivered, fields))
+        except Exception:  # The state of a user's stream. Saving it would raise, and say why.
+            data = b""
+        peers = self._peers
+        key = self._key(peers.rank, delivered)
+        peers.garbage.add(key)
+        kept = min(max(_BYTES_KEPT // (len(data) + 1), 2), _STEPS_KEPT)
+        if kept < _STEPS_KEPT:
+            for old in range(max(self._oldest, delivered - _STEPS_KEPT + 1), delivered - kept + 1):
+                peers.update((self._key(peers.rank, old), b""))
+                self._oldest = old + 1
+        data = b"" if len(data) > _BYTES_KEPT else data
+        peers.update((key, data), activity=activity, delivered=delivered)
+
+    def of_others(self, delivered: int, grace: Grace) -> dict[int, Position]:
+        """The other ranks' positions after as many batches, leaving out those that are unknown.
+
+        A rank that does not get that far counts with its latest position. If this rank has stopped
+        there, so does every other rank that has stopped.
+        """
+        peers, statuses = self._peers, {}
+
+        def is_behind(rank: int, status: Status) -> bool:
+            return status.delivered < delivered and status.activity not in _STOPPED
+
+        def is_ready() -> bool:
+            statuses.update(peers.statuses())
+            return len(statuses) == peers.ranks and not any(
+                map(is_behind, statuses, statuses.values())
+            )
+
+        peers.wait(is_ready, is_behind, grace)
+        has_stopped = peers.status.activity in _STOPPED and peers.status.delivered == delivered
+        wanted = {
+            rank: status.delivered
+            if has_stopped and status.activity in _STOPPED
+            else min(status.delivered, delivered)
+            for rank, status in statuses.items()
+            if rank != peers.rank and status.delivered >= 0
+        }
+        found = self._read(wanted)
+        lost = {rank: statuses[rank].delivered for rank in wanted.keys() - found.keys()}
+        return {
+            rank: Position(
+                fields,
+                statuses[rank].activity is Activity.FINISHED and step == statuses[rank].delivered,
+                step > wanted[rank],
+            )
+            for rank, (step, fields) in sorted((found | self._read(lost)).items())
+        }
+
+    def _read(self, steps: dict[int, int]) -> dict[int, tuple[int, dict[str, Any]]]:
+        """What each of these ranks has posted in the place of that step, if anything."""
+        store = self._peers.store
+        keys = {rank: self._key(rank, step) for rank, step in steps.items()}
+        if keys and not store.check(list(keys.values())):
+            keys = {rank: key for rank, key in keys.items() if store.check([key])}
+        values = store.multi_get(list(keys.values())) if keys else []
+        return {rank: pickle.loads(data) for rank, data in zip(keys, values, strict=True) if data}
+
+    def _key(self, rank: int, step: int) -> str:
+        return f"{self._peers.prefix}/position/{rank}/{step % _STEPS_KEPT}"

@@ -1,0 +1,268 @@
+"""One pass over an uncounted pipe that several ranks make together."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from shardpipes.core.graph import stopping
+from shardpipes.core.ranks import World, has_process_group
+from shardpipes.core.run import Run
+from shardpipes.errors import warn
+from shardpipes.loader.deliveries import Delivery, uncounted
+from shardpipes.loader.ranks import peers as timing
+from shardpipes.loader.ranks.exchange import Exchange
+from shardpipes.loader.ranks.levelling import Levelling, Rules
+from shardpipes.loader.ranks.peers import Activity, Grace, Peers, named
+from shardpipes.loader.ranks.positions import Positions
+from shardpipes.order.keys import derive
+from shardpipes.order.steps import Remainder
+from shardpipes.plan.plan import Plan
+from shardpipes.runtime.rank_check import channel
+from shardpipes.state import rank_records
+from shardpipes.state.identity import identity
+from shardpipes.state.progress import Progress
+from shardpipes.state.requests import Opening, Request, Samples
+from shardpipes.state.usage import has_usage
+from shardpipes.torch_compat.torch_internals import default_store
+from shardpipes.workers.last_batches import Batching
+from shardpipes.workers.pool import Workers
+
+# Cutting the last steps needs up to two samples for each rank. A reserve of twice this many samples
+# in each lane is enough even if only one lane in this many has any.
+_MOST_RANKS_PER_RESERVE = 8
+
+
+def has_peers(plan: Plan, world: World) -> bool:
+    """Whether the pipe is split over several ranks, and the process group can reach them."""
+    ranks = plan.options.ranks.resolve(world)[1]
+    return ranks > 1 and has_process_group() and world.size % ranks == 0
+
+
+def pipe_channel(plan: Plan, world: World, *purpose: Any) -> str:
+    """The prefix of the store's keys for a pipe. It is the same on ranks with the same pipe."""
+    # torchrun's store outlives a restart. Only on one machine do all ranks count restarts alike.
+    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(world.size)
+    attempt = is_one_machine and os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    ranks = plan.options.ranks.resolve(world)[1]
+    facts = identity(plan, world, batches=True, format=1), plan.shuffled, ranks, attempt, purpose
+    return channel(f"shardpipes/{derive(ascii(facts)):016x}", plan.options.ranks.group)
+
+
+class SharedPass:
+    """This rank's part in the pass that begins at `progress`. Making it joins the other ranks.
+
+    `site` is where the loader was made. A pass for another `purpose` never joins this one.
+    """
+
+    def __init__(
+        self, plan: Plan, world: World, progress: Progress, site: str, purpose: str, timeout: float
+    ) -> None:
+        self._plan, self.epoch, self.first_step = plan, progress.epoch, progress.steps
+        rank, ranks = plan.options.ranks.resolve(world)
+        name = pipe_channel(plan, world, purpose, progress.epoch)
+        self._peers = Peers(default_store(), name, site, rank, ranks, timeout)
+        self._positions = Positions(self._peers)
+        self._exchange = Exchange(self._peers, is_resumed=progress.loaded and progress.steps > 0)
+        self._workers: dict[str, int] = {}  # See `rank_records.workers_of`.
+        self._ended_unevenly = self._has_warned = False
+        # How often the pass has begun. After a peek it begins again, and the old iterator is out.
+        self.attempts = 0
+        self.may_restart = False
+        weakref.finalize(self, _retire, self._peers, self._exchange).atexit = False
+
+    def can_restart_at(self, progress: Progress) -> bool:
+        """Whether this pass was only a peek, and a pass from `progress` would repeat it."""
+        is_same = (self.epoch, self.first_step) == (progress.epoch, progress.steps)
+        return is_same and self.may_restart and self._peers.status.delivered <= 1
+
+    def deliveries(
+        self, run: Run, progress: Progress, workers: Workers, *, must_be_level: bool
+    ) -> Iterator[Delivery]:
+        """Begin the pass, and return this rank's batches. Call `post` after delivering each."""
+        self.attempts += 1
+        self._workers = rank_records.workers_of(progress, run)
+        self.post(progress, self.attempts, Activity.LOADING)
+        return self._deliveries(run, progress, workers, must_be_level, self.attempts)
+
+    def _deliveries(
+        self, run: Run, progress: Progress, workers: Workers, must_be_level: bool, attempt: int
+    ) -> Iterator[Delivery]:
+        plan, peers = self._plan, self._peers
+        with workers.serving(run) as server:
+            if plan.root.endless and not stopping(plan.root):
+                # No rank runs short. They only meet once, or one might leave before another joins.
+                if exchange := self._exchange_for_step(attempt):
+                    with suppress(dist.DistError):
+                        exchange.vote(0, is_short=False)
+                        exchange.is_any_short(0)
+                for delivery in uncounted(plan, run, progress, server.replies):
+                    yield delivery
+                    self._exchange_for_step(attempt)
+                return
+
+            def finish(samples: Samples) -> Any:
+                lane, position = next(iter(Progress(0).lane_progress(run).positions.items()))
+                assert position is not None
+                opening = Opening(run.of_lane(lane), position, isolated=False)
+                reply = server.reply_to(Request(0, lane, 0, None, opening, samples))
+                return reply and reply[0]
+
+            reserve, rules = _rules(plan, run, peers.ranks, must_be_level)
+            levelling = Levelling(
+                lambda: self._exchange_for_step(attempt),
+                rules,
+                peers.rank,
+                self.first_step,
+                finish,
+                workers.pinned,
+                lambda: self._note_uneven_end(attempt, rules),
+            )
+            with closing(uncounted(plan, run, progress, server.replies, reserve)) as batches:
+                yield from levelling.deliveries(batches)
+
+    def _exchange_for_step(self, attempt: int) -> Exchange | None:
+        """Tell the other ranks that this one is in the loader, unless its iterator is outdated."""
+        exchange, peers = self._exchange, self._peers
+        if attempt != self.attempts or peers.status.activity.is_over:
+            return None
+        peers.update(activity=Activity.LOADING)
+        if not (exchange.is_open and peers.can_post):
+            return None
+        was_in_lockstep = exchange.in_lockstep
+        exchange.begin_step()
+        if exchange.in_lockstep and not was_in_lockstep and exchange.goes_without_some:
+            self._warn_of_absent(self._statuses())
+        return exchange
+
+    def post(self, progress: Progress, attempt: int, activity: Activity = Activity.OUTSIDE) -> None:
+        """Post the position after a delivered batch."""
+        if attempt == self.attempts:
+            fields = rank_records.fields_of(progress) | self._workers
+            self._positions.post(progress.steps - self.first_step, fields, activity)
+
+    def stop(self, attempt: int, *, has_finished: bool) -> None:
+        """Leave the pass. After a peek, the other ranks still expect this one to come back."""
+        peers = self._peers
+        if attempt != self.attempts or peers.status.activity.is_over:
+            return
+        is_peek = self.may_restart and peers.status.delivered <= 1 and not has_finished
+        if is_peek and len(self._statuses()) > 1:
+            peers.update(activity=Activity.PAUSED)
+        else:
+            self.may_restart = False
+            peers.update(activity=Activity.FINISHED if has_finished else Activity.LEFT)
+            self._exchange.close()
+        if peers.can_post and has_process_group() and dist.get_rank() == 0:
+            with suppress(dist.DistError):
+                self._exchange.wait_for_readers()
+
+    def records_of_others(self, progress: Progress) -> dict[int, dict[str, Any]]:
+        """The other ranks' records, for a state in which this rank stands at `progress`."""
+        peers = self._peers
+        is_within = progress.epoch == self.epoch and progress.steps >= max(self.first_step, 1)
+        has_finished = peers.status.activity is Activity.FINISHED
+        # After an uneven end, other ranks may still be in the epoch that this one has finished.
+        is_ahead = has_finished and self._ended_unevenly and progress.epoch == self.epoch + 1
+        if not (is_within or (not progress.steps and (is_ahead or has_usage(self._plan)))):
+            return {}
+        is_start = (progress.epoch, progress.steps) == (self.epoch, self.first_step)
+        delivered = progress.steps - self.first_step if is_within or is_start else None
+        seconds = timing.LONG_GRACE if self._exchange.in_lockstep else timing.SHORT_GRACE
+        grace = Grace(0 if self._exchange.goes_without_some or has_finished else seconds, seconds)
+        try:
+            positions = self._positions.of_others(
+                peers.status.delivered if delivered is None else delivered, grace
+            )
+        except dist.DistError:
+            positions = {}
+        if is_within and (missing := set(range(peers.ranks)) - {peers.rank, *positions}):
+            warn(
+                f"this state lacks the position of {named(missing)}, which did not post one for "
+                "this pass. It resumes only with the same ranks and num_workers, by replaying the "
+                "epoch there. For a complete one, call state_dict(gather=True) on all ranks."
+            )
+        if is_within and (late := [rank for rank, own in positions.items() if own.is_too_late]):
+            warn(
+                f"{named(late)} ran too far ahead to be saved at step {progress.steps}, so a "
+                "resume from this state skips what was delivered there since."
+            )
+        at_start = rank_records.fields_of(Progress(progress.epoch)) | self._workers
+        return {
+            rank: fields
+            if is_within or (is_ahead and not has_finished_too)
+            else at_start | {name: fields[name] for name in fields.keys() & {"usage"}}
+            for rank, (fields, has_finished_too, _) in positions.items()
+        }
+
+    def _statuses(self) -> dict[int, timing.Status]:
+        if self._peers.can_post:
+            with suppress(dist.DistError):
+                return self._peers.statuses()
+        return {}
+
+    def _note_uneven_end(self, attempt: int, rules: Rules) -> None:
+        """Say why the ranks may have unequal steps, unless one of them has chosen to stop."""
+        if attempt != self.attempts:
+            return
+        self._ended_unevenly, peers, statuses = True, self._peers, self._statuses()
+        activities = {status.activity for status in statuses.values()}
+        if self._warn_of_absent(statuses) or rules.needs_collectives:
+            return
+        if not activities <= {Activity.LOADING, Activity.OUTSIDE}:
+            return
+        own_step = peers.status.mark[0]
+        if behind := [rank for rank, status in statuses.items() if status.mark[0] < own_step]:
+            warn(
+                f"rank {peers.rank} has finished its share of epoch {self.epoch} without "
+                f"{named(behind)}, which had stopped asking for batches. The ranks may have made "
+                "unequal numbers of steps."
+            )
+        elif (
+            statuses
+            and self._plan.shuffled
+            and (self._exchange.in_lockstep or not peers.status.delivered)
+        ):
+            raise RuntimeError(
+                f"rank {peers.rank} has no batch for its next step, and came too late to be given "
+                "one, so the other ranks would wait for it for ever. Call "
+                "torch.distributed.barrier() right before the loop over the loader."
+            )
+
+    def _warn_of_absent(self, statuses: dict[int, timing.Status]) -> bool:
+        """Warn once if some ranks have never joined, and return whether that is so."""
+        absent = set(range(self._peers.ranks)) - set(statuses) if statuses else set()
+        if absent and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"rank {self._peers.rank} is iterating epoch {self.epoch} of a sharded pipe "
+                f"without {named(absent)}, so it gets only its own share, and the steps are not "
+                "levelled. To read all the data on one rank, use .unsharded(). Otherwise build the "
+                "same pipe and loader on every rank, and start them in the same epoch."
+            )
+        return bool(absent)
+
+
+def _rules(plan: Plan, run: Run, ranks: int, must_be_level: bool) -> tuple[int, Rules]:
+    """The samples that each lane leaves uncollated at its end, and the rules for the ranks."""
+    batching, reserve = Batching.of(plan.root), 0
+    if batching is not None and batching.can_be_cut:
+        reserve = 2 * max(min(ranks, _MOST_RANKS_PER_RESERVE), -(-ranks // run.lanes.count))
+    remainder: Remainder = "pad" if must_be_level or plan.may_pad else run.remainder
+    if run.remainder == "drop" or (batching is not None and batching.drops_last):
+        remainder = "drop"
+    # A run that began under an older format keeps its order: no rank holds a reserve, and batches
+    # change hands only where they did under `sp.fullsync`, or where the loop would hang.
+    is_old = run.order_format < 3
+    size = batching.size if batching else None
+    return reserve, Rules(0 if is_old else reserve, size, remainder, is_old and not must_be_level)
+
+
+def _retire(peers: Peers, exchange: Exchange) -> None:
+    if not peers.status.activity.is_over:
+        peers.update(activity=Activity.LEFT)
+        exchange.close()
+    peers.retire()

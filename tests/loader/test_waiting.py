@@ -1,0 +1,280 @@
+"""Levelling never makes a program hang: ranks may come late, stop early, go alone or be killed."""
+
+import multiprocessing
+import os
+import random
+import signal
+import time
+from datetime import timedelta
+from itertools import islice
+
+import pytest
+import torch
+import torch.distributed as dist
+from test_level_steps import assert_level, in_lockstep, lopsided, numbers
+
+import shardpipes as sp
+from helpers import flat, free_port, run_ranks
+from shardpipes.loader.ranks import peers
+from shardpipes.torch_compat.torch_internals import default_store
+
+ALONE = "without rank 1, so it gets only its own share"
+
+
+@pytest.fixture
+def short_graces(monkeypatch):
+    monkeypatch.setattr(peers, "SHORT_GRACE", 0.3)
+    monkeypatch.setattr(peers, "LONG_GRACE", 0.5)
+
+
+def make(size=4, **options):
+    return sp.DataLoader(lopsided(), size, **options)
+
+
+def even():
+    return sp.source(range(200)).shuffle().sharding_filter().filter(lambda x: x % 9)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_delays_change_no_batch(seed):
+    def body(rank):
+        delays = random.Random(seed * 10 + rank)
+
+        def slowly(x):
+            time.sleep(delays.random() ** 8 / 50)
+            return x
+
+        batches = []
+        for batch in sp.DataLoader(lopsided().map(slowly), 4, num_workers=seed):
+            batches.append(flat(slowly(batch)))
+        assert batches == in_lockstep(make(num_workers=seed))
+        return batches
+
+    assert_level(run_ranks(3, body), lopsided())
+
+
+def test_validation_on_rank_0_alone_between_and_within_epochs(short_graces):
+    def body(rank):
+        # The two look alike to the store, as only their functions differ.
+        train = sp.DataLoader(numbers().filter(lambda x: x < 70), 4)
+        valid = sp.DataLoader(numbers().filter(lambda x: x >= 150), 4)
+        epochs = []
+
+        def validate():
+            if rank == 0:
+                with pytest.warns(sp.ShardpipesWarning, match=ALONE):
+                    assert min(flat(list(valid)), default=150) >= 150
+                assert len(list(sp.DataLoader(lopsided().unsharded(), None))) == 71
+
+        for _ in range(2):
+            validate()
+            epochs.append(in_lockstep(islice(batches := iter(train), 3)))
+            validate()
+            epochs[-1] += in_lockstep(batches)
+        return epochs
+
+    for by_rank in zip(*run_ranks(2, body), strict=True):
+        assert_level(by_rank, range(70))
+
+
+@pytest.mark.parametrize("last_steps", [(3, 6, None), (None, 1, 5), (1, 2, 2)])
+def test_ranks_break_at_different_steps_and_meet_in_the_next_epoch(last_steps, short_graces):
+    def body(rank):
+        dist.barrier()
+        loader = sp.DataLoader(even(), 4)
+        seen = flat(list(islice(loader, last_steps[rank])))
+        dist.barrier()
+        return seen, in_lockstep(loader), loader.epoch
+
+    seen, by_rank, epochs = zip(*run_ranks(3, body), strict=True)
+    assert len(set(flat(list(seen)))) == len(flat(list(seen)))
+    assert epochs == (2, 2, 2)
+    assert_level(by_rank, even())
+
+
+def test_a_rank_that_stops_but_keeps_its_iterator_is_named(short_graces):
+    def body(rank):
+        dist.barrier()
+        batches = iter(sp.DataLoader(even(), 4))
+        if rank:
+            list(islice(batches, 3))
+        else:
+            with pytest.warns(sp.ShardpipesWarning, match="without rank 1, which had stopped"):
+                assert len(list(batches)) > 20
+        dist.barrier()
+
+    run_ranks(2, body)
+
+
+def test_two_loaders_in_turn_and_in_step():
+    def body(rank):
+        low, high = (
+            sp.DataLoader(numbers().filter(keep), 4)
+            for keep in (lambda x: x < 60, lambda x: x >= 140)
+        )
+        in_turn = in_lockstep(low), in_lockstep(high)
+        pairs = [(flat(first), flat(second)) for first, second in zip(low, high, strict=True)]
+        return *in_turn, *map(list, zip(*pairs, strict=True))
+
+    for by_rank, samples in zip(
+        zip(*run_ranks(2, body), strict=True), [range(60), range(140, 200)] * 2, strict=True
+    ):
+        assert_level(by_rank, samples)
+
+
+def test_ranks_find_each_other_wherever_they_made_their_loaders():
+    def body(rank):
+        if rank:
+            return in_lockstep(sp.DataLoader(lopsided(), 4))
+        return in_lockstep(sp.DataLoader(lopsided(), batch_size=4))
+
+    assert_level(run_ranks(2, body), lopsided())
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_is_late_and_then_slow_is_still_levelled(late, accumulation, short_graces):
+    def body(rank):
+        batches = []
+        time.sleep(0.8 * (rank == late))
+        for step, batch in enumerate(sp.DataLoader(lopsided(400), 4), 1):
+            batches.append(flat(batch))
+            if step % accumulation == 0:
+                dist.all_reduce(torch.ones(1))
+                time.sleep(0.8 * (rank == late and step == 12))  # as for a checkpoint
+        return batches
+
+    assert_level(run_ranks(2, body), lopsided(400))
+
+
+def test_a_slow_first_batch_is_waited_for(short_graces):
+    def body(rank):
+        def slow(x):
+            time.sleep(0.9 * (x == 0))
+            return x < 30
+
+        dist.barrier()
+        return list(map(flat, sp.DataLoader(numbers().filter(slow), 4)))
+
+    assert_level(run_ranks(2, body), range(30))
+
+
+def test_a_late_rank_without_any_batch_raises(short_graces):
+    def body(rank):
+        pipe = sp.source(range(80)).shuffle().sharding_filter().filter(lambda x: rank == 0)
+        batches = iter(sp.DataLoader(pipe, 4))
+        if rank == 0:
+            next(batches)
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(RuntimeError, match=r"rank 1 has no batch .* came too late"):
+                next(batches)
+        dist.barrier()
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("peekers", [(0,), (0, 1, 2)])
+@pytest.mark.parametrize("pipe", [lopsided(), numbers().filter(lambda x: x < 30)])
+def test_a_peek_on_some_ranks_changes_nothing(peekers, pipe):
+    def body(rank):
+        loader = sp.DataLoader(pipe, 4)
+        peeked = [flat(next(iter(loader)))] if rank in peekers else []
+        batches = in_lockstep(loader)
+        assert batches[: len(peeked)] == peeked
+        assert batches == in_lockstep(sp.DataLoader(pipe, 4))
+        return batches
+
+    assert_level(run_ranks(3, body), pipe)
+
+
+def test_a_list_on_one_rank_alone_raises_by_the_next_pass(short_graces):
+    def body(rank):
+        together = sp.DataLoader(range(10), 5)
+        assert [len(list(together)) for _ in range(2) if dist.barrier() is None]
+        if rank == 0:
+            with pytest.warns(sp.ShardpipesWarning, match="only rank 0 iterates"):
+                list(sp.DataLoader(list(range(90)), 5))
+            with pytest.raises(sp.PipeOrderError, match=r"only rank 0 iterates.*unsharded"):
+                list(sp.DataLoader(list(range(90)), 5))
+
+    run_ranks(2, body)
+
+
+def on_tcp(body):
+    """Run `body` on two ranks whose store is in rank 0's process. Returns those that end well."""
+    context, port = multiprocessing.get_context("fork"), free_port()
+    results = context.SimpleQueue()
+
+    def main(rank):
+        address, timeout = f"tcp://127.0.0.1:{port}", timedelta(seconds=60)
+        dist.init_process_group("gloo", address, timeout, 2, rank)
+        results.put((rank, body(rank)))
+
+    processes = [context.Process(target=main, args=(rank,)) for rank in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(60)
+        process.kill()
+    return dict(results.get() for process in processes if process.exitcode == 0)
+
+
+@pytest.mark.parametrize(
+    ("in_loader", "message"), [(True, "still loading"), (False, "not asked for its next batch")]
+)
+def test_a_wait_for_a_killed_rank_raises_and_names_it(in_loader, message, monkeypatch):
+    monkeypatch.setattr(peers, "_WARNING_SECONDS", 0.3)
+
+    def body(rank):
+        steps = 0
+
+        def die(x):
+            if rank and steps == 4:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return x
+
+        batches = iter(sp.DataLoader(even().map(die) if in_loader else even(), 4))
+        for _ in range(4):
+            next(batches)
+            dist.barrier()
+            steps += 1
+        die(None) if not in_loader else None
+        default_store().set_timeout(timedelta(seconds=1.5))
+        with (
+            pytest.warns(sp.ShardpipesWarning, match="waited .* for rank 1"),
+            pytest.raises(TimeoutError, match=f"for rank 1, after .*{message}"),
+        ):
+            list(batches)
+
+    assert on_tcp(body) == {0: None}
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_the_process_that_holds_the_store_may_exit_first(stops):
+    def body(rank):
+        batches = []
+        for batch in islice(make(), 2 if stops and rank == 0 else None):
+            time.sleep(0.02 * rank)
+            batches.append(flat(batch))
+        return batches
+
+    by_rank = on_tcp(body)
+    assert len(by_rank) == 2
+    if not stops:
+        assert_level(by_rank.values(), lopsided())
+
+
+def test_the_store_does_not_grow_with_steps_or_passes():
+    def body(rank):
+        loader, counts = sp.DataLoader(lopsided(2000), 2), []
+        for _ in range(8):
+            steps = len(list(loader))
+            dist.barrier()
+            counts.append(default_store().num_keys())
+            dist.barrier()
+        return steps, counts
+
+    steps, counts = on_tcp(body)[0]
+    assert steps > 128
+    assert counts[-1] - counts[-3] < 20
