@@ -85,7 +85,7 @@ def _caches(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _isolated(_caches, monkeypatch):
-    launchers = ("RANK", "WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+    launchers = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
     for name in (*launchers, "SHARDPIPES_DATASET_DISTRIBUTION", "SHARDPIPES_MIRROR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SHARDPIPES_CACHE", tempfile.mkdtemp(dir=_caches))

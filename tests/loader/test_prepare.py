@@ -160,7 +160,6 @@ def test_ranks_cover_the_data_in_equal_steps_and_a_fresh_order(make):
     assert_fresh_cover(on_ranks(3, make))
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. the ranks are uneven")
 @given(
     st.integers(0, 40),
     st.integers(1, 4),
@@ -260,6 +259,24 @@ def test_an_endless_sampler_is_split(monkeypatch):
     assert flat(list(islice(sp.prepare(DataLoader(DATA, 2, sampler=Endless())), 2))) == [1, 3, 5, 7]
 
 
+@pytest.mark.parametrize(
+    ("options", "repeats"),
+    [
+        ({"shuffle": True}, 1),
+        ({"sampler": SubsetRandomSampler(DATA)}, 1),
+        ({"batch_sampler": BatchSampler(SubsetRandomSampler(DATA), 1, False)}, 1),
+        ({"shuffle": True, "batch_size": 2}, 0),
+        ({"shuffle": False}, 0),
+    ],
+)
+def test_a_shuffled_pass_repeats_an_index_only_for_a_rank_with_no_last_batch(options, repeats):
+    loader = DataLoader(DATA, **options)
+    first, second = simulated(2, loader)
+    assert len(first) == len(second) or options == {"shuffle": False}
+    assert len(flat(first + second)) == len(DATA) + repeats
+    assert sorted(flat(simulated(2, loader, remainder="keep"))) == DATA
+
+
 def test_a_batch_sampler_keeps_its_batches_whole():
     loader = DataLoader(DATA, batch_sampler=Buckets())
     (whole,) = simulated(1, loader)
@@ -314,7 +331,6 @@ def test_ranks_that_disagree_raise(make, message):
     run_ranks(2, body)
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. len.loader. is")
 @pytest.mark.parametrize("data", [DATA, sp.source(DATA)], ids=["map-style", "pipe"])
 def test_without_a_split_every_rank_gets_everything(data):
     shares = simulated(2, DataLoader(data, 4), shard=False)
@@ -323,7 +339,6 @@ def test_without_a_split_every_rank_gets_everything(data):
     assert_fresh_cover([flat(share) for share in simulated(2, DataLoader(data, 4), shuffle=True)])
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. len.loader. is")
 @pytest.mark.parametrize("data", [DATA, sp.source(DATA)], ids=["map-style", "pipe"])
 def test_model_parallel_peers_get_the_same_batches(data):
     def body(rank):
@@ -335,10 +350,15 @@ def test_model_parallel_peers_get_the_same_batches(data):
     assert sorted(shares[0] + shares[2]) == DATA
 
 
-def test_another_iterable_is_left_alone():
+def test_another_iterable_is_refused_on_several_ranks_unless_it_is_split(monkeypatch):
     loader = DataLoader(Stream(), 4)
-    with pytest.warns(UserWarning, match="can't shuffle or split a Stream"):
-        assert sp.prepare(loader) is loader
+    prepared = sp.prepare(loader)
+    assert flat(list(prepared)) == flat(list(loader))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for use in (lambda: list(prepared), lambda: sp.prepare(loader)):
+        with pytest.raises(sp.PipeOrderError, match=r"a Stream.*sharding_filter.*shard=False"):
+            use()
     assert sp.prepare(loader, shard=False) is loader
     loader = DataLoader(sp.source(DATA).sharding_filter().as_dataset(), 4)
     assert sp.prepare(loader) is loader
@@ -361,7 +381,6 @@ def test_an_argument_that_loses_is_ignored_with_a_warning(loader, options):
         assert flat(list(sp.prepare(loader, **options))) == DATA
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. len.loader. is")
 @pytest.mark.parametrize("data", [DATA, sp.source(DATA)], ids=["map-style", "pipe"])
 def test_other_arguments_are_kept_and_the_given_loader_is_unchanged(data):
     arguments = {
@@ -431,7 +450,6 @@ def test_a_device(data):
     assert [batch.device.type for batch in loader] == ["meta"] * 3
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. len.loader. is")
 @pytest.mark.parametrize("data", [DATA, sp.source(DATA)], ids=["map-style", "pipe"])
 def test_a_pickled_copy_goes_on_with_the_next_epoch(data):
     loader = sp.prepare(DataLoader(data, 4, shuffle=True))

@@ -127,11 +127,24 @@ def test_a_wrappers_class_table_is_whole_and_in_order(shuffle):
 
 
 @pytest.mark.parametrize("wrap", [Mine, Plain])
-def test_a_wrapped_pipe_that_does_not_say_stays_split_and_warns(wrap, warned_in_workers):
-    loader = DataLoader(wrap(numbers(100)), None, num_workers=2)
-    assert "neither .sharding_filter() nor .unsharded()" in warned_in_workers(loader)
-    with warnings.catch_warnings(action="ignore"):
-        assert sorted(DataLoader(wrap(numbers(100)), None, num_workers=2)) == ALL
+def test_a_wrapped_pipe_that_does_not_say_raises_if_that_matters(wrap, monkeypatch):
+    with pytest.raises(sp.PipeOrderError, match=r"neither .sharding_filter\(\) nor .unsharded"):
+        list(DataLoader(wrap(numbers(100)), None, num_workers=2))
+    assert list(DataLoader(wrap(numbers(100)), None)) == ALL
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for workers in (0, 1):
+        with pytest.raises(sp.PipeOrderError, match=r"no \.sharding_filter.*unsharded"):
+            list(DataLoader(wrap(numbers(100)), None, num_workers=workers))
+
+
+def test_a_table_that_does_not_say_is_whole_or_raises(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    dataset = Labelled(numbers(10), numbers(10).sharding_filter())
+    assert list(DataLoader(dataset, None)) == [[name, name] for name in range(1, 10, 2)]
+    with pytest.raises(sp.PipeOrderError, match="table of classes"):
+        list(DataLoader(dataset, None, num_workers=2))
 
 
 class Eager(Plain):
@@ -190,10 +203,11 @@ def test_a_stream_that_may_split_a_pipe_again_is_refused():
     assert sorted(load(sharded().unsharded())) == ALL
 
 
-def test_a_wrapper_that_yields_a_whole_pipe_is_told_how_to_split_it(warned_in_workers):
+def test_a_wrapper_that_yields_a_whole_pipe_is_told_how_to_split_it():
     whole = sharded().set_shuffle(False).unsharded()
     for dataset in (Plain(Plain(whole)), Eager(whole)):
-        assert "they are repeated" in warned_in_workers(DataLoader(dataset, 64, num_workers=2))
+        with pytest.raises(sp.PipeOrderError, match=r"would be repeated.*rank=0.*lookup table"):
+            list(DataLoader(dataset, 64, num_workers=2))
     mended = Mine(whole.sharding_filter(rank=0, world_size=1))
     for dataset in (whole, ChainDataset([whole]), mended):
         assert sorted(DataLoader(dataset, None, num_workers=2)) == ALL
@@ -299,3 +313,12 @@ def test_a_table_beside_data_that_a_helper_splits_gets_no_warning():
             return iter(_own_part(list(self.pipe)))
 
     assert sorted(DataLoader(Helped(numbers(100).unsharded()), None, num_workers=2)) == ALL
+
+
+def test_a_table_beside_data_that_worker_init_fn_splits_is_whole():
+    def initialise(worker):
+        get_worker_info().dataset.pipe.files = range(worker, 10, 2)
+
+    dataset = Plain(Labelled(numbers(10).unsharded(), None))
+    pairs = DataLoader(dataset, None, num_workers=2, worker_init_fn=initialise)
+    assert list(pairs) == [[name, name] for name in range(10)]

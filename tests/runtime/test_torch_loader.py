@@ -1,11 +1,16 @@
 """Pipes under torch's own DataLoader, in one rank."""
 
+import gc
+import pickle
+import weakref
 from functools import partial
+from itertools import islice
 from operator import add
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.datapipes.iter import IterableWrapper, Mapper
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipes as sp
@@ -128,11 +133,27 @@ def test_pin_memory():
     assert flat(list(loader)) == order(0)
 
 
-def test_two_loaders_with_different_flags_warn():
-    pipe = seeded()
-    loader_of(pipe, shuffle=True)
-    with pytest.warns(UserWarning, match="two loaders"):
-        loader_of(pipe, shuffle=False)
+@pytest.mark.parametrize("options", WORKER_OPTIONS)
+@pytest.mark.parametrize("wrap", [lambda pipe: pipe, IterableWrapper, partial(Mapper, fn=int)])
+def test_each_loader_keeps_its_own_flag(wrap, options):
+    dataset = wrap(pipe := seeded())
+    on, off, unset = (loader_of(dataset, shuffle=flag, **options) for flag in (True, False, None))
+    assert [list(on), list(off), list(unset)] == [order(0), IN_ORDER, order(2)]
+    assert list(on) == order(3)
+    assert list(pipe) == order(0)
+
+
+@pytest.mark.parametrize("make", [DataLoader, StatefulDataLoader])
+def test_the_flag_stays_with_a_loader_that_is_copied_or_rebuilt(make):
+    pipe = sp.source(IN_ORDER).sharding_filter()
+    loader = make(pipe, None, shuffle=True)
+    for other in (
+        pickle.loads(pickle.dumps(loader)),
+        loader_of(loader.dataset),
+        sp.prepare(loader),
+    ):
+        assert (items := list(other)) != IN_ORDER == sorted(items)
+    assert list(pipe) == IN_ORDER
 
 
 def test_the_data_is_not_pickled_by_torchs_graph_walk():
@@ -151,9 +172,50 @@ class Wrapper(IterableDataset):
         return iter(self.pipe)
 
 
-def test_a_hidden_pipe_warns_in_a_worker_unless_it_has_an_epoch():
-    with pytest.raises(UserWarning, match="set_epoch"):  # warnings are errors here
-        list(loader_of(Wrapper(seeded()), num_workers=2))
+class Building(IterableDataset):
+    def __iter__(self):
+        yield from sp.source(IN_ORDER).shuffle().sharding_filter()
+
+
+@pytest.mark.parametrize("options", WORKER_OPTIONS)
+def test_a_hidden_pipe_gets_a_new_epoch_in_each_pass_however_it_ends(options):
+    loader = loader_of(Wrapper(pipe := seeded()), **options)
+    assert [list(islice(loader, 9)) for _ in range(3)] == [order(epoch)[:9] for epoch in range(3)]
+    pipe.set_epoch(7)
+    assert [list(loader), list(loader)] == [order(7), order(8)]
+    loader = loader_of(Building(), **options)
+    unseeded = sp.source(IN_ORDER).shuffle()
+    assert [list(loader) for _ in range(3)] == [list(unseeded) for _ in range(3)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_hidden_pipe_counts_across_wrappers_but_not_a_first_peek(workers):
+    pipe = seeded()
+    peeks = [next(iter(loader_of(Wrapper(pipe), num_workers=workers))) for _ in range(3)]
+    assert peeks == [order(epoch)[0] for epoch in (0, 0, 1)]
+    assert list(loader_of(Wrapper(pipe), num_workers=workers)) == order(2)
+
+
+def test_a_loader_is_freed_with_its_data_set():
+    dataset = Wrapper(seeded())
+    for workers in (0, 1):
+        next(iter(loader_of(dataset, num_workers=workers)))
+    reference = weakref.ref(dataset)
+    del dataset
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_seeded_pipe_that_each_pass_builds_anew_says_that_it_repeats():
+    class Seeded(IterableDataset):
+        def __iter__(self):
+            return iter(seeded())
+
+    with pytest.raises(UserWarning, match=r"__init__.*set_epoch"):  # warnings are errors here
+        list(loader_of(Seeded(), num_workers=2))
+
+
+def test_set_epoch_reaches_a_hidden_pipe_in_persistent_workers():
     pipe = seeded()
     loader = loader_of(Wrapper(pipe), num_workers=2, persistent_workers=True)
     for epoch in (4, 2):
@@ -169,18 +231,3 @@ def test_stateful_dataloader_refuses_to_resume_a_bare_pipe():
     resumed.load_state_dict(loader.state_dict())
     with pytest.raises(sp.StateError, match="as_dataset"):
         iter(resumed)
-
-
-@pytest.mark.parametrize(
-    ("size", "options", "message", "batches"),
-    [
-        (50, {"batch_size": 8, "num_workers": 4}, "is 7, but the 4 workers make 8", 8),
-        (15, {"batch_size": 5, "num_workers": 2, "drop_last": True}, "is 3, but.*make 2", 2),
-    ],
-)
-def test_torchs_own_batch_size_warns_where_it_differs(size, options, message, batches):
-    with pytest.warns(sp.ShardpipesWarning, match=message + r".*sp\.DataLoader"):
-        assert sum(1 for _ in DataLoader(sp.source(range(size)), **options)) == batches
-    assert (
-        sum(1 for _ in DataLoader(sp.source(range(160)), **options)) * options["batch_size"] == 160
-    )

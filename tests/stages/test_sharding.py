@@ -107,20 +107,10 @@ def test_rank_is_read_when_iterating(monkeypatch):
     assert (list(pipe), len(pipe)) == ([1, 5, 9], 3)
     assert list(numbers(10).sharding_filter(rank=0, world_size=5)) == [0, 5]
     assert list(pipe.map(str).unsharded()) == list(map(str, range(10)))
-    with pytest.warns(UserWarning, match="no .sharding_filter") as caught:
-        assert list(bare := numbers(3)) == list(bare) == [0, 1, 2]
-    assert len(caught) == 1
+    assert list(numbers(3)) == [0, 1, 2]
     monkeypatch.setenv("RANK", "4")
     with pytest.raises(ValueError, match="RANK='4'"):
         list(pipe)
-
-
-def test_uneven_ranks_warn_only_while_shuffling():
-    pipe = numbers(5).shuffle().sharding_filter(rank=0, world_size=2)
-    with pytest.warns(UserWarning, match="uneven.*remainder="):
-        list(pipe)
-    assert len(list(pipe.batch(2))) == 2
-    assert list(sp.source(pipe).set_shuffle(False)) == [0, 2, 4]
 
 
 @pytest.mark.parametrize("stream", [False, True])

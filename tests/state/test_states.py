@@ -133,11 +133,9 @@ def test_a_stated_fingerprint_stands_in_for_the_content():
         sp.source(numbers(1), fingerprint="v1")
 
 
-def test_ranks_with_data_of_their_own_take_rank_0s_state_or_are_warned():
+def test_ranks_with_data_of_their_own_take_rank_0s_state():
     def body(rank):
         data = torch.full([16], rank)
-        with pytest.warns(sp.ShardpipesWarning, match="differ in content"):
-            [torch.distributed.barrier() for _ in sp.DataLoader(data, 2)]
         own = sp.source(data).sharding_filter(rank=0, world_size=1)
         return state_of(own)
 

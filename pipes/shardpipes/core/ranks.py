@@ -1,18 +1,19 @@
 """Which rank this process is, and how an epoch is distributed over the ranks."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast, get_args
 
 import torch.distributed as dist
 
 from shardpipes import checks, settings
+from shardpipes.errors import PipeOrderError
 from shardpipes.settings import Distribution
 
 _VARIABLE = "SHARDPIPES_DATASET_DISTRIBUTION"
-# Where launchers that don't set RANK say how many processes they started.
-_LAUNCHER_SIZES = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE")
+# Where launchers that don't set RANK say how many processes they started. SLURM_NTASKS is not
+# among them, as sbatch sets it for a script that runs as one process too.
+_LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def has_process_group() -> bool:
@@ -26,7 +27,7 @@ class World:
     rank: int
     size: int
     distribution: Distribution
-    # A text such as "SLURM_NTASKS is 4", if there are several processes but the rank is unknown.
+    # A text such as "PMI_SIZE is 4", if there are several processes but the rank is unknown.
     unknown_rank_hint: str | None = None
 
     @classmethod
@@ -90,15 +91,22 @@ class Ranks:
             return self.group.rank(), self.group.size()
         return world.rank, world.size
 
-    def advice(self, world: World) -> Iterator[str]:
-        """Yield a warning if a launcher started several processes that don't know their ranks."""
-        if world.unknown_rank_hint and self.size is None:
-            yield (
-                f"{world.unknown_rank_hint}, but no process group or RANK says which rank this "
-                "is, so each process takes itself for rank 0 of 1 and gets every sample. Call "
-                "torch.distributed.init_process_group first, set RANK and WORLD_SIZE, or give "
-                "sharding_filter rank= and world_size=."
-            )
+    def unknown(self, world: World) -> str | None:
+        """A message if a launcher started several processes that don't know their ranks."""
+        if world.unknown_rank_hint is None or self.size is not None:
+            return None
+        return (
+            f"{world.unknown_rank_hint}, but no process group or RANK says which rank this is, so "
+            "each process would get every sample. Call torch.distributed.init_process_group first, "
+            "set RANK and WORLD_SIZE, or give sharding_filter rank= and world_size=. If each "
+            "process is meant to get every sample, write .unsharded(), or set RANK=0 and "
+            "WORLD_SIZE=1."
+        )
+
+    def check_known(self, world: World) -> None:
+        """Raise the message of `unknown`, if there is one."""
+        if (message := self.unknown(world)) is not None:
+            raise PipeOrderError(message)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A process group can't be pickled, and a spawned worker has none.

@@ -1,5 +1,6 @@
 """`sp.prepare`: making an existing torch `DataLoader` split its data and reshuffle each epoch."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils.data import (
 )
 
 from shardpipes import checks
-from shardpipes.core.ranks import Ranks
+from shardpipes.core.ranks import Ranks, World
 from shardpipes.errors import PipeOrderError, warn
 from shardpipes.loader import data_loader as pipe_loader
 from shardpipes.loader.prepared import SamplerEpochs, prepared_copy
@@ -26,10 +27,12 @@ from shardpipes.plan.switching import (
     with_seed,
     with_shuffle,
 )
+from shardpipes.runtime.dataset_use import holds_shard
 from shardpipes.runtime.stateful import PipeDataset
 from shardpipes.runtime.torch_loader import BasePipe, pipe_of
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.torch_compat import hooks
+from shardpipes.torch_compat.torch_datapipe import shuffle_flag
 from shardpipes.torch_compat.torch_internals import force_attributes
 from shardpipes.workers.pool import OPTIONS
 
@@ -54,7 +57,7 @@ def prepare(
     |----------------------|--------------------------------|-----------------------------------|
     | a pipe               | `shuffle=`, else the loader's  | the pipe's `sharding_filter`; one |
     |                      | flag, else the pipe's setting  | is added if it has none           |
-    | another iterable     | the data set's, with a warning | the data set's                    |
+    | another iterable     | the data set's                 | the data set's, if `shard=False`  |
     | a DistributedSampler | the sampler's, epoch advanced  | the sampler's                     |
     | a batch sampler      | the sampler's, under one seed  | whole batches in turn             |
     | a sampler            | the sampler's, under one seed  | equal steps                       |
@@ -88,19 +91,20 @@ def prepare(
     splitting = {"remainder": remainder != "auto", "group": group is not None}
 
     if (pipe := pipe_of(loader.dataset)) is not None:
+        shuffle = shuffle_flag(loader.dataset) if shuffle is None else shuffle
         pipe = _prepared_pipe(pipe, shuffle, seed, sharding if shard else None, splitting)
         return _loader_of_pipe(loader, pipe, device)
 
     if isinstance(loader.dataset, IterableDataset):
         dataset = loader.dataset
-        if shard and not (isinstance(dataset, PipeDataset) and dataset._runtime.graph.sharded):
-            warn(
-                f"sp.prepare can't shuffle or split a {type(dataset).__name__}, and "
-                "leaves it alone. If it splits itself, pass shard=False; if not, load "
-                "sp.source(dataset, presharded=...).shuffle().sharding_filter().",
-            )
         _warn_ignored("the data set", shuffle=shuffle is not None, seed=seed != 0, **splitting)
-        return loader if device is None else prepared_copy(loader, device)
+        if not shard or isinstance(dataset, PipeDataset) or holds_shard(dataset):
+            return loader if device is None else prepared_copy(loader, device)
+        # The process group may be made only later, so each pass checks again.
+        check = partial(_refuse_unsplit, type(dataset).__name__, sharding.ranks)
+        check()
+        force_attributes(prepared := prepared_copy(loader, device), _check=check)
+        return prepared
 
     if hasattr(loader, "load_state_dict"):
         raise TypeError(
@@ -148,7 +152,7 @@ def prepare(
         seed=seed,
         ranks=sharding.ranks,
         shard=shard and distributed is None,
-        remainder=sharding.sample_remainder,
+        remainder=remainder,
     )
     batches = RankBatchSampler(rank_sampler) if batched else None
     force_attributes(
@@ -167,6 +171,17 @@ def _refuse_unfit(loader: Any) -> None:
         raise PipeOrderError(
             "a trainer has prepared this loader already, and a second split would lose samples. "
             "Call sp.prepare first."
+        )
+
+
+def _refuse_unsplit(dataset_class: str, ranks: Ranks) -> None:
+    """Raise if several ranks would each read all of an iterable data set."""
+    world = World.current()
+    if ranks.resolve(world)[1] > 1 or world.unknown_rank_hint:
+        raise PipeOrderError(
+            f"sp.prepare can't split a {dataset_class}, so each rank would get all of its samples. "
+            "Load sp.source(dataset, presharded=...).shuffle().sharding_filter() instead. If it "
+            "splits itself, or is meant to stay unsharded, pass shard=False."
         )
 
 

@@ -1,6 +1,6 @@
 """The copy of a loader that `sp.prepare` returns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -17,9 +17,12 @@ class PreparedLoader(DataLoader[Any]):
 
     _device: torch.device | None = None
     _epochs: "SamplerEpochs | None" = None
+    _check: Callable[[], None] | None = None  # It raises if a pass would be wrong.
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so that a set_epoch between iter() and the first batch still counts.
+        if self._check is not None:
+            self._check()
         pass_number = 0 if self._epochs is None else self._epochs.begin()
         try:
             batches = super().__iter__()

@@ -8,7 +8,14 @@ from dataclasses import replace
 from itertools import chain, cycle, islice
 from typing import Any
 
-from torch.utils.data import DistributedSampler, Sampler
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.view import REQUEST_SIZE
@@ -17,6 +24,7 @@ from shardpipes.loader.seeding import Seeded
 from shardpipes.order.keys import derive, span
 from shardpipes.order.permutation import Permutation
 from shardpipes.order.steps import Remainder, Steps
+from shardpipes.plan.advice import is_under_fullsync
 from shardpipes.runtime.rank_check import RankCheck
 from shardpipes.torch_compat import hooks
 
@@ -35,6 +43,18 @@ def nested_samplers(sampler: Any) -> list[Any]:
         samplers.append(sampler)
         sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
     return samplers
+
+
+def _is_shuffled(order: Any) -> bool | None:
+    """Whether a user's sampler has a random order, or None if nothing says so."""
+    for sampler in nested_samplers(order):
+        if isinstance(flag := getattr(sampler, "shuffle", None), bool):
+            return flag
+        if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+            return True
+        if isinstance(sampler, SequentialSampler | range):
+            return False
+    return None
 
 
 class RankSampler(DistributedSampler[Any]):
@@ -63,11 +83,14 @@ class RankSampler(DistributedSampler[Any]):
         self.dataset, self.order, self.whole_batches = dataset, order, whole_batches
         self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
         self.ranks, self._shard = ranks, shard
+        shuffled = shuffle if order is None else _is_shuffled(order)
+        # Without knowing whether the pass is for training, "auto" can only warn of uneven ranks.
+        self._warns_if_uneven = remainder == "auto" and shuffled is None
+        remainder = "keep" if remainder == "auto" and not shuffled else remainder
         # `_steps` fills in the total and the number of ranks.
         self._shape = Steps(0, 1, batch_size, 0, remainder, drop_last)
         self._rank_check = RankCheck(_REMEDY)
-        self._warned: set[str] = set()
-        self._has_set_inner_epoch = self.in_fullsync = False
+        self._has_set_inner_epoch = False
         self.times_set = 0
         # The epoch of the user's sampler when it was last seen.
         self._seen_inner_epoch = self._inner_epoch()
@@ -110,8 +133,8 @@ class RankSampler(DistributedSampler[Any]):
     def batches(self) -> Iterator[list[Any]]:
         if self.num_replicas > 1:
             hooks.refuse_split()
-        for message in self.ranks.advice(World.current()) if self._shard else ():
-            self._warn(message)
+        if self._shard:
+            self.ranks.check_known(World.current())
         batches = self._whole_data_set() if self.order is None else self._sampled()
         for delivered, batch in enumerate(batches, 1):
             self._rank_check.step(delivered)
@@ -160,7 +183,6 @@ class RankSampler(DistributedSampler[Any]):
         """This rank's batches of indices, if the user has no sampler."""
         steps, rank = self._steps(len(self.dataset)), self.rank
         self._begin_rank_check(f"epoch {self.epoch}" if self.shuffle else "any epoch")
-        self._warn_if_uneven(steps)
         permutation = Permutation(self._key(), steps.total) if self.shuffle else None
         stride = max(REQUEST_SIZE // steps.batch, 1) * steps.ranks
         for first in range(rank, steps.batches, stride):
@@ -226,16 +248,13 @@ class RankSampler(DistributedSampler[Any]):
 
     def _warn_if_uneven(self, steps: Steps) -> None:
         extra = steps.batches % steps.ranks
-        if extra and (self.shuffle or self.order is not None) and not self.in_fullsync:
-            self._warn(
+        if extra and self._warns_if_uneven and not is_under_fullsync():
+            self._warns_if_uneven = False
+            warn(
                 f"the ranks are uneven: {extra} of {steps.ranks} get one batch more, so a "
-                "collective on the last step may hang. Give sp.prepare remainder='pad' or 'drop'."
+                "collective on the last step may hang. Give sp.prepare remainder='pad' for "
+                "training, or 'keep' for evaluation."
             )
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
 
 
 class RankBatchSampler(Sampler[Any]):

@@ -1,25 +1,33 @@
-"""The warnings about a pass. Each suggests only remedies that would help this pipe."""
+"""The errors and warnings about a pass. Each suggests only remedies that would help this pipe."""
 
 from collections.abc import Iterator
 
+from shardpipes.callstack import own_frames
 from shardpipes.core.graph import sources
-from shardpipes.core.ranks import Ranks, World
+from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
+from shardpipes.errors import PipeOrderError
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
+from shardpipes.plan.roles import is_shard
 from shardpipes.plan.switching import is_meant_whole
 
 
 def on_ranks(plan: Plan, world: World) -> Iterator[str]:
-    """Yield warnings about ranks that would all get the same samples."""
+    """Raise if all ranks would get the same samples, or yield a warning if that was asked for."""
     if is_meant_whole(plan.graph):
         return
-    yield from (plan.options.ranks if plan.graph.sharded else Ranks()).advice(world)
-    if world.size > 1 and not plan.graph.sharded:
-        yield (
-            f"the pipe has no .sharding_filter(), so each of the {world.size} ranks gets all "
-            "of its samples. Add one after .shuffle(), or .unsharded() if that is intended."
-        )
+    if plan.graph.sharded:
+        plan.options.ranks.check_known(world)
+    elif any(source.split_already != "all" for source in sources(plan.root)):
+        hint = world.unknown_rank_hint
+        if world.size > 1 or hint:
+            ranks = f"each process ({hint})" if hint else f"each of the {world.size} ranks"
+            raise PipeOrderError(
+                f"the pipe has no .sharding_filter(), so {ranks} would get all of its samples. "
+                "Add one after .shuffle() to split them, or add .unsharded() if every rank is "
+                "meant to read all of its pipe."
+            )
     shares_all = plan.distribution(world) == "random_seed_offset"
     if shares_all and not plan.shuffled and plan.options.ranks.resolve(world)[1] > 1:
         yield (
@@ -29,38 +37,32 @@ def on_ranks(plan: Plan, world: World) -> Iterator[str]:
 
 
 def on_steps(plan: Plan, run: Run) -> Iterator[str]:
-    """Yield warnings about ranks with unequal numbers of steps, which `sp.fullsync` would fix."""
-    ranks = run.consumer.ranks
-    if ranks == 1 or plan.root.endless:
+    """Yield a warning if torch's loader may give the ranks unequal numbers of training steps.
+
+    That loses and repeats nothing, so it is no error. A pass that is not shuffled is taken for
+    evaluation, which needs no equal steps.
+    """
+    ranks, root = run.consumer.ranks, plan.root
+    if ranks == 1 or plan.counted or root.endless or not plan.shuffled:
         return
-    if plan.counted:
-        if (extra := plan.steps(run).batches % ranks) and plan.shuffled:
-            yield (
-                f"the ranks are uneven: {extra} of {ranks} get one item more, so a "
-                "collective on the last step may hang. Use sp.DataLoader or .batch() with a "
-                "batch size above 1, or sharding_filter(remainder='pad') or 'drop'."
-            )
-    elif any(source.sharded for source in sources(plan.root)):
-        counts = counting.counts_would_help(plan.root)
-        yield (
-            "the files are not counted, so the ranks will get different numbers of samples. "
-            + (f"Either {counting.how_to_count(plan.root)}. Or wrap" if counts else "Wrap")
-            + " the loader in sp.fullsync(loader, share=True)."
-        )
-    elif run.remainder != "keep" and run.lanes.ranks % ranks:
-        yield (
-            f"the ranks may be uneven: remainder={run.remainder!r} makes {run.lanes.ranks} equal "
-            f"shares of this epoch, which can't be divided evenly among {ranks} ranks. Wrap the "
-            "loader in sp.fullsync."
-        )
-    elif run.remainder != "keep" and (
-        stage := counting.stage_undoing_remainder(plan.root, run.lanes.ranks)
+    cuts = run.remainder != "keep" or any(
+        is_shard(stage) and stage.drop_last for stage in plan.stages
+    )
+    if cuts and not (
+        counting.why_remainder_fails(root) or counting.stage_undoing_remainder(root, ranks)
     ):
-        yield (
-            f"the ranks are uneven: remainder={run.remainder!r} gives them equally many samples, "
-            f"but {stage.call()} comes after that. Put it before .sharding_filter(), or wrap the "
-            "loader in sp.fullsync."
-        )
+        return
+    yield (
+        f"the ranks may be uneven under torch's DataLoader, because {counting.why_uncounted(root)}."
+        " A collective in each step would then hang. Use sp.DataLoader, which gives all ranks "
+        "equally many steps."
+    )
+
+
+def is_under_fullsync() -> bool:
+    """Whether `sp.fullsync` is reading the caller's loader, so that it may have uneven ranks."""
+    modules = (frame.f_globals.get("__name__") for frame in own_frames())
+    return "shardpipes.loader.fullsync" in modules
 
 
 def on_lanes(plan: Plan, run: Run) -> Iterator[str]:

@@ -5,29 +5,34 @@ delivered once per worker. If it only reads the pipe, say as a lookup table of c
 worker needs all of it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from shardpipes.callstack import is_library_module
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.user_code import mentions
+from shardpipes.errors import PipeOrderError
 from shardpipes.plan.switching import is_meant_whole
+from shardpipes.runtime.held import held_by
 from shardpipes.runtime.pipe_runtime import PipeRuntime, runtime_of
-from shardpipes.torch_compat import torch_datapipe, torch_internals
+from shardpipes.torch_compat import torch_datapipe, torch_internals, torch_iterators
+from shardpipes.torch_compat.torch_datapipe import WrappedPipe, Wrapping
 
 SHARDING_UNSPECIFIED = (
-    "a pipe inside another data set has neither .sharding_filter() nor .unsharded(), so each "
-    "worker gets a part of it. Add .sharding_filter() if the data set yields its items, or "
-    ".unsharded() if every worker needs all of them, as for a table of classes."
+    "a pipe inside another data set has neither .sharding_filter() nor .unsharded(), so the "
+    "workers can't tell whether to split it. Add .sharding_filter() if the data set yields its "
+    "items, or .unsharded() if every worker needs all of them, as for a table of classes."
 )
 _ITEMS_REPEATED = (
-    "each worker gets all of an .unsharded() pipe inside a data set. If the data set yields those "
-    "items, they are repeated; write .unsharded().sharding_filter(rank=0, world_size=1) to split "
-    "them. If the pipe is a lookup table, and the data is split in some other way, ignore this "
-    "warning."
+    "each worker gets all of an .unsharded() pipe inside a data set, and nothing else splits that "
+    "data set, so its samples would be repeated. If it yields the pipe's items, write "
+    ".unsharded().sharding_filter(rank=0, world_size=1) to split them over the workers. If the "
+    "pipe is a lookup table, read it once in __init__, as in self.table = list(pipe)."
 )
 
 
@@ -35,15 +40,21 @@ class Use(Enum):
     """What a loader's data set does with a pipe."""
 
     YIELDS = auto()  # It yields the pipe's items, so the workers split the pipe.
-    # It is the user's code, and the pipe is neither sharded nor `unsharded`. The workers split the
-    # pipe, with a warning.
+    # It is the user's code, and the pipe is neither sharded nor `unsharded`. That is an error
+    # unless one worker reads it.
     MAY_YIELD = auto()
     READS_WHOLE = auto()  # It is the user's code, and the pipe is `unsharded`, so it is not split.
     SPLITS_IT = auto()  # It splits the pipe itself, with torch's own `sharding_filter`.
-    NOTHING = auto()  # Other code in the worker reads the pipe, such as a `collate_fn`.
+    NOTHING = auto()  # Other code under the loader reads the pipe, such as a `collate_fn`.
 
 
-def use_by(dataset: Any, runtime: PipeRuntime, wrapping: Callable[[Any], Any]) -> Use:
+def in_graph(runtime: PipeRuntime, graph: Wrapping) -> WrappedPipe | None:
+    """The place of a pipe, or of the pipe that it is a deep copy of, in a graph of DataPipes."""
+    same = (pipe for pipe in graph.pipes if pipe.listener.runtime.lineage == runtime.lineage)
+    return next(same, None)
+
+
+def use_by(dataset: Any, runtime: PipeRuntime, wrapping: Callable[[Any], Wrapping]) -> Use:
     """What `dataset` does with the pipe of `runtime`, given that `dataset` iterates it."""
     yielded = [runtime_of(inner) for inner in torch_datapipe.inner_datasets(dataset)]
     if runtime in yielded:
@@ -57,10 +68,7 @@ def use_by(dataset: Any, runtime: PipeRuntime, wrapping: Callable[[Any], Any]) -
         return Use.NOTHING
     if runtime.graph.sharded:
         return Use.YIELDS
-    graph = wrapping(dataset)
-    wrapped = next(
-        (pipe for pipe in graph.pipes if pipe.listener.runtime.lineage == runtime.lineage), None
-    )
+    wrapped = in_graph(runtime, graph := wrapping(dataset))
     if graph.has_torch_shard if wrapped is None else wrapped.before_torch_shard:
         return Use.SPLITS_IT
     if wrapped is not None and not wrapped.before_users_code:
@@ -68,65 +76,54 @@ def use_by(dataset: Any, runtime: PipeRuntime, wrapping: Callable[[Any], Any]) -
     return Use.READS_WHOLE if is_meant_whole(runtime.graph) else Use.MAY_YIELD
 
 
-def use_in_worker(runtime: PipeRuntime, dataset: Any) -> Use:
-    """What the loader's `dataset` does with a pipe that this worker is starting to iterate."""
+def use_by_caller(dataset: Any, runtime: PipeRuntime, wrapping: Callable[[Any], Wrapping]) -> Use:
+    """What the loader's `dataset` does with a pipe that the caller is starting to iterate."""
     if torch_internals.in_collate():
         return Use.NOTHING
-    if torch_internals.in_worker_init():
+    if (info := get_worker_info()) is not None and torch_internals.in_worker_init():
         is_users = isinstance(dataset, IterableDataset) and not all(
             map(runtime_of, torch_datapipe.inner_datasets(dataset))
         )
-        if is_users and runtime.graph.sharded and is_second_worker():
+        # Worker 1 warns for all workers, and exists only if there are several.
+        if is_users and runtime.graph.sharded and info.id == 1:
             runtime.warn(
                 "a sharded pipe that is read in worker_init_fn gives every worker its rank's whole "
                 "share. If the data set yields those items, read the pipe in its __iter__ instead."
             )
         return Use.NOTHING
-    return use_by(dataset, runtime, lambda dataset: _wrapping_in_worker(id(dataset)))
+    return use_by(dataset, runtime, wrapping)
+
+
+def check_for_workers(use: Use, dataset: Any) -> None:
+    """Raise if several workers might lose or repeat the items of a pipe that has this use."""
+    if use is Use.MAY_YIELD:
+        raise PipeOrderError(SHARDING_UNSPECIFIED)
+    if use is Use.READS_WHOLE and not _may_split_workers(id(dataset)):
+        raise PipeOrderError(_ITEMS_REPEATED)
+
+
+def needs_shard(use: Use, dataset: Any) -> bool:
+    """Whether the ranks repeat samples unless a pipe with this use is split over them."""
+    return use is Use.YIELDS or (use is Use.MAY_YIELD and not holds_shard(dataset))
+
+
+def holds_shard(dataset: Any) -> bool:
+    """Whether `dataset` holds a pipe with a `sharding_filter`, ours or torch's."""
+    runtimes = filter(None, map(runtime_of, held_by(dataset)))
+    return (
+        any(runtime.graph.sharded for runtime in runtimes)
+        or torch_datapipe.wrapping(dataset).has_torch_shard
+    )
 
 
 @lru_cache(1)
-def _wrapping_in_worker(dataset_id: int) -> torch_datapipe.Wrapping:
-    """Walk the data set's graph once. That is slow, and a worker may start a pipe per item."""
+def _may_split_workers(dataset_id: int) -> bool:
+    """Whether this worker's data set, or its `worker_init_fn`, shows any sign of a split."""
     info = get_worker_info()
-    return torch_datapipe.wrapping(info and info.dataset)
-
-
-def is_second_worker() -> bool:
-    """Whether this is worker 1. It warns for all workers, and exists only if there are several."""
-    info = get_worker_info()
-    return info is not None and info.id == 1
-
-
-def warning_if_yielded(runtime: PipeRuntime, items: Iterator[Any]) -> Iterator[Any]:
-    """Pass on the items of an `unsharded` pipe, and warn if the data set seems to yield them.
-
-    A lookup table is read within one batch, by a data set that has other data to split. So this
-    warns if the reading spans batches, or if the data set has no other data.
-    """
-    info, first_fetch = get_worker_info(), None
-
-    def check() -> None:
-        nonlocal first_fetch
-        fetch = torch_internals.current_fetch()
-        if (first_fetch := first_fetch or fetch) is not fetch:
-            runtime.warn(_ITEMS_REPEATED)
-
-    if info is not None and _has_nothing_else(info.dataset, runtime):
-        runtime.warn(_ITEMS_REPEATED)
-    for number, item in enumerate(items, 1):
-        if number & (number - 1) == 0:
-            check()
-        yield item
-    check()
-
-
-def _has_nothing_else(dataset: Any, runtime: PipeRuntime) -> bool:
-    """Whether this is the data set's only pipe, and the data set shows no sign of splitting."""
-    dataset = torch_datapipe.unwrapped(dataset)
-    attributes = getattr(dataset, "__dict__", {}).values()
-    if [runtime_of(value) for value in attributes if isinstance(value, IterableDataset)] != [
-        runtime
-    ]:
-        return False
-    return not {"get_worker_info", "sharding_filter"} & mentions(type(dataset))
+    dataset = info and info.dataset
+    held = list(held_by(dataset, torch_iterators.worker_init_fn()))
+    names = set[str]().union(*map(mentions, set(map(type, held))))
+    for function in (value for value in held if type(value) is FunctionType):
+        if not is_library_module(str(function.__module__)):
+            names.update(function.__code__.co_names)
+    return bool({"get_worker_info", "sharding_filter"} & names) or holds_shard(dataset)

@@ -14,6 +14,8 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardpipes.core.run import Run
+
 _ENTRY = struct.Struct("<qq?")
 _SET_EPOCH = -1  # Marks a `set_epoch` call, in place of a loader's seed, which is never negative.
 
@@ -25,6 +27,9 @@ class EpochMessage(NamedTuple):
     epoch: int
     # Whether `loader_seed` decides the order of a pipe that has no seed of its own.
     seeds_order: bool
+
+    def applied_to(self, run: Run) -> Run:
+        return run.seeded(epoch=self.epoch, loader=self.loader_seed if self.seeds_order else None)
 
 
 class EpochChannel:
@@ -74,13 +79,24 @@ class EpochChannel:
         due, self._due = self._due, False
         return self._latest if due else None
 
-    def _write(self, entry: EpochMessage) -> None:
+    def for_copy(self) -> "EpochChannel":
+        """A channel for a copy that a data set makes of its pipe. It takes the due message."""
+        channel = EpochChannel()
+        channel._latest = self.take()
+        channel._due = channel._latest is not None
+        return channel
+
+    def connect(self) -> Path:
+        """Make the file, if there is none. Persistent workers must start after that."""
         if self._file is None or self._owner_pid != os.getpid():
             descriptor, name = tempfile.mkstemp(prefix="shardpipes-epochs-")
             os.close(descriptor)
             self._file, self._owner_pid, self._sets_seen = Path(name), os.getpid(), 0
             weakref.finalize(self, _remove, self._file, self._owner_pid)
-        with self._file.open("ab") as file:
+        return self._file
+
+    def _write(self, entry: EpochMessage) -> None:
+        with self.connect().open("ab") as file:
             file.write(_ENTRY.pack(*entry))
 
     def _read(self) -> list[EpochMessage]:

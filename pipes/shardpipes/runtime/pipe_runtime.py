@@ -2,7 +2,6 @@
 
 import copy
 import os
-from functools import cached_property
 from itertools import chain
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -17,10 +16,14 @@ from shardpipes.errors import warn
 from shardpipes.plan import advice
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import is_meant_whole, with_shuffle
-from shardpipes.runtime import pickling
+from shardpipes.runtime import loader_pass, pickling
 from shardpipes.runtime.epoch_channel import EpochChannel
+from shardpipes.runtime.held import attributes_of
+from shardpipes.runtime.loader_pass import LoaderPass, PassCounter
+from shardpipes.stages.batch import Batch
 from shardpipes.state.clock import EpochClock
 from shardpipes.torch_compat import hooks
+from shardpipes.torch_compat.torch_iterators import Batching
 
 
 class PipeRuntime:
@@ -35,27 +38,54 @@ class PipeRuntime:
         # Direct iteration and torch's DataLoader count their epochs separately.
         self.clock, self.torch_loader_clock = EpochClock(epoch), EpochClock(epoch)
         self.epoch_channel = EpochChannel()
+        self.passes = PassCounter()  # It counts the passes that torch's loader does not announce.
         self.in_fullsync = False  # If it is set, uneven ranks need no warning.
         # Identifies this pipe even in the deep copy that torch's IterableWrapper makes per pass.
         self.lineage = os.urandom(8)
+        self._plans: dict[tuple[bool | None, Batching | None], Plan] = {}
         self._warned: set[str] = set()
         self._senders_world: World | None = None  # That of the process which pickled this.
 
-    @cached_property
+    @property
     def plan(self) -> Plan:
-        return Plan(self.graph)
+        return self._plans.get((None, None)) or self.plan_with()
+
+    def plan_with(self, shuffle: bool | None = None, batching: Batching | None = None) -> Plan:
+        """The plan of the pipe with a loader's `shuffle=` applied, and then its batches."""
+        if (shuffle, batching) not in self._plans:
+            graph = self.graph if shuffle is None else with_shuffle(self.graph, shuffle)
+            batched = graph if batching is None else Batch((graph,), *batching)
+            self._plans[shuffle, batching] = Plan(batched)
+        return self._plans[shuffle, batching]
 
     def set_shuffle(self, enabled: bool) -> None:
         self.replace(with_shuffle(self.graph, enabled))
 
     def replace(self, graph: Stage) -> None:
-        self.plan = Plan(graph)
+        self._plans = {(None, None): Plan(graph)}
         self.graph = graph
 
     def set_epoch(self, epoch: int) -> None:
         self.clock.set_epoch(epoch)
         self.torch_loader_clock.set_epoch(epoch)
         self.epoch_channel.set_epoch(epoch)
+
+    def count_pass(self, loader_pass: LoaderPass) -> None:
+        """In the main process, make the epoch of `loader_pass` the next one for torch's loader."""
+        self.catch_up(loader_pass.number or 0)
+        self.passes.begin(loader_pass, self.torch_loader_clock)
+        if loader_pass.persistent:
+            self.epoch_channel.connect()
+
+    def catch_up(self, passes: int) -> None:
+        """Start a new pipe at the epoch of a data set that has had this many passes without it.
+
+        A data set that builds its pipe in `__iter__` thus gets new orders. If it gives that pipe a
+        seed or an epoch, those alone decide.
+        """
+        clock = self.torch_loader_clock
+        if passes and self.passes.latest is None and clock.last_set is None:
+            clock.upcoming = max(clock.upcoming, passes if self.plan.seed is None else 0)
 
     def world(self) -> World:
         # A spawned worker has neither the process group nor the settings of its parent.
@@ -72,16 +102,20 @@ class PipeRuntime:
             self._warned.add(message)
             warn(message)
 
-    def advise(self, run: Run, *, on_ranks: bool = True, lanes: int | None = None) -> None:
+    def advise(
+        self, run: Run, *, on_ranks: bool = True, lanes: int | None = None, plan: Plan | None = None
+    ) -> None:
         """Load the sources' indexes, and give the errors and warnings that apply to `run`.
 
-        The main process calls this first, so that its workers don't each do the same.
+        The main process calls this first, so that its workers don't each do the same. `on_ranks`
+        says that a loader delivers the pipe's items, so that the ranks must not all get the same.
         """
-        plan = self.plan
+        plan = plan or self.plan
         self._refuse_second_split()
+        about_ranks = list(advice.on_ranks(plan, self.world())) if on_ranks else []
         plan.load(run)
         for message in chain(
-            advice.on_ranks(plan, self.world()) if on_ranks else (),
+            about_ranks,
             advice.on_stages(
                 plan, run.of_lane(0) if run.lanes_differ_from_workers and not plan.counted else run
             ),
@@ -89,9 +123,9 @@ class PipeRuntime:
         ):
             self.warn(message)
 
-    def advise_on_steps(self, run: Run) -> None:
-        """Warn of uneven ranks, in a pass that is not one of `sp.DataLoader`, which levels them."""
-        for message in () if self.in_fullsync else advice.on_steps(self.plan, run):
+    def advise_on_steps(self, plan: Plan, run: Run) -> None:
+        """Warn of uneven ranks under torch's loader, which can't level an uncounted pipe."""
+        for message in advice.on_steps(plan, run):
             self.warn(message)
 
     def _refuse_second_split(self) -> None:
@@ -103,13 +137,17 @@ class PipeRuntime:
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_second_split()  # A spawned worker can't see which trainer started it.
-        state = {name: value for name, value in self.__dict__.items() if name != "plan"}
-        state["settings"] = settings.current if get_spawning_popen() else None
+        state = self.__dict__ | {"_plans": {}}
+        if get_spawning_popen() is not None:
+            if (new_pass := loader_pass.for_new_worker()) is not None:
+                self.count_pass(new_pass)
+            state["parent"] = settings.current, new_pass
         return state | {"graph": pickling.dumps(self.graph), "_senders_world": self.world()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (parent_settings := state.pop("settings", None)) is not None:
-            settings.adopt(parent_settings)
+        if (parent := state.pop("parent", None)) is not None:
+            settings.adopt(parent[0])
+            loader_pass.adopt(parent[1])
         self.__dict__.update(state, graph=pickling.loads(state["graph"]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PipeRuntime":
@@ -118,10 +156,12 @@ class PipeRuntime:
         clone.clock, clone.torch_loader_clock = copy.deepcopy(
             (self.clock, self.torch_loader_clock), memo
         )
+        if loader_pass.calling_loader() is not None:
+            clone.epoch_channel = self.epoch_channel.for_copy()
         return clone
 
 
 def runtime_of(dataset: Any) -> PipeRuntime | None:
     """The runtime of a pipe or of a `pipe.as_dataset()`, or None for any other data set."""
-    runtime = getattr(dataset, "__dict__", {}).get("_runtime")
+    runtime = attributes_of(dataset).get("_runtime")
     return runtime if isinstance(runtime, PipeRuntime) else None

@@ -15,16 +15,19 @@ import torch.distributed as dist
 from shardpipes.callstack import user_location
 from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
-from shardpipes.errors import StateError, warn
+from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
 from shardpipes.state.identity import differences, identity
 from shardpipes.torch_compat.torch_internals import default_store
 
 _REMEMBERED_PASSES = 8
+_REMEDY_FOR_TORCH = (
+    "Build the same pipe and loader on every rank, and call set_epoch on all of them or none."
+)
 _REMEDY = (
-    "Build the same pipe and loader on every rank, and call set_epoch on all of them or none. If "
-    "the ranks saved at different steps, give each the list of all their states."
+    f"{_REMEDY_FOR_TORCH} If the ranks saved at different steps, give each the list of all their "
+    "states."
 )
 _CONTENT = "the content"
 _made_at: Counter[str] = Counter()  # How many checks each line of the user's code has made.
@@ -47,25 +50,13 @@ class RankCheck:
         self._passes = 0
         self._history: list[tuple[int, str]] = []  # The number and label of recent passes.
         self._unconfirmed: str | None = None  # The label of a pass that is not yet in the history.
-        self._warned = False
 
     def begin(self, plan: Plan, world: World, run: Run, lanes: int | None, start: int) -> None:
         """Begin a pass of `sp.DataLoader`. `start` is the global position at which it resumed."""
         consumer = run.consumer
         if consumer.ranks == 1 or not has_process_group():
             return
-        facts = identity(plan, world, batches=plan.counted and not plan.elastic)
-        facts |= ({} if lanes else _worker_facts(plan, run)) | {
-            "the number of lanes": lanes,
-            "data": identity(plan, world, batches=False, format=1)["data"],
-            _CONTENT: facts["data"],
-            "the remainder": "drop_last" if plan.batch and plan.batch.drop_last else run.remainder,
-            "the batch size": plan.batch.size if plan.batch else None,
-        }
-        if not plan.counted:
-            workers = run.lanes.workers if plan.needs_equal_workers(run) else None
-            facts[f"the num_workers that epoch {run.seeds.epoch} began with"] = workers
-        varies = plan.varies or start
+        facts, varies = _facts(plan, world, run, lanes), plan.varies or start
         label = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
         self.open(consumer.rank, consumer.ranks, plan.options.ranks.group, facts, label)
 
@@ -115,13 +106,12 @@ class RankCheck:
             name: value for name, value in self._facts.items() if name != _CONTENT and name in facts
         }
         different = differences(must_match, facts, f"on rank {rank}")
-        # Only a warning, as each rank may have drawn random data of its own on purpose.
-        if not (different or self._warned) and self._facts.get(_CONTENT) != facts.get(_CONTENT):
-            self._warned = True
-            warn(
-                f"the data here and on rank {rank} differ in content or order. If they are meant "
-                "to be one data set, samples are lost and repeated: build it in the same way on "
-                "every rank."
+        if not different and self._facts.get(_CONTENT) != facts.get(_CONTENT):
+            raise StateError(
+                f"the data here and on rank {rank} differ in content or order, so the ranks would "
+                "lose and repeat samples. Build it in the same way on every rank, with the same "
+                "seed. If each rank has data of its own on purpose, write .unsharded() in place of "
+                ".sharding_filter(), or give sp.source the same fingerprint= on all of them."
             )
         own_passes, peer_passes = dict(self._history), dict(history)
         if not different and self._unconfirmed is None and self._passes in peer_passes:
@@ -144,23 +134,37 @@ def channel(name: str, group: Any) -> str:
     return f"{name}/{'all' if group is None else derive(*dist.get_process_group_ranks(group))}"
 
 
-def compare_workers(plan: Plan, world: World, run: Run) -> None:
-    """Compare `num_workers` across the ranks, for a pass of torch's `DataLoader`.
+def compare_pass(plan: Plan, world: World, run: Run, loader_seed: int) -> None:
+    """Compare a pass of torch's `DataLoader` across the ranks.
 
-    All ranks start such a pass together. Of two ranks that differ, the later one raises.
+    All ranks start such a pass together, and with one seed. Of two that differ, the later raises.
     """
-    if (consumer := run.consumer).ranks > 1 and has_process_group():
-        rank_check = RankCheck(site=str(identity(plan, world, batches=True, format=1)))
-        rank_check.open(
-            consumer.rank,
-            consumer.ranks,
-            plan.options.ranks.group,
-            _worker_facts(plan, run),
-            "any epoch",
-        )
+    site, ranks = f"torch's loader with {loader_seed}", plan.options.ranks
+    if ranks.size not in (None, 1, world.size):
+        # Several ranks then have the same `rank=`, and they may well read different pipes.
+        site += str(identity(plan, world, batches=True, format=1))
+    rank_check = RankCheck(_REMEDY_FOR_TORCH, site)
+    if (consumer := run.consumer).ranks > 1:
+        by_epoch = plan.varies and (plan.seed is not None or run.seeds.loader is None)
+        facts = _facts(plan, world, run, None)
+        facts["the epoch"] = run.seeds.epoch if by_epoch else "not set"
+        rank_check.open(consumer.rank, consumer.ranks, ranks.group, facts, "any epoch")
 
 
-def _worker_facts(plan: Plan, run: Run) -> dict[str, Any]:
-    return {
-        "the number of workers": run.consumer.workers if plan.needs_equal_workers(run) else None
+def _facts(plan: Plan, world: World, run: Run, lanes: int | None) -> dict[str, Any]:
+    """What must be equal on all ranks for them to split one order."""
+    facts = identity(plan, world, batches=plan.counted and not plan.elastic)
+    needs_equal_workers = plan.needs_equal_workers(run)
+    if not lanes:
+        facts["the number of workers"] = run.consumer.workers if needs_equal_workers else None
+    facts |= {
+        "the number of lanes": lanes,
+        "data": identity(plan, world, batches=False, format=1)["data"],
+        _CONTENT: facts["data"],
+        "the remainder": "drop_last" if plan.batch and plan.batch.drop_last else run.remainder,
+        "the batch size": plan.batch.size if plan.batch else None,
     }
+    if not plan.counted:
+        workers = run.lanes.workers if needs_equal_workers else None
+        facts[f"the num_workers that epoch {run.seeds.epoch} began with"] = workers
+    return facts

@@ -3,8 +3,9 @@
 `iter(pipe)` takes no arguments, so both follow from who is calling it:
 
 - Plain code gets the rank's share, in the epoch that the pipe's own clock says.
-- A worker of torch's `DataLoader` gets the epoch that the main process published. It gets only its
-  own part of the share if the loader's data set yields the pipe's items (see `dataset_use.py`).
+- Under torch's `DataLoader`, it gets the epoch that the main process published or counted (see
+  `loader_pass.py`), and the loader's options (see `loader_plan.py`). A worker gets only its own
+  part of the share if the loader's data set yields the pipe's items (see `dataset_use.py`).
 - A stream inside another pipe gets the epoch of that outer pipe.
 
 `sp.DataLoader` does not come through here; see `loader/epoch_loop.py`.
@@ -18,30 +19,30 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from shardpipes.core.run import Run
+from shardpipes.core.run import FORMAT, Run
 from shardpipes.core.user_code import CallingStage, calling_stage
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.keys import derive
+from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import is_meant_whole
-from shardpipes.runtime.dataset_use import (
-    SHARDING_UNSPECIFIED,
-    Use,
-    is_second_worker,
-    use_in_worker,
-    warning_if_yielded,
-)
+from shardpipes.runtime import dataset_use, loader_plan
+from shardpipes.runtime.dataset_use import SHARDING_UNSPECIFIED, Use
 from shardpipes.runtime.error_guard import guarded
+from shardpipes.runtime.loader_pass import LoaderPass, calling_loader
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state.clock import EpochClock
-from shardpipes.torch_compat import torch_internals
+from shardpipes.torch_compat import torch_internals, torch_iterators
+from shardpipes.torch_compat.torch_iterators import Batching
 
 
 class Start(NamedTuple):
     """How a new iterator runs."""
 
+    plan: Plan
     run: Run
-    clock: EpochClock | None = None  # The clock that counts this pass, if it reaches its end.
-    use: Use = Use.YIELDS
+    finish: Callable[[], None] | None = None  # It is called if the iterator reaches its end.
+    batching: Batching | None = None  # The loader's, if `plan` ends in that loader's batches.
+    loader_pass: LoaderPass | None = None
 
 
 def items_of(runtime: PipeRuntime) -> Iterator[Any]:
@@ -54,47 +55,93 @@ def items_of(runtime: PipeRuntime) -> Iterator[Any]:
 
 
 def _items_now(runtime: PipeRuntime) -> Iterator[Any]:
-    run, clock, use = start(runtime)
-    items = runtime.plan.open(run).items
-    if use is Use.READS_WHOLE and is_second_worker():
-        items = warning_if_yielded(runtime, items)
-    return guarded(items, partial(clock.count, run.seeds.epoch) if clock else None)
+    started = start(runtime)
+    return guarded(started.plan.open(started.run).items, started.finish)
 
 
-def start(runtime: PipeRuntime) -> Start:
-    """Decide the epoch and the share of the iterator that is being made."""
+def start(runtime: PipeRuntime, order_format: int = FORMAT) -> Start:
+    """Decide the plan, the epoch and the share of the iterator that is being made."""
     if (caller := calling_stage()) is not None:
         return _inside_stage(runtime, caller)
-    plan, clock, info = runtime.plan, runtime.clock, get_worker_info()
-    use = Use.YIELDS if info is None else use_in_worker(runtime, info.dataset)
-    split = info is not None and use in (Use.YIELDS, Use.MAY_YIELD)
-    run_of: Callable[..., Run] = partial(plan.run, runtime.world())
-    if info is not None and split:
-        run_of = partial(run_of, info.id, info.num_workers)
-        if use is Use.MAY_YIELD and info.id == 0 and info.num_workers > 1:
-            runtime.warn(SHARDING_UNSPECIFIED)
-    if use is not Use.NOTHING and (message := runtime.epoch_channel.take()) is not None:
-        seed = message.loader_seed if message.seeds_order else None
-        return Start(run_of(epoch=message.epoch).seeded(loader=seed), None, use)
-    if info is None or use is Use.NOTHING:
-        run = run_of(epoch=clock.upcoming)
-        runtime.advise(run, on_ranks=info is None)
-        runtime.advise_on_steps(run)
-        return Start(run, clock, use)
+    if (loader := calling_loader()) is not None:
+        dataset, loader_pass = loader
+        use = dataset_use.use_by_caller(dataset, runtime, loader_pass.wrapping)
+        if use is not Use.NOTHING:
+            return _under_loader(runtime, dataset, loader_pass, use, order_format)
+    plan, world = runtime.plan, runtime.world()
+    run = plan.run(world)
+    if loader is None and (message := runtime.epoch_channel.take()) is not None:
+        return Start(plan, message.applied_to(run))
+    runtime.advise(run, on_ranks=False)
+    if loader is None and plan.graph.sharded and (doubt := plan.options.ranks.unknown(world)):
+        runtime.warn(doubt)
+    return _counted_at_end(plan, run, runtime.clock)
+
+
+def _under_loader(
+    runtime: PipeRuntime, dataset: Any, loader_pass: LoaderPass, use: Use, order_format: int
+) -> Start:
+    """Start a pipe that the data set of torch's loader is, or iterates."""
+    info = get_worker_info()
+    if info is not None and info.num_workers > 1:
+        dataset_use.check_for_workers(use, dataset)
+    shuffle = loader_plan.shuffle_for(runtime, dataset, loader_pass.wrapping)
+    plan, batching = runtime.plan_with(shuffle), None
+    if loader_pass.batching and plan.counted and order_format >= 3:
+        fetcher = torch_iterators.fetcher_of_new_iterator()
+        if fetcher is not None and loader_plan.is_dataset(runtime, fetcher.dataset):
+            torch_iterators.fetch_whole_batches(fetcher)
+            plan = runtime.plan_with(shuffle, batching := loader_pass.batching)
+    worker_and_count = (info.id, info.num_workers) if info and use is Use.YIELDS else (0, 1)
+    run = replace(plan.run(runtime.world(), *worker_and_count), order_format=order_format)
+
+    finish = None
+    if (message := runtime.epoch_channel.take()) is not None:
+        run = message.applied_to(run)
+    else:
+        if info is None or info.id == 0:
+            runtime.advise(run, on_ranks=dataset_use.needs_shard(use, dataset), plan=plan)
+            if use is Use.YIELDS and not loader_pass.under_fullsync:
+                runtime.advise_on_steps(plan, run)
+        if info is None:
+            epoch, finish = _epoch_in_main_process(runtime, dataset, loader_pass, use)
+        else:
+            warns = info.id == 0 and plan.varies and use is not Use.READS_WHOLE
+            epoch = _epoch_in_worker(runtime, loader_pass, warns=warns)
+        run = run.seeded(epoch=epoch)
+    if use is Use.YIELDS:
+        run = loader_plan.padded(plan, run, None if batching else loader_pass.batching)
+    return Start(plan, run, finish, batching, loader_pass)
+
+
+def _epoch_in_main_process(
+    runtime: PipeRuntime, dataset: Any, loader_pass: LoaderPass, use: Use
+) -> tuple[int, Callable[[], None] | None]:
+    """The epoch of a pass that the loader has not announced, and what to call at its end."""
+    announced = dataset_use.in_graph(runtime, loader_pass.wrapping(dataset)) is not None
+    if announced or runtime.torch_loader_clock is runtime.clock:
+        # The data set is reading the pipe once more in an announced pass, or counts by itself.
+        return runtime.clock.upcoming, partial(runtime.clock.count, runtime.clock.upcoming)
+    runtime.count_pass(loader_pass)
+    return runtime.torch_loader_clock.take(), loader_pass.finish if use is Use.YIELDS else None
+
+
+def _epoch_in_worker(runtime: PipeRuntime, loader_pass: LoaderPass, *, warns: bool) -> int:
+    """The epoch of a pass that the loader has not announced, by this worker's copy of the clock."""
+    clock = runtime.torch_loader_clock
     if (new_epoch := runtime.epoch_channel.newly_set_epoch()) is not None:
+        runtime.clock.set_epoch(new_epoch)
         clock.set_epoch(new_epoch)
+    runtime.catch_up(loader_pass.number_in_worker())
+    follows_dataset = loader_pass.number is not None and runtime.plan.seed is None
+    if warns and not (runtime.passes.latest or follows_dataset) and clock.last_set is None:
+        runtime.warn(
+            "the DataLoader can't tell this pipe which epoch it is, so new workers repeat the "
+            "same order in every epoch. Build the pipe in your data set's __init__, and keep it in "
+            "an attribute; or call set_epoch(n) on it before each epoch."
+        )
     # Every pass counts, since after a `break` some workers have finished and some have not.
-    run = run_of(epoch=clock.take())
-    if info.id == 0:
-        runtime.advise(run, on_ranks=use is not Use.SPLITS_IT)
-        runtime.advise_on_steps(run)
-        if plan.varies and clock.last_set is None and use is not Use.READS_WHOLE:
-            runtime.warn(
-                "the DataLoader can't tell this pipe which epoch it is, so new workers repeat the "
-                "same order in every epoch. Pass the pipe directly to the loader, or call "
-                "set_epoch(n) on the pipe before each epoch."
-            )
-    return Start(run, None, use)
+    return clock.take()
 
 
 def _inside_stage(runtime: PipeRuntime, caller: CallingStage) -> Start:
@@ -129,12 +176,12 @@ def _inside_stage(runtime: PipeRuntime, caller: CallingStage) -> Start:
         )
     if stream_splits and run.consumer.worker == 0:
         runtime.advise(run, on_ranks=caller.split_already == "all")
-        if run.consumer.workers > 1 and not runtime.graph.sharded:
-            runtime.warn(SHARDING_UNSPECIFIED)
+    if stream_splits and run.consumer.count > 1 and not runtime.graph.sharded:
+        raise PipeOrderError(SHARDING_UNSPECIFIED)
     if (new_epoch := runtime.epoch_channel.newly_set_epoch()) is not None:
         runtime.clock.set_epoch(new_epoch)
     if outer is None or runtime.clock.last_set is not None:
-        return Start(run.seeded(epoch=runtime.clock.upcoming), runtime.clock)
+        return _counted_at_end(plan, run, runtime.clock)
     epoch, lap = outer.seeds.epoch, outer.seeds.lap
     if outer.needs.fixed_streams:
         if plan.varies and (epoch or lap) and outer.consumer.worker == 0:
@@ -149,4 +196,9 @@ def _inside_stage(runtime: PipeRuntime, caller: CallingStage) -> Start:
     # If the stream reads the pipe again in this epoch, it must not get a later epoch's order.
     if epoch and clock.upcoming != epoch:
         lap = derive(lap, epoch)
-    return Start(run.seeded(epoch=clock.upcoming, lap=lap), clock)
+    return _counted_at_end(plan, run.seeded(lap=lap), clock)
+
+
+def _counted_at_end(plan: Plan, run: Run, clock: EpochClock) -> Start:
+    """A pass over the next epoch of `clock`, which counts only if it reaches its end."""
+    return Start(plan, run.seeded(epoch=clock.upcoming), partial(clock.count, clock.upcoming))

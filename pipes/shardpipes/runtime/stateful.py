@@ -9,7 +9,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes import checks
 from shardpipes.core.run import FORMAT
+from shardpipes.errors import StateError
+from shardpipes.runtime import loader_plan
 from shardpipes.runtime.error_guard import guarded
+from shardpipes.runtime.loader_pass import LoaderPass
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.starting import start
 from shardpipes.state import format1, header
@@ -24,29 +27,54 @@ class PipeDataset(IterableDataset[T_co]):
 
     def __init__(self, runtime: PipeRuntime) -> None:
         self._runtime = runtime
+        runtime.torch_loader_clock = runtime.clock  # A state holds one epoch, whoever iterates.
         self._loaded: dict[str, Any] | None = None  # Where the next iterator resumes.
         self._order_format = FORMAT  # See `Run.order_format`.
         self._current: Callable[[], dict[str, Any]] | None = None  # Reads the latest position.
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the next epoch. Workers that are not persistent need this before every epoch."""
+        """Set the next epoch. Call it after a resume, unless the workers are persistent."""
         self._runtime.set_epoch(checks.integer("epoch", epoch, 0))
 
     def __len__(self) -> int:
-        return self._runtime.length()
+        return loader_plan.length(self._runtime)
 
     def __iter__(self) -> Iterator[T_co]:
+        return self._items(pads=False)
+
+    def _items(self, *, pads: bool) -> Iterator[T_co]:
+        """Start a pass. `pads` says that it feeds a loader that the call stack does not show."""
         loaded, self._loaded = self._loaded, None
-        run = start(self._runtime).run.needing(states=True)
-        clock = self._runtime.clock
+        plan, run, _, batching, loader_pass = start(self._runtime, self._order_format)
+        clock, batches = self._runtime.clock, batching and list(batching)
         position = loaded or {"epoch": run.seeds.epoch, "place": None}
+        if position["place"] and position.get("batches") != batches:
+            raise StateError(
+                f"the state was saved by a loader with {_in_words(position.get('batches'))}, but "
+                f"this one has {_in_words(batches)}. Resume with the same, or use sp.DataLoader."
+            )
+        if batches or "batches" in position:
+            position = position | {"batches": batches}
+        if position["epoch"] != run.seeds.epoch and plan.varies and clock.last_set is None:
+            self._warn_of_lost_epoch(position["epoch"], loader_pass)
         clock.resume(position["epoch"], due=run.seeds.epoch)
         run = replace(run.seeded(epoch=position["epoch"]), order_format=self._order_format)
+        run = (plan.padding(run) if pads else run).needing(states=True)
         if position.get("fixed_streams"):
             run = run.needing(fixed_streams=True)
-        cursor = self._runtime.plan.open(run, position["place"])
+        cursor = plan.open(run, position["place"])
         self._current = lambda: position | {"place": cursor.state()}
         return guarded(cursor.items)
+
+    def _warn_of_lost_epoch(self, epoch: int, loader_pass: LoaderPass | None) -> None:
+        """Warn if only workers that end with this pass have seen the epoch of a loaded state."""
+        info = get_worker_info()
+        if info and info.id == 0 and loader_pass and not loader_pass.persistent:
+            self._runtime.warn(
+                f"the state is of epoch {epoch}, which the workers of later epochs will not know, "
+                "so they repeat earlier orders. Call set_epoch(n) on the data set before each "
+                "epoch, or use sp.DataLoader."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         unstarted = {"epoch": self._runtime.clock.upcoming, "place": None}
@@ -85,3 +113,7 @@ class PipeDataset(IterableDataset[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_current": None}
+
+
+def _in_words(batches: list[Any] | None) -> str:
+    return "batch_size={} and drop_last={}".format(*batches) if batches else "batch_size=None"

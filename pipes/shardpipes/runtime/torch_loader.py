@@ -9,16 +9,21 @@ from torch.utils.data import default_collate, get_worker_info
 from shardpipes.core.ranks import has_process_group
 from shardpipes.core.stage import Stage
 from shardpipes.errors import StateError
+from shardpipes.plan.advice import is_under_fullsync
+from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import is_meant_whole
-from shardpipes.runtime.dataset_use import SHARDING_UNSPECIFIED, Use, use_by
+from shardpipes.runtime import loader_plan
+from shardpipes.runtime.dataset_use import Use, needs_shard, use_by
 from shardpipes.runtime.epoch_channel import EpochMessage
 from shardpipes.runtime.indexing import item_at
+from shardpipes.runtime.loader_pass import PassCounter
 from shardpipes.runtime.pipe_runtime import PipeRuntime
-from shardpipes.runtime.rank_check import compare_workers
+from shardpipes.runtime.rank_check import compare_pass
 from shardpipes.runtime.starting import items_of
 from shardpipes.showing import reprs
 from shardpipes.stages.columns.collate import makes_packs, warn_of_token_lists
 from shardpipes.torch_compat import hooks, torch_datapipe, torch_internals
+from shardpipes.torch_compat.torch_iterators import Batching
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -31,7 +36,7 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
         super().__init__(_TorchLoaderListener(self._runtime), sharded=graph.sharded)
 
     def __len__(self) -> int:
-        return self._runtime.length()
+        return loader_plan.length(self._runtime)
 
     def __getitem__(self, index: SupportsIndex) -> T_co:
         """What `list(pipe)[index]` would give now, on this rank. It reads only that item.
@@ -72,49 +77,33 @@ class _TorchLoaderListener:
 
     def __init__(self, runtime: PipeRuntime) -> None:
         self.runtime = runtime
-        self._shuffle_flag: bool | None = None  # The last `shuffle=` that a loader applied.
+        self._message: EpochMessage | None = None  # That of the latest pass.
         self._loader_collates_packs = False
 
     def __iter__(self) -> Iterator[Any]:
-        items = items_of(self.runtime)
         collated, self._loader_collates_packs = self._loader_collates_packs, False
+        items = items_of(self.runtime)
         return warn_of_token_lists(items, batched=False) if collated else items
 
     def set_shuffle(self, shuffle: bool, dataset: Any) -> None:
-        if is_meant_whole(self.runtime.graph) and self._may_be_a_table(shuffle, dataset):
+        runtime = self.runtime
+        if dataset is None:
+            runtime.set_shuffle(shuffle)
             return
-        if self._shuffle_flag not in (None, shuffle):
-            self.runtime.warn(
-                f"two loaders share this pipe, and shuffle={shuffle} now holds for both. "
-                "Give each its own, for example sp.source(pipe), or use sp.DataLoader."
-            )
-        self._shuffle_flag = shuffle
-        self.runtime.set_shuffle(shuffle)
-
-    def _may_be_a_table(self, shuffle: bool, dataset: Any) -> bool:
-        """Whether a user's DataPipe may read this pipe as a lookup table, whose order must stay."""
-        pipes = torch_datapipe.wrapping(dataset).pipes
-        if not any(pipe.listener is self and pipe.before_users_code for pipe in pipes):
-            return False
-        all_unsharded = all(is_meant_whole(pipe.listener.runtime.graph) for pipe in pipes)
-        if all_unsharded and shuffle != self.runtime.plan.shuffled:
-            self.runtime.warn(
+        graph = torch_datapipe.wrapping(dataset)
+        if not loader_plan.may_be_a_table(runtime, graph):
+            runtime.plan_with(shuffle)  # A pipe that can't be shuffled fails here.
+        elif shuffle != runtime.plan.shuffled and all(
+            is_meant_whole(pipe.listener.runtime.graph) for pipe in graph.pipes
+        ):
+            runtime.warn(
                 f"shuffle={shuffle} leaves an .unsharded() pipe inside your DataPipe as it is, "
                 "since that may be a table to look things up in. If it is the data, call "
                 f".set_shuffle({shuffle}) on it."
             )
-        return True
 
     def joins_pass(self, seed: int) -> bool:
         return self.runtime.epoch_channel.join(seed, persistent=get_worker_info() is not None)
-
-    def workers_started(self, loader: Any) -> None:
-        runtime = self.runtime
-        runtime.epoch_channel.forget_latest()
-        self._loader_collates_packs = False
-        # If a rank raised any earlier, the others would wait for it in torch's collectives.
-        run = runtime.plan.run(runtime.world(), 0, loader.num_workers)
-        compare_workers(runtime.plan, runtime.world(), run)
 
     def starts_pass(self, seed: int, loader: Any) -> None:
         if torch_internals.is_resuming_by_replay(loader):
@@ -123,49 +112,48 @@ class _TorchLoaderListener:
                 "samples. Use sp.DataLoader, or give it pipe.as_dataset()."
             )
         hooks.refuse_skip()
-        runtime, world = self.runtime, self.runtime.world()
-        workers = 0 if loader is None else loader.num_workers
-        use = (
-            use_by(loader.dataset, runtime, torch_datapipe.wrapping) if loader is not None else None
-        )
-        runtime.advise(runtime.plan.run(world), on_ranks=use is not Use.SPLITS_IT)
-        runtime.advise_on_steps(runtime.plan.run(world))
-        if use is Use.MAY_YIELD and workers > 1:
-            runtime.warn(SHARDING_UNSPECIFIED)
-        pipe = None if loader is None else pipe_of(loader.dataset)
-        if pipe is not None and loader.batch_size is not None:
-            self._check_batching(loader)
+        runtime, world, plan = self.runtime, self.runtime.world(), self._plan_under(loader)
+        run = plan.run(world)
+        if loader is None:
+            runtime.advise(run, on_ranks=False)
+        else:
+            use = use_by(loader.dataset, runtime, torch_datapipe.wrapping)
+            runtime.advise(run, on_ranks=needs_shard(use, loader.dataset), plan=plan)
+            if use is Use.YIELDS and not is_under_fullsync():
+                runtime.advise_on_steps(plan, run)
+            self._loader_collates_packs = (
+                loader_plan.is_dataset(runtime, loader.dataset)
+                and loader.collate_fn is default_collate
+                and loader.batch_size is not None
+                and makes_packs(runtime.plan.root)
+            )
         # The loader's seed can decide the order only if all ranks share it. torch broadcasts it
         # over the default process group, and not to ranks outside of that.
-        ranks = runtime.plan.options.ranks.resolve(world)[1]
+        ranks = plan.options.ranks.resolve(world)[1]
         seed_is_shared = ranks <= (dist.get_world_size() if has_process_group() else 1)
-        clock = runtime.torch_loader_clock
-        message = EpochMessage(seed, clock.take(), seed_is_shared and clock.last_set is None)
-        if seed_is_shared and clock.last_set is None and runtime.plan.shuffled:
+        clock, runtime.passes = runtime.torch_loader_clock, PassCounter()
+        self._message = EpochMessage(seed, clock.take(), seed_is_shared and clock.last_set is None)
+        if self._message.seeds_order and plan.shuffled:
             hooks.warn_of_skip()
-        runtime.epoch_channel.publish(message, to_workers=workers > 0)
+        to_workers = loader is not None and loader.num_workers > 0
+        runtime.epoch_channel.publish(self._message, to_workers=to_workers)
 
-    def _check_batching(self, loader: Any) -> None:
-        """Warn if `len(loader)` is wrong: it ignores that each worker batches its own items."""
-        size, workers, plan = loader.batch_size, loader.num_workers, self.runtime.plan
-        self._loader_collates_packs = loader.collate_fn is default_collate and makes_packs(
-            plan.root
-        )
-        if workers < 2 or not plan.sized:
-            return
+    def pass_has_begun(self, loader: Any) -> None:
+        if loader.num_workers:
+            self.runtime.epoch_channel.forget_latest()
+            self._loader_collates_packs = False
+        # If a rank raised any earlier, the others would wait for it in torch's collectives.
+        if has_process_group() and self._message is not None:
+            plan, world = self._plan_under(loader), self.runtime.world()
+            run = self._message.applied_to(plan.run(world, 0, max(loader.num_workers, 1)))
+            compare_pass(plan, world, run, self._message.loader_seed)
 
-        def batches(items: int) -> int:
-            return int(items // size if loader.drop_last else -(-items // size))
-
-        items = self.runtime.length()
-        made = sum(batches(len(range(worker, items, workers))) for worker in range(workers))
-        if made != batches(items):
-            cost = (
-                "each worker drops a last batch of its own"
-                if loader.drop_last
-                else "a trainer that stops at len(loader), as Lightning does, loses samples"
-            )
-            self.runtime.warn(
-                f"len(loader) is {batches(items)}, but the {workers} workers make {made} batches: "
-                f"{cost}. Use sp.DataLoader, whose len is exact."
-            )
+    def _plan_under(self, loader: Any) -> Plan:
+        """The plan that the workers of `loader` run."""
+        runtime = self.runtime
+        if loader is None:
+            return runtime.plan
+        plan = runtime.plan_with(shuffle := loader_plan.shuffle_for(runtime, loader.dataset))
+        if plan.counted and loader_plan.is_dataset(runtime, loader.dataset):
+            return runtime.plan_with(shuffle, Batching.of(loader))
+        return plan

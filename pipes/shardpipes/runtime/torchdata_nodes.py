@@ -24,7 +24,7 @@ class PipeNode(BaseNode):  # type: ignore[misc]
         super().reset(initial_state)
         if initial_state is not None:
             self._dataset.load_state_dict(initial_state)
-        self._items = iter(self._dataset)
+        self._items = self._dataset._items(pads=True)
 
     def next(self) -> Any:
         return next(self._items)

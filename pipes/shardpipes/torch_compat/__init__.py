@@ -2,6 +2,7 @@
 
 - `torch_datapipe.py` makes a pipe an `IterDataPipe`, which torch's loader can shuffle and seed.
 - `torch_internals.py` reads and sets private parts of torch's loader and process groups.
+- `torch_iterators.py` finds the loader, the iterator and the fetcher that are calling a data set.
 - `torch_workers.py` sets a worker up, collates and pins as torch's loader does.
 - `distributed_checkpoint.py` supports `torch.distributed.checkpoint`.
 - `torchdata_names.py` says, in errors, what to write instead of torchdata's names.

@@ -16,7 +16,7 @@ from torch.utils.data.graph import traverse_dps
 
 from shardpipes.callstack import CallSite
 from shardpipes.torch_compat import hooks
-from shardpipes.torch_compat.torch_internals import TORCH
+from shardpipes.torch_compat.torch_internals import TORCH, TORCHDATA
 from shardpipes.torch_compat.torchdata_names import counterpart
 
 if TYPE_CHECKING:  # torch's stub lists its registry's stages, which a pipe does not have
@@ -26,7 +26,10 @@ else:
 
 T_co = TypeVar("T_co", covariant=True)
 
-_NEW_LOADER = CallSite(TORCH, "dataloader", "DataLoader.__init__", ("dataset",))
+_NEW_LOADERS = (
+    CallSite(TORCH, "dataloader", "DataLoader.__init__", ("dataset",)),
+    CallSite(TORCHDATA, "stateful_dataloader", "StatefulDataLoader.__init__", ("dataset",)),
+)
 _NEW_ITERATOR = CallSite(TORCH, "dataloader", "_BaseDataLoaderIter.__init__", ("loader",))
 _RESET = CallSite(TORCH, "dataloader", "_BaseDataLoaderIter._reset", ("loader", "first_iter"))
 
@@ -38,7 +41,7 @@ class Listener(Protocol):
     """
 
     def set_shuffle(self, shuffle: bool, dataset: Any) -> None:
-        """A loader over `dataset` is being built with this `shuffle=`."""
+        """A loader over `dataset` is being built with this `shuffle=`; see `shuffle_flag`."""
 
     def joins_pass(self, seed: int) -> bool:
         """In a worker, join the pass that the main process began under `seed`.
@@ -49,10 +52,28 @@ class Listener(Protocol):
     def starts_pass(self, seed: int, loader: Any) -> None:
         """In the main process, `loader` is beginning a pass."""
 
-    def workers_started(self, loader: Any) -> None:
-        """The workers of `loader` have started, each with its copy of the pipe."""
+    def pass_has_begun(self, loader: Any) -> None:
+        """Any workers of `loader` have started, and torch's collectives for the pass are over."""
 
     def __iter__(self) -> Iterator[Any]: ...
+
+
+class _WrapperWithFlag(_IterDataPipeSerializationWrapper):
+    """torch's wrapper of a loader's data set, which also holds that loader's `shuffle=`.
+
+    The flag thus reaches the workers, and any loader that a trainer builds from this one.
+    """
+
+    def __init__(self, datapipe: Any, flag: bool) -> None:
+        super().__init__(datapipe)
+        self.flag = flag
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__(), self.flag
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state[0])
+        self.flag = state[1]
 
 
 class _Hooks(IterDataPipe[Any]):
@@ -65,18 +86,23 @@ class _Hooks(IterDataPipe[Any]):
         return iter(self.listener)
 
     def set_shuffle(self, shuffle: bool) -> None:
-        frame = _NEW_LOADER.frame()
-        self.listener.set_shuffle(bool(shuffle), frame and frame.f_locals["dataset"])
+        frame = next(filter(None, (site.frame() for site in _NEW_LOADERS)), None)
+        dataset = frame and frame.f_locals["dataset"]
+        if frame is not None:
+            vars(frame.f_locals["self"])["dataset"] = _WrapperWithFlag(dataset, bool(shuffle))
+        self.listener.set_shuffle(bool(shuffle), dataset)
 
     def set_seed(self, seed: int) -> None:
         if self.listener.joins_pass(seed):
             return
-        frame = _RESET.frame() or _NEW_ITERATOR.frame()
+        reset = _RESET.frame()
+        frame = reset or _NEW_ITERATOR.frame()
+        loader = frame and frame.f_locals["loader"]
         # torch seeds a second time once its workers run.
-        if frame is not None and frame.f_locals.get("first_iter"):
-            self.listener.workers_started(frame.f_locals["loader"])
-        else:
-            self.listener.starts_pass(seed, frame and frame.f_locals["loader"])
+        if reset is None or not reset.f_locals["first_iter"]:
+            self.listener.starts_pass(seed, loader)
+        if loader is not None and (reset is not None or not loader.num_workers):
+            self.listener.pass_has_begun(loader)
 
 
 class _ShardHooks(_Hooks):
@@ -156,6 +182,15 @@ def unwrapped(dataset: Any) -> Any:
     return dataset
 
 
+def shuffle_flag(dataset: Any) -> bool | None:
+    """The `shuffle=` of the loader that has this `dataset`."""
+    while isinstance(dataset := hooks.unwrap(dataset), _IterDataPipeSerializationWrapper):
+        if isinstance(dataset, _WrapperWithFlag):
+            return dataset.flag
+        dataset = dataset._datapipe
+    return None
+
+
 def inner_datasets(dataset: Any) -> list[Any]:
     """The data sets inside known wrappers, such as `ChainDataset`, or else `dataset` itself."""
     inner = unwrapped(hooks.unwrap(unwrapped(dataset)))
@@ -182,7 +217,7 @@ class Wrapping(NamedTuple):
 
 def wrapping(dataset: Any) -> Wrapping:
     """Walk the graph of DataPipes that ends in `dataset`, and find the pipes in it."""
-    pipes, any_shard = [], False
+    pipes, any_shard, dataset = [], False, unwrapped(dataset)
     graph = traverse_dps(dataset) if isinstance(dataset, IterDataPipe) else {}  # type: ignore[arg-type]
     waiting: list[tuple[Any, bool, bool]] = [(graph, False, False)]
     while waiting:

@@ -1,0 +1,55 @@
+"""Finding the objects, such as pipes, that a user's data set holds."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import partial
+from gc import get_referents
+from itertools import islice
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+# A data set may hold millions of rows, so the search has these limits.
+_MOST_OBJECTS = 10_000
+_MOST_MEMBERS = 1_000  # of one list or dict
+_DEPTH = 6
+
+
+def held_by(*owners: Any) -> Iterator[Any]:
+    """Yield `owners`, and what their attributes, lists, dicts and closures hold, nearest first.
+
+    It does not look inside a pipe, and calls no user's code.
+    """
+    waiting, seen = deque((owner, 0) for owner in owners), set(map(id, owners))
+    while waiting:
+        value, depth = waiting.popleft()
+        yield value
+        if depth == _DEPTH or len(seen) >= _MOST_OBJECTS:
+            continue
+        for member in list(islice(_members(value), _MOST_MEMBERS)):
+            if id(member) not in seen and type(member) not in (int, float, str, bytes):
+                seen.add(id(member))
+                waiting.append((member, depth + 1))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's `__dict__`, which its `__getattr__` can't supply, or an empty dict."""
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _members(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if kind in (list, tuple):
+        return iter(value)
+    if kind is dict:
+        return iter(value.values())
+    if kind is FunctionType:
+        return value.__closure__ or ()
+    if kind in (CellType, MethodType, partial):
+        return get_referents(value)
+    if issubclass(kind, type | ModuleType):
+        return ()
+    attributes = attributes_of(value)
+    return () if "_runtime" in attributes else attributes.values()
