@@ -130,7 +130,7 @@ def test_random_seed_offset_gives_every_rank_everything(how, stream, monkeypatch
 def test_random_seed_offset_without_shuffling_warns():
     pipe = numbers(4).sharding_filter(rank=1, world_size=2, distribution="random_seed_offset")
     with pytest.warns(UserWarning, match="same batches"):
-        assert list(pipe) == [0, 1, 2, 3]
+        assert list(DataLoader(pipe, None)) == [0, 1, 2, 3]
 
 
 class SplitsOverWorkers(IterableDataset):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from shardpipes.callstack import own_frames
 from shardpipes.core.graph import sources
-from shardpipes.core.ranks import World
+from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import PipeOrderError
 from shardpipes.plan import counting
@@ -43,7 +43,7 @@ def on_steps(plan: Plan, run: Run) -> Iterator[str]:
     evaluation, which needs no equal steps.
     """
     ranks, root = run.consumer.ranks, plan.root
-    if ranks == 1 or plan.counted or root.endless or not plan.shuffled:
+    if ranks == 1 or plan.counted or root.endless or not (plan.shuffled and has_process_group()):
         return
     cuts = run.remainder != "keep" or any(
         is_shard(stage) and stage.drop_last for stage in plan.stages

@@ -28,6 +28,7 @@ class LoaderPass:
     batching: Batching | None = None
     persistent: bool = False
     under_fullsync: bool = False
+    is_spent: bool = False  # See `LoaderIterator.is_spent`.
     _finished: bool = False
     _peeked: bool = False
     _attributes: dict[str, Any] | None = None  # Those of the iterator, while it exists.
@@ -72,6 +73,7 @@ class PassCounter:
     """Moves a clock on by one epoch for each pass, however the pass ends.
 
     The first pass does not count if it was a peek at one batch, which one rank may take alone.
+    Nor does a pass that was over when its state was saved use up an epoch that the user has set.
     """
 
     def __init__(self) -> None:
@@ -85,7 +87,9 @@ class PassCounter:
             return
         if self.latest is not None:
             if clock.times_set == self._times_set:
-                repeats = self._is_first and self.latest.was_peek
+                repeats = (self._is_first and self.latest.was_peek) or (
+                    self.latest.is_spent and clock.last_set is not None
+                )
                 clock.upcoming = self._epoch if repeats else max(clock.upcoming, self._epoch + 1)
             self._is_first = False
         self.latest, self._epoch, self._times_set = loader_pass, clock.upcoming, clock.times_set
@@ -126,7 +130,7 @@ def _pass_of(found: LoaderIterator) -> LoaderPass:
     if (known := _passes.get(found.iterator)) is not None:
         return known
     _passes[found.iterator] = loader_pass = LoaderPass(
-        None, found.batching, found.persistent, is_under_fullsync()
+        None, found.batching, found.persistent, is_under_fullsync(), found.is_spent
     )
     loader_pass._attributes = vars(found.iterator)
     weakref.finalize(found.iterator, loader_pass.release)

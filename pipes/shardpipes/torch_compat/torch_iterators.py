@@ -41,6 +41,8 @@ class LoaderIterator(NamedTuple):
     batching: Batching | None
     workers: int
     persistent: bool
+    # Whether torchdata made it for the state of a finished pass, and will replace it unread.
+    is_spent: bool
 
 
 def calling_iterator() -> LoaderIterator | None:
@@ -52,7 +54,8 @@ def calling_iterator() -> LoaderIterator | None:
             names = ("_dataset", "_index_sampler", "_num_workers", "_persistent_workers")
             TORCH.require(found, *names, "_num_yielded")
             dataset, sampler, workers, persistent = (getattr(found, name) for name in names)
-            return LoaderIterator(found, dataset, Batching.of(sampler), workers, persistent)
+            is_spent = bool((frame.f_locals.get("next_iter_state") or {}).get("_iterator_finished"))
+            return LoaderIterator(found, dataset, Batching.of(sampler), workers, persistent, is_spent)
     return None
 
 
