@@ -32,7 +32,15 @@ def generate(seed, processes=False):
             grower = mix_grower or _Grower(rng, case.blank)
             case = case.but(recipe=grower.whole().recipe)
             need(not case.slow or rng.random() < 0.3)
-            return case
+            return _said_to_be_whole(case)
+
+
+def _said_to_be_whole(case):
+    """Add `.unsharded()` to a pipe with no shard, which a loader would refuse on several ranks."""
+    alone = case.ranks == case.other_ranks == 1
+    if alone or case.model.sharding or case.recipe.has("unsharded"):
+        return case
+    return case.but(recipe=Recipe("unsharded", {}, (case.recipe,)))
 
 
 def _loaders(rng, processes):

@@ -19,6 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipes as sp
 from helpers import flat, run_ranks
+from shardpipes.datapipes.iter import IterableWrapper
 
 
 @contextmanager
@@ -132,6 +133,13 @@ def test_a_wrapped_pipe_repeats_only_what_equal_steps_need(wrap, size, batch_siz
     assert len(first) == len(second)
     assert set(items := flat(first + second)) == set(range(size))
     assert len(items) == size + repeats
+
+
+def test_a_datapipe_has_the_same_steps():
+    def make():
+        return DataLoader(IterableWrapper(range(33)).sharding_filter(), 16, shuffle=True)
+
+    assert list(map(len, on_ranks(2, make))) == [2, 2]
 
 
 def test_a_node_gives_every_rank_a_last_item():

@@ -183,7 +183,7 @@ class _Chained(IterDataPipe[T_co]):
         if uses_nominal_length(graph := self._runtime.graph):
             with contextlib.suppress(TypeError):
                 return nominal_length(graph)
-        return self._runtime.length()
+        return BasePipe.__len__(self)
 
     def __getattr__(self, name: str) -> Any:
         if not (name in self.functions or name.startswith("__") or self._described_by is None):

@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes.callstack import is_library_module
 from shardpipes.core.graph import splits_itself
+from shardpipes.core.ranks import World
 from shardpipes.core.user_code import mentions
 from shardpipes.errors import PipeOrderError
 from shardpipes.plan.switching import is_meant_whole
@@ -102,9 +103,11 @@ def check_for_workers(use: Use, dataset: Any) -> None:
         raise PipeOrderError(_ITEMS_REPEATED)
 
 
-def needs_shard(use: Use, dataset: Any) -> bool:
+def needs_shard(use: Use, dataset: Any, world: World) -> bool:
     """Whether the ranks repeat samples unless a pipe with this use is split over them."""
-    return use is Use.YIELDS or (use is Use.MAY_YIELD and not holds_shard(dataset))
+    if use is Use.MAY_YIELD and (world.size > 1 or world.unknown_rank_hint):
+        return not holds_shard(dataset)  # Beside data that is split, it is a lookup table.
+    return use is Use.YIELDS
 
 
 def holds_shard(dataset: Any) -> bool:

@@ -25,7 +25,7 @@ def held_by(*owners: Any) -> Iterator[Any]:
         yield value
         if depth == _DEPTH or len(seen) >= _MOST_OBJECTS:
             continue
-        for member in list(islice(_members(value), _MOST_MEMBERS)):
+        for member in list(_members(value)):
             if id(member) not in seen and type(member) not in (int, float, str, bytes):
                 seen.add(id(member))
                 waiting.append((member, depth + 1))
@@ -42,9 +42,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
 def _members(value: Any) -> Iterable[Any]:
     kind = type(value)
     if kind in (list, tuple):
-        return iter(value)
+        return islice(value, _MOST_MEMBERS)
     if kind is dict:
-        return iter(value.values())
+        return islice(value.values(), _MOST_MEMBERS)
     if kind is FunctionType:
         return value.__closure__ or ()
     if kind in (CellType, MethodType, partial):

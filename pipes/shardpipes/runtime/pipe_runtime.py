@@ -39,7 +39,6 @@ class PipeRuntime:
         self.clock, self.torch_loader_clock = EpochClock(epoch), EpochClock(epoch)
         self.epoch_channel = EpochChannel()
         self.passes = PassCounter()  # It counts the passes that torch's loader does not announce.
-        self.in_fullsync = False  # If it is set, uneven ranks need no warning.
         # Identifies this pipe even in the deep copy that torch's IterableWrapper makes per pass.
         self.lineage = os.urandom(8)
         self._plans: dict[tuple[bool | None, Batching | None], Plan] = {}
@@ -137,7 +136,7 @@ class PipeRuntime:
 
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_second_split()  # A spawned worker can't see which trainer started it.
-        state = self.__dict__ | {"_plans": {}}
+        state: dict[str, Any] = self.__dict__ | {"_plans": {}}
         if get_spawning_popen() is not None:
             if (new_pass := loader_pass.for_new_worker()) is not None:
                 self.count_pass(new_pass)
@@ -152,7 +151,7 @@ class PipeRuntime:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PipeRuntime":
         clone = PipeRuntime(self.graph)
-        clone.lineage = self.lineage
+        clone.lineage, clone.passes = self.lineage, copy.copy(self.passes)
         clone.clock, clone.torch_loader_clock = copy.deepcopy(
             (self.clock, self.torch_loader_clock), memo
         )

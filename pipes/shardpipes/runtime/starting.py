@@ -100,7 +100,8 @@ def _under_loader(
         run = message.applied_to(run)
     else:
         if info is None or info.id == 0:
-            runtime.advise(run, on_ranks=dataset_use.needs_shard(use, dataset), plan=plan)
+            on_ranks = dataset_use.needs_shard(use, dataset, runtime.world())
+            runtime.advise(run, on_ranks=on_ranks, plan=plan)
             if use is Use.YIELDS and not loader_pass.under_fullsync:
                 runtime.advise_on_steps(plan, run)
         if info is None:

@@ -118,7 +118,7 @@ class _TorchLoaderListener:
             runtime.advise(run, on_ranks=False)
         else:
             use = use_by(loader.dataset, runtime, torch_datapipe.wrapping)
-            runtime.advise(run, on_ranks=needs_shard(use, loader.dataset), plan=plan)
+            runtime.advise(run, on_ranks=needs_shard(use, loader.dataset, world), plan=plan)
             if use is Use.YIELDS and not is_under_fullsync():
                 runtime.advise_on_steps(plan, run)
             self._loader_collates_packs = (

@@ -65,14 +65,14 @@ class _WrapperWithFlag(_IterDataPipeSerializationWrapper):
     """
 
     def __init__(self, datapipe: Any, flag: bool) -> None:
-        super().__init__(datapipe)
+        super().__init__(datapipe)  # type: ignore[no-untyped-call]
         self.flag = flag
 
     def __getstate__(self) -> Any:
-        return super().__getstate__(), self.flag
+        return super().__getstate__(), self.flag  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state[0])
+        super().__setstate__(state[0])  # type: ignore[no-untyped-call]
         self.flag = state[1]
 
 

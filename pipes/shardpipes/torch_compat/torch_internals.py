@@ -40,11 +40,6 @@ def in_collate() -> bool:
     return frame is not None and is_calling(frame, "collate_fn")
 
 
-def current_fetch() -> object:
-    """An object that identifies the batch that torch's loader is fetching, or else None."""
-    return _FETCH.frame(own_frames())
-
-
 @contextmanager
 def as_worker(worker: int, workers: int, dataset: Any) -> Iterator[None]:
     """Make `get_worker_info()` answer in this process as it would in that worker."""

@@ -55,7 +55,9 @@ def calling_iterator() -> LoaderIterator | None:
             TORCH.require(found, *names, "_num_yielded")
             dataset, sampler, workers, persistent = (getattr(found, name) for name in names)
             is_spent = bool((frame.f_locals.get("next_iter_state") or {}).get("_iterator_finished"))
-            return LoaderIterator(found, dataset, Batching.of(sampler), workers, persistent, is_spent)
+            return LoaderIterator(
+                found, dataset, Batching.of(sampler), workers, persistent, is_spent
+            )
     return None
 
 
