@@ -126,6 +126,13 @@ def own_frames() -> Iterator[FrameType]:
     )
 
 
+def is_called_by(package: str) -> bool:
+    """Whether any caller in this thread belongs to `package`."""
+    return package in sys.modules and any(
+        _module_of(frame).startswith(f"{package}.") for frame in _callers()
+    )
+
+
 def calling_module() -> str:
     """The name of the module that called this function's caller."""
     return _module_of(sys._getframe(2))

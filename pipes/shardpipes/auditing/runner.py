@@ -102,7 +102,7 @@ def run_audit(
             by_rank = []
             for rank in range(ranks):
                 run = plan.run(World(rank, ranks, distribution), 0, workers, epoch=epoch)
-                run = plan.in_lanes(run, lanes)
+                run = plan.in_lanes(run, lanes).seeded(draws=0)
                 schedule, by_lane = Schedule(run.lanes.count, run.consumer.ranks), {}
                 by_worker |= {(rank, worker): [] for worker in range(workers)}
                 for number, worker in schedule.workers_of(run.consumer.rank, workers).items():
@@ -115,7 +115,7 @@ def run_audit(
                 by_rank.append(_steps_of_rank(schedule, run.consumer.rank, by_lane))
                 bar.update()
             reference_run = reference_plan.run(World(0, 1, distribution), epoch=epoch)
-            reference_run = reference_run.needing(plain=True)
+            reference_run = reference_run.needing(plain=True).seeded(draws=0)
             with _as_consumer(0, 1, 0, 1, pipe):
                 reference = Trace(reference_plan, None, {})
                 reference.record(replace(reference_run, lanes=run.lanes))

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, tally
+from shardpipes.core.draws import Draws
 from shardpipes.core.run import Run
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, span
@@ -30,6 +31,13 @@ def read_share(view: View, run: Run, steps: Steps, done: int) -> Cursor:
         return turns % view.length if steps.pads else turns
 
     items = _read(view, map(request, range(done, count, size)))
+    if view.origin and (draws := Draws.of(*view.origin)):
+        # A resume numbers the batches from `run.start`, so an item is keyed by its samples' place.
+        def place(number: int) -> int:
+            return run.start + ((done + number) * stride + first) * run.lanes.batch
+
+        samples_each = view.arrangement.samples_per_item
+        items = draws.each_output(items, lambda number: draws.seeded(place(number)), samples_each)
     taken: Callable[[], int] = lambda: done  # noqa: E731
     if run.needs.states or run.needs.samples:
         items, taken = tally(items, done)

@@ -57,6 +57,10 @@ class Seeds:
     loader: int | None = None  # the seed of torch's DataLoader, for a pipe that has none
     # The real rank under "random_seed_offset", where `Consumer` says rank 0 of 1.
     offset: int = 0
+    # The rest seed only the global generators, for users' code. See `draws.py`.
+    draws: int | None = None  # None leaves them alone, unless consumers must agree
+    torch: int | None = None  # the program's `torch.manual_seed`
+    branch: int = 0  # a hash of which input this is, of each join that follows
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,10 @@ class Run:
     def on_lap(self, lap: int) -> "Run":
         """Return the run for one lap of a cycle. Each lap has other keys."""
         return self.seeded(lap=derive(self.seeds.lap, lap)) if lap else self
+
+    def on_branch(self, index: int) -> "Run":
+        """Return the run for one input of a join, so that a function in several draws anew."""
+        return self.seeded(branch=derive(self.seeds.branch, index))
 
     def in_lanes(self, count: int) -> "Run":
         """Return this run of an uncounted pipe with `count` lanes, whatever the layout."""

@@ -6,7 +6,7 @@ transforms only the samples that it delivers.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from shardpipes.core.cursor import Transform
 from shardpipes.core.run import Run
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.lanes import Lanes
+
+if TYPE_CHECKING:
+    from shardpipes.core.stage import Stage
 
 # One `cursor.Sample` for each position, as a row of (identity, lap).
 Samples: TypeAlias = NDArray[np.uint64]
@@ -106,6 +109,8 @@ class View:
     arrangement: Arrangement = field(default_factory=Arrangement)
     pacing: Pacing = field(default_factory=Pacing)
     shortcuts: Shortcuts = field(default_factory=Shortcuts)
+    # The stage whose output this is, and the run that it was opened for. `Stage.view` sets it.
+    origin: "tuple[Stage, Run] | None" = None
 
     def arranged(self, **changes: Any) -> "View":
         """Return a copy with these fields of `arrangement` changed."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, discard, tally, unpack
+from shardpipes.core.draws import Draws
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Traits
@@ -40,7 +41,7 @@ class Input:
 
     def __iter__(self) -> Iterator[Any]:
         lap, reading, self.laps = self.laps, self._reading, self.laps + 1
-        cursor = self._stage.cursor(self._run.on_lap(lap), None)
+        cursor = self._stage.cursor(self._run.on_lap(lap).on_branch(self._index), None)
         origin = self._index, lap, cursor
         for item in cursor.items:
             reading.taken, reading.last = reading.taken + 1, origin
@@ -69,7 +70,8 @@ class ReadsInputs(Stage):
         outputs, sample = outputs_of(
             lambda: self.outputs(run, inputs), self.name, lambda: reading.taken, reading.sample
         )
-        items, made = tally(outputs)
+        draws = Draws.of(self, run)
+        items, made = tally(draws.in_sequence(outputs) if draws else outputs)
         discard(items, done)
         if made() < done:
             raise StateError(

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import StackDataset, Subset
 
+from shardpipes.core.generators import Seeded
 from shardpipes.core.user_code import calls_user_code, reraise_in_stage
 from shardpipes.order.keys import Positions
 from shardpipes.sources import huggingface
@@ -64,7 +65,8 @@ class BatchFetcher:
             return None
         rows = self._fetched(indices)
         if rows is not None and self._gives_rows is None and _may_be_columns(rows):
-            rows = self._fetched(indices[:1]) and rows
+            # What this test draws must not shift the draws of later stages.
+            rows = Seeded(0).call(self._fetched, indices[:1]) and rows
         self._gives_rows = rows is not None
         return rows
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from shardpipes.core import buffers
+from shardpipes.core.draws import Draws
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
@@ -78,7 +79,9 @@ class Indexed(Source):
                 f"part_sizes add up to {sum(sizes)}, but the data has {length} samples"
             )
         take: Take = partial(_rows, self.data)
-        if fetches_batches(self.data):
+        draws = Draws.of(self, run)
+        # Rows that draw are fetched together only by whole batches, which a resume does not split.
+        if fetches_batches(self.data) and not (draws and draws.is_certain and run.lanes.batch == 1):
             take = BatchFetcher(self.data, run.lanes.batch).take
         gather = (
             self.probe.before(self._gather, self.data) if _is_numeric_array(self.data) else None

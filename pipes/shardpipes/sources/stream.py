@@ -10,6 +10,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes.core.cursor import Cursor, Foreign, Sample, State, discard, tally, unpack
+from shardpipes.core.draws import Draws
+from shardpipes.core.generators import Seeded
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import SourceTrait, Traits
@@ -18,6 +20,9 @@ from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
 from shardpipes.sources import huggingface
 from shardpipes.torch_compat.torch_internals import call_as_worker
+
+# A field of the state, which is there only if `_ItemSeeds.only_first_drew` is true.
+_DREW_FIRST = "drew_first"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +80,24 @@ class Stream(Source):
             saved = None
         caller = CallingStage(run, self.split_already)
         alone = run.consumer.workers == 1 and get_worker_info() is None
+        start, draws = partial(self._started, caller, saved), Draws.of(self, run)
+        if draws:
+            start = partial(draws.call, draws.sequence, start)
         if self.in_lane and self.split_already in ("workers", "all") and not alone:
             as_worker = partial(
                 call_as_worker, run.consumer.worker, run.consumer.workers, self.data
             )
-            iterator, stateful = as_worker(self._started, caller, saved)
+            iterator, stateful = as_worker(start)
             iterator = each_through(as_worker, iterator)
         else:
-            iterator, stateful = self._started(caller, saved)
-        items, count = tally(self._items(iterator, caller), 0 if saved is None else done)
+            iterator, stateful = start()
+        items, first, seeds = self._items(iterator, caller), 0 if saved is None else done, None
+        if draws and stateful is not None:
+            seeds = _ItemSeeds(draws, first, isinstance(state, dict) and _DREW_FIRST in state)
+            items = draws.each_output(items, seeds.of)
+        elif draws:
+            items = draws.in_sequence(items)
+        items, count = tally(items, first)
         if saved is None:
             discard(items, done)
             if count() < done:
@@ -93,9 +107,10 @@ class Stream(Source):
 
         def current() -> State:
             # Until its first item, a generator has not yet acted on the state that it was given.
-            if stateful is None or count() == done:
-                return {"taken": count(), "own": saved}
-            return {"taken": count(), "own": Foreign(copy.deepcopy(stateful.state_dict()))}
+            is_stale = stateful is None or count() == done
+            own = saved if is_stale else Foreign(copy.deepcopy(stateful.state_dict()))
+            position = {"taken": count(), "own": own}
+            return position | {_DREW_FIRST: True} if seeds and seeds.only_first_drew else position
 
         def sample() -> Sample:
             if self.split_already not in ("workers", "all"):
@@ -135,6 +150,32 @@ class Stream(Source):
                 yield item
         except Exception as error:
             reraise_in_stage(error, label(self.name, self.data))
+
+
+class _ItemSeeds:
+    """Seeds each item of a stream that resumes from its own state, and so skips earlier draws.
+
+    A generator that shuffles before its first item does that again on a resume. If nothing else has
+    drawn, the first item after a resume therefore gets the seed of the stream's first item.
+    """
+
+    def __init__(self, draws: Draws, first: int, only_first_drew: bool) -> None:
+        self._draws, self._first = draws, first
+        self._start = draws.of_consumer(0 if only_first_drew else first)
+        self._latest, self._only_first = self._start, only_first_drew
+
+    def of(self, number: int) -> Seeded:
+        """Return the generators for an item, by its number since the stream was opened."""
+        if number:
+            self._only_first = self.only_first_drew
+            self._latest = self._draws.of_consumer(self._first + number)
+        return self._latest
+
+    @property
+    def only_first_drew(self) -> bool:
+        if self._latest is self._start:
+            return self._only_first or (self._first == 0 and self._start.drew)
+        return self._only_first and not self._latest.drew
 
 
 def each_through(call: Callable[..., Any], iterator: Iterator[Any]) -> Iterator[Any]:

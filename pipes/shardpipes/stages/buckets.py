@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.draws import call_seeded
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
@@ -61,12 +62,15 @@ class Rebucket(Stage):
         # For each lane, the first position of its latest pool, and a function that loads the pool.
         latest: dict[int, tuple[int, Callable[[], list[Any]]]] = {}
 
+        def loaded(members: Iterator[Any], key: int) -> list[Any]:
+            return call_seeded(self, run, key, lambda: self._sorted(list(members), key))
+
         def pool(first: int) -> Callable[[], list[Any]]:
             if latest.get(first % stride, (None,))[0] != first:
                 members = batches.take(span(first, min(first + pool_span, batches.length), stride))
                 latest[first % stride] = (
                     first,
-                    cache(lambda: self._sorted(list(members), derive(key, first))),
+                    cache(lambda: loaded(members, derive(key, first))),
                 )
             return latest[first % stride][1]
 
@@ -115,9 +119,12 @@ class Rebucket(Stage):
         replay = Replay(self.parent.cursor, run, state)
         key = run.key(None, self.name, run.consumer.number if self.sharded else 0)
         pools = replay.chunks(replay.parent.items, self.pool_batches)
-        return replay.cursor(
-            chain.from_iterable(self._sorted(pool, derive(key, replay.carry)) for pool in pools)
-        )
+
+        def batches(pool: list[list[Any]]) -> list[list[Any]]:
+            pool_key = derive(key, replay.carry)
+            return call_seeded(self, run, pool_key, self._sorted, pool, pool_key)
+
+        return replay.cursor(chain.from_iterable(map(batches, pools)))
 
     def _sorted(self, batches: list[list[Any]], key: int) -> list[list[Any]]:
         """Sort the items of `batches`, cut them to the same sizes, and shuffle the new batches."""

@@ -59,4 +59,5 @@ def buffer_shuffled(
         oldest = next(iter(round_states))
         return {"input": round_states[oldest], "round": oldest, "emitted": count()}
 
-    return Cursor(items, current, shuffled.sample)
+    # Without the samples' identities, their places still tell them apart for `Draws`.
+    return Cursor(items, current, shuffled.sample if run.needs.samples else lambda: (key, count()))

@@ -96,7 +96,7 @@ class Concat(Join):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         inputs, branches = self._flattened
         index, upstream = self._current_input(state)
-        cursor = inputs[index].cursor(run, upstream)
+        cursor = inputs[index].cursor(run.on_branch(index), upstream)
         path = lru_cache(1)(
             lambda index: [
                 branch.parent for branch in branches if branch.first <= index < branch.stop
@@ -107,7 +107,7 @@ class Concat(Join):
             nonlocal index, cursor
             yield cursor.items
             for stage in inputs[index + 1 :]:
-                index, cursor = index + 1, stage.cursor(run, None)
+                index, cursor = index + 1, stage.cursor(run.on_branch(index + 1), None)
                 yield cursor.items
 
         def sample() -> Sample:

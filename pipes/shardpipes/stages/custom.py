@@ -4,9 +4,11 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Foreign, Sample, State, tally, unpack
+from shardpipes.core.draws import Draws
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Traits
@@ -69,13 +71,19 @@ class Apply(Stage):
         return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES, Behaviour.MAY_STOP}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
+        draws = Draws.of(self, run)
         if not isinstance(self.fn, ResumableStage):
             replay = Replay(self.parent.cursor, run, state)
-            return replay.cursor(*self._outputs(replay.parent, self.fn))
+            items, sample = self._outputs(replay.parent, self.fn)
+            return replay.cursor(draws.in_sequence(items) if draws else items, sample)
         upstream, saved = unpack(state, input=None, own=Foreign({}))
-        parent = self.parent.cursor(run, upstream)
+        parent = self.parent.cursor(draws.input_run if draws else run, upstream)
         user_state, process = copy.deepcopy(saved.value), self.fn.process
+        if draws:  # A resume does not run the earlier items again, so each gets its own seed.
+            parent = parent.through(partial(draws.reseeding, parent.sample))
         items, sample = self._outputs(parent, lambda items: process(items, user_state))
+        if draws:
+            items = draws.in_sequence(items)
 
         def current() -> State:
             return {"input": parent.state(), "own": Foreign(copy.deepcopy(user_state))}

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.cursor import Cursor, State, Transform
+from shardpipes.core.draws import Draws
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
@@ -48,6 +49,9 @@ class Map(OneToOne):
     skips: bool = False
 
     name = "map"
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        return _each_item(self, run, state, self.transform)
 
     # The builtin `map` would mistake a StopIteration from `fn` for the end of the items.
     @calls_user_code
@@ -94,10 +98,11 @@ class Filter(Stage):
         return set()
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        before = self.parent
-        if type(before) is Map and not before.skips and not (run.needs.plain or run.needs.unfused):
+        before: Any = self.parent
+        fuses = type(before) is Map and not (run.needs.plain or run.needs.unfused)
+        if fuses and not (before.skips or Draws.of(before, run) or Draws.of(self, run)):
             return before.parent.cursor(run, state).through(partial(self._mapped_and_kept, before))
-        return self.parent.cursor(run, state).through(self._kept)
+        return _each_item(self, run, state, self._kept)
 
     @calls_user_code
     def _mapped_and_kept(self, before: Map, items: Iterator[Any]) -> Iterator[Any]:
@@ -125,3 +130,11 @@ class Filter(Stage):
             except Exception as error:
                 reraise_in_stage(error, label(self.name, fn))
             yield item
+
+
+def _each_item(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
+    """Return a cursor over the stage's transformed input, seeded for each item if it may draw."""
+    if (draws := Draws.of(stage, run)) is None:
+        return stage.parent.cursor(run, state).through(transform)
+    parent = stage.parent.cursor(draws.input_run, state)
+    return parent.through(lambda items: draws.each_input(transform, items, parent.sample))

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from shardpipes.core.cursor import Cursor, State, chunks
+from shardpipes.core.draws import Draws
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
@@ -49,13 +51,18 @@ class FlatMap(Stage):
         return {"batch_size": self.batch_size, **self.options}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        replay = Replay(self.parent.cursor, run, state)
-        return replay.cursor(self._expanded(replay))
+        draws = Draws.of(self, run)
+        replay = Replay(self.parent.cursor, draws.input_run if draws else run, state)
+        parent, expanded = replay.parent, partial(self._expanded, replay)
+        items = parent.items if self.batch_size is None else chunks(parent.items, self.batch_size)
+        return replay.cursor(
+            draws.each_input(expanded, items, parent.sample) if draws else expanded(items)
+        )
 
     @calls_user_code
-    def _expanded(self, replay: Replay) -> Iterator[Any]:
-        items, size = replay.parent.items, self.batch_size
-        for item in items if size is None else chunks(items, size):
+    def _expanded(self, replay: Replay, items: Iterator[Any]) -> Iterator[Any]:
+        size = self.batch_size
+        for item in items:
             try:
                 outputs = self.fn(item)
                 yield from (

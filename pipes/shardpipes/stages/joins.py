@@ -47,8 +47,8 @@ class Join(Stage):
         saved, weights = states or [None] * len(self.parents), weights or [1] * len(self.parents)
         total = math.fsum(weights)
         return [
-            parent.cursor(run.of_input(weight / total), state)
-            for parent, state, weight in zip(self.parents, saved, weights, strict=True)
+            parent.cursor(run.of_input(weights[index] / total).on_branch(index), state)
+            for index, (parent, state) in enumerate(zip(self.parents, saved, strict=True))
         ]
 
 

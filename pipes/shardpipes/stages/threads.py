@@ -13,6 +13,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from shardpipes.core.cursor import Cursor, Sample, State, Transform
+from shardpipes.core.draws import threads_would_disagree
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.mix_totals import Account
 from shardpipes.core.run import Run
@@ -55,8 +56,8 @@ def _read_ahead_cursor(stage: Stage, run: Run, state: State, transform: Transfor
 
     def recorded() -> Iterator[Any]:
         for item in parent.items:
-            sample = parent.sample() if run.needs.samples else (0, 0)
-            snapshots.append((parent.state() if run.needs.states else None, sample, account()))
+            position = parent.state() if run.needs.states else None
+            snapshots.append((position, parent.sample(), account()))
             yield item
 
     def delivered() -> Iterator[Any]:
@@ -106,5 +107,7 @@ class Prefetch(OneToOne):
         if run.consumer.workers > 1 and get_worker_info() is None and splits_itself(self):
             # The main process fakes `get_worker_info()` while it reads such a stream. If a thread
             # did the reading, the process's other code would see the fake too.
+            return self.parent.cursor(run, state)
+        if threads_would_disagree(self, run):
             return self.parent.cursor(run, state)
         return _read_ahead_cursor(self, run, state, self.transform)

@@ -92,10 +92,9 @@ class Collate(Map):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         if SourceTrait.HOLDS_ARROW in self.upstream and self._gathers and not run.needs.plain:
             return referenced_cursor(self.parent, run, state, _collated)
-        batches = self.parent.cursor(run, state)
-        if self.is_default and makes_packs(self):
-            batches = batches.through(warn_of_token_lists)
-        return batches.through(self.transform)
+        if not (self.is_default and makes_packs(self)):
+            return super().open_cursor(run, state)
+        return self.parent.cursor(run, state).through(warn_of_token_lists).through(self.transform)
 
 
 def _collated(block: Columnar) -> dict[str, Any]:
