@@ -2,11 +2,12 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torch.utils.data import StackDataset, Subset
 
-from shardpipes.core.generators import Seeded
+from shardpipes.core.draws import Draws
 from shardpipes.core.user_code import calls_user_code, reraise_in_stage
 from shardpipes.order.keys import Positions
 from shardpipes.sources import huggingface
@@ -48,7 +49,8 @@ class BatchFetcher:
     rows are fetched through `__getitem__`.
     """
 
-    def __init__(self, data: Any, batch_size: int) -> None:
+    def __init__(self, data: Any, batch_size: int, draws: Draws | None) -> None:
+        self._draws = draws
         self._data, self._at_once = data, batch_size if batch_size > 1 else _ROWS_AT_ONCE
         self._gives_rows: bool | None = None  # None until a call has shown it
 
@@ -65,8 +67,9 @@ class BatchFetcher:
             return None
         rows = self._fetched(indices)
         if rows is not None and self._gives_rows is None and _may_be_columns(rows):
+            test = partial(self._fetched, indices[:1])
             # What this test draws must not shift the draws of later stages.
-            rows = Seeded(0).call(self._fetched, indices[:1]) and rows
+            rows = (self._draws.call(self._draws.seeded(), test) if self._draws else test()) and rows
         self._gives_rows = rows is not None
         return rows
 

@@ -82,7 +82,7 @@ class Indexed(Source):
         draws = Draws.of(self, run)
         # Rows that draw are fetched together only by whole batches, which a resume does not split.
         if fetches_batches(self.data) and not (draws and draws.is_certain and run.lanes.batch == 1):
-            take = BatchFetcher(self.data, run.lanes.batch).take
+            take = BatchFetcher(self.data, run.lanes.batch, draws).take
         gather = (
             self.probe.before(self._gather, self.data) if _is_numeric_array(self.data) else None
         )
