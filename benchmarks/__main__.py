@@ -18,6 +18,7 @@ SUITES = (
     "remote",
     "resume",
     "lanes",
+    "seeding",
     "tokens",
     "growth",
     "orders",

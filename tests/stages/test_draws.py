@@ -201,7 +201,7 @@ def test_hidden_draws_that_begin_late_are_seeded_once_seen_or_raise_before_the_s
     def late(item):
         return hidden(item) if item > 100 else 1
 
-    pipe = sp.source(range(5000)).filter(late)
+    pipe = sp.source(range(9000)).filter(late)
     ends = [list(loader_of(pipe.map(late)))[-1] for _ in range(2)]
     assert ends[0] == ends[1]
     with pytest.raises(sp.PipeOrderError, match="began to draw only after many samples"):

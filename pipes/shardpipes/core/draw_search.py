@@ -82,7 +82,10 @@ class _Search:
             names = self._names | _ENTRIES
             members = (space[name] for space in self._namespaces for name in names & space.keys())
             self._waiting += (
- member for member in members if id(member) not in self._seen and not _is_data(member))
+                member
+                for member in members
+                if id(member) not in self._seen and not _is_data(member)
+            )
         foreign = self._names.difference(*(self._names & s.keys() for s in self._namespaces))
         if any(map(_TENSOR_DRAWS.fullmatch, foreign)):
             self._found |= Finding.DRAWS
@@ -116,7 +119,9 @@ class _Search:
         """Visit a bound method, or a function that is written in C."""
         owner = method.__self__
         if owner is PYTHON_GENERATOR or owner is NUMPY_GENERATOR:
-            self._found |= Finding.DRAWS | Finding.SEEDS if method.__name__ == "seed" else Finding.DRAWS
+            self._found |= (
+                Finding.DRAWS | Finding.SEEDS if method.__name__ == "seed" else Finding.DRAWS
+            )
         elif owner is None or issubclass(type(owner), ModuleType):
             self._visit_library_name(method.__module__, method.__name__, is_leaf=True)
         else:
@@ -124,7 +129,9 @@ class _Search:
 
     def _visit_function(self, function: FunctionType) -> None:
         variables = {}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             with suppress(ValueError):  # The variable has no value yet.
                 variables[name] = cell.cell_contents
         module = function.__globals__.get("__name__")

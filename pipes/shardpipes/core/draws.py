@@ -41,7 +41,7 @@ _END: Any = object()
 # Of code that may or may not draw: the calls that are seeded at first, and the samples between two
 # seeded calls after that. The second is a prime, so that it meets every phase of a regular pattern.
 _FIRST_CALLS = 32
-_GAP = 4093
+_GAP = 8191
 # The fields in which stages hold a user's object that is indexed or iterated, rather than called.
 _DATA_SETS = ("data", "datapipe", "fn")
 # The latest search of each stage, with its epoch. A program may swap a transform between epochs.
@@ -169,8 +169,11 @@ class Draws:
 
         def stretches() -> Iterator[Iterable[Any]]:
             is_lazy = self._stage.effect is Effect.EXPAND
-            for item in items:
-                outputs, seeded = transform(iter((item,))), Seeded(key_of_input())
+            gap = 0
+            for number, item in enumerate(items):
+                # A call after a gap only looks for draws, so it need not identify its sample.
+                seeded = self.of_consumer(number) if gap else Seeded(key_of_input())
+                outputs = transform(iter((item,)))
                 yield expanded(outputs, seeded) if is_lazy else self.call(seeded, list, outputs)
                 if gap := self._gap():
                     yield transform(islice(items, gap))

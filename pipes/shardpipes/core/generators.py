@@ -166,7 +166,7 @@ def _numpy_generator(bits: Any) -> _Generator:
     offset, address = _find(example, tail), example._bit_generator.ctypes.state_address
     as_expected = offset >= 0 and ctypes.string_at(address, len(content)) == content
     if type(bits) is not np.random.MT19937 or not as_expected:
-        return _Generator(_numpy_state, generator.set_state, generator.seed)
+        return _Generator(_numpy_state, generator.set_state, _seed_numpy)
     memory = _memory(bits.ctypes.state_address, len(content))
     spare_memory = _memory(id(generator) + offset, len(tail))
 
@@ -175,6 +175,11 @@ def _numpy_generator(bits: Any) -> _Generator:
             memory[:], spare_memory[:] = state
 
     return _Generator(lambda: (memory.tobytes(), spare_memory.tobytes()), restore, generator.seed)
+
+
+def _seed_numpy(seed: int) -> None:
+    """Seed NumPy's global generator, which its own `seed` does only for the usual bit generator."""
+    NUMPY_GENERATOR.set_state(type(NUMPY_GENERATOR._bit_generator)(seed).state)
 
 
 def _numpy_state() -> dict[str, Any]:

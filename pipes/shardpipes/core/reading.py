@@ -41,12 +41,12 @@ def read_share(view: View, run: Run, steps: Steps, done: int) -> Cursor:
     taken: Callable[[], int] = lambda: done  # noqa: E731
     if run.needs.states or run.needs.samples:
         items, taken = tally(items, done)
-    identities = lru_cache(1)(lambda start: view.identify(request(start)).tolist())
+    identities = lru_cache(1)(lambda start: view.identify(request(start)))
 
     def sample() -> Sample:
         if (last := taken() - 1) < 0:
             return NO_SAMPLE
-        source, lap = identities(last - last % size)[last % size]
+        source, lap = identities(last - last % size)[last % size].tolist()
         return source, lap
 
     return Cursor(items, taken, sample)

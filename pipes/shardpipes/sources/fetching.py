@@ -69,7 +69,9 @@ class BatchFetcher:
         if rows is not None and self._gives_rows is None and _may_be_columns(rows):
             test = partial(self._fetched, indices[:1])
             # What this test draws must not shift the draws of later stages.
-            rows = (self._draws.call(self._draws.seeded(), test) if self._draws else test()) and rows
+            rows = (
+                self._draws.call(self._draws.seeded(), test) if self._draws else test()
+            ) and rows
         self._gives_rows = rows is not None
         return rows
 
