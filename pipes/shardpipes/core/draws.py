@@ -20,8 +20,6 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
-import torch
-
 from shardpipes.callstack import is_called_by
 from shardpipes.core.cursor import Sample, Transform
 from shardpipes.core.draw_search import Finding, search
@@ -49,7 +47,7 @@ _findings: "WeakKeyDictionary[Stage, tuple[Any, Finding]]" = WeakKeyDictionary()
 
 
 def with_loader_seed(run: Run, graph: "Stage", rank: int, seed: int) -> Run:
-    """Return the `run` of a loader that seeds all users' code, given the real rank and torch's seed.
+    """Return the `run` of a loader that seeds users' code, given the real rank and torch's seed.
 
     Ranks may have different seeds, and a resumed job may have new ones. So torch's seed counts
     only where it can't decide which samples a rank gets.
@@ -123,7 +121,7 @@ class Draws:
 
     @cached_property
     def sequence(self) -> Seeded:
-        """The generators for code that runs through the whole pass, as a generator function does."""
+        """The generators for code that runs through the whole pass, as a stream does."""
         return self.of_consumer()
 
     def call(self, seeded: Seeded, function: Callable[..., T], *arguments: Any) -> T:
@@ -144,6 +142,7 @@ class Draws:
             number = 0
             while (item := self.call(seeded(number), next, items, _END)) is not _END:
                 yield (item,)
+                del item  # A large batch's memory can be reused only once nothing refers to it.
                 if gap := self._gap() // samples_each:
                     yield islice(items, gap)
                 number += 1 + gap
@@ -169,13 +168,15 @@ class Draws:
 
         def stretches() -> Iterator[Iterable[Any]]:
             is_lazy = self._stage.effect is Effect.EXPAND
-            gap = 0
-            for number, item in enumerate(items):
+            gap = gaps = 0
+            for item in items:
                 # A call after a gap only looks for draws, so it need not identify its sample.
-                seeded = self.of_consumer(number) if gap else Seeded(key_of_input())
+                seeded = self.of_consumer(gaps) if gap else Seeded(key_of_input())
                 outputs = transform(iter((item,)))
                 yield expanded(outputs, seeded) if is_lazy else self.call(seeded, list, outputs)
+                del item
                 if gap := self._gap():
+                    gaps += 1
                     yield transform(islice(items, gap))
 
         return chain.from_iterable(stretches())
