@@ -155,12 +155,12 @@ def test_buffers_that_batches_have_outgrown_are_given_up():
 
 def describe(_):
     info = get_worker_info()
-    draws = (random.random(), float(torch.rand(())), np.random.rand())
-    return info.id, info.num_workers, info.seed, os.environ["BEGAN"], draws
+    return info.id, info.num_workers, info.seed, os.environ["BEGAN"]
 
 
 def begin(worker):
-    os.environ["BEGAN"] = f"{worker} {torch.get_num_threads()} {random.random()}"
+    draws = (random.random(), float(torch.rand(())), np.random.rand())
+    os.environ["BEGAN"] = f"{worker} {torch.get_num_threads()} {draws}"
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
