@@ -61,7 +61,7 @@ class CallSite:
             return None
         targets: dict[str, Any] = {}  # the function or class, by package
         for frame in _callers() if frames is None else frames:
-            module = f"{_module_of(frame)}."
+            module = f"{module_of(frame)}."
             for package in self.library.packages:
                 if module.startswith(f"{package}."):
                     if package not in targets:
@@ -119,23 +119,25 @@ def _lines_reading(code: CodeType, name: str) -> set[int | None]:
     return {op.positions.lineno for op in dis.get_instructions(code) if reads(op) and op.positions}
 
 
-def own_frames() -> Iterator[FrameType]:
-    """The callers, nearest first, without those that a forked process inherited from its parent."""
-    return takewhile(
-        lambda frame: frame.f_code is not BaseProcess.run.__code__, _frames_from(sys._getframe(1))
-    )
+def own_frames(first: FrameType | None = None) -> Iterator[FrameType]:
+    """The callers, nearest first, without those that a forked process inherited from its parent.
+
+    They start at the frame `first`, which may be another thread's, or else at the caller's.
+    """
+    frames = _frames_from(first or sys._getframe(1))
+    return takewhile(lambda frame: frame.f_code is not BaseProcess.run.__code__, frames)
 
 
 def is_called_by(package: str) -> bool:
     """Whether any caller in this thread belongs to `package`."""
     return package in sys.modules and any(
-        _module_of(frame).startswith(f"{package}.") for frame in _callers()
+        module_of(frame).startswith(f"{package}.") for frame in _callers()
     )
 
 
 def calling_module() -> str:
     """The name of the module that called this function's caller."""
-    return _module_of(sys._getframe(2))
+    return module_of(sys._getframe(2))
 
 
 def is_library_module(name: str) -> bool:
@@ -145,7 +147,7 @@ def is_library_module(name: str) -> bool:
 
 def user_stacklevel() -> int:
     """The `stacklevel` at which the caller's warning points to the user's nearest line."""
-    library_frames = takewhile(is_library_module, map(_module_of, _callers()))
+    library_frames = takewhile(is_library_module, map(module_of, _callers()))
     # The count includes this function, as a level starts at 1.
     return sum(1 for _ in library_frames)
 
@@ -158,7 +160,7 @@ def user_location() -> str:
     )
 
 
-def _module_of(frame: FrameType) -> str:
+def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 

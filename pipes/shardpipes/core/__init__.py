@@ -12,6 +12,7 @@ The other files support these.
 - `graph.py` walks and rewrites the graph of stages.
 - `ranks.py` finds out which rank this process is.
 - `user_code.py` calls users' functions, and adds the stage's name to their errors.
+- `places.py` finds out which sample of its source a stage is working on, for those errors.
 - `draws.py` seeds the global random generators for those functions. `draw_search.py` finds out
   which of them draw, and `generators.py` saves, seeds and restores the generators.
 - `mix_totals.py` tells later stages how many samples each input of `sp.mix({...})` has given.

@@ -1,23 +1,30 @@
 """Calling users' code from a stage.
 
-An error in that code gets a note that names the stage. A pipe that the code iterates can find out,
-from the call stack, that it runs inside another pipe.
+An error in that code gets a note that names the stage and the sample. The call stack tells which
+stage a stuck thread is in, and tells a pipe that the code iterates that it runs inside another.
 """
 
 import inspect
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
-from shardpipes.callstack import is_library_module, own_frames
+from shardpipes.callstack import is_library_module, module_of, own_frames
+from shardpipes.core.graph import walk
+from shardpipes.core.places import Place, last_read
 from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Behaviour, Effect, Role
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOTE = "raised in the shardpipes stage"
+_MOST_PLACES = 4  # in one message
 _CALLERS: set[CodeType] = set()
 
 
@@ -80,7 +87,7 @@ def label(stage: str, function: Any) -> str:
 
 
 def reraise_in_stage(error: Exception, stage: str) -> NoReturn:
-    """Raise `error` again, with a note that names the stage.
+    """Raise `error` again, with a note that names the stage, and the sample if that is known.
 
     A `StopIteration` becomes a `RuntimeError`, as it would look like the end of the epoch.
     """
@@ -92,8 +99,75 @@ def reraise_in_stage(error: Exception, stage: str) -> NoReturn:
     # An earlier stage's error may pass through a user's generator function. It keeps its first
     # note.
     if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
-        error.add_note(f"{_NOTE} {stage}")
+        error.add_note(f"{_NOTE} {stage}{_sample_of(list(own_frames())[1:])}")
     raise error
+
+
+def activity(innermost: FrameType | None) -> str:
+    """Say which stage a thread is in and with which sample, to follow a subject like "worker 0"."""
+    frames = list(own_frames(innermost)) if innermost else []
+    for number, frame in enumerate(frames):
+        if frame.f_code in _CALLERS:
+            stage = _stage_of(frame.f_locals)
+            doing = f"is in the stage {stage}{_sample_of(frames[number:])}"
+            break
+        if module_of(frame).startswith("shardpipes.sources.files."):
+            places = _places(frames[number:])
+            doing = f"is reading files{', after ' * bool(places)}{' or '.join(places)}"
+            break
+    else:
+        doing = "is outside the pipe's functions"
+    if innermost is None:
+        return doing
+    code = innermost.f_code
+    return f"{doing}, and is running {code.co_name} ({code.co_filename}:{innermost.f_lineno})"
+
+
+def _stage_of(variables: Mapping[str, Any]) -> str:
+    """Name the stage of a function that has `calls_user_code`, from its variables."""
+    if "stage" in variables:  # It is the name, or a function that gives it.
+        return str(name() if callable(name := variables["stage"]) else name)
+    stages = (variables.get(name) for name in ("before", "self"))
+    labels = (
+        label(stage.name, getattr(stage, "fn", getattr(stage, "data", None)))
+        for stage in stages
+        if isinstance(stage, Stage)
+    )
+    return " or ".join(labels)
+
+
+def _sample_of(frames: list[FrameType]) -> str:
+    """Name the sample that the nearest of `frames` is working on, as the end of a sentence."""
+    variables = frames[0].f_locals
+    if isinstance(place := variables.get("place"), Place):  # The frame is the source's own.
+        return f", after {last}" if (last := place.describe()) else ""
+    if "indices" in variables:  # The stage's name has the index.
+        return ""
+    places, stage = _places(frames), variables.get("self")
+    if len(places) == 1 and isinstance(stage, Stage) and _holds_nothing(stage):
+        return f", at {places[0]}"
+    text = ""
+    with suppress(Exception):  # There may be no item, and its repr is a user's code.
+        text = f", at the item {reprlib.repr(variables['item'])}"
+    return f"{text}{', after reading ' * bool(places)}{' and '.join(places[:_MOST_PLACES])}"
+
+
+def _places(frames: Iterable[FrameType]) -> list[str]:
+    """Return `last_read` of the nearest frame of this library whose iterators lead to a source."""
+    own = (frame for frame in frames if module_of(frame).startswith("shardpipes."))
+    return next(filter(None, (last_read(frame.f_locals.values()) for frame in own)), [])
+
+
+def _holds_nothing(stage: Stage) -> bool:
+    """Whether the item that `stage` works on was made from the sample that was read last."""
+    return not any(
+        Role.LOCAL_SHUFFLE in earlier.traits
+        or (Role.SHUFFLE in earlier.traits and not earlier.counted)
+        or (Behaviour.REGROUPS in earlier.traits and earlier.effect is not Effect.MERGE)
+        or earlier.name == "prefetch"
+        or getattr(earlier, "threads", 0)
+        for earlier in walk(stage)
+    )
 
 
 @calls_user_code

@@ -1,13 +1,14 @@
 """Getting rows from a user's map-style data set, one at a time or a batch at a time."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from torch.utils.data import StackDataset, Subset
 
 from shardpipes.core.draws import Draws
+from shardpipes.core.places import marked
 from shardpipes.core.user_code import calls_user_code, reraise_in_stage
 from shardpipes.order.keys import Positions
 from shardpipes.sources import huggingface
@@ -17,13 +18,21 @@ _ROWS_AT_ONCE = 64
 
 
 @calls_user_code
-def rows_by_index(data: Any, indices: list[int]) -> Iterator[Any]:
+def rows_by_index(data: Any, indices: Iterable[int]) -> Iterator[Any]:
+    def stage() -> str:
+        return f"source({type(data).__name__}), at index {index}"
+
     for index in indices:
         try:
             row = data[index]
         except Exception as error:
-            reraise_in_stage(error, f"source({type(data).__name__}), at index {index}")
+            reraise_in_stage(error, stage())
         yield row
+
+
+def index_in(data: Any, indices: Any, number: int) -> str:
+    """Name the row of `data` at `indices[number]`, for a message."""
+    return f"index {indices[number]} of source({type(data).__name__})"
 
 
 def fetches_batches(data: Any) -> bool:
@@ -59,7 +68,12 @@ class BatchFetcher:
         for start in range(0, len(indices), self._at_once):
             batch = indices[start : start + self._at_once]
             rows = self._rows(batch)
-            yield from rows_by_index(self._data, batch) if rows is None else rows
+            place = partial(index_in, self._data, batch)
+            yield from (
+                rows_by_index(self._data, marked(batch, place))
+                if rows is None
+                else marked(rows, place)
+            )
 
     def _rows(self, indices: list[int]) -> list[Any] | None:
         """Return the rows from `__getitems__`, or None if they must be fetched one at a time."""
@@ -78,11 +92,14 @@ class BatchFetcher:
     @calls_user_code
     def _fetched(self, indices: list[int]) -> list[Any] | None:
         """Call `__getitems__`. Return None unless the result is a list with an entry per index."""
+
+        def stage() -> str:
+            return f"source({type(self._data).__name__}), at the indices {reprlib.repr(indices)}"
+
         try:
             rows = self._data.__getitems__(list(indices))
         except Exception as error:
-            name = type(self._data).__name__
-            reraise_in_stage(error, f"source({name}), at the indices {reprlib.repr(indices)}")
+            reraise_in_stage(error, stage())
         return rows if isinstance(rows, list) and len(rows) == len(indices) else None
 
 

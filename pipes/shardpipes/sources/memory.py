@@ -12,12 +12,13 @@ import torch
 
 from shardpipes.core import buffers
 from shardpipes.core.draws import Draws
+from shardpipes.core.places import marked
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Pacing, Shortcuts, Take, View, source_lanes
 from shardpipes.order.keys import Positions, derive
-from shardpipes.sources.fetching import BatchFetcher, fetches_batches, rows_by_index
+from shardpipes.sources.fetching import BatchFetcher, fetches_batches, index_in, rows_by_index
 from shardpipes.sources.probing import Probe, evenly_spaced, names_in
 from shardpipes.stages.columns.collate import collate_rows
 from shardpipes.storage.files import File
@@ -208,9 +209,14 @@ def _as_field_of_tuple(column: Any) -> Any:
 
 
 def _rows(data: Any, positions: Positions) -> Iterator[Any]:
+    place = partial(index_in, data, positions)
     if type(data) is range and max(abs(data.start), abs(data.stop), abs(data.step)) < 1 << 62:
-        values: list[int] = (positions * data.step + data.start).tolist()
-        return iter(values)
-    if type(data) in (list, tuple):
-        return map(data.__getitem__, positions.tolist())
-    return rows_by_index(data, positions.tolist())
+        is_plain_count = (data.start, data.step) == (0, 1)
+        values = positions if is_plain_count else positions * data.step + data.start
+        return marked(values.tolist(), place)
+    indices = marked(positions.tolist(), place)
+    return (
+        map(data.__getitem__, indices)
+        if type(data) in (list, tuple)
+        else rows_by_index(data, indices)
+    )

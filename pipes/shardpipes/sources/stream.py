@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardpipes.core.cursor import Cursor, Foreign, Sample, State, discard, tally, unpack
 from shardpipes.core.draws import Draws
 from shardpipes.core.generators import Seeded
+from shardpipes.core.places import Place
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import SourceTrait, Traits
@@ -91,7 +92,14 @@ class Stream(Source):
             iterator = each_through(as_worker, iterator)
         else:
             iterator, stateful = start()
-        items, first, seeds = self._items(iterator, caller), 0 if saved is None else done, None
+        place = Place(
+            lambda: f"item {count() - 1} of {label(self.name, self.data)}" if count() else None
+        )
+        items, first, seeds = (
+            self._items(iterator, caller, place),
+            0 if saved is None else done,
+            None,
+        )
         if draws and stateful is not None:
             seeds = _ItemSeeds(draws, first, isinstance(state, dict) and _DREW_FIRST in state)
             items = draws.each_output(items, seeds.of)
@@ -143,7 +151,7 @@ class Stream(Source):
             reraise_in_stage(error, label(self.name, self.data))
 
     @calls_user_code
-    def _items(self, iterator: Iterator[Any], caller: CallingStage) -> Iterator[Any]:
+    def _items(self, iterator: Iterator[Any], caller: CallingStage, place: Place) -> Iterator[Any]:
         try:
             # Not `yield from`, which would close a user's iterator that has a `close`.
             for item in iterator:  # noqa: UP028

@@ -17,6 +17,7 @@ import torch
 
 from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.reading import MOST_LOOKAHEAD
+from shardpipes.core.places import marked
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
@@ -63,7 +64,8 @@ def routed(
         number: _requested(lambda n=number, wanted=inner[indices]: take_of(n)(wanted), lazily)  # type: ignore[misc]
         for number, indices in groups(numbers)
     }
-    return map(next, map(inputs.__getitem__, numbers.tolist()))
+    order = marked(numbers.tolist(), lambda index: inputs[int(numbers[index])])
+    return map(next, map(inputs.__getitem__, order))
 
 
 def _requested(request: Callable[[], Iterator[Any]], lazily: bool) -> Iterator[Any]:

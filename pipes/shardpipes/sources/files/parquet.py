@@ -14,6 +14,7 @@ import numpy as np
 from shardpipes import checks
 from shardpipes.core.arrow import arrow_module
 from shardpipes.core.block import Block
+from shardpipes.core.places import in_files
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
@@ -79,7 +80,14 @@ class Parquet(Source):
         view = blockwise_view(run, partial(take, items=items), groups.sizes, groups.data_bytes)
         # Files with no row that passes the filter get no number, whether or not they were opened.
         files = np.unique(groups.files, return_inverse=True)[1] if groups.filter else groups.files
+        view = in_files(view, self._row_place)
         return replace(view, shortcuts=Shortcuts(gather)).arranged(files=files)
+
+    def _row_place(self, group: int, row: int) -> str:
+        groups = self._row_groups
+        file = groups.files[group]
+        row += int(groups.sizes[:group][groups.files[:group] == file].sum())
+        return f"{'matching ' * (self.filter is not None)}row {row} of {self.files[file]}"
 
     @cached_property
     def _row_groups(self) -> RowGroups:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from shardpipes.core.block import Block
+from shardpipes.core.places import in_files
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
@@ -76,7 +77,12 @@ class Files(Source):
         return self.data.files, self.data.store
 
     def open_view(self, run: Run) -> View:
-        return self._forward_view(run) if self.access is Access.COUNTED else self._seeking_view(run)
+        view = self._forward_view(run) if self.access is Access.COUNTED else self._seeking_view(run)
+        return in_files(view, self.record_place)
+
+    def record_place(self, file: int, number: int) -> str:
+        """Name a record by its number in its file, for a message."""
+        return f"record {number} of {self.data.files[file]}"
 
     @cached_property
     def _offsets(self) -> Offsets:

@@ -14,6 +14,7 @@ import torch
 
 from shardpipes import checks
 from shardpipes.core import buffers
+from shardpipes.core.places import in_files
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
@@ -86,12 +87,13 @@ class Tokens(Source):
         reader = WindowReader(self.data, self.length, self._step, self.positions)
         # Split by file only on request, as an unshuffled order would then depend on the layout.
         arrangement = Arrangement(self._sizes, lanes="per consumer" if run.by == "file" else None)
-        return View(
+        view = View(
             int(self._sizes.sum()),
             partial(self._take, reader),
             arrangement=arrangement,
             shortcuts=Shortcuts(partial(_gather, reader)),
         )
+        return in_files(view, lambda part, at: f"window {at} of {self.data.parts[part].file}")
 
     @property
     def _step(self) -> int:

@@ -23,12 +23,10 @@ from shardpipes.state.requests import Reply, Request
 from shardpipes.torch_compat.torch_workers import ExceptionWrapper, become_worker
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import PinnedMappings
+from shardpipes.workers.stalls import RESUME_ADVICE, answer_questions, ask
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
 from shardpipes.workers.transport.shared_memory import Receiver, Sender
 
-RESUME_ADVICE = (
-    "No batch is lost: call loader.load_state_dict(loader.state_dict()) and iterate again."
-)
 _SECONDS_BETWEEN_CHECKS = 0.1
 
 # The main process's ends of all pipes, which every forked child closes. A worker notices that the
@@ -44,16 +42,17 @@ class WorkerProcess:
         # their own pipe, as reading a reply from the socket would wake the worker for nothing.
         self._pipe, requests = context.Pipe()
         self._replies, replies = context.Pipe(duplex=False)
-        _main_ends.update((self._pipe, self._replies))
+        self._questions, questions = context.Pipe()
+        _main_ends.update((self._pipe, self._replies, self._questions))
         self._has_reply = _waiter(self._replies)
         self._pinner, self._mappings, self._dismissed = setup.pinner, PinnedMappings(), False
         self._receiver = Receiver(
             self._mappings.add if setup.pinner and setup.pinner.loader_copies else None
         )
         self._process = context.Process(
-            target=_work, args=(server, setup, requests, replies), daemon=True
+            target=_work, args=(server, setup, requests, replies, questions), daemon=True
         )
-        with requests, replies:
+        with requests, replies, questions:
             self._process.start()
 
     def send(self, pass_number: int, request: Request) -> None:
@@ -83,6 +82,10 @@ class WorkerProcess:
             return self._pinner.received(reply[0], self._mappings), *reply[1:]
         return reply
 
+    def activity(self) -> str:
+        """Say what the worker is doing."""
+        return ask(self._questions, partial(os.kill, self._process.pid))
+
     def dismiss(self) -> None:
         """Make a `receive` that is waiting in another thread return."""
         self._dismissed = True
@@ -91,6 +94,7 @@ class WorkerProcess:
         """Close the pipes, which makes the worker exit after its current batch."""
         self._pipe.close()
         self._replies.close()
+        self._questions.close()
 
     def abort(self) -> None:
         self._process.kill()
@@ -117,12 +121,15 @@ class WorkerProcess:
         )
 
 
-def _work(server: LaneServer, setup: Setup, pipe: Connection, replies: Connection) -> None:
+def _work(
+    server: LaneServer, setup: Setup, pipe: Connection, replies: Connection, questions: Connection
+) -> None:
     """The worker's main function, which answers requests until the pipe is closed."""
     gc.freeze()  # the parent's garbage may hold CUDA memory, which a forked child can't free
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         where = f"in DataLoader worker process {setup.worker}"
         become_worker(setup.worker, setup.workers, setup.base_seed, server.dataset)
+        answer_questions(questions)
         buffers.use(sender := Sender())
         failure = None
         try:

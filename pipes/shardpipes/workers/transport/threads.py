@@ -9,6 +9,7 @@ from typing import Any
 from shardpipes.state.requests import Reply, Request
 from shardpipes.torch_compat.torch_workers import is_worker_thread
 from shardpipes.workers.lane_server import LaneServer
+from shardpipes.workers.stalls import activity_of
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
 
 _running: "weakref.WeakSet[WorkerThread]" = weakref.WeakSet()
@@ -34,6 +35,9 @@ class WorkerThread:
     def receive(self, timeout: float) -> Reply | BaseException:
         reply: Reply | BaseException = self._replies.get(timeout=timeout or None)
         return reply
+
+    def activity(self) -> str:
+        return activity_of(self._thread.ident)
 
     def dismiss(self) -> None:
         self._dismissed = True
