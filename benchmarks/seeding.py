@@ -69,7 +69,7 @@ def cpu_seconds() -> float:
 
 def epoch(loader: Any, *, seeded: bool) -> Callable[[], int]:
     def one() -> int:
-        with nullcontext() if seeded else mock.patch.object(Draws, "of", lambda stage, run: None):
+        with nullcontext() if seeded else mock.patch.object(Draws, "of", return_value=None):
             return total(loader)
 
     return one

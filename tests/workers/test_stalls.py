@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -104,8 +105,7 @@ def test_a_timeout_names_the_stage_and_the_sample_and_loses_nothing(options):
     loader, seen = sp.DataLoader(pipe, 2, timeout=1, collate_fn=list, **options), []
     doing = r"timed out after 1 seconds: .* stage map\(hangs\), at index 13 of source\(range\)"
     with pytest.raises(RuntimeError, match=doing):
-        for batch in loader:
-            seen += batch
+        seen.extend(chain.from_iterable(loader))
     released.set()
     loader.load_state_dict(loader.state_dict())
     assert sorted(sum(loader, seen)) == list(range(20))

@@ -98,9 +98,9 @@ class Filter(Stage):
         return set()
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        before: Any = self.parent
-        fuses = type(before) is Map and not (run.needs.plain or run.needs.unfused)
-        if fuses and not (before.skips or Draws.of(before, run) or Draws.of(self, run)):
+        before = self.parent
+        is_separate = run.needs.plain or run.needs.unfused or Draws.of(self, run)
+        if type(before) is Map and not (before.skips or is_separate or Draws.of(before, run)):
             return before.parent.cursor(run, state).through(partial(self._mapped_and_kept, before))
         return _each_item(self, run, state, self._kept)
 

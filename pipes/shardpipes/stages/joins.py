@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from shardpipes.core.cursor import Cursor, Sample, State
-from shardpipes.core.reading import MOST_LOOKAHEAD
 from shardpipes.core.places import marked
+from shardpipes.core.reading import MOST_LOOKAHEAD
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits

@@ -22,7 +22,7 @@ from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.state.identity import identity
 from shardpipes.workers.pool import Workers
-from shardpipes.workers.transport.processes import RESUME_ADVICE
+from shardpipes.workers.stalls import RESUME_ADVICE
 from shardpipes.writing.batches import comes_from
 from shardpipes.writing.job import FORMAT, Description, another_job_error, open_job
 from shardpipes.writing.pattern import Pattern
