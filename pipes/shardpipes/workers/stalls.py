@@ -9,11 +9,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from shardpipes.callstack import own_frames
+from shardpipes.core.cursor import tally
 from shardpipes.core.user_code import activity
 from shardpipes.errors import ShardpipesWarning, warn
 
@@ -107,36 +110,47 @@ class _Interruption(BaseException):
 
 def watched(batches: Iterator[T], timeout: float) -> Iterator[T]:
     """Yield `batches`, which the calling thread makes itself, while another thread times each."""
-    watch = _Watch(timeout)
-    try:
-        for batch in batches:
-            watch.turn = None
-            yield batch
-            del batch
-            watch.turn = object()
-            watch.thread = threading.get_ident()
-    except _Interruption as interruption:
-        raise watch.error.with_traceback(interruption.__traceback__) from None
-    finally:
-        watch.turn = None
-        watch.ended.set()
+    batches, made = tally(batches)
+
+    def timed() -> Generator[T, None, None]:
+        watch.start()
+        try:
+            yield from batches
+        except _Interruption as interruption:
+            raise watch.error.with_traceback(interruption.__traceback__) from None
+        finally:
+            watch.ended.set()
+
+    watch = _Watch(generator := timed(), made, timeout)
+    return generator
 
 
 class _Watch:
-    """A thread that looks now and then whether another is still making the same batch."""
+    """A thread that looks now and then whether a generator is still making the same batch."""
 
-    # The watch whose thread has sent the signal to the main thread, and the turn that it saw.
-    _signalled: "tuple[_Watch, object] | None" = None
+    # The watch whose thread has sent the signal to the main thread, and the batch that it saw.
+    _signalled: "tuple[_Watch, int] | None" = None
 
-    def __init__(self, timeout: float) -> None:
-        # A new object for each batch that is being made, and None in between.
-        self.turn: object | None = object()
-        self.thread = threading.get_ident()
+    def __init__(self, generator: Any, made: Callable[[], int], timeout: float) -> None:
+        self._generator, self._made, self._timeout = weakref.ref(generator), made, timeout
+        self._has_handler = False
         self.ended = threading.Event()
         self.error: Exception = RuntimeError()  # what an `_Interruption` stands for
-        self._timeout = timeout
-        self._has_handler = bool(timeout) and self._install_handler()
+
+    def start(self) -> None:
+        self._has_handler = bool(self._timeout) and self._install_handler()
         threading.Thread(target=self._watch, name="shardpipes stalls", daemon=True).start()
+
+    @property
+    def _batch(self) -> int | None:
+        """The number of the batch that is being made, or None between two batches."""
+        return self._made() if getattr(self._generator(), "gi_running", False) else None
+
+    @property
+    def _thread(self) -> int:
+        """The thread that is running the generator, or 0."""
+        frame, threads = getattr(self._generator(), "gi_frame", None), sys._current_frames()
+        return next((thread for thread in threads if frame in own_frames(threads[thread])), 0)
 
     @classmethod
     def _install_handler(cls) -> bool:
@@ -150,18 +164,18 @@ class _Watch:
     @classmethod
     def _on_signal(cls, *_: Any) -> None:
         signalled, cls._signalled = cls._signalled, None
-        if signalled is not None and signalled[0].turn is signalled[1]:
+        if signalled is not None and signalled[0]._batch == signalled[1]:
             raise _Interruption
 
     def _watch(self) -> None:
         timeout, warns = self._timeout, True
-        turn, since = self.turn, time.monotonic()
+        batch, since = self._batch, time.monotonic()
         while not self.ended.wait(min(timeout or SECONDS_TO_WARNING, SECONDS_TO_WARNING) / 20):
-            if self.turn is None or self.turn is not turn:
-                turn, since = self.turn, time.monotonic()
+            if batch is None or self._batch != batch:
+                batch, since = self._batch, time.monotonic()
             elif 0 < timeout <= time.monotonic() - since:
-                self._interrupt(turn, _timed_out(timeout, self._doing()))
-                if not self.ended.wait(_SECONDS_TO_ANSWER) and self.turn is turn:
+                self._interrupt(batch, _timed_out(timeout, self._doing()))
+                if not self.ended.wait(_SECONDS_TO_ANSWER) and self._batch == batch:
                     with suppress(ShardpipesWarning):
                         warn(f"{self.error} The error is raised once that call returns to Python.")
                     return
@@ -170,16 +184,16 @@ class _Watch:
                 try:
                     warn(_warning(self._doing()))
                 except ShardpipesWarning as error:  # The program treats warnings as errors.
-                    self._interrupt(turn, error)
+                    self._interrupt(batch, error)
 
     def _doing(self) -> str:
-        return f"the loader {activity_of(self.thread)}"
+        return f"the loader {activity_of(self._thread)}"
 
-    def _interrupt(self, turn: object, error: Exception) -> None:
-        self.error = error
-        if self._has_handler and self.thread == threading.main_thread().ident and _SIGNAL:
-            _Watch._signalled = self, turn
-            signal.pthread_kill(self.thread, _SIGNAL)
-        elif self.turn is turn:
+    def _interrupt(self, batch: int, error: Exception) -> None:
+        self.error, thread = error, self._thread
+        if self._has_handler and thread == threading.main_thread().ident and _SIGNAL:
+            _Watch._signalled = self, batch
+            signal.pthread_kill(thread, _SIGNAL)
+        elif self._batch == batch:
             raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
-            raise_in_thread(ctypes.c_ulong(self.thread), ctypes.py_object(_Interruption))
+            raise_in_thread(ctypes.c_ulong(thread), ctypes.py_object(_Interruption))
