@@ -14,6 +14,7 @@ from shardpipes.state import usage
 from shardpipes.state.progress import Change, Progress, Repeat
 from shardpipes.state.requests import LanePosition, Opening, Request, Serve
 from shardpipes.workers.pool import Workers
+from shardpipes.workers.stalls import watched
 
 # A batch, and the changes to record in the loader's `Progress` once the batch is delivered.
 Delivery: TypeAlias = tuple[Any, Sequence[Change]]
@@ -21,6 +22,7 @@ Delivery: TypeAlias = tuple[Any, Sequence[Change]]
 
 def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
     """Yield this rank's batches after `progress`. `run` must come from `progress.rest_of`."""
+    run = workers.seeded(run)
     if not plan.counted:
         return uncounted(plan, run, progress, partial(workers.replies, run))
     done, steps = progress.steps_since_resume, plan.steps(run)
@@ -38,7 +40,7 @@ def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]
     consumer = run.consumer
     steps = range(done, plan.steps(run).of_rank(consumer.rank))
     if workers.is_direct:
-        return islice(plan.open(run, done).items, len(steps))
+        return watched(islice(plan.open(run, done).items, len(steps)), workers.options["timeout"])
 
     def request(step: int) -> Request:
         number, worker = divmod(step, consumer.workers)

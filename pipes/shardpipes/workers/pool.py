@@ -1,7 +1,6 @@
 """The workers of one loader: starting them, keeping them busy, and stopping them."""
 
 import os
-import queue
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -12,6 +11,7 @@ from typing import Any, TypeAlias, cast
 import torch
 import torch.multiprocessing
 
+from shardpipes.core.draws import with_loader_seed
 from shardpipes.core.run import Run
 from shardpipes.order.keys import derive
 from shardpipes.plan.switching import with_own_sources
@@ -20,8 +20,9 @@ from shardpipes.state.requests import Reply, Request
 from shardpipes.torch_compat.torch_workers import ExceptionWrapper, pin_memory
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Pinner
+from shardpipes.workers.stalls import ReplyWaiter, watched
 from shardpipes.workers.transport.pinning_thread import PinningThread
-from shardpipes.workers.transport.processes import RESUME_ADVICE, WorkerProcess
+from shardpipes.workers.transport.processes import WorkerProcess
 from shardpipes.workers.transport.setup import Setup
 from shardpipes.workers.transport.threads import WorkerThread
 
@@ -66,7 +67,7 @@ class Workers:
     def serving(self, run: Run) -> Iterator["Server"]:
         """Have workers for one pass. Unless they are persistent, they stop when the block ends."""
         if not self.options["num_workers"]:
-            yield _CallingThread(LaneServer(self.runtime), self._pinner)
+            yield _CallingThread(LaneServer(self.runtime), self._pinner, self.options["timeout"])
             return
         if (group := self._persistent) is None or not group.is_ready():
             group = _WorkerGroup(self.runtime, self.options, self._base_seed(run), self._pinner)
@@ -77,6 +78,11 @@ class Workers:
         finally:
             if group is not self._persistent:
                 group.stop()
+
+    def seeded(self, run: Run) -> Run:
+        """Return `run` with the seeds of the global generators, for users' code in its stages."""
+        seed = (self.options["generator"] or torch.default_generator).initial_seed()
+        return with_loader_seed(run, self.runtime.graph, self.runtime.world().rank, seed)
 
     def pinned(self, batch: Any) -> Any:
         """Pin a batch that came from another rank, if these workers pin theirs."""
@@ -94,11 +100,15 @@ class Workers:
 class _CallingThread:
     """Stands in for a `_WorkerGroup` if there are no workers, and makes each batch on demand."""
 
-    def __init__(self, server: LaneServer, pinner: Pinner | None) -> None:
-        self.reply_to = pinner.serving(server) if pinner else server.serve
+    def __init__(self, server: LaneServer, pinner: Pinner | None, timeout: float) -> None:
+        self._serve, self._timeout = pinner.serving(server) if pinner else server.serve, timeout
 
     def replies(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
-        return ((request, self.reply_to(request)) for request in requests)
+        return watched(((request, self._serve(request)) for request in requests), self._timeout)
+
+    def reply_to(self, request: Request) -> Reply:
+        [(_, reply)] = self.replies(iter([request]))
+        return reply
 
 
 class _WorkerGroup:
@@ -107,7 +117,7 @@ class _WorkerGroup:
     def __init__(
         self, runtime: PipeRuntime, options: dict[str, Any], base_seed: int, pinner: Pinner | None
     ) -> None:
-        self._timeout, threads = options["timeout"], options["worker_type"] == "thread"
+        self._waiter, threads = ReplyWaiter(options["timeout"]), options["worker_type"] == "thread"
         self._ahead = min(options["prefetch_factor"] or _DEFAULT_PREFETCH, _MAX_PREFETCH)
         self._workers: list[WorkerProcess | WorkerThread] = []
         self._pinning = PinningThread(pinner) if pinner and not threads else None
@@ -202,13 +212,10 @@ class _WorkerGroup:
     def _next_reply(self) -> tuple[Request, Any]:
         request, receive = self._pending.popleft()
         try:
-            return request, receive(self._timeout)
-        except BaseException as error:  # a reply may be half read, so the workers are unusable
+            worker = request.worker
+            return request, self._waiter.reply(receive, worker, self._workers[worker])
+        except BaseException:  # a reply may be half read, so the workers are unusable
             self.stop(patiently=False)
-            if isinstance(error, queue.Empty):
-                raise RuntimeError(
-                    f"DataLoader timed out after {self._timeout} seconds. {RESUME_ADVICE}"
-                ) from None
             raise
 
 
