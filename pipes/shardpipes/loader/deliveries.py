@@ -22,7 +22,6 @@ Delivery: TypeAlias = tuple[Any, Sequence[Change]]
 
 def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
     """Yield this rank's batches after `progress`. `run` must come from `progress.rest_of`."""
-    run = workers.seeded(run)
     if not plan.counted:
         return uncounted(plan, run, progress, partial(workers.replies, run))
     done, steps = progress.steps_since_resume, plan.steps(run)
@@ -40,7 +39,8 @@ def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]
     consumer = run.consumer
     steps = range(done, plan.steps(run).of_rank(consumer.rank))
     if workers.is_direct:
-        return watched(islice(plan.open(run, done).items, len(steps)), workers.options["timeout"])
+        batches = islice(plan.open(workers.seeder()(run), done).items, len(steps))
+        return watched(batches, workers.options["timeout"])
 
     def request(step: int) -> Request:
         number, worker = divmod(step, consumer.workers)

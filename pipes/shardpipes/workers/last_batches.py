@@ -126,7 +126,8 @@ class _Reader:
             for batch, number in zip(parent.items, count(self._first)):
                 following += len(batch) if held else 0
                 start = self._taken.get(number, 0)
-                identity = parent.sample() if run.needs.samples else NO_SAMPLE
+                # Without an identity, a batch's place still tells it apart for `Draws`.
+                identity = parent.sample() if run.needs.samples else (number, run.consumer.number)
                 held.append(
                     _Batch(batch[start:] if start else batch, start, parent.state(), identity)
                 )

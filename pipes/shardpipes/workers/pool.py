@@ -34,6 +34,8 @@ OPTIONS = (
 _DEFAULT_PREFETCH = 2
 _MAX_PREFETCH = 64  # more requests could fill the OS pipe while the worker waits to reply
 
+Seeder: TypeAlias = Callable[[Run], Run]
+
 
 class Workers:
     """Answers a loader's requests, with worker processes, with threads, or in the calling thread.
@@ -41,7 +43,10 @@ class Workers:
     `options` holds the loader's arguments that `OPTIONS` lists, and `worker_type` and `device`.
     """
 
-    def __init__(self, runtime: PipeRuntime, options: dict[str, Any]) -> None:
+    def __init__(
+        self, runtime: PipeRuntime, options: dict[str, Any], *, is_loading: bool = True
+    ) -> None:
+        self._is_loading = is_loading  # It is false for `sp.write`.
         self.options = options
         self.runtime = runtime
         self._pinner = Pinner.of(options["device"]) if options["pin_memory"] else None
@@ -51,7 +56,11 @@ class Workers:
     def for_writing(cls, runtime: PipeRuntime, count: int) -> "Workers":
         """Worker processes for `sp.write`, whose replies are small enough to prefetch many."""
         options = {"num_workers": count, "prefetch_factor": _MAX_PREFETCH, "worker_type": "process"}
-        return cls(runtime, dict.fromkeys((*OPTIONS, "device")) | options | {"timeout": 0})
+        return cls(
+            runtime,
+            dict.fromkeys((*OPTIONS, "device")) | options | {"timeout": 0},
+            is_loading=False,
+        )
 
     @property
     def is_direct(self) -> bool:
@@ -67,22 +76,27 @@ class Workers:
     def serving(self, run: Run) -> Iterator["Server"]:
         """Have workers for one pass. Unless they are persistent, they stop when the block ends."""
         if not self.options["num_workers"]:
-            yield _CallingThread(LaneServer(self.runtime), self._pinner, self.options["timeout"])
+            server, timeout = LaneServer(self.runtime), self.options["timeout"]
+            yield _CallingThread(server, self._pinner, timeout, self.seeder())
             return
         if (group := self._persistent) is None or not group.is_ready():
             group = _WorkerGroup(self.runtime, self.options, self._base_seed(run), self._pinner)
         if self.options["persistent_workers"]:
             self._persistent = group
+        group.seeder = self.seeder()
         try:
             yield group
         finally:
             if group is not self._persistent:
                 group.stop()
 
-    def seeded(self, run: Run) -> Run:
-        """Return `run` with the seeds of the global generators, for users' code in its stages."""
+    def seeder(self) -> Seeder:
+        """Return the function that gives the runs of a new pass their seeds for users' code."""
+        if not self._is_loading:
+            return lambda run: run
         seed = (self.options["generator"] or torch.default_generator).initial_seed()
-        return with_loader_seed(run, self.runtime.graph, self.runtime.world().rank, seed)
+        rank = self.runtime.world().rank
+        return partial(with_loader_seed, graph=self.runtime.graph, rank=rank, seed=seed)
 
     def pinned(self, batch: Any) -> Any:
         """Pin a batch that came from another rank, if these workers pin theirs."""
@@ -100,11 +114,15 @@ class Workers:
 class _CallingThread:
     """Stands in for a `_WorkerGroup` if there are no workers, and makes each batch on demand."""
 
-    def __init__(self, server: LaneServer, pinner: Pinner | None, timeout: float) -> None:
+    def __init__(
+        self, server: LaneServer, pinner: Pinner | None, timeout: float, seeder: Seeder
+    ) -> None:
+        self._seeder = seeder
         self._serve, self._timeout = pinner.serving(server) if pinner else server.serve, timeout
 
     def replies(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
-        return watched(((request, self._serve(request)) for request in requests), self._timeout)
+        replies = ((request, self._serve(_seeded(request, self._seeder))) for request in requests)
+        return watched(replies, self._timeout)
 
     def reply_to(self, request: Request) -> Reply:
         [(_, reply)] = self.replies(iter([request]))
@@ -113,6 +131,8 @@ class _CallingThread:
 
 class _WorkerGroup:
     """A group of running workers, which serves one pass at a time."""
+
+    seeder: Seeder  # that of the current pass
 
     def __init__(
         self, runtime: PipeRuntime, options: dict[str, Any], base_seed: int, pinner: Pinner | None
@@ -201,7 +221,7 @@ class _WorkerGroup:
     def _send(self, pass_number: int, request: Request) -> Callable[[float], Any]:
         """Send a request, and return the function that receives its reply."""
         worker = self._workers[request.worker]
-        worker.send(pass_number, request)
+        worker.send(pass_number, _seeded(request, self.seeder))
         return self._pinning.submit(worker.receive) if self._pinning else worker.receive
 
     def stop(self, *, patiently: bool = True) -> None:
@@ -220,6 +240,12 @@ class _WorkerGroup:
 
 
 Server: TypeAlias = _CallingThread | _WorkerGroup
+
+
+def _seeded(request: Request, seeder: Seeder) -> Request:
+    if (opening := request.opening) is None:
+        return request
+    return request._replace(opening=opening._replace(run=seeder(opening.run)))
 
 
 def _kept(reply: Any, timeout: float) -> Any:
