@@ -22,19 +22,19 @@ def draws():
     return random.gauss(0, 1), np.random.standard_normal(), torch.randn(()).item()
 
 
-def seed_all():
-    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-        seed(5)
+def seed_all(bits):
+    random.seed(5)
+    np.random.set_bit_generator(bits(5))
+    torch.default_generator.manual_seed(5)
 
 
 @pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
 def test_a_seeded_sequence_and_the_outer_one_do_not_disturb_each_other(bits):
     original = np.random.get_bit_generator()
-    np.random.set_bit_generator(bits())
     try:
-        seed_all()
+        seed_all(bits)
         outer, inner = [draws() for _ in range(3)], Seeded(1).call(lambda: [draws(), draws()])
-        seed_all()
+        seed_all(bits)
         seeded = Seeded(1)
         mixed = [draws(), seeded.call(draws), draws(), seeded.call(draws), draws()]
         assert (mixed[::2], mixed[1::2]) == (outer, inner)
