@@ -1,11 +1,15 @@
 """Walking and rewriting a graph of stages. Nothing recurses, as joins may be thousands deep."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from shardpipes.core.run import Consumer
-from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
+
+if TYPE_CHECKING:
+    from shardpipes.core.stage import Source, Stage
 
 T = TypeVar("T")
 
@@ -44,7 +48,7 @@ def depth(root: Stage, traits: Traits) -> int:
 
 
 def sources(root: Stage) -> list[Source]:
-    return [stage for stage in walk(root) if isinstance(stage, Source)]
+    return [cast("Source", stage) for stage in walk(root) if not stage.parents]
 
 
 def before_maps(stage: Stage) -> Stage:

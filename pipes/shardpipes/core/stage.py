@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.draws import narrowed
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.traits import Behaviour, Effect, Role, Traits
@@ -134,7 +135,9 @@ class Stage:
 
     def view(self, run: Run) -> View:
         """Open a counted stage. Call this and not `open_view`, so that the audit sees the stage."""
-        return run.watcher.view(self, run) if run.watcher else self.open_view(run)
+        run = narrowed(self, run)
+        view = run.watcher.view(self, run) if run.watcher else self.open_view(run)
+        return replace(view, origin=(self, run))
 
     def cursor(self, run: Run, state: State) -> Cursor:
         """Open any stage as a cursor. Call this and not `open_cursor`.
@@ -143,7 +146,7 @@ class Stage:
         all of it if not. Its state is the number of items taken.
         """
         if not self.counted:
-            watcher = run.watcher
+            run, watcher = narrowed(self, run), run.watcher
             return watcher.cursor(self, run, state) if watcher else self.open_cursor(run, state)
         view = self.view(run).interleaved(run)
         if not self.sharded:

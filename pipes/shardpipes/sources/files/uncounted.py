@@ -8,12 +8,13 @@ records at a time. Its state is the start of the current window, and how much of
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import chain, count, islice, repeat
 from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
+from shardpipes.core.places import Place
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
@@ -143,7 +144,7 @@ class UncountedFiles(Files):
         before = 0  # how many of the window's records come before that chunk
         taken: Callable[[], int] = lambda: done  # noqa: E731
 
-        def parsed_chunks(window: _Window) -> Iterator[Iterator[Any]]:
+        def parsed_chunks(place: Place, window: _Window) -> Iterator[Iterator[Any]]:
             nonlocal position, number, taken, files, numbers, before
             first = done if window.number == number else 0
             position, number, taken = window.start, window.number, lambda: first
@@ -160,7 +161,11 @@ class UncountedFiles(Files):
             last = taken() - 1 - before
             return (int(files[last]) << 40) + int(numbers[last]), 0
 
-        items = chain.from_iterable(chain.from_iterable(map(parsed_chunks, windows)))
+        def last_record() -> str | None:
+            return self.record_place(*divmod(sample()[0], 1 << 40)) if files.size else None
+
+        chunks = map(parsed_chunks, repeat(Place(last_record)), windows)
+        items = chain.from_iterable(chain.from_iterable(chunks))
         return Cursor(
             items, lambda: {"place": position, "window": number, "taken": taken()}, sample
         )
