@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import shardpipes as sp
+from helpers import run_ranks
 
 N = 48
 
@@ -225,6 +226,28 @@ def test_lanes_draw_alike_on_any_layout_whatever_the_seeds_of_the_ranks():
         return list(islice(loader_of(pipe, lanes=2), 8 // ranks))
 
     assert batches(0, 1) == list(chain(*zip(batches(0, 2), batches(1, 2), strict=True)))
+
+
+def test_levelled_ranks_draw_anew_for_their_last_batches_and_repeat_that_after_a_resume():
+    def make():
+        pipe = sp.source(range(N)).sharding_filter().filter(lambda n: n % 2 or n < 9).map(noisy)
+        return loader_of(pipe, collate_fn=noisy)
+
+    def train(rank):
+        seed_all(rank)
+        loader, batches = make(), []
+        for batch in loader:
+            batches.append(batch)
+            torch.distributed.barrier()
+            if len(batches) == 1:
+                state = loader.state_dict()
+        (resumed := make()).load_state_dict(state)
+        torch.distributed.barrier()
+        assert list(resumed) == batches[1:]
+        return [drawn for _, drawn in batches]
+
+    first, second = run_ranks(2, train)
+    assert len(set(first + second)) == 2 * len(first)
 
 
 BEFORE_THE_SHARD = {

@@ -80,6 +80,7 @@ def open_lane(root: Stage, opening: Opening) -> Cursor:
 
 def finish(root: Stage, run: Run, samples: Samples) -> Any:
     """Run the stages after the batching on one batch."""
+    run = run.on_branch(run.consumer.number)  # The parts of a cut batch must not draw alike.
     return _finished(root, run, list(map(pickle.loads, samples.pickled)), samples.identity)
 
 
