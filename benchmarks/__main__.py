@@ -18,6 +18,7 @@ SUITES = (
     "remote",
     "resume",
     "lanes",
+    "ranks",
     "seeding",
     "tokens",
     "growth",

@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 import shardpipes as sp
 from example_pipes import JOINS, STAGES, corpus, numbers, prebuilt
 from file_helpers import shards
+from helpers import flat, run_ranks
 from shardpipes.cli import main
 from shardpipes.sources import memory
 from shardpipes.stages.cache import Cache
@@ -100,13 +101,39 @@ def test_a_stage_that_repeats_or_drops_a_batch():
     assert report.lost == 8
 
 
+@pytest.mark.parametrize(("ranks", "options"), [(2, {}), (3, {"lanes": 2}), (5, {})])
+def test_the_steps_are_those_that_the_loader_makes_on_real_ranks(ranks, options):
+    uneven = prebuilt(90).filter(lambda x: x % 2 or x < 9)
+    pipes = [
+        *(
+            prebuilt(31),
+            prebuilt(2).batch(4),
+            prebuilt(31).bucketbatch(2),
+            numbers(31).sharding_filter(),
+        ),
+        *(uneven, uneven.batch(2), uneven.batch(7).collate(), uneven.batch(3, drop_last=True)),
+        *(uneven.filter(lambda x: x < 3).batch(4), uneven.max_token_bucketize(4, len_fn=bool)),
+    ]
+
+    def body(rank):
+        loaders = [sp.DataLoader(pipe, None, **options) for pipe in pipes]
+        return [(list(map(flat, loader)), loader.stats()["repeated"]) for loader in loaders]
+
+    for pipe, results in zip(pipes, zip(*run_ranks(ranks, body), strict=True), strict=True):
+        by_rank, repeated = zip(*results, strict=True)
+        report = sp.audit(pipe, world_size=ranks, num_workers=0, epochs=1, **options)
+        assert (report.steps_per_rank, report.repeated) == (list(map(len, by_rank)), sum(repeated))
+        assert report.lost == report.samples - len(set(flat(list(by_rank))))
+    assert "under sp.DataLoader, which levels" in repr(audit(uneven.batch(2)))
+
+
 def test_what_was_asked_for_is_reported_as_it_is():
     assert audit(numbers(10)).duplicated == 10
     assert audit(numbers(11).sharding_filter(remainder="pad")).duplicated == 1
     assert audit(numbers(11).sharding_filter().batch(4, drop_last=True)).lost == 3
     assert audit(numbers(11).sharding_filter(rank=0, world_size=5)).steps_per_rank == [6, 5]
     assert audit(numbers(11).shuffle().sharding_filter(distribution="random_seed_offset")).ok
-    assert audit(prebuilt(40).filter(lambda x: x < 3)).would_hang
+    assert audit(numbers(40).sharding_filter().filter(lambda x: x < 3)).would_hang
     with pytest.raises(ValueError, match="never ends"):
         audit(prebuilt(4).cycle())
 

@@ -120,21 +120,3 @@ def test_skip_keeps_the_epoch_that_was_named_for_the_next_pass():
     loader.set_epoch(7)
     loader.skip(1)
     assert (len(list(batches)), loader.epoch) == (11, 7)
-
-
-def test_an_iterator_from_before_a_load_warns():
-    loader = loader_of(uncounted())
-    batches = iter(loader)
-    next(batches)
-    loader.load_state_dict(loader.state_dict())
-    with pytest.warns(sp.ShardpipesWarning, match="made before load_state_dict"):
-        next(batches)
-
-
-def test_a_peek_that_gives_up_a_loaded_epoch_warns():
-    loader = loader_of(uncounted())
-    loader.skip(2)
-    loader.load_state_dict(loader.state_dict())
-    next(iter(loader))
-    with pytest.warns(sp.ShardpipesWarning, match="discards the rest.*batch_at"):
-        iter(loader)

@@ -23,6 +23,11 @@ REMOVED_NAMES = {
     ),
 }
 REMOVED_PARAMETERS = {"pack": "KEYWORD_ONLY boundaries=False"}
+# These defaults were changed on purpose; CHANGELOG.md has the steps to upgrade.
+CHANGED_DEFAULTS = {
+    "KEYWORD_ONLY remainder='keep'": "KEYWORD_ONLY remainder='auto'",
+    "KEYWORD_ONLY share=False": "KEYWORD_ONLY share=True",
+}
 READER_OPTIONS = {"counts": None, "on_error": "skip", "storage_options": {}, "cache_limit": 1 << 30}
 FACTORY_OPTIONS = {
     "shuffle": True,
@@ -91,6 +96,12 @@ def promised_members(release, owner):
     for name, parameter in REMOVED_PARAMETERS.items():
         if name in members:
             members[name]["parameters"].remove(parameter)
+    for name, member in members.items():
+        if owner == "fullsync(loader)" and name.endswith("state_dict"):
+            # The wrapper passed any arguments on to the loader, which is now returned itself.
+            member.update(APIS[release]["objects"]["loader"][name])
+        if "parameters" in member:
+            member["parameters"] = [CHANGED_DEFAULTS.get(old, old) for old in member["parameters"]]
     return members
 
 

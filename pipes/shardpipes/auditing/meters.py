@@ -25,6 +25,7 @@ from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.plan.plan import Plan
 from shardpipes.stages.columns.collate import collate_rows
 from shardpipes.stages.columns.columnar import block_of
+from shardpipes.workers.last_batches import Batching
 
 Label = Callable[[Any], Any] | None
 
@@ -45,6 +46,8 @@ class Trace:
     label: Label
     memory: Memory
     steps: list[Origins] = field(default_factory=list)  # the origins of each delivered item
+    # The samples in each of those, if they are batches of an uncounted pipe.
+    sizes: list[int] = field(default_factory=list)
     # The time in each stage, without the time in its inputs, keyed by `name_of`.
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     read: Counter[int] = field(default_factory=Counter)  # records read, by the source's number
@@ -63,6 +66,16 @@ class Trace:
             if stage.effect in (Effect.GROUP, Effect.PACK) or grouped.intersection(stage.parents):
                 grouped.add(stage)
         return grouped
+
+    @cached_property
+    def batching_stage(self) -> Stage | None:
+        batching = Batching.of(self.plan.root)
+        return batching and batching.stage
+
+    def sized(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self.sizes.append(len(batch))
+            yield batch
 
     def name_of(self, stage: Stage) -> str:
         return f"{self.numbers[stage]}. {stage.name}"
@@ -117,6 +130,8 @@ class _Meter:
         cursor: Cursor = self._timed(
             self._stage.open_cursor, replace(run, watcher=self._input_reader), state
         )
+        if self._stage is self._trace.batching_stage:
+            cursor = cursor.through(self._trace.sized)
         needs_samples = not self._stage.parents or Behaviour.REMEMBERS in self._stage.traits
         samples = (cursor.sample() for _ in count()) if needs_samples else repeat(None)
         return cursor.through(lambda items: self._watch(items, samples))

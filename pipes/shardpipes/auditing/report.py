@@ -18,7 +18,9 @@ class AuditReport:
     samples: int
     lost: int
     duplicated: int
-    steps_per_rank: list[int]
+    steps_per_rank: list[int]  # under `sp.DataLoader` and a process group
+    own_steps_per_rank: list[int]  # when the pipe is iterated in any other way
+    repeated: int  # the items that `sp.DataLoader` repeats, to give each rank a last step
     epochs_differ: bool | None  # None if only one epoch was run
     parts_opened: dict[tuple[int, int], int]
     read_amplification: dict[tuple[int, int], float]  # 1 if a worker reads only its own samples
@@ -38,13 +40,19 @@ class AuditReport:
         return not (self.lost or self.duplicated or self.would_hang)
 
     def _rows(self) -> list[tuple[str, str]]:
-        hang = " (uneven: a collective would hang; see sp.fullsync)" if self.would_hang else ""
+        steps = _range(self.steps_per_rank, "d")
+        if self.would_hang:
+            steps += " (uneven: a collective would hang; shuffle, or end the pipe in .batch(n))"
+        elif self.own_steps_per_rank != self.steps_per_rank:
+            steps += f" under sp.DataLoader, which levels {_range(self.own_steps_per_rank, 'd')}"
+        padding = [("repeated", f"{self.repeated}, to fill the last step")] if self.repeated else []
         return [
             ("result", "ok" if self.ok else "FAILED"),
             ("samples", str(self.samples)),
             ("lost", str(self.lost)),
             ("duplicated", str(self.duplicated)),
-            ("steps per rank", _range(self.steps_per_rank, "d") + hang),
+            *padding,
+            ("steps per rank", steps),
             ("epochs differ", {True: "yes", False: "no", None: "not checked"}[self.epochs_differ]),
             ("parts opened", _range(self.parts_opened.values(), "d") + " per worker"),
             (

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import numpy as np
 from tqdm import tqdm
 
 from shardpipes import checks
+from shardpipes.auditing.levelling import Levelled, as_sent, of_counted, of_uncounted
 from shardpipes.auditing.meters import Label, Trace
 from shardpipes.auditing.origins import Memory, Origins
 from shardpipes.auditing.report import AuditReport
@@ -20,6 +21,8 @@ from shardpipes.core.graph import having, rewrite, walk
 from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect
+from shardpipes.loader.ranks.rules import Rules
+from shardpipes.order.levelling import WHOLE
 from shardpipes.order.schedule import Schedule
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
@@ -27,6 +30,7 @@ from shardpipes.plan.roles import is_shard
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.torch_compat.torch_internals import as_worker
 
+T = TypeVar("T")
 Steps = list[Origins]  # the origins of each batch
 # A lane's key: a rank and the lane's number. The rank is 0 unless each rank reads the whole epoch.
 Lane = tuple[int, int]
@@ -43,7 +47,8 @@ def audit(
 ) -> AuditReport:
     """Run the pipe as each worker of each rank would, in this process, and report what they got.
 
-    Their samples are compared with those of a single process with no cache or other shortcut.
+    Their samples are compared with those of a single process with no cache or other shortcut. The
+    steps are those of `sp.DataLoader(pipe, batch_size=None)` under a process group.
 
     Args:
         pipe: A pipe that ends. Use `take` on large data.
@@ -99,11 +104,12 @@ def run_audit(
         for epoch in range(epochs):
             traces: dict[Lane, Trace] = {}
             by_worker: dict[tuple[int, int], list[Trace]] = {}
-            by_rank = []
+            by_rank, sizes = [], []
             for rank in range(ranks):
                 run = plan.run(World(rank, ranks, distribution), 0, workers, epoch=epoch)
                 run = plan.in_lanes(run, lanes).seeded(draws=0)
                 schedule, by_lane = Schedule(run.lanes.count, run.consumer.ranks), {}
+                rules, sizes_by_lane = Rules.of(plan, run, ranks), {}
                 by_worker |= {(rank, worker): [] for worker in range(workers)}
                 for number, worker in schedule.workers_of(run.consumer.rank, workers).items():
                     if (lane := (rank - run.consumer.rank, number)) not in traces:
@@ -111,9 +117,14 @@ def run_audit(
                         with _as_consumer(rank, ranks, worker, workers, pipe):
                             traces[lane].record(run.of_lane(number))
                     by_worker[rank, worker].append(traces[lane])
-                    by_lane[number] = traces[lane].steps
+                    by_lane[number] = steps = traces[lane].steps
+                    sizes_by_lane[number] = as_sent(
+                        traces[lane].sizes or [WHOLE] * len(steps), rules
+                    )
                 by_rank.append(_steps_of_rank(schedule, run.consumer.rank, by_lane))
+                sizes.append(_steps_of_rank(schedule, run.consumer.rank, sizes_by_lane))
                 bar.update()
+            levelled = of_counted(plan, run, ranks) if plan.counted else of_uncounted(sizes, rules)
             reference_run = reference_plan.run(World(0, 1, distribution), epoch=epoch)
             reference_run = reference_run.needing(plain=True).seeded(draws=0)
             with _as_consumer(0, 1, 0, 1, pipe):
@@ -121,13 +132,16 @@ def run_audit(
                 reference.record(replace(reference_run, lanes=run.lanes))
             bar.update()
             orders.append([[origin.identity for origin in chain(*steps)] for steps in by_rank])
-            results.append(_measure(plan, by_worker, by_rank, reference, copies))
+            results.append(_measure(plan, by_worker, by_rank, levelled, reference, copies))
     worst = max(results, key=lambda result: (result.lost + result.duplicated, result.would_hang))
+    least_level = max(results, key=lambda result: result.would_hang)
     return replace(
         worst,
         lost=max(result.lost for result in results),
         duplicated=max(result.duplicated for result in results),
-        steps_per_rank=max(results, key=lambda result: result.would_hang).steps_per_rank,
+        repeated=max(result.repeated for result in results),
+        steps_per_rank=least_level.steps_per_rank,
+        own_steps_per_rank=least_level.own_steps_per_rank,
         epochs_differ=all(a != b for a, b in pairwise(orders)) if epochs > 1 else None,
     )
 
@@ -158,7 +172,7 @@ def _as_consumer(rank: int, ranks: int, worker: int, workers: int, pipe: Any) ->
         yield
 
 
-def _steps_of_rank(schedule: Schedule, rank: int, lanes: dict[int, Steps]) -> Steps:
+def _steps_of_rank(schedule: Schedule, rank: int, lanes: dict[int, list[T]]) -> list[T]:
     """The batches that a rank gets from its lanes, in the order in which it gets them."""
     turns = -(-max(map(len, lanes.values())) * schedule.lanes // schedule.ranks)
     slots = (divmod(schedule.position(rank, turn), schedule.lanes) for turn in range(turns))
@@ -169,6 +183,7 @@ def _measure(
     plan: Plan,
     by_worker: dict[tuple[int, int], list[Trace]],
     by_rank: list[Steps],
+    levelled: Levelled,
     reference: Trace,
     copies: int,
 ) -> AuditReport:
@@ -176,6 +191,9 @@ def _measure(
     everything = list(chain(*reference.steps))
     expected = Counter(origin.identity for origin in everything * copies)
     delivered = Counter(origin.identity for steps in by_rank for origin in chain(*steps))
+    delivered -= Counter(
+        origin.identity for rank, step in levelled.dropped for origin in by_rank[rank][step]
+    )
     lost = (expected - delivered).total()
     duplicated = sum(
         max(times - max(expected[identity], copies), 0) for identity, times in delivered.items()
@@ -209,7 +227,9 @@ def _measure(
         samples=len(everything),
         lost=lost,
         duplicated=duplicated,
-        steps_per_rank=list(map(len, by_rank)),
+        steps_per_rank=levelled.steps_per_rank,
+        own_steps_per_rank=list(map(len, by_rank)),
+        repeated=levelled.repeated,
         epochs_differ=None,
         parts_opened={
             consumer: len({part for trace in traces for part in trace.parts})

@@ -1,5 +1,6 @@
 """One rank's progress through an uncounted pipe, as the plain fields that are saved."""
 
+from collections.abc import Callable
 from typing import Any
 
 from shardpipes.core.run import Run
@@ -12,8 +13,13 @@ from shardpipes.state.usage import Usage
 from shardpipes.state.validation import checked_int
 
 
-def fields_of(progress: Progress) -> dict[str, Any]:
-    """The fields to save. Optional fields that are 0 or empty are left out."""
+def fields_of(
+    progress: Progress, of_lane: Callable[[LaneProgress, int], Any] | None = None
+) -> dict[str, Any]:
+    """The fields to save, with `of_lane` or else `lane_fields` for each lane.
+
+    Optional fields that are 0 or empty are left out.
+    """
     fields: dict[str, Any] = {"epoch": progress.epoch, "steps": progress.steps}
     fields |= _nonempty(usage=progress.usage and progress.usage.fields())
     lanes, consumers = progress.by_lane, progress.lanes
@@ -24,7 +30,7 @@ def fields_of(progress: Progress) -> dict[str, Any]:
         resized_at=progress.steps_before_resume,
         start=lanes.schedule.start,
         turn=lanes.turn,
-        lanes={str(lane): _lane_fields(lanes, lane) for lane in lanes.positions},
+        lanes={str(lane): (of_lane or lane_fields)(lanes, lane) for lane in lanes.positions},
         shared=lanes.handed != (),
         replay=progress.replay,
         fixed_streams=progress.fixed_streams,
@@ -64,7 +70,7 @@ def progress_of(fields: dict[str, Any], rank: int, ranks: int, named_lanes: int 
     return progress
 
 
-def _lane_fields(lanes: LaneProgress, lane: int) -> dict[str, Any]:
+def lane_fields(lanes: LaneProgress, lane: int) -> dict[str, Any]:
     position, (first, earlier, taken) = lanes.positions[lane], lanes.backlog(lane)
     fields = (
         _nonempty(ended=True)

@@ -69,7 +69,7 @@ class Exchange:
         def cast() -> None:
             key = self._key(step, "votes")
             self._store.add(key, 1 + _SHORT * (is_short or self.has_levelled))
-            self._reach((step - 1, 0))
+            self._peers.reach((step - 1, 0))
 
         self._once((step, "vote"), cast)
 
@@ -102,7 +102,7 @@ class Exchange:
         lines, counter = (self._key(step, f"{name}/{round_}") for name in ("offers", "offered"))
         self._store.append(lines, json.dumps([peers.rank, offer], separators=(",", ":")) + ",")
         count = self._store.add(counter, 1)
-        self._reach(mark)
+        self._peers.reach(mark)
 
         def is_ready() -> bool:
             nonlocal count
@@ -146,7 +146,7 @@ class Exchange:
 
     def end_step(self, step: int) -> None:
         """Note that this rank needs nothing more from the store for a levelled step."""
-        self._reach((step, _LAST))
+        self._peers.reach((step, _LAST))
 
     def wait_for_readers(self) -> None:
         """Wait until all ranks have what they need of the last step that this rank has levelled.
@@ -228,9 +228,6 @@ class Exchange:
                 f"rank {self._peers.rank} can't finish its step, because {named(failed)} failed "
                 "while the ranks were handing each other batches. See the error there."
             )
-
-    def _reach(self, mark: Mark) -> None:
-        self._peers.update(mark=max(mark, self._peers.status.mark))
 
     def _key(self, step: int, name: str) -> str:
         """The key for one of a step's messages. It is deleted when all ranks are past the step."""

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from shardpipes.errors import DataError
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.ranks.exchange import Exchange
+from shardpipes.loader.ranks.rules import Rules
 from shardpipes.order.levelling import (
     WHOLE,
     Piece,
@@ -25,21 +26,10 @@ from shardpipes.order.levelling import (
     closing_step,
     handed_over,
 )
-from shardpipes.order.steps import Remainder
 from shardpipes.state.lanes import ALL, Advance, HandOver, Take
 from shardpipes.state.progress import Change, Repeat
 from shardpipes.state.requests import Samples
 from shardpipes.workers import portable
-
-
-class Rules(NamedTuple):
-    """How a pass is levelled. They are the same on all ranks."""
-
-    reserve: int  # The samples that each rank keeps for the last steps.
-    batch_size: int | None  # See `closing_step`.
-    remainder: Remainder
-    # Whether to level only once the user's loop has run a collective, and otherwise keep the order.
-    needs_collectives: bool
 
 
 class _Offer(NamedTuple):
@@ -130,7 +120,7 @@ class Levelling:
     _depth: int = 2  # How many batches ahead each rank looks for its offer.
 
     def deliveries(self, batches: Iterator[Delivery]) -> Iterator[Delivery]:
-        queue = _Queue(batches, self.rules.reserve)
+        queue = _Queue(batches, self.rules.rank_reserve)
         for step in count():
             exchange = self.current_exchange()
             if exchange is None or (offers := self._first_offers(exchange, queue, step)) is None:

@@ -12,7 +12,7 @@ import os
 import reprlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from itertools import count
@@ -120,17 +120,20 @@ class Peers:
         """Whether the store may be used. A forked worker must leave its parent's alone."""
         return self.is_reachable and os.getpid() == self._pid
 
-    def update(self, also: tuple[str, bytes] | None = None, **changes: Any) -> None:
-        """Post a change of this rank's status, and `also` one other key before it."""
+    def update(self, also: Mapping[str, bytes] | None = None, **changes: Any) -> None:
+        """Post this rank's status with these `changes`, and `also` some other keys."""
         self.status = self.status._replace(**changes)
-        if not self.can_post:
-            return
-        try:
-            if also is not None:
-                self.store.set(*also)
-            self.store.set(self._status_key, self.status.text())
-        except dist.DistError:
-            self.is_reachable = False
+        if self.can_post:
+            entries = {**(also or {}), self._status_key: self.status.text().encode()}
+            try:
+                self.store.multi_set(list(entries), list(entries.values()))
+            except dist.DistError:
+                self.is_reachable = False
+
+    def reach(self, mark: Mark) -> None:
+        """Note how far this rank has come. It is posted with its next update, or when it waits."""
+        if mark > self.status.mark:
+            self.status = self.status._replace(mark=mark)
 
     def peek(self, key: str) -> bytes | None:
         """The value of `key`, or None if it is not set. Unlike `get`, this does not wait."""
@@ -155,6 +158,9 @@ class Peers:
 
         It raises at the process group's timeout, or at the loader's if that rank is loading.
         """
+        if is_ready():
+            return True
+        self.update()
         started, next_review, has_warned = time.monotonic(), min(0.2, *grace), False
         while not is_ready():
             if (waited := time.monotonic() - started) >= next_review:

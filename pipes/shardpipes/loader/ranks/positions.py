@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardpipes.loader.ranks.peers import Activity, Grace, Peers, Status
+from shardpipes.state import rank_records
+from shardpipes.state.lanes import LaneProgress
+from shardpipes.state.progress import Progress
 
 # How far a rank may have run ahead of the one that saves, as under gradient accumulation.
 _STEPS_KEPT = 128
@@ -28,23 +31,32 @@ class Positions:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._oldest = 0  # The first step whose position may still be in the store.
+        self._lanes: dict[int, tuple[Any, Any, bytes]] = {}
 
-    def post(self, delivered: int, fields: Mapping[str, Any], activity: Activity) -> None:
-        """Post this rank's position after `delivered` batches of the pass."""
+    def post(
+        self, delivered: int, progress: Progress, more: Mapping[str, Any], activity: Activity
+    ) -> None:
+        """Post this rank's record and `more` fields, after `delivered` batches of the pass."""
         try:
-            data = pickle.dumps((delivered, fields))
+            data = pickle.dumps((delivered, rank_records.fields_of(progress, self._pickled), more))
         except Exception:  # The state of a user's stream. Saving it would raise, and say why.
             data = b""
-        peers = self._peers
-        key = self._key(peers.rank, delivered)
-        peers.garbage.add(key)
-        kept = min(max(_BYTES_KEPT // (len(data) + 1), 2), _STEPS_KEPT)
-        if kept < _STEPS_KEPT:
-            for old in range(max(self._oldest, delivered - _STEPS_KEPT + 1), delivered - kept + 1):
-                peers.update((self._key(peers.rank, old), b""))
-                self._oldest = old + 1
-        data = b"" if len(data) > _BYTES_KEPT else data
-        peers.update((key, data), activity=activity, delivered=delivered)
+        rank, entries = self._peers.rank, {}
+        kept = max(_BYTES_KEPT // (len(data) + 1), 2)
+        for old in range(max(self._oldest, delivered - _STEPS_KEPT + 1), delivered - kept + 1):
+            entries[self._key(rank, old)], self._oldest = b"", old + 1
+        entries[key := self._key(rank, delivered)] = b"" if len(data) > _BYTES_KEPT else data
+        self._peers.garbage.add(key)
+        self._peers.update(entries, activity=activity, delivered=delivered)
+
+    def _pickled(self, lanes: LaneProgress, lane: int) -> bytes:
+        """A lane's fields. A step moves few lanes, so the others need not be pickled again."""
+        position, backlog = lanes.positions[lane], lanes.backlogs.get(lane)
+        known = self._lanes.get(lane)
+        if known is None or known[0] is not position or known[1] is not backlog:
+            data = pickle.dumps(rank_records.lane_fields(lanes, lane))
+            known = self._lanes[lane] = position, backlog, data
+        return known[2]
 
     def of_others(self, delivered: int, grace: Grace) -> dict[int, Position]:
         """The other ranks' positions after as many batches, leaving out those that are unknown.
@@ -90,7 +102,15 @@ class Positions:
         if keys and not store.check(list(keys.values())):
             keys = {rank: key for rank, key in keys.items() if store.check([key])}
         values = store.multi_get(list(keys.values())) if keys else []
-        return {rank: pickle.loads(data) for rank, data in zip(keys, values, strict=True) if data}
+        return {rank: _loaded(data) for rank, data in zip(keys, values, strict=True) if data}
 
     def _key(self, rank: int, step: int) -> str:
         return f"{self._peers.prefix}/position/{rank}/{step % _STEPS_KEPT}"
+
+
+def _loaded(data: bytes) -> tuple[int, dict[str, Any]]:
+    """The step and the fields that `Positions.post` has pickled."""
+    delivered, fields, more = pickle.loads(data)
+    if "lanes" in fields:
+        fields["lanes"] = {lane: pickle.loads(own) for lane, own in fields["lanes"].items()}
+    return delivered, fields | more

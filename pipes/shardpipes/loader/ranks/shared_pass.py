@@ -15,11 +15,11 @@ from shardpipes.errors import warn
 from shardpipes.loader.deliveries import Delivery, uncounted
 from shardpipes.loader.ranks import peers as timing
 from shardpipes.loader.ranks.exchange import Exchange
-from shardpipes.loader.ranks.levelling import Levelling, Rules
+from shardpipes.loader.ranks.levelling import Levelling
 from shardpipes.loader.ranks.peers import Activity, Grace, Peers, named
 from shardpipes.loader.ranks.positions import Positions
+from shardpipes.loader.ranks.rules import Rules
 from shardpipes.order.keys import derive
-from shardpipes.order.steps import Remainder
 from shardpipes.plan.plan import Plan
 from shardpipes.runtime.rank_check import channel
 from shardpipes.state import rank_records
@@ -28,12 +28,7 @@ from shardpipes.state.progress import Progress
 from shardpipes.state.requests import Opening, Request, Samples
 from shardpipes.state.usage import has_usage
 from shardpipes.torch_compat.torch_internals import default_store
-from shardpipes.workers.last_batches import Batching
 from shardpipes.workers.pool import Workers
-
-# Cutting the last steps needs up to two samples for each rank. A reserve of twice this many samples
-# in each lane is enough even if only one lane in this many has any.
-_MOST_RANKS_PER_RESERVE = 8
 
 
 def has_peers(plan: Plan, world: World) -> bool:
@@ -111,7 +106,7 @@ class SharedPass:
                 reply = server.reply_to(Request(0, lane, 0, None, opening, samples))
                 return reply and reply[0]
 
-            reserve, rules = _rules(plan, run, peers.ranks, must_be_level)
+            rules = Rules.of(plan, run, peers.ranks, must_be_level=must_be_level)
             levelling = Levelling(
                 lambda: self._exchange_for_step(attempt),
                 rules,
@@ -121,7 +116,9 @@ class SharedPass:
                 workers.pinned,
                 lambda: self._note_uneven_end(attempt, rules),
             )
-            with closing(uncounted(plan, run, progress, server.replies, reserve)) as batches:
+            with closing(
+                uncounted(plan, run, progress, server.replies, rules.lane_reserve)
+            ) as batches:
                 yield from levelling.deliveries(batches)
 
     def _exchange_for_step(self, attempt: int) -> Exchange | None:
@@ -141,8 +138,8 @@ class SharedPass:
     def post(self, progress: Progress, attempt: int, activity: Activity = Activity.OUTSIDE) -> None:
         """Post the position after a delivered batch."""
         if attempt == self.attempts:
-            fields = rank_records.fields_of(progress) | self._workers
-            self._positions.post(progress.steps - self.first_step, fields, activity)
+            delivered = progress.steps - self.first_step
+            self._positions.post(delivered, progress, self._workers, activity)
 
     def stop(self, attempt: int, *, has_finished: bool) -> None:
         """Leave the pass. After a peek, the other ranks still expect this one to come back."""
@@ -244,21 +241,6 @@ class SharedPass:
                 "same pipe and loader on every rank, and start them in the same epoch."
             )
         return bool(absent)
-
-
-def _rules(plan: Plan, run: Run, ranks: int, must_be_level: bool) -> tuple[int, Rules]:
-    """The samples that each lane leaves uncollated at its end, and the rules for the ranks."""
-    batching, reserve = Batching.of(plan.root), 0
-    if batching is not None and batching.can_be_cut:
-        reserve = 2 * max(min(ranks, _MOST_RANKS_PER_RESERVE), -(-ranks // run.lanes.count))
-    remainder: Remainder = "pad" if must_be_level or plan.may_pad else run.remainder
-    if run.remainder == "drop" or (batching is not None and batching.drops_last):
-        remainder = "drop"
-    # A run that began under an older format keeps its order: no rank holds a reserve, and batches
-    # change hands only where they did under `sp.fullsync`, or where the loop would hang.
-    is_old = run.order_format < 3
-    size = batching.size if batching else None
-    return reserve, Rules(0 if is_old else reserve, size, remainder, is_old and not must_be_level)
 
 
 def _retire(peers: Peers, exchange: Exchange) -> None:
