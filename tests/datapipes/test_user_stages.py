@@ -86,6 +86,7 @@ def test_it_chains_and_keeps_its_attributes():
         len(Chunks(pipe))
 
 
+@pytest.mark.filterwarnings("ignore:shardpipes. the ranks may be uneven")
 @pytest.mark.parametrize("loader", [DataLoader, sp.DataLoader])
 def test_the_shuffle_and_the_shard_before_it_work_on_ranks_and_workers(loader):
     def body(rank):
