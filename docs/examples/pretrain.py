@@ -139,12 +139,11 @@ def train(folder, tokenizer, steps, workers):
         done = saved["step"]
 
     def save(step):
-        # These three are collectives, so every rank calls them.
-        place = loader.state_dict(gather=True)
+        # These two are collectives, so every rank calls them.
         report = {"loss": held_out_loss(folder, model.module), "tokens": tokens_used(loader)}
         if dist.get_rank() == 0:
-            states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            torch.save(states | report | {"loader": place, "step": step}, folder / "partial.pt")
+            states = {name: part.state_dict() for name, part in parts.items()}
+            torch.save(states | report | {"step": step}, folder / "partial.pt")
             (folder / "partial.pt").replace(path)  # a kill never leaves half a checkpoint
             print(f"step {step}: held-out loss {report['loss']:.3f}, {report['tokens']}")
 

@@ -43,10 +43,11 @@ def train(config):
             loss.backward()
             optimizer.step()
         with tempfile.TemporaryDirectory() as folder:
-            states = {name: part.state_dict() for name, part in parts.items()}
-            states["loader"] = loader.state_dict(gather=True)  # which an uncounted pipe needs
-            torch.save(states, Path(folder, "state.pt"))
-            checkpoint = ray.train.Checkpoint.from_directory(folder) if rank == 0 else None
+            checkpoint = None
+            if rank == 0:
+                states = {name: part.state_dict() for name, part in parts.items()}
+                torch.save(states, Path(folder, "state.pt"))
+                checkpoint = ray.train.Checkpoint.from_directory(folder)
             ray.train.report({"loss": loss.item()}, checkpoint=checkpoint)
 
 

@@ -40,7 +40,7 @@ def train(folder, workers):
         trained_on = saved["trained_on"]
 
     def save():
-        # A counted pipe's state is the same on every rank, so one rank saves it.
+        # The loader's state on any one rank is complete, so one rank saves it.
         if dist.get_rank() == 0:
             states = {name: part.state_dict() for name, part in parts.items()}
             torch.save(states | {"trained_on": trained_on}, folder / "partial.pt")

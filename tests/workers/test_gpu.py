@@ -44,16 +44,18 @@ import os, torch, torch.distributed as dist, shardpipes as sp
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl")
 pipe = sp.source(range(60)).sharding_filter().filter(lambda n: n % 2 or n < 20)
-loader = sp.fullsync(sp.DataLoader(pipe, 2, num_workers=1, device="cuda"), share=True)
-dist.all_reduce(total := sum(batch.sum() for batch in loader))
+ours = sp.DataLoader(pipe, 2, num_workers=1, device="cuda")
+other = sp.fullsync(pipe.batch(2).collate().map(torch.Tensor.cuda))
+totals = torch.stack([sum(batch.sum() for batch in loader) for loader in (ours, other)])
+dist.all_reduce(totals)
 if dist.get_rank() == 0:
-    print(int(total))
+    print(*totals.tolist())
 dist.destroy_process_group()
 """
 
 
-def test_fullsync_under_nccl():
+def test_ranks_are_levelled_under_nccl():
     """Batches change ranks only where there are two GPUs."""
     ranks = min(torch.cuda.device_count(), 2)
     printed = run(torchrun_command(ranks, "--no-python", sys.executable, "-c", _UNDER_NCCL))
-    assert int(printed.split()[-1]) == sum(n for n in range(60) if n % 2 or n < 20)
+    assert printed.split()[-2:] == [str(sum(n for n in range(60) if n % 2 or n < 20))] * 2

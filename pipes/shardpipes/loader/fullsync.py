@@ -2,27 +2,28 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Generic, TypeVar, overload
 
 import torch.distributed as dist
 
 from shardpipes import checks
 from shardpipes.core.ranks import World, has_process_group
-from shardpipes.errors import warn
+from shardpipes.errors import StateError, warn
 from shardpipes.loader.data_loader import DataLoader
-from shardpipes.loader.equal_steps import handing_over, summed, until_first_ends
+from shardpipes.loader.equal_steps import exchanged, fetched_for_all, from_each_rank
 from shardpipes.loader.samplers import RankSampler
 from shardpipes.runtime.pipe_runtime import PipeRuntime, runtime_of
 from shardpipes.runtime.torch_loader import pipe_of
 from shardpipes.torch_compat.torch_datapipe import unwrapped
+from shardpipes.torch_compat.torch_internals import TORCHDATA
 
 T = TypeVar("T")
 
 # The most undelivered batches that are counted for the warning, since the other ranks must wait.
 _MOST_COUNTED = 100
-_RUN_OUT = "shardpipes_run_out"  # The key that `_StatefulFullSync` adds to a state.
+# The key that `_StatefulFullSync` adds to a state from the middle of a hand-over, and its format.
+_MARKER, _MARKER_FORMAT = "shardpipes_hand_over", 1
 
 
 @overload
@@ -39,7 +40,8 @@ def fullsync(loader: Iterable[T], *, share: bool = True) -> Iterable[T]:
     Ranks that have batches left send them to those that have none. If too few are left for the last
     step, one is repeated, with a warning. Each step costs one small all-reduce, over the pipe's
     `group` if it has one, so all those ranks must iterate together. The result has the loader's
-    attributes and state methods, but no `len`.
+    attributes and state methods, but no `len`. Each rank must load the state that it saved. Once
+    batches change ranks, only torchdata's `StatefulDataLoader` can be saved before the epoch ends.
 
     An `sp.DataLoader` levels its ranks by itself, and is returned as it is. It then also pads a
     last step that it would otherwise leave short, as in an unshuffled pass with a batch size of 1.
@@ -84,38 +86,65 @@ def silencing_uneven(source: Any) -> Iterator[None]:
 class FullSync(Generic[T]):
     """The result of `sp.fullsync`. It passes the wrapped loader's public attributes through."""
 
+    # Whether the ranks take turns to give their spare batches, which spreads the work of loading.
+    _takes_turns = True
+
     def __init__(self, loader: Iterable[T], share: bool) -> None:
         self._loader: Any = loader
         self._share = share
+        self._is_handing_over = False  # Whether some rank has run out, but the epoch goes on.
 
     def __iter__(self) -> Iterator[T]:
         # A generator, since Lightning calls iter() once only to see whether it can.
         with silencing_uneven(self._runtime() or getattr(self._loader, "sampler", None)):
-            yield from self._synchronised(self._own_batches())
-
-    def _own_batches(self) -> Iterator[T]:
-        yield from self._loader
+            if has_process_group():
+                levelled = self._handing_over if self._share else self._until_first_ends
+                yield from levelled(self._own_batches(), self._group())
+            elif (ranks := World.current().size) > 1:
+                raise RuntimeError(
+                    f"sp.fullsync needs a process group to reach the {ranks} ranks; call "
+                    "torch.distributed.init_process_group before iterating"
+                )
+            else:
+                yield from self._loader
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def _synchronised(self, batches: Iterator[T]) -> Iterator[T]:
-        """Yield `batches` in step with the other ranks."""
-        if not has_process_group():
-            if (ranks := World.current().size) > 1:
-                raise RuntimeError(
-                    f"sp.fullsync needs a process group to reach the {ranks} ranks; call "
-                    "torch.distributed.init_process_group before iterating"
+    def _own_batches(self) -> Iterator[T]:
+        """The loader's batches. Unlike some loaders' iterators, this may be read after its end."""
+        yield from self._loader
+
+    def _handing_over(self, batches: Iterator[T], group: Any) -> Iterator[T]:
+        """Yield batches, sending spare ones to ranks that have run out, until none are left."""
+        for step in count():
+            held, counts = fetched_for_all(batches, step * self._takes_turns, group)
+            self._is_handing_over = any(counts) and not all(counts)
+            if not any(counts):
+                return
+            if lacking := len(counts) - sum(counts):
+                warn(
+                    f"fullsync repeats a batch on {lacking} of the ranks, to give each a last "
+                    "step. sp.DataLoader cuts the last batches anew instead."
                 )
-            yield from batches
+            yield exchanged(held, counts, group) if self._is_handing_over else held[0]
+
+    def _until_first_ends(self, batches: Iterator[T], group: Any) -> Iterator[T]:
+        """Yield batches for as long as every rank has one, and warn of those that are left."""
+        while all(counts := from_each_rank(len(held := list(islice(batches, 1))), group)):
+            yield held[0]
+        if not any(counts):
             return
-        group = self._group()
-        if self._share:
-            yield from handing_over(batches, group, _warn_of_padding)
-        else:
-            yield from until_first_ends(batches, group, partial(self._report, batches, group))
+        most = self._most_counted()
+        left = from_each_rank(len(held) + sum(1 for _ in islice(batches, most)), group)
+        is_capped = most is not None and max(left) > most
+        warn(
+            f"fullsync ended the epoch with {'at least ' if is_capped else ''}{sum(left)} batches "
+            f"undelivered, on {sum(counts)} of {len(counts)} ranks. sp.DataLoader leaves none, and "
+            "neither does sp.fullsync(loader) without share=False."
+        )
 
     def _runtime(self) -> PipeRuntime | None:
         return runtime_of(unwrapped(getattr(self._loader, "dataset", self._loader)))
@@ -140,51 +169,65 @@ class FullSync(Generic[T]):
         endless = runtime is not None and runtime.plan.root.endless
         return _MOST_COUNTED if endless or self._counts_passes() else None
 
-    def _report(self, batches: Iterator[T], group: Any, held: int) -> None:
-        """Count the batches that are left, and warn of them. All ranks must call this."""
-        most = self._most_counted()
-        left = held and held + sum(1 for _ in islice(batches, most))
-        total, ranks, capped = summed([left, left > 0, most is not None and left > most], group)
-        warn(
-            f"fullsync ended the epoch with {'at least ' if capped else ''}{total} batches "
-            f"undelivered, on {ranks} of {dist.get_world_size(group)} ranks. Without share=False, "
-            "none are left."
-        )
-
-
-def _warn_of_padding(count: int) -> None:
-    warn(
-        f"fullsync repeats a batch on {count} of the ranks, to give each a last step. "
-        "sp.DataLoader cuts the last batches anew instead."
-    )
-
 
 class _StatefulFullSync(FullSync[T]):
     """A `FullSync` with the state methods defined on its class, where trainers look for them.
 
-    A loader that has run out saves the start of its next epoch, although its rank may still be
-    delivering the other ranks' batches. So a state from then is marked, and after loading it the
-    rank first makes the rest of that pass with no batches of its own.
+    During a hand-over the ranks stand at different places, so a state from then names its rank.
     """
 
-    _has_run_out = _resumes_run_out = False
-
-    def __iter__(self) -> Iterator[T]:
-        yield from super().__iter__()
-        self._has_run_out = False
-
-    def _own_batches(self) -> Iterator[T]:
-        self._has_run_out, self._resumes_run_out = self._resumes_run_out, False
-        if not self._has_run_out:
-            yield from self._loader
-        self._has_run_out = True
+    _takes_turns = False  # A state does not say whose turn it is, and a resume must be exact.
 
     def state_dict(self, **options: Any) -> Any:
-        state = self._loader.state_dict(**options)
-        return {**state, _RUN_OUT: {"format": 1}} if self._has_run_out else state
+        if not self._is_handing_over:
+            return self._loader.state_dict(**options)
+        state = _state_within_epoch(self._loader, options)
+        return {**state, _MARKER: {"format": _MARKER_FORMAT, "rank": self._rank()}}
 
     def load_state_dict(self, state: Any, *arguments: Any, **options: Any) -> None:
-        self._has_run_out = self._resumes_run_out = isinstance(state, dict) and _RUN_OUT in state
-        if self._has_run_out:
-            state = {name: value for name, value in state.items() if name != _RUN_OUT}
+        if is_marked := isinstance(state, dict) and _MARKER in state:
+            state = dict(state)
+            self._check_marker(state.pop(_MARKER))
         self._loader.load_state_dict(state, *arguments, **options)
+        self._is_handing_over = is_marked
+
+    def _check_marker(self, marker: Any) -> None:
+        fields = marker if isinstance(marker, dict) else {}
+        if (version := fields.get("format")) != _MARKER_FORMAT:
+            raise StateError(
+                f"the state's {_MARKER!r} has format {version!r}. It is damaged, or you must "
+                "upgrade shardpipes to read it."
+            )
+        if (saved := fields.get("rank")) != self._rank():
+            raise StateError(
+                f"the state is that of rank {saved}, from after a rank had run out of batches, and "
+                f"this is rank {self._rank()}. Load each rank's own state, or use sp.DataLoader, "
+                "whose state serves all ranks."
+            )
+
+    def _rank(self) -> str:
+        if not has_process_group():
+            return f"{World.current().rank} of {World.current().size}"
+        return f"{dist.get_rank(self._group())} of {dist.get_world_size(self._group())}"
+
+
+def _state_within_epoch(loader: Any, options: dict[str, Any]) -> Any:
+    """The loader's state, such that a resume stays in this epoch even if the loader has run out.
+
+    Its rank still has the other ranks' batches to deliver, so it must not begin the next epoch.
+    """
+    if not any(cls.__name__ == "StatefulDataLoader" for cls in type(loader).__mro__):
+        raise StateError(
+            f"a rank has run out of batches, and its {type(loader).__name__} might resume in the "
+            "next epoch while the others finish this one. Save between epochs, use sp.DataLoader, "
+            "or end each epoch with the first rank: sp.fullsync(loader, share=False)."
+        )
+    TORCHDATA.require(loader, "_iterator")
+    if (iterator := loader._iterator) is None:  # It has only loaded a state.
+        return loader.state_dict(**options)
+    TORCHDATA.require(iterator, "_finished")
+    has_finished, iterator._finished = iterator._finished, False
+    try:
+        return loader.state_dict(**options)
+    finally:
+        iterator._finished = has_finished

@@ -18,7 +18,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from shardpipes.integrations.transformers import packed
 from shardpipes.loader.data_loader import DataLoader
-from shardpipes.loader.equal_steps import summed
+from shardpipes.loader.equal_steps import from_each_rank
 from shardpipes.order.schedule import Schedule
 from shardpipes.state.progress import Progress
 
@@ -90,12 +90,11 @@ class Evaluation:
 
     def _steps(self) -> Iterator[tuple[Any, list[int]]]:
         """Yield a batch and each rank's number of rows, for as long as any rank has a batch."""
-        batches, ranks = iter(self._loader), range(self._ranks)
+        batches = iter(self._loader)
         while True:
             fetched = list(islice(batches, 1))  # empty once this rank has run out
             rows = (find_batch_size(fetched[0]) or 1) if fetched else 0
-            counts = [rows * (rank == self._rank) for rank in ranks]
-            counts = summed(counts, None) if self._ranks > 1 else counts
+            counts = from_each_rank(rows, None) if self._ranks > 1 else [rows]
             if not any(counts):
                 return
             if not all(counts):
