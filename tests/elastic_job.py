@@ -1,7 +1,7 @@
 """A small training job that is killed and resized, as each trainer would run it.
 
 Every optimizer step takes six batches. A run saves at one step, and its ranks are killed with
-SIGKILL two steps later. Each rank logs its losses, as a killed process returns nothing.
+SIGKILL two steps later. Each rank logs its steps, as a killed process returns nothing.
 """
 
 import json
@@ -10,7 +10,7 @@ import signal
 import warnings
 from collections import defaultdict
 from contextlib import nullcontext
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
 
 import psutil
@@ -21,6 +21,7 @@ import shardpipes as sp
 from file_helpers import write_shards
 
 GLOBAL_BATCHES = 6
+KEPT = [number for number in range(140) if number % 2 or number < 12]
 
 
 class Leg(NamedTuple):
@@ -54,6 +55,17 @@ def make_loader(folder, lanes, workers, **ranks):
     return sp.DataLoader(packs, 2, num_workers=workers, lanes=lanes)
 
 
+def make_uneven_loader(workers):
+    """A finite pipe, of which one of two ranks has 6 samples and the other 70.
+
+    The first leg saves in the middle of the hand-over, and the second within the epoch's last two
+    steps, which are cut anew.
+    """
+    numbers = sp.source(range(140)).sharding_filter().filter(KEPT.__contains__).local_shuffle(8)
+    warnings.filterwarnings("error", "shardpipes")
+    return sp.DataLoader(numbers.map(lambda n: torch.full((5,), n / 100)), 2, num_workers=workers)
+
+
 def make_model():
     torch.manual_seed(0)
     return torch.nn.Linear(4, 1)
@@ -67,9 +79,10 @@ def loss_of(model, batch):
     return torch.nn.functional.mse_loss(model(batch[:, :4]), batch[:, 4:])
 
 
-def log(folder, leg, step, loss):
-    with open(folder / f"losses-{leg.first}-{dist.get_rank()}.jsonl", "a") as file:
-        print(json.dumps([step, loss.item()]), file=file)
+def log(folder, leg, step, loss, epoch, batch):
+    with open(folder / f"steps-{leg.first}-{dist.get_rank()}.jsonl", "a") as file:
+        numbers = (batch[:, 0] * 100).round().int().tolist()
+        print(json.dumps([step, loss.item(), epoch, numbers]), file=file)
 
 
 def die_if_due(leg, steps_done):
@@ -79,25 +92,29 @@ def die_if_due(leg, steps_done):
             os.kill(process.pid, signal.SIGKILL)
 
 
-def save_gathered(path, model, loader):
-    state = {"model": model.state_dict(), "loader": loader.state_dict(gather=True)}
+def save(path, model, loader):
     if dist.get_rank() == 0:
-        torch.save(state, path)
+        torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)
 
 
-def load_gathered(path, model, loader):
+def load(path, model, loader):
     saved = torch.load(path, weights_only=True)
     model.load_state_dict(saved["model"])
     loader.load_state_dict(saved["loader"])
 
 
-def train(folder, leg, model, optimizer, batches, save, backward=torch.Tensor.backward):
-    """`model` is wrapped in DDP."""
-    for number, batch in enumerate(batches, leg.first * leg.accumulated):
+def train(folder, leg, model, optimizer, loader, save, wrapper=None, accelerator=None):
+    """`model` is wrapped in DDP. An `accelerator` accumulates the gradients in its own way."""
+    batches = ((epoch, batch) for epoch in count(loader.epoch) for batch in wrapper or loader)
+    for number, (epoch, batch) in enumerate(batches, leg.first * leg.accumulated):
         step, last = number // leg.accumulated, (number + 1) % leg.accumulated == 0
-        with nullcontext() if last else model.no_sync():
-            log(folder, leg, step, loss := loss_of(model, batch))
-            backward(loss / leg.accumulated)
+        usual = nullcontext() if last else model.no_sync()
+        with accelerator.accumulate(model) if accelerator else usual:
+            log(folder, leg, step, loss := loss_of(model, batch), epoch, batch)
+            if accelerator:
+                accelerator.backward(loss)
+            else:
+                (loss / leg.accumulated).backward()
         if last:
             optimizer.step()
             optimizer.zero_grad()
@@ -106,17 +123,32 @@ def train(folder, leg, model, optimizer, batches, save, backward=torch.Tensor.ba
             die_if_due(leg, step + 1)
 
 
-def assert_losses_are_an_unbroken_runs(folder, lanes):
+def _logged(folder):
+    """The loss, the epoch and the samples of each batch, by the leg and the optimizer step."""
     logged = defaultdict(list)
     for leg in LEGS:
-        for path in folder.glob(f"losses-{leg.first}-*"):
-            for step, loss in map(json.loads, path.read_text().splitlines()):
-                logged[leg.first, step].append(loss)
-    steps = [(leg.first, step) for leg in LEGS for step in range(leg.first, leg.saves_at + 2)]
+        for path in folder.glob(f"steps-{leg.first}-*"):
+            for step, *fields in map(json.loads, path.read_text().splitlines()):
+                logged[leg, step].append(fields)
+    steps = [(leg, step) for leg in LEGS for step in range(leg.first, leg.saves_at + 2)]
     assert {step: len(one) for step, one in logged.items()} == dict.fromkeys(steps, GLOBAL_BATCHES)
+    return logged
+
+
+def assert_the_uneven_epoch_has_each_sample_once(folder):
+    by_leg = defaultdict(list)
+    for (leg, step), batches in _logged(folder).items():
+        if step < leg.saves_at:
+            by_leg[leg] += [one for _, epoch, numbers in batches if not epoch for one in numbers]
+    assert sorted(number for numbers in by_leg.values() for number in numbers) == KEPT
+    assert 0 < len(by_leg[LEGS[-1]]) <= 2 * LEGS[1].ranks
+
+
+def assert_losses_are_an_unbroken_runs(folder, lanes):
     unbroken = _unbroken(folder, lanes, LEGS[-1].saves_at + 2)
-    for (_, step), losses in logged.items():
-        torch.testing.assert_close(torch.tensor(sorted(losses)), unbroken[step])
+    for (_, step), batches in _logged(folder).items():
+        losses = sorted(loss for loss, _, _ in batches)
+        torch.testing.assert_close(torch.tensor(losses), unbroken[step])
 
 
 def _unbroken(folder, lanes, steps):

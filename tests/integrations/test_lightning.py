@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from itertools import zip_longest
+from functools import partial
 
 import pytest
 import torch
@@ -16,15 +16,22 @@ L = pytest.importorskip("lightning")
 pytestmark = pytest.mark.frameworks
 
 SAMPLES = list(range(61))
+KEPT = [x for x in range(106) if x % 2 or x < 12]
 
 
 def counted(workers=0):
     return sp.DataLoader(sp.source(SAMPLES).shuffle().sharding_filter(), 4, num_workers=workers)
 
 
-def uncounted(workers=0):
-    pipe = sp.source(lambda: range(64)).shuffle(buffer_size=16).sharding_filter()
-    return sp.DataLoader(pipe, 4, num_workers=workers)
+def uncounted(workers=0, **options):
+    """Of two ranks, one has 6 samples and the other 53. They make 8 steps, as `counted` does."""
+    pipe = sp.source(range(106)).sharding_filter().filter(KEPT.__contains__).local_shuffle(8)
+    return sp.DataLoader(pipe, 4, num_workers=workers, **options)
+
+
+def validation():
+    """Of two ranks, one has all 7 samples."""
+    return sp.DataLoader(sp.source(range(14)).sharding_filter().filter(lambda x: x % 2), 2)
 
 
 class Recorder(L.LightningModule):
@@ -35,7 +42,7 @@ class Recorder(L.LightningModule):
         self.make_loader, self.folder = make_loader, folder
         self.estimates, self.validates = estimates, validates
         self.weight = torch.nn.Parameter(torch.ones(1))
-        self.steps, self.validated = [], []
+        self.steps, self.validated = [], defaultdict(list)
 
     def train_dataloader(self):
         return self.make_loader()
@@ -50,7 +57,9 @@ class Recorder(L.LightningModule):
         return self.weight.sum()
 
     def validation_step(self, batch):
-        self.validated.append(len(self.steps))
+        self.log("rows", float(len(batch)), on_step=True, sync_dist=True)  # It needs equal steps.
+        if not self.trainer.sanity_checking:
+            self.validated[len(self.steps)] += flat(self.all_gather(batch.sum()))
 
     def predict_step(self, batch):
         return batch
@@ -63,7 +72,8 @@ class Recorder(L.LightningModule):
         self.save(f"step{self.global_step}")
 
     def on_validation_end(self):
-        self.save(f"validated{self.global_step}")
+        if not self.trainer.sanity_checking:
+            self.save(f"validated{self.global_step}")
 
     def on_train_epoch_end(self):
         self.save(f"epoch{self.current_epoch}")
@@ -72,7 +82,7 @@ class Recorder(L.LightningModule):
 def trainer_on(rank, ranks, **options):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    options = {"max_epochs": 3, "num_sanity_val_steps": 0} | quiet | options
+    options = {"max_epochs": 3, "num_sanity_val_steps": 1} | quiet | options
     return L.Trainer(accelerator="cpu", devices=ranks, strategy="ddp", **options)
 
 
@@ -83,17 +93,17 @@ def fit(ranks, make_loader, *, save=None, resume=(None,), model=None, **options)
         runs = []
         for checkpoint in resume:
             module = Recorder(make_loader, save, **model or {})
-            validation = sp.DataLoader(range(3), 1) if module.validates else None
-            trainer = trainer_on(rank, ranks, limit_val_batches=int(module.validates), **options)
-            trainer.fit(module, val_dataloaders=validation, ckpt_path=checkpoint)
+            trainer = trainer_on(rank, ranks, limit_val_batches=float(module.validates), **options)
+            trainer.fit(module, val_dataloaders=validation(), ckpt_path=checkpoint)
             if module.validates and options.get("max_steps") is None:
                 ends = {epoch: step for step, (epoch, _) in enumerate(module.steps, 1)}
                 assert set(module.validated) - {0} == set(ends.values())
+                assert {sum(sums) for sums in module.validated.values()} == {sum(range(1, 14, 2))}
             runs.append(module.steps)
         return runs
 
     return [
-        [(step[0][0], flat([ids for _, ids in step])) for step in zip_longest(*of_ranks)]
+        [(step[0][0], flat([ids for _, ids in step])) for step in zip(*of_ranks, strict=True)]
         for of_ranks in zip(*run_ranks(ranks, body), strict=True)
     ]
 
@@ -115,13 +125,11 @@ def places(folder, validates=False):
     }
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. the state has no position for rank 1")
 @pytest.mark.parametrize(
     ("make", "model", "options"),
     [
         (lambda: counted(2), {}, {}),
         (lambda: uncounted(2), {}, {}),
-        (lambda: sp.fullsync(uncounted()), {}, {}),
         (counted, {"validates": True}, {}),
         (uncounted, {"validates": True}, {}),
         (counted, {"estimates": True}, {}),
@@ -133,40 +141,44 @@ def places(folder, validates=False):
 )
 def test_a_resume_goes_on_as_the_unbroken_run_did(make, model, options, tmp_path):
     (whole,) = fit(2, make, save=tmp_path, model=model, **options)
-    assert covers(whole) in ([SAMPLES] * 3, [list(range(64))] * 3)
+    assert covers(whole) in ([SAMPLES] * 3, [KEPT] * 3)
     saved = places(tmp_path, model.get("validates"))
     rests = fit(2, make, resume=saved, model=model, **options)
     for (path, done), rest in zip(saved.items(), rests, strict=True):
         assert [ids for _, ids in rest] == [ids for _, ids in whole[done:]], path.name
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. fullsync ended")
-def test_uneven_ranks_resume_under_fullsync(tmp_path):
-    def make():
-        pipe = sp.source(SAMPLES).shuffle().sharding_filter()
-        kept = pipe.filter(lambda x: x % 2 or torch.distributed.get_rank())
-        return sp.fullsync(sp.DataLoader(kept, 4))
-
-    (whole,) = fit(2, make, save=tmp_path)
-    assert 3 < len(whole) < 3 * 8
-    rests = fit(2, make, resume=[tmp_path / f"step{step}" for step in range(1, 7)])
-    assert rests == [whole[step:] for step in range(1, 7)]
-
-
-@pytest.mark.filterwarnings("ignore:shardpipes. fullsync ended")
-@pytest.mark.parametrize("lanes", [None, 4])
-def test_a_shared_uncounted_epoch_is_finished_on_other_ranks(lanes, tmp_path):
-    def make():
-        pipe = sp.source(range(120)).sharding_filter().filter(lambda x: x % 2 or x < 24)
-        return sp.fullsync(sp.DataLoader(pipe, 2, lanes=lanes), share=True)
-
+@pytest.mark.parametrize(("lanes", "ranks"), [(None, 3), (4, 1)])
+def test_an_uneven_epoch_is_finished_on_other_ranks(lanes, ranks, tmp_path):
+    """Step 4 is in the middle of the hand-over, and step 7 is the first that is cut anew."""
+    make = partial(uncounted, lanes=lanes)
     (whole,) = fit(2, make, save=tmp_path, max_epochs=2)
-    steps = (3, 9, 15, 18)
-    rests = fit(3, make, resume=[tmp_path / f"step{step}" for step in steps], max_epochs=2)
+    steps = (1, 4, 7, 8)
+    rests = fit(ranks, make, resume=[tmp_path / f"step{step}" for step in steps], max_epochs=2)
     for step, rest in zip(steps, rests, strict=True):
-        for epoch in (0, 1):
-            ids = flat([ids for number, ids in whole[:step] + rest if number == epoch])
-            assert len(ids) == len(set(ids)) > 72 - 3 * 2
+        assert covers(whole[:step] + rest) == [KEPT] * 2, step
+
+
+def test_rank_0_alone_saves_the_loader_when_an_exception_ends_the_run(tmp_path):
+    class Failing(Recorder):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 5:
+                raise InterruptedError
+
+    class Rescue(L.Callback):
+        def on_exception(self, trainer, *_):
+            if trainer.is_global_zero:  # `save_checkpoint` would wait for all ranks.
+                torch.save(trainer._checkpoint_connector.dump_checkpoint(), tmp_path / "rescued")
+
+    def body(rank):
+        trainer = trainer_on(rank, 2, callbacks=[Rescue()])
+        with pytest.raises(InterruptedError):
+            trainer.fit(module := Failing(uncounted, None))
+        return module.steps
+
+    before = flat([ids for steps in run_ranks(2, body) for _, ids in steps])
+    (rest,) = fit(1, uncounted, resume=[tmp_path / "rescued"], max_epochs=1)
+    assert covers([(0, before), *rest]) == [KEPT]
 
 
 @pytest.mark.parametrize(
@@ -190,9 +202,10 @@ def test_a_resume_on_other_ranks_covers_that_epoch_and_the_later_ones(
 def test_an_epoch_that_max_steps_cut_short_is_finished(make, tmp_path):
     (whole,) = fit(1, make, max_epochs=1)
     fit(1, make, save=tmp_path, max_steps=5)
-    (rest,) = fit(1, make, resume=[tmp_path / "epoch0"], max_steps=32)
-    assert [ids for _, ids in rest[:11]] == [ids for _, ids in whole[5:]]
-    assert covers(rest[11:]) == covers(whole)
+    (rest,) = fit(1, make, resume=[tmp_path / "epoch0"], max_steps=2 * len(whole))
+    left = len(whole) - 5
+    assert [ids for _, ids in rest[:left]] == [ids for _, ids in whole[5:]]
+    assert covers(rest[left:]) == covers(whole)
 
 
 @pytest.mark.parametrize("make", [counted, uncounted])

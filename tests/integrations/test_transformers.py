@@ -164,6 +164,22 @@ def test_a_resume_from_any_epoch_gives_the_same_rows_and_weights(
     assert_epochs(together(on(ranks, partial(body, **arguments))), rows, 2)
 
 
+def test_other_processes_finish_an_uneven_epoch_from_the_hand_over_or_its_last_steps(tmp_path):
+    """One of two processes has 2 rows and the other 15, which make five steps."""
+    kept = [0, 2, *range(1, 30, 2)]
+    rows = sp.source(range(30)).sharding_filter().filter(kept.__contains__).local_shuffle(4)
+
+    def leg(checkpoint, steps):
+        trainer = make(tmp_path, rows.map(row), max_steps=steps, save_steps=steps)
+        return trained(trainer, checkpoint and tmp_path / f"checkpoint-{checkpoint}")
+
+    first = together(on(2, partial(leg, None, 2)))
+    second = together(on(3, partial(leg, 2, 3)))
+    third = together(on(2, partial(leg, 3, 9)))
+    assert [len(step) for step in first + second + third[:1]] == [4, 4, 6, 3]
+    assert_epochs(first + second + third, kept, 2)
+
+
 def test_other_processes_finish_the_epochs_of_a_counted_pipe(tmp_path):
     def leg(checkpoint):
         trainer = make(tmp_path, counted(), num_train_epochs=2)
@@ -181,8 +197,7 @@ def test_a_resume_with_fewer_rows_left_than_processes_trains_on_them(tmp_path):
     new = partial(make, tmp_path, counted(5), num_train_epochs=2)
 
     def resumed():
-        with pytest.warns(sp.ShardpipesWarning, match="too few samples of epoch 0"):
-            return trained(new(save_strategy="no"), tmp_path / "checkpoint-2")
+        return trained(new(save_strategy="no"), tmp_path / "checkpoint-2")
 
     first = together(on(1, lambda: trained(new())))
     last_step, *next_epoch = together(on(2, resumed))
@@ -274,8 +289,9 @@ def test_sigterm_may_reach_the_ranks_at_different_moments_of_a_step(tmp_path):
                 self.manager.is_checkpoint_requested = True
 
     def body():
+        # The second step takes the epoch's last batch, so the loader is in the next epoch by then.
         options = {"max_steps": 2, "gradient_accumulation_steps": 2, "save_strategy": "no"}
-        new = partial(make, tmp_path, uncounted(20), **options)
+        new = partial(make, tmp_path, lopsided(), **options)
         trainer = new(enable_jit_checkpoint=True)
         trainer.add_callback(Signal(trainer))
         whole = trained(trainer)
@@ -285,22 +301,31 @@ def test_sigterm_may_reach_the_ranks_at_different_moments_of_a_step(tmp_path):
     on(2, body)
 
 
-def test_ranks_that_cannot_be_level_say_what_is_left_and_do_not_hang(tmp_path):
+def test_ranks_that_cannot_be_level_repeat_a_row_and_do_not_hang(tmp_path):
     def body():
-        new = partial(make, tmp_path, save_strategy="no", per_device_train_batch_size=1)
-        with pytest.warns(sp.ShardpipesWarning, match="1 batches undelivered"):
-            steps = trained(new(counted(5), num_train_epochs=1))
+        options = {"per_device_train_batch_size": 1, "train_sampling_strategy": "sequential"}
+        new = partial(make, tmp_path, save_strategy="no", **options)
+        in_order = sp.source(range(9)).sharding_filter().filter(lambda n: n % 2 == 0).map(row)
+        runs = []
+        for trainer in (
+            new(sp.source(range(0, 9, 2)).map(row), num_train_epochs=1),
+            new(in_order, max_steps=3),
+        ):
+            runs.append((trained(trainer), trainer.train_loader.stats()["repeated"]))
         with pytest.raises(sp.DataError, match="too few rows"):
-            new(counted(1)).train()
-        with pytest.raises(sp.DataError, match="too few rows"), pytest.warns(match="undelivered"):
-            new(uncounted(1), max_steps=1).train()
+            new(counted(1), dataloader_drop_last=True).train()
+        with pytest.raises(sp.DataError, match="too few rows"):
+            new(uncounted(1), dataloader_drop_last=True, max_steps=1).train()
         with pytest.raises(sp.PipeOrderError, match="share of rank 0 of 1"):
             new(counted(rank=0, world_size=1)).train()
         whole = counted(3, distribution="random_seed_offset").filter(bool)
         assert sorted(flat(together([trained(new(whole, max_steps=3))]))) == [0, 1, 2]
-        return steps
+        return runs
 
-    assert len(set(flat(together(on(2, body))))) == 4
+    for of_ranks in zip(*on(2, body), strict=True):
+        steps, repeated = zip(*of_ranks, strict=True)
+        rows = flat(together(steps))
+        assert (len(rows), set(rows), sum(repeated)) == (6, {0, 2, 4, 6, 8}, 1)
 
 
 def evaluated_pipes(folder):

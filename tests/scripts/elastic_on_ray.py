@@ -13,19 +13,19 @@ import elastic_job as job
 
 def train(config):
     folder, leg = config["folder"], config["leg"]
-    loader = job.make_loader(folder, 4, leg.workers)
+    loader = job.make_uneven_loader(leg.workers)
     model = ray.train.torch.prepare_model(job.make_model())
-    job.load_gathered(folder / "state.pt", model, loader)
+    job.load(folder / "state.pt", model, loader)
 
     def save():
         with tempfile.TemporaryDirectory() as scratch:
-            job.save_gathered(Path(scratch, "state.pt"), model, loader)
+            job.save(Path(scratch, "state.pt"), model, loader)
             is_first = ray.train.get_context().get_world_rank() == 0
             mine = ray.train.Checkpoint.from_directory(scratch) if is_first else None
             ray.train.report({}, checkpoint=mine)
 
-    batches = ray.train.torch.prepare_data_loader(loader)
-    job.train(folder, leg, model, job.make_optimizer(model), batches, save)
+    wrapper = ray.train.torch.prepare_data_loader(loader)
+    job.train(folder, leg, model, job.make_optimizer(model), loader, save, wrapper)
 
 
 if __name__ == "__main__":

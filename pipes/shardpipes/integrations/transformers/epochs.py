@@ -16,8 +16,8 @@ from shardpipes.state.progress import Progress
 
 def too_few_rows() -> DataError:
     return DataError(
-        "the training pipe has too few rows to give each process a batch. Use fewer processes, or "
-        "smaller batches if dataloader_drop_last is set."
+        "the training pipe has too few rows to give each process a batch. Check its filters, or if "
+        "it drops an incomplete last step, as with dataloader_drop_last, use smaller batches."
     )
 
 
@@ -30,7 +30,7 @@ class Epochs:
 
     def __init__(self, loader: DataLoader[Any], accumulation: int) -> None:
         self.loader, self._epoch_loop, self._accumulation = loader, loader._epoch_loop, accumulation
-        self._epoch_loop.levelled = "always"
+        self._epoch_loop.levelled = "always"  # The Trainer would hang in a short last step.
         self.sized = self._epoch_loop.plan.sized
         self._running: Generator[Any] | None = None
         # The optimizer step that was last begun, and the loader's progress before its batches.

@@ -16,10 +16,6 @@ from shardpipes.stages.elementwise import Filter
 from shardpipes.stages.shard import Shard, Sharding
 
 
-def as_sp_loader(data: Any) -> DataLoader[Any] | None:
-    return data if isinstance(data, DataLoader) else None
-
-
 def for_training(
     pipe: BasePipe[Any], args: Any, batch_size: int, collate_fn: Any, lanes: int | None
 ) -> DataLoader[Any]:

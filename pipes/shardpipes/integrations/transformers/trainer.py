@@ -106,7 +106,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"lanes= is for a train_dataset that is a pipe, not a {type(data).__name__}. "
                 "An sp.DataLoader takes lanes= itself."
             )
-        return data if loaders.as_sp_loader(data) is not None else super().get_train_dataloader()
+        return data if isinstance(data, DataLoader) else super().get_train_dataloader()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -119,7 +119,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _evaluation_loader(self, data: Any) -> DataLoader[Any] | None:
         if not isinstance(data, BasePipe):
-            return loaders.as_sp_loader(data)
+            return data if isinstance(data, DataLoader) else None
         return loaders.for_evaluation(data, self.args, self._collator_for(data, "Evaluation"))
 
     def _collator_for(self, pipe: BasePipe[Any], purpose: str) -> Any:
@@ -135,15 +135,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         metric_key_prefix: str = "eval",
     ) -> Any:
         arguments = description, prediction_loss_only, ignore_keys, metric_key_prefix
-        if (loader := self._checked(dataloader)) is None:
+        if not isinstance(dataloader, DataLoader):
             return super().evaluation_loop(dataloader, *arguments)
-        if self.is_in_train and loader is self.train_loader:
+        self._check(dataloader)
+        if self.is_in_train and dataloader is self.train_loader:
             raise ValueError(
                 "this sp.DataLoader is being trained on, and evaluating it would lose its "
                 "position in the epoch. Evaluate its pipe, or another loader over that pipe."
             )
-        loaders.check_evaluable(loader)
-        evaluation = Evaluation(self, loader)
+        loaders.check_evaluable(dataloader)
+        evaluation = Evaluation(self, dataloader)
         with evaluation.installed():
             output = super().evaluation_loop(evaluation, *arguments)
         if (loss := evaluation.loss()) is not None:
@@ -157,10 +158,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """Position the loader, and correct the numbers of epochs and steps to match it."""
-        self.train_loader, self._epochs = self._checked(dataloader), None
-        if self.train_loader is None:
+        self.train_loader = self._epochs = None
+        if not isinstance(dataloader, DataLoader):
             return super().set_initial_training_values(args, dataloader)
-        self._epochs = epochs = Epochs(self.train_loader, args.gradient_accumulation_steps)
+        self._check(dataloader)
+        self.train_loader = dataloader
+        self._epochs = epochs = Epochs(dataloader, args.gradient_accumulation_steps)
         self._first_step = done = self._position_loader(epochs)
         values = super().set_initial_training_values(args, epochs)
         if not epochs.sized:
@@ -262,10 +265,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 checkpoints.write(Path(self._get_output_dir(trial), name), epochs.state(step))
         super()._save_checkpoint(model, trial)
 
-    def _checked(self, dataloader: Any) -> DataLoader[Any] | None:
-        """The `sp.DataLoader` in `dataloader`, or None. Raises if the Trainer can't use it."""
-        if (loader := loaders.as_sp_loader(dataloader)) is None:
-            return None
+    def _check(self, loader: DataLoader[Any]) -> None:
+        """Raise if the Trainer can't use this loader."""
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise NotImplementedError(
                 "shardpipes' Trainer gives each process different rows, which tensor, context and "
@@ -274,7 +275,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.accelerator.split_batches:
             raise ValueError("split_batches has no meaning for a pipe; give the size per device")
         loaders.check_split(loader, self.args)
-        return loader
 
 
 def _check_version() -> None:
