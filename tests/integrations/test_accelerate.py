@@ -19,6 +19,12 @@ def pipe():
     return sp.source(SAMPLES).shuffle().sharding_filter()
 
 
+def uneven():
+    """Of two ranks, one has 3 samples and the other 42."""
+    places = sp.source(range(84)).sharding_filter().filter(lambda x: x % 2 or x < 6)
+    return places.map(lambda x: x // 2 + 3 * (x % 2)).local_shuffle(8)
+
+
 def accelerated(ranks, dispatch, body):
     def with_accelerator(rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
@@ -36,16 +42,17 @@ def test_our_loaders_deliver_every_sample_once(dispatch):
     def body(accelerator):
         loaders = accelerator.prepare(
             sp.DataLoader(pipe(), 4, num_workers=2),
-            sp.fullsync(sp.DataLoader(pipe().filter(lambda x: True), 4)),
+            sp.DataLoader(uneven(), 4),
             sp.prepare(DataLoader(pipe(), 4)),
             sp.prepare(DataLoader(SAMPLES, 4, shuffle=True)),
         )
-        return [[flat(list(loader)) for _ in range(2)] for loader in loaders]
+        return [[list(map(flat, loader)) for _ in range(2)] for loader in loaders]
 
     for of_ranks in zip(*accelerated(2, dispatch, body), strict=True):
         first, second = (flat(list(shares)) for shares in zip(*of_ranks, strict=True))
         assert sorted(first) == sorted(second) == SAMPLES
         assert first != second
+        assert {len(batches) for epochs in of_ranks for batches in epochs} == {6}
 
 
 @modes

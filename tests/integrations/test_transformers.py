@@ -290,8 +290,8 @@ def test_sigterm_may_reach_the_ranks_at_different_moments_of_a_step(tmp_path):
 
     def body():
         # The second step takes the epoch's last batch, so the loader is in the next epoch by then.
-        options = {"max_steps": 2, "gradient_accumulation_steps": 2, "save_strategy": "no"}
-        new = partial(make, tmp_path, lopsided(), **options)
+        options = {"max_steps": 2, "gradient_accumulation_steps": 4, "save_strategy": "no"}
+        new = partial(make, tmp_path, lopsided(), per_device_train_batch_size=1, **options)
         trainer = new(enable_jit_checkpoint=True)
         trainer.add_callback(Signal(trainer))
         whole = trained(trainer)
