@@ -1,4 +1,4 @@
-"""The demo's classifier for 8x8 digits."""
+"""The demo's models."""
 
 import torch
 from torch import nn
@@ -22,3 +22,15 @@ class DigitClassifier(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         scores: torch.Tensor = self.layers(images.unsqueeze(1) / 16)
         return scores
+
+
+class TokenPredictor(nn.Module):
+    """A table of scores for the token that follows each token. It returns its loss on a batch."""
+
+    def __init__(self, classes: int = 32) -> None:
+        super().__init__()
+        self.scores = nn.Embedding(classes, classes)
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        rows = rows % self.scores.num_embeddings
+        return nn.functional.cross_entropy(self.scores(rows[:, :-1]).mT, rows[:, 1:])
