@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 import shardpipes as sp
@@ -151,9 +152,15 @@ def scratch_folder():
         yield
 
 
+def _folder(kind, first, sizes):
+    """Each process that runs cases has files of its own, and shares them with its ranks."""
+    owner = os.getppid() if dist.is_initialized() else os.getpid()
+    return Path(os.environ["FUZZ_FILES"], f"{owner}-{kind}-{first}-{hash(sizes)}-files")
+
+
 def files(suffix, first, sizes):
     """Return a folder with one file for each of `sizes`, which is written on first use."""
-    folder = Path(os.environ["FUZZ_FILES"], f"{os.getpid()}-{suffix}-{first}-{hash(sizes)}-files")
+    folder = _folder(suffix, first, sizes)
     if not folder.exists():
         folder.mkdir()
         for number, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=first))):
@@ -165,7 +172,7 @@ def files(suffix, first, sizes):
 
 def partitioned(first, sizes):
     """Return Hive folders with extra rows, which `WANTED` drops by folder, row group and row."""
-    folder = Path(os.environ["FUZZ_FILES"], f"{os.getpid()}-hive-{first}-{hash(sizes)}-files")
+    folder = _folder("hive", first, sizes)
     if not folder.exists():
         for number, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=first))):
             rows = []
@@ -179,7 +186,7 @@ def partitioned(first, sizes):
 
 def token_files(first, sizes):
     """Return token files with a two-token document for each key, and one more token at the end."""
-    folder = Path(os.environ["FUZZ_FILES"], f"{os.getpid()}-tokens-{first}-{hash(sizes)}-files")
+    folder = _folder("tokens", first, sizes)
     if not folder.exists():
         folder.mkdir()
         for number, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=first))):

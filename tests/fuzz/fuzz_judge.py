@@ -3,14 +3,13 @@
 import re
 import traceback
 import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
 from fuzz_checks import CHECKS, Broken
 from fuzz_loaders import Hang, promised, run
 from fuzz_model import Unfit
-from fuzz_workers import in_process_workers
+from fuzz_workers import loader_workers
 
 import shardpipes as sp
 from shardpipes import settings
@@ -35,7 +34,7 @@ class Verdict:
 
 def judge(case, checks=CHECKS):
     verdict, doing = Verdict(), "first use"
-    workers = nullcontext() if case.processes else in_process_workers()
+    workers = loader_workers(case.processes)
     with warnings.catch_warnings(action="ignore"), workers, mock.patch.dict(vars(settings.current)):
         try:
             try:

@@ -26,9 +26,9 @@ _SIMPLEST_FIRST = {
 }
 
 
-def shrink(case, verdict):
+def shrink(case, verdict, checks=CHECKS):
     """Return the smallest failing case that is found in time, and its verdict."""
-    checks = [check for check in CHECKS if verdict.failure.startswith(check.__name__)]
+    checks = [check for check in checks if verdict.failure.startswith(check.__name__)]
     if not verdict.hung:
         return _smallest(case, verdict, checks)
     smallest, _ = _smallest(case.but(seconds=SECONDS_TO_HANG), verdict, checks)

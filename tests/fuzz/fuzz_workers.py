@@ -5,10 +5,14 @@ from collections import deque
 from unittest import mock
 
 from shardpipes.torch_compat.torch_internals import as_worker
+from shardpipes.workers.transport.processes import WorkerProcess
 
 
-def in_process_workers():
-    return mock.patch("shardpipes.workers.pool.WorkerProcess", _Worker)
+def loader_workers(processes):
+    """Within this block, a loader's workers are real `processes`, or else stand-ins."""
+    return mock.patch(
+        "shardpipes.workers.pool.WorkerProcess", WorkerProcess if processes else _Worker
+    )
 
 
 class _Worker:
