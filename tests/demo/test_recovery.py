@@ -20,7 +20,8 @@ def test_a_run_that_is_killed_on_3_ranks_resumes_on_1_2_and_5(tmp_path):
     with forked_torchrun(3, pretrain.__file__, killed, fatal_step) as launcher:
         launcher.join(240)
     assert launcher.exitcode == 1
-    assert (step := saved_step(killed)) == fatal_step - 1
+    step = saved_step(killed)
+    assert step == fatal_step - 1
     before = Trained.read(killed, 3, 0, keep=step)
     assert before.steps == [fatal_step] * 3
 
