@@ -308,7 +308,7 @@ def same_layout_resume(case, *_):
 
 
 def other_layout_resume(case, epochs, _):
-    """One rank's state gives other ranks and workers exactly the rest, and so does one of theirs."""
+    """One rank's state gives other ranks and workers exactly the rest, twice in a row."""
     rng, passes = random.Random(-case.seed), case.unbroken[case.save_epoch]
     ended, is_counted = _ended(passes), passes[0].length is not None
     if not _explained(case)[7].startswith("yes") or ended != _ended(epochs[case.save_epoch]):
