@@ -32,18 +32,22 @@ class Place:
     describe: Callable[[], str | None]  # It names the last sample, or gives None before the first.
 
 
-class _Request(list[Any]):
-    """The marker of a view: a list with an entry for each sample of one request."""
+@dataclass(frozen=True)
+class _Request:
+    """The marker of a view. It heads a list that has an entry for each sample of one request."""
 
     # For an entry's index: the sample's place, or the iterator that the sample came from.
     describe: Callable[[int], str | Iterator[Any]]
 
 
 def marked(values: list[Any], describe: Callable[[int], str | Iterator[Any]]) -> Iterator[Any]:
-    """Return `iter(values)`, such that `last_read` gives `describe` of the last value's index."""
-    request = _Request(values)
-    request.describe = describe
-    return iter(request)
+    """Return `iter(values)`, such that `last_read` gives `describe` of the last value's index.
+
+    It changes the list, as a copy would cost time for each value.
+    """
+    values.insert(0, _Request(describe))
+    next(iterator := iter(values))
+    return iterator
 
 
 def in_files(view: View, describe: Callable[[int, int], str]) -> View:
@@ -71,9 +75,10 @@ def last_read(roots: Iterable[Any]) -> list[str]:
         if cls is Place:
             places.append(value.describe())
         elif cls is _LIST_ITERATOR:
-            request = value.__reduce__()[1][0]
-            if type(request) is _Request and (taken := len(request) - length_hint(value)):
-                place = request.describe(taken - 1)
+            values = value.__reduce__()[1][0]
+            taken = len(values) - 1 - length_hint(value)
+            if taken > 0 and type(values[0]) is _Request:
+                place = values[0].describe(taken - 1)
                 (places if isinstance(place, str) else waiting).append(place)  # type: ignore[arg-type]
         elif cls in (list, tuple):
             waiting += filter(_leads_on, islice(value, _MOST_MEMBERS))

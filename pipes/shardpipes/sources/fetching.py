@@ -70,9 +70,9 @@ class BatchFetcher:
             rows = self._rows(batch)
             place = partial(index_in, self._data, batch)
             yield from (
-                rows_by_index(self._data, marked(batch, place))
+                rows_by_index(self._data, marked(list(batch), place))
                 if rows is None
-                else marked(rows, place)
+                else marked(list(rows), place)
             )
 
     def _rows(self, indices: list[int]) -> list[Any] | None:
