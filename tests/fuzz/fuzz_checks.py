@@ -83,11 +83,11 @@ def exactly_once(case, epochs, promises):
         for team in teams(model, passes):
             _fits_model(model, samples(team))
             steps = sum(len(rank_pass.steps) for rank_pass in team)
-            if not model.endless and model.remainder == "keep":
+            if not (model.endless or case.lanes) and model.remainder == "keep":
                 expect(
                     model.items.least <= steps <= model.items.most, f"{steps} items: {model.items}"
                 )
-        if model.ordered and model.consumers == 1:
+        if model.ordered and model.consumers == 1 and not case.lanes:
             keys = tuple(map(key_of, samples(passes)))
             expect_equal(keys, model.first_keys(len(keys)), "the order")
     if "exactly once" in promises and case.ranks > 1:
@@ -224,18 +224,6 @@ def _with_batch_size(case, size_for):
     return case.but(recipe=recipe) if recipe else None
 
 
-def _ends_in_counted_buckets(case):
-    """Whether the only batching is a counted `bucketbatch`, which must resume on any ranks."""
-    model = case.model
-    return (
-        case.recipe.name == "bucketbatch"
-        and model.counted
-        and model.ranks_share
-        and not case.batch_size
-        and not case.recipe.inputs[0].has("bucketbatch")
-    )
-
-
 def elastic_resume(case, epochs, promises):
     """A resume on another layout gives the samples that were left."""
     if case.torch_loader:
@@ -243,7 +231,7 @@ def elastic_resume(case, epochs, promises):
     model, before = case.model, epochs[case.save_epoch]
     if "states of all ranks" in promises:
         return _resumes_with_all_states(case, before, case.other_ranks)
-    if "elastic resume" in promises or _ends_in_counted_buckets(case):
+    if "elastic resume" in promises:
         return _resumes_with_any_state(case, before, promises)
     if model.sharding and not model.ranks_share and before[0].ended and before[0].length is None:
         # Each rank has an epoch of its own, so the ranks must stay, but the workers may change.
@@ -258,9 +246,9 @@ def _resumes_with_any_state(case, before, promises):
     after_loop = step > len(saver.steps)
     if not after_loop:
         step = min(step, *(len(rank_pass.steps) for rank_pass in before))
-    # A state counts the batches of a bucketbatch, so their size must stay.
-    in_buckets = _last_batching(case) == "bucketbatch"
-    other = (not in_buckets and _with_batch_size(case, lambda _: case.other_size)) or case
+    # A state may count batches, and not samples. Their size must then stay.
+    counts_batches = "the same batch sizes" in promises
+    other = (not counts_batches and _with_batch_size(case, lambda _: case.other_size)) or case
     other = other.but(ranks=case.other_ranks, workers=case.other_workers)
     where = f"a resume after step {step} of epoch {case.save_epoch} as\n{other}\n"
     [rest] = run(other, state=saver.states[step])
@@ -268,10 +256,9 @@ def _resumes_with_any_state(case, before, promises):
         # A whole epoch begins on the new layout, which may give it another order.
         exactly_once(other, [rest], ())
         return True
-    too_few = saver.ended and _too_few_left(case, before, step, other.ranks, in_buckets)
     for old, new in zip(teams(model, before), teams(model, rest), strict=False):
         got = _comparable(model, samples(old, 0, step) + samples(new))
-        if not old[0].ended and in_buckets:
+        if not old[0].ended and counts_batches:
             # The batches are handed out in another order, so the unbroken run has not shown all.
             _fits_model(model, got)
         elif not old[0].ended:
@@ -285,7 +272,9 @@ def _resumes_with_any_state(case, before, promises):
         elif not model.repeats:
             expect_within(map(key_of, got), model.keys, f"{where} repeats")
     # `remainder="keep"` repeats nothing, so with too few samples some ranks go without.
-    if rest[0].ended and not too_few and "no rank waits" in promises & promised(other):
+    too_few = saver.ended and _too_few_left(case, before, step, other.ranks, counts_batches)
+    can_be_equal = not too_few and "then end as" not in promises
+    if rest[0].ended and can_be_equal and "no rank waits" in promises & promised(other):
         _expect_equal_steps(other, rest)
     return True
 
@@ -302,12 +291,12 @@ def _last_batching(case):
     return None
 
 
-def _too_few_left(case, before, step, ranks, in_buckets):
+def _too_few_left(case, before, step, ranks, counts_batches):
     """Whether the items that are left after `step` can't give so many ranks equal steps."""
     left = [batch for rank_pass in before for batch in rank_pass.steps[step:]]
     items = sum(map(len, left)) if _last_batching(case) else len(left)
-    # The batches of a bucketbatch can be split, but not merged.
-    steps = -(-len(left) // ranks) if in_buckets else 1
+    # Batches that a state counts can be split, but not merged.
+    steps = -(-len(left) // ranks) if counts_batches else 1
     return case.model.ranks_share and 0 < items < steps * ranks
 
 
@@ -378,6 +367,8 @@ def lanes_hold(case, _, promises):
     if case.torch_loader or "it holds under" not in promises or case.other_size == 5:
         return False
     model, laned = case.model, case.but(lanes=case.other_lanes)
+    if "states of all ranks" not in promises:
+        return _counted_lanes_hold(laned, promises)
     as_ranks = case.but(ranks=laned.lanes, workers=0).model
     if as_ranks.may_starve and not model.may_starve:
         return False  # The library may refuse an empty lane, which would look like a failure.
@@ -393,6 +384,51 @@ def lanes_hold(case, _, promises):
                 wanted = _batches([alone], step * len(team), (step + 1) * len(team))
                 expect_same_samples(_batches(team, step, step + 1), wanted, f"{laned}\nstep {step}")
     _resumes_with_all_states(laned.but(save_epoch=0), passes, case.other_ranks)
+    return True
+
+
+def _counted_lanes_hold(laned, promises):
+    """A counted pipe has the same global batches, and resumes from one rank's state."""
+    [passes] = epochs = run(laned, saving=0)
+    exact_len(laned, epochs, promises)
+    counts_batches = "the same batch sizes" in promises
+    if counts_batches:
+        [[alone]] = run(laned.but(ranks=1, workers=0))
+        # The last batches may be split, to give the ranks equal steps.
+        for step in range((len(alone.steps) - laned.lanes) // laned.ranks - 4):
+            wanted = _batches([alone], step * laned.ranks, (step + 1) * laned.ranks)
+            expect_equal(_batches(passes, step, step + 1), wanted, f"{laned}\nstep {step}")
+    else:
+        same_global_batches(laned, epochs, {"same global batches"})
+    # Such batches are padded and dropped as on so many ranks as there are lanes.
+    if not (counts_batches and _pads_or_drops(laned)):
+        _fits_model(laned.model, samples(passes))
+        _resumes_with_any_state(laned.but(save_epoch=0), passes, promises)
+    return True
+
+
+def _with_auto_remainder(part):
+    arguments = part.arguments | {"remainder": "auto"}
+    return replace(part, arguments=arguments) if part.name == "shard" else part
+
+
+def auto_fills_the_last_step(case, epochs, promises):
+    """`remainder="auto"` is "keep", plus a last batch for every rank of a shuffled pass."""
+    kept = epochs[0]
+    if case.torch_loader or case.model.remainder != "keep" or not case.model.ranks_share:
+        return False
+    if kept[0].length is None or len({len(rank_pass.steps) for rank_pass in kept}) == 1:
+        return False
+    auto = case.but(recipe=case.recipe.rewritten(_with_auto_remainder))
+    [passes] = run(auto, saving=0)
+    for ours, theirs in zip(passes, kept, strict=True):
+        wanted = len((kept[0] if "a fresh order" in promises else theirs).steps)
+        expect_equal((ours.length, len(ours.steps)), (wanted, wanted), f"the steps of\n{auto}\n")
+        expect_equal(ours.steps[: len(theirs.steps)], theirs.steps, f"{auto}\n")
+    last = passes[-1]
+    for step in {0, max(len(last.steps) - 1, 0)}:
+        [rest] = run_rank(auto, case.ranks - 1, state=last.states[step])
+        _expect_same_rest(rest, last, step, f"{auto}\nresumed after step {step}")
     return True
 
 
@@ -560,4 +596,5 @@ CHECKS = [
     *(exactly_once, exact_len, fresh_order, no_rank_waits, own_share_only, exact_resume),
     *(elastic_resume, same_global_batches, sides_agree, cache_is_transparent),
     *(lanes_hold, seeks_agree, indices_agree, threads_agree, schedule_restarts),
+    auto_fills_the_last_step,
 ]

@@ -112,7 +112,11 @@ def promised(case, meter=None):
         text = pipe.explain()
     answers = dict(re.findall(r"^(\d)\. [^:]+: (yes|no)", text, re.MULTILINE))
     kept = {name for number, name in PROMISES.items() if answers[str(number)] == "yes"}
-    return kept | {name for name in ("states of all ranks", "it holds under") if name in text}
+    # The ranks of a case have no process group, which an uncounted pipe needs for equal steps.
+    if "with sp.DataLoader under a process group" in text:
+        kept.remove("no rank waits")
+    provisos = ("states of all ranks", "the same batch sizes", "then end as", "it holds under")
+    return kept | {name for name in provisos if name in text}
 
 
 def make_loader(case, meter=None):

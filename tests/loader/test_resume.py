@@ -229,7 +229,7 @@ def test_state_survives_torch_load(make):
         (counted(), counted().filter(bool), "pipe is"),
         (counted(), counted(distribution="random_seed_offset"), "distribution"),
         (streamed(rank=0, world_size=2), streamed(), r"lacks the positions of ranks \[1\]"),
-        (counted().batch(2), counted(rank=0, world_size=2).batch(2), "on 1 ranks"),
+        (counted().batch(2), counted().batch(3), r"batch\(batch_size=3\)"),
     ],
 )
 def test_a_state_that_does_not_fit_says_what_differs(saved, loading, message):

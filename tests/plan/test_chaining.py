@@ -164,7 +164,7 @@ def test_explain_names_what_costs_a_promise():
     text = TEN.filter(bool).sharding_filter().explain()
     assert "3. A fresh order each epoch: no, shuffling is off" in text
     assert "5. Own share only: no, the shard stays after filter" in text
-    assert "7. Elastic resume: yes, from the states of all ranks" in text
+    assert "7. Elastic resume: yes, from any one rank's state under a process group" in text
     assert (
         "no, filter makes the count depend on the data; it holds under sp.DataLoader(lanes=)"
         in text

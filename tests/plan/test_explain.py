@@ -30,16 +30,49 @@ def test_a_header_may_undo_the_remainder(monkeypatch, limit, level):
     pipe = numbers(20, True).sharding_filter(remainder="drop").header(limit).batch(2)
     assert (len(set(map(len, simulate(pipe, 2)))) == 1) == level
     assert line(pipe, 4).endswith(": yes") == level
-    assert any("header(limit=5)" in one for one in warned(pipe)) != level
+
+
+IN_A_GROUP = "yes, with sp.DataLoader under a process group"
+SHORT = "no, with a batch size of 1 or None the last step may be short, as "
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "remainder", "ending", "repeats", "equal_steps"),
+    [
+        (True, "auto", lambda pipe: pipe.batch(2), False, "yes"),
+        (True, "auto", lambda pipe: pipe.batch(1), True, "yes, with a loader"),
+        (True, "auto", lambda pipe: pipe.header(1).batch(2), True, "yes, with a loader"),
+        (True, "auto", lambda pipe: pipe.filter(bool).batch(2), False, IN_A_GROUP),
+        (False, "auto", lambda pipe: pipe.filter(bool).bucketbatch(2), False, IN_A_GROUP),
+        (False, "auto", lambda pipe: pipe.max_token_bucketize(9, float), False, IN_A_GROUP),
+        (True, "auto", lambda pipe: pipe.filter(bool), True, IN_A_GROUP),
+        (False, "auto", lambda pipe: pipe.filter(bool), False, SHORT + "shuffling is off"),
+        (True, "keep", lambda pipe: pipe, False, SHORT + "sharding_filter has remainder='keep'"),
+    ],
+)
+def test_what_is_said_of_the_last_step(shuffle, remainder, ending, repeats, equal_steps):
+    source = sp.source(range(9)).shuffle().set_shuffle(shuffle)
+    pipe = ending(source.sharding_filter(rank=0, world_size=2, remainder=remainder))
+    assert line(pipe, 2).startswith("2. Exactly once: yes")
+    assert ("an item is repeated" in line(pipe, 2)) == repeats
+    assert line(pipe, 4) == f"4. No rank waits: {equal_steps}"
+
+
+def test_batches_that_a_state_counts_resume_on_any_ranks_and_need_lanes():
+    batches = numbers(9).sharding_filter().batch(2)
+    assert line(batches, 7).endswith(": yes")
+    assert line(batches.batch(2), 7).endswith(": yes, with the same batch sizes")
+    assert line(batches.enumerate(), 7).endswith("end as with a batch size of None")
+    assert line(batches.batch(2), 8).endswith("own batches; it holds under sp.DataLoader(lanes=)")
 
 
 def test_lanes_under_a_cycle_cost_the_global_batches(tmp_path):
     files = shards(tmp_path, [25] * 8, "txt")
-    assert "own part of the data; see shuffle(lanes=)" in line(
+    assert "own part of the data; it holds under sp.DataLoader(lanes=)" in line(
         files.cycle(2).shuffle().sharding_filter().batch(4), 8
     )
     assert line(files.shuffle().cycle(2).sharding_filter().batch(4), 8).endswith(": yes")
-    assert "own part of the data; see shuffle(lanes=)" in line(
+    assert "own part of the data; it holds under sp.DataLoader(lanes=)" in line(
         files.sharding_filter(rank=0, world_size=9).batch(4), 8
     )
 
@@ -64,8 +97,7 @@ def test_counting_is_advised_only_where_it_would_help(tmp_path):
     files = shards(tmp_path, [9, 9], "txt", "uncounted").sharding_filter(rank=0, world_size=2)
     packs = files.filter(bool).map(str.encode).pack(4)
     assert "shardpipes count" in line(files, 8)
-    assert "shardpipes count" in "".join(warned(files))
-    assert "shardpipes count" not in packs.explain() + "".join(warned(packs))
+    assert "shardpipes count" not in packs.explain()
     assert "filter makes the count" in line(packs, 8)
 
 
@@ -79,23 +111,7 @@ def test_nothing_advises_fullsync_inside_fullsync(tmp_path):
         return [warned(sp.fullsync(loader)) for loader in loaders]
 
     for messages in run_ranks(2, body):
-        assert [len(one) for one in messages] == [0, 0, 1, 1]
-        assert all("fullsync ended" in one for [one] in messages[2:])
-
-
-@pytest.mark.parametrize("name", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE"])
-def test_several_tasks_that_know_no_rank_warn_once(monkeypatch, name):
-    monkeypatch.setenv(name, "4")
-    pipe = numbers(4).sharding_filter()
-    for loader in (pipe, numbers(4), sp.DataLoader(pipe), sp.prepare(DataLoader(range(4)))):
-        [message] = warned(loader) + warned(loader)
-        assert f"{name} is 4" in message
-    assert (
-        warned(pipe.unsharded()) == warned(numbers(4).sharding_filter(rank=0, world_size=4)) == []
-    )
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    assert warned(numbers(4).sharding_filter()) == []
+        assert messages == [[]] * 4
 
 
 def test_batching_pools_again_costs_the_own_share():

@@ -274,4 +274,4 @@ def test_explain_shows_what_decides_the_rows():
     for text in (overlapping, fitted):
         assert "Exactly once: yes" in text
         assert "Own share only: yes" in text
-        assert "No rank waits: no, pack makes the count depend on the data" in text
+        assert "any layout: no, pack makes the count depend on the data" in text

@@ -277,15 +277,6 @@ def test_lanes_must_be_a_positive_whole_number(lanes):
         sp.DataLoader(skewed(0, 1), lanes=lanes)
 
 
-def test_a_counted_pipe_needs_no_lanes_and_says_if_its_order_depends_on_the_layout(tmp_path):
-    plain = sp.source(range(20)).shuffle().sharding_filter()
-    assert flat(list(sp.DataLoader(plain, 4, lanes=3))) == flat(list(sp.DataLoader(plain, 4)))
-    files = shards(tmp_path, [9, 9], "txt", "counted")
-    assert len(list(sp.DataLoader(files.shuffle(lanes=2).sharding_filter(), 6, lanes=3))) == 3
-    with pytest.warns(sp.ShardpipesWarning, match=r"shuffle\(lanes="):
-        list(sp.DataLoader(files.shuffle().sharding_filter(), 6, lanes=3))
-
-
 def test_prepare_keeps_the_lanes():
     [loader] = loaders(skewed, 1, lanes=5)
     assert list(sp.prepare(loader)) == list(loader)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 from hashlib import blake2b
-from itertools import chain, count
+from itertools import chain, count, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import cloudpickle
@@ -17,7 +17,7 @@ import torch
 
 from shardpipes.core.graph import walk
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect
+from shardpipes.core.traits import Behaviour, Effect, Role
 from shardpipes.stages.packing.documents import is_empty
 
 
@@ -65,9 +65,15 @@ class Tracer:
         """Record an input of the stage."""
         if self._stage.effect is Effect.PACK and is_empty(item):
             origins = []  # an empty document is in no packed row, so it can't be lost
+        inputs = [(item, origins)]
+        if Role.BUCKETS in self._stage.traits:
+            # A worker may deliver only some batches of a pool, so each row is followed by itself.
+            edges = (len(origins) * row // len(item) for row in range(len(item) + 1))
+            inputs = list(zip(item, (origins[a:b] for a, b in pairwise(edges)), strict=True))
         with self._lock:
-            self._waiting[number := next(self._input_numbers)] = (item, origins)
-            self._by_object[id(item)].append(number)
+            for entry in inputs:
+                self._waiting[number := next(self._input_numbers)] = entry
+                self._by_object[id(entry[0])].append(number)
 
     def gave(self, item: Any, sample: Hashable = None) -> Origins:
         """The origins of an output. For a cache, `sample` is the sample it was yielded as."""

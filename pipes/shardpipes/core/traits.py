@@ -147,7 +147,7 @@ class Role(Trait):
     SWITCHED = auto()
     # It is `batch`.
     BATCH = auto()
-    # It is the stage of `bucketbatch` that sorts a pool of samples. It obeys `Run.resizes`.
+    # It is the stage of `bucketbatch` that sorts a pool of samples.
     BUCKETS = auto()
     # It is a mix with named inputs, which may therefore change on a resume.
     NAMED_MIX = auto()

@@ -21,6 +21,9 @@ class Lanes:
     workers: int = 1
     batch: int = 1
     phase: int = 0
+    # Whether the loader's `lanes=` cut a counted pipe into these lanes, and not the layout. Each
+    # lane then counts as a rank with one worker.
+    fixed: bool = False
 
     @property
     def count(self) -> int:

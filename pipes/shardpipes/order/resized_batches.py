@@ -1,11 +1,12 @@
-"""Reassigning the remaining batches of an epoch to another number of ranks.
+"""Handing the batches of an epoch to another number of ranks than they were cut for.
 
-`bucketbatch` sorts each worker's batches in pools, so an epoch that has begun must keep the batches
-of its first layout. They are handed out again so that each new worker loads few pools, and the last
-ones are split so that all ranks make equally many steps. States depend on this order.
+The batches of `bucketbatch`, and batches of batches, are cut once for the whole epoch: for its
+first layout, or for the loader's `lanes=`. On other ranks the last ones are split, so that all
+ranks make equally many steps. Without `lanes=`, the others are also handed out again, so that each
+worker reads few lanes and loads few pools. States depend on this order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,10 +18,12 @@ from shardpipes.order.steps import ENDLESS
 
 # One row for each batch: the number of an original batch, and the start and stop of a slice of it.
 Slices: TypeAlias = NDArray[np.int64]
+# Returns the size of the original batch with this number.
+SizeOf: TypeAlias = Callable[[int], int]
 
 
 class Resize(NamedTuple):
-    """A resume on `ranks` ranks of `workers` workers each, from the batch at `position` on."""
+    """A layout of `ranks` ranks of `workers` workers, from the batch at `position` on."""
 
     position: int
     ranks: int
@@ -33,33 +36,45 @@ class Batches(NamedTuple):
     length: int
     consumers: int
     slices: Callable[[Positions], Slices]  # Says what the batches at some positions are made of.
+    tail: int = 0  # The position from which the last resize split or dropped batches.
 
 
-def original(length: int, consumers: int) -> Batches:
-    """The batches as the first layout made them."""
-
-    def slices(positions: Positions) -> Slices:
-        return np.stack(np.broadcast_arrays(positions, 0, ENDLESS), axis=1)
-
-    return Batches(length, consumers, slices)
-
-
-def resized(
-    batches: Batches, resize: Resize, pool: int, size_of: Callable[[int], int] | None
+def after_resizes(
+    length: int, lanes: Lanes, resizes: Sequence[Resize], pool: int, size_of: SizeOf | None
 ) -> Batches:
-    """`batches` after a resize. `pool` is the number of batches that are sorted together.
+    """The `length` batches that were cut for `lanes`, as they are after `resizes`.
 
-    `size_of` gives the size of an original batch. If it is None, batches must stay whole, and an
-    incomplete last step is dropped.
+    `pool` is the number of batches that are sorted together. If `size_of` is None, batches must
+    stay whole, and an incomplete last step is dropped.
     """
+    batches = earlier = Batches(length, lanes.count, _whole)
+    for resize in resizes:
+        # Fixed lanes keep their order, so a layout that never reached its tail leaves no trace.
+        if not (lanes.fixed and resize.position <= batches.tail):
+            earlier = batches
+        batches = _resized(earlier, resize, lanes, pool, size_of)
+    return batches
+
+
+def _whole(positions: Positions) -> Slices:
+    return np.stack(np.broadcast_arrays(positions, 0, ENDLESS), axis=1)
+
+
+def _resized(
+    batches: Batches, resize: Resize, lanes: Lanes, pool: int, size_of: SizeOf | None
+) -> Batches:
     start, ranks, workers = resize
     consumers, incomplete = ranks * workers, (batches.length - start) % ranks
     end, tail = batches.length, np.empty((0, 3), np.int64)
     if incomplete and size_of is None:
         end -= incomplete
     elif incomplete and size_of is not None and end < ENDLESS:
-        end = max(end - incomplete - 2 * ranks, start)
-        tail = _split(batches.slices(span(end, batches.length)), ranks - incomplete, size_of)
+        # Every lane may end on a batch of one item. The batches to split then come before those.
+        for steps in (2, 2 + -(-lanes.count // ranks)):
+            end = max(batches.length - incomplete - steps * ranks, start)
+            tail = _split(batches.slices(span(end, batches.length)), ranks - incomplete, size_of)
+            if len(tail) % ranks == 0:
+                break
     window = batches.consumers * consumers * pool
 
     def earlier_positions(positions: Positions) -> Positions:
@@ -81,17 +96,18 @@ def resized(
 
     def slices(positions: Positions) -> Slices:
         in_tail, earlier = positions >= end, positions.copy()
-        moved = (positions >= start) & ~in_tail
-        earlier[moved] = earlier_positions(positions[moved])
+        if not lanes.fixed:
+            moved = (positions >= start) & ~in_tail
+            earlier[moved] = earlier_positions(positions[moved])
         result = np.empty((positions.size, 3), np.int64)
         result[~in_tail] = batches.slices(earlier[~in_tail])
         result[in_tail] = tail[positions[in_tail] - end]
         return result
 
-    return Batches(end + len(tail), consumers, slices)
+    return Batches(end + len(tail), consumers, slices, end)
 
 
-def _split(slices: Slices, extra: int, size_of: Callable[[int], int]) -> Slices:
+def _split(slices: Slices, extra: int, size_of: SizeOf) -> Slices:
     """Halve the largest slice `extra` times, or until each slice has one sample."""
     rows = [(batch, start, min(stop, size_of(batch))) for batch, start, stop in slices.tolist()]
     for _ in range(extra):

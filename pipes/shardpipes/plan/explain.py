@@ -1,7 +1,6 @@
 """The text of `explain()`: which promises of docs/promises.md a pipe keeps, and if not, why.
 
-The function for each promise returns the reason why it is broken, or None if it holds. A "yes" must
-be true for any number of workers.
+A "yes" must be true for any number of workers, and names the loader if it needs one.
 """
 
 from shardpipes.core.graph import before_maps, having, sources, stopping, walk, written
@@ -10,7 +9,7 @@ from shardpipes.core.run import Run
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
-from shardpipes.plan.roles import is_batch, is_shard, is_shuffle, is_source
+from shardpipes.plan.roles import is_batch, is_buckets, is_shard, is_shuffle, is_source
 from shardpipes.stages.columns.columnar import flow_to
 
 # A stage with both traits, such as `bucketbatch`, regroups a pool of one worker's samples.
@@ -20,20 +19,16 @@ _POOLING_TRAITS = {Behaviour.PER_CONSUMER, Behaviour.REGROUPS}
 def explain(plan: Plan, world: World) -> str:
     run = plan.run(world)
     rank, ranks = plan.options.ranks.resolve(world)
-    uncounted = None if plan.counted else counting.why_uncounted(plan.root)
     promises = {
-        "Shuffle comes before shard": None,
-        "Exactly once": _repeats_or_drops(plan, world),
-        "A fresh order each epoch": None if plan.shuffled else "shuffling is off",
-        "No rank waits": _waits(plan, run),
-        "Own share only": _reads_others(plan, run),
-        "Exact resume": None,
-        "Elastic resume": _refuses_resize(plan, world),
-        "Same global batches on any layout": (
-            _needs_lanes(plan, world, uncounted) if uncounted else _layout_matters(plan, world, run)
-        ),
+        "Shuffle comes before shard": "yes",
+        "Exactly once": _exactly_once(plan, world, run),
+        "A fresh order each epoch": "yes" if plan.shuffled else "no, shuffling is off",
+        "No rank waits": _equal_steps(plan, run),
+        "Own share only": f"no, {cause}" if (cause := _reads_others(plan, run)) else "yes",
+        "Exact resume": "yes",
+        "Elastic resume": _elastic_resume(plan, world),
+        "Same global batches on any layout": _same_batches(plan, world, run),
     }
-    provisos = {"Elastic resume": ", from the states of all ranks" if uncounted else ""}
     lines = [
         f"written: {written(plan.graph)}",
         f"runs as: {written(plan.root)}",
@@ -45,8 +40,7 @@ def explain(plan: Plan, world: World) -> str:
         if is_shuffle(stage)
     ]
     lines += _columns(plan)
-    for number, (promise, reason) in enumerate(promises.items(), 1):
-        answer = f"no, {reason}" if reason else f"yes{provisos.get(promise, '')}"
+    for number, (promise, answer) in enumerate(promises.items(), 1):
         lines.append(f"{number}. {promise}: {answer}")
     return "\n".join(lines)
 
@@ -74,38 +68,52 @@ def _all_to_every_rank(plan: Plan, world: World) -> str | None:
     return None
 
 
-def _repeats_or_drops(plan: Plan, world: World) -> str | None:
-    """Return why "Exactly once" does not hold."""
+def _exactly_once(plan: Plan, world: World, run: Run) -> str:
     if (plan.graph.sharded or world.size > 1) and (cause := _all_to_every_rank(plan, world)):
-        return cause
+        return f"no, {cause}"
     if plan.options.sample_remainder != "keep":
-        return f"sharding_filter has remainder={plan.options.remainder!r}"
+        return f"no, sharding_filter has remainder={plan.options.remainder!r}"
     if Behaviour.RESAMPLES in plan.root.upstream:
-        return "sample draws with replacement; each draw is delivered once"
+        return "no, sample draws with replacement; each draw is delivered once"
     if dropping := having(plan.root, {Behaviour.DROPS_LAST}):
-        return f"{dropping[0].name} has drop_last=True"
-    return "the pipe repeats for ever" if plan.root.endless else None
-
-
-def _waits(plan: Plan, run: Run) -> str | None:
-    """Return why "No rank waits" does not hold."""
+        return f"no, {dropping[0].name} has drop_last=True"
     if plan.root.endless:
-        stages = stopping(plan.root)
-        return f"{stages[0].name} may end it on some ranks; use sp.fullsync" if stages else None
-    if run.remainder != "keep":
-        if (stage := counting.stage_undoing_remainder(plan.root, run.consumer.ranks)) is None:
-            return None
-        return f"{stage.name} may make the ranks uneven again after remainder=; use sp.fullsync"
-    if not plan.counted:
-        return f"{counting.why_uncounted(plan.root)}; use sp.fullsync(loader, share=True) or cycle"
-    last = plan.root
-    while last.effect is Effect.ONE_TO_ONE or Behaviour.PER_CONSUMER in last.traits:
-        last = last.parent
-    if not (is_batch(last) and last.sharded and (last.size > 1 or last.drop_last)):
-        return "the pipe does not end in batches; use .batch(), sp.DataLoader or remainder="
-    if plan.steps(run).batches % run.consumer.ranks:
-        return "there are fewer samples than ranks; use remainder='pad'"
+        return "no, the pipe repeats for ever"
+    if plan.graph.sharded and plan.may_pad and (condition := _when_a_rank_lacks_a_batch(plan, run)):
+        return f"yes, except that {condition}, an item is repeated for each rank with no last batch"
+    return "yes"
+
+
+def _when_a_rank_lacks_a_batch(plan: Plan, run: Run) -> str | None:
+    """Return when the last steps can't be cut to give every rank a batch, if that can happen."""
+    last = before_maps(plan.root)
+    while is_buckets(last) or (plan.counted and Behaviour.PER_CONSUMER in last.traits):
+        last = before_maps(last.parent)
+    if is_batch(last):
+        is_cut_anew = last.sharded and (last.size > 1 or last.drop_last)
+    else:
+        is_cut_anew = last.sharded and last.effect is Effect.GROUP
+    if not is_cut_anew:
+        return "with a batch size of 1 or None"
+    if plan.counted and plan.steps(run).batches % run.consumer.ranks:
+        return "with fewer samples than ranks"
     return None
+
+
+def _equal_steps(plan: Plan, run: Run) -> str:
+    if plan.root.endless and not stopping(plan.root):
+        return "yes"
+    is_levelled = run.remainder != "keep" and not plan.root.endless
+    if is_levelled and not counting.stage_undoing_remainder(plan.root, run.consumer.ranks):
+        return "yes"
+    condition = _when_a_rank_lacks_a_batch(plan, run)
+    if condition and not plan.may_pad and run.remainder == "keep":
+        cause = "sharding_filter has remainder='keep'" if plan.shuffled else "shuffling is off"
+        ends = "".join(f"{stage.name} may end it, and " for stage in stopping(plan.root)[:1])
+        return f"no, {ends}{condition} the last step may be short, as {cause}"
+    if not plan.counted:
+        return "yes, with sp.DataLoader under a process group"
+    return "yes, with a loader" if condition else "yes"
 
 
 def _reads_others(plan: Plan, run: Run) -> str | None:
@@ -141,32 +149,26 @@ def _why_layout_is_fixed(plan: Plan, world: World) -> str | None:
     return _all_to_every_rank(plan, world) if plan.distribution(world) != "shard" else None
 
 
-def _needs_lanes(plan: Plan, world: World, uncounted: str) -> str:
-    """Return why an uncounted pipe's global batches depend on the layout, and any remedy."""
-    return (
-        uncounted
-        if _why_layout_is_fixed(plan, world)
-        else f"{uncounted}; it holds under sp.DataLoader(lanes=)"
-    )
+def _elastic_resume(plan: Plan, world: World) -> str:
+    if plan.elastic:
+        return "yes"
+    if plan.counted:
+        uncut = "; other ranks then end as with a batch size of None"
+        return f"yes, with the same batch sizes{'' if plan.splits_batches else uncut}"
+    if cause := _why_layout_is_fixed(plan, world):
+        return f"no, {cause}"
+    return "yes, from any one rank's state under a process group, else from the states of all ranks"
 
 
-def _refuses_resize(plan: Plan, world: World) -> str | None:
-    """Return why "Elastic resume" does not hold."""
+def _same_batches(plan: Plan, world: World, run: Run) -> str:
     if not plan.counted:
-        return _why_layout_is_fixed(plan, world)
-    return None if plan.resizes_buckets else _why_inelastic(plan)
-
-
-def _why_inelastic(plan: Plan) -> str | None:
-    return (
-        None if plan.elastic else f"{before_maps(plan.root).name} works on each rank's own batches"
-    )
-
-
-def _layout_matters(plan: Plan, world: World, run: Run) -> str | None:
-    """Return why a counted pipe's global batches depend on the layout."""
-    if plan.batch is None:
-        return _why_inelastic(plan) or "the pipe does not know the batch size"
-    if plan.order_follows_layout(run):
-        return "each worker reads or shuffles its own part of the data; see shuffle(lanes=)"
-    return _all_to_every_rank(plan, world)
+        cause, lanes_help = counting.why_uncounted(plan.root), not _why_layout_is_fixed(plan, world)
+    elif copies := _all_to_every_rank(plan, world):
+        cause, lanes_help = copies, False
+    elif not plan.elastic:
+        cause, lanes_help = f"{before_maps(plan.root).name} works on each rank's own batches", True
+    elif plan.order_follows_layout(run):
+        cause, lanes_help = "each worker reads or shuffles its own part of the data", True
+    else:
+        return "yes" if plan.batch else "yes, with sp.DataLoader"
+    return f"no, {cause}; it holds under sp.DataLoader(lanes=)" if lanes_help else f"no, {cause}"

@@ -9,14 +9,14 @@ from shardpipes.core.ranks import World
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Needs, Run, Seeds
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Role
+from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Steps
 from shardpipes.plan import rules
 from shardpipes.plan.counting import why_uncounted
 from shardpipes.plan.mixes import last_mix, mixed_per_consumer, with_accounting
 from shardpipes.plan.moving import move_work
-from shardpipes.plan.roles import is_any_shuffle, is_batch, is_shard
+from shardpipes.plan.roles import is_any_shuffle, is_batch, is_buckets, is_shard
 from shardpipes.plan.switching import split_over_workers, with_own_sources
 from shardpipes.stages.shard import WORKERS_ONLY
 
@@ -31,20 +31,16 @@ class Plan:
         rules.check_plan(root, self.options)
         self.counted = root.counted
         # The last stage of the pipe as it runs.
-        self.root = (
-            rewrite(root, stop=_mark_resuming_batch) if self.counted else with_accounting(root)
-        )
+        self.root = rewrite(root, stop=_mark_last_batch) if self.counted else with_accounting(root)
         self.mix = last_mix(self.root)
         self.stages = list(walk(self.root))
         batches = [stage for stage in self.stages if is_batch(stage) and stage.sharded]
         # The batch stage whose input positions a checkpoint counts, if there is one.
         self.batch = next((batch for batch in batches if batch.resumes), None)
-        # Whether a position is valid on any layout. One that counts a rank's own batches is not.
+        # Whether a position is valid with any batch size. One that counts batches is not.
         self.elastic = self.counted and all(batch.resumes for batch in batches)
-        # The exception is `bucketbatch`, which can reassign its batches to other ranks.
-        self.resizes_buckets = (
-            self.counted and len(batches) == 1 and Role.BUCKETS in before_maps(self.root).traits
-        )
+        # Whether a position counts batches that can be split, to give other ranks equal steps.
+        self.splits_batches = self.counted and getattr(before_maps(self.root), "is_last", False)
         self.varies = Behaviour.VARIES in root.upstream
 
     @cached_property
@@ -124,15 +120,20 @@ class Plan:
             )
 
     def in_lanes(self, run: Run, lanes: int | None) -> Run:
-        """Return `run` with the loader's `lanes=` applied. A counted pipe ignores it."""
-        return run if lanes is None or self.counted else run.in_lanes(lanes)
+        """Return `run` with the loader's `lanes=` applied."""
+        if lanes is None:
+            return run
+        if not self.counted:
+            return run.in_lanes(lanes)
+        fixed = Lanes(lanes, batch=run.lanes.batch, fixed=True)
+        return replace(run, lanes=fixed) if run.order_format >= 3 else run
 
     @cached_property
     def may_pad(self) -> bool:
         """Whether a loader may repeat items to give all ranks a last batch, as in training."""
         shards = filter(is_shard, walk(self.graph))
         is_auto = all(shard.options.remainder == "auto" for shard in shards)
-        return is_auto and self.shuffled and not self.root.endless
+        return is_auto and self.shuffled and (self.sized or not self.counted)
 
     def padding(self, run: Run) -> Run:
         """Return `run` for a loader, which applies `remainder="auto"` to a counted pipe."""
@@ -176,12 +177,16 @@ class Plan:
 
     def order_follows_layout(self, run: Run) -> bool:
         """Whether the global order depends on the numbers of ranks and workers."""
+        if run.lanes.fixed:
+            return False
         # A source that is split by part on any layout is also split by part for a single consumer.
         alone = replace(run, consumer=Consumer(), lanes=Lanes())
         return Behaviour.PER_CONSUMER in self.root.upstream or self.has_own_lanes(alone)
 
     def needs_equal_workers(self, run: Run) -> bool:
         """Whether ranks with different numbers of workers would lose samples."""
+        if run.lanes.fixed:
+            return False
         if any(
             source.sharded or source.split_already == "workers" for source in sources(self.root)
         ):
@@ -194,11 +199,14 @@ class Plan:
         )
 
 
-def _mark_resuming_batch(stage: Stage) -> Stage | None:
-    """Set `resumes` on a sharded batch that only maps follow, if it is the first sharded batch."""
+def _mark_last_batch(stage: Stage) -> Stage | None:
+    """Mark a sharded batching stage that only maps follow.
+
+    It gets `resumes` if it is a `batch` and the first sharded one, and else `is_last`.
+    """
     if stage.effect is Effect.ONE_TO_ONE:
         return None
     if is_batch(stage) and stage.sharded:
         earlier = any(is_batch(before) and before.sharded for before in walk(stage.parent))
-        return replace(stage, resumes=not earlier)
-    return stage
+        return replace(stage, resumes=not earlier, is_last=earlier)
+    return replace(stage, is_last=True) if is_buckets(stage) else stage

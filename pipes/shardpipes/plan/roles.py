@@ -9,7 +9,8 @@ marked * with `dataclasses.replace`.
     SHUFFLE         Shuffle        enabled*, seed*, buffer_size, lanes, chosen, algorithm()
     LOCAL_SHUFFLE   LocalShuffle   enabled*, seed*
     SWITCHED        any            enabled*, seed*
-    BATCH           Batch          size, drop_last, resumes*, steps(), samples()
+    BATCH           Batch          size, drop_last, resumes*, is_last*, steps(), samples()
+    BUCKETS         Rebucket       is_last*
     NAMED_MIX       NamedMix       names, phases, per_consumer*
 
 The other roles require no members. A stage whose effect is `SOURCE` must be a `Source`.
@@ -20,6 +21,7 @@ from typing import TypeGuard
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Effect, Role
 from shardpipes.stages.batch import Batch
+from shardpipes.stages.buckets import Rebucket
 from shardpipes.stages.mixing.named_mix import NamedMix
 from shardpipes.stages.shard import Shard
 from shardpipes.stages.shuffle import AnyShuffle, Shuffle
@@ -48,6 +50,10 @@ def is_switched(stage: Stage) -> TypeGuard[AnyShuffle]:
 
 def is_batch(stage: Stage) -> TypeGuard[Batch]:
     return Role.BATCH in stage.traits
+
+
+def is_buckets(stage: Stage) -> TypeGuard[Rebucket]:
+    return Role.BUCKETS in stage.traits
 
 
 def is_named_mix(stage: Stage) -> TypeGuard[NamedMix]:

@@ -13,8 +13,9 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
 from shardpipes.core.view import Samples, Shortcuts, View
 from shardpipes.order.keys import Positions, draws
+from shardpipes.order.resized_batches import Resize, SizeOf, after_resizes
 from shardpipes.order.routing import edges_of
-from shardpipes.order.steps import Steps
+from shardpipes.order.steps import ENDLESS, Steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,8 @@ class Batch(Stage):
     drop_last: bool
     # The planner sets this if checkpoints count this stage's input items, rather than batches.
     resumes: bool = False
+    # The planner sets this if checkpoints count these batches; see `for_these_ranks`.
+    is_last: bool = False
 
     name = "batch"
 
@@ -56,7 +59,7 @@ class Batch(Stage):
             return Steps(total, batch=self.size, drop_last=self.drop_last)
         if self.resumes:
             ranks, start, remainder = run.consumer.ranks, run.start, run.last_step_remainder
-        else:  # Checkpoints count these batches, so keep the layout that the epoch began with.
+        else:  # Checkpoints count these batches, so keep the lanes that the epoch began with.
             ranks, start, remainder = run.lanes.ranks, 0, run.remainder
         return Steps(total, ranks, self.size, start, remainder, self.drop_last)
 
@@ -89,7 +92,10 @@ class Batch(Stage):
             combined = np.add.reduceat(draws(1, members[:, 0]), starts)
             return np.stack((combined, members[starts, 1]), axis=1)
 
-        return samples.yielding(
+        def size_of(batch: int) -> int:
+            return int(steps.positions(np.array([batch]))[1][0])
+
+        view = samples.yielding(
             take,
             length=steps.batches,
             identify=identify,
@@ -101,6 +107,9 @@ class Batch(Stage):
             samples_per_item=arrangement.samples_per_item * self.size,
             permutations=arrangement.permutations and (*arrangement.permutations, self.size),
         )
+        if not self.is_last:
+            return view
+        return for_these_ranks(view, run, 1, None if self.drop_last else size_of)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         return self.parent.cursor(run, state).through(self._batches)
@@ -110,3 +119,26 @@ class Batch(Stage):
         return (
             (batch for batch in batches if len(batch) == self.size) if self.drop_last else batches
         )
+
+
+def for_these_ranks(view: View, run: Run, pool: int, size_of: SizeOf | None) -> View:
+    """Adapt a view of batches that were cut for `run.lanes` to the ranks that deliver them."""
+    resizes = run.resizes
+    if run.lanes.fixed and not resizes:
+        resizes = (Resize(0, run.consumer.ranks, run.consumer.workers),)
+    if not resizes:
+        return view
+    batches = after_resizes(view.length, run.lanes, resizes, pool, size_of)
+
+    def take(positions: Positions) -> Iterator[Any]:
+        slices = batches.slices(positions)
+        pairs = zip(view.take(slices[:, 0]), slices[:, 1:].tolist(), strict=True)
+        return (whole[start:stop] for whole, (start, stop) in pairs)
+
+    def identify(positions: Positions) -> Samples:
+        wholes, starts, stops = batches.slices(positions).T
+        samples, split = view.identify(wholes), stops < ENDLESS
+        samples[split, 0] += draws(2, starts[split]) + draws(3, stops[split])
+        return samples
+
+    return view.yielding(take, length=batches.length, identify=identify)

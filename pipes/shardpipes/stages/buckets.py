@@ -15,11 +15,10 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
 from shardpipes.core.user_code import call, label
-from shardpipes.core.view import Samples, View
-from shardpipes.order import resized_batches
+from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
-from shardpipes.stages.batch import Batch
+from shardpipes.stages.batch import Batch, for_these_ranks
 from shardpipes.stages.replay import Replay
 
 
@@ -33,6 +32,8 @@ class Rebucket(Stage):
 
     pool_batches: int
     sort: Callable[[list[Any]], Iterable[Any]] | None
+    # The planner sets this if checkpoints count these batches; see `for_these_ranks`.
+    is_last: bool = False
 
     name = "bucketbatch"
 
@@ -82,10 +83,9 @@ class Rebucket(Stage):
             return (batches()[index] for batches, index in zip(pools, indices, strict=True))
 
         view = batches.yielding(take)
-        return self._after_resizes(view, run) if run.resizes else view
+        return self._for_these_ranks(view, run) if self.is_last else view
 
-    def _after_resizes(self, view: View, run: Run) -> View:
-        """Adapt `view` to an epoch that was resumed with a different number of ranks."""
+    def _for_these_ranks(self, view: View, run: Run) -> View:
         batch, stride, key = self.parent, run.lanes.count, run.key(None, self.name)
         assert isinstance(batch, Batch)
         steps, pool_span = batch.steps(run, batch.samples(run).length), stride * self.pool_batches
@@ -99,21 +99,7 @@ class Rebucket(Stage):
             _, sizes = steps.positions(before_shuffle)
             return int(sizes[0])
 
-        batches = resized_batches.original(view.length, stride)
-        for resize in run.resizes:
-            batches = resized_batches.resized(
-                batches, resize, self.pool_batches, None if batch.drop_last else size_of
-            )
-
-        def take(positions: Positions) -> Iterator[Any]:
-            slices = batches.slices(positions)
-            pairs = zip(view.take(slices[:, 0]), slices[:, 1:].tolist(), strict=True)
-            return (whole[start:stop] for whole, (start, stop) in pairs)
-
-        def identify(positions: Positions) -> Samples:
-            return view.identify(batches.slices(positions)[:, 0])
-
-        return view.yielding(take, length=batches.length, identify=identify)
+        return for_these_ranks(view, run, self.pool_batches, None if batch.drop_last else size_of)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = Replay(self.parent.cursor, run, state)

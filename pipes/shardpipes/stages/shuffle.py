@@ -165,7 +165,8 @@ class Shuffle(AnyShuffle):
         (sizes, files), before = source.files_of_parts(), source.arrangement
         lanes: LaneCount = self.lanes or (1 if run.by == "sample" else "per consumer")
         # One consumer may have to hold a block of every fixed lane.
-        default_block = max(before.block_size // before.samples_per_item // (self.lanes or 1), 1)
+        held = lanes_for(lanes, run).count if self.lanes or run.lanes.fixed else 1
+        default_block = max(before.block_size // before.samples_per_item // held, 1)
         block = self.capacity if algorithm.buffers else self.block_size or default_block
         cuts = lanes_for(lanes, run).cuts(source.length)
         permutation = (key, algorithm.name, block, lanes, sizes.tobytes(), files.tobytes())

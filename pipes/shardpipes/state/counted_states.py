@@ -5,7 +5,7 @@ every rank. After 3 steps of 2 ranks with a batch size of 4, the position is 24.
 can split the rest, with any batch size.
 
 The exception is a pipe that is not `Plan.elastic`, because it regroups each rank's batches. Its
-position counts batches, so its state records the batch size too.
+position counts batches, so its state records the batch size too, and only the ranks may change.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.view import lanes_for
-from shardpipes.errors import StateError
+from shardpipes.errors import StateError, warn
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
 from shardpipes.plan.plan import Plan
@@ -25,7 +25,7 @@ from shardpipes.state.header import checked_header, common_fields, header, is_sa
 from shardpipes.state.identity import mix_identity
 from shardpipes.state.progress import Progress
 from shardpipes.state.usage import Usage
-from shardpipes.state.validation import checked_int, layout_error, reporting_damage
+from shardpipes.state.validation import checked_int, reporting_damage
 
 _INTEGER_KEYS = ("epoch", "position", "steps", "ranks")
 _LAYOUT_FIELDS = ("ranks", "workers", "batch")
@@ -62,6 +62,7 @@ class CountedStates:
             "mix": self._mix_fields(run, position),
             "resizes": progress.resizes,
             "padded": progress.padded,
+            "fixed": run.lanes.fixed,
         }
         fields = {name: getattr(run.lanes, name) for name in _LAYOUT_FIELDS}
         fields |= {name: value for name, value in optional.items() if value}
@@ -131,7 +132,8 @@ class CountedStates:
         usage = Usage.loaded(fields.get("usage", {})).over(self._run.consumer.ranks)
         if not position:
             return _Saved(Progress(epoch, usage=usage), ranks, fields)
-        began_on = Lanes(*(checked_int(fields[name], 1) for name in _LAYOUT_FIELDS))
+        layout = {name: checked_int(fields[name], 1) for name in _LAYOUT_FIELDS}
+        began_on = Lanes(**layout, fixed=fields.get("fixed", False))
         progress = Progress(
             epoch, steps, start=position, steps_before_resume=steps, lanes=began_on, usage=usage
         )
@@ -143,25 +145,38 @@ class CountedStates:
         return _Saved(progress, ranks, fields)
 
     def _for_these_ranks(self, saved: _Saved) -> Progress:
-        """Adapt the saved progress to this number of ranks, or raise if that is impossible."""
+        """Adapt the saved progress to this number of ranks."""
         progress, ranks, _ = saved
-        if not (position := progress.start):
+        if not (position := progress.start) or (lanes := progress.lanes) is None:
             return progress
+        self._advise_on_lanes(lanes)
         plan, consumer = self._plan, self._run.consumer
+        resized = ranks != consumer.ranks
+        if resized and plan.splits_batches and lanes.fixed and not progress.resizes:
+            # The position may lie among the batches that were split for the saving ranks.
+            progress = replace(progress, resizes=(Resize(0, ranks, 1),))
         left = plan.steps(progress.rest_of(self._run))
         if position > left.total:
             raise StateError(
                 f"the state is at sample {position}, but the epoch has only {left.total} samples"
             )
-        if ranks == consumer.ranks or position == left.total:
+        if not resized or position == left.total:
             return progress
-        if plan.resizes_buckets:
+        if plan.splits_batches:
             resize = Resize(position, consumer.ranks, consumer.workers)
             progress = replace(progress, resizes=(*progress.resizes, resize))
-        elif not plan.elastic:
-            raise layout_error(f"{ranks} ranks", f"{consumer.ranks}")
-        progress = replace(progress, padded=False)
         # A run from an older format is not padded, except where that format could not resume.
-        left = plan.steps(progress.rest_of(self._run))
-        is_new_case = left.size < left.ranks or plan.resizes_buckets
+        is_new_case = left.total - position < left.ranks or not plan.elastic
         return replace(progress, padded=plan.may_pad and is_new_case and not self._run.padded)
+
+    def _advise_on_lanes(self, began_on: Lanes) -> None:
+        """Warn if a new `lanes=` would take effect with the next epoch, but there is none."""
+        plan, wanted = self._plan, self._run.lanes
+        if not (wanted.fixed and plan.root.endless):
+            return
+        differs = (began_on.ranks, began_on.workers) != (wanted.ranks, wanted.workers)
+        if differs and plan.order_follows_layout(replace(self._run, lanes=Lanes())):
+            warn(
+                f"lanes={wanted.count} has no effect: this endless pipe continues in the "
+                f"{began_on.count} lanes that it began with"
+            )
