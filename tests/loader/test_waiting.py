@@ -6,7 +6,7 @@ import random
 import signal
 import time
 from datetime import timedelta
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from test_level_steps import assert_level, in_lockstep, lopsided, numbers
 
 import shardpipes as sp
 from helpers import flat, free_port, run_ranks
-from shardpipes.loader.ranks import peers
+from shardpipes.loader.ranks import peers, processes
 from shardpipes.torch_compat.torch_internals import default_store
 
 ALONE = "without rank 1, so it gets only its own share"
@@ -188,6 +188,34 @@ def test_a_peek_on_some_ranks_changes_nothing(peekers, pipe):
     assert_level(run_ranks(3, body), pipe)
 
 
+@pytest.mark.parametrize("endless", [False, True])
+def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(endless):
+    def pipe(fails=lambda x: x):
+        return (lopsided().cycle() if endless else lopsided()).map(fails)
+
+    def body(rank):
+        calls = count()
+        loader = sp.DataLoader(pipe(lambda x: x // (rank == 0 or next(calls) != 14)), 2)
+        batches, state = [], None
+        while state is None or not (endless or loader.epoch):
+            try:
+                for batch in islice(loader, 12 - len(batches) if endless else None):
+                    dist.barrier()
+                    batches.append(flat(batch))
+                    state = loader.state_dict() if len(batches) == 12 else state
+            except ZeroDivisionError:
+                loader.load_state_dict(loader.state_dict())
+        assert rank == 0 or next(calls) > 14
+        unbroken = iter(other := sp.DataLoader(pipe(), 2))
+        assert batches[:12] == in_lockstep(islice(unbroken, 12))
+        assert state == other.state_dict()
+        return batches
+
+    by_rank = run_ranks(2, body)
+    if not endless:
+        assert_level(by_rank, lopsided())
+
+
 def test_a_list_on_one_rank_alone_raises_by_the_next_pass(short_graces):
     def body(rank):
         together = sp.DataLoader(range(10), 5)
@@ -220,11 +248,16 @@ def on_tcp(body):
     return dict(results.get() for process in processes if process.exitcode == 0)
 
 
+@pytest.mark.parametrize("same_machine", [True, False])
 @pytest.mark.parametrize(
     ("in_loader", "message"), [(True, "still loading"), (False, "not asked for its next batch")]
 )
-def test_a_wait_for_a_killed_rank_raises_and_names_it(in_loader, message, monkeypatch):
-    monkeypatch.setattr(peers, "_WARNING_SECONDS", 0.3)
+def test_a_wait_for_a_killed_rank_raises_and_names_it(
+    in_loader, message, same_machine, monkeypatch
+):
+    if not same_machine:
+        monkeypatch.setattr(peers, "_WARNING_SECONDS", 0.3)
+        monkeypatch.setattr(processes, "_machine", lambda: str(os.getpid()))
 
     def body(rank):
         steps = 0
@@ -240,6 +273,10 @@ def test_a_wait_for_a_killed_rank_raises_and_names_it(in_loader, message, monkey
             dist.barrier()
             steps += 1
         die(None) if not in_loader else None
+        if same_machine:
+            with pytest.raises(RuntimeError, match="the process of rank 1 has ended"):
+                list(batches)
+            return
         default_store().set_timeout(timedelta(seconds=1.5))
         with (
             pytest.warns(sp.ShardpipesWarning, match="waited .* for rank 1"),

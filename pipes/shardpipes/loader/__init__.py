@@ -4,6 +4,7 @@
 
 - `data_loader.py` has the public class, which delegates to an `EpochLoop`.
 - `epoch_loop.py` keeps the epoch and the position, and yields the batches. Start there.
+- `epoch_iterator.py` has the iterator that calls it.
 - `iterator_phase.py` decides which iterator a `set_epoch` call refers to.
 - `epoch_sampler.py` is `loader.sampler`, through which trainers set the epoch.
 - `deliveries.py` requests the batches from the workers.

@@ -22,8 +22,7 @@ class Checkpointer:
     """Makes and loads one loader's states."""
 
     def __init__(self) -> None:
-        # The epoch and the step of the last load, and what it read of an uncounted pipe's ranks.
-        self._loaded: tuple[int, int, Saved] | None = None
+        self._saved: Saved | None = None  # What the last load read of an uncounted pipe's ranks.
 
     def save(
         self,
@@ -33,6 +32,7 @@ class Checkpointer:
         progress: Progress,
         shared: SharedPass | None,
         *,
+        is_as_loaded: bool,
         gather: bool,
     ) -> dict[str, Any]:
         """The state dict for `progress`. `shared` is the loader's latest pass with other ranks."""
@@ -51,8 +51,8 @@ class Checkpointer:
         # which are exact even if they stand at other steps than rank 0.
         if rank and distributed_checkpoint.is_saving_on_all_ranks():
             return states.save(progress)
-        if self._loaded is not None and self._loaded[:2] == (progress.epoch, progress.steps):
-            return states.save(progress, states.records_of_others(self._loaded[2]))
+        if is_as_loaded and self._saved is not None:
+            return states.save(progress, states.records_of_others(self._saved))
         return states.save(progress, shared.records_of_others(progress) if shared else {})
 
     def load(
@@ -77,7 +77,6 @@ class Checkpointer:
             warn(
                 f"resuming at step {progress.steps} of epoch {progress.epoch}, where {description}"
             )
-        saved = reader.saved if isinstance(reader, UncountedStates) else None
-        self._loaded = (progress.epoch, progress.steps, saved) if saved else None
+        self._saved = reader.saved if isinstance(reader, UncountedStates) else None
         progress.loaded = True
         return progress

@@ -15,7 +15,8 @@ from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.device import on_device
-from shardpipes.loader.epoch_loop import EpochLoop, PassSetup
+from shardpipes.loader.epoch_iterator import PassSetup
+from shardpipes.loader.epoch_loop import EpochLoop
 from shardpipes.loader.epoch_sampler import EpochSampler
 from shardpipes.plan.switching import with_own_sources, with_shuffle
 from shardpipes.runtime.pipe_runtime import PipeRuntime

@@ -11,30 +11,25 @@ The loop and its latest iterator share one `Progress` object. When the loader mo
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from time import perf_counter
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any
 
-import torch.distributed as dist
-
-from shardpipes.callstack import user_location
 from shardpipes.core import buffers
 from shardpipes.core.run import FORMAT, Run
-from shardpipes.errors import StateError
 from shardpipes.loader import seeking
 from shardpipes.loader.checkpointer import Checkpointer
 from shardpipes.loader.deliveries import Delivery, deliveries
+from shardpipes.loader.epoch_iterator import EpochIterator, PassSetup
 from shardpipes.loader.iterator_phase import Event, IteratorStatus, Phase
-from shardpipes.loader.ranks.attendance import FirstPass, LoneRankCheck
-from shardpipes.loader.ranks.peers import known_sites
-from shardpipes.loader.ranks.shared_pass import SharedPass, has_peers, pipe_channel
+from shardpipes.loader.ranks.attendance import FirstPass
+from shardpipes.loader.ranks.coordinator import Coordinator, Joined, Levelled, Purpose
+from shardpipes.loader.ranks.shared_pass import has_peers
 from shardpipes.loader.stopwatch import Stopwatch
-from shardpipes.order.keys import derive
 from shardpipes.order.steps import Steps
 from shardpipes.plan.plan import Plan
-from shardpipes.runtime.error_guard import guarded
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import RankCheck, channel
 from shardpipes.state.clock import EpochClock
@@ -43,21 +38,6 @@ from shardpipes.state.progress import Progress, Repeat
 from shardpipes.state.usage import Usage, by_step, has_usage
 from shardpipes.torch_compat import distributed_checkpoint, hooks
 from shardpipes.workers.pool import Workers
-
-# Wraps the batches before they are counted as delivered, as `device=` does. It may read ahead.
-DeliveryWrapper: TypeAlias = Callable[[Iterator[Delivery]], Iterator[Delivery]]
-# "auto" levels the ranks as `remainder=` says. "always" pads where that would leave a short last
-# step. "never" gives each rank just its own samples, for a caller that can handle uneven ranks.
-Levelled: TypeAlias = Literal["auto", "always", "never"]
-
-
-class PassSetup(NamedTuple):
-    """What the `DataLoader` provides for one pass. Nothing is called before the first `next()`."""
-
-    # It is called before the first batch, with the number of steps left if that is known.
-    on_begin: Callable[[int | None], None]
-    get_workers: Callable[[], Workers]
-    wrap: DeliveryWrapper
 
 
 class EpochLoop:
@@ -82,12 +62,9 @@ class EpochLoop:
         self._loaded: Progress | None = None  # The loaded position, if this epoch was resumed.
         self._rank_check = RankCheck()
         self._checkpointer = Checkpointer()
+        self._coordinator = Coordinator(splits_unasked=splits_unasked)
         self.levelled: Levelled = "auto"
         self.repeated = 0  # The items that this rank has delivered as padding.
-        self._splits_unasked = splits_unasked  # Whether the loader added the shard itself.
-        self._site = f"{derive(user_location()):x}"
-        known_sites.add(self._site)
-        self._shared: SharedPass | None = None  # The latest pass with other ranks.
         self._loads, self._is_unused = 0, True  # It is unused until a pass, and again after a load.
         self._first_pass: FirstPass | None = None  # Set while the latest iterator is the first.
 
@@ -103,9 +80,15 @@ class EpochLoop:
     def save(self, *, gather: bool, earlier: Progress | None = None) -> dict[str, Any]:
         """The state at the current position, or at an `earlier` one."""
         progress = earlier or self.progress.before_last_batch or self.progress
-        plan, world = self.plan, self.runtime.world()
+        loaded = self._loaded and (self._loaded.epoch, self._loaded.steps)
         return self._checkpointer.save(
-            plan, world, self._run(), progress, self._shared, gather=gather
+            self.plan,
+            self.runtime.world(),
+            self._run(),
+            progress,
+            self._coordinator.latest,
+            is_as_loaded=loaded == (progress.epoch, progress.steps),
+            gather=gather,
         )
 
     def sources(self) -> dict[str, dict[str, float]]:
@@ -128,7 +111,8 @@ class EpochLoop:
             allow_changes=allow_changes,
         )
         self._order_format = order_format
-        self._shared, self._loads, self._is_unused = None, self._loads + 1, True
+        self._loads, self._is_unused = self._loads + 1, True
+        self._coordinator.note_load()
         self._status.record(Event.LOAD)
         if (unstarted := self._running()) is not None:
             self._set_progress(progress)
@@ -142,16 +126,8 @@ class EpochLoop:
         """Move `count` batches ahead. A running iterator follows, or ends if its epoch is over."""
 
         def deliver(progress: Progress) -> Iterator[Delivery]:
-            if (shared := self._join(progress, workers, "skip")) is None:
-                yield from self._deliveries(progress, workers)
-                return
-            has_finished = False
-            try:
-                yield from self._shared_deliveries(shared, progress, workers)
-                has_finished = True
-            finally:
-                shared.post(progress, shared.attempts)
-                shared.stop(shared.attempts, has_finished=has_finished)
+            with self._joined(progress, workers, "skip") as joined:
+                yield from joined.deliveries
 
         if self._running() is None and (start := self._start_of_peek()) is not None:
             self.move_to(start)
@@ -167,7 +143,7 @@ class EpochLoop:
         if continues:
             self.clock.set_epoch(next_epoch)
             self.apply_epoch_to_iterator(next_epoch)
-        self._first_pass = None
+        self._first_pass, self._is_unused = None, not continues
 
     def batch_at(self, step: int, workers: Workers) -> Any:
         known = [progress for progress in (self.progress, self._loaded) if progress is not None]
@@ -239,7 +215,7 @@ class EpochLoop:
         """The `Steps` of a counted pipe, from the position at which `progress` resumed."""
         return self.plan.steps(progress.rest_of(self._run()))
 
-    def new_pass(self, setup: PassSetup) -> "EpochIterator":
+    def new_pass(self, setup: PassSetup) -> EpochIterator:
         """Make the iterator for `iter(loader)`, and detach the previous one."""
         self.move_to(self.upcoming())
         self.clock.take()
@@ -259,20 +235,14 @@ class EpochLoop:
         done = progress.steps_since_resume
         setup.on_begin(max(plan.length(run) - done, 0) if plan.sized else None)
         fetches_ahead = hooks.fetches_ahead()
-        first_pass = self._first_pass if self.progress is progress else None
-        self._is_unused, workers = False, setup.get_workers()
-        lone_rank_check = None
-        if self._splits_unasked and has_peers(plan, world):
-            lone_rank_check = LoneRankCheck(pipe_channel(plan, world))
-            lone_rank_check.begin()
-        if (shared := self._join(progress, workers, "pass")) is None:
-            batches, attempt = self._deliveries(progress, workers), 0
-        else:
-            shared.may_restart = first_pass is not None
-            batches, attempt = self._shared_deliveries(shared, progress, workers), shared.attempts
+        is_followed = self.progress is progress
+        first_pass = self._first_pass if is_followed else None
+        purpose: Purpose = "first" if first_pass else "later"
+        self._is_unused = False
         pool = buffers.use()  # The reference keeps the reusable buffers alive during the pass.
-        has_finished = False
-        try:
+        with self._joined(
+            progress, setup.get_workers(), purpose if is_followed else "detached"
+        ) as (batches, post):
             for delivered, (batch, changes) in enumerate(setup.wrap(batches), 1):
                 self._rank_check.step(delivered)
                 if fetches_ahead:
@@ -281,15 +251,14 @@ class EpochLoop:
                     progress.record(changes, delivered=True)
                     self.repeated += isinstance(changes[-1], Repeat)
                 progress.steps += 1
-                if shared:
-                    shared.post(progress, attempt)
-                yield batch
-            has_finished = True
-        finally:
-            if first_pass and not has_finished:
-                first_pass.note_break(progress)
-            if shared:
-                shared.stop(attempt, has_finished=has_finished)
+                if post:
+                    post()
+                try:
+                    yield batch
+                except GeneratorExit:
+                    if first_pass:
+                        first_pass.note_break(progress)
+                    raise
         del pool
         if plan.counted and has_usage(plan):
             # The usage is that of all ranks, so it includes a last step that this rank is not in.
@@ -300,31 +269,14 @@ class EpochLoop:
         if self.progress is progress:
             self._first_pass = None
             self.move_to(self.upcoming())
-        if lone_rank_check:
-            lone_rank_check.end()
 
-    def _join(self, progress: Progress, workers: Workers, purpose: str) -> SharedPass | None:
-        """Join the other ranks' pass from `progress`, unless this rank needs nothing of them."""
-        plan, world, latest = self.plan, self.runtime.world(), self._shared
-        if plan.counted or self.levelled == "never" or not has_peers(plan, world):
-            return None
-        if latest is not None and purpose == "pass" and latest.can_restart_at(progress):
-            return latest
-        try:
-            shared = SharedPass(
-                plan, world, progress, self._site, purpose, workers.options["timeout"]
-            )
-        except dist.DistError:  # The process that held the store has exited.
-            return None
-        if progress is self.progress or purpose == "skip":
-            self._shared = shared
-        return shared
-
-    def _shared_deliveries(
-        self, shared: SharedPass, progress: Progress, workers: Workers
-    ) -> Iterator[Delivery]:
-        run = progress.rest_of(self._run())
-        return shared.deliveries(run, progress, workers, must_be_level=self.levelled == "always")
+    def _joined(
+        self, progress: Progress, workers: Workers, purpose: Purpose
+    ) -> AbstractContextManager[Joined]:
+        run, world = progress.rest_of(self._run()), self.runtime.world()
+        return self._coordinator.joined(
+            self.plan, world, run, progress, workers, purpose, self.levelled
+        )
 
     def _note_first_pass(self) -> None:
         """Remember where the latest iterator starts, if it is the first since a load."""
@@ -344,7 +296,7 @@ class EpochLoop:
             return None
         return first_pass.start.copy()
 
-    def _running(self) -> "EpochIterator | None":
+    def _running(self) -> EpochIterator | None:
         """The latest iterator, if the caller still holds it and the loader still follows it."""
         return self._iterator() if self._iterator and self._status.phase.is_attached else None
 
@@ -394,48 +346,8 @@ class EpochLoop:
             "stopwatch": Stopwatch(),
             "_status": IteratorStatus(Phase.DETACHED),
             "_iterator": None,
-            "_shared": None,
+            "_coordinator": copy.copy(self._coordinator),
             "_first_pass": None,
             "_loaded": self._loaded if progress.steps else None,
         }
         return vars(self) | replaced
-
-
-class EpochIterator:
-    """Iterates one epoch. It starts on the first `next()`, so `set_epoch` can follow `iter()`."""
-
-    def __init__(self, epoch_loop: EpochLoop, setup: PassSetup, status: IteratorStatus) -> None:
-        self.progress, self._status = epoch_loop.progress, status
-        self._epoch_loop, self._setup = epoch_loop, setup
-        self._batches: Iterator[Any] | None = None
-        self._returned: float | None = None  # The time at which the last batch was returned.
-
-    def __iter__(self) -> "EpochIterator":
-        return self
-
-    def __next__(self) -> Any:
-        phase = self._status.phase
-        if phase is Phase.OUTDATED:
-            raise StateError(
-                "this iterator had begun before load_state_dict, so it can't continue from the "
-                "loaded state. Call iter(loader) again, or leave the loop and start a new one."
-            )
-        if phase is not Phase.RUNNING:
-            if phase.has_epoch_set:
-                self._epoch_loop.clock.count(self.progress.epoch)
-            self._status.record(Event.NEXT)
-        if self._batches is None:
-            self._batches = guarded(self._epoch_loop.batches(self.progress, self._setup))
-        asked, last = perf_counter(), self._returned
-        try:
-            return next(self._batches)
-        finally:
-            self._returned = perf_counter()
-            self._epoch_loop.stopwatch.note(last, asked, self._returned)
-
-    def continue_from(self, progress: Progress | None) -> None:
-        """Restart at another position in this epoch. With None, end the iteration."""
-        self.progress, self._batches = progress or self.progress, None if progress else iter(())
-
-    def __len__(self) -> int:
-        return self._epoch_loop.length()

@@ -11,6 +11,7 @@ late rank learns which steps went ahead without it, and takes part again once it
 """
 
 import json
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,6 +33,7 @@ _CHUNK_BYTES = 4 << 20  # torch's store refuses values of more than 8 MiB.
 _REPEATABLE_STEPS = 4
 # Gradient accumulation never gets a rank this far ahead of one that it still trains with.
 _MOST_STEPS_WITHOUT = 1024
+_MOMENT_SECONDS = 1.0
 
 
 class Exchange:
@@ -41,6 +43,7 @@ class Exchange:
         self._peers, self._store, self._is_resumed = peers, peers.store, is_resumed
         self.is_open = True  # False once no later step can be levelled.
         self.has_levelled = False
+        self._last_voted = self.last_offered = -1  # These are steps.
         self._verdict_key = f"{peers.prefix}/verdict"
         peers.garbage.add(self._verdict_key)
         self._verdict = b""  # as last seen: the last step decided, and the last one levelled
@@ -66,12 +69,26 @@ class Exchange:
             self.steps_with_collectives += 1
 
     def vote(self, step: int, *, is_short: bool) -> None:
-        def cast() -> None:
-            key = self._key(step, "votes")
-            self._store.add(key, 1 + _SHORT * (is_short or self.has_levelled))
+        """Say whether this rank is short of a batch for `step`, unless it has said so already."""
+        if step > self._last_voted:
+            self._store.add(self._key(step, "votes"), 1 + _SHORT * (is_short or self.has_levelled))
+            self._last_voted = step
             self._peers.reach((step - 1, 0))
 
-        self._once((step, "vote"), cast)
+    def meet(self) -> None:
+        """Wait for the other ranks to join, in a pass that needs no votes."""
+        self.vote(0, is_short=False)
+        self.is_any_short(0)
+
+    def stays_open(self) -> bool:
+        """Whether no rank leaves the pass in a moment, as all do if they start over together."""
+        deadline = time.monotonic() + _MOMENT_SECONDS
+        with suppress(dist.DistError):
+            while not self._is_decided(_LAST):
+                if time.monotonic() > deadline:
+                    return True
+                time.sleep(0.05)
+        return False
 
     def is_any_short(self, step: int) -> bool:
         """Wait for the votes, and return whether the step needs offers."""
@@ -98,7 +115,7 @@ class Exchange:
         return self._once((step, round_), lambda: self._gathered(step, round_, offer, has_batch))
 
     def _gathered(self, step: int, round_: int, offer: Any, has_batch: bool) -> list[Any] | None:
-        peers, mark = self._peers, (step, round_ + 1)
+        peers, mark, self.last_offered = self._peers, (step, round_ + 1), step
         lines, counter = (self._key(step, f"{name}/{round_}") for name in ("offers", "offered"))
         self._store.append(lines, json.dumps([peers.rank, offer], separators=(",", ":")) + ",")
         count = self._store.add(counter, 1)

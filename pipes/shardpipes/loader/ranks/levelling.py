@@ -119,9 +119,10 @@ class Levelling:
     on_uneven_end: Callable[[], None]
     _depth: int = 2  # How many batches ahead each rank looks for its offer.
 
-    def deliveries(self, batches: Iterator[Delivery]) -> Iterator[Delivery]:
+    def deliveries(self, batches: Iterator[Delivery], start: int) -> Iterator[Delivery]:
+        """Yield the batches for the steps of the pass from `start` on."""
         queue = _Queue(batches, self.rules.rank_reserve)
-        for step in count():
+        for step in count(start):
             exchange = self.current_exchange()
             if exchange is None or (offers := self._first_offers(exchange, queue, step)) is None:
                 if not queue.has(1):
@@ -142,8 +143,7 @@ class Levelling:
         """Vote, and return the ranks' offers if this step is levelled."""
         is_short = [queue.spare(ahead) < ahead for ahead in (1, 2)]
         try:
-            if not step:
-                exchange.vote(step, is_short=is_short[0])
+            exchange.vote(step, is_short=is_short[0])
             exchange.vote(step + 1, is_short=is_short[1])
             if not exchange.is_any_short(step):
                 return None

@@ -16,12 +16,14 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from itertools import count
+from math import inf
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from shardpipes.errors import warn
+from shardpipes.loader.ranks import processes
 
 # The grace periods, in seconds. The longer is for when the other ranks are likely to be needed.
 SHORT_GRACE, LONG_GRACE = 5.0, 30.0
@@ -45,7 +47,7 @@ class Activity(Enum):
 
     LOADING = "loading"  # It is inside the loader's `next()`.
     OUTSIDE = "outside"  # It is in the user's code.
-    PAUSED = "paused"  # It has taken just one batch, and may begin the same pass again.
+    PAUSED = "paused"  # It has stopped after a peek or an error, and may come back.
     LEFT = "left"  # It has stopped early, as after a `break`.
     FINISHED = "finished"  # It has had all its batches.
 
@@ -91,9 +93,10 @@ class Peers:
         self.is_reachable = True  # False once the process that holds the store has exited.
         self.garbage: set[str] = set()  # The keys to delete once no rank needs this pass.
         self._timeout, self._pid = timeout, os.getpid()
+        self._processes: dict[int, str] = {}  # of the ranks that have joined
         self.prefix = self._joined(name, site)
         self._status_key = f"{self.prefix}/status/{rank}"
-        store.append(f"{self.prefix}/joined", f"{rank} ")
+        store.append(f"{self.prefix}/joined", f"{rank}:{processes.own_id()} ")
         self.garbage.update((self._status_key, f"{self.prefix}/joined"))
 
     def _joined(self, name: str, site: str) -> str:
@@ -142,11 +145,16 @@ class Peers:
 
     def statuses(self) -> dict[int, Status]:
         """The status of each rank that has joined."""
-        ranks = list(map(int, (self.peek(f"{self.prefix}/joined") or b"").split()))
+        entries = (self.peek(f"{self.prefix}/joined") or b"").decode().split()
+        self._processes = {
+            int(rank): process for rank, _, process in (entry.partition(":") for entry in entries)
+        }
+        ranks = list(self._processes)
         keys = [f"{self.prefix}/status/{rank}" for rank in ranks]
         if not (keys and self.store.check(keys)):  # Some rank has deleted this pass's keys.
             return {self.rank: self.status}
-        return dict(zip(ranks, map(Status.parse, self.store.multi_get(keys)), strict=True))
+        posted = dict(zip(ranks, map(Status.parse, self.store.multi_get(keys)), strict=True))
+        return posted | {self.rank: self.status}
 
     def wait(
         self,
@@ -167,35 +175,50 @@ class Peers:
                 next_review = waited + min(max(waited / 4, self.ranks / 1000), 1)
                 statuses = self.statuses()
                 behind = {
-                    rank: statuses.get(rank)
+                    rank: statuses[rank].activity if rank in statuses else None
                     for rank in range(self.ranks)
                     if rank not in statuses or is_behind(rank, statuses[rank])
                 }
-                activities = {status and status.activity for status in behind.values()}
-                seconds = {1: grace.alone, self.ranks: grace.together}.get(len(statuses))
-                is_loading = activities <= {Activity.LOADING}
-                if any(activity and activity.is_over for activity in activities) or (
-                    not is_loading and waited >= (LONG_GRACE if seconds is None else seconds)
-                ):
+                seconds = {1: grace.alone, self.ranks: grace.together}.get(
+                    len(statuses), LONG_GRACE
+                )
+                if self._gives_up(behind, waited, seconds):
                     return is_ready()
-                if waited >= self._limit(is_loading):
-                    raise TimeoutError(self._waiting_message(behind, waited, is_loading))
                 if waited >= _WARNING_SECONDS and not has_warned:
                     has_warned = True
-                    warn(self._waiting_message(behind, waited, is_loading))
+                    warn(self._waiting_message(behind, waited))
             # Together, the ranks must not ask more often than one store can answer.
             time.sleep(min(1e-4 + self.ranks * 2e-5 + waited / 8, 0.05 + self.ranks * 1e-4))
         return True
 
-    def _limit(self, is_loading: bool) -> float:
-        """The seconds after which a wait raises."""
-        limit: float = self.store.timeout.total_seconds()
-        return min(limit, self._timeout + SHORT_GRACE) if is_loading and self._timeout else limit
+    def _gives_up(self, behind: dict[int, Activity | None], waited: float, grace: float) -> bool:
+        """Whether to go on without the ranks that are `behind`. Raises if that is impossible."""
+        activities = set(behind.values())
+        if any(activity and activity.is_over for activity in activities):
+            return True
+        is_loading = activities <= {Activity.LOADING}
+        if ended := [rank for rank in behind if processes.has_ended(self._processes.get(rank))]:
+            if not (is_loading or grace == inf):
+                return True
+            raise RuntimeError(
+                f"rank {self.rank} can't go on, because the process of {named(ended)} has ended in "
+                "the middle of this pass. It may have been killed for lack of memory."
+            )
+        if not is_loading and waited >= (
+            min(grace, LONG_GRACE) if Activity.PAUSED in activities else grace
+        ):
+            return True
+        limit = self.store.timeout.total_seconds()
+        if waited >= (
+            min(limit, self._timeout + SHORT_GRACE) if is_loading and self._timeout else limit
+        ):
+            raise TimeoutError(self._waiting_message(behind, waited))
+        return False
 
-    def _waiting_message(self, behind: Iterable[int], waited: float, is_loading: bool) -> str:
+    def _waiting_message(self, behind: dict[int, Activity | None], waited: float) -> str:
         cause = (
             "It is still loading a batch, or was killed."
-            if is_loading
+            if set(behind.values()) <= {Activity.LOADING}
             else "It has not asked for its next batch: it is busy, was killed, or has stopped "
             "iterating but still holds its iterator."
         )

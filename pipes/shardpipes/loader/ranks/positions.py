@@ -22,6 +22,7 @@ class Position(NamedTuple):
 
     fields: dict[str, Any]  # as `rank_records.fields_of` gives them
     has_finished: bool  # Whether that rank has had all its batches of the epoch.
+    has_left_earlier: bool  # Whether it left the pass well before the step that was asked for.
     is_too_late: bool  # Whether it is from a later step, as the one asked for is no longer kept.
 
 
@@ -90,6 +91,7 @@ class Positions:
             rank: Position(
                 fields,
                 statuses[rank].activity is Activity.FINISHED and step == statuses[rank].delivered,
+                statuses[rank].activity is Activity.LEFT and step < delivered - 1,
                 step > wanted[rank],
             )
             for rank, (step, fields) in sorted((found | self._read(lost)).items())

@@ -50,50 +50,55 @@ def pipe_channel(plan: Plan, world: World, *purpose: Any) -> str:
 class SharedPass:
     """This rank's part in the pass that begins at `progress`. Making it joins the other ranks.
 
-    `site` is where the loader was made. A pass for another `purpose` never joins this one.
+    `site` is where the loader was made. A pass of another `kind` never joins this one.
     """
 
     def __init__(
-        self, plan: Plan, world: World, progress: Progress, site: str, purpose: str, timeout: float
+        self, plan: Plan, world: World, progress: Progress, site: str, kind: str, timeout: float
     ) -> None:
         self._plan, self.epoch, self.first_step = plan, progress.epoch, progress.steps
         rank, ranks = plan.options.ranks.resolve(world)
-        name = pipe_channel(plan, world, purpose, progress.epoch)
+        name = pipe_channel(plan, world, kind, progress.epoch)
         self._peers = Peers(default_store(), name, site, rank, ranks, timeout)
         self._positions = Positions(self._peers)
         self._exchange = Exchange(self._peers, is_resumed=progress.loaded and progress.steps > 0)
         self._workers: dict[str, int] = {}  # See `rank_records.workers_of`.
         self._ended_unevenly = self._has_warned = False
-        # How often the pass has begun. After a peek it begins again, and the old iterator is out.
-        self.attempts = 0
-        self.may_restart = False
+        # How often this rank has begun the pass. It begins again after a peek or an error, and the
+        # earlier iterator then takes no part.
+        self._attempts = 0
+        self.may_be_peek = False
+        self.has_failed = False  # Whether an error has paused it.
         weakref.finalize(self, _retire, self._peers, self._exchange).atexit = False
 
-    def can_restart_at(self, progress: Progress) -> bool:
-        """Whether this pass was only a peek, and a pass from `progress` would repeat it."""
-        is_same = (self.epoch, self.first_step) == (progress.epoch, progress.steps)
-        return is_same and self.may_restart and self._peers.status.delivered <= 1
+    def can_continue_at(self, progress: Progress) -> bool:
+        """Whether a pass from `progress` takes this one up again, after a peek or an error."""
+        status = self._peers.status
+        if progress.epoch != self.epoch or status.activity.is_over:
+            return False
+        if self.may_be_peek and status.delivered <= 1 and progress.steps == self.first_step:
+            return True
+        is_retry = progress.steps == self.first_step + status.delivered
+        return is_retry and self.has_failed and self._exchange.stays_open()
+
+    def begin(self, run: Run, progress: Progress) -> int:
+        """Begin at `progress`, and return the `attempt` that the other methods take."""
+        self._attempts, self.has_failed = self._attempts + 1, False
+        self._workers = rank_records.workers_of(progress, run)
+        self.post(progress, self._attempts, Activity.LOADING)
+        return self._attempts
 
     def deliveries(
-        self, run: Run, progress: Progress, workers: Workers, *, must_be_level: bool
+        self, run: Run, progress: Progress, workers: Workers, attempt: int, must_be_level: bool
     ) -> Iterator[Delivery]:
-        """Begin the pass, and return this rank's batches. Call `post` after delivering each."""
-        self.attempts += 1
-        self._workers = rank_records.workers_of(progress, run)
-        self.post(progress, self.attempts, Activity.LOADING)
-        return self._deliveries(run, progress, workers, must_be_level, self.attempts)
-
-    def _deliveries(
-        self, run: Run, progress: Progress, workers: Workers, must_be_level: bool, attempt: int
-    ) -> Iterator[Delivery]:
+        """Yield this rank's batches. Call `post` after recording each."""
         plan, peers = self._plan, self._peers
         with workers.serving(run) as server:
             if plan.root.endless and not stopping(plan.root):
                 # No rank runs short. They only meet once, or one might leave before another joins.
                 if exchange := self._exchange_for_step(attempt):
                     with suppress(dist.DistError):
-                        exchange.vote(0, is_short=False)
-                        exchange.is_any_short(0)
+                        exchange.meet()
                 for delivery in uncounted(plan, run, progress, server.replies):
                     yield delivery
                     self._exchange_for_step(attempt)
@@ -119,12 +124,12 @@ class SharedPass:
             with closing(
                 uncounted(plan, run, progress, server.replies, rules.lane_reserve)
             ) as batches:
-                yield from levelling.deliveries(batches)
+                yield from levelling.deliveries(batches, progress.steps - self.first_step)
 
     def _exchange_for_step(self, attempt: int) -> Exchange | None:
         """Tell the other ranks that this one is in the loader, unless its iterator is outdated."""
         exchange, peers = self._exchange, self._peers
-        if attempt != self.attempts or peers.status.activity.is_over:
+        if attempt != self._attempts or peers.status.activity.is_over:
             return None
         peers.update(activity=Activity.LOADING)
         if not (exchange.is_open and peers.can_post):
@@ -137,21 +142,29 @@ class SharedPass:
 
     def post(self, progress: Progress, attempt: int, activity: Activity = Activity.OUTSIDE) -> None:
         """Post the position after a delivered batch."""
-        if attempt == self.attempts:
+        if attempt == self._attempts:
             delivered = progress.steps - self.first_step
             self._positions.post(delivered, progress, self._workers, activity)
 
-    def stop(self, attempt: int, *, has_finished: bool) -> None:
-        """Leave the pass. After a peek, the other ranks still expect this one to come back."""
+    def stop(self, attempt: int, outcome: Activity) -> None:
+        """Leave the pass. `outcome` is `PAUSED` after an error.
+
+        After a peek or an error the pass stays open, as this rank may take it up again.
+        """
         peers = self._peers
-        if attempt != self.attempts or peers.status.activity.is_over:
+        if attempt != self._attempts or peers.status.activity.is_over:
             return
-        is_peek = self.may_restart and peers.status.delivered <= 1 and not has_finished
-        if is_peek and len(self._statuses()) > 1:
+        if outcome is Activity.PAUSED:
+            may_return = self._exchange.last_offered < peers.status.delivered
+        else:
+            may_return = (
+                outcome is Activity.LEFT and self.may_be_peek and peers.status.delivered <= 1
+            )
+        if may_return and len(self._statuses()) > 1:
+            self.has_failed = outcome is Activity.PAUSED
             peers.update(activity=Activity.PAUSED)
         else:
-            self.may_restart = False
-            peers.update(activity=Activity.FINISHED if has_finished else Activity.LEFT)
+            peers.update(activity=outcome if outcome.is_over else Activity.LEFT)
             self._exchange.close()
         if peers.can_post and has_process_group() and dist.get_rank() == 0:
             with suppress(dist.DistError):
@@ -176,6 +189,9 @@ class SharedPass:
             )
         except dist.DistError:
             positions = {}
+        if is_within and self._exchange.in_lockstep:
+            # A rank that has left, and yet trains on, no longer posts its position here.
+            positions = {rank: own for rank, own in positions.items() if not own.has_left_earlier}
         if is_within and (missing := set(range(peers.ranks)) - {peers.rank, *positions}):
             warn(
                 f"this state lacks the position of {named(missing)}, which did not post one for "
@@ -189,10 +205,10 @@ class SharedPass:
             )
         at_start = rank_records.fields_of(Progress(progress.epoch)) | self._workers
         return {
-            rank: fields
-            if is_within or (is_ahead and not has_finished_too)
-            else at_start | {name: fields[name] for name in fields.keys() & {"usage"}}
-            for rank, (fields, has_finished_too, _) in positions.items()
+            rank: own.fields
+            if is_within or (is_ahead and not own.has_finished)
+            else at_start | {name: own.fields[name] for name in own.fields.keys() & {"usage"}}
+            for rank, own in positions.items()
         }
 
     def _statuses(self) -> dict[int, timing.Status]:
@@ -203,26 +219,30 @@ class SharedPass:
 
     def _note_uneven_end(self, attempt: int, rules: Rules) -> None:
         """Say why the ranks may have unequal steps, unless one of them has chosen to stop."""
-        if attempt != self.attempts:
+        if attempt != self._attempts:
             return
         self._ended_unevenly, peers, statuses = True, self._peers, self._statuses()
-        activities = {status.activity for status in statuses.values()}
         if self._warn_of_absent(statuses) or rules.needs_collectives:
             return
-        if not activities <= {Activity.LOADING, Activity.OUTSIDE}:
+        in_lockstep = self._exchange.in_lockstep
+        stopped = {
+            rank
+            for rank, status in statuses.items()
+            if status.activity not in (Activity.LOADING, Activity.OUTSIDE)
+        }
+        if stopped and not in_lockstep:
             return
-        own_step = peers.status.mark[0]
-        if behind := [rank for rank, status in statuses.items() if status.mark[0] < own_step]:
+        if behind := stopped or {
+            rank
+            for rank, status in statuses.items()
+            if status.activity is Activity.OUTSIDE and status.mark[0] < peers.status.mark[0]
+        }:
             warn(
                 f"rank {peers.rank} has finished its share of epoch {self.epoch} without "
                 f"{named(behind)}, which had stopped asking for batches. The ranks may have made "
                 "unequal numbers of steps."
             )
-        elif (
-            statuses
-            and self._plan.shuffled
-            and (self._exchange.in_lockstep or not peers.status.delivered)
-        ):
+        elif statuses and self._plan.shuffled and (in_lockstep or not peers.status.delivered):
             raise RuntimeError(
                 f"rank {peers.rank} has no batch for its next step, and came too late to be given "
                 "one, so the other ranks would wait for it for ever. Call "
