@@ -149,7 +149,8 @@ class _Watch:
     @property
     def _thread(self) -> int:
         """The thread that is running the generator, or 0."""
-        frame, threads = getattr(self._generator(), "gi_frame", None), sys._current_frames()
+        frame: Any = getattr(self._generator(), "gi_frame", None)
+        threads = sys._current_frames()
         return next((thread for thread in threads if frame in own_frames(threads[thread])), 0)
 
     @classmethod
