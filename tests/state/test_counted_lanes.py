@@ -217,3 +217,21 @@ def test_real_ranks_may_have_different_numbers_of_workers(sources):
     steps = steps_of(run_ranks(2, body))
     wanted = steps_of(team("default shuffle", sources["parquet"], (1, 0), lanes=4))
     assert [sorted(flat(step)) for step in steps] == [sorted(flat(step)) for step in wanted]
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_rank_reads_little_more_than_its_share(tmp_path, ranks):
+    files = shards(tmp_path, [20] * 40, "jsonl", "counted").shuffle().sharding_filter().batch(4)
+    report = sp.audit(files, world_size=ranks, num_workers=0, lanes=4, epochs=1)
+    assert set(report.parts_opened.values()) == {40 // ranks}
+    assert max(report.read_amplification.values()) < 1.1
+
+
+@pytest.mark.parametrize("name", ["py1b", *OF_BATCHES])
+@pytest.mark.parametrize("layout", [(2, 2), (3, 2)])
+def test_the_audit_agrees_with_the_loaders(name, layout):
+    (ranks, workers), running = layout, team(name, parts(), layout, lanes=4)
+    report = sp.audit(running[0].dataset, world_size=ranks, num_workers=workers, lanes=4, epochs=1)
+    assert (report.lost, report.duplicated) == (0, 0)
+    audited = [[sorted(step) for step in steps] for steps in report._positions]
+    assert audited == [[sorted(flat(batch)) for batch in loader] for loader in running]

@@ -22,6 +22,7 @@ from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.loader.ranks.rules import Rules
+from shardpipes.order.lanes import Lanes
 from shardpipes.order.levelling import WHOLE
 from shardpipes.order.schedule import Schedule
 from shardpipes.pipe import Pipe
@@ -108,14 +109,17 @@ def run_audit(
             for rank in range(ranks):
                 run = plan.run(World(rank, ranks, distribution), 0, workers, epoch=epoch)
                 run = plan.in_lanes(run, lanes).seeded(draws=0)
-                schedule, by_lane = Schedule(run.lanes.count, run.consumer.ranks), {}
+                # Each worker reads a counted pipe once, whatever lanes its order is cut into.
+                readers = Lanes(run.consumer.ranks, workers) if plan.counted else run.lanes
+                schedule, by_lane = Schedule(readers.count, run.consumer.ranks), {}
                 rules, sizes_by_lane = Rules.of(plan, run, ranks), {}
                 by_worker |= {(rank, worker): [] for worker in range(workers)}
                 for number, worker in schedule.workers_of(run.consumer.rank, workers).items():
                     if (lane := (rank - run.consumer.rank, number)) not in traces:
                         traces[lane] = Trace(plans[lane], label, memories[lane])
+                        consumer = replace(run, lanes=readers).of_lane(number).consumer
                         with _as_consumer(rank, ranks, worker, workers, pipe):
-                            traces[lane].record(run.of_lane(number))
+                            traces[lane].record(replace(run, consumer=consumer))
                     by_worker[rank, worker].append(traces[lane])
                     by_lane[number] = steps = traces[lane].steps
                     sizes_by_lane[number] = as_sent(
