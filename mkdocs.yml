@@ -48,6 +48,7 @@ nav:
       - Tokenise once: tokens.md
   - Train:
       - Use a trainer: trainers.md
+      - Train on several ranks: ranks.md
       - Save and resume: resuming.md
       - Change the number of GPUs: lanes.md
       - Make loading faster: workers.md

@@ -96,7 +96,7 @@ def exactly_once(case, epochs, promises):
 
 
 def exact_len(case, epochs, _):
-    if case.torch_loader and case.batch_size:
+    if case.torch_loader and case.batch_size and not case.pipe_model.counted:
         return False  # The length is then torch's own estimate.
     for rank_pass in chain.from_iterable(epochs):
         if rank_pass.length is None:

@@ -268,7 +268,7 @@ def test_naming_epochs():
     pipe = counted()
     loader = sp.DataLoader(pipe, 8)
     order = [consumer(pipe, epoch=epoch) for epoch in range(9)]
-    next(iter(loader))
+    list(islice(loader, 2))
     assert flat(list(loader)) == order[1]
     batches = iter(loader)
     loader.sampler.set_epoch(5)
@@ -307,7 +307,7 @@ def test_a_named_epoch_outlasts_an_iterator_that_delivered_nothing(make, held):
 def test_len_is_of_the_next_epoch_once_a_resumed_one_is_left():
     loader = resumed(state_after(sp.DataLoader(counted(), 2), 10), counted(), 10)
     assert len(loader) == 10 + 2
-    next(iter(loader))
+    list(islice(loader, 2))
     assert len(loader) == len(list(loader)) == 4
 
 

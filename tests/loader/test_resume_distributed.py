@@ -55,8 +55,8 @@ def at_epoch(loader, epoch):
     return loader
 
 
-def after_a_peek(loader, peek):
-    if peek:
+def after_peeks(loader, peeks):
+    for _ in range(peeks):
         next(iter(loader))
     return loader
 
@@ -70,7 +70,7 @@ def after_a_peek(loader, peek):
         (lambda rank: sp.DataLoader(numbers(), 2 + rank), "batch size"),
         (lambda rank: sp.DataLoader(numbers(), 4, drop_last=bool(rank)), "remainder"),
         (lambda rank: at_epoch(sp.DataLoader(numbers(), 2), rank), "epoch 0"),
-        (lambda rank: after_a_peek(sp.DataLoader(numbers(), 2), rank), "epoch 1"),
+        (lambda rank: after_peeks(sp.DataLoader(numbers(), 2), 2 * rank), "epoch 1"),
         (
             lambda rank: sp.DataLoader(
                 numbers(parts=[6] * 10, algo="py1s"), 2, num_workers=1 + rank

@@ -15,7 +15,6 @@ from helpers import flat, run_ranks
 SIZES = [23, 9, 31, 17, 12, 28, 20, 10, 25, 16]
 TOTAL = sum(SIZES)
 GLOBAL_BATCH = 12
-in_an_earlier_order = pytest.mark.filterwarnings("ignore:shardpipes. lanes= has no effect on a")
 
 
 def parts():
@@ -133,7 +132,6 @@ def test_lanes_that_end_on_one_sample_each_still_give_equal_steps():
     assert sorted(flat(steps_of(loaders(pipe, 3, lanes=16)))) == list(range(80))
 
 
-@in_an_earlier_order
 @pytest.mark.parametrize("name", ["py1b", "local_shuffle", "buckets"])
 @pytest.mark.parametrize(("before", "after"), [(4, 6), (4, None), (None, 4)])
 def test_other_lanes_take_effect_with_the_next_epoch(name, before, after):
@@ -166,7 +164,6 @@ def test_a_pipe_whose_order_is_the_same_on_any_layout_keeps_that_order():
     assert steps_of(loaders(pipe, 2, lanes=6)) == steps_of(loaders(pipe, 2))
 
 
-@in_an_earlier_order
 def test_a_run_that_began_in_format_2_keeps_its_orders():
     def pipe(shard):
         return shard(sp.source(range(24), part_sizes=[4] * 6).shuffle(algo="py1s")).batch(2)

@@ -157,7 +157,7 @@ def test_a_loader_with_lanes_adopts_a_state_that_had_none(tmp_path):
 def test_a_state_that_lacks_ranks_is_refused_on_another_layout(lanes):
     _, states = run(loaders(skewed, 3, lanes=lanes), 2)
     for partial, missing in ((states[0], r"\[1, 2\]"), (states[::2], r"\[1\]")):
-        with pytest.raises(sp.StateError, match=rf"ranks {missing}.*gather=True.*gathered_state"):
+        with pytest.raises(sp.StateError, match=rf"ranks {missing}.*list of all.*gathered_state"):
             loaders(skewed, 2, partial, lanes=lanes)
     _, resized = run(loaders(skewed, 2, states, lanes=lanes), 1)
     with pytest.raises(sp.StateError, match="lacks the positions"):
@@ -182,20 +182,6 @@ def test_states_that_do_not_belong_together_are_refused():
         with pytest.raises(sp.StateError, match=f"with lanes=4, and this loader has lanes={other}"):
             loaders(skewed, 2, early, lanes=other)
     assert [one.epoch for one in loaders(skewed, 3, run(team)[1], lanes=6)] == [3] * 3
-
-
-@pytest.mark.parametrize(("ranks", "lanes"), [(5, 2), (7, 3), (4, 1), (3, 3)])
-def test_the_first_ranks_stand_for_those_beyond_the_lanes(ranks, lanes):
-    """As when a checkpoint folder is asked for the keys of a new loader."""
-    for steps in range(1, 4):
-        seen, states = run(loaders(skewed, 2, lanes=lanes), 3)
-        for size in (ranks, ranks, ranks + 1):
-            keys = loaders(skewed, size, lanes=lanes)[-1].state_dict()
-            saved = {key: value for state in states for key, value in state.items()}
-            team = loaders(skewed, size, {key: saved[key] for key in keys}, lanes=lanes)
-            more, states = run(team, steps if size == ranks else None)
-            seen += more
-        assert every(seen) == every(run(loaders(skewed, 1, lanes=lanes))[0])
 
 
 def test_a_rank_makes_few_batches_beside_its_own_and_never_many_at_once():

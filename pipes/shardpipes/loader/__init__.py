@@ -18,7 +18,6 @@
 - `prepare.py` has the function, which decides what to do with each kind of loader.
 - `prepared.py` has the copy of the loader that it returns for a data set that is not a pipe.
 - `samplers.py` gives that copy one rank's share of the indices.
-- `seeding.py` makes a user's sampler draw the same order on every rank.
 
 `sp.fullsync`:
 

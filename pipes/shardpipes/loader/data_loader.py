@@ -70,17 +70,17 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         collate_fn: Turns a list of samples into a batch. With `batch_size=None`, it gets each item.
         pin_memory: Put tensors in pinned memory. A CUDA `device` implies it.
         drop_last: Leave out a last step that is not full.
-        timeout: The most seconds to wait for a worker's batch; 0 is no limit.
+        timeout: The most seconds to wait for a batch, with or without workers; 0 is no limit.
         worker_init_fn: Is called in each new worker, with its number.
         multiprocessing_context: How workers start, such as "spawn".
-        generator: The source of the workers' seeds, as in torch.
+        generator: Its seed counts in place of `torch.manual_seed`'s. See docs/workers.md.
         prefetch_factor: The batches that each worker makes ahead.
         persistent_workers: Keep the workers from epoch to epoch.
         pin_memory_device: As in torch.
         in_order: False is ignored with a warning, to keep resumes exact.
         device: Move each batch there.
-        lanes: Split an uncounted pipe (see `pipe.explain()`) into this many streams, so that it
-            gives the same batches on any number of ranks and workers. See docs/lanes.md.
+        lanes: Split the pipe into this many streams, so that it gives the same batches on any
+            number of ranks and workers. See docs/lanes.md.
         worker_type: "process" or "thread". The batches and states are the same.
 
     Examples:

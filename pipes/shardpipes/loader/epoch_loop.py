@@ -228,8 +228,8 @@ class EpochLoop:
     def batches(self, progress: Progress, setup: PassSetup) -> Iterator[Any]:
         """Yield the rest of the epoch, and record each batch in `progress`."""
         plan, world, run = self.plan, self.runtime.world(), progress.rest_of(self._run())
-        lanes = None if plan.counted else self.lanes
-        self.runtime.advise(run, lanes=self.lanes)
+        lanes = self.lanes if run.lanes.fixed or not plan.counted else None
+        self.runtime.advise(run)
         start = progress.start if plan.counted else progress.lane_progress(run).schedule.start
         self._rank_check.begin(plan, world, run, lanes, start)
         done = progress.steps_since_resume

@@ -17,10 +17,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from shardpipes.core.generators import Seeded
 from shardpipes.core.ranks import Ranks, World
 from shardpipes.core.view import REQUEST_SIZE
 from shardpipes.errors import warn
-from shardpipes.loader.seeding import Seeded
 from shardpipes.order.keys import derive, span
 from shardpipes.order.permutation import Permutation
 from shardpipes.order.steps import Remainder, Steps

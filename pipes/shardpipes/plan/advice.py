@@ -65,16 +65,6 @@ def is_under_fullsync() -> bool:
     return "shardpipes.loader.fullsync" in modules
 
 
-def on_lanes(plan: Plan, run: Run) -> Iterator[str]:
-    """Yield a warning if the loader's `lanes=` can't make the order independent of the layout."""
-    if plan.counted and plan.order_follows_layout(run):
-        yield (
-            "lanes= has no effect on a counted pipe (one whose length is known), and this pipe's "
-            "order depends on the numbers of ranks and workers. For the same batches with any "
-            "numbers, write .shuffle(lanes=...) in the pipe, and use no local_shuffle."
-        )
-
-
 def on_stages(plan: Plan, run: Run) -> Iterator[str]:
     """Yield the stages' own warnings."""
     for stage in plan.stages:

@@ -101,9 +101,7 @@ class PipeRuntime:
             self._warned.add(message)
             warn(message)
 
-    def advise(
-        self, run: Run, *, on_ranks: bool = True, lanes: int | None = None, plan: Plan | None = None
-    ) -> None:
+    def advise(self, run: Run, *, on_ranks: bool = True, plan: Plan | None = None) -> None:
         """Load the sources' indexes, and give the errors and warnings that apply to `run`.
 
         The main process calls this first, so that its workers don't each do the same. `on_ranks`
@@ -118,7 +116,6 @@ class PipeRuntime:
             advice.on_stages(
                 plan, run.of_lane(0) if run.lanes_differ_from_workers and not plan.counted else run
             ),
-            advice.on_lanes(plan, run) if lanes else (),
         ):
             self.warn(message)
 
