@@ -159,6 +159,20 @@ def test_an_uneven_epoch_is_finished_on_other_ranks(lanes, ranks, tmp_path):
         assert covers(whole[:step] + rest) == [KEPT] * 2, step
 
 
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_training_in_order_with_batches_of_one_pads_the_last_step(is_counted, tmp_path):
+    def make():
+        pipe = sp.source(range(5)).sharding_filter()
+        return sp.DataLoader(pipe if is_counted else pipe.filter(lambda x: True), 1)
+
+    (whole,) = fit(2, make, save=tmp_path, max_epochs=2)
+    assert [epoch for epoch, _ in whole] == [0, 0, 0, 1, 1, 1]
+    assert set(flat([ids for _, ids in whole[:3]])) == set(range(5))
+    rests = fit(2, make, resume=[tmp_path / "step2", tmp_path / "step3"], max_epochs=2)
+    for done, rest in zip((2, 3), rests, strict=True):
+        assert [ids for _, ids in rest] == [ids for _, ids in whole[done:]]
+
+
 def test_rank_0_alone_saves_the_loader_when_an_exception_ends_the_run(tmp_path):
     class Failing(Recorder):
         def on_train_batch_end(self, *_):

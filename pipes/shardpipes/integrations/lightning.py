@@ -26,12 +26,15 @@ class LightningHooks(TrainerHooks):
 
     def set_epoch(self, sampler: EpochSampler, epoch: int) -> bool:
         if fit := FitLoop.calling(sampler):
+            fit.pad_short_steps()
             fit.set_epoch(epoch)
         return fit is not None
 
     def pass_begins(self, sampler: EpochSampler, steps_left: int | None) -> None:
-        if steps_left is not None and (fit := FitLoop.calling(sampler)):
-            fit.end_epoch_at(fit.fetched + steps_left)
+        if fit := FitLoop.calling(sampler):
+            fit.pad_short_steps()
+            if steps_left is not None:
+                fit.end_epoch_at(fit.fetched + steps_left)
 
     def fetches_ahead(self) -> bool:
         return _PREFETCH.frame() is not None
@@ -57,6 +60,11 @@ class FitLoop:
         loaders = () if loop._combined_loader is None else loop._combined_loader.flattened
         uses_sampler = any(getattr(loader, "sampler", None) is sampler for loader in loaders)
         return cls(loop, sampler) if uses_sampler else None
+
+    def pad_short_steps(self) -> None:
+        """Give every rank a last batch even if the pipe is not shuffled, or training would hang."""
+        if self._loop.trainer.world_size > 1 and self._epoch_loop.plan.options.remainder == "auto":
+            self._epoch_loop.levelled = "always"
 
     def set_epoch(self, epoch: int) -> None:
         """Handle Lightning's `sampler.set_epoch(epoch)`, and correct the epoch's length."""

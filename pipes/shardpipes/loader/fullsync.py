@@ -1,7 +1,6 @@
 """`sp.fullsync`: a wrapper that gives the ranks of another library's loader equal steps."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any, Generic, TypeVar, overload
 
@@ -70,19 +69,6 @@ def fullsync(loader: Iterable[T], *, share: bool = True) -> Iterable[T]:
     return (_StatefulFullSync if stateful else FullSync)(loader, share)
 
 
-@contextmanager
-def silencing_uneven(source: Any) -> Iterator[None]:
-    """Turn off the warning about uneven ranks, if `source` is a runtime or sampler that has it."""
-    if not isinstance(source, PipeRuntime | RankSampler):
-        yield
-        return
-    source.in_fullsync = True
-    try:
-        yield
-    finally:
-        source.in_fullsync = False
-
-
 class FullSync(Generic[T]):
     """The result of `sp.fullsync`. It passes the wrapped loader's public attributes through."""
 
@@ -96,17 +82,16 @@ class FullSync(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         # A generator, since Lightning calls iter() once only to see whether it can.
-        with silencing_uneven(self._runtime() or getattr(self._loader, "sampler", None)):
-            if has_process_group():
-                levelled = self._handing_over if self._share else self._until_first_ends
-                yield from levelled(self._own_batches(), self._group())
-            elif (ranks := World.current().size) > 1:
-                raise RuntimeError(
-                    f"sp.fullsync needs a process group to reach the {ranks} ranks; call "
-                    "torch.distributed.init_process_group before iterating"
-                )
-            else:
-                yield from self._loader
+        if has_process_group():
+            levelled = self._handing_over if self._share else self._until_first_ends
+            yield from levelled(self._own_batches(), self._group())
+        elif (ranks := World.current().size) > 1:
+            raise RuntimeError(
+                f"sp.fullsync needs a process group to reach the {ranks} ranks; call "
+                "torch.distributed.init_process_group before iterating"
+            )
+        else:
+            yield from self._loader
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
