@@ -105,7 +105,8 @@ def load(path, model, loader):
 
 def train(folder, leg, model, optimizer, loader, save, wrapper=None, accelerator=None):
     """`model` is wrapped in DDP. An `accelerator` accumulates the gradients in its own way."""
-    batches = ((epoch, batch) for epoch in count(loader.epoch) for batch in wrapper or loader)
+    iterated = loader if wrapper is None else wrapper
+    batches = ((epoch, batch) for epoch in count(loader.epoch) for batch in iterated)
     for number, (epoch, batch) in enumerate(batches, leg.first * leg.accumulated):
         step, last = number // leg.accumulated, (number + 1) % leg.accumulated == 0
         usual = nullcontext() if last else model.no_sync()
