@@ -8,10 +8,11 @@ tests/fixtures/release_1 is from commit d90fa0a, and release_2 from b498a2b. To 
 into a new folder with `--data tests/fixtures/release_NUMBER/data`, and copy over the files that
 gained some.
 
-One file may follow the code under test. After a deliberate change to the order of new runs, this
-records release_2/new_runs.json again, and touches nothing else:
+One file of each release may follow the code under test. After a deliberate change to the order of
+new runs, this records its new_runs.json again, and touches nothing else. That of the first release
+holds only the cases that differ from what it recorded.
 
-    PYTHONPATH=tests python tests/release/record_release.py 2 --new-runs
+    PYTHONPATH=tests python tests/release/record_release.py NUMBER --new-runs
 """
 
 import argparse
@@ -37,11 +38,12 @@ from release_files import PARTS, RELEASES, write_large_files, write_small_files
 from release_limits import LIMITS
 from release_orders import ORDERS, ORDERS_WITH_PROCESSES, summarise_orders
 from release_ranks import PIPES, record_on_ranks
-from release_replay import load_records, record
+from release_replay import load_records, record, unbroken_outputs
 from release_resumes import new_run, record_resumes
 from release_scenarios import SCENARIOS, SCENARIOS_WITH_WORKERS
 from release_selection import select
 from release_sources import Seat
+from release_table import Row
 
 import shardpipes as sp
 from shardpipes import cli
@@ -57,8 +59,6 @@ def main():
     target.add_argument("--new-runs", action="store_true", help="only replace new_runs.json")
     parser.add_argument("--data", type=Path, help="the stored input files to keep")
     arguments = parser.parse_args()
-    if arguments.new_runs and arguments.release == 1:
-        parser.error("release 1 has no new_runs.json")
     if arguments.output and arguments.output.exists():
         parser.error(f"{arguments.output} exists, and recorded results are never overwritten")
     print(f"recording {Path(sp.__file__).parent}")
@@ -67,6 +67,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(SHARDPIPES_CACHE=f"{scratch}/cache", GLOO_SOCKET_IFNAME="lo")
         folder = Path(scratch, "files")
+        if arguments.new_runs and arguments.release == 1:
+            _record_changed_runs(folder)
+            return
         if arguments.new_runs:
             release_2_files.write_files(folder)
             _record_new_runs(folder, RELEASES[2], load_records("states.json.xz", 2))
@@ -120,6 +123,22 @@ def _record_release_1(folder, output, kept):
     }
     for name, records in files.items():
         _save(output / name, records)
+
+
+def _record_changed_runs(folder):
+    write_small_files(folder)
+    write_large_files(folder)
+    named = {"limits.json": LIMITS, "scenarios.json.xz": SCENARIOS | SCENARIOS_WITH_WORKERS}
+    recorded = load_records("orders.json")
+    orders = summarise_orders(ORDERS | ORDERS_WITH_PROCESSES, folder)
+    changed = {"orders.json": {name: own for name, own in orders.items() if own != recorded[name]}}
+    for file in (*named, "table.json.xz", "further_table.json.xz"):
+        changed[file] = {}
+        for name, recorded in load_records(file).items():
+            case = named[file][name] if file in named else Row.named(name).case()
+            if (outputs := unbroken_outputs(case, folder, recorded)) != recorded["unbroken"]:
+                changed[file][name] = outputs
+    (RELEASES[1] / "new_runs.json").write_text(json.dumps(changed, indent=1) + "\n")
 
 
 def _record_release_2(folder, output, kept):

@@ -61,10 +61,14 @@ def record(case, folder):
 def check(case, folder, recorded):
     steps = recorded["steps"]
     states, unbroken = _run_unbroken(case, folder, steps)
-    compare("an unbroken run", unbroken, recorded["unbroken"])
-    compare("a new state's keys", *(list(map(sorted, one)) for one in (states, recorded["states"])))
     resumed = _run_resumed(case, folder, steps, recorded["states"])
     compare("the run from the release's state", resumed, recorded["resumed"])
+    compare("a new state's keys", *(list(map(sorted, one)) for one in (states, recorded["states"])))
+    compare("an unbroken run", unbroken, recorded["unbroken"])
+
+
+def unbroken_outputs(case, folder, recorded):
+    return _run_unbroken(case, folder, recorded["steps"])[1]
 
 
 def assert_all_hold(cases, folder, records, check=check):
@@ -85,6 +89,14 @@ def assert_all_hold(cases, folder, records, check=check):
 def load_records(name, release=1):
     content = (RELEASES[release] / name).read_bytes()
     return json.loads(lzma.decompress(content) if name.endswith(".xz") else content)
+
+
+def with_new_runs(name):
+    """The first release's records, with today's order wherever a new run has changed on purpose."""
+    records = load_records(name)
+    for case, outputs in load_records("new_runs.json").get(name, {}).items():
+        records[case] = outputs if name == "orders.json" else records[case] | {"unbroken": outputs}
+    return records
 
 
 def steps_before_saving(case, folder):

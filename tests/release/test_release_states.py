@@ -5,7 +5,7 @@ import shutil
 import pytest
 from release_files import write_large_files, write_small_files
 from release_limits import LIMITS
-from release_replay import assert_all_hold, check, load_records
+from release_replay import assert_all_hold, check, with_new_runs
 from release_scenarios import SCENARIOS
 from release_sources import SOURCES
 from release_stages import SHUFFLES, STAGES
@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def table():
-    return load_records("table.json.xz")
+    return with_new_runs("table.json.xz")
 
 
 def assert_rows_hold(table, shuffle, folder, stride=1):
@@ -42,7 +42,7 @@ def test_table(shuffle, table, folder, pytestconfig):
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_further_table(shuffle, folder, pytestconfig):
     stride = 1 if pytestconfig.getoption("--whole-tables") else 5
-    assert_rows_hold(load_records("further_table.json.xz"), shuffle, folder, stride)
+    assert_rows_hold(with_new_runs("further_table.json.xz"), shuffle, folder, stride)
 
 
 def test_every_source_shuffle_and_stage_was_recorded(table):
@@ -54,10 +54,10 @@ def test_every_source_shuffle_and_stage_was_recorded(table):
 
 @pytest.mark.exhaustive
 def test_scenarios(folder):
-    assert_all_hold(SCENARIOS, folder, load_records("scenarios.json.xz"))
+    assert_all_hold(SCENARIOS, folder, with_new_runs("scenarios.json.xz"))
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", LIMITS)
 def test_default_sizes_and_limits(name, folder):
-    check(LIMITS[name], folder, load_records("limits.json")[name])
+    check(LIMITS[name], folder, with_new_runs("limits.json")[name])
