@@ -130,3 +130,13 @@ def test_a_pass_of_one_rank_alone_does_not_confuse_later_stock_loaders(tmp_path)
         return [len(list(DataLoader(pipe, None, num_workers=2))) for pipe in pipes]
 
     assert run_ranks(2, body) == [[8] * 4] * 2
+
+
+def test_batches_that_cannot_be_split_are_said_to_repeat_under_lanes():
+    def pipe(rank):
+        shard = sp.source(range(12)).sharding_filter(rank=rank, world_size=3)
+        return shard.batch(3).local_shuffle(buffer_size=3)
+
+    loaders = (sp.DataLoader(pipe(rank), None, lanes=2) for rank in range(3))
+    assert sum(len(batch) for loader in loaders for batch in loader) == 18
+    assert "except that under lanes=" in line(pipe(0), 2)

@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+from collections import OrderedDict, deque
 from itertools import islice
 
 import pytest
@@ -313,6 +314,44 @@ def test_a_table_beside_data_that_a_helper_splits_gets_no_warning():
             return iter(_own_part(list(self.pipe)))
 
     assert sorted(DataLoader(Helped(numbers(100).unsharded()), None, num_workers=2)) == ALL
+
+
+class SplitInGenerator(Plain):
+    def __iter__(self):
+        return (item for item in self.pipe if item % 2 == get_worker_info().id)
+
+
+class SplitByProperty(Plain):
+    @property
+    def worker(self):
+        return get_worker_info().id
+
+    def __iter__(self):
+        return islice(self.pipe, self.worker, None, 2)
+
+
+class SplitByStaticMethod(Plain):
+    @staticmethod
+    def own_part(items):
+        return _own_part(items)
+
+    def __iter__(self):
+        return iter(self.own_part(list(self.pipe)))
+
+
+@pytest.mark.parametrize("wrap", [SplitInGenerator, SplitByProperty, SplitByStaticMethod])
+def test_a_data_set_may_split_a_whole_pipe_anywhere_in_its_code(wrap):
+    assert sorted(DataLoader(wrap(numbers(100).unsharded()), None, num_workers=2)) == ALL
+
+
+@pytest.mark.parametrize("hold", [lambda pipe: OrderedDict({0: pipe}), lambda pipe: deque([pipe])])
+def test_a_pipe_in_any_container_gets_a_new_order_in_each_pass(hold):
+    class Holder(Plain):
+        def __iter__(self):
+            return iter(self.pipe[0])
+
+    loader, twin = DataLoader(Holder(hold(sharded(20))), None, num_workers=1), sharded(20)
+    assert [list(loader), list(loader)] == [list(twin), list(twin)]
 
 
 def test_a_table_beside_data_that_worker_init_fn_splits_is_whole():

@@ -124,15 +124,34 @@ def test_keep_and_direct_iteration_never_repeat():
     assert sorted(flat(shares)) == list(range(5))
 
 
-@pytest.mark.parametrize("wrap", [Wrapper, lambda pipe: Mapper(pipe, int)])
+class FiveCrops(Wrapper):
+    def __iter__(self):
+        return (item for item in self.pipe for _ in range(5))
+
+    def __len__(self):
+        return 5 * len(self.pipe)
+
+
 @pytest.mark.parametrize(
-    ("size", "batch_size", "repeats"), [(33, 16, 1), (35, 16, 0), (5, None, 1)]
+    "wrap",
+    [
+        Wrapper,
+        FiveCrops,
+        lambda pipe: Mapper(pipe, int),
+        lambda pipe: ChainDataset([pipe, numbers(3)]),
+    ],
 )
-def test_a_wrapped_pipe_repeats_only_what_equal_steps_need(wrap, size, batch_size, repeats):
+@pytest.mark.parametrize(("size", "batch_size"), [(33, 16), (15, 4), (5, 4), (5, None)])
+def test_a_wrapped_pipe_gives_equal_steps_however_its_items_are_used(wrap, size, batch_size):
     first, second = on_ranks(2, lambda: DataLoader(wrap(numbers(size)), batch_size))
     assert len(first) == len(second)
-    assert set(items := flat(first + second)) == set(range(size))
-    assert len(items) == size + repeats
+    assert set(flat(first + second)) == set(range(size))
+
+
+@pytest.mark.parametrize(("shuffle", "repeats"), [(True, 1), (False, 0)])
+def test_a_wrapped_pipe_repeats_only_in_a_shuffled_pass(shuffle, repeats):
+    shares = on_ranks(2, lambda: DataLoader(Mapper(numbers(33), int), 16, shuffle=shuffle))
+    assert len(flat(shares)) == 33 + repeats
 
 
 def test_a_datapipe_has_the_same_steps():

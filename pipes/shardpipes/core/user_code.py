@@ -9,8 +9,8 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from types import CodeType, FrameType
+from functools import cached_property, partial
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -62,20 +62,37 @@ def calling_stage() -> CallingStage | None:
     return None
 
 
-def mentions(cls: type) -> set[str]:
-    """Return the global and attribute names that a user's class uses in its methods.
+def mentions(owner: type | FunctionType) -> set[str]:
+    """Return the global and attribute names that a user's function, or a class's methods, use.
 
-    The global functions that those methods call are searched too.
+    The functions inside those, and the global functions that they call, are searched too.
     """
-    methods = (member for base in cls.__mro__ for member in vars(base).values())
-    waiting, seen, names = list(filter(inspect.isfunction, methods)), set(), set[str]()
+    members = [owner]
+    if isinstance(owner, type):
+        members = [member for base in owner.__mro__ for member in vars(base).values()]
+    waiting = list(filter(inspect.isfunction, map(_function_of, members)))
+    seen, names = set(), set[str]()
     while waiting:
         function = waiting.pop()
         if function not in seen and not is_library_module(str(function.__module__)):
             seen.add(function)
-            names.update(used := function.__code__.co_names)
+            names.update(used := _names_in(function.__code__))
             waiting += filter(inspect.isfunction, map(function.__globals__.get, used))
     return names
+
+
+def _function_of(member: Any) -> Any:
+    """The function behind a property, a static method or a class method, or else `member`."""
+    if isinstance(member, property):
+        return member.fget
+    if isinstance(member, cached_property):
+        return member.func
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
 
 
 def label(stage: str, function: Any) -> str:

@@ -81,6 +81,11 @@ def _exactly_once(plan: Plan, world: World, run: Run) -> str:
         return "no, the pipe repeats for ever"
     if plan.graph.sharded and plan.may_pad and (condition := _when_a_rank_lacks_a_batch(plan, run)):
         return f"yes, except that {condition}, an item is repeated for each rank with no last batch"
+    if plan.counted and plan.may_pad and not (plan.elastic or plan.splits_batches):
+        return (
+            "yes, except that under lanes=, or after a resume on other ranks, a batch is repeated "
+            "for each rank with no last batch"
+        )
     return "yes"
 
 

@@ -13,7 +13,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipes.callstack import is_library_module
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.ranks import World
 from shardpipes.core.user_code import mentions
@@ -124,9 +123,7 @@ def _may_split_workers(dataset_id: int) -> bool:
     """Whether this worker's data set, or its `worker_init_fn`, shows any sign of a split."""
     info = get_worker_info()
     dataset = info and info.dataset
-    held = list(held_by(dataset, torch_iterators.worker_init_fn()))
-    names = set[str]().union(*map(mentions, set(map(type, held))))
-    for function in (value for value in held if type(value) is FunctionType):
-        if not is_library_module(str(function.__module__)):
-            names.update(function.__code__.co_names)
+    held = held_by(dataset, torch_iterators.worker_init_fn())
+    code = {value if type(value) is FunctionType else type(value) for value in held}
+    names = set[str]().union(*map(mentions, code))
     return bool({"get_worker_info", "sharding_filter"} & names) or holds_shard(dataset)

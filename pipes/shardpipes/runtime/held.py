@@ -1,10 +1,10 @@
 """Finding the objects, such as pipes, that a user's data set holds."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from gc import get_referents
-from itertools import islice
+from itertools import chain, islice
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -12,6 +12,12 @@ from typing import Any
 _MOST_OBJECTS = 10_000
 _MOST_MEMBERS = 1_000  # of one list or dict
 _DEPTH = 6
+_CONTAINERS: list[tuple[type, Callable[[Any], Iterable[Any]]]] = [
+    (list, list.__iter__),
+    (tuple, tuple.__iter__),
+    (dict, dict.values),
+    (deque, deque.__iter__),
+]
 
 
 def held_by(*owners: Any) -> Iterator[Any]:
@@ -41,10 +47,6 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 def _members(value: Any) -> Iterable[Any]:
     kind = type(value)
-    if kind in (list, tuple):
-        return islice(value, _MOST_MEMBERS)
-    if kind is dict:
-        return islice(value.values(), _MOST_MEMBERS)
     if kind is FunctionType:
         return value.__closure__ or ()
     if kind in (CellType, MethodType, partial):
@@ -52,4 +54,8 @@ def _members(value: Any) -> Iterable[Any]:
     if issubclass(kind, type | ModuleType):
         return ()
     attributes = attributes_of(value)
-    return () if "_runtime" in attributes else attributes.values()
+    if "_runtime" in attributes:
+        return ()
+    # A subclass, such as a named tuple, is read with the methods of its base, which are no user's.
+    contents = (read(value) for base, read in _CONTAINERS if issubclass(kind, base))
+    return chain(attributes.values(), islice(next(contents, ()), _MOST_MEMBERS))

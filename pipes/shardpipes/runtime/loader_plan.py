@@ -1,14 +1,13 @@
 """Applying the options of torch's `DataLoader` to a pipe: `shuffle`, `batch_size` and `drop_last`.
 
 A counted pipe that is the loader's data set makes the batches itself, as under `sp.DataLoader`.
-All ranks then have equally many, and `len(loader)` is their number.
+All ranks then have equally many, and `len(loader)` is their number. Inside another data set a pipe
+can't know how its items will be batched, so it ends as with a batch size of None.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from shardpipes.core.run import Run
-from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import is_meant_whole
 from shardpipes.runtime.dataset_use import Use, in_graph, use_by
 from shardpipes.runtime.pipe_runtime import PipeRuntime, runtime_of
@@ -41,22 +40,6 @@ def shuffle_for(
     return flag if in_graph(runtime, graph) and not may_be_a_table(runtime, graph) else None
 
 
-def padded(plan: Plan, run: Run, batching: Batching | None) -> Run:
-    """Apply `remainder="auto"` to a pass whose items a loader batches in each worker by itself."""
-    padded_run = plan.padding(run)
-    if batching is None or not padded_run.padded:
-        return padded_run
-
-    def steps(items: int) -> tuple[int, int]:
-        """`len(loader)`, and the batches that the workers really make."""
-        workers = run.consumer.workers
-        shares = (len(range(worker, items, workers)) for worker in range(workers))
-        return batching.count(items), sum(map(batching.count, shares))
-
-    fewest = plan.steps(run).batches // run.consumer.ranks
-    return run if steps(fewest) == steps(fewest + 1) else padded_run
-
-
 def length(runtime: PipeRuntime) -> int:
     """The implementation of `len(pipe)`.
 
@@ -66,10 +49,7 @@ def length(runtime: PipeRuntime) -> int:
     loader = torch_iterators.measuring_loader()
     if loader is None or use_by(loader.dataset, runtime, torch_datapipe.wrapping) is not Use.YIELDS:
         return runtime.length()
-    batching = Batching.of(loader)
-    own_batching = batching if is_dataset(runtime, loader.dataset) else None
-    plan = runtime.plan_with(shuffle_for(runtime, loader.dataset), own_batching)
+    batching = Batching.of(loader) if is_dataset(runtime, loader.dataset) else None
+    plan = runtime.plan_with(shuffle_for(runtime, loader.dataset), batching)
     run = plan.run(runtime.world(), 0, max(loader.num_workers, 1), epoch=runtime.clock.upcoming)
-    if own_batching is None:
-        return plan.length(padded(plan, run, batching))
-    return plan.length(plan.padding(run)) * own_batching.size
+    return plan.length(plan.padding(run)) * (batching.size if batching else 1)

@@ -111,7 +111,7 @@ def _under_loader(
             epoch = _epoch_in_worker(runtime, loader_pass, warns=warns)
         run = run.seeded(epoch=epoch)
     if use is Use.YIELDS:
-        run = loader_plan.padded(plan, run, None if batching else loader_pass.batching)
+        run = plan.padding(run)
     return Start(plan, run, finish, batching, loader_pass)
 
 

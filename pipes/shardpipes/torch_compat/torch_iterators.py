@@ -28,10 +28,6 @@ class Batching(NamedTuple):
         size = getattr(batcher, "batch_size", None)
         return None if size is None else cls(size, bool(batcher.drop_last))
 
-    def count(self, items: int) -> int:
-        """The number of batches that torch makes of this many items."""
-        return items // self.size if self.drop_last else -(-items // self.size)
-
 
 class LoaderIterator(NamedTuple):
     """An iterator of torch's or torchdata's loader, and what it was made with."""
