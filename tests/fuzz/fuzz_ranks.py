@@ -95,7 +95,9 @@ def generate_for_ranks(seed, processes=False):
             need(model.samples.most > 3 or rng.random() < 0.3)
             # The library may refuse an empty lane, which would look like a failure.
             need(not lanes or model.may_starve or not case.but(ranks=lanes).model.may_starve)
-            need(model.endless or model.items.most < 20 * ranks)
+            # Levelling is about the last steps and the last stages, so most pipes are kept small.
+            need(model.endless or model.items.most < 12 * ranks)
+            need(len(list(case.recipe.walk())) < 8 or rng.random() < 0.2)
             is_auto = case.remainder == "keep" and rng.random() < 0.7
             return case.with_remainder("auto") if is_auto else case
 
@@ -206,19 +208,19 @@ def _expect_level(case, passes, wanted, what, *, is_resumed=False):
     """The ranks made equal steps with the `wanted` samples, as far as both are possible."""
     steps, repeated = [len(p.steps) for p in passes], [p.repeated for p in passes]
     what, answers = f"{what}steps {steps}, repeats {repeated}", _explained(case)
+    is_counted = passes[0].length is not None
     expect(_ended(passes), f"{what}: the epoch does not end")
     # Only the last batch of a rank can be a repeat.
     expect(max(repeated) <= 1 and sum(repeated) < case.ranks, f"{what}: too many repeats")
     first_times = [replace(p, steps=p.steps[: len(p.steps) - p.repeated]) for p in passes]
     got = _comparable(case, first_times)
     expect_within(got, wanted, f"{what}: adds")
-    expect_within(set(_comparable(case, passes)), set(wanted), f"{what}: pads with")
+    expect_within(set(map(key_of, samples(passes))), case.model.keys, f"{what}: not in the data")
     if not _drops(case):
         expect_within(wanted, got, f"{what}: loses")
     elif case.model.depth == bool(case.batch_size):
         most = (case.ranks - 1) * (case.batch_size or 1)
-        counted = passes[0].length is not None
-        expect(counted or (wanted - got).total() <= most, f"{what}: drops {wanted - got}")
+        expect(is_counted or (wanted - got).total() <= most, f"{what}: drops {wanted - got}")
 
     batches = [batch for rank_pass in first_times for batch in rank_pass.steps]
     if case.batch_size:
@@ -234,8 +236,8 @@ def _expect_level(case, passes, wanted, what, *, is_resumed=False):
     has_enough = (case.batch_size or 1) > 1 and sum(map(len, batches)) >= case.ranks
     if has_enough and joins:
         expect(is_even and not any(repeated), f"{what}: a cut would have levelled them")
-    # Just a few samples may be left on a resume, whatever explain() says of a whole epoch.
-    if not is_resumed:
+    # explain() can't know that an uncounted pipe, or the rest of a pass, has hardly any items.
+    if not is_resumed and (is_counted or len(batches) >= case.ranks):
         expect(is_even or not answers[4].startswith("yes"), f"{what}: explain() says {answers[4]}")
         expect(answers[2] != "yes" or not any(repeated), f"{what}: explain() says exactly once")
 

@@ -16,16 +16,16 @@ SEEDS_WITH_PROCESSES = range(32)
 case_of = cache(generate)
 
 
-def assert_promises_hold(seeds, floors, processes):
+def assert_promises_hold(seeds, floors, processes, ranks=False):
     """No case may fail, few may be refused, and each check must apply as often as its floor."""
     verdicts, failures = [], set()
     with scratch_folder():
         for seed in seeds:
-            verdict = try_seed(seed, processes, shrinking=False)
+            verdict = try_seed(seed, processes, shrinking=False, ranks=ranks)
             # Shrinking is slow, so only the first failure of each kind is made small.
             if verdict.failure and verdict.failure not in failures:
                 failures.add(verdict.failure)
-                verdict = try_seed(seed, processes)
+                verdict = try_seed(seed, processes, ranks=ranks)
             verdicts.append(verdict)
     counts = tally(verdicts)
     if failures:
