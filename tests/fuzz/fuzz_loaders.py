@@ -101,17 +101,23 @@ def build(case, meter=None):
     return eval(_compiled(case.recipe.code(".map(on_map)")), _NAMES, meters)
 
 
-def promised(case, meter=None):
-    """Return the promises that explain() makes once the loader's options are added as stages."""
+def explained(case, meter=None):
+    """Return explain()'s answers by number, once the loader's options are added as stages."""
     with as_rank(case, case.some_rank):
         pipe = build(case, meter)
         if case.shuffle is not None:
             pipe = pipe.set_shuffle(case.shuffle)
         if case.batch_size and not case.torch_loader:
             pipe = pipe.batch(case.batch_size, case.drop_last)
-        text = pipe.explain()
-    answers = dict(re.findall(r"^(\d)\. [^:]+: (yes|no)", text, re.MULTILINE))
-    kept = {name for number, name in PROMISES.items() if answers[str(number)] == "yes"}
+        lines = re.findall(r"^(\d)\. [^:]+: (.*)", pipe.explain(), re.MULTILINE)
+    return {int(number): answer for number, answer in lines}
+
+
+def promised(case, meter=None):
+    """Return the promises that explain() makes."""
+    answers = explained(case, meter)
+    text = "\n".join(answers.values())
+    kept = {name for number, name in PROMISES.items() if answers[number].startswith("yes")}
     # The ranks of a case have no process group, which an uncounted pipe needs for equal steps.
     if "with sp.DataLoader under a process group" in text:
         kept.remove("no rank waits")

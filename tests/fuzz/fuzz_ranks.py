@@ -6,7 +6,6 @@ checks hold to the model. Seeds fix the delays, but a failure may still depend o
 
 import json
 import random
-import re
 import time
 import warnings
 from collections import Counter
@@ -21,7 +20,7 @@ import torch.distributed as dist
 from fuzz_checks import expect, expect_equal, expect_within, samples
 from fuzz_generate import generate
 from fuzz_groups import on_ranks
-from fuzz_loaders import ENDLESS_STEPS, Pass, as_rank, build, make_loader, run
+from fuzz_loaders import ENDLESS_STEPS, Pass, as_rank, explained, make_loader, run
 from fuzz_model import Unfit, need
 from fuzz_recipes import Case
 from fuzz_samples import key_of, tidy
@@ -187,16 +186,6 @@ def _comparable(case, passes, start=0, stop=None):
     return Counter(map(key_of, delivered) if case.model.batch_notes else delivered)
 
 
-def _explained(case):
-    """The answers of `explain()`, by the number of the promise."""
-    with as_rank(case, 0):
-        pipe = build(case)
-        if case.shuffle is not None:
-            pipe = pipe.set_shuffle(case.shuffle)
-        text = (pipe.batch(case.batch_size, case.drop_last) if case.batch_size else pipe).explain()
-    return {int(n): answer for n, answer in re.findall(r"^(\d)\. .+?: (.*)", text, re.MULTILINE)}
-
-
 def _drops(case):
     drops_last = case.drop_last or (
         not case.batch_size and any(part.arguments.get("drop_last") for part in case.recipe.walk())
@@ -207,7 +196,7 @@ def _drops(case):
 def _expect_level(case, passes, wanted, what, *, is_resumed=False):
     """The ranks made equal steps with the `wanted` samples, as far as both are possible."""
     steps, repeated = [len(p.steps) for p in passes], [p.repeated for p in passes]
-    what, answers = f"{what}steps {steps}, repeats {repeated}", _explained(case)
+    what, answers = f"{what}steps {steps}, repeats {repeated}", explained(case)
     is_counted = passes[0].length is not None
     expect(_ended(passes), f"{what}: the epoch does not end")
     # Only the last batch of a rank can be a repeat.
@@ -313,7 +302,7 @@ def other_layout_resume(case, epochs, _):
     """One rank's state gives other ranks and workers exactly the rest, twice in a row."""
     rng, passes = random.Random(-case.seed), case.unbroken[case.save_epoch]
     ended, is_counted = _ended(passes), passes[0].length is not None
-    if not _explained(case)[7].startswith("yes") or ended != _ended(epochs[case.save_epoch]):
+    if not explained(case)[7].startswith("yes") or ended != _ended(epochs[case.save_epoch]):
         return False
     if not case.model.ranks_share:
         return False  # Each rank has an epoch of its own, so other ranks have other samples.

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -13,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from helpers import flat, run, run_ranks
+from helpers import flat, run_ranks
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
@@ -99,9 +98,3 @@ def test_processes_with_different_hash_seeds_cover_the_data():
     by_rank = [json.loads(process.communicate()[0]) for process in processes]
     for epoch in zip(*by_rank, strict=True):
         assert sorted(flat(list(epoch))) == list(range(80))
-
-
-def test_the_demo_trains(tmp_path):
-    output = run([sys.executable, "-m", "shardpipes", "demo"], cwd=tmp_path)
-    assert output.count("samples per rank [719, 719], lost 0, duplicated 0, order changed") == 7
-    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 90

@@ -1,16 +1,28 @@
-"""A run that is killed resumes from rank 0's file on any ranks, and trains every token once."""
+"""`shardpipes demo`, and its run that resumes from rank 0's file on any ranks after a kill."""
 
 import random
+import re
 import shutil
+import sys
 from collections import Counter
 
 import pytest
 
-from helpers import forked_torchrun, run_forked_torchrun
+from helpers import forked_torchrun, run, run_forked_torchrun
 from shardpipes.cli import main
 from shardpipes.demo import pretrain, recovery
 from shardpipes.demo.corpus import write_corpus
 from shardpipes.demo.pretrain import Trained, saved_step
+
+
+def test_the_demo_trains_and_survives_a_kill(tmp_path):
+    output = run([sys.executable, "-m", "shardpipes", "demo"], cwd=tmp_path)
+    assert output.count("samples per rank [719, 719], lost 0, duplicated 0, order changed") == 7
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 90
+    tokens = len(write_corpus(tmp_path))
+    assert re.search(r"killed with SIGKILL, steps per rank \[(\d+), \1, \1\]", output)
+    assert re.search(r"rank 0's file, steps per rank \[(\d+), \1\]", output)
+    assert f"trained on {tokens:,} tokens: lost 0, duplicated 0" in output
 
 
 def test_a_run_that_is_killed_on_3_ranks_resumes_on_1_2_and_5(tmp_path):
