@@ -98,6 +98,8 @@ def exactly_once(case, epochs, promises):
 def exact_len(case, epochs, _):
     if case.torch_loader and case.batch_size and not case.pipe_model.counted:
         return False  # The length is then torch's own estimate.
+    if case.torch_loader and not case.model.counted and case.recipe.has("header", "cycle_until"):
+        return False  # As in torchdata, a DataPipe's `header` states its limit as the length.
     for rank_pass in chain.from_iterable(epochs):
         if rank_pass.length is None:
             expect(case.model.endless or not case.model.counted, "a counted pipe has no len()")
