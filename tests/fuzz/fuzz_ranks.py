@@ -90,8 +90,9 @@ def generate_for_ranks(seed, processes=False):
             )
             model = case.model
             need(model.sharding and not case.recipe.has("unsharded"))
-            need(not (model.counted or model.endless) or rng.random() < 0.2)
-            need(model.samples.most > 3 or rng.random() < 0.3)
+            need(not model.counted or rng.random() < 0.07)
+            need(not model.endless or rng.random() < 0.3)
+            need(model.samples.least > 2 * ranks or rng.random() < 0.15)
             # The library may refuse an empty lane, which would look like a failure.
             need(not lanes or model.may_starve or not case.but(ranks=lanes).model.may_starve)
             # Levelling is about the last steps and the last stages, so most pipes are kept small.
