@@ -227,7 +227,9 @@ def _expect_level(case, passes, wanted, what, *, is_resumed=False):
     if has_enough and joins:
         expect(is_even and not any(repeated), f"{what}: a cut would have levelled them")
     # explain() can't know that an uncounted pipe, or the rest of a pass, has hardly any items.
-    if not is_resumed and (is_counted or len(batches) >= case.ranks):
+    # Nor does it know of `lanes=`, under which the batches are cut as for so many ranks.
+    is_known = (joins or not case.lanes) if is_counted else len(batches) >= case.ranks
+    if is_known and not is_resumed:
         expect(is_even or not answers[4].startswith("yes"), f"{what}: explain() says {answers[4]}")
         expect(answers[2] != "yes" or not any(repeated), f"{what}: explain() says exactly once")
 
