@@ -11,7 +11,8 @@ FILES = 8
 
 def write_corpus(folder: Path) -> list[int]:
     """Write gzip JSONL files of unequal size and quality. Returns the good documents' tokens."""
-    rng, good_tokens, next_token = random.Random(0), [], 1
+    rng, next_token = random.Random(0), 1
+    good_tokens: list[int] = []
     for number in range(FILES):
         best_quality = rng.uniform(0.6, 1)
         with gzip.open(folder / f"{number}.jsonl.gz", "wt") as file:
