@@ -291,3 +291,74 @@ def test_ranks_that_disagree_raise():
 
     for pattern, *messages in zip(cases, *run_ranks(2, body), strict=True):
         assert re.search(pattern, "".join(messages))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_rank_that_looked_at_a_hidden_pipe_alone_is_noticed(workers):
+    def train(*, looks, barrier=False, sets_epoch=False):
+        pipe = numbers(16)
+        loader, seen = DataLoader(Wrapper(pipe), 2, num_workers=workers), []
+        if looks:
+            list(islice(loader, 3))
+        if barrier:
+            dist.barrier()
+        for epoch in range(2):
+            if sets_epoch:
+                pipe.set_epoch(epoch)
+            try:
+                seen += flat(list(loader))
+            except sp.StateError as error:
+                seen = str(error)
+            dist.barrier()
+        return seen
+
+    def body(rank):
+        return (
+            train(looks=rank == 0),
+            train(looks=rank == 0, barrier=True),
+            train(looks=rank == 0, sets_epoch=True),
+            train(looks=True),
+        )
+
+    *alone, with_set_epoch, together = zip(*run_ranks(2, body), strict=True)
+    for results in alone:
+        assert re.search("but another on epoch.*set_epoch", str(results))
+    for shares in (with_set_epoch, together):
+        assert sorted(flat(list(shares))) == sorted([*range(16)] * 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sp.DataLoader(numbers(40), 2),
+        lambda: sp.prepare(DataLoader(range(40), 2, shuffle=True)),
+    ],
+)
+def test_a_rank_that_looked_at_our_loader_alone_raises_in_the_first_steps(make):
+    def body(rank):
+        loader, messages = make(), []
+        if rank == 0:
+            list(islice(loader, 3))
+        batches = iter(loader)
+        for _ in range(5):
+            try:
+                next(batches, None)
+            except sp.StateError as error:
+                messages.append(str(error))
+                batches = iter(())
+            dist.barrier()
+        return messages
+
+    assert re.search("but another on epoch.*set_epoch", str(run_ranks(2, body)))
+
+
+def test_uneven_ranks_may_each_repeat_their_loader():
+    def body(rank):
+        loader = DataLoader(Wrapper(numbers(8)), 2)
+        for _ in range(4 + 4 * rank):
+            list(loader)
+            for _ in range(2 - rank):
+                dist.barrier()
+        return len(list(loader))
+
+    assert run_ranks(2, body) == [2, 2]

@@ -28,6 +28,8 @@ class LoaderPass:
     batching: Batching | None = None
     persistent: bool = False
     under_fullsync: bool = False
+    # Why the ranks can't go on. The pipe raises it when it starts, as a hook of `fork` can't raise.
+    error: str | None = None
     is_spent: bool = False  # See `LoaderIterator.is_spent`.
     _finished: bool = False
     _peeked: bool = False
@@ -66,7 +68,8 @@ class LoaderPass:
         self._peeked, self._attributes, self._graph = self.was_peek, None, None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoaderPass, (self.number, self.batching, self.persistent, self.under_fullsync)
+        options = self.batching, self.persistent, self.under_fullsync
+        return LoaderPass, (self.number, *options, self.error)
 
 
 class PassCounter:
@@ -130,7 +133,7 @@ def _pass_of(found: LoaderIterator) -> LoaderPass:
     if (known := _passes.get(found.iterator)) is not None:
         return known
     _passes[found.iterator] = loader_pass = LoaderPass(
-        None, found.batching, found.persistent, is_under_fullsync(), found.is_spent
+        None, found.batching, found.persistent, is_under_fullsync(), is_spent=found.is_spent
     )
     loader_pass._attributes = vars(found.iterator)
     weakref.finalize(found.iterator, loader_pass.release)

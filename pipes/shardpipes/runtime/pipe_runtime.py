@@ -9,7 +9,8 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from shardpipes import settings
-from shardpipes.core.ranks import World
+from shardpipes.core.graph import written
+from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
@@ -20,6 +21,7 @@ from shardpipes.runtime import loader_pass, pickling
 from shardpipes.runtime.epoch_channel import EpochChannel
 from shardpipes.runtime.held import attributes_of
 from shardpipes.runtime.loader_pass import LoaderPass, PassCounter
+from shardpipes.runtime.rank_check import EpochCheck, channel
 from shardpipes.stages.batch import Batch
 from shardpipes.state.clock import EpochClock
 from shardpipes.torch_compat import hooks
@@ -39,6 +41,7 @@ class PipeRuntime:
         self.clock, self.torch_loader_clock = EpochClock(epoch), EpochClock(epoch)
         self.epoch_channel = EpochChannel()
         self.passes = PassCounter()  # It counts the passes that torch's loader does not announce.
+        self._epoch_check = EpochCheck()
         # Identifies this pipe even in the deep copy that torch's IterableWrapper makes per pass.
         self.lineage = os.urandom(8)
         self._plans: dict[tuple[bool | None, Batching | None], Plan] = {}
@@ -71,10 +74,22 @@ class PipeRuntime:
 
     def count_pass(self, loader_pass: LoaderPass) -> None:
         """In the main process, make the epoch of `loader_pass` the next one for torch's loader."""
+        clock, is_new = self.torch_loader_clock, loader_pass is not self.passes.latest
         self.catch_up(loader_pass.number or 0)
-        self.passes.begin(loader_pass, self.torch_loader_clock)
+        self.passes.begin(loader_pass, clock)
+        if is_new and self._splits_a_varying_order():
+            # The main process does not see the steps, so each pass checks the one before.
+            loader_pass.error = self._epoch_check.error() or loader_pass.error
+            name = channel(written(self.graph), self.plan.options.ranks.group)
+            self._epoch_check.begin(name, f"epoch {clock.upcoming}")
         if loader_pass.persistent:
             self.epoch_channel.connect()
+
+    def _splits_a_varying_order(self) -> bool:
+        """Whether the ranks of a process group would lose samples by being in different epochs."""
+        if not (has_process_group() and self.graph.sharded and self.plan.varies):
+            return False
+        return self.plan.options.ranks.resolve(self.world())[1] > 1
 
     def catch_up(self, passes: int) -> None:
         """Start a new pipe at the epoch of a data set that has had this many passes without it.

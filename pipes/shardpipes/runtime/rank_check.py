@@ -19,7 +19,7 @@ from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
 from shardpipes.state.identity import differences, identity
-from shardpipes.torch_compat.torch_internals import default_store
+from shardpipes.torch_compat.torch_internals import collectives_begun, default_store
 
 _REMEMBERED_PASSES = 8
 _REMEDY_FOR_TORCH = (
@@ -40,16 +40,14 @@ class RankCheck:
         self._remedy = remedy
         # Loaders are matched across ranks by the line that made them. A plain count would not do,
         # because one rank may make a loader that the others don't.
-        site = user_location() if site is None else site
-        _made_at[site] += 1
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self.name = f"shardpipes/{derive(attempt, site, _made_at[site]):016x}"
+        self.name = _unique_name(user_location() if site is None else site)
         self._peers: dict[int, str] = {}  # The store's key for each neighbouring rank.
         self._key = ""  # The store's key for this rank.
         self._facts: dict[str, Any] = {}
         self._passes = 0
         self._history: list[tuple[int, str]] = []  # The number and label of recent passes.
         self._unconfirmed: str | None = None  # The label of a pass that is not yet in the history.
+        self._epoch_check = EpochCheck()
 
     def begin(self, plan: Plan, world: World, run: Run, lanes: int | None, start: int) -> None:
         """Begin a pass of `sp.DataLoader`. `start` is the global position at which it resumed."""
@@ -71,6 +69,7 @@ class RankCheck:
         self._key = f"{name}/{rank}"
         self._peers = {peer: f"{name}/{peer}" for peer in {(rank + 1) % ranks, (rank - 1) % ranks}}
         self._facts, self._unconfirmed = facts | {"the number of ranks": ranks}, label
+        self._epoch_check.begin(name, label)
         self._exchange(post=True)
 
     def step(self, delivered: int) -> None:
@@ -87,6 +86,8 @@ class RankCheck:
             self._passes += 1
             self._history = [*self._history[-_REMEMBERED_PASSES:], (self._passes, label)]
         self._exchange(post=label is not None)
+        if (error := self._epoch_check.error()) is not None:
+            raise StateError(error)
 
     def _exchange(self, *, post: bool) -> None:
         store = default_store()
@@ -127,6 +128,51 @@ class RankCheck:
                 f"the ranks disagree, and would lose and repeat samples: {different}. "
                 + self._remedy
             )
+
+
+class EpochCheck:
+    """Notices that one rank has made a pass alone before training, and so is an epoch ahead.
+
+    Counting passes can't tell that rank from a fast one. But ranks that train together begin a pass
+    after equally many collectives, so passes are matched by that number.
+    """
+
+    def __init__(self) -> None:
+        self._unchecked: tuple[str, int, str] | None = None  # A pass's name, collectives and label.
+        self._checks = 0
+
+    def begin(self, name: str, label: str) -> None:
+        """Note a new pass. `name` identifies the loader on all ranks, and `label` the epoch."""
+        if self._checks < _REMEMBERED_PASSES:
+            self._unchecked = name, collectives_begun(), label
+
+    def error(self) -> str | None:
+        """Compare the latest pass once a collective has followed it. The later rank gets a text."""
+        if self._unchecked is None or self._unchecked[1] == collectives_begun():
+            return None
+        (name, collectives, here), self._unchecked = self._unchecked, None
+        is_first, self._checks = not self._checks, self._checks + 1
+        key = _unique_name(f"{name} after {collectives} collectives")
+        try:
+            posted = default_store().compare_set(key, "", json.dumps([here, is_first]))
+        except dist.DistError:  # The rank that hosts the store has exited.
+            return None
+        there, is_first_there = json.loads(posted)
+        # Later passes may differ on purpose, if uneven ranks each repeat their loader.
+        if here == there or not (is_first or is_first_there):
+            return None
+        return (
+            f"the ranks disagree, and lose and repeat samples: this rank trains on {here}, but "
+            f"another on {there}. Each pass is an epoch, even if one rank makes it alone. Make "
+            "that pass on every rank, or call set_epoch(n) on all of them before each epoch."
+        )
+
+
+def _unique_name(site: str) -> str:
+    """A name for the store that all ranks give to their n-th check from `site`."""
+    _made_at[site] += 1
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return f"shardpipes/{derive(attempt, site, _made_at[site]):016x}"
 
 
 def channel(name: str, group: Any) -> str:

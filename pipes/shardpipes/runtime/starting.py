@@ -21,7 +21,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipes.core.run import FORMAT, Run
 from shardpipes.core.user_code import CallingStage, calling_stage
-from shardpipes.errors import PipeOrderError
+from shardpipes.errors import PipeOrderError, StateError
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.switching import is_meant_whole
@@ -109,6 +109,8 @@ def _under_loader(
         else:
             warns = info.id == 0 and plan.varies and use is not Use.READS_WHOLE
             epoch = _epoch_in_worker(runtime, loader_pass, warns=warns)
+        if loader_pass.error is not None:
+            raise StateError(loader_pass.error)
         run = run.seeded(epoch=epoch)
     if use is Use.YIELDS:
         run = plan.padding(run)
