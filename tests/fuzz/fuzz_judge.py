@@ -69,7 +69,10 @@ def _could_judge(check, case, epochs, promises):
         # A check may build a variant of the pipe, which the library may refuse. A resume uses
         # the same pipe, so its only excuse is a share that is empty on the new layout.
         excusable = isinstance(error, sp.DataError) or not check.__name__.endswith("resume")
-        if not (excusable and _is_refusal(error, case)):
+        layouts = [case]
+        if check.__name__ == "elastic_resume":
+            layouts.append(case.but(ranks=case.other_ranks, workers=case.other_workers))
+        if not (excusable and any(_is_refusal(error, layout) for layout in layouts)):
             raise
         return False
 
