@@ -5,14 +5,16 @@ attributes and methods of the objects among them. It does not read the code of o
 """
 
 import dis
+import gc
 import re
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import Flag, auto
 from functools import cache, lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -25,7 +27,7 @@ _MOST_OBJECTS = 2000
 _MOST_MEMBERS = 32  # of one list or dict
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
 _DATA = (str, bytes, bytearray, int, float, range, type(None), np.ndarray, np.generic, torch.Tensor)
-_CONTAINERS = (list, tuple, set, frozenset, dict)
+_CONTAINERS = (list, tuple, set, frozenset, dict, deque)
 _METHODS_OF_DATA = {name for cls in (*_DATA, *_CONTAINERS, re.Pattern) for name in dir(cls)}
 # The packages that draw only through the generators and functions that the search recognises.
 _KNOWN = sys.stdlib_module_names | {"shardpipes", "numpy"}
@@ -34,6 +36,8 @@ _ENTRIES = {
     *("__call__", "__getitem__", "__getitems__", "__getattr__", "__iter__", "__next__"),
     *("__enter__", "forward", "process", "load_state_dict"),
 }
+# The functions that reach code by a name that is only known when they run.
+_LOOKUPS = {"getattr", "globals", "vars", "eval", "attrgetter", "methodcaller"}
 _TORCH_DRAWS = re.compile(
     r"rand.*|.*dropout.*|bernoulli|binomial|multinomial|normal|poisson|rrelu|gumbel_softmax"
 )
@@ -94,8 +98,8 @@ class _Search:
     def _visit(self, value: Any) -> None:
         # `type` is used in place of `isinstance`, which may run a proxy's own code.
         cls = type(value)
-        if cls in _CONTAINERS:
-            self._waiting += islice(value.values() if cls is dict else value, _MOST_MEMBERS)
+        if issubclass(cls, _CONTAINERS):
+            self._visit_container(value)
         elif value is PYTHON_GENERATOR or value is NUMPY_GENERATOR:
             self._found |= Finding.DRAWS
         elif issubclass(cls, ModuleType):
@@ -111,8 +115,19 @@ class _Search:
         elif issubclass(cls, type):
             self._visit_class(value)
             if _origin(value.__module__) == "user":
-                self._waiting += (vars(base).get("__init__") for base in value.__mro__[:-1])
+                spaces = map(vars, value.__mro__[:-1])
+                self._waiting += (s.get(name) for s in spaces for name in ("__init__", "__new__"))
         else:
+            self._visit_object(value)
+
+    def _visit_container(self, value: Any) -> None:
+        base: Any = next(base for base in _CONTAINERS if issubclass(type(value), base))
+        members = list(islice((dict.items if base is dict else base.__iter__)(value), _MOST_MEMBERS))
+        members = list(chain(*members)) if base is dict else members
+        self._waiting += members
+        if base.__len__(value) > _MOST_MEMBERS and any(map(callable, members)):
+            self._found |= Finding.UNKNOWN
+        if type(value) is not base:
             self._visit_object(value)
 
     def _visit_method(self, method: Any) -> None:
@@ -143,6 +158,8 @@ class _Search:
         paths, imports, names = _references(function.__code__)
         self._names |= names
         for first, *rest in paths:
+            if first in _LOOKUPS:
+                self._found |= Finding.UNKNOWN
             self._follow(variables.get(first, function.__globals__.get(first)), rest)
         for first, *rest in imports:
             if first not in sys.modules:
@@ -173,7 +190,9 @@ class _Search:
         self._visit_class(cls)
         try:
             attributes = object.__getattribute__(value, "__dict__")
-        except AttributeError:
+        except AttributeError:  # It has `__slots__`, or is written in C, as a generator is.
+            if not issubclass(cls, _CONTAINERS):
+                self._waiting += (held for held in gc.get_referents(value) if held is not cls)
             return
         if all(_origin(base.__module__) == "user" or _is_interface(base) for base in cls.__mro__):
             self._namespaces.append(attributes)
@@ -186,7 +205,7 @@ class _Search:
         is_torch = module.partition(".")[0] == "torch"
         if (is_torch or module.startswith("numpy.random")) and name in ("seed", "manual_seed"):
             self._found |= Finding.DRAWS | Finding.SEEDS
-        elif _origin(module) == "known":
+        elif _origin(module) == "known" and name not in _LOOKUPS:
             return
         elif (is_torch and _TORCH_DRAWS.fullmatch(name)) or name.startswith("Random"):
             self._found |= Finding.DRAWS

@@ -37,9 +37,9 @@ T = TypeVar("T")
 
 _END: Any = object()
 # Of code that may or may not draw: the calls that are seeded at first, and the samples between two
-# seeded calls after that. The second is a prime, so that it meets every phase of a regular pattern.
+# seeded calls after that. The gaps are primes, so that they meet every phase of a regular pattern.
 _FIRST_CALLS = 32
-_GAP = 8191
+_FIRST_GAP, _LATER_GAP = 8191, 65521
 # The fields in which stages hold a user's object that is indexed or iterated, rather than called.
 _DATA_SETS = ("data", "datapipe", "fn")
 # The latest search of each stage, with its epoch. A program may swap a transform between epochs.
@@ -77,11 +77,14 @@ def call_seeded(stage: "Stage", run: Run, key: int, function: Callable[..., T], 
 
 def threads_would_disagree(root: "Stage", run: Run) -> bool:
     """Whether code up to `root` draws before the shard, and so must not run in another thread."""
-    return any(
-        _finding(stage, run) & (Finding.DRAWS | Finding.SEEDS) is Finding.DRAWS
-        and _must_agree(stage, run)
-        for stage in walk(root)
-    )
+    if root.counted and not run.needs.whole:  # Each item is then made by one consumer only.
+        return False
+    return any(is_found_to_draw(stage, run) and _must_agree(stage, run) for stage in walk(root))
+
+
+def is_found_to_draw(stage: "Stage", run: Run) -> bool:
+    """Whether the stage's own code refers to a global generator, and does not seed it."""
+    return _finding(stage, run) & (Finding.DRAWS | Finding.SEEDS) is Finding.DRAWS
 
 
 class Draws:
@@ -235,8 +238,10 @@ class Draws:
         self._calls_left -= 1
         if self._always or self._calls_left > 0:
             return 0
-        self._late_draws = self._late_draws or 0
-        return _GAP
+        if self._late_draws is None:
+            self._late_draws = 0
+            return _FIRST_GAP
+        return _LATER_GAP
 
     def _note_draw(self) -> None:
         if self._late_draws == 0:

@@ -148,7 +148,7 @@ class Stage:
         if not self.counted:
             run, watcher = narrowed(self, run), run.watcher
             return watcher.cursor(self, run, state) if watcher else self.open_cursor(run, state)
-        view = self.view(run).interleaved(run)
+        view = self.view(run if self.sharded else run.needing(whole=True)).interleaved(run)
         if not self.sharded:
             run = replace(run, consumer=Consumer(), remainder="keep")
         steps = Steps(view.length, run.consumer.ranks, remainder=run.remainder)

@@ -29,7 +29,10 @@ class EpochMessage(NamedTuple):
     seeds_order: bool
 
     def applied_to(self, run: Run) -> Run:
-        return run.seeded(epoch=self.epoch, loader=self.loader_seed if self.seeds_order else None)
+        if self.seeds_order:
+            return run.seeded(epoch=self.epoch, loader=self.loader_seed)
+        # The seed still varies the draws of users' code, where they can't change the order.
+        return run.seeded(epoch=self.epoch, loader=None, draws=0, torch=self.loader_seed)
 
 
 class EpochChannel:

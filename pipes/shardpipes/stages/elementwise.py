@@ -51,7 +51,7 @@ class Map(OneToOne):
     name = "map"
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        return _each_item(self, run, state, self.transform)
+        return each_item(self, run, state, self.transform)
 
     # The builtin `map` would mistake a StopIteration from `fn` for the end of the items.
     @calls_user_code
@@ -99,10 +99,13 @@ class Filter(Stage):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         before = self.parent
-        is_separate = run.needs.plain or run.needs.unfused or Draws.of(self, run)
-        if type(before) is Map and not (before.skips or is_separate or Draws.of(before, run)):
-            return before.parent.cursor(run, state).through(partial(self._mapped_and_kept, before))
-        return _each_item(self, run, state, self._kept)
+        if type(before) is Map and not (before.skips or run.needs.plain or run.needs.unfused):
+            draws = [found for stage in (self, before) if (found := Draws.of(stage, run))]
+            # The two share their seeds when fused. The audit compares with a pass in which they don't.
+            if not any(run.watcher or found.is_certain for found in draws):
+                fused = partial(self._mapped_and_kept, before)
+                return _through(before.parent, run, state, fused, next(iter(draws), None))
+        return each_item(self, run, state, self._kept)
 
     @calls_user_code
     def _mapped_and_kept(self, before: Map, items: Iterator[Any]) -> Iterator[Any]:
@@ -132,9 +135,15 @@ class Filter(Stage):
             yield item
 
 
-def _each_item(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
+def each_item(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
     """Return a cursor over the stage's transformed input, seeded for each item if it may draw."""
-    if (draws := Draws.of(stage, run)) is None:
-        return stage.parent.cursor(run, state).through(transform)
-    parent = stage.parent.cursor(draws.input_run, state)
+    return _through(stage.parent, run, state, transform, Draws.of(stage, run))
+
+
+def _through(
+    before: Stage, run: Run, state: State, transform: Transform, draws: Draws | None
+) -> Cursor:
+    if draws is None:
+        return before.cursor(run, state).through(transform)
+    parent = before.cursor(draws.input_run, state)
     return parent.through(lambda items: draws.each_input(transform, items, parent.sample))

@@ -13,14 +13,14 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from shardpipes.core.cursor import Cursor, Sample, State, Transform
-from shardpipes.core.draws import threads_would_disagree
+from shardpipes.core.draws import is_found_to_draw, threads_would_disagree
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.mix_totals import Account
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Role, Traits
 from shardpipes.core.view import View
-from shardpipes.stages.elementwise import Map, OneToOne
+from shardpipes.stages.elementwise import Map, OneToOne, each_item
 from shardpipes.storage.daemon_pool import in_threads
 
 _END = object()
@@ -79,8 +79,19 @@ class ThreadedMap(Map):
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
         return in_threads(self.apply_to, items, self.threads, 2 * self.threads)
 
+    def open_view(self, run: Run) -> View:
+        if self._needs_seeds(run):
+            return self.parent.view(run).transformed(super().transform)
+        return super().open_view(run)
+
     def open_cursor(self, run: Run, state: State) -> Cursor:
+        if self._needs_seeds(run):
+            return each_item(self, run, state, super().transform)
         return _read_ahead_cursor(self, run, state, self.transform)
+
+    def _needs_seeds(self, run: Run) -> bool:
+        """Whether draws in threads could change the samples, by themselves or through a stream."""
+        return is_found_to_draw(self, run) and threads_would_disagree(self, run)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +110,8 @@ class Prefetch(OneToOne):
 
     def open_view(self, run: Run) -> View:
         source = self.parent.view(run)
+        if threads_would_disagree(self, run):
+            return source
         view, shortcuts = source.transformed(self.transform), source.shortcuts
         ahead = shortcuts.ahead + self.size
         return replace(view, shortcuts=replace(shortcuts, ahead=ahead, inner=view.shortcuts.inner))

@@ -145,7 +145,7 @@ class NamedMix(AnyMix):
         share = max(weights[name] / math.fsum(weights.values()) for _, weights in self.phases)
         input_run = run.of_input(
             run.mix_totals.shares.setdefault(name, share) if run.mix_totals else share
-        )
+        ).on_branch(derive(name))
         fields, laps = saved or MixInput.at_start(*counts), Laps()
         key = run.key(self.seed, self.name, name, lane)
         return MixInput(
