@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from shardpipes.core.generators import NUMPY_GENERATOR, PYTHON_GENERATOR
 
@@ -227,6 +228,8 @@ def _is_interface(cls: type) -> bool:
 @cache
 def _origin(module: Any) -> str:
     """Return whose module this is: "known" for one of `_KNOWN`, or else "library" or "user"."""
+    if module == default_collate.__module__:  # A loader calls these functions for each batch.
+        return "known"
     path = str(getattr(sys.modules.get(module), "__file__", ""))
     package = str(module).partition(".")[0]
     installed = path.startswith(_LIBRARY_FOLDERS) or "-packages" in path or package == "torch"

@@ -14,6 +14,8 @@ from shardpipes.workers.pool import Workers
 if TYPE_CHECKING:
     from shardpipes.loader.epoch_loop import EpochLoop
 
+_RUNNING = Phase.RUNNING  # Looking up an enum's member is slow enough to show in cheap batches.
+
 
 class PassSetup(NamedTuple):
     """What the `DataLoader` provides for one pass. Nothing is called before the first `next()`."""
@@ -38,13 +40,12 @@ class EpochIterator:
         return self
 
     def __next__(self) -> Any:
-        phase = self._status.phase
-        if phase is Phase.OUTDATED:
-            raise StateError(
-                "this iterator had begun before load_state_dict, so it can't continue from the "
-                "loaded state. Call iter(loader) again, or leave the loop and start a new one."
-            )
-        if phase is not Phase.RUNNING:
+        if (phase := self._status.phase) is not _RUNNING:
+            if phase is Phase.OUTDATED:
+                raise StateError(
+                    "this iterator had begun before load_state_dict, so it can't continue from the "
+                    "loaded state. Call iter(loader) again, or leave the loop and start a new one."
+                )
             if phase.has_epoch_set:
                 self._epoch_loop.clock.count(self.progress.epoch)
             self._status.record(Event.NEXT)

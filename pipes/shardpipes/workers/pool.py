@@ -121,7 +121,11 @@ class _CallingThread:
         self._serve, self._timeout = pinner.serving(server) if pinner else server.serve, timeout
 
     def replies(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
-        replies = ((request, self._serve(_seeded(request, self._seeder))) for request in requests)
+        serve, seeder = self._serve, self._seeder
+        replies = (
+            (request, serve(request if request.opening is None else _seeded(request, seeder)))
+            for request in requests
+        )
         return watched(replies, self._timeout)
 
     def reply_to(self, request: Request) -> Reply:
