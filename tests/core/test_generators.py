@@ -3,13 +3,16 @@
 import json
 import random
 import re
+from collections import OrderedDict, deque, namedtuple
+from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from random import shuffle
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from shardpipes.core.draw_search import Finding, search
 from shardpipes.core.generators import Seeded
@@ -62,6 +65,23 @@ class Noisy(Dataset):
         return self.transform(row)
 
 
+def jitter(x):
+    return x + random.random()
+
+
+@dataclass(slots=True)
+class Slotted:
+    transform: object
+
+    def __call__(self, x):
+        return self.transform(x)
+
+
+class Steps(list):
+    def __call__(self, x):
+        return [step(x) for step in self]
+
+
 @pytest.mark.parametrize(
     "code",
     [
@@ -75,6 +95,13 @@ class Noisy(Dataset):
         partial(map, lambda x: torch.nn.functional.dropout(x)),
         Noisy(torch.rand_like),
         Subset(Noisy(lambda x: x * random.random()), [0]),
+        Slotted(jitter),
+        Steps([jitter]),
+        partial(lambda steps, x: steps["a"](x), OrderedDict(a=jitter)),
+        partial(lambda steps, x: steps[0](x), deque([jitter])),
+        partial(lambda steps, x: steps[0](x), namedtuple("Pair", "train test")(jitter, abs)),
+        partial(lambda odds, x: [step(x) for step in odds], {jitter: 0.5}),
+        partial(lambda noise, x: x + next(noise), (random.random() for _ in range(9))),
     ],
 )
 def test_code_that_draws_is_found(code):
@@ -86,6 +113,8 @@ def test_code_that_draws_is_found(code):
     [
         abs,
         json.loads,
+        default_collate,
+        partial(lambda ids, x: ids[x], {str(n): n for n in range(99)}),
         lambda row: WORDS.findall(row["text"].lower()),
         lambda x: torch.from_numpy(np.asarray(x, np.float32)).to(torch.int64),
         Noisy(torch.abs),
@@ -101,6 +130,9 @@ def test_plain_code_is_known_not_to_draw(code):
         lambda x: x.augmented(),
         lambda x: random.Random(0).shuffle(x),
         lambda x: np.random.default_rng(0).permutation(x),
+        lambda x, name: getattr(x, name)(),
+        methodcaller("augmented"),
+        Steps([abs] * 40 + [jitter]),
         torch.nn.Dropout(),
         TensorDataset(torch.zeros(1)),
     ],

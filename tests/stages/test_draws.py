@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 from itertools import chain, islice
 
 import numpy as np
@@ -114,6 +115,7 @@ PIPES = {
     "resumable": lambda: counted().apply(Resumable()),
     "hidden, counted": lambda: counted().map(hidden),
     "hidden, buffer": lambda: uncounted().local_shuffle(9).filter(bool).map(hidden),
+    "hidden, filter": lambda: counted().map(hidden).filter(lambda pair: pair[1][0]),
     "stream": lambda: sp.source(shuffled).sharding_filter(),
     "stateful shuffle": lambda: sp.source(Stateful(shuffled)).sharding_filter(),
     "stateful noise": lambda: sp.source(Stateful(lambda at: each_noisy(range(at, N)))),
@@ -175,6 +177,24 @@ def test_no_two_samples_of_ranks_that_are_seeded_alike_draw_alike(start, add):
 def test_two_views_of_a_sample_draw_anew(start):
     view = start().map(noisy)
     assert all(a[1] != b[1] for a, b in sp.DataLoader(view.zip(view), None))
+
+
+def test_the_inputs_of_a_named_mix_draw_anew():
+    view = sp.source(lambda: iter(range(N))).map(noisy)
+    drawn = list(sp.DataLoader(sp.mix({"a": view, "b": view}, {"a": 1, "b": 1}).take(N), None))
+    assert len({tuple(three) for _, three in drawn}) == N
+
+
+@pytest.mark.parametrize("start", [counted, uncounted])
+def test_ranks_that_are_seeded_alike_draw_anew_under_torchs_loader_after_set_epoch(start):
+    drawn = []
+    for rank in range(2):
+        seed_all(0)
+        pipe = start(rank=rank, world_size=2).map(noisy)
+        for _ in range(2):
+            pipe.set_epoch(1)
+            drawn += [n for _, three in DataLoader(pipe, None) for n in three]
+    assert len(set(drawn)) == len(drawn) > N
 
 
 @pytest.mark.parametrize("start", [counted, uncounted])
@@ -250,12 +270,20 @@ def test_levelled_ranks_draw_anew_for_their_last_batches_and_repeat_that_after_a
     assert len(set(first + second)) == 2 * len(first)
 
 
+def long_ones(pipe):
+    return pipe.filter(lambda row: len(row) > 4).map(sum)
+
+
 BEFORE_THE_SHARD = {
     "stream": lambda: sp.source(shuffled),
     "prefetch": lambda: sp.source(shuffled).prefetch(4),
     "stateful": lambda: sp.source(Stateful(shuffled)),
     "filter": lambda: sp.source(range(N)).filter(lambda _: torch.rand(()) < 0.5),
     "map, filter": lambda: sp.source(range(N)).map(tokens).filter(lambda x: len(x) > 4).map(sum),
+    "hidden map": lambda: sp.source(range(N)).map(hidden).filter(lambda x: x[1][0]).map(repr),
+    "threaded map": lambda: long_ones(sp.source(range(N)).map(tokens, num_threads=2)),
+    "threaded map, stream": lambda: long_ones(sp.source(shuffled).map(tokens, num_threads=2)),
+    "counted prefetch": lambda: long_ones(sp.source(range(N)).map(tokens).prefetch(4)),
     "apply": lambda: sp.source(range(N)).apply(lambda x: np.random.permutation(list(x)).tolist()),
 }
 
@@ -295,6 +323,18 @@ def test_thread_workers_refuse_to_draw_before_the_shard_but_not_after_it():
     with pytest.raises(sp.PipeOrderError, match="runs in a thread"):
         list(loader_of(sp.source(shuffled).sharding_filter(), **options))
     assert len(set(chain(*loader_of(counted().map(noisy), **options)))) == N
+
+
+@pytest.mark.parametrize(
+    ("data", "fn", "in_threads"),
+    [(shuffled, noisy, False), (shuffled, str, True), (range(N), noisy, True)],
+)
+def test_a_map_gives_up_its_threads_only_if_their_draws_could_change_the_samples(
+    data, fn, in_threads
+):
+    pipe = sp.source(data).map(lambda x: (fn(x), threading.get_ident()), num_threads=2)
+    threads = {thread for _, thread in pipe.sharding_filter(rank=0, world_size=2)}
+    assert (threading.get_ident() not in threads) == in_threads
 
 
 def test_direct_iteration_on_one_rank_draws_from_the_programs_generators():

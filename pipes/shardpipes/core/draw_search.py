@@ -123,7 +123,9 @@ class _Search:
 
     def _visit_container(self, value: Any) -> None:
         base: Any = next(base for base in _CONTAINERS if issubclass(type(value), base))
-        members = list(islice((dict.items if base is dict else base.__iter__)(value), _MOST_MEMBERS))
+        members = list(
+            islice((dict.items if base is dict else base.__iter__)(value), _MOST_MEMBERS)
+        )
         members = list(chain(*members)) if base is dict else members
         self._waiting += members
         if base.__len__(value) > _MOST_MEMBERS and any(map(callable, members)):

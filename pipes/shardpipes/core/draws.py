@@ -79,7 +79,12 @@ def threads_would_disagree(root: "Stage", run: Run) -> bool:
     """Whether code up to `root` draws before the shard, and so must not run in another thread."""
     if root.counted and not run.needs.whole:  # Each item is then made by one consumer only.
         return False
-    return any(is_found_to_draw(stage, run) and _must_agree(stage, run) for stage in walk(root))
+    # The audit's plain pass has one consumer, and must draw as the others do.
+    return any(
+        is_found_to_draw(stage, run)
+        and (_must_agree(stage, run) or (run.needs.plain and not stage.sharded))
+        for stage in walk(root)
+    )
 
 
 def is_found_to_draw(stage: "Stage", run: Run) -> bool:

@@ -101,7 +101,7 @@ class Filter(Stage):
         before = self.parent
         if type(before) is Map and not (before.skips or run.needs.plain or run.needs.unfused):
             draws = [found for stage in (self, before) if (found := Draws.of(stage, run))]
-            # The two share their seeds when fused. The audit compares with a pass in which they don't.
+            # Fused stages share their seeds, so they would not match the audit's plain pass.
             if not any(run.watcher or found.is_certain for found in draws):
                 fused = partial(self._mapped_and_kept, before)
                 return _through(before.parent, run, state, fused, next(iter(draws), None))
