@@ -19,6 +19,8 @@ from shardpipes.state import usage
 from shardpipes.state.requests import Reply, Request
 from shardpipes.workers import last_batches
 
+_END = object()
+
 
 @dataclass(slots=True)
 class _OpenLane:
@@ -28,6 +30,7 @@ class _OpenLane:
     number: int  # the number of the lane's next batch
     run: Run
     state: State  # the cursor's state before that batch
+    has_usage: bool  # whether replies say what a named mix took from each input
 
 
 class LaneServer:
@@ -62,18 +65,23 @@ class LaneServer:
                 cursor = last_batches.open_lane(root, opening)
             else:
                 cursor = (plan.open_lane if opening.isolated else plan.open)(run, position.state)
-            self._lanes[lane_id] = _OpenLane(cursor, position.number, run, position.state)
+            self._lanes[lane_id] = _OpenLane(
+                cursor, position.number, run, position.state, usage.has_usage(plan)
+            )
         if (lane := self._lanes.get(lane_id)) is None:
             return None
-        to_skip, to_make = number - lane.number, int(turn is not None)
-        batch, earlier = None, lane.state
-        for count in filter(None, (to_skip, to_make)):
-            for batch in islice(lane.cursor.items, count):  # noqa: B007
-                lane.number += 1
-            earlier, lane.state = lane.state, lane.cursor.state() if lane.run.needs.states else None
-        if lane.number < number + to_make:
+        cursor, has_states = lane.cursor, lane.run.needs.states
+        if lane.number < number:
+            lane.number += sum(1 for _ in islice(cursor.items, number - lane.number))
+            lane.state = cursor.state() if has_states else None
+        batch = None if turn is None else next(cursor.items, _END)
+        if lane.number < number or batch is _END:
             del self._lanes[lane_id]
             return None
-        if not (to_make and lane.state and usage.has_usage(plan := self.runtime.plan)):
-            return batch if to_make else None, lane.state, None
-        return batch, lane.state, usage.gained(plan, lane.run, earlier, lane.state)
+        if turn is None:
+            return None, lane.state, None
+        lane.number += 1
+        earlier, lane.state = lane.state, cursor.state() if has_states else None
+        if not (lane.has_usage and lane.state):
+            return batch, lane.state, None
+        return batch, lane.state, usage.gained(self.runtime.plan, lane.run, earlier, lane.state)
