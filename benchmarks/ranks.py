@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ import torch.distributed as dist
 import shardpipes as sp
 from benchmarks.harness import table
 from shardpipes.loader.ranks.exchange import Exchange
-from shardpipes.loader.ranks.peers import Activity, Grace, Peers
+from shardpipes.loader.ranks.peers import Activity, Member, Peers
 from shardpipes.loader.ranks.positions import Positions
+from shardpipes.loader.ranks.store import Store
+from shardpipes.loader.ranks.waiting import Grace
 from shardpipes.state.progress import Progress
 
 STEPS, ROUNDS, BATCH = 2000, 7, 8
@@ -121,7 +123,8 @@ def cost_for_a_rank() -> None:
 
 def play(port: int, ranks: range, progress: Progress, together: Any) -> None:
     """Make the steps of several ranks in turn, with the loader's own code and a connection each."""
-    team = [Peers(connected(port), "pass", "site", rank, MANY_RANKS) for rank in ranks]
+    members = [Member(rank, MANY_RANKS, rank, None, (), "site", 0) for rank in ranks]
+    team = [Peers.join(Store(repeat(connected(port)).__next__), own, "pass") for own in members]
     parts = [(peers, Exchange(peers), Positions(peers)) for peers in team]
     for _, exchange, _ in parts:
         exchange.vote(0, is_short=False)
@@ -132,10 +135,10 @@ def play(port: int, ranks: range, progress: Progress, together: Any) -> None:
             exchange.vote(step + 1, is_short=False)
             assert not exchange.is_any_short(step)
             assert not exchange.goes_without_some
-            positions.post(step + 1, progress, {}, Activity.OUTSIDE)
+            positions.post(step + 1, (step, step), progress, {}, Activity.OUTSIDE)
     together.wait()
     if 0 in ranks:
-        assert len(parts[0][2].of_others(MANY_STEPS, Grace(1, 1))) == MANY_RANKS - 1
+        assert len(parts[0][2].of_others(MANY_STEPS, 0, None, Grace(1, 1))) == MANY_RANKS - 1
     together.wait()
 
 

@@ -1,5 +1,6 @@
 """Any one rank's state of an uncounted pipe resumes on any ranks and workers."""
 
+import json
 from itertools import islice
 
 import pytest
@@ -10,6 +11,7 @@ from test_level_steps import assert_level, in_lockstep, lopsided
 
 import shardpipes as sp
 from helpers import flat, run_ranks
+from shardpipes.torch_compat.torch_internals import default_store
 
 SAMPLES = sorted(lopsided(80))
 
@@ -119,7 +121,7 @@ def test_a_distributed_checkpoint_loads_on_any_layout(how, options, tmp_path):
         assert_level(run_ranks(ranks, resume), left)
 
 
-@pytest.mark.parametrize("how", ["left", "gather", "folder"])
+@pytest.mark.parametrize("how", ["left", "held", "gather", "folder"])
 def test_ranks_at_different_steps_are_each_saved_where_they_are(how, tmp_path):
     def even():
         return sp.source(range(120)).shuffle().sharding_filter().filter(lambda x: x % 9)
@@ -130,7 +132,8 @@ def test_ranks_at_different_steps_are_each_saved_where_they_are(how, tmp_path):
         seen = flat(list(islice(batches, [2, 3, 2][rank])))
         if how == "left":
             del batches
-        dist.barrier()
+        if how in ("left", "held"):
+            dist.barrier()
         if how == "folder":
             return seen, dcp.save({"loader": loader}, checkpoint_id=tmp_path) and None
         return seen, loader.state_dict(gather=how == "gather")
@@ -154,8 +157,11 @@ def test_an_endless_pipe_is_saved_at_rank_0s_step_although_the_others_have_run_a
     def save(rank):
         loader = make(pipe=mixed("never"))
         batches = iter(loader)
-        steps = list(map(flat, islice(batches, 30 if rank else 4)))
-        dist.barrier()
+        steps = in_lockstep(islice(batches, 4))
+        if rank:
+            steps += map(flat, islice(batches, 26))
+            default_store().set("ran ahead", "1")
+        default_store().wait(["ran ahead"])
         return steps, None if rank else loader.state_dict()
 
     def resume(rank):
@@ -163,6 +169,43 @@ def test_an_endless_pipe_is_saved_at_rank_0s_step_although_the_others_have_run_a
 
     steps, states = zip(*run_ranks(2, save), strict=True)
     assert run_ranks(2, resume)[1] == steps[1][4:]
+
+
+@pytest.mark.parametrize("faster", [0, 1])
+def test_ranks_that_take_batches_at_other_rates_are_saved_as_of_the_last_collective(faster):
+    def body(rank):
+        loader, stride = make(pipe=mixed("never")), 2 if rank == faster else 1
+        batches = iter(loader)
+        in_lockstep(islice(batches, stride - 1, 5 * stride, stride))
+        state = None if rank else loader.state_dict()
+        following = list(map(flat, islice(batches, 3)))
+        assert list(map(flat, islice(make(gathered(state)[0], mixed("never")), 3))) == following
+
+    run_ranks(2, body)
+
+
+def test_a_state_that_is_saved_as_one_value_of_a_folder_is_complete(tmp_path):
+    class AsText:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def state_dict(self):
+            return {"text": json.dumps(self.loader.state_dict())}
+
+        def load_state_dict(self, state):
+            self.loader.load_state_dict(json.loads(state["text"]))
+
+    def save(rank):
+        seen = in_lockstep(islice(loader := make(), 2))
+        dcp.save({"data": AsText(loader)}, checkpoint_id=tmp_path)
+        return seen
+
+    def resume(rank):
+        dcp.load({"data": AsText(loader := make())}, checkpoint_id=tmp_path)
+        return in_lockstep(loader)
+
+    left = set(SAMPLES) - set(flat(run_ranks(3, save)))
+    assert_level(run_ranks(2, resume), left)
 
 
 def test_a_state_after_the_epoch_has_every_ranks_usage():

@@ -1,5 +1,6 @@
 """Levelling never makes a program hang: ranks may come late, stop early, go alone or be killed."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -15,7 +16,7 @@ from test_level_steps import assert_level, in_lockstep, lopsided, numbers
 
 import shardpipes as sp
 from helpers import flat, free_port, run_ranks
-from shardpipes.loader.ranks import peers, processes
+from shardpipes.loader.ranks import signs_of_life, waiting
 from shardpipes.torch_compat.torch_internals import default_store
 
 ALONE = "without rank 1, so it gets only its own share"
@@ -23,8 +24,8 @@ ALONE = "without rank 1, so it gets only its own share"
 
 @pytest.fixture
 def short_graces(monkeypatch):
-    monkeypatch.setattr(peers, "SHORT_GRACE", 0.3)
-    monkeypatch.setattr(peers, "LONG_GRACE", 0.5)
+    monkeypatch.setattr(waiting, "SHORT_GRACE", 0.3)
+    monkeypatch.setattr(waiting, "LONG_GRACE", 0.5)
 
 
 def make(size=4, **options):
@@ -208,12 +209,82 @@ def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(endl
         assert rank == 0 or next(calls) > 14
         unbroken = iter(other := sp.DataLoader(pipe(), 2))
         assert batches[:12] == in_lockstep(islice(unbroken, 12))
-        assert state == other.state_dict()
+        assert state["rank_0"] == other.state_dict()["rank_0"]
         return batches
 
     by_rank = run_ranks(2, body)
     if not endless:
         assert_level(by_rank, lopsided())
+
+
+def skipping_bad_batches(rank):
+    batches = (
+        batch for n, batch in enumerate(sp.DataLoader(even(), 2)) if not (rank and n in (5, 9))
+    )
+    return in_lockstep(islice(batches, 20))
+
+
+def drawing_from_two_loaders(rank):
+    iterators, choices = [iter(sp.DataLoader(even(), size)) for size in (2, 3)], random.Random(rank)
+    both = iterators * 3  # A few steps together, and then each rank waits in another loader.
+    draws = [*both, *[iterators[rank]] * 4, *(choices.choice(iterators) for _ in range(10))]
+    return in_lockstep(map(next, draws))
+
+
+@pytest.mark.filterwarnings("ignore:shardpipes. rank . (is iterating|has finished)")
+@pytest.mark.parametrize("loop", [skipping_bad_batches, drawing_from_two_loaders])
+def test_ranks_may_take_different_numbers_of_batches_between_collectives(loop, short_graces):
+    assert list(map(len, run_ranks(2, loop))) == [20, 20]
+
+
+def test_the_stages_of_a_pipeline_are_levelled_apart():
+    def body(rank):
+        stage, replica = divmod(rank, 2)
+        group = [dist.new_group([0, 1]), dist.new_group([2, 3])][stage]
+        time.sleep(
+            [0, 0.2, 0.3, 0.1][rank]
+        )  # so that the first two to come are of different stages
+        loader = sp.DataLoader(lopsided(rank=replica, world_size=2), 4)
+        if stage:
+            dist.recv(torch.zeros(1), replica)
+        batches = in_lockstep(loader, group)
+        if not stage:
+            dist.send(torch.zeros(1), replica + 2)
+        return batches
+
+    by_rank = run_ranks(4, body)
+    assert by_rank[:2] == by_rank[2:]
+    assert_level(by_rank[:2], lopsided())
+
+
+@pytest.mark.parametrize("how", ["another loader", "two batches", "before a load"])
+def test_other_ways_for_rank_0_to_look_at_the_data(how, short_graces):
+    def body(rank):
+        loader, held = make(), None
+        state = make().state_dict()
+        if rank == 0 and how == "two batches":
+            list(islice(held := iter(loader), 2))
+        elif rank == 0:
+            next(iter(make() if how == "another loader" else loader))
+        if how == "two batches":
+            dist.barrier()
+            loader.set_epoch(0)
+        elif how == "before a load":
+            loader.load_state_dict(state)
+        steps = []
+        for batch in loader:
+            dist.barrier()
+            steps.append((flat(batch), loader.state_dict()))
+            dist.barrier()
+        assert in_lockstep(resumed(steps[0][1])) == [batch for batch, _ in steps[1:]]
+        return [batch for batch, _ in steps], held is None
+
+    def resumed(state):
+        loader = make()
+        loader.load_state_dict(state)
+        return loader
+
+    assert_level([batches for batches, _ in run_ranks(2, body)], lopsided())
 
 
 def test_a_list_on_one_rank_alone_raises_by_the_next_pass(short_graces):
@@ -237,7 +308,7 @@ def on_tcp(body):
     def main(rank):
         address, timeout = f"tcp://127.0.0.1:{port}", timedelta(seconds=60)
         dist.init_process_group("gloo", address, timeout, 2, rank)
-        results.put((rank, body(rank)))
+        results.put((rank, body(rank, address) if body.__code__.co_argcount > 1 else body(rank)))
 
     processes = [context.Process(target=main, args=(rank,)) for rank in range(2)]
     for process in processes:
@@ -256,8 +327,8 @@ def test_a_wait_for_a_killed_rank_raises_and_names_it(
     in_loader, message, same_machine, monkeypatch
 ):
     if not same_machine:
-        monkeypatch.setattr(peers, "_WARNING_SECONDS", 0.3)
-        monkeypatch.setattr(processes, "_machine", lambda: str(os.getpid()))
+        monkeypatch.setattr(waiting, "_WARNING_SECONDS", 0.3)
+        monkeypatch.setattr(signs_of_life, "_machine", lambda: str(os.getpid()))
 
     def body(rank):
         steps = 0
@@ -300,6 +371,49 @@ def test_the_process_that_holds_the_store_may_exit_first(stops):
     assert len(by_rank) == 2
     if not stops:
         assert_level(by_rank.values(), lopsided())
+
+
+def test_a_new_process_group_can_use_the_same_port():
+    def body(rank, address):
+        first = in_lockstep(loader := make())
+        dist.barrier()
+        dist.destroy_process_group()
+        time.sleep(0.5)
+        dist.init_process_group("gloo", address, timedelta(seconds=20), 2, rank)
+        batches = first, in_lockstep(loader)
+        dist.barrier()
+        return batches
+
+    for by_rank in zip(*on_tcp(body).values(), strict=True):
+        assert_level(by_rank, lopsided())
+
+
+def test_a_rank_saves_the_last_position_of_one_that_was_killed():
+    def body(rank):
+        loader = sp.DataLoader(even(), 4)
+        batches = iter(loader)
+        in_lockstep(islice(batches, 3))
+        if rank:
+            os.kill(os.getpid(), signal.SIGKILL)
+        next(batches)
+        return json.loads(loader.state_dict()["rank_0"])["others"]["1"]["steps"]
+
+    assert on_tcp(body) == {0: 3}
+
+
+def test_a_forked_child_leaves_the_store_alone():
+    def body(rank):
+        loader = make()
+        batches = iter(loader)
+        seen = in_lockstep(islice(batches, 2))
+        if (child := os.fork()) == 0:
+            with pytest.warns(sp.ShardpipesWarning, match="lacks the position"):
+                loader.state_dict()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        return seen + in_lockstep(batches)
+
+    assert_level(list(on_tcp(body).values()), lopsided())
 
 
 def test_the_store_does_not_grow_with_steps_or_passes():

@@ -8,12 +8,15 @@ import torch.distributed as dist
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
-from shardpipes.loader.ranks.shared_pass import SharedPass, has_peers
+from shardpipes.loader.ranks.coordinator import has_peers
+from shardpipes.loader.ranks.peers import Activity, named
+from shardpipes.loader.ranks.shared_pass import SharedPass
 from shardpipes.plan.plan import Plan
 from shardpipes.state import changes
 from shardpipes.state.counted_states import CountedStates
 from shardpipes.state.progress import Progress
 from shardpipes.state.uncounted_states import Saved, UncountedStates
+from shardpipes.state.usage import has_usage
 from shardpipes.state.validation import PipeMismatch
 from shardpipes.torch_compat import distributed_checkpoint
 
@@ -41,19 +44,25 @@ class Checkpointer:
         states = UncountedStates(plan, world, run)
         if not has_peers(plan, world):
             return states.save(progress)
-        rank = plan.options.ranks.resolve(world)[0]
+        rank, ranks = plan.options.ranks.resolve(world)
         if gather:
             group = plan.options.ranks.group
             gathered: list[Any] = [None] * dist.get_world_size(group)
             dist.all_gather_object(gathered, (rank, states.record(progress)), group)
             return states.save(progress, {other: own for other, own in gathered if other != rank})
-        # A folder keeps one rank's value of each key. There the other ranks add their own records,
-        # which are exact even if they stand at other steps than rank 0.
-        if rank and distributed_checkpoint.is_saving_on_all_ranks():
-            return states.save(progress)
         if is_as_loaded and self._saved is not None:
-            return states.save(progress, states.records_of_others(self._saved))
-        return states.save(progress, shared.records_of_others(progress) if shared else {})
+            others = states.records_of_others(self._saved)
+        else:
+            others = _records_of_others(plan, progress, states.record(progress), shared)
+        if progress.steps and (missing := set(range(ranks)) - {rank, *others}):
+            warn(
+                f"this state lacks the position of {named(missing)}. It resumes only with the same "
+                "ranks and num_workers, by replaying the epoch there. For a complete one, call "
+                "state_dict(gather=True) on all ranks."
+            )
+        # A folder keeps just one rank's value of each key, so each rank adds a key of its own. That
+        # is exact even if the ranks stand at different steps.
+        return states.save(progress, others, with_own_key=distributed_checkpoint.is_saving())
 
     def load(
         self,
@@ -80,3 +89,45 @@ class Checkpointer:
         self._saved = reader.saved if isinstance(reader, UncountedStates) else None
         progress.loaded = True
         return progress
+
+
+def _records_of_others(
+    plan: Plan, progress: Progress, own: dict[str, Any], shared: SharedPass | None
+) -> dict[int, dict[str, Any]]:
+    """The other ranks' records from their latest pass, if this rank's is `own`."""
+    if shared is None:
+        return {}
+    if not progress.steps:
+        return _records_at_epoch_start(plan, progress.epoch, own, shared)
+    if progress.epoch != shared.epoch or progress.steps > shared.step:
+        return {}
+    positions = shared.positions_of_others(progress.steps)
+    if late := [rank for rank, position in positions.items() if position.is_too_late]:
+        warn(
+            f"{named(late)} ran too far ahead to be saved at step {progress.steps}, so a resume "
+            "from this state skips what was delivered there since."
+        )
+    return {rank: position.fields for rank, position in positions.items()}
+
+
+def _records_at_epoch_start(
+    plan: Plan, epoch: int, own: dict[str, Any], shared: SharedPass
+) -> dict[int, dict[str, Any]]:
+    """The other ranks are at the start of `epoch` too, so only their usage needs a record.
+
+    The exception is a rank that is still in the last epoch, because that ended unevenly.
+    """
+    has_finished = shared.status.activity is Activity.FINISHED and epoch == shared.epoch + 1
+    may_be_ahead = has_finished and shared.ended_unevenly
+    if not (may_be_ahead or has_usage(plan)):
+        return {}
+    is_first_step = (epoch, 0) == (shared.epoch, shared.first_step)
+    at_start = {name: value for name, value in own.items() if name != "usage"}
+    return {
+        rank: fields
+        if may_be_ahead and not has_finished_too
+        else at_start | {name: fields[name] for name in fields.keys() & {"usage"}}
+        for rank, (fields, has_finished_too, *_) in shared.positions_of_others(
+            0 if is_first_step else shared.step
+        ).items()
+    }

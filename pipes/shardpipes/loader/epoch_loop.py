@@ -25,8 +25,7 @@ from shardpipes.loader.deliveries import Delivery, deliveries
 from shardpipes.loader.epoch_iterator import EpochIterator, PassSetup
 from shardpipes.loader.iterator_phase import Event, IteratorStatus, Phase
 from shardpipes.loader.ranks.attendance import FirstPass
-from shardpipes.loader.ranks.coordinator import Coordinator, Joined, Levelled, Purpose
-from shardpipes.loader.ranks.shared_pass import has_peers
+from shardpipes.loader.ranks.coordinator import Coordinator, Joined, Levelled, Purpose, has_peers
 from shardpipes.loader.stopwatch import Stopwatch
 from shardpipes.order.steps import Steps
 from shardpipes.plan.plan import Plan
@@ -62,7 +61,9 @@ class EpochLoop:
         self._loaded: Progress | None = None  # The loaded position, if this epoch was resumed.
         self._rank_check = RankCheck()
         self._checkpointer = Checkpointer()
-        self._coordinator = Coordinator(splits_unasked=splits_unasked)
+        self._coordinator = Coordinator(
+            splits_unasked=splits_unasked, is_counted=runtime.graph.counted
+        )
         self.levelled: Levelled = "auto"
         self.repeated = 0  # The items that this rank has delivered as padding.
         self._loads, self._is_unused = 0, True  # It is unused until a pass, and again after a load.

@@ -36,7 +36,6 @@ from shardpipes.state.resize import resized
 from shardpipes.state.usage import Usage
 from shardpipes.state.validation import checked_int, layout_error, reporting_damage
 
-_RANK_PREFIX = "rank_"
 _DIFFERENT_SAVES = (
     "the list holds states of different saves; pass each rank's state from the same checkpoint"
 )
@@ -114,17 +113,27 @@ class UncountedStates:
         return rank_records.fields_of(progress) | rank_records.workers_of(progress, self._run)
 
     def save(
-        self, progress: Progress, others: Mapping[int, dict[str, Any]] | None = None
+        self,
+        progress: Progress,
+        others: Mapping[int, dict[str, Any]] | None = None,
+        *,
+        with_own_key: bool = False,
     ) -> dict[str, Any]:
-        """The state with this rank's record, and with the `others` by rank, if it has peers."""
+        """The state with this rank's record, and with the `others` by rank, if it has peers.
+
+        `with_own_key` adds this rank's record alone, under a key such as "own_1".
+        """
         state = self._header | {"ranks": self._ranks}
         state |= {"lanes": self._named_lanes} if self._named_lanes else {}
-        key = f"{_RANK_PREFIX}{self._rank if others is None else 0}"
-        fields = self.record(progress) | self._mix_fields | self._common_fields
-        fields |= {"rank": self._rank} if others is not None and self._rank else {}
-        fields |= {"others": others} if others else {}
-        record = with_checksum(fields, state | {"of": key})
-        return state | rank_records.workers_of(progress, self._run) | {key: record}
+        own = self.record(progress) | self._mix_fields | self._common_fields
+        if others is None:
+            records = {f"rank_{self._rank}": own}
+        else:
+            more = {"rank": self._rank, "others": others}
+            records = {"rank_0": own | {name: value for name, value in more.items() if value}}
+            records |= {f"own_{self._rank}": own} if with_own_key else {}
+        texts = {key: with_checksum(fields, state | {"of": key}) for key, fields in records.items()}
+        return state | rank_records.workers_of(progress, self._run) | texts
 
     def load(self, states: Sequence[Mapping[str, Any]]) -> Progress:
         with reporting_damage():
@@ -295,8 +304,8 @@ class UncountedStates:
             progress = rank_records.progress_of(fields, *in_schedule(rank), state.get("lanes"))
             return _Record(progress, fields.get("workers"))
 
-        for key in (key for key in state if key.startswith(_RANK_PREFIX) and state[key]):
-            if (rank := int(key.removeprefix(_RANK_PREFIX))) >= ranks:
+        for key in (key for key in state if key.startswith(("rank_", "own_")) and state[key]):
+            if (rank := int(key.partition("_")[2])) >= ranks:
                 raise StateError(
                     f"the state is from {ranks} ranks, but has {key}. {_GATHER_ADVICE}"
                 )

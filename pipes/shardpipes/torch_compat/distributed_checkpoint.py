@@ -15,14 +15,13 @@ _SAVES = [CallSite(_CHECKPOINT, "state_dict_saver", name) for name in ("save", "
 # The keys of a loader's state. A folder may hold the model's tensors right beside them.
 _KEYS = (
     r"(format|seed|distribution|data|pipe|ranks?|workers?|lanes|epoch|position|steps|place"
-    r"|rank_\d+)"
+    r"|(rank|own)_\d+)"
 )
 
 
-def is_saving_on_all_ranks() -> bool:
-    """Whether that package's `save` or `async_save` is calling, and merges the ranks' dicts."""
-    frames = (save.frame() for save in _SAVES)
-    return any(frame is not None and not frame.f_locals.get("no_dist") for frame in frames)
+def is_saving() -> bool:
+    """Whether that package's `save` or `async_save` is calling."""
+    return any(save.frame() is not None for save in _SAVES)
 
 
 def with_all_ranks(state: Any) -> Any:
@@ -34,8 +33,9 @@ def with_all_ranks(state: Any) -> Any:
         return state
     reader = frame.f_locals["storage_reader"]
     names = reader.read_metadata().state_dict_metadata
-    for key in (name.removesuffix("rank_1") for name in names if name.endswith("rank_1")):
-        if (saved := _entries(reader, names, key)).get("rank_0") == state["rank_0"]:
+    matches = (re.fullmatch(r"(.*)(rank_1|own_\d+)", name) for name in names)
+    for prefix in {match[1] for match in matches if match}:
+        if (saved := _entries(reader, names, prefix)).get("rank_0") == state["rank_0"]:
             return saved
     return state
 

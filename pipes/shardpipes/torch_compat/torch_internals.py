@@ -94,10 +94,10 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def collectives_begun() -> int:
-    """How many collectives this process has begun, in the groups whose backends count them."""
-    total = 0
-    for group in list(dist.distributed_c10d._world.pg_map):
+def collectives_begun() -> dict[str, int]:
+    """How many collectives this process has begun, by the name of each group that counts them."""
+    counts = {}
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
         with suppress(RuntimeError, AttributeError):
-            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return total
+            counts[str(name)] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts

@@ -4,10 +4,11 @@ They use no collectives, because one rank may iterate alone, or leave a pass bef
 
 - `coordinator.py` decides whether a pass needs the other ranks. Start there.
 - `shared_pass.py` is one rank's part in such a pass.
-- `peers.py` finds the other ranks of a pass, and waits for them. `processes.py` tells it
-  of one that was killed.
-- `exchange.py` has the votes, the offers and the batches that they send each other.
+- `peers.py` finds the other ranks of a pass, and `waiting.py` waits for them.
+- `signs_of_life.py` tells it of a rank that is blocked in a collective, or was killed.
+- `exchange.py` has the votes, the offers and the batches that the ranks send each other.
 - `levelling.py` uses those to give all ranks equally many steps, by the `rules.py` of their pipe.
 - `positions.py` posts each rank's position, so that any one rank can save a complete state.
 - `attendance.py` notices a rank that iterates alone, or leaves a first pass early.
+- `store.py` is the way to the store for all of these.
 """

@@ -1,21 +1,25 @@
 """One loader's dealings with its counterparts on the other ranks."""
 
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch.distributed as dist
 
 from shardpipes.callstack import user_location
-from shardpipes.core.ranks import World
+from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.loader.deliveries import Delivery, deliveries
 from shardpipes.loader.ranks.attendance import LoneRankCheck
-from shardpipes.loader.ranks.peers import Activity, known_sites
-from shardpipes.loader.ranks.shared_pass import SharedPass, has_peers, pipe_channel
+from shardpipes.loader.ranks.peers import Activity, Member, Peers, known_sites
+from shardpipes.loader.ranks.shared_pass import SharedPass
+from shardpipes.loader.ranks.signs_of_life import report_collectives, restart_count
+from shardpipes.loader.ranks.store import Store, StoreGone
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
+from shardpipes.runtime.rank_check import channel
+from shardpipes.state.identity import identity
 from shardpipes.state.progress import Progress
 from shardpipes.workers.pool import Workers
 
@@ -34,14 +38,34 @@ class Joined(NamedTuple):
     post: Callable[[], None] | None  # If it is set, call it after recording each delivery.
 
 
+class _LatestPause:
+    """The pass that this process last stopped after a peek or an error.
+
+    It outlives its loader, since a peek may be into a loader that is made only for that.
+    """
+
+    shared: SharedPass | None = None
+    name = ""  # See `_pass_name`.
+    owner: "weakref.ref[Coordinator] | None" = None
+
+
+def has_peers(plan: Plan, world: World) -> bool:
+    """Whether the pipe is split over several ranks, and the process group can reach them."""
+    ranks = plan.options.ranks.resolve(world)[1]
+    return ranks > 1 and has_process_group() and world.size % ranks == 0
+
+
 class Coordinator:
     """Joins the other ranks for each pass of a loader that needs them."""
 
-    def __init__(self, *, splits_unasked: bool) -> None:
+    def __init__(self, *, splits_unasked: bool, is_counted: bool) -> None:
         self.latest: SharedPass | None = None  # The pass whose positions a state needs.
         self._splits_unasked = splits_unasked  # Whether the loader has added the shard itself.
         self._site = f"{derive(user_location()):x}"
         known_sites.add(self._site)
+        self._latest_name = ""
+        if not is_counted and has_process_group() and dist.get_world_size() > 1:
+            report_collectives()
 
     @contextmanager
     def joined(
@@ -57,51 +81,105 @@ class Coordinator:
         """Take part in the pass from `progress`. A block that ends normally has had all batches."""
         lone_rank_check = None
         if self._splits_unasked and purpose != "skip" and has_peers(plan, world):
-            lone_rank_check = LoneRankCheck(pipe_channel(plan, world))
+            lone_rank_check = LoneRankCheck(_pass_name(plan, world))
             lone_rank_check.begin()
-        needs_peers = not plan.counted and levelled != "never" and has_peers(plan, world)
-        shared = self._shared(plan, world, progress, workers, purpose) if needs_peers else None
+        shared = None
+        if not plan.counted and levelled != "never" and has_peers(plan, world):
+            name = _pass_name(plan, world, purpose == "skip", progress.epoch, progress.loaded)
+            with suppress(StoreGone):
+                peers = self._join(name, plan, world, progress, workers.options["timeout"])
+                shared = SharedPass(plan, run, progress, peers)
         if shared is None:
             yield Joined(deliveries(plan, run, progress, workers), None)
         else:
-            shared.may_be_peek = purpose == "first"
-            attempt = shared.begin(run, progress)
-            post = partial(shared.post, progress, attempt)
-            must_be_level = levelled == "always"
+            self._continue_paused(shared, name)
+            if purpose != "detached":
+                self.latest, self._latest_name = shared, name
             outcome = Activity.LEFT
             try:
-                yield Joined(
-                    shared.deliveries(run, progress, workers, attempt, must_be_level), post
-                )
+                batches = shared.deliveries(workers, must_be_level=levelled == "always")
+                yield Joined(batches, shared.post)
                 outcome = Activity.FINISHED
+            except GeneratorExit:
+                is_peek = purpose == "first" and shared.status.delivered <= 1
+                outcome = Activity.PAUSED if is_peek else outcome
+                raise
             except Exception:
-                outcome = Activity.PAUSED
+                # It can be retried, unless the error came after the ranks had agreed on a step.
+                outcome = Activity.PAUSED if shared.last_levelled < shared.step else outcome
                 raise
             finally:
                 if purpose == "skip":
-                    post()
-                shared.stop(attempt, outcome)
+                    shared.post()
+                self._stop(shared, name, outcome, peers.store)
         if lone_rank_check is not None:
             lone_rank_check.end()
 
     def note_load(self) -> None:
-        """Forget the latest pass, unless the loaded state may be for retrying it after an error."""
-        if self.latest and not self.latest.has_failed:
-            self.latest = None
+        """Forget the latest pass, whose positions no longer apply."""
+        self.latest = None
 
-    def _shared(
-        self, plan: Plan, world: World, progress: Progress, workers: Workers, purpose: Purpose
-    ) -> SharedPass | None:
-        if self.latest and purpose != "skip" and self.latest.can_continue_at(progress):
-            return self.latest
-        kind, timeout = "skip" if purpose == "skip" else "pass", workers.options["timeout"]
-        try:
-            shared = SharedPass(plan, world, progress, self._site, kind, timeout)
-        except dist.DistError:  # The process that held the store has exited.
-            return None
-        if purpose != "detached":
-            self.latest = shared
-        return shared
+    def _join(
+        self, name: str, plan: Plan, world: World, progress: Progress, timeout: float
+    ) -> Peers:
+        report_collectives()
+        store, latest = Store.current(), self.latest
+        # The caller still holds an iterator from the same position, so that one was a peek.
+        if latest and (self._latest_name, latest.first_step) == (name, progress.steps):
+            self._stop(latest, name, Activity.PAUSED, store)
+        return Peers.join(store, _member(plan, world, self._site, timeout), name)
+
+    def _stop(self, shared: SharedPass, name: str, outcome: Activity, store: Store) -> None:
+        if outcome is Activity.PAUSED and not shared.status.activity.has_stopped:
+            pause = store.local(_LatestPause)
+            pause.shared, pause.name, pause.owner = shared, name, weakref.ref(self)
+        shared.stop(outcome)
+
+    def _continue_paused(self, shared: SharedPass, name: str) -> None:
+        """Make `shared` the successor of the paused pass, if it repeats or retries that."""
+        pause = Store.current().local(_LatestPause)
+        if (paused := pause.shared) is None or paused.epoch != shared.epoch:
+            return
+        is_own = pause.owner is not None and pause.owner() is self
+        if (pause.name, paused.first_step) == (name, shared.first_step):
+            # Batches that changed hands in the peek must do so again. Only this loader's can.
+            if is_own and (paused.peeked_steps or paused.last_levelled < 0):
+                shared.peeked_steps = paused.peeked_steps
+            elif paused.last_levelled >= 0:
+                return
+        elif not (is_own and paused.step == shared.first_step):
+            return
+        shared.succeed(paused)
+        pause.shared = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"latest": None}
+
+
+def _pass_name(plan: Plan, world: World, *more: Any) -> str:
+    """The prefix of the store's keys for a pipe. It is the same on ranks with the same pipe."""
+    ranks = plan.options.ranks.resolve(world)[1]
+    facts = (
+        identity(plan, world, batches=True, format=1),
+        plan.shuffled,
+        ranks,
+        restart_count(),
+        more,
+    )
+    return channel(f"shardpipes/{derive(ascii(facts)):016x}", plan.options.ranks.group)
+
+
+def _member(plan: Plan, world: World, site: str, timeout: float) -> Member:
+    given = plan.options.ranks
+    rank, ranks = given.resolve(world)
+    if given.size is None or (rank, ranks) == (world.rank, world.size):
+        global_ranks = dist.get_process_group_ranks(given.group or dist.group.WORLD)
+        return Member(rank, ranks, world.rank, global_ranks, (), site, timeout)
+    # Jobs number their processes as a grid, on one axis of which the data is split.
+    copies = world.size // ranks
+    strides = [
+        stride
+        for stride in range(1, copies + 1)
+        if copies > 1 and copies % stride == 0 and world.rank // stride % ranks == rank
+    ]
+    return Member(rank, ranks, world.rank, None, strides, site, timeout)

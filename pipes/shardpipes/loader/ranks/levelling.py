@@ -6,18 +6,17 @@ steps are cut from all that remains. `order/levelling.py` does the arithmetic.
 """
 
 import pickle
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
-from typing import Any, NamedTuple
-
-import torch.distributed as dist
+from typing import Any, NamedTuple, Protocol
 
 from shardpipes.errors import DataError
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.ranks.exchange import Exchange
 from shardpipes.loader.ranks.rules import Rules
+from shardpipes.loader.ranks.store import StoreGone
 from shardpipes.order.levelling import (
     WHOLE,
     Piece,
@@ -104,66 +103,99 @@ class _Queue:
         return changes
 
 
+class LevelledStep(NamedTuple):
+    """All that a rank has learnt from the others for one step."""
+
+    plan: Step
+    is_last: bool  # Whether nothing is left after it.
+    received: dict[int, bytes]  # by the rank that sent it
+
+
+class Pass(Protocol):
+    """What levelling needs of a `SharedPass`. Steps count from the start of the epoch."""
+
+    rank: int
+    # The steps that were levelled in a peek at this pass. They are made again from this record,
+    # since the other ranks may not go back to them.
+    peeked_steps: dict[int, LevelledStep]
+
+    @property
+    def has_seen_collectives(self) -> bool: ...
+
+    def exchange_for(self, step: int) -> tuple[Exchange, int] | None:
+        """The exchange with the step's number in it, or None if this rank goes on by itself."""
+
+    def note_levelled(self, step: int, levelled: LevelledStep) -> None: ...
+
+    def note_uneven_end(self, rules: Rules) -> None:
+        """Is called if this rank runs out of batches in a step that is not levelled."""
+
+
 @dataclass
 class Levelling:
     """Turns one rank's own batches into those that it delivers."""
 
-    # It returns the exchange, or None if this iterator no longer takes part in it.
-    current_exchange: Callable[[], Exchange | None]
+    shared: Pass
     rules: Rules
-    rank: int
-    first_step: int  # The steps of the epoch that were made before this pass.
     finish: Callable[[Samples], Any]
     pin: Callable[[Any], Any]
-    # It is called if this rank runs out of batches in a step that is not levelled.
-    on_uneven_end: Callable[[], None]
     _depth: int = 2  # How many batches ahead each rank looks for its offer.
 
-    def deliveries(self, batches: Iterator[Delivery], start: int) -> Iterator[Delivery]:
-        """Yield the batches for the steps of the pass from `start` on."""
+    def deliveries(self, batches: Iterator[Delivery], first_step: int) -> Iterator[Delivery]:
+        """Yield the batches for the steps of the epoch from `first_step` on."""
         queue = _Queue(batches, self.rules.rank_reserve)
-        for step in count(start):
-            exchange = self.current_exchange()
-            if exchange is None or (offers := self._first_offers(exchange, queue, step)) is None:
-                if not queue.has(1):
-                    self.on_uneven_end()
+        for step in count(first_step):
+            levelled = self.shared.peeked_steps.get(step) or self._levelled(queue, step)
+            if levelled is not None:
+                self.shared.note_levelled(step, levelled)
+                if levelled.plan.batches[self.shared.rank]:
+                    yield self._delivery(queue, levelled)
+                if levelled.is_last:
                     return
+            elif queue.has(1):
                 batch, changes = queue.held.pop(0)
                 yield self.finish(batch) if isinstance(batch, Samples) else batch, changes
-                continue
-            plan, is_last = self._plan(exchange, queue, step, offers)
-            delivery = self._exchanged(exchange, queue, step, plan)
-            exchange.end_step(step)
-            if delivery is not None:
-                yield delivery
-            if is_last:
+            else:
+                self.shared.note_uneven_end(self.rules)
                 return
 
-    def _first_offers(self, exchange: Exchange, queue: _Queue, step: int) -> list[_Offer] | None:
-        """Vote, and return the ranks' offers if this step is levelled."""
-        is_short = [queue.spare(ahead) < ahead for ahead in (1, 2)]
-        try:
-            exchange.vote(step, is_short=is_short[0])
-            exchange.vote(step + 1, is_short=is_short[1])
-            if not exchange.is_any_short(step):
+    def _levelled(self, queue: _Queue, step: int) -> LevelledStep | None:
+        """Agree on a step with the other ranks. Returns None if each delivers its own batch."""
+        while found := self.shared.exchange_for(step):
+            exchange, number = found
+            offer = partial(self._offers, exchange, number, queue, step)
+            try:
+                offers = offer(0) if self._needs_offers(exchange, number, queue) else None
+            except StoreGone:
                 return None
-            if self.rules.needs_collectives and not exchange.steps_with_collectives:
-                exchange.decide(step, level=False)
-                return None
-            return self._offers(exchange, queue, step, 0)
-        except dist.DistError:  # The process that held the store has exited.
-            exchange.close()
-            return None
+            if offers is not None:
+                plan, is_last = self._plan(offers, offer)
+                received = self._exchanged(exchange, number, queue, plan)
+                exchange.end_step(number)
+                return LevelledStep(plan, is_last, received)
+            if exchange.is_open:  # Otherwise the pass may have a successor.
+                break
+        return None
+
+    def _needs_offers(self, exchange: Exchange, number: int, queue: _Queue) -> bool:
+        for ahead in (0, 1):
+            exchange.vote(number + ahead, is_short=queue.spare(ahead + 1) <= ahead)
+        if not exchange.is_any_short(number):
+            return False
+        if self.rules.needs_collectives and not self.shared.has_seen_collectives:
+            return exchange.decide(number, level=False)
+        return True
 
     def _offers(
-        self, exchange: Exchange, queue: _Queue, step: int, round_: int
+        self, exchange: Exchange, number: int, queue: _Queue, step: int, round_: int
     ) -> list[_Offer] | None:
-        offer = queue.offer(self.first_step + step, self._depth)
-        offers = exchange.offers(step, round_, offer, has_batch=queue.has(1))
+        offers = exchange.offers(
+            number, round_, queue.offer(step, self._depth), has_batch=queue.has(1)
+        )
         return offers and [_Offer(*fields) for fields in offers]
 
     def _plan(
-        self, exchange: Exchange, queue: _Queue, step: int, offers: list[_Offer]
+        self, offers: list[_Offer], offer_again: Callable[[int], list[_Offer] | None]
     ) -> tuple[Step, bool]:
         """What each rank delivers in this step, and whether nothing is left after it."""
         ranks, number = len(offers), max(offer.step for offer in offers)
@@ -175,7 +207,7 @@ class Levelling:
             if all(own <= offer.spare for own, offer in zip(given, offers, strict=True)):
                 break
             self._depth = max(given) + 1
-            offers = self._offers(exchange, queue, step, round_) or []
+            offers = offer_again(round_) or []
         if sum(given) == ranks:
             return handed_over(given), False
         sizes = [offer.sizes or [] for offer in offers]
@@ -184,31 +216,31 @@ class Levelling:
         return plan, len(ended) == sum(map(len, sizes)) or not all(plan.batches)
 
     def _exchanged(
-        self, exchange: Exchange, queue: _Queue, step: int, plan: Step
-    ) -> Delivery | None:
-        """Send and receive what `plan` says. Returns this rank's batch, if it gets one."""
-        own: dict[int, list[Piece]] = defaultdict(list)  # This rank's pieces, by who delivers them.
+        self, exchange: Exchange, number: int, queue: _Queue, plan: Step
+    ) -> dict[int, bytes]:
+        """Send what `plan` says, and return what this rank receives."""
+        rank = self.shared.rank
         for taker, batch in enumerate(plan.batches):
-            for piece in batch:
-                if piece.owner == self.rank:
-                    own[taker].append(piece)
-        for taker in own.keys() - {self.rank}:
-            exchange.send(step, taker, _pickled(list(map(queue.content, own[taker]))))
-        if not (pieces := plan.batches[self.rank]):
-            return None
-        contents = {
-            owner: map(queue.content, own[owner])
-            if owner == self.rank
-            else map(self.pin, pickle.loads(exchange.receive(step, owner)))
-            for owner in {piece.owner for piece in pieces}
-        }
-        parts = [next(contents[piece.owner]) for piece in pieces]
-        if isinstance(first := parts[0], Samples):
+            if taker != rank and (own := [piece for piece in batch if piece.owner == rank]):
+                exchange.send(number, taker, _pickled(list(map(queue.content, own))))
+        givers = {piece.owner for piece in plan.batches[rank]} - {rank}
+        return {giver: exchange.receive(number, giver) for giver in givers}
+
+    def _delivery(self, queue: _Queue, levelled: LevelledStep) -> Delivery:
+        """Put this rank's batch together, and remove from `queue` all that it gave to the step."""
+        rank, plan = self.shared.rank, levelled.plan
+        own = [piece for batch in plan.batches for piece in batch if piece.owner == rank]
+        queue.has(max((piece.batch + 1 for piece in own), default=0))
+        received = {giver: iter(pickle.loads(data)) for giver, data in levelled.received.items()}
+        parts = [
+            queue.content(piece) if piece.owner == rank else self.pin(next(received[piece.owner]))
+            for piece in plan.batches[rank]
+        ]
+        if isinstance(batch := parts[0], Samples):
             joined = [sample for part in parts for sample in part.pickled]
-            first = self.finish(Samples(joined, first.identity))
-        changes = queue.remove([piece for sent in own.values() for piece in sent])
-        changes += [HandOver(), Repeat()] if self.rank in plan.repeating else [HandOver()]
-        return first, changes
+            batch = self.finish(Samples(joined, batch.identity))
+        padding = [Repeat()] if rank in plan.repeating else []
+        return batch, [*queue.remove(own), HandOver(), *padding]
 
 
 def _pickled(contents: list[Any]) -> bytes:

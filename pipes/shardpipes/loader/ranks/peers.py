@@ -1,34 +1,24 @@
-"""Finding the other ranks of a pass, and waiting for them.
+"""Finding the other ranks of a pass.
 
 The passes of one pipe and epoch are numbered in the store. A rank joins the first that is still
-open and has a free place for it, so ranks find each other even if one has made a pass alone.
-
-Each rank keeps a `Status` in the store. A rank that is inside the loader will answer in the end, so
-the others wait for it. One that is in the user's code, or has not joined, may never come. It gets
-a grace period, and the others then go on without it.
+open and has a free place for it, so ranks find each other even if one has made a pass alone. Each
+rank then keeps a `Status` there.
 """
 
+import json
 import os
 import reprlib
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from itertools import count
-from math import inf
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary
 
-import torch.distributed as dist
+from shardpipes.loader.ranks.signs_of_life import process_id
+from shardpipes.loader.ranks.store import Store, StoreGone
 
-from shardpipes.errors import warn
-from shardpipes.loader.ranks import processes
-
-# The grace periods, in seconds. The longer is for when the other ranks are likely to be needed.
-SHORT_GRACE, LONG_GRACE = 5.0, 30.0
-_WARNING_SECONDS = 60.0
-_CLOSED = "closed"
+_CLOSED = b"closed"
 # The keys of this many finished passes stay in the store, as slower ranks may still read them.
 _PASSES_KEPT = 4
 
@@ -37,9 +27,6 @@ Mark: TypeAlias = tuple[int, int]
 
 # The places in the user's code at which this process has made loaders.
 known_sites: set[str] = set()
-# For each process group and pipe, the number of the first pass that may be open.
-_first_open: "WeakKeyDictionary[Any, dict[str, int]]" = WeakKeyDictionary()
-_retired: deque["Peers"] = deque()
 
 
 class Activity(Enum):
@@ -47,13 +34,13 @@ class Activity(Enum):
 
     LOADING = "loading"  # It is inside the loader's `next()`.
     OUTSIDE = "outside"  # It is in the user's code.
-    PAUSED = "paused"  # It has stopped after a peek or an error, and may come back.
+    PAUSED = "paused"  # It has stopped after a peek or an error, and may begin a successor.
     LEFT = "left"  # It has stopped early, as after a `break`.
     FINISHED = "finished"  # It has had all its batches.
 
     @property
-    def is_over(self) -> bool:
-        return self in (Activity.LEFT, Activity.FINISHED)
+    def has_stopped(self) -> bool:
+        return self not in (Activity.LOADING, Activity.OUTSIDE)
 
 
 class Status(NamedTuple):
@@ -72,160 +59,101 @@ class Status(NamedTuple):
         return cls(Activity(activity), (int(step), int(stage)), int(delivered))
 
 
-class Grace(NamedTuple):
-    """The seconds to wait for a rank that is not inside the loader."""
+class Member(NamedTuple):
+    """Who this process is among the ranks of a pipe."""
 
-    alone: float  # if no other rank has joined
-    together: float  # if all have
+    rank: int
+    ranks: int
+    global_rank: int  # in the default process group
+    # The global rank of each of the pipe's ranks. With `rank=`, several processes may have the same
+    # rank, as tensor-parallel peers do. This is then None, and `strides` has their layout.
+    global_ranks: Sequence[int] | None
+    strides: Sequence[int]  # The distances at which the global ranks of the others may lie.
+    site: str  # Where the loader was made.
+    timeout: float  # The loader's `timeout=`.
+
+    def label(self) -> str:
+        """What a pass says of the rank that began it."""
+        return json.dumps([self.site, list(known_sites), self.rank, self.global_rank, self.strides])
+
+    def is_counterpart(self, label: bytes) -> bool:
+        site, their_sites, rank, global_rank, strides = json.loads(label)
+        # Two loaders may look alike, as those of a training and a validation stream do. They are
+        # not counterparts if either process has made another loader where the other was made.
+        if site != self.site and (site in known_sites or self.site in their_sites):
+            return False
+        distance = global_rank - self.global_rank
+        fitting = (
+            distance == (rank - self.rank) * stride for stride in {*strides} & {*self.strides}
+        )
+        return not (strides and self.strides) or any(fitting)
+
+
+class _Passes:
+    """What this process remembers of its passes."""
+
+    def __init__(self) -> None:
+        self.first_open: dict[str, int] = {}  # By name, the first pass that may be open.
+        self.retired: deque[set[str]] = deque()  # The keys of passes that it no longer needs.
 
 
 class Peers:
-    """This rank's membership in one pass. Making it joins the pass, and never waits.
+    """This rank's membership in the pass whose keys begin with `prefix`."""
 
-    `name` is the same on all ranks, and `site` is where this rank's loader was made.
-    """
+    def __init__(self, store: Store, member: Member, prefix: str) -> None:
+        self.store, self.member, self.prefix = store, member, prefix
+        self.rank, self.ranks, self.status = member.rank, member.ranks, Status()
+        self._status_key = f"{prefix}/status/{member.rank}"
+        # The keys to delete once no rank needs this pass.
+        self.garbage = {self._status_key, f"{prefix}/joined", f"{prefix}/successor"}
+        # The global rank and the `process_id` of each rank, as of the last call of `statuses`.
+        self.processes: dict[int, tuple[int, str]] = {}
 
-    def __init__(
-        self, store: Any, name: str, site: str, rank: int, ranks: int, timeout: float = 0
-    ) -> None:
-        self.store, self.rank, self.ranks = store, rank, ranks
-        self.status = Status()
-        self.is_reachable = True  # False once the process that holds the store has exited.
-        self.garbage: set[str] = set()  # The keys to delete once no rank needs this pass.
-        self._timeout, self._pid = timeout, os.getpid()
-        self._processes: dict[int, str] = {}  # of the ranks that have joined
-        self.prefix = self._joined(name, site)
-        self._status_key = f"{self.prefix}/status/{rank}"
-        store.append(f"{self.prefix}/joined", f"{rank}:{processes.own_id()} ")
-        self.garbage.update((self._status_key, f"{self.prefix}/joined"))
+    @classmethod
+    def join(cls, store: Store, member: Member, name: str) -> "Peers":
+        """Join the first pass of this name that fits, or begin one. This never waits."""
+        first_open = store.local(_Passes).first_open
+        for number in count(first_open.setdefault(name, 0)):
+            peers = cls(store, member, f"{name}/{number}")
+            if (label := store.compare_set(peers.prefix, "", member.label())) == _CLOSED:
+                first_open[name] += first_open[name] == number
+            elif member.is_counterpart(label) and peers.take_place():
+                break
+        return peers
 
-    def _joined(self, name: str, site: str) -> str:
-        """Take this rank's place in the first pass that fits, and return the prefix of its keys."""
-        first_open = _first_open.setdefault(dist.group.WORLD or self.store, {})
-        # Several processes have the same rank if they are tensor-parallel peers.
+    def take_place(self) -> bool:
+        """Take this rank's place in the pass, and return False if another process has it."""
         claim = f"{self.status.text()} {os.urandom(8).hex()}"
-        own_sites = " ".join([site, *known_sites])
-        for number in count(first_open.get(name, 0)):
-            prefix = f"{name}/{number}"
-            sites = self.store.compare_set(prefix, "", own_sites).decode().split()
-            if sites == [_CLOSED]:
-                first_open[name] = first_open.get(name, 0) + (first_open.get(name, 0) == number)
-            # Two loaders may look alike, as those of a training and a validation stream do. They
-            # are not counterparts if either process has made another loader where the other was.
-            elif sites[0] == site or not (sites[0] in known_sites or site in sites):
-                key = f"{prefix}/status/{self.rank}"
-                if self.store.compare_set(key, "", claim).decode() == claim:
-                    break
-        return prefix
-
-    @property
-    def can_post(self) -> bool:
-        """Whether the store may be used. A forked worker must leave its parent's alone."""
-        return self.is_reachable and os.getpid() == self._pid
+        if self.store.compare_set(self._status_key, "", claim).decode() != claim:
+            return False
+        entry = f"{self.rank}:{self.member.global_rank}:{process_id()} "
+        self.store.append(f"{self.prefix}/joined", entry)
+        return True
 
     def update(self, also: Mapping[str, bytes] | None = None, **changes: Any) -> None:
         """Post this rank's status with these `changes`, and `also` some other keys."""
         self.status = self.status._replace(**changes)
-        if self.can_post:
-            entries = {**(also or {}), self._status_key: self.status.text().encode()}
-            try:
-                self.store.multi_set(list(entries), list(entries.values()))
-            except dist.DistError:
-                self.is_reachable = False
+        entries = {**(also or {}), self._status_key: self.status.text().encode()}
+        try:  # noqa: SIM105 (This runs in every step, and `suppress` is slower.)
+            self.store.multi_set(list(entries), list(entries.values()))
+        except StoreGone:
+            pass
 
     def reach(self, mark: Mark) -> None:
         """Note how far this rank has come. It is posted with its next update, or when it waits."""
         if mark > self.status.mark:
             self.status = self.status._replace(mark=mark)
 
-    def peek(self, key: str) -> bytes | None:
-        """The value of `key`, or None if it is not set. Unlike `get`, this does not wait."""
-        value: bytes = self.store.compare_set(key, "?", "?")
-        return None if value == b"?" else value
-
     def statuses(self) -> dict[int, Status]:
         """The status of each rank that has joined."""
-        entries = (self.peek(f"{self.prefix}/joined") or b"").decode().split()
-        self._processes = {
-            int(rank): process for rank, _, process in (entry.partition(":") for entry in entries)
-        }
-        ranks = list(self._processes)
-        keys = [f"{self.prefix}/status/{rank}" for rank in ranks]
+        joined = (self.store.peek(f"{self.prefix}/joined") or b"").decode().split()
+        entries = (entry.split(":") for entry in joined)
+        self.processes = {int(rank): (int(number), process) for rank, number, process in entries}
+        keys = [f"{self.prefix}/status/{rank}" for rank in self.processes]
         if not (keys and self.store.check(keys)):  # Some rank has deleted this pass's keys.
             return {self.rank: self.status}
-        posted = dict(zip(ranks, map(Status.parse, self.store.multi_get(keys)), strict=True))
-        return posted | {self.rank: self.status}
-
-    def wait(
-        self,
-        is_ready: Callable[[], bool],
-        is_behind: Callable[[int, Status], bool],
-        grace: Grace,
-    ) -> bool:
-        """Wait until `is_ready()`. Returns False if a rank that `is_behind` is not coming.
-
-        It raises at the process group's timeout, or at the loader's if that rank is loading.
-        """
-        if is_ready():
-            return True
-        self.update()
-        started, next_review, has_warned = time.monotonic(), min(0.2, *grace), False
-        while not is_ready():
-            if (waited := time.monotonic() - started) >= next_review:
-                next_review = waited + min(max(waited / 4, self.ranks / 1000), 1)
-                statuses = self.statuses()
-                behind = {
-                    rank: statuses[rank].activity if rank in statuses else None
-                    for rank in range(self.ranks)
-                    if rank not in statuses or is_behind(rank, statuses[rank])
-                }
-                seconds = {1: grace.alone, self.ranks: grace.together}.get(
-                    len(statuses), LONG_GRACE
-                )
-                if self._gives_up(behind, waited, seconds):
-                    return is_ready()
-                if waited >= _WARNING_SECONDS and not has_warned:
-                    has_warned = True
-                    warn(self._waiting_message(behind, waited))
-            # Together, the ranks must not ask more often than one store can answer.
-            time.sleep(min(1e-4 + self.ranks * 2e-5 + waited / 8, 0.05 + self.ranks * 1e-4))
-        return True
-
-    def _gives_up(self, behind: dict[int, Activity | None], waited: float, grace: float) -> bool:
-        """Whether to go on without the ranks that are `behind`. Raises if that is impossible."""
-        activities = set(behind.values())
-        if any(activity and activity.is_over for activity in activities):
-            return True
-        is_loading = activities <= {Activity.LOADING}
-        if ended := [rank for rank in behind if processes.has_ended(self._processes.get(rank))]:
-            if not (is_loading or grace == inf):
-                return True
-            raise RuntimeError(
-                f"rank {self.rank} can't go on, because the process of {named(ended)} has ended in "
-                "the middle of this pass. It may have been killed for lack of memory."
-            )
-        if not is_loading and waited >= (
-            min(grace, LONG_GRACE) if Activity.PAUSED in activities else grace
-        ):
-            return True
-        limit = self.store.timeout.total_seconds()
-        if waited >= (
-            min(limit, self._timeout + SHORT_GRACE) if is_loading and self._timeout else limit
-        ):
-            raise TimeoutError(self._waiting_message(behind, waited))
-        return False
-
-    def _waiting_message(self, behind: dict[int, Activity | None], waited: float) -> str:
-        cause = (
-            "It is still loading a batch, or was killed."
-            if set(behind.values()) <= {Activity.LOADING}
-            else "It has not asked for its next batch: it is busy, was killed, or has stopped "
-            "iterating but still holds its iterator."
-        )
-        return (
-            f"rank {self.rank} has waited {waited:.0f} seconds for {named(behind)}, after "
-            f"{max(self.status.delivered, 0)} steps of this pass. {cause}"
-        )
+        posted = map(Status.parse, self.store.multi_get(keys))
+        return dict(zip(self.processes, posted, strict=True)) | {self.rank: self.status}
 
     def close(self) -> None:
         """Let no more ranks join this pass."""
@@ -233,12 +161,12 @@ class Peers:
 
     def retire(self) -> None:
         """Note that this rank no longer needs the pass, and delete the keys of an earlier one."""
-        _retired.append(self)
-        while len(_retired) > _PASSES_KEPT:
-            if (old := _retired.popleft()).can_post:
-                with suppress(dist.DistError):
-                    for key in old.garbage:
-                        old.store.delete_key(key)
+        retired = self.store.local(_Passes).retired
+        retired.append(self.garbage)
+        with suppress(StoreGone):
+            while len(retired) > _PASSES_KEPT:
+                for key in retired.popleft():
+                    self.store.delete_key(key)
 
 
 def named(ranks: Iterable[int]) -> str:

@@ -2,9 +2,10 @@
 
 import pickle
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from shardpipes.loader.ranks.peers import Activity, Grace, Peers, Status
+from shardpipes.loader.ranks.peers import Activity, Peers, Status
+from shardpipes.loader.ranks.waiting import Grace, wait
 from shardpipes.state import rank_records
 from shardpipes.state.lanes import LaneProgress
 from shardpipes.state.progress import Progress
@@ -14,7 +15,10 @@ _STEPS_KEPT = 128
 # Large positions are kept for fewer steps, to stay within this. One that exceeds it is not posted,
 # since torch's store refuses values of more than 8 MiB.
 _BYTES_KEPT = 7 << 20
-_STOPPED = (Activity.PAUSED, Activity.LEFT, Activity.FINISHED)
+
+# Identifies the stretch between two collectives of the user's loop: how many this rank has begun in
+# the pass, and after how many of its steps. Ranks that run the same program have the same windows.
+Window: TypeAlias = tuple[int, int]
 
 
 class Position(NamedTuple):
@@ -26,6 +30,14 @@ class Position(NamedTuple):
     is_too_late: bool  # Whether it is from a later step, as the one asked for is no longer kept.
 
 
+class _Post(NamedTuple):
+    """What a rank has posted after one step."""
+
+    delivered: int
+    window: Window
+    fields: dict[str, Any]
+
+
 class Positions:
     """The positions of all ranks in the last steps of one pass."""
 
@@ -35,11 +47,18 @@ class Positions:
         self._lanes: dict[int, tuple[Any, Any, bytes]] = {}
 
     def post(
-        self, delivered: int, progress: Progress, more: Mapping[str, Any], activity: Activity
+        self,
+        delivered: int,
+        window: Window,
+        progress: Progress,
+        more: Mapping[str, Any],
+        activity: Activity,
     ) -> None:
         """Post this rank's record and `more` fields, after `delivered` batches of the pass."""
         try:
-            data = pickle.dumps((delivered, rank_records.fields_of(progress, self._pickled), more))
+            data = pickle.dumps(
+                (delivered, window, rank_records.fields_of(progress, self._pickled), more)
+            )
         except Exception:  # The state of a user's stream. Saving it would raise, and say why.
             data = b""
         rank, entries = self._peers.rank, {}
@@ -59,45 +78,72 @@ class Positions:
             known = self._lanes[lane] = position, backlog, data
         return known[2]
 
-    def of_others(self, delivered: int, grace: Grace) -> dict[int, Position]:
-        """The other ranks' positions after as many batches, leaving out those that are unknown.
+    def of_others(
+        self, delivered: int, back: int, window: Window | None, grace: Grace
+    ) -> dict[int, Position]:
+        """The other ranks' positions, leaving out those that are unknown.
 
-        A rank that does not get that far counts with its latest position. If this rank has stopped
-        there, so does every other rank that has stopped.
+        This rank has `delivered` batches, and saves its position from `back` steps before that. Any
+        other rank is taken after as many batches, or at its latest position if it does not get that
+        far. There are two exceptions, in which ranks may rightly have had different numbers:
+
+        - If this rank has stopped, any other that has stopped is taken where it did.
+        - If this rank has begun a collective since its last batch, `window` is that batch's. Each
+          other rank is then taken after its own last batch in that window.
         """
         peers, statuses = self._peers, {}
 
         def is_behind(rank: int, status: Status) -> bool:
-            return status.delivered < delivered and status.activity not in _STOPPED
+            return status.delivered < delivered - back and not status.activity.has_stopped
 
         def is_ready() -> bool:
             statuses.update(peers.statuses())
-            return len(statuses) == peers.ranks and not any(
-                map(is_behind, statuses, statuses.values())
-            )
+            everyone = statuses.items()
+            return len(statuses) == peers.ranks and not any(is_behind(*entry) for entry in everyone)
 
-        peers.wait(is_ready, is_behind, grace)
-        has_stopped = peers.status.activity in _STOPPED and peers.status.delivered == delivered
-        wanted = {
+        wait(peers, is_ready, is_behind, grace)
+        latest = {
             rank: status.delivered
-            if has_stopped and status.activity in _STOPPED
-            else min(status.delivered, delivered)
             for rank, status in statuses.items()
             if rank != peers.rank and status.delivered >= 0
         }
+        wanted = {rank: min(step, delivered - back) for rank, step in latest.items()}
+        if window is not None:
+            wanted |= {
+                rank: max(step - back, 0) for rank, step in self._last_in(window, latest).items()
+            }
+        if peers.status.activity.has_stopped and not back:
+            wanted |= {
+                rank: step for rank, step in latest.items() if statuses[rank].activity.has_stopped
+            }
         found = self._read(wanted)
-        lost = {rank: statuses[rank].delivered for rank in wanted.keys() - found.keys()}
+        found |= self._read({rank: latest[rank] for rank in wanted.keys() - found.keys()})
         return {
             rank: Position(
-                fields,
-                statuses[rank].activity is Activity.FINISHED and step == statuses[rank].delivered,
-                statuses[rank].activity is Activity.LEFT and step < delivered - 1,
-                step > wanted[rank],
+                post.fields,
+                statuses[rank].activity is Activity.FINISHED and post.delivered == latest[rank],
+                statuses[rank].activity is Activity.LEFT and post.delivered < delivered - back - 1,
+                post.delivered > wanted[rank],
             )
-            for rank, (step, fields) in sorted((found | self._read(lost)).items())
+            for rank, post in sorted(found.items())
         }
 
-    def _read(self, steps: dict[int, int]) -> dict[int, tuple[int, dict[str, Any]]]:
+    def _last_in(self, window: Window, steps: dict[int, int]) -> dict[int, int]:
+        """Each rank's last step in `window`, if it has one. The search goes back from `steps`."""
+        found: dict[int, int] = {}
+        while posts := self._read(steps):
+            known = {
+                rank: post.window for rank, post in posts.items() if post.delivered == steps[rank]
+            }
+            found |= {rank: steps[rank] for rank in known if known[rank] == window}
+            steps = {
+                rank: steps[rank] - 1
+                for rank in known
+                if steps[rank] and known[rank][1] > window[1]
+            }
+        return found
+
+    def _read(self, steps: dict[int, int]) -> dict[int, _Post]:
         """What each of these ranks has posted in the place of that step, if anything."""
         store = self._peers.store
         keys = {rank: self._key(rank, step) for rank, step in steps.items()}
@@ -110,9 +156,8 @@ class Positions:
         return f"{self._peers.prefix}/position/{rank}/{step % _STEPS_KEPT}"
 
 
-def _loaded(data: bytes) -> tuple[int, dict[str, Any]]:
-    """The step and the fields that `Positions.post` has pickled."""
-    delivered, fields, more = pickle.loads(data)
+def _loaded(data: bytes) -> _Post:
+    delivered, window, fields, more = pickle.loads(data)
     if "lanes" in fields:
         fields["lanes"] = {lane: pickle.loads(own) for lane, own in fields["lanes"].items()}
-    return delivered, fields | more
+    return _Post(delivered, window, fields | more)

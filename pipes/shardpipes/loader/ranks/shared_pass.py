@@ -1,107 +1,101 @@
-"""One pass over an uncounted pipe that several ranks make together."""
+"""One pass over an uncounted pipe that several ranks make together.
 
-import os
+A rank that stops closes the pass, and the others go on with their own batches. If it stopped after
+a peek or an error, it may begin again where it was. Its new pass is then the "successor" of the old
+one, and the ranks that are still in that move over to it.
+"""
+
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-import torch.distributed as dist
-
 from shardpipes.core.graph import stopping
-from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import warn
 from shardpipes.loader.deliveries import Delivery, uncounted
-from shardpipes.loader.ranks import peers as timing
+from shardpipes.loader.ranks import waiting
 from shardpipes.loader.ranks.exchange import Exchange
-from shardpipes.loader.ranks.levelling import Levelling
-from shardpipes.loader.ranks.peers import Activity, Grace, Peers, named
-from shardpipes.loader.ranks.positions import Positions
+from shardpipes.loader.ranks.levelling import LevelledStep, Levelling
+from shardpipes.loader.ranks.peers import Activity, Peers, Status, named
+from shardpipes.loader.ranks.positions import Position, Positions, Window
 from shardpipes.loader.ranks.rules import Rules
-from shardpipes.order.keys import derive
+from shardpipes.loader.ranks.store import StoreGone
+from shardpipes.loader.ranks.waiting import Grace, wait
 from shardpipes.plan.plan import Plan
-from shardpipes.runtime.rank_check import channel
 from shardpipes.state import rank_records
-from shardpipes.state.identity import identity
 from shardpipes.state.progress import Progress
 from shardpipes.state.requests import Opening, Request, Samples
-from shardpipes.state.usage import has_usage
-from shardpipes.torch_compat.torch_internals import default_store
+from shardpipes.torch_compat.torch_internals import collectives_begun
 from shardpipes.workers.pool import Workers
 
-
-def has_peers(plan: Plan, world: World) -> bool:
-    """Whether the pipe is split over several ranks, and the process group can reach them."""
-    ranks = plan.options.ranks.resolve(world)[1]
-    return ranks > 1 and has_process_group() and world.size % ranks == 0
+# A peek may have run this many steps, as a device and a trainer each fetch ahead.
+_STEPS_OF_A_PEEK = 4
 
 
-def pipe_channel(plan: Plan, world: World, *purpose: Any) -> str:
-    """The prefix of the store's keys for a pipe. It is the same on ranks with the same pipe."""
-    # torchrun's store outlives a restart. Only on one machine do all ranks count restarts alike.
-    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(world.size)
-    attempt = is_one_machine and os.environ.get("TORCHELASTIC_RESTART_COUNT")
-    ranks = plan.options.ranks.resolve(world)[1]
-    facts = identity(plan, world, batches=True, format=1), plan.shuffled, ranks, attempt, purpose
-    return channel(f"shardpipes/{derive(ascii(facts)):016x}", plan.options.ranks.group)
+class _Membership:
+    """This rank's place in one numbered pass, whose step 0 is `first_step` of the epoch."""
+
+    def __init__(self, peers: Peers, first_step: int, *, is_resumed: bool) -> None:
+        self.peers, self.first_step = peers, first_step
+        self.exchange, self.positions = Exchange(peers, is_resumed=is_resumed), Positions(peers)
+        weakref.finalize(self, _retire, peers, self.exchange).atexit = False
 
 
 class SharedPass:
-    """This rank's part in the pass that begins at `progress`. Making it joins the other ranks.
+    """This rank's part in the pass that begins at `progress`, which it has joined as `peers`."""
 
-    `site` is where the loader was made. A pass of another `kind` never joins this one.
-    """
-
-    def __init__(
-        self, plan: Plan, world: World, progress: Progress, site: str, kind: str, timeout: float
-    ) -> None:
-        self._plan, self.epoch, self.first_step = plan, progress.epoch, progress.steps
-        rank, ranks = plan.options.ranks.resolve(world)
-        name = pipe_channel(plan, world, kind, progress.epoch)
-        self._peers = Peers(default_store(), name, site, rank, ranks, timeout)
-        self._positions = Positions(self._peers)
-        self._exchange = Exchange(self._peers, is_resumed=progress.loaded and progress.steps > 0)
-        self._workers: dict[str, int] = {}  # See `rank_records.workers_of`.
-        self._ended_unevenly = self._has_warned = False
-        # How often this rank has begun the pass. It begins again after a peek or an error, and the
-        # earlier iterator then takes no part.
-        self._attempts = 0
-        self.may_be_peek = False
-        self.has_failed = False  # Whether an error has paused it.
-        weakref.finalize(self, _retire, self._peers, self._exchange).atexit = False
-
-    def can_continue_at(self, progress: Progress) -> bool:
-        """Whether a pass from `progress` takes this one up again, after a peek or an error."""
-        status = self._peers.status
-        if progress.epoch != self.epoch or status.activity.is_over:
-            return False
-        if self.may_be_peek and status.delivered <= 1 and progress.steps == self.first_step:
-            return True
-        is_retry = progress.steps == self.first_step + status.delivered
-        return is_retry and self.has_failed and self._exchange.stays_open()
-
-    def begin(self, run: Run, progress: Progress) -> int:
-        """Begin at `progress`, and return the `attempt` that the other methods take."""
-        self._attempts, self.has_failed = self._attempts + 1, False
+    def __init__(self, plan: Plan, run: Run, progress: Progress, peers: Peers) -> None:
+        self._plan, self._run, self._progress = plan, run, progress
+        self.epoch, self.first_step, self.rank = progress.epoch, progress.steps, peers.rank
+        self._is_resumed = progress.loaded and progress.steps > 0
+        self._own = _Membership(peers, progress.steps, is_resumed=self._is_resumed)
+        self._predecessor: _Membership | None = None  # Some ranks may still post there.
         self._workers = rank_records.workers_of(progress, run)
-        self.post(progress, self._attempts, Activity.LOADING)
-        return self._attempts
+        self._collectives_before = sum(collectives_begun().values())
+        self._window: Window = 0, 0
+        self.peeked_steps: dict[int, LevelledStep] = {}
+        self.last_levelled = -1  # a step of the epoch
+        self.ended_unevenly = self._has_warned = self._has_waited_for_successor = False
+        self.post(Activity.LOADING)
 
-    def deliveries(
-        self, run: Run, progress: Progress, workers: Workers, attempt: int, must_be_level: bool
-    ) -> Iterator[Delivery]:
+    @property
+    def status(self) -> Status:
+        return self._own.peers.status
+
+    @property
+    def step(self) -> int:
+        """The steps of the epoch that this rank has posted."""
+        return self._own.first_step + self.status.delivered
+
+    @property
+    def has_seen_collectives(self) -> bool:
+        return self._window[1] > 0
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the user's loop runs collectives, and not just one."""
+        return self._window[1] > 1
+
+    def succeed(self, earlier: "SharedPass") -> None:
+        """Call the ranks that are still in `earlier`, which this rank has stopped, to this pass."""
+        self._predecessor = old = earlier._own
+        step_there = self.first_step - old.first_step
+        with suppress(StoreGone):
+            old.peers.store.set(
+                f"{old.peers.prefix}/successor",
+                f"{self._own.peers.prefix} {step_there} {earlier.status.delivered}",
+            )
+
+    def deliveries(self, workers: Workers, *, must_be_level: bool) -> Iterator[Delivery]:
         """Yield this rank's batches. Call `post` after recording each."""
-        plan, peers = self._plan, self._peers
+        plan, run, progress = self._plan, self._run, self._progress
         with workers.serving(run) as server:
             if plan.root.endless and not stopping(plan.root):
-                # No rank runs short. They only meet once, or one might leave before another joins.
-                if exchange := self._exchange_for_step(attempt):
-                    with suppress(dist.DistError):
-                        exchange.meet()
+                self._enter_endless_step()
                 for delivery in uncounted(plan, run, progress, server.replies):
                     yield delivery
-                    self._exchange_for_step(attempt)
+                    self._enter_endless_step()
                 return
 
             def finish(samples: Samples) -> Any:
@@ -111,160 +105,170 @@ class SharedPass:
                 reply = server.reply_to(Request(0, lane, 0, None, opening, samples))
                 return reply and reply[0]
 
-            rules = Rules.of(plan, run, peers.ranks, must_be_level=must_be_level)
-            levelling = Levelling(
-                lambda: self._exchange_for_step(attempt),
-                rules,
-                peers.rank,
-                self.first_step,
-                finish,
-                workers.pinned,
-                lambda: self._note_uneven_end(attempt, rules),
-            )
-            with closing(
-                uncounted(plan, run, progress, server.replies, rules.lane_reserve)
-            ) as batches:
-                yield from levelling.deliveries(batches, progress.steps - self.first_step)
+            rules = Rules.of(plan, run, self._own.peers.ranks, must_be_level=must_be_level)
+            levelling = Levelling(self, rules, finish, workers.pinned)
+            with closing(uncounted(plan, run, progress, server.replies, rules.lane_reserve)) as own:
+                yield from levelling.deliveries(own, progress.steps)
 
-    def _exchange_for_step(self, attempt: int) -> Exchange | None:
-        """Tell the other ranks that this one is in the loader, unless its iterator is outdated."""
-        exchange, peers = self._exchange, self._peers
-        if attempt != self._attempts or peers.status.activity.is_over:
+    def _enter_endless_step(self) -> None:
+        """No rank runs short, but they must meet, or one might leave before another has joined."""
+        before = self._own
+        with suppress(StoreGone):
+            before.exchange.is_decided()
+            found = self.exchange_for(self._progress.steps)
+            if found and (self._own is not before or self._progress.steps == self.first_step):
+                found[0].vote(0, is_short=False)
+                found[0].is_any_short(0)
+
+    def exchange_for(self, step: int) -> tuple[Exchange, int] | None:
+        """Tell the other ranks that this one is in the loader, and return where they meet."""
+        if self.status.activity.has_stopped:
             return None
-        peers.update(activity=Activity.LOADING)
-        if not (exchange.is_open and peers.can_post):
-            return None
-        was_in_lockstep = exchange.in_lockstep
-        exchange.begin_step()
-        if exchange.in_lockstep and not was_in_lockstep and exchange.goes_without_some:
+        before, self._window = self._window[1], self._current_window()
+        if self._predecessor and (before, self._window[1]) == (0, 1):
+            self._own.exchange.wait_again()  # That collective has held the others back until now.
+        self._own.peers.update(activity=Activity.LOADING)
+        self._follow(may_wait=True)
+        exchange = self._own.exchange
+        exchange.in_lockstep = self.in_lockstep
+        if (before, self._window[1]) == (1, 2) and exchange.goes_without_some:
             self._warn_of_absent(self._statuses())
-        return exchange
+        return (exchange, step - self._own.first_step) if exchange.is_open else None
 
-    def post(self, progress: Progress, attempt: int, activity: Activity = Activity.OUTSIDE) -> None:
-        """Post the position after a delivered batch."""
-        if attempt == self._attempts:
-            delivered = progress.steps - self.first_step
-            self._positions.post(delivered, progress, self._workers, activity)
+    def _current_window(self) -> Window:
+        begun = sum(collectives_begun().values()) - self._collectives_before
+        return begun, self._window[1] + (begun != self._window[0])
 
-    def stop(self, attempt: int, outcome: Activity) -> None:
-        """Leave the pass. `outcome` is `PAUSED` after an error.
+    def _follow(self, *, may_wait: bool) -> None:
+        """If the pass is closed and has a successor, move over to that."""
+        with suppress(StoreGone):
+            while not self._own.exchange.is_open and (successor := self._successor(may_wait)):
+                old, (prefix, step_there) = self._own.peers, successor
+                if not (peers := Peers(old.store, old.member, prefix)).take_place():
+                    return
+                activity, first_step = self.status.activity, self._own.first_step + step_there
+                self._own = _Membership(peers, first_step, is_resumed=self._is_resumed)
+                self._has_waited_for_successor = False
+                self.post(activity)
 
-        After a peek or an error the pass stays open, as this rank may take it up again.
+    def _successor(self, may_wait: bool) -> tuple[str, int] | None:
+        """The successor's prefix, and the step of this pass at which it begins.
+
+        It counts only once this rank has gone as far as the one that stopped. Until then this rank
+        may be making just the same peek.
         """
-        peers = self._peers
-        if attempt != self._attempts or peers.status.activity.is_over:
-            return
-        if outcome is Activity.PAUSED:
-            may_return = self._exchange.last_offered < peers.status.delivered
-        else:
-            may_return = (
-                outcome is Activity.LEFT and self.may_be_peek and peers.status.delivered <= 1
-            )
-        if may_return and len(self._statuses()) > 1:
-            self.has_failed = outcome is Activity.PAUSED
-            peers.update(activity=Activity.PAUSED)
-        else:
-            peers.update(activity=outcome if outcome.is_over else Activity.LEFT)
-            self._exchange.close()
-        if peers.can_post and has_process_group() and dist.get_rank() == 0:
-            with suppress(dist.DistError):
-                self._exchange.wait_for_readers()
+        peers, key = self._own.peers, f"{self._own.peers.prefix}/successor"
 
-    def records_of_others(self, progress: Progress) -> dict[int, dict[str, Any]]:
-        """The other ranks' records, for a state in which this rank stands at `progress`."""
-        peers = self._peers
-        is_within = progress.epoch == self.epoch and progress.steps >= max(self.first_step, 1)
-        has_finished = peers.status.activity is Activity.FINISHED
-        # After an uneven end, other ranks may still be in the epoch that this one has finished.
-        is_ahead = has_finished and self._ended_unevenly and progress.epoch == self.epoch + 1
-        if not (is_within or (not progress.steps and (is_ahead or has_usage(self._plan)))):
-            return {}
-        is_start = (progress.epoch, progress.steps) == (self.epoch, self.first_step)
-        delivered = progress.steps - self.first_step if is_within or is_start else None
-        seconds = timing.LONG_GRACE if self._exchange.in_lockstep else timing.SHORT_GRACE
-        grace = Grace(0 if self._exchange.goes_without_some or has_finished else seconds, seconds)
-        try:
-            positions = self._positions.of_others(
-                peers.status.delivered if delivered is None else delivered, grace
-            )
-        except dist.DistError:
-            positions = {}
-        if is_within and self._exchange.in_lockstep:
-            # A rank that has left, and yet trains on, no longer posts its position here.
-            positions = {rank: own for rank, own in positions.items() if not own.has_left_earlier}
-        if is_within and (missing := set(range(peers.ranks)) - {peers.rank, *positions}):
-            warn(
-                f"this state lacks the position of {named(missing)}, which did not post one for "
-                "this pass. It resumes only with the same ranks and num_workers, by replaying the "
-                "epoch there. For a complete one, call state_dict(gather=True) on all ranks."
-            )
-        if is_within and (late := [rank for rank, own in positions.items() if own.is_too_late]):
-            warn(
-                f"{named(late)} ran too far ahead to be saved at step {progress.steps}, so a "
-                "resume from this state skips what was delivered there since."
-            )
-        at_start = rank_records.fields_of(Progress(progress.epoch)) | self._workers
-        return {
-            rank: own.fields
-            if is_within or (is_ahead and not own.has_finished)
-            else at_start | {name: own.fields[name] for name in own.fields.keys() & {"usage"}}
-            for rank, own in positions.items()
-        }
+        def is_paused(rank: int, status: Status) -> bool:
+            return status.activity is Activity.PAUSED and status.delivered <= self.status.delivered
 
-    def _statuses(self) -> dict[int, timing.Status]:
-        if self._peers.can_post:
-            with suppress(dist.DistError):
-                return self._peers.statuses()
+        if may_wait and not self._has_waited_for_successor:
+            statuses = peers.statuses().items()
+            if any(is_paused(*entry) for entry in statuses):
+                wait(
+                    peers,
+                    lambda: peers.store.check([key]),
+                    is_paused,
+                    Grace.short(is_optional=True),
+                )
+            self._has_waited_for_successor = all(
+                is_paused(rank, status) or status.activity is not Activity.PAUSED
+                for rank, status in statuses
+            )
+        if (text := peers.store.peek(key)) is None:
+            return None
+        prefix, step_there, stopped_at = text.decode().split()
+        return (prefix, int(step_there)) if int(stopped_at) <= self.status.delivered else None
+
+    def note_levelled(self, step: int, levelled: LevelledStep) -> None:
+        self.last_levelled = step
+        if step < self.first_step + _STEPS_OF_A_PEEK:
+            self.peeked_steps[step] = levelled
+        else:
+            self.peeked_steps.clear()
+
+    def post(self, activity: Activity = Activity.OUTSIDE) -> None:
+        """Post the position after a delivered batch."""
+        if not self.status.activity.has_stopped:
+            own, progress = self._own, self._progress
+            delivered = progress.steps - own.first_step
+            own.positions.post(delivered, self._window, progress, self._workers, activity)
+
+    def stop(self, activity: Activity) -> None:
+        """Leave the pass, which closes it."""
+        own = self._own
+        if not self.status.activity.has_stopped:
+            own.peers.update(activity=activity)
+            own.exchange.close()
+            if own.peers.member.global_rank == 0:
+                with suppress(StoreGone):
+                    own.exchange.wait_for_readers()
+
+    def positions_of_others(self, step: int) -> dict[int, Position]:
+        """The other ranks' positions, for a state that this rank saves at `step` of the epoch."""
+        self._follow(may_wait=False)
+        window = None if self._current_window() == self._window else self._window
+        seconds = waiting.LONG_GRACE if self.in_lockstep else waiting.SHORT_GRACE
+        is_expected = not (self._own.exchange.goes_without_some or self.status.activity.has_stopped)
+        grace = Grace(seconds * is_expected, seconds, is_optional=True)
+        positions: dict[int, Position] = {}
+        with suppress(StoreGone):
+            for own in filter(None, (self._own, self._predecessor)):
+                if step >= own.first_step and len(positions) < own.peers.ranks - 1:
+                    delivered, back = self.step - own.first_step, self.step - step
+                    positions = own.positions.of_others(delivered, back, window, grace) | positions
+                window = None
+        if self.in_lockstep:  # A rank that has left, and yet trains on, posts elsewhere.
+            return {rank: own for rank, own in positions.items() if not own.has_left_earlier}
+        return positions
+
+    def _statuses(self) -> dict[int, Status]:
+        with suppress(StoreGone):
+            return self._own.peers.statuses()
         return {}
 
-    def _note_uneven_end(self, attempt: int, rules: Rules) -> None:
+    def note_uneven_end(self, rules: Rules) -> None:
         """Say why the ranks may have unequal steps, unless one of them has chosen to stop."""
-        if attempt != self._attempts:
+        if self.status.activity.has_stopped:
             return
-        self._ended_unevenly, peers, statuses = True, self._peers, self._statuses()
+        self.ended_unevenly, statuses = True, self._statuses()
         if self._warn_of_absent(statuses) or rules.needs_collectives:
             return
-        in_lockstep = self._exchange.in_lockstep
-        stopped = {
-            rank
-            for rank, status in statuses.items()
-            if status.activity not in (Activity.LOADING, Activity.OUTSIDE)
-        }
-        if stopped and not in_lockstep:
+        stopped = {rank for rank, status in statuses.items() if status.activity.has_stopped}
+        if stopped and not self.in_lockstep:
             return
-        if behind := stopped or {
-            rank
-            for rank, status in statuses.items()
-            if status.activity is Activity.OUTSIDE and status.mark[0] < peers.status.mark[0]
-        }:
-            warn(
-                f"rank {peers.rank} has finished its share of epoch {self.epoch} without "
-                f"{named(behind)}, which had stopped asking for batches. The ranks may have made "
-                "unequal numbers of steps."
-            )
-        elif statuses and self._plan.shuffled and (in_lockstep or not peers.status.delivered):
+        own_step = self.status.mark[0]
+        others = {rank: status for rank, status in statuses.items() if rank != self.rank}
+        behind = {rank for rank, status in others.items() if status.mark[0] < own_step}
+        if others and self._plan.shuffled and not (stopped or behind or self.status.delivered):
             raise RuntimeError(
-                f"rank {peers.rank} has no batch for its next step, and came too late to be given "
-                "one, so the other ranks would wait for it for ever. Call "
+                f"rank {self.rank} has no batch in epoch {self.epoch}, and came too late to be "
+                "given one, so the other ranks would wait for it for ever. Call "
                 "torch.distributed.barrier() right before the loop over the loader."
             )
+        if apart := stopped or behind or (self.in_lockstep and others):
+            warn(
+                f"rank {self.rank} has finished its share of an epoch without {named(apart)}, "
+                "which had stopped, or was at another step. The ranks may have made unequal "
+                "numbers of steps."
+            )
 
-    def _warn_of_absent(self, statuses: dict[int, timing.Status]) -> bool:
+    def _warn_of_absent(self, statuses: dict[int, Status]) -> bool:
         """Warn once if some ranks have never joined, and return whether that is so."""
-        absent = set(range(self._peers.ranks)) - set(statuses) if statuses else set()
+        absent = set(range(self._own.peers.ranks)) - set(statuses) if statuses else set()
         if absent and not self._has_warned:
             self._has_warned = True
             warn(
-                f"rank {self._peers.rank} is iterating epoch {self.epoch} of a sharded pipe "
-                f"without {named(absent)}, so it gets only its own share, and the steps are not "
-                "levelled. To read all the data on one rank, use .unsharded(). Otherwise build the "
-                "same pipe and loader on every rank, and start them in the same epoch."
+                f"rank {self.rank} is iterating a sharded pipe without {named(absent)}, so it gets "
+                "only its own share, and the steps are not levelled. To read all the data on one "
+                "rank, use .unsharded(). Otherwise build the same pipe and loader on every rank, "
+                "and iterate them together."
             )
         return bool(absent)
 
 
 def _retire(peers: Peers, exchange: Exchange) -> None:
-    if not peers.status.activity.is_over:
+    if not peers.status.activity.has_stopped:
         peers.update(activity=Activity.LEFT)
         exchange.close()
     peers.retire()
