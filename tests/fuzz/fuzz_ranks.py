@@ -30,7 +30,6 @@ from shardpipes import settings
 
 # After resumes on other ranks, an endless pipe must stay within what the unbroken run has shown.
 _ENDLESS_STEPS_BEFORE, _ENDLESS_STEPS_AFTER = 4, 2
-_UNSIZED_BATCHES = ("max_token_bucketize", "shuffled_token_buckets", "groupby")
 
 
 @dataclass(frozen=True)
@@ -230,8 +229,6 @@ def _expect_level(case, passes, wanted, what, *, is_resumed=False):
     # explain() can't know that an uncounted pipe, or the rest of a pass, has hardly any items.
     # Nor does it know of `lanes=`, under which the batches are cut as for so many ranks.
     is_known = (joins or not case.lanes) if is_counted else len(batches) >= case.ranks
-    # Batches that a budget or a key decides are never joined, and may all hold one item.
-    is_known = is_known and (case.batch_size or not case.recipe.has(*_UNSIZED_BATCHES))
     if is_known and not is_resumed:
         expect(is_even or not answers[4].startswith("yes"), f"{what}: explain() says {answers[4]}")
         expect(answers[2] != "yes" or not any(repeated), f"{what}: explain() says exactly once")

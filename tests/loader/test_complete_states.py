@@ -58,6 +58,19 @@ def test_a_state_from_every_step_resumes_on_the_same_and_on_other_ranks(options)
             assert not any(repeated) or len(left) < ranks or "pipe" in options
 
 
+def test_batches_that_were_cut_are_joined_again_on_fewer_ranks():
+    def loader(state=None):
+        return make(state, sp.source(lambda: range(12)).sharding_filter(), 2, lanes=1)
+
+    def save(rank):
+        batches = iter(first := loader())
+        return in_lockstep(islice(batches, 1)), first.state_dict(), in_lockstep(batches)
+
+    seen, states, _ = zip(*run_ranks(5, save), strict=True)
+    left = set(range(12)) - set(flat(list(seen)))
+    assert_level(run_ranks(3, lambda _: in_lockstep(loader(states[0]))), left)
+
+
 def gathered(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)

@@ -100,6 +100,8 @@ def _when_a_rank_lacks_a_batch(plan: Plan, run: Run) -> str | None:
         is_cut_anew = last.sharded and last.effect is Effect.GROUP
     if not is_cut_anew:
         return "with a batch size of 1 or None"
+    if not is_batch(last):
+        return "with last batches of one item each"
     if plan.counted and plan.steps(run).batches % run.consumer.ranks:
         return "with fewer samples than ranks"
     return None

@@ -20,18 +20,17 @@ are shared: several ranks run the same lane, and each discards the batches that 
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 from shardpipes.core.run import Run
 from shardpipes.order.schedule import Schedule
-from shardpipes.state.requests import LanePosition, Opening, Request, Serve
+from shardpipes.state.requests import ALL, LanePosition, Opening, Request, Serve
 from shardpipes.state.usage import Usage
 
 # A shared lane is skipped forward once this many of its batches have gone to other ranks.
 _MOST_BEHIND = 2
-# Stands for all the samples of a batch.
-ALL = -1
 
 
 class EarlierDeliveries(NamedTuple):
@@ -76,6 +75,10 @@ class Backlog(NamedTuple):
         if (number := position // lanes) < self.first or self.taken.get(number) == ALL:
             return False
         return not (self.earlier and any(past.delivered(position) for past in self.earlier))
+
+    def taken_from(self, lane: int, lanes: int, number: int) -> int:
+        """How many samples of a batch of this `lane` were delivered, or `ALL`."""
+        return self.taken.get(number, 0) if self.contains(number * lanes + lane, lanes) else ALL
 
 
 class Advance(NamedTuple):
@@ -193,9 +196,9 @@ class LaneProgress:
         def request(lane: int, number: int, turn: int | None) -> Request:
             opening = None
             if lane not in next_batch:
-                taken = {
-                    key: value for key, value in self.backlog(lane).taken.items() if value != ALL
-                }
+                backlog, taken = self.backlog(lane), None
+                if backlog.taken or (reserve and backlog.earlier):
+                    taken = partial(backlog.taken_from, lane, lanes)
                 opening = Opening(run.of_lane(lane), active[lane], isolated, reserve, taken)
             next_batch[lane] = number + (turn is not None)
             return Request(worker_of[lane], lane, number, turn, opening)

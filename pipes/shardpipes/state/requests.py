@@ -1,11 +1,14 @@
 """What the loader asks of a worker, and what the worker replies."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from shardpipes.core.cursor import Sample, State
 from shardpipes.core.run import Run
+
+# Stands for all the samples of a batch.
+ALL = -1
 
 
 class LanePosition(NamedTuple):
@@ -21,9 +24,11 @@ class Opening(NamedTuple):
     run: Run
     position: LanePosition
     isolated: bool  # Whether the lane needs its own copy of the sources, as others may be open too.
-    # A batch comes as `Samples` if fewer than this many samples follow it in the lane.
+    # A batch comes as `Samples` if fewer than this many undelivered samples follow it in the lane.
     reserve: int = 0
-    taken: Mapping[int, int] | None = None  # See `Backlog.taken`.
+    # Given a batch's number, it returns how many of its samples were delivered before a resume.
+    # That may be `ALL`. It is None if none were.
+    taken: Callable[[int], int] | None = None
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 
 from shardpipes.order.schedule import Schedule
 from shardpipes.order.steps import ENDLESS
-from shardpipes.state.lanes import ALL, Backlog, EarlierDeliveries, LaneProgress
-from shardpipes.state.requests import LanePosition
+from shardpipes.state.lanes import Backlog, EarlierDeliveries, LaneProgress
+from shardpipes.state.requests import ALL, LanePosition
 
 _NO_BATCHES = Backlog(ENDLESS)
 

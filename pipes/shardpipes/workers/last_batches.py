@@ -7,7 +7,7 @@ runs the stages after the batching, such as `collate`.
 
 import pickle
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.plan.roles import is_batch
 from shardpipes.stages.columns.columnar import block_of
 from shardpipes.stages.elementwise import OneToOne
-from shardpipes.state.requests import Opening, Samples
+from shardpipes.state.requests import ALL, Opening, Samples
 from shardpipes.workers import portable
 
 
@@ -101,6 +101,7 @@ class _Batch(NamedTuple):
 
     samples: list[Any]  # without the first `start`, which were delivered before a resume
     start: int
+    left: int  # How many of them are still to be delivered.
     state: State
     identity: Sample
 
@@ -110,9 +111,9 @@ class _Reader:
 
     def __init__(self, opening: Opening) -> None:
         self._reserve, self._first = opening.reserve, opening.position.number
-        self._taken: Mapping[int, int] = opening.taken or {}
+        self._taken = opening.taken
         self._held: deque[_Batch] = deque()
-        self._latest = _Batch([], 0, opening.position.state, NO_SAMPLE)
+        self._latest = _Batch([], 0, 0, opening.position.state, NO_SAMPLE)
         self._has_references = False
 
     def state(self) -> State:
@@ -125,16 +126,17 @@ class _Reader:
         def items() -> Iterator[list[Any]]:
             held, following = self._held, 0  # `following` counts the samples after the first batch.
             for batch, number in zip(parent.items, count(self._first)):
-                following += len(batch) if held else 0
-                start = self._taken.get(number, 0)
+                taken = self._taken(number) if self._taken else 0
+                start, left = (0, 0) if taken == ALL else (taken, len(batch) - taken)
+                following += left if held else 0
                 # Without an identity, a batch's place still tells it apart for `Draws`.
                 identity = parent.sample() if run.needs.samples else (number, run.consumer.number)
                 held.append(
-                    _Batch(batch[start:] if start else batch, start, parent.state(), identity)
+                    _Batch(batch[start:] if start else batch, start, left, parent.state(), identity)
                 )
                 while held and following >= self._reserve:
                     self._latest = held.popleft()
-                    following -= held[0].start + len(held[0].samples) if held else 0
+                    following -= held[0].left if held else 0
                     yield self._latest.samples
 
         return Cursor(items(), self.state, lambda: self._latest.identity)

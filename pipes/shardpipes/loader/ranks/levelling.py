@@ -25,9 +25,9 @@ from shardpipes.order.levelling import (
     closing_step,
     handed_over,
 )
-from shardpipes.state.lanes import ALL, Advance, HandOver, Take
+from shardpipes.state.lanes import Advance, HandOver, Take
 from shardpipes.state.progress import Change, Repeat
-from shardpipes.state.requests import Samples
+from shardpipes.state.requests import ALL, Samples
 from shardpipes.workers import portable
 
 

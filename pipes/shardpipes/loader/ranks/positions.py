@@ -16,8 +16,9 @@ _STEPS_KEPT = 128
 # since torch's store refuses values of more than 8 MiB.
 _BYTES_KEPT = 7 << 20
 
-# Identifies the stretch between two collectives of the user's loop: how many this rank has begun in
-# the pass, and after how many of its steps. Ranks that run the same program have the same windows.
+# Identifies the stretch between two collectives of the user's loop: how many this rank has begun,
+# and after how many steps of the pass. Windows of different ranks are compared only for equality,
+# since either number may be off, as after a collective that only some of them took part in.
 Window: TypeAlias = tuple[int, int]
 
 

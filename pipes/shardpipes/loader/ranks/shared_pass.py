@@ -52,8 +52,7 @@ class SharedPass:
         self._own = _Membership(peers, progress.steps, is_resumed=self._is_resumed)
         self._predecessor: _Membership | None = None  # Some ranks may still post there.
         self._workers = rank_records.workers_of(progress, run)
-        self._collectives_before = sum(collectives_begun().values())
-        self._window: Window = 0, 0
+        self._window: Window = sum(collectives_begun().values()), 0
         self.peeked_steps: dict[int, LevelledStep] = {}
         self.last_levelled = -1  # a step of the epoch
         self.ended_unevenly = self._has_warned = self._has_waited_for_successor = False
@@ -136,7 +135,7 @@ class SharedPass:
         return (exchange, step - self._own.first_step) if exchange.is_open else None
 
     def _current_window(self) -> Window:
-        begun = sum(collectives_begun().values()) - self._collectives_before
+        begun = sum(collectives_begun().values())
         return begun, self._window[1] + (begun != self._window[0])
 
     def _follow(self, *, may_wait: bool) -> None:
