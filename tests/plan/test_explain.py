@@ -44,7 +44,7 @@ SHORT = "no, with a batch size of 1 or None the last step may be short, as "
         (True, "auto", lambda pipe: pipe.header(1).batch(2), True, "yes, with a loader"),
         (True, "auto", lambda pipe: pipe.filter(bool).batch(2), False, IN_A_GROUP),
         (False, "auto", lambda pipe: pipe.filter(bool).bucketbatch(2), False, IN_A_GROUP),
-        (False, "auto", lambda pipe: pipe.max_token_bucketize(9, float), False, IN_A_GROUP),
+        (True, "auto", lambda pipe: pipe.max_token_bucketize(9, float), True, IN_A_GROUP),
         (True, "auto", lambda pipe: pipe.filter(bool), True, IN_A_GROUP),
         (False, "auto", lambda pipe: pipe.filter(bool), False, SHORT + "shuffling is off"),
         (True, "keep", lambda pipe: pipe, False, SHORT + "sharding_filter has remainder='keep'"),
