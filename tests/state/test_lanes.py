@@ -329,7 +329,7 @@ def test_the_audit_sees_what_the_loaders_deliver(ranks, workers, tmp_path):
     pipe = make(0, 1).batch(2)
     report = sp.audit(pipe, world_size=ranks, num_workers=workers, lanes=5, epochs=1)
     assert (report.lost, report.duplicated) == (0, 0)
-    assert report.steps_per_rank == list(map(len, run(loaders(make, ranks, lanes=5))[0]))
+    assert report.own_steps_per_rank == list(map(len, run(loaders(make, ranks, lanes=5))[0]))
 
 
 def test_a_stored_state_of_lanes_and_their_order_stay_as_they_are(tmp_path):
