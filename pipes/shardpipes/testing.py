@@ -48,7 +48,11 @@ def assert_resumable(
         saved_again = resumed.state_dict()
         rest = list(islice(resumed, max_steps - step))
         _compare(rest, expected[step:], f"restored after {step} items")
-        if step in (0, len(states) // 2, len(states) - 1):
+        # A pass that is cut short after one item is a peek, and is not followed by the next epoch.
+        if step in (0, len(states) // 2, len(states) - 1) and 1 not in (
+            max_steps,
+            max_steps - step,
+        ):
             _compare(list(islice(resumed, max_steps)), next_epoch, f"the epoch after step {step}")
         if step and not _same(saved_again, json.loads(state)):
             raise AssertionError(f"loading and saving changed the state of step {step}")

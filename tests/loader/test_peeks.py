@@ -34,13 +34,12 @@ def resumed(make):
 
 
 @pytest.mark.parametrize("names_the_epoch", [False, True])
-@pytest.mark.parametrize("peek", ["dropped", "held", "unstarted"])
+@pytest.mark.parametrize("peek", ["dropped", "held"])
 @pytest.mark.parametrize("loaded", [False, True])
 def test_a_first_peek_does_not_count(make, loaded, peek, names_the_epoch):
     loader, unpeeked = (resumed(make) if loaded else make() for _ in range(2))
     batches = iter(loader)
-    if peek != "unstarted":
-        next(batches)
+    next(batches)
     if peek != "held":
         del batches
     assert loader.epoch == unpeeked.epoch

@@ -291,9 +291,7 @@ class EpochLoop:
 
     def _start_of_peek(self) -> Progress | None:
         """Where the latest iterator started, if it was only a peek and so does not count."""
-        first_pass, phase = self._first_pass, self._status.phase
-        is_waiting = not phase.is_running and self._running() is not None
-        if first_pass is None or is_waiting or not first_pass.is_peek(self.progress):
+        if (first_pass := self._first_pass) is None or not first_pass.is_peek(self.progress):
             return None
         return first_pass.start.copy()
 

@@ -65,8 +65,8 @@ class FirstPass:
         self._store = Store.current() if key else None
 
     def is_peek(self, progress: Progress) -> bool:
-        """Whether this rank took at most one batch, and did not just `break` before the others."""
-        if progress.steps > self.start.steps + 1:
+        """Whether this rank took just one batch, and did not just `break` before the others."""
+        if progress.steps != self.start.steps + 1:
             return False
         with suppress(StoreGone):
             return not (self._store and self._store.check([self._key]))
