@@ -263,13 +263,12 @@ def test_a_prepared_loader_is_not_split_again(tmp_path):
     assert fit(2, make, resume=[tmp_path / "epoch0"]) == [whole[8:]]
 
 
-def test_a_stock_loader_is_exact_or_warns():
-    def stock(workers):
+@pytest.mark.parametrize("workers", [2, 3])
+def test_a_stock_loader_is_exact(workers):
+    def stock():
         return DataLoader(sp.source(range(60)).shuffle().sharding_filter(), 4, num_workers=workers)
 
-    assert covers(*fit(2, lambda: stock(2))) == [list(range(60))] * 3
-    with pytest.raises(AssertionError, match=r"len\(loader\) is 8.*make 9 batches.*Lightning"):
-        fit(2, lambda: stock(3))
+    assert covers(*fit(2, stock)) == [list(range(60))] * 3
 
 
 def test_predictions_cover_the_data():
