@@ -176,7 +176,7 @@ def test_a_late_rank_without_any_batch_raises(short_graces):
 
 
 @pytest.mark.parametrize("peekers", [(0,), (0, 1, 2)])
-@pytest.mark.parametrize("pipe", [lopsided(), numbers().filter(lambda x: x < 30)])
+@pytest.mark.parametrize("pipe", [even(), lopsided(), numbers().filter(lambda x: x < 30)])
 def test_a_peek_on_some_ranks_changes_nothing(peekers, pipe):
     def body(rank):
         loader = sp.DataLoader(pipe, 4)
@@ -285,6 +285,35 @@ def test_other_ways_for_rank_0_to_look_at_the_data(how, short_graces):
         return loader
 
     assert_level([batches for batches, _ in run_ranks(2, body)], lopsided())
+
+
+@pytest.mark.filterwarnings("ignore:shardpipes. rank . is iterating")
+@pytest.mark.parametrize("mistake", ["after a load or skip", "batch size"])
+def test_ranks_that_cannot_meet_because_they_differ_raise(mistake, short_graces):
+    def body(rank):
+        loader = make(4 + rank * (mistake == "batch size"))
+        if rank == 0 and mistake != "batch size":
+            loader.load_state_dict(loader.state_dict())
+        batches, errors = iter(loader), []
+        for _ in range(5):
+            try:
+                errors or next(batches)
+            except sp.StateError as error:
+                errors.append(str(error))
+            dist.barrier()
+        return errors
+
+    assert mistake in "".join(flat(run_ranks(2, body)))
+
+
+def test_a_short_last_step_in_a_loop_with_collectives_warns():
+    def body(rank):
+        batches = iter(sp.DataLoader(sp.source(range(11)).sharding_filter().filter(lambda x: True)))
+        in_lockstep(islice(batches, 5))
+        with pytest.warns(sp.ShardpipesWarning, match="collective in that step will hang"):
+            return len(list(batches))
+
+    assert run_ranks(2, body) == [1, 0]
 
 
 def test_a_list_on_one_rank_alone_raises_by_the_next_pass(short_graces):

@@ -185,6 +185,7 @@ def test_a_stateful_loader_resumes_its_equal_steps(workers):
             list(changed)
 
 
+@pytest.mark.exhaustive
 def test_lightning_trains_on_every_sample():
     lightning = pytest.importorskip("lightning")
     seen = []

@@ -214,10 +214,8 @@ def test_the_default_block_is_bounded_in_bytes(tmp_path, monkeypatch, mode):
         tracemalloc.stop()
 
 
-def test_uncounted_files_warn_on_several_ranks_and_refuse_what_needs_counts(tmp_path):
+def test_uncounted_files_refuse_what_needs_counts(tmp_path):
     source = shards(tmp_path, [5, 5], "txt", "uncounted")
-    with pytest.warns(UserWarning, match="shardpipes count.*fullsync"):
-        list(source.sharding_filter(rank=0, world_size=2))
     for chain in (
         lambda: source.sharding_filter(remainder="pad"),
         lambda: source.shuffle(algo="naive"),

@@ -57,5 +57,5 @@ def test_the_advice_to_count_warns_of_subsets_by_place(tmp_path):
     files = shards(tmp_path, [9, 9], "txt", "uncounted").sharding_filter(rank=0, world_size=2)
     [subset, _] = files.random_split([1, 1], 0)
     assert "validated on its training data, unless you split by key=" in subset.explain()
-    with pytest.warns(sp.ShardpipesWarning, match="shardpipes count.*random_split.*key="):
-        list(subset)
+    with pytest.raises(TypeError, match=r"shardpipes count.*random_split.*key="):
+        len(subset)

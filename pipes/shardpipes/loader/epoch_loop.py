@@ -232,7 +232,7 @@ class EpochLoop:
         lanes = self.lanes if run.lanes.fixed or not plan.counted else None
         self.runtime.advise(run)
         start = progress.start if plan.counted else progress.lane_progress(run).schedule.start
-        self._rank_check.begin(plan, world, run, lanes, start)
+        self._rank_check.begin(plan, world, run, lanes, start, loaded=progress.loaded)
         done = progress.steps_since_resume
         setup.on_begin(max(plan.length(run) - done, 0) if plan.sized else None)
         fetches_ahead = hooks.fetches_ahead()

@@ -18,6 +18,7 @@ from shardpipes.core.run import Run
 from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
+from shardpipes.plan.roles import is_batch
 from shardpipes.state.identity import differences, identity
 from shardpipes.torch_compat.torch_internals import collectives_begun, default_store
 
@@ -26,8 +27,8 @@ _REMEDY_FOR_TORCH = (
     "Build the same pipe and loader on every rank, and call set_epoch on all of them or none."
 )
 _REMEDY = (
-    f"{_REMEDY_FOR_TORCH} If the ranks saved at different steps, give each the list of all their "
-    "states."
+    f"{_REMEDY_FOR_TORCH} Call load_state_dict and skip on all of them too. If the ranks saved at "
+    "different steps, give each the list of all their states."
 )
 _CONTENT = "the content"
 _made_at: Counter[str] = Counter()  # How many checks each line of the user's code has made.
@@ -49,13 +50,23 @@ class RankCheck:
         self._unconfirmed: str | None = None  # The label of a pass that is not yet in the history.
         self._epoch_check = EpochCheck()
 
-    def begin(self, plan: Plan, world: World, run: Run, lanes: int | None, start: int) -> None:
-        """Begin a pass of `sp.DataLoader`. `start` is the global position at which it resumed."""
+    def begin(
+        self, plan: Plan, world: World, run: Run, lanes: int | None, start: int, *, loaded: bool
+    ) -> None:
+        """Begin a pass of `sp.DataLoader`. `start` is the global position at which it resumed.
+
+        `loaded` says whether the pass follows `load_state_dict` or `skip`.
+        """
         consumer = run.consumer
         if consumer.ranks == 1 or not has_process_group():
             return
         facts, varies = _facts(plan, world, run, lanes), plan.varies or start
         label = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
+        if not plan.counted:
+            label += " after a load or skip" * loaded
+            # Training needs equal steps, and ranks can hand over only batches of one size.
+            if plan.shuffled and not plan.root.endless:
+                facts["the batch size"] = [stage.size for stage in plan.stages if is_batch(stage)]
         self.open(consumer.rank, consumer.ranks, plan.options.ranks.group, facts, label)
 
     def open(self, rank: int, ranks: int, group: Any, facts: dict[str, Any], label: str) -> None:
@@ -144,11 +155,11 @@ class EpochCheck:
     def begin(self, name: str, label: str) -> None:
         """Note a new pass. `name` identifies the loader on all ranks, and `label` the epoch."""
         if self._checks < _REMEMBERED_PASSES:
-            self._unchecked = name, collectives_begun(), label
+            self._unchecked = name, sum(collectives_begun().values()), label
 
     def error(self) -> str | None:
         """Compare the latest pass once a collective has followed it. The later rank gets a text."""
-        if self._unchecked is None or self._unchecked[1] == collectives_begun():
+        if self._unchecked is None or self._unchecked[1] == sum(collectives_begun().values()):
             return None
         (name, collectives, here), self._unchecked = self._unchecked, None
         is_first, self._checks = not self._checks, self._checks + 1

@@ -124,13 +124,17 @@ class SharedPass:
         if self.status.activity.has_stopped:
             return None
         before, self._window = self._window[1], self._current_window()
-        if self._predecessor and (before, self._window[1]) == (0, 1):
-            self._own.exchange.wait_again()  # That collective has held the others back until now.
+        if self._predecessor and before < self._window[1] <= _STEPS_OF_A_PEEK:
+            self._own.exchange.wait_again()  # A collective has kept the others from following.
         self._own.peers.update(activity=Activity.LOADING)
         self._follow(may_wait=True)
         exchange = self._own.exchange
         exchange.in_lockstep = self.in_lockstep
-        if (before, self._window[1]) == (1, 2) and exchange.goes_without_some:
+        if (
+            (before, self._window[1]) == (1, 2)
+            and exchange.goes_without_some
+            and not self._predecessor
+        ):
             self._warn_of_absent(self._statuses())
         return (exchange, step - self._own.first_step) if exchange.is_open else None
 
@@ -181,6 +185,12 @@ class SharedPass:
 
     def note_levelled(self, step: int, levelled: LevelledStep) -> None:
         self.last_levelled = step
+        if self.in_lockstep and any(levelled.plan.batches) and not all(levelled.plan.batches):
+            warn(
+                "too few items are left to give every rank a last batch, so a collective in that "
+                "step will hang. Use a batch size of 2 or more, or sp.fullsync(loader), which "
+                "repeats an item."
+            )
         if step < self.first_step + _STEPS_OF_A_PEEK:
             self.peeked_steps[step] = levelled
         else:
@@ -261,7 +271,7 @@ class SharedPass:
                 f"rank {self.rank} is iterating a sharded pipe without {named(absent)}, so it gets "
                 "only its own share, and the steps are not levelled. To read all the data on one "
                 "rank, use .unsharded(). Otherwise build the same pipe and loader on every rank, "
-                "and iterate them together."
+                "and load, skip and iterate them together."
             )
         return bool(absent)
 
