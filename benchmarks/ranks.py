@@ -18,7 +18,7 @@ import shardpipes as sp
 from benchmarks.harness import table
 from shardpipes.loader.ranks.exchange import Exchange
 from shardpipes.loader.ranks.peers import Activity, Member, Peers
-from shardpipes.loader.ranks.positions import Positions
+from shardpipes.loader.ranks.positions import Positions, Window
 from shardpipes.loader.ranks.store import Store
 from shardpipes.loader.ranks.waiting import Grace
 from shardpipes.state.progress import Progress
@@ -135,10 +135,13 @@ def play(port: int, ranks: range, progress: Progress, together: Any) -> None:
             exchange.vote(step + 1, is_short=False)
             assert not exchange.is_any_short(step)
             assert not exchange.goes_without_some
-            positions.post(step + 1, (step, step), progress, {}, Activity.OUTSIDE)
+            positions.post(step + 1, Window(step, step), progress, {}, Activity.OUTSIDE)
     together.wait()
     if 0 in ranks:
-        assert len(parts[0][2].of_others(MANY_STEPS, 0, None, Grace(1, 1))) == MANY_RANKS - 1
+        assert (
+            len(parts[0][2].of_others(MANY_STEPS, 0, None, Grace(1, 1), has_stopped=False))
+            == MANY_RANKS - 1
+        )
     together.wait()
 
 

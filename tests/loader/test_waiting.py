@@ -1,17 +1,20 @@
 """Levelling never makes a program hang: ranks may come late, stop early, go alone or be killed."""
 
+import gc
 import json
 import multiprocessing
 import os
 import random
 import signal
 import time
+import weakref
 from datetime import timedelta
 from itertools import count, islice
 
 import pytest
 import torch
 import torch.distributed as dist
+from test_complete_states import gathered
 from test_level_steps import assert_level, in_lockstep, lopsided, numbers
 
 import shardpipes as sp
@@ -257,7 +260,7 @@ def test_the_stages_of_a_pipeline_are_levelled_apart():
     assert_level(by_rank[:2], lopsided())
 
 
-@pytest.mark.parametrize("how", ["another loader", "two batches", "before a load"])
+@pytest.mark.parametrize("how", ["another loader", "two batches", "before a load", "two loaders"])
 def test_other_ways_for_rank_0_to_look_at_the_data(how, short_graces):
     def body(rank):
         loader, held = make(), None
@@ -266,6 +269,8 @@ def test_other_ways_for_rank_0_to_look_at_the_data(how, short_graces):
             list(islice(held := iter(loader), 2))
         elif rank == 0:
             next(iter(make() if how == "another loader" else loader))
+            if how == "two loaders":
+                next(iter(make(3)))
         if how == "two batches":
             dist.barrier()
             loader.set_epoch(0)
@@ -316,6 +321,58 @@ def test_a_short_last_step_in_a_loop_with_collectives_warns():
     assert run_ranks(2, body) == [1, 0]
 
 
+def test_a_rank_that_is_a_whole_pass_late_gets_its_own_share_of_each(short_graces):
+    def body(rank):
+        sp.DataLoader(even())  # as for training
+        dist.barrier()
+        time.sleep(0.45 * (rank == 0))
+        passes = [flat(list(make())) for _ in range(2)]
+        return [gathered(samples) for samples in passes]
+
+    for by_rank in run_ranks(2, body)[0]:
+        assert sorted(flat(by_rank)) == sorted(lopsided())
+
+
+def test_a_rank_that_is_slow_between_epochs_is_waited_for_by_one_with_few_batches(short_graces):
+    def body(rank):
+        loader, epochs = sp.DataLoader(numbers().filter(lambda x: x < 60), 4), [[], [], []]
+        for epoch, batches in enumerate(epochs):
+            time.sleep(0.9 * (epoch == rank + 1))  # as for a validation
+            for step, batch in enumerate(loader, 1):
+                batches.append(flat(batch))
+                if step % 6 == 0:
+                    dist.barrier()
+        return epochs
+
+    for by_rank in zip(*run_ranks(2, body), strict=True):
+        assert_level(by_rank, range(60))
+
+
+def test_a_state_after_a_peek_by_a_rank_with_no_batches_of_its_own_loads():
+    def body(rank):
+        loader, resumed = (sp.DataLoader(numbers().filter(lambda x: x < 30), 4) for _ in range(2))
+        next(iter(loader))
+        next(batches := iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+        return in_lockstep(resumed) == in_lockstep(batches)
+
+    assert run_ranks(2, body) == [True, True]
+
+
+def test_a_peek_does_not_keep_the_data_alive():
+    class Rows(list):
+        pass
+
+    def body(rank):
+        alive = weakref.ref(rows := Rows(range(90)))
+        next(iter(sp.DataLoader(sp.source(rows).sharding_filter().filter(bool), 4)))
+        del rows
+        gc.collect()
+        return alive() is None
+
+    assert run_ranks(2, body) == [True, True]
+
+
 def test_a_list_on_one_rank_alone_raises_by_the_next_pass(short_graces):
     def body(rank):
         together = sp.DataLoader(range(10), 5)
@@ -357,6 +414,7 @@ def test_a_wait_for_a_killed_rank_raises_and_names_it(
 ):
     if not same_machine:
         monkeypatch.setattr(waiting, "_WARNING_SECONDS", 0.3)
+        monkeypatch.setattr(waiting, "group_timeout_seconds", lambda: 1.5)
         monkeypatch.setattr(signs_of_life, "_machine", lambda: str(os.getpid()))
 
     def body(rank):
@@ -377,7 +435,6 @@ def test_a_wait_for_a_killed_rank_raises_and_names_it(
             with pytest.raises(RuntimeError, match="the process of rank 1 has ended"):
                 list(batches)
             return
-        default_store().set_timeout(timedelta(seconds=1.5))
         with (
             pytest.warns(sp.ShardpipesWarning, match="waited .* for rank 1"),
             pytest.raises(TimeoutError, match=f"for rank 1, after .*{message}"),

@@ -123,11 +123,11 @@ def _records_at_epoch_start(
         return {}
     is_first_step = (epoch, 0) == (shared.epoch, shared.first_step)
     at_start = {name: value for name, value in own.items() if name != "usage"}
-    return {
-        rank: fields
-        if may_be_ahead and not has_finished_too
-        else at_start | {name: fields[name] for name in fields.keys() & {"usage"}}
-        for rank, (fields, has_finished_too, *_) in shared.positions_of_others(
-            0 if is_first_step else shared.step
-        ).items()
-    }
+    records = {}
+    for rank, position in shared.positions_of_others(0 if is_first_step else shared.step).items():
+        if may_be_ahead and not position.has_finished:
+            records[rank] = position.fields
+        else:
+            usage = position.fields.get("usage")
+            records[rank] = at_start | ({"usage": usage} if usage else {})
+    return records

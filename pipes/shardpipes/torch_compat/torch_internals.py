@@ -94,6 +94,16 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def group_timeout_seconds() -> float:
+    """How long a collective of the default process group waits. Its store may wait less."""
+    group: Any = dist.group.WORLD
+    timeouts = [default_store().timeout]
+    for device in group._device_types:
+        with suppress(RuntimeError, AttributeError):
+            timeouts.append(group._get_backend(device).options._timeout)
+    return float(max(timeouts).total_seconds())
+
+
 def collectives_begun() -> dict[str, int]:
     """How many collectives this process has begun, by the name of each group that counts them."""
     counts = {}

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from shardpipes.errors import PipeOrderError, warn
 from shardpipes.loader.ranks import waiting
+from shardpipes.loader.ranks.signs_of_life import Sign, sign_of
 from shardpipes.loader.ranks.store import Store, StoreGone
 from shardpipes.state.progress import Progress
 
@@ -45,11 +46,18 @@ class LoneRankCheck:
             warn(_ALONE.format(dist.get_rank()))
 
     def _is_alone(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+        """Whether no other rank has begun within `seconds`, and the next one is not just late."""
+        deadline, neighbour = (
+            time.monotonic() + seconds,
+            (dist.get_rank() + 1) % dist.get_world_size(),
+        )
         with suppress(StoreGone):
-            while self._store.add(self._key, 0) == self._own[self._key, "begun"]:
-                if time.monotonic() > deadline:
-                    return True
+            while True:
+                sign = sign_of(self._store, neighbour)
+                if self._store.add(self._key, 0) > self._own[self._key, "begun"]:
+                    return False
+                if sign in (Sign.BLOCKED, Sign.ENDED) or time.monotonic() > deadline:
+                    return sign is not Sign.BUSY
                 time.sleep(0.02)
         return False
 
@@ -65,7 +73,7 @@ class FirstPass:
         self._store = Store.current() if key else None
 
     def is_peek(self, progress: Progress) -> bool:
-        """Whether this rank took just one batch, and did not just `break` before the others."""
+        """Whether this rank took just one batch, and no other rank has left the pass later."""
         if progress.steps != self.start.steps + 1:
             return False
         with suppress(StoreGone):

@@ -1,6 +1,5 @@
 """One loader's dealings with its counterparts on the other ranks."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -13,8 +12,9 @@ from shardpipes.core.run import Run
 from shardpipes.loader.deliveries import Delivery, deliveries
 from shardpipes.loader.ranks.attendance import LoneRankCheck
 from shardpipes.loader.ranks.peers import Activity, Member, Peers, known_sites
-from shardpipes.loader.ranks.shared_pass import SharedPass
-from shardpipes.loader.ranks.signs_of_life import report_collectives, restart_count
+from shardpipes.loader.ranks.rules import Rules
+from shardpipes.loader.ranks.shared_pass import STEPS_OF_A_PEEK, Interruption, SharedPass
+from shardpipes.loader.ranks.signs_of_life import restart_count, start_reporting
 from shardpipes.loader.ranks.store import Store, StoreGone
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
@@ -30,6 +30,8 @@ Levelled: TypeAlias = Literal["auto", "always", "never"]
 # iterator whose position the loader no longer follows.
 Purpose: TypeAlias = Literal["first", "later", "detached", "skip"]
 
+_MOST_PEEKS = 8
+
 
 class Joined(NamedTuple):
     """A rank's batches in one pass."""
@@ -38,15 +40,11 @@ class Joined(NamedTuple):
     post: Callable[[], None] | None  # If it is set, call it after recording each delivery.
 
 
-class _LatestPause:
-    """The pass that this process last stopped after a peek or an error.
+class _Peeks(dict[str, Interruption]):
+    """This process's latest peeks, by the name of their pass.
 
-    It outlives its loader, since a peek may be into a loader that is made only for that.
+    They outlive their loaders, since a peek may be into a loader that is made only for that.
     """
-
-    shared: SharedPass | None = None
-    name = ""  # See `_pass_name`.
-    owner: "weakref.ref[Coordinator] | None" = None
 
 
 def has_peers(plan: Plan, world: World) -> bool:
@@ -64,8 +62,11 @@ class Coordinator:
         self._site = f"{derive(user_location()):x}"
         known_sites.add(self._site)
         self._latest_name = ""
-        if not is_counted and has_process_group() and dist.get_world_size() > 1:
-            report_collectives()
+        self._interruption: tuple[str, Interruption] | None = None  # with the name of its pass
+        self._was_in_lockstep = False
+        may_need_others = splits_unasked or not is_counted
+        if may_need_others and has_process_group() and dist.get_world_size() > 1:
+            start_reporting()
 
     @contextmanager
     def joined(
@@ -88,17 +89,19 @@ class Coordinator:
             name = _pass_name(plan, world, purpose == "skip", progress.epoch, progress.loaded)
             with suppress(StoreGone):
                 peers = self._join(name, plan, world, progress, workers.options["timeout"])
-                shared = SharedPass(plan, run, progress, peers)
+                rules = Rules.of(plan, run, peers.ranks, must_be_level=levelled == "always")
+                shared = SharedPass(
+                    plan, run, progress, peers, rules, was_in_lockstep=self._was_in_lockstep
+                )
         if shared is None:
             yield Joined(deliveries(plan, run, progress, workers), None)
         else:
-            self._continue_paused(shared, name)
+            self._continue_interrupted(shared, name, peers.store)
             if purpose != "detached":
                 self.latest, self._latest_name = shared, name
             outcome = Activity.LEFT
             try:
-                batches = shared.deliveries(workers, must_be_level=levelled == "always")
-                yield Joined(batches, shared.post)
+                yield Joined(shared.deliveries(workers), shared.post)
                 outcome = Activity.FINISHED
             except GeneratorExit:
                 is_peek = purpose == "first" and shared.status.delivered <= 1
@@ -122,7 +125,7 @@ class Coordinator:
     def _join(
         self, name: str, plan: Plan, world: World, progress: Progress, timeout: float
     ) -> Peers:
-        report_collectives()
+        start_reporting()
         store, latest = Store.current(), self.latest
         # The caller still holds an iterator from the same position, so that one was a peek.
         if latest and (self._latest_name, latest.first_step) == (name, progress.steps):
@@ -130,30 +133,41 @@ class Coordinator:
         return Peers.join(store, _member(plan, world, self._site, timeout), name)
 
     def _stop(self, shared: SharedPass, name: str, outcome: Activity, store: Store) -> None:
-        if outcome is Activity.PAUSED and not shared.status.activity.has_stopped:
-            pause = store.local(_LatestPause)
-            pause.shared, pause.name, pause.owner = shared, name, weakref.ref(self)
+        if shared.status.activity.has_stopped:
+            return
+        self._was_in_lockstep = shared.in_lockstep
+        is_look = outcome is Activity.LEFT and shared.status.delivered < STEPS_OF_A_PEEK
+        if outcome is Activity.PAUSED or is_look:
+            self._interruption = name, shared.interruption()
+        if outcome is Activity.PAUSED and shared.last_levelled < 0:
+            peeks = store.local(_Peeks)
+            peeks[name] = shared.interruption()
+            if len(peeks) > _MOST_PEEKS:
+                del peeks[next(iter(peeks))]
         shared.stop(outcome)
 
-    def _continue_paused(self, shared: SharedPass, name: str) -> None:
-        """Make `shared` the successor of the paused pass, if it repeats or retries that."""
-        pause = Store.current().local(_LatestPause)
-        if (paused := pause.shared) is None or paused.epoch != shared.epoch:
-            return
-        is_own = pause.owner is not None and pause.owner() is self
-        if (pause.name, paused.first_step) == (name, shared.first_step):
-            # Batches that changed hands in the peek must do so again. Only this loader's can.
-            if is_own and (paused.peeked_steps or paused.last_levelled < 0):
-                shared.peeked_steps = paused.peeked_steps
-            elif paused.last_levelled >= 0:
-                return
-        elif not (is_own and paused.step == shared.first_step):
-            return
-        shared.succeed(paused)
-        pause.shared = None
+    def _continue_interrupted(self, shared: SharedPass, name: str, store: Store) -> None:
+        """Make `shared` the successor of an interrupted pass, if it repeats or retries that."""
+        any_peek = store.local(_Peeks).pop(name, None)
+        (own_name, own), self._interruption = self._interruption or ("", None), None
+        if own and (own_name, own.first_step) == (name, shared.first_step):
+            if own.levelled is not None:  # Batches that changed hands must do so again.
+                shared.peeked_steps = dict(own.levelled)
+                shared.succeed(own.membership)
+        elif own and _is_retry(own, shared):
+            shared.succeed(own.membership)
+        elif any_peek and any_peek.first_step == shared.first_step:
+            shared.succeed(any_peek.membership)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"latest": None}
+        return vars(self) | {"latest": None, "_interruption": None}
+
+
+def _is_retry(interruption: Interruption, shared: SharedPass) -> bool:
+    """Whether `shared` begins where an error or a peek has paused the other pass."""
+    old = interruption.membership
+    is_same_step = (interruption.epoch, old.step) == (shared.epoch, shared.first_step)
+    return is_same_step and old.peers.status.activity is Activity.PAUSED
 
 
 def _pass_name(plan: Plan, world: World, *more: Any) -> str:

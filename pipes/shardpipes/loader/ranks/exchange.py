@@ -37,6 +37,7 @@ class Exchange:
         self.is_open = True  # False once no later step can be levelled.
         # Whether the user's loop runs collectives, so that a rank that is slow will still come.
         self.in_lockstep = False
+        self._has_offered = False
         self._last_voted = self.last_levelled = -1  # These are steps.
         self._verdict_key = f"{peers.prefix}/verdict"
         peers.garbage.add(self._verdict_key)
@@ -95,15 +96,7 @@ class Exchange:
         if round_:
             self._wait_within_step(is_ready, mark)
         else:
-            grace = self._grace(waiting.LONG_GRACE)
-            if self.last_levelled >= 0:
-                grace = grace._replace(blocked=waiting.SHORT_GRACE)
-            self._wait(
-                is_ready,
-                step,
-                mark,
-                grace if has_batch else grace._replace(alone=waiting.LONG_GRACE),
-            )
+            self._wait(is_ready, step, mark, self._grace_for_offers(has_batch))
             if not self.decide(step, level=count == peers.ranks):
                 return None
         self.last_levelled, self._missing_since = step, None
@@ -181,9 +174,20 @@ class Exchange:
         return int(decided), int(levelled)
 
     def _grace(self, together: float) -> Grace:
+        if self.in_lockstep:
+            return Grace(inf, inf)
         # Ranks that have loaded a checkpoint will all come, though some take much longer.
         alone = waiting.LONG_GRACE if self._is_resumed else waiting.SHORT_GRACE
-        return Grace(alone, inf if self.in_lockstep else together)
+        return Grace(alone, together)
+
+    def _grace_for_offers(self, has_batch: bool) -> Grace:
+        """A rank that is short needs all the others, so they get longer than for their votes."""
+        if not self.in_lockstep:
+            grace = self._grace(waiting.LONG_GRACE)
+            return grace if has_batch else grace._replace(alone=waiting.LONG_GRACE)
+        if not self._has_offered:
+            self._has_offered, self._missing_since = True, None
+        return Grace(inf, inf, blocked=waiting.SHORT_GRACE)
 
     def _wait(self, is_ready: Callable[[], bool], step: int, mark: Mark, grace: Grace) -> None:
         """Wait for the ranks to reach `mark`, unless they have failed to come before."""

@@ -120,14 +120,14 @@ class Pass(Protocol):
     peeked_steps: dict[int, LevelledStep]
 
     @property
-    def has_seen_collectives(self) -> bool: ...
+    def may_level(self) -> bool: ...
 
     def exchange_for(self, step: int) -> tuple[Exchange, int] | None:
         """The exchange with the step's number in it, or None if this rank goes on by itself."""
 
     def note_levelled(self, step: int, levelled: LevelledStep) -> None: ...
 
-    def note_uneven_end(self, rules: Rules) -> None:
+    def note_uneven_end(self) -> None:
         """Is called if this rank runs out of batches in a step that is not levelled."""
 
 
@@ -156,7 +156,7 @@ class Levelling:
                 batch, changes = queue.held.pop(0)
                 yield self.finish(batch) if isinstance(batch, Samples) else batch, changes
             else:
-                self.shared.note_uneven_end(self.rules)
+                self.shared.note_uneven_end()
                 return
 
     def _levelled(self, queue: _Queue, step: int) -> LevelledStep | None:
@@ -182,9 +182,9 @@ class Levelling:
             exchange.vote(number + ahead, is_short=queue.spare(ahead + 1) <= ahead)
         if not exchange.is_any_short(number):
             return False
-        if self.rules.needs_collectives and not self.shared.has_seen_collectives:
-            return exchange.decide(number, level=False)
-        return True
+        if not self.shared.may_level:
+            exchange.decide(number, level=False)
+        return self.shared.may_level
 
     def _offers(
         self, exchange: Exchange, number: int, queue: _Queue, step: int, round_: int
@@ -230,7 +230,8 @@ class Levelling:
         """Put this rank's batch together, and remove from `queue` all that it gave to the step."""
         rank, plan = self.shared.rank, levelled.plan
         own = [piece for batch in plan.batches for piece in batch if piece.owner == rank]
-        queue.has(max((piece.batch + 1 for piece in own), default=0))
+        # A step that is made again after a peek has fetched nothing yet.
+        queue.has(max((piece.batch + 1 for piece in own), default=1))
         received = {giver: iter(pickle.loads(data)) for giver, data in levelled.received.items()}
         parts = [
             queue.content(piece) if piece.owner == rank else self.pin(next(received[piece.owner]))

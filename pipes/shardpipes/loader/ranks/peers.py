@@ -8,19 +8,21 @@ rank then keeps a `Status` there.
 import json
 import os
 import reprlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple, TypeAlias
 
-from shardpipes.loader.ranks.signs_of_life import process_id
+from shardpipes.loader.ranks.signs_of_life import Sign, report_pass, sign_of
 from shardpipes.loader.ranks.store import Store, StoreGone
+from shardpipes.torch_compat.torch_internals import collectives_begun
 
-_CLOSED = b"closed"
+_CLOSED = "closed"
 # The keys of this many finished passes stay in the store, as slower ranks may still read them.
 _PASSES_KEPT = 4
+_MOST_ASKED = 8  # Each rank that is asked for a sign costs a request to the store.
 
 # How far a rank has come in the exchange: a step, and a stage within that step.
 Mark: TypeAlias = tuple[int, int]
@@ -72,12 +74,12 @@ class Member(NamedTuple):
     site: str  # Where the loader was made.
     timeout: float  # The loader's `timeout=`.
 
-    def label(self) -> str:
+    def label(self) -> list[Any]:
         """What a pass says of the rank that began it."""
-        return json.dumps([self.site, list(known_sites), self.rank, self.global_rank, self.strides])
+        return [self.site, list(known_sites), self.rank, self.global_rank, self.strides]
 
-    def is_counterpart(self, label: bytes) -> bool:
-        site, their_sites, rank, global_rank, strides = json.loads(label)
+    def is_counterpart(self, label: list[Any]) -> bool:
+        site, their_sites, rank, global_rank, strides = label
         # Two loaders may look alike, as those of a training and a validation stream do. They are
         # not counterparts if either process has made another loader where the other was made.
         if site != self.site and (site in known_sites or self.site in their_sites):
@@ -94,6 +96,9 @@ class _Passes:
 
     def __init__(self) -> None:
         self.first_open: dict[str, int] = {}  # By name, the first pass that may be open.
+        self.collectives = 0  # As of its latest pass. The next two are reset when it changes.
+        self.turns: Counter[str] = Counter()  # its passes, by name
+        self.late: set[str] = set()  # The names of passes that others have finished without it.
         self.retired: deque[set[str]] = deque()  # The keys of passes that it no longer needs.
 
 
@@ -106,19 +111,35 @@ class Peers:
         self._status_key = f"{prefix}/status/{member.rank}"
         # The keys to delete once no rank needs this pass.
         self.garbage = {self._status_key, f"{prefix}/joined", f"{prefix}/successor"}
-        # The global rank and the `process_id` of each rank, as of the last call of `statuses`.
-        self.processes: dict[int, tuple[int, str]] = {}
+        self._global_ranks = dict(enumerate(member.global_ranks or ()))
+        # Which of this process's passes of one name this is, counted since its last collective. A
+        # rank that is in another turn than the others may be a whole pass behind or ahead of them.
+        self._name, self._turn = "", -1
+        self.is_out_of_turn = False
+        self.is_late = False  # Whether the others have finished such a pass without this rank.
 
     @classmethod
     def join(cls, store: Store, member: Member, name: str) -> "Peers":
         """Join the first pass of this name that fits, or begin one. This never waits."""
-        first_open = store.local(_Passes).first_open
-        for number in count(first_open.setdefault(name, 0)):
+        passes, collectives = store.local(_Passes), sum(collectives_begun().values())
+        if collectives != passes.collectives:
+            passes.collectives, passes.turns, passes.late = collectives, Counter(), set()
+        report_pass(store, member.global_rank, collectives)
+        turn = passes.turns[name]
+        passes.turns[name] += 1
+        for number in count(passes.first_open.setdefault(name, 0)):
             peers = cls(store, member, f"{name}/{number}")
-            if (label := store.compare_set(peers.prefix, "", member.label())) == _CLOSED:
-                first_open[name] += first_open[name] == number
+            posted = store.compare_set(peers.prefix, "", json.dumps([turn, member.label()]))
+            their_turn, label = json.loads(posted)
+            if label == _CLOSED:
+                if passes.first_open[name] == number:
+                    passes.first_open[name] += 1
+                if their_turn == turn and not store.check([peers._status_key]):
+                    passes.late.add(name)
             elif member.is_counterpart(label) and peers.take_place():
                 break
+        peers._name, peers._turn = name, turn
+        peers.is_out_of_turn, peers.is_late = their_turn != turn, name in passes.late
         return peers
 
     def take_place(self) -> bool:
@@ -126,7 +147,7 @@ class Peers:
         claim = f"{self.status.text()} {os.urandom(8).hex()}"
         if self.store.compare_set(self._status_key, "", claim).decode() != claim:
             return False
-        entry = f"{self.rank}:{self.member.global_rank}:{process_id()} "
+        entry = f"{self.rank}:{self.member.global_rank} "
         self.store.append(f"{self.prefix}/joined", entry)
         return True
 
@@ -147,17 +168,35 @@ class Peers:
     def statuses(self) -> dict[int, Status]:
         """The status of each rank that has joined."""
         joined = (self.store.peek(f"{self.prefix}/joined") or b"").decode().split()
-        entries = (entry.split(":") for entry in joined)
-        self.processes = {int(rank): (int(number), process) for rank, number, process in entries}
-        keys = [f"{self.prefix}/status/{rank}" for rank in self.processes]
+        global_ranks = {
+            int(rank): int(number) for rank, number in (entry.split(":") for entry in joined)
+        }
+        self._global_ranks |= global_ranks
+        keys = [f"{self.prefix}/status/{rank}" for rank in global_ranks]
         if not (keys and self.store.check(keys)):  # Some rank has deleted this pass's keys.
             return {self.rank: self.status}
         posted = map(Status.parse, self.store.multi_get(keys))
-        return dict(zip(self.processes, posted, strict=True)) | {self.rank: self.status}
+        return dict(zip(global_ranks, posted, strict=True)) | {self.rank: self.status}
+
+    def global_rank_of(self, rank: int) -> int | None:
+        """That rank's number in the default process group, if it is known."""
+        return self._global_ranks.get(rank)
+
+    def signs_of(self, ranks: Iterable[int]) -> dict[int, Sign]:
+        """What can be told of the first few of these ranks."""
+        return {
+            rank: sign_of(self.store, self._global_ranks[rank])
+            if rank in self._global_ranks
+            else Sign.UNKNOWN
+            for rank in islice(ranks, _MOST_ASKED)
+        }
 
     def close(self) -> None:
-        """Let no more ranks join this pass."""
-        self.store.set(self.prefix, _CLOSED)
+        """Let no more ranks join this pass. A paused one does not use up this rank's turn."""
+        turns = self.store.local(_Passes).turns
+        if self.status.activity is Activity.PAUSED and self._name:
+            turns[self._name], self._turn = max(turns[self._name] - 1, 0), -1
+        self.store.set(self.prefix, json.dumps([self._turn, _CLOSED]))
 
     def retire(self) -> None:
         """Note that this rank no longer needs the pass, and delete the keys of an earlier one."""

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from shardpipes.loader.ranks.peers import Activity, Peers, Status
 from shardpipes.loader.ranks.waiting import Grace, wait
@@ -16,10 +16,20 @@ _STEPS_KEPT = 128
 # since torch's store refuses values of more than 8 MiB.
 _BYTES_KEPT = 7 << 20
 
-# Identifies the stretch between two collectives of the user's loop: how many this rank has begun,
-# and after how many steps of the pass. Windows of different ranks are compared only for equality,
-# since either number may be off, as after a collective that only some of them took part in.
-Window: TypeAlias = tuple[int, int]
+
+class Window(NamedTuple):
+    """The stretch between two collectives of the pipe's group, in which a rank took a batch.
+
+    Under gloo, a send or a receive counts as a collective too, so the first number may be off on
+    some ranks. Their windows are then never equal to the others', because of the second.
+    """
+
+    collectives: int  # How many the rank had begun.
+    rounds: int  # After how many steps of this pass it had begun one.
+
+    def after(self, collectives: int) -> "Window":
+        """The window of a later step, before which the rank has begun so many."""
+        return self if collectives == self.collectives else Window(collectives, self.rounds + 1)
 
 
 class Position(NamedTuple):
@@ -58,7 +68,7 @@ class Positions:
         """Post this rank's record and `more` fields, after `delivered` batches of the pass."""
         try:
             data = pickle.dumps(
-                (delivered, window, rank_records.fields_of(progress, self._pickled), more)
+                (delivered, tuple(window), rank_records.fields_of(progress, self._pickled), more)
             )
         except Exception:  # The state of a user's stream. Saving it would raise, and say why.
             data = b""
@@ -80,7 +90,7 @@ class Positions:
         return known[2]
 
     def of_others(
-        self, delivered: int, back: int, window: Window | None, grace: Grace
+        self, delivered: int, back: int, window: Window | None, grace: Grace, *, has_stopped: bool
     ) -> dict[int, Position]:
         """The other ranks' positions, leaving out those that are unknown.
 
@@ -88,7 +98,7 @@ class Positions:
         other rank is taken after as many batches, or at its latest position if it does not get that
         far. There are two exceptions, in which ranks may rightly have had different numbers:
 
-        - If this rank has stopped, any other that has stopped is taken where it did.
+        - If this rank `has_stopped`, any other that has stopped is taken where it did.
         - If this rank has begun a collective since its last batch, `window` is that batch's. Each
           other rank is then taken after its own last batch in that window.
         """
@@ -113,7 +123,7 @@ class Positions:
             wanted |= {
                 rank: max(step - back, 0) for rank, step in self._last_in(window, latest).items()
             }
-        if peers.status.activity.has_stopped and not back:
+        if has_stopped and not back:
             wanted |= {
                 rank: step for rank, step in latest.items() if statuses[rank].activity.has_stopped
             }
@@ -140,7 +150,7 @@ class Positions:
             steps = {
                 rank: steps[rank] - 1
                 for rank in known
-                if steps[rank] and known[rank][1] > window[1]
+                if steps[rank] and known[rank].rounds > window.rounds
             }
         return found
 
@@ -161,4 +171,4 @@ def _loaded(data: bytes) -> _Post:
     delivered, window, fields, more = pickle.loads(data)
     if "lanes" in fields:
         fields["lanes"] = {lane: pickle.loads(own) for lane, own in fields["lanes"].items()}
-    return _Post(delivered, window, fields | more)
+    return _Post(delivered, Window(*window), fields | more)

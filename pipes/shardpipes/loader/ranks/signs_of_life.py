@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from contextlib import suppress
+from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 
@@ -20,35 +21,57 @@ class _Reporter:
     """A thread that posts how many collectives this process has begun, whenever it stands still."""
 
     def __init__(self) -> None:
+        self._store, self._key = Store.current(), _key("report", dist.get_rank())
         self._stop = threading.Event()
-        arguments = Store.current(), dist.get_rank()
-        thread = threading.Thread(target=self._run, args=arguments, name="shardpipes", daemon=True)
-        thread.start()
-        # A thread that is inside torch when the interpreter ends would abort the process.
-        atexit.register(thread.join, 1)
-        atexit.register(self._stop.set)
+        self._post({})
+        self._thread = threading.Thread(target=self._run, name="shardpipes", daemon=True)
+        self._thread.start()
+        atexit.register(self._exit)
 
-    def _run(self, store: Store, rank: int) -> None:
+    def _run(self) -> None:
         before = posted = None
+        while not (self._stop.wait(_SECONDS_BETWEEN_LOOKS) or self._store.is_gone):
+            counts = collectives_begun()
+            if counts == before and counts != posted:
+                self._post(counts)
+                posted = counts
+            before = counts
+
+    def _post(self, counts: dict[str, int] | None) -> None:
         with suppress(StoreGone):
-            while not (self._stop.wait(_SECONDS_BETWEEN_LOOKS) or store.is_gone):
-                if (counts := collectives_begun()) == before != posted:
-                    store.set(_key("collectives", rank), json.dumps(posted := counts))
-                before = counts
+            self._store.set(self._key, json.dumps([_process_id(), counts]))
+
+    def _exit(self) -> None:
+        self._stop.set()
+        self._thread.join(1)  # One that is inside torch when Python ends would abort the process.
+        # On one machine the others see that by themselves, and the store may be gone by now.
+        if not _is_one_machine():
+            self._post(None)
 
 
-def report_collectives() -> None:
-    """From now on, let other ranks see whether this one `is_blocked`."""
+class Sign(Enum):
+    """What can be told of another rank."""
+
+    UNKNOWN = auto()  # It has made no loader that reports.
+    BUSY = auto()  # It is alive, and may still come.
+    BLOCKED = auto()  # It has begun a collective that this rank has not, and so waits for this one.
+    ENDED = auto()  # Its process has exited, or was killed.
+
+
+def start_reporting() -> None:
+    """From now on, give other ranks a `sign_of` this one."""
     Store.current().local(_Reporter)
 
 
-def is_blocked(store: Store, global_rank: int) -> bool:
-    """Whether that rank has begun a collective that this one has not, and so waits for this one."""
-    own, theirs = (
-        collectives_begun(),
-        json.loads(store.peek(_key("collectives", global_rank)) or "{}"),
-    )
-    return any(count > own.get(group, count) for group, count in theirs.items())
+def sign_of(store: Store, global_rank: int) -> Sign:
+    if (report := store.peek(_key("report", global_rank))) is None:
+        return Sign.UNKNOWN
+    process, theirs = json.loads(report)
+    if theirs is None or _has_ended(process):
+        return Sign.ENDED
+    own = collectives_begun()
+    is_ahead = any(count > own.get(group, count) for group, count in theirs.items())
+    return Sign.BLOCKED if is_ahead else Sign.BUSY
 
 
 def report_waiting(store: Store, global_rank: int, is_waiting: bool) -> None:
@@ -61,6 +84,17 @@ def is_waiting(store: Store, global_rank: int) -> bool:
     return store.peek(_key("waiting", global_rank)) == b"1"
 
 
+def report_pass(store: Store, global_rank: int, collectives: int) -> None:
+    """Say that this rank begins a pass, after so many collectives."""
+    store.set(_key("pass", global_rank), str(collectives))
+
+
+def is_in_another_pass(store: Store, global_rank: int) -> bool:
+    """Whether that rank has begun a pass since this rank's last collective, or waits in one."""
+    begun_after = int(store.peek(_key("pass", global_rank)) or -1)
+    return begun_after >= sum(collectives_begun().values()) or is_waiting(store, global_rank)
+
+
 def _key(name: str, global_rank: int) -> str:
     return f"shardpipes/{restart_count()}/{name}/{global_rank}"
 
@@ -70,8 +104,11 @@ def restart_count() -> str:
 
     Each machine counts only the restarts that it has caused.
     """
-    is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if is_one_machine else ""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if _is_one_machine() else ""
+
+
+def _is_one_machine() -> bool:
+    return os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
 
 
 @cache
@@ -84,12 +121,12 @@ def _machine() -> str:
         return ""
 
 
-def process_id() -> str:
+def _process_id() -> str:
     return f"{_machine()}/{os.getpid()}"
 
 
-def has_ended(process: str) -> bool:
-    """Whether the process with this `process_id` is known to have ended.
+def _has_ended(process: str) -> bool:
+    """Whether the process with this `_process_id` is known to have ended.
 
     Only a rank on the same machine can tell. That is enough, as it then leaves the pass.
     """

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -33,10 +34,7 @@ class Store:
     def current(cls) -> "Store":
         """The store of the default process group."""
         if (group := dist.group.WORLD) not in _stores:
-            alive = weakref.ref(group)
-            _stores[group] = cls(
-                lambda: default_store() if alive() is dist.group.WORLD is not None else None
-            )
+            _stores[group] = cls(partial(_store_of, weakref.ref(group)))
         return _stores[group]
 
     def local(self, kind: Callable[[], T]) -> T:
@@ -50,11 +48,6 @@ class Store:
     @property
     def is_gone(self) -> bool:
         return self._has_failed or os.getpid() != self._pid or self._get_store() is None
-
-    @property
-    def timeout_seconds(self) -> float:
-        """The process group's timeout."""
-        return float(self._reached().timeout.total_seconds())
 
     def peek(self, key: str) -> bytes | None:
         """The value of `key`, or None if it is not set. Unlike `get`, this does not wait."""
@@ -76,3 +69,12 @@ class Store:
         if self._has_failed or os.getpid() != self._pid or (store := self._get_store()) is None:
             raise StoreGone("the process group's store can't be reached")
         return store
+
+
+def _store_of(group: "weakref.ref[Any]") -> Any:
+    """The default process group's store, or None unless `group` is still that group."""
+    current = dist.group.WORLD
+    try:
+        return default_store() if current is not None and current is group() else None
+    except ValueError:  # Another thread has just destroyed the group.
+        return None

@@ -12,20 +12,20 @@ from typing import NamedTuple
 
 from shardpipes.errors import warn
 from shardpipes.loader.ranks.peers import Activity, Peers, Status, named
-from shardpipes.loader.ranks.signs_of_life import has_ended, is_blocked, is_waiting, report_waiting
+from shardpipes.loader.ranks.signs_of_life import Sign, is_waiting, report_waiting
+from shardpipes.torch_compat.torch_internals import group_timeout_seconds
 
 # The grace periods, in seconds. The longer is for when the other ranks are likely to be needed.
 SHORT_GRACE, LONG_GRACE = 5.0, 30.0
 _BLOCKED_GRACE = 0.3
 _WARNING_SECONDS = 60.0
-_MOST_ASKED_IF_BLOCKED = 4
 
 
 class Grace(NamedTuple):
     """The seconds to wait for a rank that is not inside the loader."""
 
     alone: float  # if no other rank has joined
-    together: float  # if all have; if only some have, it is `LONG_GRACE`
+    together: float  # if all have; if only some have, it is at least `LONG_GRACE`
     # A collective may also run in the background, so ranks that are needed get this even then.
     blocked: float = _BLOCKED_GRACE
     # Whether to give up on a rank that is loading too, after `LONG_GRACE`, and never to raise.
@@ -38,7 +38,7 @@ class Grace(NamedTuple):
     def seconds(self, joined: int, ranks: int) -> float:
         if joined == ranks:
             return self.together
-        return self.alone if joined == 1 else LONG_GRACE
+        return self.alone if joined == 1 else max(self.alone, LONG_GRACE)
 
 
 def wait(
@@ -70,7 +70,8 @@ def wait(
                 if _gives_up(peers, behind, waited, grace, seconds):
                     return is_ready()
                 if seconds == inf and not has_reported:
-                    report_waiting(peers.store, peers.member.global_rank, has_reported := True)
+                    report_waiting(peers.store, peers.member.global_rank, True)
+                    has_reported = True
                 if waited >= _WARNING_SECONDS and not has_warned:
                     has_warned = True
                     warn(_message(peers, behind, waited))
@@ -89,10 +90,10 @@ def _gives_up(
     if {Activity.LEFT, Activity.FINISHED} & set(behind.values()):
         return True
     outside = [rank for rank, activity in behind.items() if activity is not Activity.LOADING]
-    if ended := [
-        rank for rank in behind.keys() & peers.processes if has_ended(peers.processes[rank][1])
-    ]:
-        if grace.is_optional or (outside and seconds < inf):
+    signs = peers.signs_of(behind)
+    if ended := [rank for rank, sign in signs.items() if sign is Sign.ENDED]:
+        # A rank that has not joined may have exited because it has no part in this pass.
+        if grace.is_optional or (outside and seconds < inf) or behind[ended[0]] is None:
             return True
         raise RuntimeError(
             f"rank {peers.rank} can't go on, because the process of {named(ended)} has ended in "
@@ -100,11 +101,13 @@ def _gives_up(
         )
     if outside and waited >= seconds:
         return True
-    if outside and waited >= grace.blocked and _are_blocked(peers, outside):
-        return True
+    if outside and waited >= grace.blocked:
+        is_blocked = any(signs.get(rank) is Sign.BLOCKED for rank in outside)
+        if is_blocked or all(_waits_elsewhere(peers, rank) for rank in outside):
+            return True
     if grace.is_optional:
         return waited >= LONG_GRACE
-    limit = peers.store.timeout_seconds
+    limit = group_timeout_seconds()
     if peers.member.timeout and not outside:
         limit = min(limit, peers.member.timeout + SHORT_GRACE)
     if waited >= limit:
@@ -112,14 +115,10 @@ def _gives_up(
     return False
 
 
-def _are_blocked(peers: Peers, ranks: list[int]) -> bool:
-    """Whether one of `ranks` waits for this rank in a collective, or all wait in other loaders."""
-    known = dict(enumerate(peers.member.global_ranks or ()))
-    known |= {rank: global_rank for rank, (global_rank, _) in peers.processes.items()}
-    asked = [known[rank] for rank in ranks if rank in known][:_MOST_ASKED_IF_BLOCKED]
-    if any(is_blocked(peers.store, global_rank) for global_rank in asked):
-        return True
-    return all(rank in peers.processes and is_waiting(peers.store, known[rank]) for rank in ranks)
+def _waits_elsewhere(peers: Peers, rank: int) -> bool:
+    """Whether `rank` is waiting in another loader, where it may be waiting for this rank."""
+    global_rank = peers.global_rank_of(rank)
+    return global_rank is not None and is_waiting(peers.store, global_rank)
 
 
 def _message(peers: Peers, behind: dict[int, Activity | None], waited: float) -> str:
