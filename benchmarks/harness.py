@@ -30,6 +30,17 @@ def race(
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """The median seconds of each contender, after a warm-up. Each must deliver `expected`."""
+    times = timed_rounds(contenders, expected, rounds, clock)
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def timed_rounds(
+    contenders: Mapping[str, Callable[[], int]],
+    expected: int,
+    rounds: int,
+    clock: Callable[[], float],
+) -> dict[str, list[float]]:
+    """The seconds of each contender in each round, after a warm-up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds + 1):
         # A new order each round, as some contenders leave threads that slow the next one down.
@@ -41,7 +52,7 @@ def race(
             times[name].append(clock() - start)
             if delivered != expected:
                 raise AssertionError(f"{name} delivered {delivered}, not {expected}")
-    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+    return {name: taken[1:] for name, taken in times.items()}
 
 
 def batches(items: Iterable[Any], size: int = BATCH) -> Iterator[list[Any]]:

@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -15,10 +16,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 import shardpipes as sp
-from benchmarks.harness import one_core, race, table, total
+from benchmarks.harness import one_core, table, timed_rounds, total
 from shardpipes.core.draws import Draws
 
-SAMPLES, BATCH, ROUNDS = 200_000, 64, 15
+SAMPLES, BATCH, ROUNDS = 200_000, 64, 45
 FEW = SAMPLES // 10  # for the slower pipes
 
 
@@ -75,22 +76,32 @@ def epoch(loader: Any, *, seeded: bool) -> Callable[[], int]:
     return one
 
 
-def with_and_without(pipe: sp.Pipe[Any], samples: int, workers: int) -> list[float]:
+def with_and_without(
+    pipe: sp.Pipe[Any], samples: int, workers: int, *, seeded: bool = True
+) -> Iterator[tuple[float, float]]:
+    """The CPU seconds of a pass with seeding and of one without, for each round."""
     contender = partial(epoch, sp.DataLoader(pipe, BATCH, num_workers=workers, collate_fn=list))
-    contenders = {"with": contender(seeded=True), "without": contender(seeded=False)}
-    return list(race(contenders, samples, ROUNDS, cpu_seconds).values())
+    contenders = {"with": contender(seeded=seeded), "without": contender(seeded=False)}
+    return zip(*timed_rounds(contenders, samples, ROUNDS, cpu_seconds).values(), strict=True)
+
+
+def ratios(pipe: sp.Pipe[Any], samples: int, *, seeded: bool = True) -> Iterator[str]:
+    """The median ratio within a round, which is steadier than the ratio of the medians."""
+    for workers in (0, 2):
+        rounds = with_and_without(pipe, samples, workers, seeded=seeded)
+        yield f"{statistics.median(first / second for first, second in rounds):.3f}"
 
 
 def run(folder: Path) -> None:
     with one_core():
-        rows = []
-        for name, (pipe, samples) in WITHOUT_DRAWS.items():
-            times = (with_and_without(pipe, samples, workers) for workers in (0, 2))
-            rows.append([name, *(f"{seeded / plain:.3f}" for seeded, plain in times)])
+        rows = [[name, *ratios(*case)] for name, case in WITHOUT_DRAWS.items()]
+        rows.append(
+            ["control: neither is seeded", *ratios(*WITHOUT_DRAWS["trivial map"], seeded=False)]
+        )
         title = "Pipes that draw nothing: CPU time with seeding, of that without"
         table(title, ["", "no workers", "2 workers"], rows)
         rows = []
         for name, (pipe, samples) in WITH_DRAWS.items():
-            seeded, plain = with_and_without(pipe, samples, 0)
-            rows.append([name, f"{(seeded - plain) / samples * 1e6:.1f}"])
+            added = (seeded - plain for seeded, plain in with_and_without(pipe, samples, 0))
+            rows.append([name, f"{statistics.median(added) / samples * 1e6:.1f}"])
         table(f"Pipes that draw, in batches of {BATCH}", ["", "added microseconds a sample"], rows)
