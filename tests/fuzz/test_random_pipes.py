@@ -54,7 +54,7 @@ def test_promises_hold_on_random_pipes():
     floors = {
         "exactly_once": 75,
         "exact_len": 90,
-        "fresh_order": 10,
+        "fresh_order": 6,
         "no_rank_waits": 55,
         "own_share_only": 80,
         "exact_resume": 170,

@@ -205,6 +205,14 @@ def test_tensor_parallel_peers_get_the_same_levelled_batches(by_mesh):
     assert_level(by_rank[::2], lopsided())
 
 
+def test_a_group_is_levelled_though_its_size_does_not_divide_the_worlds():
+    def body(rank):
+        group = dist.new_group([1, 2])
+        return in_lockstep(sp.DataLoader(lopsided(group=group), 4), group) if rank else None
+
+    assert_level(run_ranks(3, body)[1:], lopsided())
+
+
 def test_ranks_with_an_epoch_each_are_levelled():
     def body(rank):
         pipe = numbers(distribution="random_seed_offset").header(60).filter(lambda x: x % 3)

@@ -169,6 +169,9 @@ def _run_resumed(case, folder, steps, states):
     if case.resumed_by:
         case = replace(case.resumed_by, loads="first", limit=case.limit)
     run = resumed_run(case, folder, steps, states)
+    if case.limit == steps + 1:  # One batch after a load is a peek, which uses up no epoch.
+        for loader in run.loaders:
+            loader.set_epoch(case.epoch + 1)
     return {"rest": summary(run.rest), "next": next_epoch(run, case.limit)}
 
 

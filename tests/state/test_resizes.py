@@ -197,15 +197,20 @@ def test_a_distributed_checkpoint_keeps_the_rank_that_had_not_begun_apart(save, 
     assert sorted(flat(run_ranks(2, body))) == list(range(1, 25))
 
 
-def test_gathering_needs_only_the_ranks_of_the_group():
+@pytest.mark.parametrize("by_group", [True, False])
+def test_gathering_two_data_ranks_of_three_processes(by_group):
     def body(rank):
         group = dist.new_group([0, 1])
-        if rank == 2:
+        if by_group and rank == 2:
             return dist.barrier()
-        loader = sp.DataLoader(sp.source(range(9)).sharding_filter(group=group).filter(bool), 2)
-        next(iter(loader))
+        sharding = {"group": group} if by_group else {"rank": rank % 2, "world_size": 2}
+        loader = sp.DataLoader(sp.source(range(13)).sharding_filter(**sharding).filter(bool), 2)
+        seen = flat(list(islice(loader, 2)))
         state = loader.state_dict(gather=True)
         dist.barrier()
-        return [key for key in state if key.startswith("rank_")]
+        return seen, state
 
-    assert run_ranks(3, body, timeout=20) == [["rank_0", "rank_1"]] * 2 + [None]
+    (first, state), (second, _), _ = run_ranks(3, body, timeout=20)
+    resumed = sp.DataLoader(sp.source(range(13)).sharding_filter().filter(bool), 2)
+    resumed.load_state_dict(state)
+    assert sorted(first + second + flat(list(resumed))) == list(range(1, 13))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardpipes.core.ranks import World
+from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
 from shardpipes.loader.ranks.coordinator import has_peers
@@ -42,27 +42,29 @@ class Checkpointer:
         if plan.counted:
             return CountedStates(plan, world, run).save(progress)
         states = UncountedStates(plan, world, run)
-        if not has_peers(plan, world):
-            return states.save(progress)
         rank, ranks = plan.options.ranks.resolve(world)
-        if gather:
+        if gather and ranks > 1 and has_process_group():
             group = plan.options.ranks.group
             gathered: list[Any] = [None] * dist.get_world_size(group)
             dist.all_gather_object(gathered, (rank, states.record(progress)), group)
             return states.save(progress, {other: own for other, own in gathered if other != rank})
+        if not has_peers(plan, world):
+            return states.save(progress)
         if is_as_loaded and self._saved is not None:
             others = states.records_of_others(self._saved)
         else:
             others = _records_of_others(plan, progress, states.record(progress), shared)
+        # A folder keeps just one rank's value of each key, so each rank adds a key of its own. That
+        # is exact even if the ranks stand at different steps, or some have not begun.
+        if distributed_checkpoint.is_saving():
+            return states.save(progress, others, with_own_key=True)
         if progress.steps and (missing := set(range(ranks)) - {rank, *others}):
             warn(
                 f"this state lacks the position of {named(missing)}. It resumes only with the same "
                 "ranks and num_workers, by replaying the epoch there. For a complete one, call "
                 "state_dict(gather=True) on all ranks."
             )
-        # A folder keeps just one rank's value of each key, so each rank adds a key of its own. That
-        # is exact even if the ranks stand at different steps.
-        return states.save(progress, others, with_own_key=distributed_checkpoint.is_saving())
+        return states.save(progress, others)
 
     def load(
         self,

@@ -20,8 +20,9 @@ _KEYS = (
 
 
 def is_saving() -> bool:
-    """Whether that package's `save` or `async_save` is calling."""
-    return any(save.frame() is not None for save in _SAVES)
+    """Whether that package's `save` or `async_save` is calling, as a collective of the ranks."""
+    frames = (save.frame() for save in _SAVES)
+    return any(frame is not None and not frame.f_locals.get("no_dist") for frame in frames)
 
 
 def with_all_ranks(state: Any) -> Any:

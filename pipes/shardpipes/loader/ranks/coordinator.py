@@ -49,8 +49,10 @@ class _Peeks(dict[str, Interruption]):
 
 def has_peers(plan: Plan, world: World) -> bool:
     """Whether the pipe is split over several ranks, and the process group can reach them."""
-    ranks = plan.options.ranks.resolve(world)[1]
-    return ranks > 1 and has_process_group() and world.size % ranks == 0
+    given = plan.options.ranks
+    ranks = given.resolve(world)[1]
+    # With `world_size=`, each of the pipe's ranks must stand for equally many processes.
+    return ranks > 1 and has_process_group() and (given.size is None or world.size % ranks == 0)
 
 
 class Coordinator:
