@@ -192,14 +192,15 @@ def test_a_peek_on_some_ranks_changes_nothing(peekers, pipe):
     assert_level(run_ranks(3, body), pipe)
 
 
+@pytest.mark.parametrize("bad_call", [0, 14])
 @pytest.mark.parametrize("endless", [False, True])
-def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(endless):
+def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(endless, bad_call):
     def pipe(fails=lambda x: x):
         return (lopsided().cycle() if endless else lopsided()).map(fails)
 
     def body(rank):
         calls = count()
-        loader = sp.DataLoader(pipe(lambda x: x // (rank == 0 or next(calls) != 14)), 2)
+        loader = sp.DataLoader(pipe(lambda x: x // (rank == 0 or next(calls) != bad_call)), 2)
         batches, state = [], None
         while state is None or not (endless or loader.epoch):
             try:
@@ -371,6 +372,21 @@ def test_a_peek_does_not_keep_the_data_alive():
         return alive() is None
 
     assert run_ranks(2, body) == [True, True]
+
+
+def test_a_rank_that_has_received_more_than_it_sent_is_not_taken_to_skip_a_list():
+    def body(rank):
+        loader = sp.DataLoader(range(12), 2)
+        if rank:
+            dist.send(torch.zeros(1), 0)
+        else:
+            for sender in (1, 2):
+                dist.recv(torch.zeros(1), sender)
+        dist.barrier()
+        time.sleep(0.3 if rank == 2 else 0.6)
+        return [len(list(loader)) for _ in range(2)]
+
+    assert run_ranks(3, body) == [[2, 2]] * 3
 
 
 def test_a_list_on_one_rank_alone_raises_by_the_next_pass(short_graces):

@@ -31,6 +31,7 @@ _REMEDY = (
     "different steps, give each the list of all their states."
 )
 _CONTENT = "the content"
+_LOADED = " after a load or skip"  # This ends the label of such a pass.
 _made_at: Counter[str] = Counter()  # How many checks each line of the user's code has made.
 
 
@@ -48,7 +49,12 @@ class RankCheck:
         self._passes = 0
         self._history: list[tuple[int, str]] = []  # The number and label of recent passes.
         self._unconfirmed: str | None = None  # The label of a pass that is not yet in the history.
+        self._has_retried = False
         self._epoch_check = EpochCheck()
+
+    def note_retry(self) -> None:
+        """Note a load of the position that this rank was at. One rank may do that alone."""
+        self._has_retried = True
 
     def begin(
         self, plan: Plan, world: World, run: Run, lanes: int | None, start: int, *, loaded: bool
@@ -63,7 +69,7 @@ class RankCheck:
         facts, varies = _facts(plan, world, run, lanes), plan.varies or start
         label = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
         if not plan.counted:
-            label += " after a load or skip" * loaded
+            label += _LOADED if loaded else ""
             # Training needs equal steps, and ranks can hand over only batches of one size.
             if plan.shuffled and not plan.root.endless:
                 facts["the batch size"] = [stage.size for stage in plan.stages if is_batch(stage)]
@@ -80,7 +86,7 @@ class RankCheck:
         self._key = f"{name}/{rank}"
         self._peers = {peer: f"{name}/{peer}" for peer in {(rank + 1) % ranks, (rank - 1) % ranks}}
         self._facts, self._unconfirmed = facts | {"the number of ranks": ranks}, label
-        self._epoch_check.begin(name, label)
+        self._epoch_check.begin(name, label.removesuffix(_LOADED))
         self._exchange(post=True)
 
     def step(self, delivered: int) -> None:
@@ -104,7 +110,8 @@ class RankCheck:
         store = default_store()
         try:
             if post:
-                store.set(self._key, json.dumps([self._facts, self._history, self._unconfirmed]))
+                own = [self._facts, self._history, self._unconfirmed, self._has_retried]
+                store.set(self._key, json.dumps(own))
             posts = {
                 rank: store.get(key) for rank, key in self._peers.items() if store.check([key])
             }
@@ -113,7 +120,9 @@ class RankCheck:
         for rank, text in posts.items():
             self._compare(rank, *json.loads(text))
 
-    def _compare(self, rank: int, facts: Any, history: Any, unconfirmed: str | None) -> None:
+    def _compare(
+        self, rank: int, facts: Any, history: Any, unconfirmed: str | None, has_retried: bool
+    ) -> None:
         must_match = {
             name: value for name, value in self._facts.items() if name != _CONTENT and name in facts
         }
@@ -125,7 +134,12 @@ class RankCheck:
                 "seed. If each rank has data of its own on purpose, write .unsharded() in place of "
                 ".sharding_filter(), or give sp.source the same fingerprint= on all of them."
             )
-        own_passes, peer_passes = dict(self._history), dict(history)
+        ignored = _LOADED if has_retried or self._has_retried else ""
+        own_passes, peer_passes = (
+            {number: label.removesuffix(ignored) for number, label in passes}
+            for passes in (self._history, history)
+        )
+        unconfirmed = unconfirmed and unconfirmed.removesuffix(ignored)
         if not different and self._unconfirmed is None and self._passes in peer_passes:
             here, there = own_passes[self._passes], peer_passes[self._passes]
             # A rank that once made a pass alone stays one pass ahead, which is not an error.

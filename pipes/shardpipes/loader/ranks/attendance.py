@@ -47,16 +47,15 @@ class LoneRankCheck:
 
     def _is_alone(self, seconds: float) -> bool:
         """Whether no other rank has begun within `seconds`, and the next one is not just late."""
-        deadline, neighbour = (
-            time.monotonic() + seconds,
-            (dist.get_rank() + 1) % dist.get_world_size(),
-        )
+        deadline = time.monotonic() + seconds
+        neighbour = (dist.get_rank() + 1) % dist.get_world_size()
         with suppress(StoreGone):
             while True:
                 sign = sign_of(self._store, neighbour)
                 if self._store.add(self._key, 0) > self._own[self._key, "begun"]:
                     return False
-                if sign in (Sign.BLOCKED, Sign.ENDED) or time.monotonic() > deadline:
+                # One that seems blocked gets its time too, as gloo counts a send as a collective.
+                if sign is Sign.ENDED or time.monotonic() > deadline:
                     return sign is not Sign.BUSY
                 time.sleep(0.02)
         return False
