@@ -334,6 +334,17 @@ def test_a_rank_that_is_a_whole_pass_late_gets_its_own_share_of_each(short_grace
         assert sorted(flat(by_rank)) == sorted(lopsided())
 
 
+def test_nothing_is_said_of_a_rank_that_is_late_for_a_later_epoch(short_graces):
+    def body(rank):
+        loader = sp.DataLoader(even(), 4)
+        dist.barrier()
+        list(loader)
+        time.sleep(1.2 * rank)
+        return flat(list(loader))
+
+    assert sorted(flat(run_ranks(2, body))) == sorted(even())
+
+
 def test_a_rank_that_is_slow_between_epochs_is_waited_for_by_one_with_few_batches(short_graces):
     def body(rank):
         loader, epochs = sp.DataLoader(numbers().filter(lambda x: x < 60), 4), [[], [], []]

@@ -17,6 +17,7 @@ from shardpipes.loader.ranks.membership import Membership
 from shardpipes.loader.ranks.peers import Activity, Peers, Status
 from shardpipes.loader.ranks.positions import Position, Window
 from shardpipes.loader.ranks.rules import Rules
+from shardpipes.loader.ranks.signs_of_life import report_common_end
 from shardpipes.loader.ranks.store import StoreGone
 from shardpipes.loader.ranks.waiting import Grace
 from shardpipes.plan.plan import Plan
@@ -168,6 +169,8 @@ class SharedPass:
 
     def note_levelled(self, step: int, levelled: LevelledStep) -> None:
         self.last_levelled = step
+        if levelled.is_last:
+            report_common_end(self._own.peers.store, self._own.peers.member.global_rank)
         is_short = any(levelled.plan.batches) and not all(levelled.plan.batches)
         if is_short and self.steps_with_collectives > 1:
             warn(

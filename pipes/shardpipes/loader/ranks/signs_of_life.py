@@ -89,6 +89,12 @@ def report_pass(store: Store, global_rank: int, collectives: int) -> None:
     store.set(_key("pass", global_rank), str(collectives))
 
 
+def report_common_end(store: Store, global_rank: int) -> None:
+    """Take back `report_pass`, as all ranks have reached the end of the pass together."""
+    with suppress(StoreGone):
+        store.set(_key("pass", global_rank), "-1")
+
+
 def is_in_another_pass(store: Store, global_rank: int) -> bool:
     """Whether that rank has begun a pass since this rank's last collective, or waits in one."""
     begun_after = int(store.peek(_key("pass", global_rank)) or -1)
