@@ -57,6 +57,28 @@ def test_random_delays_change_no_batch(seed):
     assert_level(run_ranks(3, body), lopsided())
 
 
+@pytest.mark.parametrize("leaves", [True, False])
+def test_a_rank_that_destroyed_its_group_is_told_from_a_late_one(leaves, monkeypatch, tmp_path):
+    monkeypatch.setattr(signs_of_life, "_SECONDS_BETWEEN_HEARTBEATS", 0.2)
+
+    def body(rank):
+        in_lockstep(loader := make())
+        if not leaves:
+            time.sleep(2.5 * rank)
+            return in_lockstep(loader)
+        if rank == 0:
+            with pytest.warns(sp.ShardpipesWarning, match=ALONE):
+                assert list(loader)
+        dist.destroy_process_group()
+        # Rank 1 stays alive here until rank 0 has ended its pass.
+        dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=rank, world_size=2)
+        return None
+
+    by_rank = run_ranks(2, body, timeout=20)
+    if not leaves:
+        assert_level(by_rank, lopsided())
+
+
 def test_validation_on_rank_0_alone_between_and_within_epochs(short_graces):
     def body(rank):
         # The two look alike to the store, as only their functions differ.

@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import threading
+import time
 from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
@@ -15,10 +16,15 @@ from shardpipes.loader.ranks.store import Store, StoreGone
 from shardpipes.torch_compat.torch_internals import collectives_begun
 
 _SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_BETWEEN_HEARTBEATS = 5.0
+_MISSED_HEARTBEATS = 6  # After so many, a rank is silent.
 
 
 class _Reporter:
-    """A thread that posts how many collectives this process has begun, whenever it stands still."""
+    """A thread that posts how many collectives this process has begun, whenever it stands still.
+
+    It also posts every few seconds, since a process can't say that it has destroyed its group.
+    """
 
     def __init__(self) -> None:
         self._store, self._key = Store.current(), _key("report", dist.get_rank())
@@ -29,17 +35,19 @@ class _Reporter:
         atexit.register(self._exit)
 
     def _run(self) -> None:
-        before = posted = None
+        before = None
+        posted: dict[str, int] = {}
         while not (self._stop.wait(_SECONDS_BETWEEN_LOOKS) or self._store.is_gone):
             counts = collectives_begun()
-            if counts == before and counts != posted:
-                self._post(counts)
-                posted = counts
+            has_news = counts == before and counts != posted
+            if has_news or time.monotonic() - self._posted_at > _SECONDS_BETWEEN_HEARTBEATS:
+                self._post(posted := counts if has_news else posted)
             before = counts
 
     def _post(self, counts: dict[str, int] | None) -> None:
+        self._posted_at = time.monotonic()
         with suppress(StoreGone):
-            self._store.set(self._key, json.dumps([_process_id(), counts]))
+            self._store.set(self._key, json.dumps([_process_id(), counts, self._posted_at]))
 
     def _exit(self) -> None:
         self._stop.set()
@@ -55,7 +63,12 @@ class Sign(Enum):
     UNKNOWN = auto()  # It has made no loader that reports.
     BUSY = auto()  # It is alive, and may still come.
     BLOCKED = auto()  # It has begun a collective that this rank has not, and so waits for this one.
+    SILENT = auto()  # It has stopped reporting, as after it has destroyed its process group.
     ENDED = auto()  # Its process has exited, or was killed.
+
+
+class _Reports(dict[int, tuple[bytes, float]]):
+    """The latest report of each rank that this one has asked about, and when it first read that."""
 
 
 def start_reporting() -> None:
@@ -66,9 +79,14 @@ def start_reporting() -> None:
 def sign_of(store: Store, global_rank: int) -> Sign:
     if (report := store.peek(_key("report", global_rank))) is None:
         return Sign.UNKNOWN
-    process, theirs = json.loads(report)
+    process, theirs, _ = json.loads(report)
     if theirs is None or _has_ended(process):
         return Sign.ENDED
+    reports, now = store.local(_Reports), time.monotonic()
+    if global_rank not in reports or reports[global_rank][0] != report:
+        reports[global_rank] = report, now
+    if now - reports[global_rank][1] > _MISSED_HEARTBEATS * _SECONDS_BETWEEN_HEARTBEATS:
+        return Sign.SILENT
     own = collectives_begun()
     is_ahead = any(count > own.get(group, count) for group, count in theirs.items())
     return Sign.BLOCKED if is_ahead else Sign.BUSY

@@ -99,6 +99,8 @@ def _gives_up(
             f"rank {peers.rank} can't go on, because the process of {named(ended)} has ended in "
             "the middle of this pass. It may have been killed for lack of memory."
         )
+    if any(sign is Sign.SILENT and behind[rank] is None for rank, sign in signs.items()):
+        return True
     if outside and waited >= seconds:
         return True
     if outside and waited >= grace.blocked:
