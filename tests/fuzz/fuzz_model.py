@@ -57,6 +57,7 @@ class Model:
     ranks: int
     consumers: int
     loader_shuffle: bool | None
+    lanes: int  # These split the files as consumers do, also if one process reads them all.
     recipe: Any = None
 
     keys: tuple = ()  # These keys may come. For an endless pipe they are one lap.
@@ -310,7 +311,8 @@ def cycled(model, count=None):
         items=model.items.times(laps),
         samples=model.samples.times(laps),
         reads=model.reads and laps and model.reads * laps,
-        laps_dealt=model.consumers > 1 and (model.files or model.recipe.has("parts")),
+        laps_dealt=max(model.consumers, model.lanes) > 1
+        and (model.files or model.recipe.has("parts")),
         in_turn=False,
         blocks=False,
     )

@@ -109,7 +109,7 @@ class Case:
     @property
     def blank(self):
         """The model that a source starts from, which knows only the layout."""
-        return Model(self.ranks, self.ranks * max(self.workers, 1), self.shuffle)
+        return Model(self.ranks, self.ranks * max(self.workers, 1), self.shuffle, self.lanes or 1)
 
     @cached_property
     def pipe_model(self):
