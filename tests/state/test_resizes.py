@@ -197,6 +197,36 @@ def test_a_distributed_checkpoint_keeps_the_rank_that_had_not_begun_apart(save, 
     assert sorted(flat(run_ranks(2, body))) == list(range(1, 25))
 
 
+def test_a_distributed_checkpoint_of_one_rank_warns_if_it_lacks_another(tmp_path):
+    def body(rank):
+        group = dist.new_group([0])
+        loader = sp.DataLoader(sp.source(range(1, 25)).sharding_filter().filter(bool), 3)
+        if rank == 0:
+            list(islice(loader, 2))
+            with pytest.warns(sp.ShardpipesWarning, match="lacks the position of rank 1"):
+                dcp.save({"loader": loader}, checkpoint_id=tmp_path, process_group=group)
+
+    run_ranks(2, body)
+
+
+def test_gathered_states_of_jobs_that_each_hold_some_ranks_can_be_merged():
+    def loader_of(rank):
+        pipe = sp.source(range(25)).sharding_filter(rank=rank, world_size=4).filter(bool)
+        return sp.DataLoader(pipe, 2)
+
+    def job(first):
+        def body(rank):
+            seen = flat(list(islice(loader := loader_of(first + rank), 2)))
+            return seen, loader.state_dict(gather=True)
+
+        return run_ranks(2, body)
+
+    seen, states = zip(*job(0), *job(2), strict=True)
+    resumed = sp.DataLoader(sp.source(range(25)).sharding_filter().filter(bool), 2)
+    resumed.load_state_dict(states[0] | states[2])
+    assert sorted(flat([*seen, *resumed])) == list(range(1, 25))
+
+
 @pytest.mark.parametrize("by_group", [True, False])
 def test_gathering_two_data_ranks_of_three_processes(by_group):
     def body(rank):

@@ -43,28 +43,28 @@ class Checkpointer:
             return CountedStates(plan, world, run).save(progress)
         states = UncountedStates(plan, world, run)
         rank, ranks = plan.options.ranks.resolve(world)
-        if gather and ranks > 1 and has_process_group():
-            group = plan.options.ranks.group
-            gathered: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(gathered, (rank, states.record(progress)), group)
-            return states.save(progress, {other: own for other, own in gathered if other != rank})
+        group = plan.options.ranks.group
         if not has_peers(plan, world):
-            return states.save(progress)
+            own = states.save(progress)
+            parts = _gathered(own, group) if gather and ranks > 1 and has_process_group() else [own]
+            return {key: value for part in parts for key, value in part.items()}
+        if gather:
+            records = _gathered((rank, states.record(progress)), group)
+            return states.save(progress, {other: own for other, own in records if other != rank})
         if is_as_loaded and self._saved is not None:
             others = states.records_of_others(self._saved)
         else:
             others = _records_of_others(plan, progress, states.record(progress), shared)
         # A folder keeps just one rank's value of each key, so each rank adds a key of its own. That
         # is exact even if the ranks stand at different steps, or some have not begun.
-        if distributed_checkpoint.is_saving():
-            return states.save(progress, others, with_own_key=True)
-        if progress.steps and (missing := set(range(ranks)) - {rank, *others}):
+        savers = distributed_checkpoint.saving_ranks()
+        if progress.steps and savers < ranks and (missing := set(range(ranks)) - {rank, *others}):
             warn(
                 f"this state lacks the position of {named(missing)}. It resumes only with the same "
                 "ranks and num_workers, by replaying the epoch there. For a complete one, call "
                 "state_dict(gather=True) on all ranks."
             )
-        return states.save(progress, others)
+        return states.save(progress, others, with_own_key=savers > 0)
 
     def load(
         self,
@@ -91,6 +91,12 @@ class Checkpointer:
         self._saved = reader.saved if isinstance(reader, UncountedStates) else None
         progress.loaded = True
         return progress
+
+
+def _gathered(value: Any, group: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 def _records_of_others(

@@ -6,6 +6,8 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch.distributed as dist
+
 from shardpipes.callstack import CallSite, Library
 from shardpipes.errors import StateError
 
@@ -19,10 +21,13 @@ _KEYS = (
 )
 
 
-def is_saving() -> bool:
-    """Whether that package's `save` or `async_save` is calling, as a collective of the ranks."""
-    frames = (save.frame() for save in _SAVES)
-    return any(frame is not None and not frame.f_locals.get("no_dist") for frame in frames)
+def saving_ranks() -> int:
+    """How many ranks save together, if that package's `save` or `async_save` is calling, or 0."""
+    for save in _SAVES:
+        if (frame := save.frame()) is not None:
+            given = frame.f_locals
+            return 1 if given.get("no_dist") else dist.get_world_size(given.get("process_group"))
+    return 0
 
 
 def with_all_ranks(state: Any) -> Any:
