@@ -8,6 +8,7 @@ import random
 import signal
 import time
 import weakref
+from contextlib import nullcontext
 from datetime import timedelta
 from itertools import count, islice
 
@@ -20,6 +21,7 @@ from test_level_steps import assert_level, in_lockstep, lopsided, numbers
 import shardpipes as sp
 from helpers import flat, free_port, run_ranks
 from shardpipes.loader.ranks import signs_of_life, waiting
+from shardpipes.loader.ranks.exchange import Exchange
 from shardpipes.torch_compat.torch_internals import default_store
 
 ALONE = "without rank 1, so it gets only its own share"
@@ -214,9 +216,11 @@ def test_a_peek_on_some_ranks_changes_nothing(peekers, pipe):
     assert_level(run_ranks(3, body), pipe)
 
 
-@pytest.mark.parametrize("bad_call", [0, 14])
+@pytest.mark.parametrize(("bad_call", "late"), [(0, 0), (0, 1), (14, None)])
 @pytest.mark.parametrize("endless", [False, True])
-def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(endless, bad_call):
+def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(
+    endless, bad_call, late
+):
     def pipe(fails=lambda x: x):
         return (lopsided().cycle() if endless else lopsided()).map(fails)
 
@@ -224,6 +228,7 @@ def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(endl
         calls = count()
         loader = sp.DataLoader(pipe(lambda x: x // (rank == 0 or next(calls) != bad_call)), 2)
         batches, state = [], None
+        time.sleep(0.2 * (rank == late))
         while state is None or not (endless or loader.epoch):
             try:
                 for batch in islice(loader, 12 - len(batches) if endless else None):
@@ -241,6 +246,40 @@ def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(endl
     by_rank = run_ranks(2, body)
     if not endless:
         assert_level(by_rank, lopsided())
+
+
+def test_all_ranks_may_load_a_state_after_the_first_batch_of_one_has_failed():
+    def body(rank):
+        calls = count()
+        loader = sp.DataLoader(lopsided().map(lambda x: x // (rank == 0 or next(calls) > 0)), 2)
+        state = loader.state_dict()
+        with pytest.raises(ZeroDivisionError) if rank else nullcontext():
+            next(iter(loader))
+        dist.barrier()
+        loader.load_state_dict(state)
+        return in_lockstep(loader)
+
+    assert_level(run_ranks(2, body), lopsided())
+
+
+def test_a_rank_that_drops_many_loaders_deletes_no_key_that_a_slower_one_needs(monkeypatch):
+    decide = Exchange.decide
+
+    def decide_slowly(exchange, step, *, level):
+        time.sleep(0.1 * (dist.get_rank() == 0 and level))
+        return decide(exchange, step, level=level)
+
+    def body(rank):
+        loaders = [sp.DataLoader(lopsided(), size) for size in range(4, 10)]
+        for loader in loaders[:-1]:
+            list(loader)
+        monkeypatch.setattr(Exchange, "decide", decide_slowly)
+        batches = list(map(flat, loaders[-1]))
+        while loaders:
+            del loaders[-1]
+        return batches
+
+    assert_level(run_ranks(2, body, timeout=20), lopsided())
 
 
 def skipping_bad_batches(rank):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch.distributed as dist
@@ -21,6 +22,7 @@ from shardpipes.plan.plan import Plan
 from shardpipes.runtime.rank_check import channel
 from shardpipes.state.identity import identity
 from shardpipes.state.progress import Progress
+from shardpipes.torch_compat.torch_internals import collectives_begun
 from shardpipes.workers.pool import Workers
 
 # "auto" levels the ranks as `remainder=` says. "always" pads where that would leave a short last
@@ -88,7 +90,7 @@ class Coordinator:
             lone_rank_check.begin()
         shared = None
         if not plan.counted and levelled != "never" and has_peers(plan, world):
-            name = _pass_name(plan, world, purpose == "skip", progress.epoch, progress.loaded)
+            name = self._name(plan, world, progress, purpose)
             with suppress(StoreGone):
                 peers = self._join(name, plan, world, progress, workers.options["timeout"])
                 rules = Rules.of(plan, run, peers.ranks, must_be_level=levelled == "always")
@@ -124,6 +126,24 @@ class Coordinator:
         """Forget the latest pass, whose positions no longer apply."""
         self.latest = None
 
+    def _name(self, plan: Plan, world: World, progress: Progress, purpose: Purpose) -> str:
+        """The name of a pass. A load changes it, so that no rank takes another's peek for it.
+
+        A rank whose first batch has failed may load its own state, and try again. It keeps the
+        name, since the others know nothing of that load, and some may not have joined yet.
+        """
+        name = partial(_pass_name, plan, world, purpose == "skip", progress.epoch)
+        if progress.loaded and self._interruption:
+            failed_name, failed = self._interruption
+            if (
+                failed.first_step == progress.steps
+                and failed.is_retried_by(progress.epoch, progress.steps)
+                and failed.collectives == collectives_begun()
+                and failed_name == name(False)
+            ):
+                return failed_name
+        return name(progress.loaded)
+
     def _join(
         self, name: str, plan: Plan, world: World, progress: Progress, timeout: float
     ) -> Peers:
@@ -156,20 +176,13 @@ class Coordinator:
             if own.levelled is not None:  # Batches that changed hands must do so again.
                 shared.peeked_steps = dict(own.levelled)
                 shared.succeed(own.membership)
-        elif own and _is_retry(own, shared):
+        elif own and own.is_retried_by(shared.epoch, shared.first_step):
             shared.succeed(own.membership)
         elif any_peek and any_peek.first_step == shared.first_step:
             shared.succeed(any_peek.membership)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"latest": None, "_interruption": None}
-
-
-def _is_retry(interruption: Interruption, shared: SharedPass) -> bool:
-    """Whether `shared` begins where an error or a peek has paused the other pass."""
-    old = interruption.membership
-    is_same_step = (interruption.epoch, old.step) == (shared.epoch, shared.first_step)
-    return is_same_step and old.peers.status.activity is Activity.PAUSED
 
 
 def _pass_name(plan: Plan, world: World, *more: Any) -> str:

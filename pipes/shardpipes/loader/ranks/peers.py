@@ -20,7 +20,7 @@ from shardpipes.loader.ranks.store import Store, StoreGone
 from shardpipes.torch_compat.torch_internals import collectives_begun
 
 _CLOSED = "closed"
-# The keys of this many finished passes stay in the store, as slower ranks may still read them.
+# The keys of this many retired passes stay in the store, as a slower rank may be about to join one.
 _PASSES_KEPT = 4
 _MOST_ASKED = 8  # Each rank that is asked for a sign costs a request to the store.
 
@@ -99,7 +99,7 @@ class _Passes:
         self.collectives = 0  # As of its latest pass. The next two are reset when it changes.
         self.turns: Counter[str] = Counter()  # its passes, by name
         self.late: set[str] = set()  # The names of passes that others have finished without it.
-        self.retired: deque[set[str]] = deque()  # The keys of passes that it no longer needs.
+        self.retired: deque[Peers] = deque()  # The passes that it no longer needs.
 
 
 class Peers:
@@ -109,8 +109,14 @@ class Peers:
         self.store, self.member, self.prefix = store, member, prefix
         self.rank, self.ranks, self.status = member.rank, member.ranks, Status()
         self._status_key = f"{prefix}/status/{member.rank}"
-        # The keys to delete once no rank needs this pass.
-        self.garbage = {self._status_key, f"{prefix}/joined", f"{prefix}/successor"}
+        self._users_key = f"{prefix}/users"  # It counts the ranks that still need this pass.
+        # The keys to delete once none does.
+        self.garbage = {
+            self._status_key,
+            self._users_key,
+            f"{prefix}/joined",
+            f"{prefix}/successor",
+        }
         self._global_ranks = dict(enumerate(member.global_ranks or ()))
         # Which of this process's passes of one name this is, counted since its last collective. A
         # rank that is in another turn than the others may be a whole pass behind or ahead of them.
@@ -147,6 +153,7 @@ class Peers:
         claim = f"{self.status.text()} {os.urandom(8).hex()}"
         if self.store.compare_set(self._status_key, "", claim).decode() != claim:
             return False
+        self.store.add(self._users_key, 1)
         entry = f"{self.rank}:{self.member.global_rank} "
         self.store.append(f"{self.prefix}/joined", entry)
         return True
@@ -199,13 +206,23 @@ class Peers:
         self.store.set(self.prefix, json.dumps([self._turn, _CLOSED]))
 
     def retire(self) -> None:
-        """Note that this rank no longer needs the pass, and delete the keys of an earlier one."""
+        """Note that this rank no longer needs the pass, and delete earlier ones that none needs."""
         retired = self.store.local(_Passes).retired
-        retired.append(self.garbage)
+        retired.append(self)
         with suppress(StoreGone):
-            while len(retired) > _PASSES_KEPT:
-                for key in retired.popleft():
-                    self.store.delete_key(key)
+            self.store.add(self._users_key, -1)
+            # Two are tried for each one that is added, so that those which had to wait catch up.
+            for _ in range(2):
+                if len(retired) > _PASSES_KEPT and not (oldest := retired.popleft())._delete():
+                    retired.append(oldest)
+
+    def _delete(self) -> bool:
+        """Delete this rank's keys of the pass. Returns False if some rank still needs them."""
+        if self.store.add(self._users_key, 0) > 0:
+            return False
+        for key in self.garbage:
+            self.store.delete_key(key)
+        return True
 
 
 def named(ranks: Iterable[int]) -> str:

@@ -39,6 +39,12 @@ class Interruption(NamedTuple):
     first_step: int
     # The steps that were levelled, or None if there were more than a peek can have.
     levelled: dict[int, LevelledStep] | None
+    collectives: dict[str, int]  # Those that this process had begun by then.
+
+    def is_retried_by(self, epoch: int, step: int) -> bool:
+        """Whether a pass from that step begins where an error or a peek has paused this one."""
+        is_paused = self.membership.peers.status.activity is Activity.PAUSED
+        return is_paused and (self.epoch, self.membership.step) == (epoch, step)
 
 
 class SharedPass:
@@ -89,6 +95,11 @@ class SharedPass:
         return self._was_in_lockstep or self.steps_with_collectives > 0
 
     @property
+    def _repeats_collectives(self) -> bool:
+        """Whether several steps had one. A single one may be a barrier after the first batch."""
+        return self.steps_with_collectives > 1
+
+    @property
     def may_level(self) -> bool:
         """Whether batches may change hands. In doubt they do only if the loop would hang."""
         is_in_doubt = self._rules.needs_collectives or self._own.peers.is_out_of_turn
@@ -97,7 +108,7 @@ class SharedPass:
     def interruption(self) -> Interruption:
         is_whole = self.last_levelled < self.first_step + STEPS_OF_A_PEEK
         levelled = self.peeked_steps if is_whole else None
-        return Interruption(self._own, self.epoch, self.first_step, levelled)
+        return Interruption(self._own, self.epoch, self.first_step, levelled, collectives_begun())
 
     def succeed(self, earlier: Membership) -> None:
         self._predecessor = earlier
@@ -172,7 +183,7 @@ class SharedPass:
         if levelled.is_last:
             report_common_end(self._own.peers.store, self._own.peers.member.global_rank)
         is_short = any(levelled.plan.batches) and not all(levelled.plan.batches)
-        if is_short and self.steps_with_collectives > 1:
+        if is_short and self._repeats_collectives:
             warn(
                 "too few items are left to give every rank a last batch, so a collective in that "
                 "step will hang. Use a batch size of 2 or more, or sp.fullsync(loader), which "
@@ -217,7 +228,8 @@ class SharedPass:
                     delivered, back, None, at_once, has_stopped=False
                 )
                 positions |= found | exact
-        if self.steps_with_collectives > 1:  # A rank that has left, yet trains on, posts elsewhere.
+        if self._repeats_collectives:
+            # A rank that has left, yet trains on, posts elsewhere.
             return {rank: known for rank, known in positions.items() if not known.has_left_earlier}
         return positions
 
@@ -225,7 +237,7 @@ class SharedPass:
         if self.status.activity.has_stopped:
             return
         peers = self._own.peers
-        in_lockstep = self._was_in_lockstep or self.steps_with_collectives > 1
+        in_lockstep = self._was_in_lockstep or self._repeats_collectives
         self.ended_unevenly = True
         if not absences.warn_of_absent(peers, in_lockstep=in_lockstep) and self.may_level:
             absences.report_uneven_end(
