@@ -173,7 +173,9 @@ def as_fields(item):
 
 
 def unpadded(row):
-    assert row["labels"].clip(-1).tolist() == row["input_ids"].tolist()
+    learned = row["labels"] != -100
+    assert (row["labels"] == row["input_ids"])[learned].all()
+    assert (learned | (row["input_ids"] == -1) | (row.get("position_ids") == 0)).all()
     return without_filler(row["input_ids"])
 
 

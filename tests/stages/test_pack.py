@@ -43,15 +43,18 @@ def rows(items, *arguments, **options):
     return list(map(plain, sp.source(items).pack(*arguments, **options)))
 
 
-def expected_row(members, length):
+def expected_row(members, length, texts):
     """`members` holds each token with its document's number."""
     tokens, owners = map(list, zip(*members, strict=True))
     padding = length - len(tokens)
     owners += [-1] * padding
+    firsts = {text[0] for text in texts if text}
+    positions = [owners[:place].count(owner) for place, owner in enumerate(owners)]
+    labels = [-100 if token in firsts else -token for token in tokens]
     return {
         "input_ids": tokens + [0] * padding,
-        "labels": [-token for token in tokens] + [-100] * padding,
-        "position_ids": [owners[:place].count(owner) for place, owner in enumerate(owners)],
+        "labels": labels + [-100] * padding,
+        "position_ids": positions,
     }
 
 
@@ -63,7 +66,7 @@ def test_rows_are_windows_over_the_documents(sizes, stride, overlap, last):
     windows = [stream[start : start + length] for start in starts]
     options = {"pad": 0 if last == "pad" else None, "drop_last": last == "drop", "overlap": overlap}
     assert rows(list(map(labelled, texts)), length, positions=True, **options) == [
-        expected_row(window, length if last == "pad" else len(window))
+        expected_row(window, length if last == "pad" else len(window), texts)
         for window in windows
         if last != "drop" or len(window) == length
     ]
@@ -78,7 +81,9 @@ def test_best_fit_gives_each_document_once_and_whole(sizes, length, pool):
     members = [sorted({*owners_of(row["input_ids"], texts)} - {-1}) for row in got]
     assert sorted(chain(*members)) == [number for number, text in enumerate(texts) if text]
     assert got == [
-        expected_row([(token, number) for number in numbers for token in texts[number]], length)
+        expected_row(
+            [(token, number) for number in numbers for token in texts[number]], length, texts
+        )
         for numbers in members
     ]
 
@@ -153,11 +158,9 @@ def test_padding_is_nothing_to_learn_or_attend_to():
     assert rows([fields], 2, pad={"ids": 7, "labels": -1}) == [padded | {"labels": [5, -1]}]
 
 
-def test_one_padding_token_for_several_fields_warns():
-    with pytest.warns(sp.ShardpipesWarning, match=r"pad=\{'ids': 7, 'weights': 0\}"):
-        assert rows([{"ids": [5], "weights": [1]}], 2, pad=7) == [
-            {"ids": [5, 7], "weights": [1, 7]}
-        ]
+def test_the_first_field_holds_the_tokens_if_no_name_says_so():
+    with pytest.raises(sp.DataError, match=r"pad=\{'text': 7, 'tags': 0\}"):
+        rows([{"text": [5, 6], "tags": [1, 1]}], 2, pad=7)
 
 
 def test_floats_stay_floats():
@@ -166,9 +169,34 @@ def test_floats_stay_floats():
     assert (row["frames"].dtype, row["frames"].tolist()) == ("float32", [[0.5] * 2, [-0.25] * 2])
 
 
-def test_an_attention_mask_beside_positions_warns():
-    with pytest.warns(sp.ShardpipesWarning, match="attend to each other"):
-        rows([{"input_ids": [1], "attention_mask": [1]}], 2, positions=True)
+@pytest.mark.parametrize("split", [False, True])
+def test_positions_replace_a_mask_of_ones(split):
+    document = {"input_ids": [4], "attention_mask": [1]}
+    for pad in (9, {"input_ids": 9, "attention_mask": 0}):
+        assert rows([document] * 2, 3, split, pad, positions=True) == [
+            {"input_ids": [4, 4, 9], "position_ids": [0, 0, 0]}
+        ]
+    assert document == {"input_ids": [4], "attention_mask": [1]}
+    with pytest.raises(sp.DataError, match=r"not all ones.*padding=False"):
+        rows([document, document | {"attention_mask": [0]}], 3, split, positions=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "options", "wanted"),
+    [
+        ("labels", [5, 6, 7], {}, [-100, 6, 7]),
+        ("lm_labels", [5, -100, 7], {}, [-100, -100, 7]),
+        ("labels", [5, -1, 7], {"pad": {"input_ids": 0, "labels": -1}}, [-1, -1, 7]),
+        ("labels", [6, 7, 8], {}, [6, 7, 8]),  # shifted already
+        ("labels", [6, -100, 8], {}, [6, -100, 8]),
+        ("tag_labels", [1, 0, 2], {}, [1, 0, 2]),
+        ("labels", [0.5, 1.5, 2.5], {}, [0.5, 1.5, 2.5]),
+    ],
+)
+def test_no_label_is_learned_from_another_document(name, labels, options, wanted):
+    document = {"input_ids": np.array([5, 6, 7]), name: np.array(labels)}
+    [row] = rows([document] * 2, 6, positions=True, **options)
+    assert (row[name], document[name].tolist()) == (wanted * 2, labels)
 
 
 @pytest.mark.parametrize("options", [{"overlap": 1}, {"split": False}])
@@ -213,9 +241,9 @@ def test_wrong_arguments_raise_when_chained(options, error, message):
         ([["a", "b"]], {"pad": 0}, TypeError, "one number for each token"),
         ([([1], [2])], {"split": False}, TypeError, "tuple of 2 fields.*in a dict"),
         ([{"position_ids": [0]}], {"positions": True}, sp.DataError, "would replace"),
-        ([{"a": [1] * 4}], {"pad": {"b": 0}}, sp.DataError, "pad names 'b'"),
+        ([{"a": [1] * 4}], {"pad": {"b": 0}}, sp.DataError, r"pad names \['b'\]"),
         ([{"a": [1], "b": [1]}], {"pad": {"a": 0}}, sp.DataError, "no value for the field 'b'"),
-        ([[1]], {"pad": 0.5}, sp.DataError, "can't be padded with 0.5"),
+        ([[1]], {"pad": 0.5}, sp.DataError, "pad=0.5 does not fit"),
     ],
 )
 def test_wrong_documents_are_named(items, options, error, message):

@@ -236,9 +236,10 @@ class BatchMethods(Chaining[T_co]):
             length: The tokens in a row.
             split: If false, don't cut documents: fit whole documents into rows, and pad the rows.
             pad: The token that fills short rows, or a value for each field. Unless named there,
-                labels get -100 and masks 0. With `split=False` the default is 0.
+                labels get -100, and masks and weights 0. With `split=False` the default is 0.
             positions: Yield dicts with "position_ids", which restart at each document and row. Bare
-                tokens go under "input_ids".
+                tokens go under "input_ids". A document's first label becomes -100, and a
+                tokenizer's "attention_mask" is left out.
             overlap: Begin each row with this many of the last row's tokens.
             drop_last: Leave out a last row that is short.
 

@@ -26,6 +26,7 @@ Helpers:
 - `joins`: the base class and the views of stages with several inputs.
 - `pairing`: checks that the shares of a zip's inputs belong together.
 - `repeated_work`: warns of slow stages before the shard, which every worker runs on all the data.
+- `padding`: chooses the padding of each field, for `pack`, `sp.pad_collate` and `columns`.
 - `replay`: makes a stage that buffers items resumable.
 - `buffer_shuffle`: shuffles an uncounted pipe through a buffer.
 - `fields`: wraps a function for `input_col` and `output_col`.

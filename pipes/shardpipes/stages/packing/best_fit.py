@@ -16,7 +16,8 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect
 from shardpipes.errors import DataError
 from shardpipes.stages.packing.documents import Document
-from shardpipes.stages.packing.packed_rows import Pad, RowBuilder
+from shardpipes.stages.packing.packed_rows import RowBuilder
+from shardpipes.stages.padding import Pad
 from shardpipes.stages.replay import Replay
 
 # Each pool wastes about one row. With 64 rows in a pool, some data fills less than 98.5% of them.

@@ -28,13 +28,16 @@ class Document:
 
     arrays: dict[Any, NDArray[Any]]
     size: int
+    # The fields whose first label would be learned from the end of another document.
+    targets: Sequence[Any] = ()
 
     def __len__(self) -> int:
         return self.size
 
     def __getitem__(self, span: slice) -> "Document":
         arrays = {name: array[span] for name, array in self.arrays.items()}
-        return Document(arrays, len(range(self.size)[span]))
+        kept = range(self.size)[span]
+        return Document(arrays, len(kept), () if kept.start else self.targets)
 
 
 def as_document(document: Any) -> Document:
@@ -61,7 +64,7 @@ def _array(name: Any, values: Any) -> NDArray[Any]:
     # As in `_is_record`, only floats may be vectors.
     if (array.ndim == 1 and kind in "iub") or (array.ndim and kind == "f"):
         # NumPy would join these with signed numbers as floats.
-        return array.astype(np.int64) if array.dtype == np.uint64 else array
+        return array.astype(np.int64) if kind == "u" and array.itemsize == 8 else array
     what = "a document" if name is None else f"the field {name!r}"
     if array.ndim > 1 and kind in "iub":
         raise TypeError(

@@ -17,7 +17,8 @@ from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.order.keys import derive
 from shardpipes.stages.packing.best_fit import BestFit
 from shardpipes.stages.packing.documents import size_of
-from shardpipes.stages.packing.packed_rows import Pad, RowBuilder, checked_pad
+from shardpipes.stages.packing.packed_rows import RowBuilder
+from shardpipes.stages.padding import Pad, checked_pad
 
 # Joins slices of documents into one row.
 JoinParts = Callable[[list[Any]], Any]
@@ -36,7 +37,8 @@ def pack_stage(
     """Validate the arguments of `.pack()`, and return its stage."""
     length, overlap = checks.integer("length", length), checks.integer("overlap", overlap, 0)
     drop_last = checks.flag("drop_last", drop_last)
-    pad, positions = checked_pad(pad), checks.flag("positions", positions)
+    pad = None if pad is None else checked_pad("pad", pad)
+    positions = checks.flag("positions", positions)
     if overlap >= length:
         raise ValueError(f"overlap must be less than the length, {length}, not {overlap}")
     if checks.flag("split", split):

@@ -1,31 +1,18 @@
 """Builds the rows of `pack` from documents, with their dtypes, padding and positions."""
 
-import reprlib
 from collections.abc import Mapping
-from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from shardpipes.errors import DataError, warn
+from shardpipes.errors import DataError
 from shardpipes.stages.packing.documents import TOKENS, Document, as_document
+from shardpipes.stages.padding import IGNORED, Pad, Padding, PaddingError, is_labels, token_fields
 
-Pad: TypeAlias = float | Mapping[Any, float] | None
-
-_IGNORED = -100  # the default `ignore_index` of torch's losses
 _POSITIONS = "position_ids"
-
-
-def checked_pad(pad: Any) -> Pad:
-    values = pad.values() if isinstance(pad, Mapping) else () if pad is None else [pad]
-    if isinstance(pad, bool) or not all(isinstance(value, Real) for value in values):
-        raise TypeError(
-            "pad must be the number to pad with, or a dict of them by field, not "
-            + reprlib.repr(pad)
-        )
-    return dict(pad) if isinstance(pad, Mapping) else pad
+_MASK = "attention_mask"
 
 
 class RowBuilder:
@@ -35,56 +22,99 @@ class RowBuilder:
         self._length, self._pad, self._positions = length, pad, positions
         self._bare = True  # whether the documents are sequences of tokens, rather than dicts
         self._names: set[Any] = set()
-        self._pads: dict[Any, float] = {}
+        self._paddings: dict[Any, Padding] = {}
+        self._tokens: Any = None  # the name of the field that the labels are compared with
+        # With positions, the value in each field of labels that the loss ignores.
+        self._ignored: dict[Any, float] = {}
 
     def document(self, item: Any) -> Document:
         """Convert an item to a `Document`, and check that it has the form of the first."""
         document, bare = as_document(item), not isinstance(item, Mapping)
         if not self._names:
             self._bare, self._names = bare, set(document.arrays)
-            self._check_positions()
+            if self._positions:
+                self._prepare_positions(list(document.arrays))
         elif bare != self._bare or document.arrays.keys() != self._names:
             raise DataError(
                 f"pack got {_form(bare, document.arrays)} after {_form(self._bare, self._names)}; "
                 "give all documents the same form"
             )
         # Check `pad` at once. The first row that needs padding may be the last of the epoch.
-        if not self._pads and self._pad is not None and document.size:
-            self._pads = _pads(self._pad, document.arrays)
+        if not self._paddings and self._pad is not None and document.size:
+            self._check_pad(document)
+        if self._positions and not bare:
+            _drop_mask(document)
+            document.targets = [name for name in self._ignored if self._predicts(document, name)]
         return document
 
-    def _check_positions(self) -> None:
-        if self._positions and _POSITIONS in self._names:
+    def _prepare_positions(self, names: list[Any]) -> None:
+        if _POSITIONS in names:
             raise DataError(
                 f"the documents have {_POSITIONS!r}, which positions=True would replace; leave "
                 "out one of the two"
             )
-        if self._positions and "attention_mask" in self._names:
-            warn(
-                "a transformers model that is given an attention_mask ignores where position_ids "
-                "restart, so packed documents attend to each other. Leave that field out, as with "
-                "the tokenizer's return_attention_mask=False, or rename it."
-            )
+        others = [name for name in names if not is_labels(name) and name != _MASK]
+        self._tokens = (
+            TOKENS if TOKENS in names else next(iter(token_fields(names) or others), None)
+        )
+        named = self._pad if isinstance(self._pad, Mapping) else {}
+        self._ignored = {name: named.get(name, IGNORED) for name in names if is_labels(name)}
+
+    def _check_pad(self, document: Document) -> None:
+        try:
+            self._paddings = Padding("pad", self._pad).by_field(document.arrays, has_tokens=True)
+        except PaddingError as error:
+            raise DataError(str(error)) from None
+        for name, array in document.arrays.items():
+            self._filler(name, _widened(array))
+
+    def _filler(self, name: Any, column: NDArray[Any]) -> Any:
+        try:
+            return self._paddings[name].filler(column)
+        except PaddingError as error:
+            raise DataError(f"pack can't pad {name!r}: {error}.") from None
+
+    def _predicts(self, document: Document, name: Any) -> bool:
+        """Whether a model would predict each of these labels from the tokens before it.
+
+        That is so for a copy of the tokens. It is also assumed for "labels", which a language
+        model shifts, unless they are shifted already.
+        """
+        labels, tokens = document.arrays[name], document.arrays.get(self._tokens)
+        if labels.dtype.kind == "f":
+            return False
+        if tokens is None or tokens.ndim > 1:
+            return bool(name == "labels")
+        ignored = labels == self._ignored[name]
+        if (ignored | (labels == tokens)).all():
+            return True
+        same = labels[:-1] == tokens[1:]
+        return name == "labels" and not (same.any() and (same | ignored[:-1]).all())
 
     def joined(self, parts: list[Document]) -> Any:
         """Concatenate slices of documents into a row, and add its padding and positions."""
         sizes = [part.size for part in parts]
-        if padding := self._length - sum(sizes) if self._pads else 0:
+        if padding := self._length - sum(sizes) if self._paddings else 0:
             sizes.append(padding)
         row = {name: self._column(name, parts, padding) for name in parts[0].arrays}
         if self._positions:
             starts = np.cumsum([0, *sizes], dtype=np.int64)
             row[_POSITIONS] = np.arange(starts[-1], dtype=np.int64) - starts[:-1].repeat(sizes)
+            for part, start in zip(parts, starts.tolist(), strict=False):
+                for name in part.targets:
+                    row[name][start] = self._ignored[name]
         return row[TOKENS] if self._bare and not self._positions else row
 
     def _column(self, name: Any, parts: list[Document], padding: int) -> NDArray[Any]:
-        column = np.concatenate([part.arrays[name] for part in parts])
-        if column.dtype.kind != "f":
-            column = column.astype(np.int64, copy=False)
+        column = _widened(np.concatenate([part.arrays[name] for part in parts]))
         if not padding:
             return column
-        filler = np.full((padding, *column.shape[1:]), self._pads[name], column.dtype)
+        filler = np.full((padding, *column.shape[1:]), self._filler(name, column))
         return np.concatenate([column, filler])
+
+
+def _widened(array: NDArray[Any]) -> NDArray[Any]:
+    return array if array.dtype.kind == "f" else array.astype(np.int64, copy=False)
 
 
 def _form(bare: bool, names: Any) -> str:
@@ -92,37 +122,15 @@ def _form(bare: bool, names: Any) -> str:
     return "bare tokens" if bare else f"a dict of {sorted(names, key=repr)}"
 
 
-def _pads(pad: float | Mapping[Any, float], arrays: dict[Any, NDArray[Any]]) -> dict[Any, float]:
-    """The padding value of each field, from the user's `pad` and the defaults."""
-    pads = {name: value for name in arrays if (value := _default_pad(str(name))) is not None}
-    others = [name for name in arrays if name not in pads]
-    if isinstance(pad, Mapping):
-        if strays := [name for name in pad if name not in arrays]:
-            raise DataError(f"pad names {strays[0]!r}, but the fields are {list(arrays)}")
-        if missing := [name for name in others if name not in pad]:
-            raise DataError(f"pad has no value for the field {missing[0]!r}; add one")
-        pads |= pad
-    else:
-        if len(others) > 1 and pad != 0:
-            warn(
-                f"pad={pad} fills all of the fields {others}. Give a value for each, as in "
-                f"pad={dict.fromkeys(others, 0) | {others[0]: pad}}"
-            )
-        pads |= dict.fromkeys(others, pad)
-    for name, value in pads.items():
-        if arrays[name].dtype.kind != "f" and not float(value).is_integer():
-            raise DataError(f"{name!r} holds whole numbers, so it can't be padded with {value}")
-    return pads
-
-
-def _default_pad(name: str) -> float | None:
-    """The padding of a field of labels or masks, or None for any other field.
-
-    If these were padded with the padding token, a model would learn or attend to the padding.
-    """
-    if name.endswith("labels"):
-        return _IGNORED
-    return 0 if name.endswith(("mask", "masks", "token_type_ids")) else None
+def _drop_mask(document: Document) -> None:
+    """Remove a tokenizer's mask. A transformers model that gets one ignores the positions."""
+    mask = document.arrays.pop(_MASK, None)
+    if mask is not None and not (mask == 1).all():
+        raise DataError(
+            f"a document's {_MASK!r} is not all ones. With positions=True rows have no such mask, "
+            "since a model that gets one lets packed documents attend to each other. Tokenize "
+            "with padding=False, or rename the field if your own model reads it."
+        )
 
 
 def cu_seqlens(position_ids: torch.Tensor | ArrayLike) -> torch.Tensor:
