@@ -369,16 +369,39 @@ def test_another_iterable_is_refused_on_several_ranks_unless_it_is_split(monkeyp
     [
         (DataLoader(DATA, sampler=DATA), {"shuffle": True}),
         (DataLoader(DATA, batch_sampler=[DATA]), {"shuffle": True}),
-        (DataLoader(DATA, sampler=DistributedSampler(DATA, 1, 0, False)), {"shuffle": True}),
-        (DataLoader(DATA, sampler=DistributedSampler(DATA, 1, 0, False)), {"remainder": "drop"}),
         (DataLoader(Stream()), {"shuffle": True, "shard": False}),
-        (DataLoader(sp.source(DATA).sharding_filter()), {"remainder": "drop"}),
         (DataLoader(sp.source(DATA).shuffle(seed=1), shuffle=False), {"seed": 2}),
     ],
 )
 def test_an_argument_that_loses_is_ignored_with_a_warning(loader, options):
     with pytest.warns(UserWarning, match=f"ignores {next(iter(options))}="):
         assert flat(list(sp.prepare(loader, **options))) == DATA
+
+
+@pytest.mark.parametrize(
+    ("loader", "name", "agrees", "contradicts"),
+    [
+        (DataLoader(DATA, sampler=DistributedSampler(DATA, 1, 0, False)), "shuffle", False, True),
+        (DataLoader(DATA, sampler=DistributedSampler(DATA, 1, 0)), "remainder", "pad", "drop"),
+        (DataLoader(DATA, sampler=SubsetRandomSampler(DATA)), "shuffle", True, False),
+        (DataLoader(sp.source(DATA).sharding_filter(remainder="pad")), "remainder", "pad", "drop"),
+    ],
+)
+def test_an_argument_that_contradicts_the_loader_raises(loader, name, agrees, contradicts):
+    assert sorted(flat(list(sp.prepare(loader, **{name: agrees})))) == DATA
+    with pytest.raises(ValueError, match=f"leave {name}= out"):
+        sp.prepare(loader, **{name: contradicts})
+
+
+def test_a_group_that_the_pipe_is_not_split_over_raises():
+    def body(rank):
+        alone = [torch.distributed.new_group([number]) for number in range(2)][rank]
+        loader = DataLoader(sp.source(DATA).sharding_filter())
+        assert flat(list(sp.prepare(loader, group=torch.distributed.group.WORLD))) == DATA[rank::2]
+        with pytest.raises(ValueError, match="leave group= out"):
+            sp.prepare(loader, group=alone)
+
+    run_ranks(2, body)
 
 
 @pytest.mark.parametrize("data", [DATA, sp.source(DATA)], ids=["map-style", "pipe"])
@@ -417,11 +440,17 @@ def test_an_sp_loader_keeps_its_epoch_and_its_loaded_state():
 
 
 def test_a_subclass_over_a_pipe_is_not_dropped_silently():
-    class Subclass(DataLoader):
-        pass
+    class WithDefaults(DataLoader):
+        def __init__(self, dataset):
+            super().__init__(dataset, batch_size=None)
 
-    with pytest.warns(UserWarning, match="without what Subclass adds"):
-        sp.prepare(Subclass(sp.source(DATA)))
+    class Doubling(WithDefaults):
+        def __iter__(self):
+            return (2 * item for item in super().__iter__())
+
+    assert list(sp.prepare(WithDefaults(sp.source(DATA)))) == DATA
+    with pytest.raises(TypeError, match=r"Doubling.__iter__.*Subclass sp.DataLoader"):
+        sp.prepare(Doubling(sp.source(DATA)))
 
 
 def test_a_sampler_disturbs_no_generator():

@@ -1,6 +1,7 @@
 """`sp.prepare`: making an existing torch `DataLoader` split its data and reshuffle each epoch."""
 
 from functools import partial
+from inspect import isroutine
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from shardpipes.core.ranks import Ranks, World
 from shardpipes.errors import PipeOrderError, warn
 from shardpipes.loader import data_loader as pipe_loader
 from shardpipes.loader.prepared import SamplerEpochs, prepared_copy
-from shardpipes.loader.samplers import RankBatchSampler, RankSampler, nested_samplers
+from shardpipes.loader.samplers import RankBatchSampler, RankSampler, is_shuffled, nested_samplers
 from shardpipes.order.steps import Remainder
 from shardpipes.plan.switching import (
     before_tail,
@@ -63,8 +64,9 @@ def prepare(
     | a sampler            | the sampler's, under one seed  | equal steps                       |
     | none of these        | `shuffle=`, else its flag      | equal steps                       |
 
-    An argument that is overruled is ignored with a warning. A loader over a pipe becomes an
-    `sp.DataLoader`. No other result has a state, so a map-style `StatefulDataLoader` is refused.
+    An argument that contradicts what decides is an error. One that only may, or a second seed, is
+    ignored with a warning. A loader over a pipe becomes an `sp.DataLoader`. No other result has a
+    state, so a map-style `StatefulDataLoader` is refused.
 
     Args:
         loader: A torch `DataLoader`, which is left as it is.
@@ -87,17 +89,15 @@ def prepare(
     seed, shard = checks.integer("seed", seed, None), checks.flag("shard", shard)
     sharding = Sharding(Ranks.checked(None, None, group), remainder)
     device = None if device is None else torch.device(device)
-    # Which of the arguments about splitting were passed.
-    splitting = {"remainder": remainder != "auto", "group": group is not None}
 
     if (pipe := pipe_of(loader.dataset)) is not None:
         shuffle = shuffle_flag(loader.dataset) if shuffle is None else shuffle
-        pipe = _prepared_pipe(pipe, shuffle, seed, sharding if shard else None, splitting)
+        pipe = _prepared_pipe(pipe, shuffle, seed, sharding, shard=shard)
         return _loader_of_pipe(loader, pipe, device)
 
     if isinstance(loader.dataset, IterableDataset):
         dataset = loader.dataset
-        _warn_ignored("the data set", shuffle=shuffle is not None, seed=seed != 0, **splitting)
+        _check_overruled("the data set", shuffle, seed, sharding, {})
         if not shard or isinstance(dataset, PipeDataset) or holds_shard(dataset):
             return loader if device is None else prepared_copy(loader, device)
         # The process group may be made only later, so each pass checks again.
@@ -120,9 +120,7 @@ def prepare(
         (sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None
     )
     if distributed is not None:
-        differs = shuffle not in (None, getattr(distributed, "shuffle", None))
-        other_seed = seed not in (0, getattr(distributed, "seed", 0))
-        _warn_ignored("its DistributedSampler", shuffle=differs, seed=other_seed, **splitting)
+        _check_overruled("its DistributedSampler", shuffle, seed, sharding, _settings(distributed))
         only_it_has_epochs = [sampler for sampler in samplers if hasattr(sampler, "set_epoch")] == [
             distributed
         ]
@@ -138,7 +136,8 @@ def prepare(
     plain = batched and type(outermost) is BatchSampler
     order = outermost.sampler if plain else outermost
     if (batched and not plain) or not _is_default(order, loader.dataset):
-        _warn_ignored("its sampler", shuffle=shuffle is not None and distributed is None)
+        if distributed is None:
+            _check_overruled("its sampler", shuffle, 0, Sharding(), {"shuffle": is_shuffled(order)})
         shuffle = False
     else:
         order, shuffle = None, isinstance(order, RandomSampler) if shuffle is None else shuffle
@@ -189,26 +188,26 @@ def _prepared_pipe(
     pipe: BasePipe[Any],
     shuffle: bool | None,
     seed: int,
-    sharding: Sharding | None,
-    splitting: dict[str, bool],
+    sharding: Sharding,
+    *,
+    shard: bool,
 ) -> BasePipe[Any]:
     """A copy of `pipe` with `shuffle` applied, and with the seed and sharding if it has none."""
     graph, plan = pipe._runtime.graph, pipe._runtime.plan
     if graph.sharded or is_meant_whole(graph):
-        requested, existing = sharding or Sharding(), plan.options
-        _warn_ignored(
-            "the pipe's sharding_filter",
-            remainder=splitting["remainder"] and requested.remainder != existing.remainder,
-            group=splitting["group"] and requested.ranks != existing.ranks,
-        )
-    elif sharding is None:
+        own = {
+            "remainder": plan.options.remainder,
+            "group": plan.options.ranks.resolve(World.current()),
+        }
+        _check_overruled("the pipe's sharding_filter", None, 0, sharding, own)
+    elif not shard:
         graph = unsharded(graph)
     else:
         graph = before_tail(graph, lambda stage: Shard((stage,), sharding))
     if shuffle is not None:
         graph = with_shuffle(graph, shuffle)
     if plan.seed is not None:
-        _warn_ignored("the pipe's own seed", seed=seed not in (0, plan.seed))
+        _check_overruled("the pipe", None, seed, Sharding(), {"seed": plan.seed})
     elif seed:
         graph = with_seed(graph, seed)
     return type(pipe)(graph, pipe._runtime.clock.last_set)
@@ -220,10 +219,10 @@ def _loader_of_pipe(
     """An `sp.DataLoader` over `pipe`, with the options of `loader`."""
     names = (*OPTIONS, "batch_size", "collate_fn", "drop_last", "in_order")
     options = {name: getattr(loader, name) for name in names}
-    if not type(loader).__module__.startswith(("torch.", "torchdata.", "shardpipes.")):
-        warn(
-            "sp.prepare turns a loader over a pipe into an sp.DataLoader, without "
-            f"what {type(loader).__name__} adds. Subclass sp.DataLoader and use that as it is.",
+    if overridden := _overridden(type(loader)):
+        raise TypeError(
+            "sp.prepare turns a loader over a pipe into an sp.DataLoader, which would lack "
+            f"{overridden[0]}. Subclass sp.DataLoader, and use that without sp.prepare."
         )
     if not isinstance(loader, pipe_loader.DataLoader):
         return pipe_loader.DataLoader(pipe, device=device, **options)
@@ -249,9 +248,47 @@ def _is_default(sampler: Any, dataset: Any) -> bool:
     return whole and not getattr(sampler, "replacement", False)
 
 
-def _warn_ignored(winner: str, **passed: bool) -> None:
-    """Warn that the arguments that were passed are ignored, because `winner` overrules them."""
-    if names := [f"{name}=" for name, was_passed in passed.items() if was_passed]:
-        warn(
-            f"sp.prepare ignores {' and '.join(names)} for this loader, as {winner} decides",
-        )
+def _overridden(kind: type) -> list[str]:
+    """The methods of a loader that a user's subclass replaces, apart from its constructor."""
+    return [
+        f"{base.__name__}.{name}"
+        for base in kind.__mro__
+        if base is not object
+        and not base.__module__.startswith(("torch.", "torchdata.", "shardpipes.", "typing"))
+        for name, member in vars(base).items()
+        if isroutine(member) and name != "__init__" and hasattr(pipe_loader.DataLoader, name)
+    ]
+
+
+def _settings(sampler: DistributedSampler[Any]) -> dict[str, Any]:
+    """What a sampler does, under the names of `prepare`'s arguments. A subclass may not say."""
+    settings = {name: getattr(sampler, name, None) for name in ("shuffle", "seed")}
+    if type(sampler) is DistributedSampler:
+        settings["remainder"] = "drop" if sampler.drop_last else "pad"
+        settings["group"] = sampler.rank, sampler.num_replicas
+    return settings
+
+
+def _check_overruled(
+    winner: str, shuffle: bool | None, seed: int, sharding: Sharding, own: dict[str, Any]
+) -> None:
+    """Compare the arguments that were passed with the `own` settings of what overrules them.
+
+    A group is compared as this process's rank in it, and its size.
+    """
+    passed = {
+        "shuffle": shuffle,
+        "seed": seed or None,
+        "remainder": None if sharding.remainder == "auto" else sharding.remainder,
+        "group": sharding.ranks.group and sharding.ranks.resolve(World.current()),
+    }
+    for name, value in passed.items():
+        if value is None or value == own.get(name):
+            continue
+        # Another seed gives another order of the same samples, which is as good.
+        if own.get(name) is not None and name != "seed":
+            raise ValueError(
+                f"sp.prepare can't apply {name}= to this loader, as {winner} decides otherwise. "
+                f"Change that, or leave {name}= out."
+            )
+        warn(f"sp.prepare ignores {name}= for this loader, as {winner} decides")

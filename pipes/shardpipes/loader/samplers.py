@@ -45,7 +45,7 @@ def nested_samplers(sampler: Any) -> list[Any]:
     return samplers
 
 
-def _is_shuffled(order: Any) -> bool | None:
+def is_shuffled(order: Any) -> bool | None:
     """Whether a user's sampler has a random order, or None if nothing says so."""
     for sampler in nested_samplers(order):
         if isinstance(flag := getattr(sampler, "shuffle", None), bool):
@@ -83,7 +83,7 @@ class RankSampler(DistributedSampler[Any]):
         self.dataset, self.order, self.whole_batches = dataset, order, whole_batches
         self.shuffle, self.seed, self.drop_last = shuffle, seed, drop_last
         self.ranks, self._shard = ranks, shard
-        shuffled = shuffle if order is None else _is_shuffled(order)
+        shuffled = shuffle if order is None else is_shuffled(order)
         # Without knowing whether the pass is for training, "auto" can only warn of uneven ranks.
         self._warns_if_uneven = remainder == "auto" and shuffled is None
         remainder = "keep" if remainder == "auto" and not shuffled else remainder
