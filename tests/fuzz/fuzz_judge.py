@@ -83,5 +83,7 @@ def _is_refusal(error, case):
     if isinstance(error, sp.StateError):
         return False  # The checks load only states that must be accepted.
     if isinstance(error, sp.DataError):
+        if "with stop='first' the mix would give none" in message:
+            return True
         return case.model.may_starve and "share" in message and "empty" in message
     return isinstance(error, sp.PipeOrderError) or bool(_REMEDY.search(message))

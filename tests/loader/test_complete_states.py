@@ -246,6 +246,37 @@ def test_skip_passes_through_the_levelled_steps():
     run_ranks(3, body)
 
 
+def test_a_rank_that_has_run_too_far_ahead_replays_and_skips_nothing(monkeypatch):
+    monkeypatch.setattr("shardpipes.loader.ranks.positions._STEPS_KEPT", 4)
+    monkeypatch.setattr("shardpipes.loader.ranks.waiting.SHORT_GRACE", 0.1)
+
+    def pipe():
+        return sp.source(lambda: range(600)).sharding_filter()
+
+    def save(rank):
+        batches = iter(loader := make(pipe=pipe()))
+        dist.barrier()
+        next(batches)
+        later = flat(list(islice(batches, 10 * rank)))
+        store = default_store()  # A collective would tell the loader to save rank 1 as it stands.
+        if rank:
+            store.set("ahead", "1")
+            store.wait(["saved"])
+            return later
+        store.wait(["ahead"])
+        with pytest.warns(sp.ShardpipesWarning, match="lacks the position of rank 1"):
+            state = loader.state_dict()
+        store.set("saved", "1")
+        return state
+
+    state, later = run_ranks(2, save)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(sp.ShardpipesWarning, match="will replay 1 steps"):
+        resumed = make(state, pipe())
+    assert flat(list(islice(resumed, 10))) == later
+
+
 def test_a_position_beyond_the_stores_limit_is_reported_and_gathering_has_it():
     class Large:
         def __iter__(self):

@@ -91,9 +91,10 @@ def test_a_mix_ends(stop, stream):
     assert list(sp.mix([empty, empty], [1, 1], stop="never")) == []
 
 
-def test_a_mix_with_nothing_in_it_warns():
-    with pytest.warns(UserWarning, match="stop='all'"):
-        assert list(sp.mix([corpus(0, 5), corpus(1, 0)], [1, 1])) == []
+def test_an_empty_input_does_not_empty_a_mix_in_silence():
+    with pytest.raises(sp.DataError, match="stop='all'"):
+        list(sp.mix([corpus(0, 5), corpus(1, 0)], [1, 1]))
+    assert list(sp.mix([corpus(0, 0), corpus(1, 0)], [1, 1])) == []
 
 
 def test_mux_of_unlike_files_loses_nothing(tmp_path):

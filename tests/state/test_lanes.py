@@ -149,7 +149,7 @@ def test_a_loader_with_lanes_adopts_a_state_that_had_none(tmp_path):
     more, states = run(loaders(make, 3, states, lanes=6), 2)
     assert every(seen + more + run(loaders(make, 1, states, lanes=6))[0]) == every(whole)
     make = corpora(tmp_path, "never")
-    with pytest.warns(sp.ShardpipesWarning, match="continues in its 1 lanes"):
+    with pytest.warns(sp.ShardpipesWarning, match="continues in the 1 lanes"):
         loaders(make, 1, run(loaders(make, 1), 5)[1], lanes=6)
 
 

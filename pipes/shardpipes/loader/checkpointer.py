@@ -110,12 +110,8 @@ def _records_of_others(
     if progress.epoch != shared.epoch or progress.steps > shared.step:
         return {}
     positions = shared.positions_of_others(progress.steps)
-    if late := [rank for rank, position in positions.items() if position.is_too_late]:
-        warn(
-            f"{named(late)} ran too far ahead to be saved at step {progress.steps}, so a resume "
-            "from this state skips what was delivered there since."
-        )
-    return {rank: position.fields for rank, position in positions.items()}
+    # A position from a later step would make a resume skip samples, so it counts as missing.
+    return {rank: known.fields for rank, known in positions.items() if not known.is_too_late}
 
 
 def _records_at_epoch_start(

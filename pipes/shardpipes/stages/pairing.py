@@ -137,14 +137,15 @@ def _refuse(join: Stage, run: Run, why: str, remedy: str = "") -> None:
         written(rewrite(parent, lambda stage: stage.parent if isinstance(stage, Shard) else stage))
         for parent in join.parents
     )
-    message = (
-        f"the inputs of {join.name} {why}, so several ranks or workers would pair items that don't "
-        "belong together. "
-    ) + (
-        remedy
-        or "Zip them first, and shard the result:\n"
-        f"    {first}.{join.name}({', '.join(others)}).sharding_filter()"
-    )
+    chain = f"{first}.{join.name}({', '.join(others)}).sharding_filter()"
+    cause = f"the inputs of {join.name} {why}"
+    remedy = remedy or f"Zip them first, and shard the result:\n    {chain}"
     if run.order_format >= 3:
-        raise PipeOrderError(message)
-    warn(message)
+        raise PipeOrderError(
+            f"{cause}, so several ranks or workers would pair items that don't belong together. "
+            f"{remedy}"
+        )
+    warn(
+        "this run keeps the pairs of the older state that it resumed from, although they don't "
+        f"belong together: {cause}. A new run must change that. {remedy}"
+    )

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.view import lanes_for
-from shardpipes.errors import StateError, warn
+from shardpipes.errors import StateError
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
 from shardpipes.plan.plan import Plan
@@ -25,7 +25,7 @@ from shardpipes.state.header import checked_header, common_fields, header, is_sa
 from shardpipes.state.identity import mix_identity
 from shardpipes.state.progress import Progress
 from shardpipes.state.usage import Usage
-from shardpipes.state.validation import checked_int, reporting_damage
+from shardpipes.state.validation import checked_int, reporting_damage, warn_of_unused_lanes
 
 _INTEGER_KEYS = ("epoch", "position", "steps", "ranks")
 _LAYOUT_FIELDS = ("ranks", "workers", "batch")
@@ -176,7 +176,4 @@ class CountedStates:
             return
         differs = (began_on.ranks, began_on.workers) != (wanted.ranks, wanted.workers)
         if differs and plan.order_follows_layout(replace(self._run, lanes=Lanes())):
-            warn(
-                f"lanes={wanted.count} has no effect: this endless pipe continues in the "
-                f"{began_on.count} lanes that it began with"
-            )
+            warn_of_unused_lanes(wanted.count, began_on.count)

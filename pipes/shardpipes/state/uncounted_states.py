@@ -34,7 +34,12 @@ from shardpipes.state.progress import Progress
 from shardpipes.state.requests import LanePosition
 from shardpipes.state.resize import resized
 from shardpipes.state.usage import Usage
-from shardpipes.state.validation import checked_int, layout_error, reporting_damage
+from shardpipes.state.validation import (
+    checked_int,
+    layout_error,
+    reporting_damage,
+    warn_of_unused_lanes,
+)
 
 _DIFFERENT_SAVES = (
     "the list holds states of different saves; pass each rank's state from the same checkpoint"
@@ -342,12 +347,8 @@ class UncountedStates:
             raise layout_error(
                 f"{saved.ranks} ranks x {began_on.workers} workers", "{} x {}".format(*layout)
             )
-        if self._named_lanes not in (None, began_on.count) and self._plan.root.endless:
-            warn(
-                f"lanes={self._named_lanes} has no effect: the state was saved without lanes=, so "
-                f"this endless pipe continues in its {began_on.count} lanes, one for each worker "
-                "of each rank that it began with"
-            )
+        if self._named_lanes and self._named_lanes != began_on.count and self._plan.root.endless:
+            warn_of_unused_lanes(self._named_lanes, began_on.count)
 
     def _resized(self, saved: Saved) -> Progress:
         """Compute this rank's progress from the records of all the ranks that saved."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from shardpipes.errors import StateError
+from shardpipes.errors import StateError, warn
 
 
 class PipeMismatch(StateError):
@@ -20,6 +20,14 @@ def reporting_damage() -> Iterator[None]:
         raise
     except (AttributeError, KeyError, TypeError, ValueError, StopIteration) as error:
         raise StateError(f"the state is damaged or incomplete: {error!r}") from error
+
+
+def warn_of_unused_lanes(wanted: int, kept: int) -> None:
+    """Warn that a new `lanes=` would take effect with the next epoch, but there is none."""
+    warn(
+        f"lanes={wanted} has no effect: this endless pipe continues in the {kept} lanes that it "
+        "began with"
+    )
 
 
 def layout_error(saved: str, current: str, remedy: str = "") -> StateError:

@@ -45,8 +45,13 @@ class AnyMix(Join):
         return self.stop != "first"
 
     def advice(self, run: Run) -> Iterator[str]:
-        if self.counted and self.stop == "first" and not self.view(run).length:
-            yield "an input of mix is empty, so with stop='first' the mix is too; try stop='all'"
+        is_empty = self.counted and self.stop == "first" and not self.view(run).length
+        if is_empty and len({bool(view.length) for view in self.views(run)}) > 1:
+            raise DataError(
+                f"an input of {written(self)} is empty, so with stop='first' the mix would give "
+                "none of the other samples. Leave that input out, or give stop='all'."
+            )
+        return super().advice(run)
 
     def _key(self, run: Run) -> int:
         return run.key(self.seed, self.name, sum(isinstance(stage, AnyMix) for stage in walk(self)))
