@@ -405,6 +405,30 @@ def test_as_dataset_resumes_under_stateful_dataloader(make, workers):
     assert flat(list(load(loader.state_dict(), 4))) == flat(list(load(None, 4)))
 
 
+@pytest.mark.parametrize("steps", [2, 4, None])
+def test_new_workers_of_a_stateful_dataloader_count_on_from_the_loaded_epoch(steps):
+    def load(state):
+        loader = StatefulDataLoader(counted().as_dataset(), batch_size=8, num_workers=1)
+        loader.load_state_dict(state)
+        return loader
+
+    epochs = [consumer(counted(), epoch=epoch) for epoch in range(5)]
+    first = load({})
+    assert [flat(list(first)) for _ in range(2)] == epochs[:2]
+    list(islice(first, steps))
+    resumed = load(first.state_dict())
+    rest = [] if steps is None else [epochs[2][8 * steps :]]
+    assert [flat(list(resumed)) for _ in range(len(rest) + 2)] == rest + epochs[3:]
+
+
+def test_workers_refuse_a_state_that_the_main_process_has_loaded():
+    dataset = counted().as_dataset()
+    next(iter(dataset))
+    dataset.load_state_dict(dataset.state_dict())
+    with pytest.raises(sp.StateError, match="loaded in the main process"):
+        list(torch.utils.data.DataLoader(dataset, None, num_workers=1))
+
+
 @pytest.mark.parametrize("make", [counted, streamed])
 def test_as_node_resumes(make):
     def load():

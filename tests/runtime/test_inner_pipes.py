@@ -23,6 +23,7 @@ from helpers import flat, run_ranks
 from shardpipes.testing import assert_resumable
 
 ALL = list(range(100))
+GLOBAL_PIPE = None
 both_loaders = pytest.mark.parametrize("make", [DataLoader, sp.DataLoader])
 
 
@@ -61,17 +62,17 @@ LOADERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. a sharded pipe that is read in worker_init_fn")
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_pipe_beside_the_data_set_is_whole(tmp_path, loader):
     (tmp_path / "vocab.txt").write_text("word\n" * 100)
 
-    def sizes(_=None):
+    def sizes(*, of_shard=True):
         lines = sp.read_lines(tmp_path / "vocab.txt")
-        return [len(list(one)) for one in (lines, lines.unsharded(), lines.sharding_filter())]
+        last = lines.sharding_filter() if of_shard else lines
+        return [len(list(one)) for one in (lines, lines.unsharded(), last)]
 
     def initialise(_):
-        os.environ["SIZES"] = str(sizes())
+        os.environ["SIZES"] = str(sizes(of_shard=loader in ("torch", "ours", "map-style")))
 
     def collate(_):
         return os.environ["SIZES"], str(sizes())
@@ -166,9 +167,44 @@ def warned_in_workers(tmp_path, monkeypatch):
     return warned
 
 
-def test_a_share_that_is_loaded_at_the_start_warns(warned_in_workers):
-    loader = DataLoader(Plain([]), None, num_workers=2, worker_init_fn=lambda _: list(sharded()))
-    assert "read the pipe in its __iter__" in warned_in_workers(loader)
+def test_a_share_that_is_loaded_at_the_start_must_be_split_there():
+    def load(initialise):
+        return sorted(DataLoader(Plain([]), None, num_workers=2, worker_init_fn=initialise))
+
+    def whole(_):
+        get_worker_info().dataset.pipe = list(sharded())
+
+    def split(number):
+        info = get_worker_info()
+        info.dataset.pipe = list(sharded())[number :: info.num_workers]
+
+    assert load(split) == ALL
+    with pytest.raises(sp.PipeOrderError, match="read the pipe in its __iter__"):
+        load(whole)
+
+
+def test_workers_that_build_a_pipe_with_a_seed_say_that_its_order_stays(warned_in_workers):
+    class Builder(IterableDataset):
+        def __iter__(self):
+            return iter(sharded())
+
+    assert "set_epoch(n)" in warned_in_workers(DataLoader(Builder(), None, num_workers=1))
+
+
+@pytest.mark.parametrize("place", ["global", "class", "closure"])
+def test_a_pipe_that_iter_names_gets_a_new_order_in_each_pass(place, monkeypatch):
+    enclosed, twin = sharded(20), sharded(20)
+    monkeypatch.setitem(globals(), "GLOBAL_PIPE", sharded(20))
+
+    class Reader(IterableDataset):
+        shared = sharded(20)
+
+        def __iter__(self):
+            pipes = {"global": GLOBAL_PIPE, "class": self.shared, "closure": enclosed}
+            return iter(pipes[place])
+
+    loader = DataLoader(Reader(), None, num_workers=1)
+    assert [list(loader), list(loader)] == [list(twin), list(twin)]
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -184,9 +220,11 @@ def test_torchs_own_datapipes_pass_a_pipe_on(whole):
 
 def test_a_table_beside_other_data_is_not_shuffled():
     dataset = Labelled(numbers(95).unsharded(), range(95)).sharding_filter()
-    with pytest.warns(sp.ShardpipesWarning, match="may be a table"):
-        pairs = DataLoader(dataset, None, shuffle=True, num_workers=2)
-    assert sorted(pairs) == [[name, name] for name in range(95)]
+    with pytest.raises(sp.PipeOrderError, match=r"may be a table.*set_shuffle\(True\)"):
+        DataLoader(dataset, None, shuffle=True)
+    dataset = Labelled(numbers(95).unsharded(), range(95)).shuffle().sharding_filter()
+    pairs = list(DataLoader(dataset, None, shuffle=True, num_workers=2))
+    assert pairs != sorted(pairs) == [[name, name] for name in range(95)]
 
 
 def test_a_stream_that_may_split_a_pipe_again_is_refused():

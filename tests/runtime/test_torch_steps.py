@@ -234,7 +234,7 @@ def test_a_loader_needs_a_shard_on_several_ranks(make):
 
 
 @pytest.mark.parametrize("name", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"])
-def test_tasks_that_know_no_rank_raise_under_a_loader(name, monkeypatch):
+def test_tasks_that_know_no_rank_raise(name, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "2")
     assert len(list(DataLoader(numbers(4)))) == 4
     monkeypatch.setenv(name, "2")
@@ -248,8 +248,10 @@ def test_tasks_that_know_no_rank_raise_under_a_loader(name, monkeypatch):
     for pipe in (numbers(4).unsharded(), numbers(4, rank=0, world_size=1)):
         assert len(list(DataLoader(pipe))) == 4
     assert len(list(sp.source(range(4)))) == 4
-    with pytest.warns(sp.ShardpipesWarning, match=f"{name} is 2"):
-        list(numbers(4))
+    for pipe in (numbers(4), numbers(4).as_dataset()):
+        assert next(iter(pipe)) in range(4)
+        with pytest.raises(sp.PipeOrderError, match=f"{name} is 2"):
+            list(pipe)
 
 
 def _rows(rank, **options):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipes as sp
@@ -71,6 +71,18 @@ def test_what_cannot_be_indexed_says_what_to_use():
     for index in ("text", 1.0, [0, 1]):
         with pytest.raises(TypeError, match="one integer"):
             pipe[index]
+
+
+def test_torchs_subsets_of_a_shuffled_pipe_do_not_leak_in_a_later_epoch():
+    plain = sp.source(range(20))
+    shuffled = plain.shuffle()
+    list(shuffled)
+    subsets = [random_split(pipe, [15, 5])[1] for pipe in (plain, shuffled)]
+    members = [list(subset) for subset in subsets]
+    list(plain), list(shuffled)
+    assert list(subsets[0]) == members[0]
+    with pytest.raises(sp.PipeOrderError, match=r"pipe.random_split"):
+        subsets[1][0]
 
 
 def test_a_sharded_pipe_is_not_split_again_through_its_indices():

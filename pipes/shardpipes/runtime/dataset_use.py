@@ -34,6 +34,11 @@ _ITEMS_REPEATED = (
     ".unsharded().sharding_filter(rank=0, world_size=1) to split them over the workers. If the "
     "pipe is a lookup table, read it once in __init__, as in self.table = list(pipe)."
 )
+_SHARE_REPEATED = (
+    "a sharded pipe that is read in worker_init_fn gives every worker its rank's whole share, so "
+    "the data set might repeat those samples. If it yields them, read the pipe in its __iter__. If "
+    "they are a lookup table, read pipe.unsharded(), or write self.table = list(pipe) in __init__."
+)
 
 
 class Use(Enum):
@@ -84,12 +89,9 @@ def use_by_caller(dataset: Any, runtime: PipeRuntime, wrapping: Callable[[Any], 
         is_users = isinstance(dataset, IterableDataset) and not all(
             map(runtime_of, torch_datapipe.inner_datasets(dataset))
         )
-        # Worker 1 warns for all workers, and exists only if there are several.
-        if is_users and runtime.graph.sharded and info.id == 1:
-            runtime.warn(
-                "a sharded pipe that is read in worker_init_fn gives every worker its rank's whole "
-                "share. If the data set yields those items, read the pipe in its __iter__ instead."
-            )
+        may_repeat = is_users and runtime.graph.sharded and info.num_workers > 1
+        if may_repeat and "num_workers" not in _names_in_worker(id(dataset)):
+            raise PipeOrderError(_SHARE_REPEATED)
         return Use.NOTHING
     return use_by(dataset, runtime, wrapping)
 
@@ -121,9 +123,16 @@ def holds_shard(dataset: Any) -> bool:
 @lru_cache(1)
 def _may_split_workers(dataset_id: int) -> bool:
     """Whether this worker's data set, or its `worker_init_fn`, shows any sign of a split."""
+    names, info = _names_in_worker(dataset_id), get_worker_info()
+    return bool({"get_worker_info", "sharding_filter"} & names) or holds_shard(
+        info and info.dataset
+    )
+
+
+@lru_cache(1)
+def _names_in_worker(dataset_id: int) -> set[str]:
+    """The names that the code of this worker's data set, and of its `worker_init_fn`, uses."""
     info = get_worker_info()
-    dataset = info and info.dataset
-    held = held_by(dataset, torch_iterators.worker_init_fn())
+    held = held_by(info and info.dataset, torch_iterators.worker_init_fn())
     code = {value if type(value) is FunctionType else type(value) for value in held}
-    names = set[str]().union(*map(mentions, code))
-    return bool({"get_worker_info", "sharding_filter"} & names) or holds_shard(dataset)
+    return set[str]().union(*map(mentions, code))

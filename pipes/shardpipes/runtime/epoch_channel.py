@@ -2,8 +2,8 @@
 
 The main process counts the epochs, but all that torch sends to its workers for a pass is a seed. So
 the main process publishes the seed with its epoch, and each worker looks its seed up. A new worker
-has the message in its copy of the pipe. A persistent worker reads it from a small temporary file,
-which only the main process writes.
+has the message in its copy of the pipe. A persistent worker reads it from a small temporary file.
+In the same file, a worker tells the main process the epoch of a state that only workers load.
 """
 
 import os
@@ -18,6 +18,7 @@ from shardpipes.core.run import Run
 
 _ENTRY = struct.Struct("<qq?")
 _SET_EPOCH = -1  # Marks a `set_epoch` call, in place of a loader's seed, which is never negative.
+_LOADED = -2  # Marks the epoch of a state that a worker has loaded.
 
 
 class EpochMessage(NamedTuple):
@@ -45,6 +46,7 @@ class EpochChannel:
         self._file: Path | None = None
         self._owner_pid = os.getpid()
         self._sets_seen = 0  # How many of the file's `set_epoch` entries this copy has applied.
+        self._loads_seen = 0  # The same for the loaded states.
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the running workers of a `set_epoch` call."""
@@ -55,6 +57,18 @@ class EpochChannel:
         """In a worker, the latest epoch that the main process has set since the last call."""
         epochs = [entry.epoch for entry in self._read() if entry.loader_seed == _SET_EPOCH]
         unseen, self._sets_seen = epochs[self._sets_seen :], max(len(epochs), self._sets_seen)
+        return unseen[-1] if unseen else None
+
+    def report_load(self, epoch: int) -> None:
+        """In a worker, tell the main process that this pass continues a state of `epoch`."""
+        if self._file is not None:
+            with self._file.open("ab") as file:
+                file.write(_ENTRY.pack(_LOADED, epoch, False))
+
+    def newly_loaded_epoch(self) -> int | None:
+        """In the main process, the latest epoch that a worker has reported since the last call."""
+        epochs = [entry.epoch for entry in self._read() if entry.loader_seed == _LOADED]
+        unseen, self._loads_seen = epochs[self._loads_seen :], len(epochs)
         return unseen[-1] if unseen else None
 
     def publish(self, message: EpochMessage, *, to_workers: bool) -> None:
@@ -90,11 +104,12 @@ class EpochChannel:
         return channel
 
     def connect(self) -> Path:
-        """Make the file, if there is none. Persistent workers must start after that."""
+        """Make the file, if there is none. The workers that use it must start after that."""
         if self._file is None or self._owner_pid != os.getpid():
             descriptor, name = tempfile.mkstemp(prefix="shardpipes-epochs-")
             os.close(descriptor)
-            self._file, self._owner_pid, self._sets_seen = Path(name), os.getpid(), 0
+            self._file, self._owner_pid = Path(name), os.getpid()
+            self._sets_seen = self._loads_seen = 0
             weakref.finalize(self, _remove, self._file, self._owner_pid)
         return self._file
 

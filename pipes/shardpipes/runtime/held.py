@@ -8,6 +8,8 @@ from itertools import chain, islice
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from shardpipes.callstack import is_library_module
+
 # A data set may hold millions of rows, so the search has these limits.
 _MOST_OBJECTS = 10_000
 _MOST_MEMBERS = 1_000  # of one list or dict
@@ -35,6 +37,16 @@ def held_by(*owners: Any) -> Iterator[Any]:
             if id(member) not in seen and type(member) not in (int, float, str, bytes):
                 seen.add(id(member))
                 waiting.append((member, depth + 1))
+
+
+def named_by(kind: type) -> list[Any]:
+    """The globals, class attributes and enclosing variables that a class's `__iter__` names."""
+    method = getattr(kind, "__iter__", None)
+    if type(method) is not FunctionType or is_library_module(str(method.__module__)):
+        return []
+    scopes = [method.__globals__, *map(vars, kind.__mro__)]
+    names = method.__code__.co_names
+    return [method, *(scope[name] for scope in scopes for name in names if name in scope)]
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -4,7 +4,10 @@ import operator
 import reprlib
 from typing import Any
 
+from torch.utils.data import Subset
+
 from shardpipes.core.user_code import calling_stage
+from shardpipes.errors import PipeOrderError
 from shardpipes.order.keys import span
 from shardpipes.order.steps import Steps
 from shardpipes.plan.counting import why_uncounted
@@ -36,6 +39,23 @@ def item_at(runtime: PipeRuntime, index: Any) -> Any:
     position = (index % length * consumer.ranks + consumer.rank) % view.length
     [item] = view.take(span(position, position + 1))
     return item
+
+
+def check_torch_subset(runtime: PipeRuntime, caller: str, *, is_new: bool) -> None:
+    """Raise if torch's `Subset` is the caller, and its indices have come to mean other samples.
+
+    `is_new` says that the caller is measuring the pipe, as torch's `random_split` does first.
+    """
+    if caller != Subset.__module__ or not runtime.plan.shuffled:
+        return
+    if is_new or runtime.epoch_of_indices is None:
+        runtime.epoch_of_indices = runtime.clock.upcoming
+    elif runtime.epoch_of_indices != runtime.clock.upcoming:
+        raise PipeOrderError(
+            "torch's Subset and random_split go by indices, but this shuffled pipe has moved on "
+            "to another epoch, so samples would change subsets. Write pipe.random_split(...), or "
+            "give torch the pipe from before its shuffle."
+        )
 
 
 def _checked(index: Any) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardpipes.plan.advice import is_under_fullsync
-from shardpipes.runtime.held import attributes_of, held_by
+from shardpipes.runtime.held import attributes_of, held_by, named_by
 from shardpipes.state.clock import EpochClock
 from shardpipes.torch_compat import torch_datapipe, torch_iterators
 from shardpipes.torch_compat.torch_iterators import Batching, LoaderIterator
@@ -97,6 +97,10 @@ class PassCounter:
             self._is_first = False
         self.latest, self._epoch, self._times_set = loader_pass, clock.upcoming, clock.times_set
 
+    def note_resume(self, epoch: int) -> None:
+        """Record that the latest pass turned out to continue a saved state of `epoch`."""
+        self._epoch, self._is_first = epoch, False
+
 
 _passes: "weakref.WeakKeyDictionary[Any, LoaderPass]" = weakref.WeakKeyDictionary()  # by iterator
 _counts: dict[int, tuple[PassCounter, EpochClock]] = {}  # by the id of a data set
@@ -144,7 +148,7 @@ def _pass_of(found: LoaderIterator) -> LoaderPass:
     counter, clock = _counts[id(dataset)]
     counter.begin(loader_pass, clock)
     loader_pass.number = clock.upcoming
-    for value in held_by(dataset) if found.workers else ():
+    for value in held_by(dataset, *named_by(type(dataset))) if found.workers else ():
         runtime = attributes_of(value).get("_runtime")
         if type(runtime).__module__.startswith("shardpipes."):
             runtime.count_pass(loader_pass)  # type: ignore[union-attr]

@@ -42,6 +42,7 @@ class PipeRuntime:
         self.epoch_channel = EpochChannel()
         self.passes = PassCounter()  # It counts the passes that torch's loader does not announce.
         self._epoch_check = EpochCheck()
+        self.epoch_of_indices: int | None = None  # That in which torch's `Subset` first used it.
         # Identifies this pipe even in the deep copy that torch's IterableWrapper makes per pass.
         self.lineage = os.urandom(8)
         self._plans: dict[tuple[bool | None, Batching | None], Plan] = {}
@@ -76,13 +77,17 @@ class PipeRuntime:
         """In the main process, make the epoch of `loader_pass` the next one for torch's loader."""
         clock, is_new = self.torch_loader_clock, loader_pass is not self.passes.latest
         self.catch_up(loader_pass.number or 0)
+        has_state = clock is self.clock  # That is so for `as_dataset()`.
+        loaded = self.epoch_channel.newly_loaded_epoch() if has_state and is_new else None
+        if loaded is not None and clock.last_set is None:
+            self.passes.note_resume(loaded)
         self.passes.begin(loader_pass, clock)
         if is_new and self._splits_a_varying_order():
             # The main process does not see the steps, so each pass checks the one before.
             loader_pass.error = self._epoch_check.error() or loader_pass.error
             name = channel(written(self.graph), self.plan.options.ranks.group)
             self._epoch_check.begin(name, f"epoch {clock.upcoming}")
-        if loader_pass.persistent:
+        if loader_pass.persistent or has_state:
             self.epoch_channel.connect()
 
     def _splits_a_varying_order(self) -> bool:

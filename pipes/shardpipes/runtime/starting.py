@@ -14,7 +14,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -42,7 +42,16 @@ class Start(NamedTuple):
     run: Run
     finish: Callable[[], None] | None = None  # It is called if the iterator reaches its end.
     batching: Batching | None = None  # The loader's, if `plan` ends in that loader's batches.
-    loader_pass: LoaderPass | None = None
+    unknown_rank: str | None = None  # The error, if the pipe can't be split as it says.
+
+    def checked(self, items: Iterator[Any]) -> Iterator[Any]:
+        """`items`, but only the first if the rank is unknown. That one is a harmless look."""
+        return items if self.unknown_rank is None else _only_first(items, self.unknown_rank)
+
+
+def _only_first(items: Iterator[Any], error: str) -> Iterator[Any]:
+    yield from islice(items, 1)
+    raise PipeOrderError(error)
 
 
 def items_of(runtime: PipeRuntime) -> Iterator[Any]:
@@ -56,7 +65,7 @@ def items_of(runtime: PipeRuntime) -> Iterator[Any]:
 
 def _items_now(runtime: PipeRuntime) -> Iterator[Any]:
     started = start(runtime)
-    return guarded(started.plan.open(started.run).items, started.finish)
+    return guarded(started.checked(started.plan.open(started.run).items), started.finish)
 
 
 def start(runtime: PipeRuntime, order_format: int = FORMAT) -> Start:
@@ -73,9 +82,8 @@ def start(runtime: PipeRuntime, order_format: int = FORMAT) -> Start:
     if loader is None and (message := runtime.epoch_channel.take()) is not None:
         return Start(plan, message.applied_to(run))
     runtime.advise(run, on_ranks=False)
-    if loader is None and plan.graph.sharded and (doubt := plan.options.ranks.unknown(world)):
-        runtime.warn(doubt)
-    return _counted_at_end(plan, run, runtime.clock)
+    unknown = plan.options.ranks.unknown(world) if loader is None and plan.graph.sharded else None
+    return _counted_at_end(plan, run, runtime.clock)._replace(unknown_rank=unknown)
 
 
 def _under_loader(
@@ -114,7 +122,7 @@ def _under_loader(
         run = run.seeded(epoch=epoch)
     if use is Use.YIELDS:
         run = plan.padding(run)
-    return Start(plan, run, finish, batching, loader_pass)
+    return Start(plan, run, finish, batching)
 
 
 def _epoch_in_main_process(
@@ -139,8 +147,8 @@ def _epoch_in_worker(runtime: PipeRuntime, loader_pass: LoaderPass, *, warns: bo
     follows_dataset = loader_pass.number is not None and runtime.plan.seed is None
     if warns and not (runtime.passes.latest or follows_dataset) and clock.last_set is None:
         runtime.warn(
-            "the DataLoader can't tell this pipe which epoch it is, so new workers repeat the "
-            "same order in every epoch. Build the pipe in your data set's __init__, and keep it in "
+            "new workers repeat this pipe's order in every epoch, because the DataLoader can't "
+            "tell it which epoch it is. Build the pipe in your data set's __init__, and keep it in "
             "an attribute; or call set_epoch(n) on it before each epoch."
         )
     # Every pass counts, since after a `break` some workers have finished and some have not.

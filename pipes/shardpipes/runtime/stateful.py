@@ -12,7 +12,6 @@ from shardpipes.core.run import FORMAT
 from shardpipes.errors import StateError
 from shardpipes.runtime import loader_plan
 from shardpipes.runtime.error_guard import guarded
-from shardpipes.runtime.loader_pass import LoaderPass
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.starting import start
 from shardpipes.state import format1, header
@@ -29,11 +28,12 @@ class PipeDataset(IterableDataset[T_co]):
         self._runtime = runtime
         runtime.torch_loader_clock = runtime.clock  # A state holds one epoch, whoever iterates.
         self._loaded: dict[str, Any] | None = None  # Where the next iterator resumes.
+        self._is_loaded_in_worker = False
         self._order_format = FORMAT  # See `Run.order_format`.
         self._current: Callable[[], dict[str, Any]] | None = None  # Reads the latest position.
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the next epoch. Call it after a resume, unless the workers are persistent."""
+        """Set the next epoch. Counting goes on from there."""
         self._runtime.set_epoch(checks.integer("epoch", epoch, 0))
 
     def __len__(self) -> int:
@@ -45,7 +45,14 @@ class PipeDataset(IterableDataset[T_co]):
     def _items(self, *, pads: bool) -> Iterator[T_co]:
         """Start a pass. `pads` says that it feeds a loader that the call stack does not show."""
         loaded, self._loaded = self._loaded, None
-        plan, run, _, batching, loader_pass = start(self._runtime, self._order_format)
+        if loaded and get_worker_info() is not None and not self._is_loaded_in_worker:
+            raise StateError(
+                "the data set's state was loaded in the main process, so every worker would start "
+                "there, in every epoch. Use sp.DataLoader, or load the state of a "
+                "StatefulDataLoader into that loader."
+            )
+        started = start(self._runtime, self._order_format)
+        plan, run, batching = started.plan, started.run, started.batching
         clock, batches = self._runtime.clock, batching and list(batching)
         position = loaded or {"epoch": run.seeds.epoch, "place": None}
         if position["place"] and position.get("batches") != batches:
@@ -55,8 +62,6 @@ class PipeDataset(IterableDataset[T_co]):
             )
         if batches or "batches" in position:
             position = position | {"batches": batches}
-        if position["epoch"] != run.seeds.epoch and plan.varies and clock.last_set is None:
-            self._warn_of_lost_epoch(position["epoch"], loader_pass)
         clock.resume(position["epoch"], due=run.seeds.epoch)
         run = replace(run.seeded(epoch=position["epoch"]), order_format=self._order_format)
         run = (plan.padding(run) if pads else run).needing(states=True)
@@ -64,17 +69,7 @@ class PipeDataset(IterableDataset[T_co]):
             run = run.needing(fixed_streams=True)
         cursor = plan.open(run, position["place"])
         self._current = lambda: position | {"place": cursor.state()}
-        return guarded(cursor.items)
-
-    def _warn_of_lost_epoch(self, epoch: int, loader_pass: LoaderPass | None) -> None:
-        """Warn if only workers that end with this pass have seen the epoch of a loaded state."""
-        info = get_worker_info()
-        if info and info.id == 0 and loader_pass and not loader_pass.persistent:
-            self._runtime.warn(
-                f"the state is of epoch {epoch}, which the workers of later epochs will not know, "
-                "so they repeat earlier orders. Call set_epoch(n) on the data set before each "
-                "epoch, or use sp.DataLoader."
-            )
+        return guarded(started.checked(cursor.items))
 
     def state_dict(self) -> dict[str, Any]:
         unstarted = {"epoch": self._runtime.clock.upcoming, "place": None}
@@ -93,6 +88,9 @@ class PipeDataset(IterableDataset[T_co]):
                 self._loaded = format1.dataset_fields(state["place"], plan)
         self._order_format = header.saved_fields(state)["order_format"]
         vars(self).pop("_common_fields", None)
+        self._is_loaded_in_worker = get_worker_info() is not None
+        if self._is_loaded_in_worker:  # It may end with this pass, and new ones begin the next.
+            self._runtime.epoch_channel.report_load(self._loaded["epoch"])
 
     @cached_property  # A worker is asked for its state after every batch.
     def _header(self) -> dict[str, Any]:

@@ -6,16 +6,16 @@ from typing import Any, SupportsIndex, TypeVar
 import torch.distributed as dist
 from torch.utils.data import default_collate, get_worker_info
 
+from shardpipes.callstack import calling_module
 from shardpipes.core.ranks import has_process_group
 from shardpipes.core.stage import Stage
-from shardpipes.errors import StateError
+from shardpipes.errors import PipeOrderError, StateError
 from shardpipes.plan.advice import is_under_fullsync
 from shardpipes.plan.plan import Plan
-from shardpipes.plan.switching import is_meant_whole
 from shardpipes.runtime import loader_plan
 from shardpipes.runtime.dataset_use import Use, needs_shard, use_by
 from shardpipes.runtime.epoch_channel import EpochMessage
-from shardpipes.runtime.indexing import item_at
+from shardpipes.runtime.indexing import check_torch_subset, item_at
 from shardpipes.runtime.loader_pass import PassCounter
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import compare_pass
@@ -36,6 +36,7 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
         super().__init__(_TorchLoaderListener(self._runtime), sharded=graph.sharded)
 
     def __len__(self) -> int:
+        check_torch_subset(self._runtime, calling_module(), is_new=True)
         return loader_plan.length(self._runtime)
 
     def __getitem__(self, index: SupportsIndex) -> T_co:
@@ -51,6 +52,7 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
             >>> pipe[0], pipe[-1], list(pipe)
             (5, 4, [5, 2, 3, 1, 0, 4])
         """
+        check_torch_subset(self._runtime, calling_module(), is_new=False)
         item: T_co = item_at(self._runtime, index)
         return item
 
@@ -70,6 +72,16 @@ def pipe_of(dataset: Any) -> BasePipe[Any] | None:
     """The pipe inside torch's wrapper of a loader's `dataset`, or None if it is not a pipe."""
     pipe = torch_datapipe.unwrapped(dataset)
     return pipe if isinstance(pipe, BasePipe) else None
+
+
+def _follows_flag(graph: torch_datapipe.Wrapping, shuffle: bool) -> bool:
+    """Whether something in `graph` takes the loader's `shuffle=`, or is in that order already."""
+    runtimes = [pipe.listener.runtime for pipe in graph.pipes]
+    return (
+        graph.has_other_shuffle
+        or not all(loader_plan.may_be_a_table(runtime, graph) for runtime in runtimes)
+        or any(runtime.plan.shuffled for runtime in runtimes) == shuffle
+    )
 
 
 class _TorchLoaderListener:
@@ -93,13 +105,12 @@ class _TorchLoaderListener:
         graph = torch_datapipe.wrapping(dataset)
         if not loader_plan.may_be_a_table(runtime, graph):
             runtime.plan_with(shuffle)  # A pipe that can't be shuffled fails here.
-        elif shuffle != runtime.plan.shuffled and all(
-            is_meant_whole(pipe.listener.runtime.graph) for pipe in graph.pipes
-        ):
-            runtime.warn(
-                f"shuffle={shuffle} leaves an .unsharded() pipe inside your DataPipe as it is, "
-                "since that may be a table to look things up in. If it is the data, call "
-                f".set_shuffle({shuffle}) on it."
+        elif not _follows_flag(graph, shuffle):
+            raise PipeOrderError(
+                f"shuffle={shuffle} would have no effect, because the .unsharded() pipe inside "
+                "your DataPipe may be a table to look things up in, whose order must stay. If it "
+                f"is the data, call .set_shuffle({shuffle}) on it. If it is a table, leave "
+                "shuffle= out, and set the order of the data itself."
             )
 
     def joins_pass(self, seed: int) -> bool:

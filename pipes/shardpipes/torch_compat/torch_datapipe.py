@@ -213,11 +213,12 @@ class Wrapping(NamedTuple):
 
     pipes: list[WrappedPipe]
     has_torch_shard: bool
+    has_other_shuffle: bool  # whether a DataPipe that is not a pipe takes the loader's `shuffle=`
 
 
 def wrapping(dataset: Any) -> Wrapping:
     """Walk the graph of DataPipes that ends in `dataset`, and find the pipes in it."""
-    pipes, any_shard, dataset = [], False, unwrapped(dataset)
+    pipes, any_shard, any_shuffle, dataset = [], False, False, unwrapped(dataset)
     graph = traverse_dps(dataset) if isinstance(dataset, IterDataPipe) else {}  # type: ignore[arg-type]
     waiting: list[tuple[Any, bool, bool]] = [(graph, False, False)]
     while waiting:
@@ -228,6 +229,7 @@ def wrapping(dataset: Any) -> Wrapping:
                 continue
             splits = callable(getattr(type(node), "apply_sharding", None))
             any_shard |= splits
+            any_shuffle |= callable(getattr(type(node), "set_shuffle", None))
             foreign = not type(node).__module__.startswith("torch.utils.data.")
             waiting.append((inputs, before_shard or splits, before_user_code or foreign))
-    return Wrapping(pipes, any_shard)
+    return Wrapping(pipes, any_shard, any_shuffle)
