@@ -32,7 +32,13 @@ def opens_paths(shard: Stage) -> bool:
     return any(source.files_read(expanded=True) for stage in expanding for source in sources(stage))
 
 
-def message(shard: Stage) -> str:
+def advice(shard: Stage) -> Iterator[str]:
+    """Yield the warning at once, with no timing, if every worker would read every file."""
+    if opens_paths(shard):
+        yield _message(shard)
+
+
+def _message(shard: Stage) -> str:
     """The text of the warning, with a chain in which each worker runs only its own share."""
     movable = _movable(shard)
 
@@ -70,7 +76,7 @@ def timed_input(shard: Stage, run: Run, state: State) -> Cursor:
             seconds = in_all.seconds - in_streams.seconds
             before, slowest = seconds, max(slowest, seconds - before)
             if is_slow := seconds - slowest > max(_SLOW_SECONDS, count * _SLOW_SECONDS_PER_ITEM):
-                warn(message(shard))
+                warn(_message(shard))
             yield item
             if is_slow:
                 break

@@ -85,8 +85,8 @@ class Shard(Stage):
                 f"samples. To split by file, chain {files[0].name}(...).shuffle()"
                 ".sharding_filter() first, without by='sample', and the other stages after it."
             )
-        elif self._may_repeat_work(run) and repeated_work.opens_paths(self):
-            yield repeated_work.message(self)
+        elif self._may_repeat_work(run):
+            yield from repeated_work.advice(self)
 
     def _may_repeat_work(self, run: Run) -> bool:
         """Whether several consumers run through the same input, and the user did not ask for it.
