@@ -18,7 +18,9 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/state_ranks.json"
 def loader_of(name):
     numbers = sp.source(range(48), part_sizes=[12] * 4).shuffle(algo="py1s").sharding_filter()
     lopsided = numbers.filter(lambda x: x < 12 or x % 5 == 0)
-    by_tokens = lopsided.max_token_bucketize(6, len_fn=lambda x: 1 + x % 3, buffer_size=4)
+    by_tokens = lopsided.max_token_bucketize(
+        6, len_fn=lambda x: 1 + x % 3, buffer_size=4, shuffle=False
+    )
     pipe, options = {
         "filter": (lopsided, {"batch_size": 3}),
         "lanes": (lopsided, {"batch_size": 3, "lanes": 4}),

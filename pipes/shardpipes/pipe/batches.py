@@ -168,7 +168,8 @@ class BatchMethods(Chaining[T_co]):
             drop_last: Leave out a last step that is not full.
             batch_num: The batches in a bucket.
             bucket_num: The buckets in a pool.
-            sort_key: It takes the pool and returns it sorted, as `partial(sorted, key=len)` does.
+            sort_key: It takes the pool and returns it sorted. The default sorts by `len`, so
+                records, such as dicts, need one.
 
         Examples:
             >>> sorted(sp.source([4, 1, 3, 2]).bucketbatch(2, sort_key=sorted))
@@ -186,17 +187,19 @@ class BatchMethods(Chaining[T_co]):
         max_len: float | None = None,
         buffer_size: int = 1000,
         *,
-        shuffle: bool = False,
+        shuffle: bool | None = None,
     ) -> "Pipe[list[T_co]]":
         """Sort items by length, and batch them so that rows x longest row fits a budget.
 
         Args:
             max_token_count: The limit for a batch, padding included, in the unit of `len_fn`.
-            len_fn: A function that returns an item's length, such as in tokens or seconds.
+            len_fn: A function that returns an item's length, such as in tokens or seconds. Records,
+                such as dicts, need one.
             min_len: Shorter items are left out.
             max_len: Longer items are left out.
             buffer_size: The items that are sorted together.
             shuffle: Give each buffer's batches in a random order, and not the shortest first.
+                The default is to do so if the pipe is shuffled before this stage.
 
         Examples:
             >>> list(sp.source(["aaaa", "b", "cc", "d"]).max_token_bucketize(6))
@@ -213,7 +216,7 @@ class BatchMethods(Chaining[T_co]):
             checks.number("min_len", min_len),
             None if max_len is None else checks.number("max_len", max_len, min_len),
             checks.integer("buffer_size", buffer_size),
-            checks.flag("shuffle", shuffle),
+            None if shuffle is None else checks.flag("shuffle", shuffle),
         )
         return self._then(stage)
 

@@ -1,25 +1,29 @@
 """The stages that batch similar items: `bucketbatch`, `max_token_bucketize` and `groupby`."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain, islice
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.draws import call_seeded
+from shardpipes.core.graph import having
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait, Trait, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
 from shardpipes.stages.batch import Batch, for_these_ranks
 from shardpipes.stages.replay import Replay
+
+_MOST_FEATURES = 4096  # a longer last axis of one or two rows holds the frames of a recording
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,7 @@ class Rebucket(Stage):
     sort: Callable[[list[Any]], Iterable[Any]] | None
     # The planner sets this if checkpoints count these batches; see `for_these_ranks`.
     is_last: bool = False
+    by_length: bool = True  # whether a pool is sorted by `len` if there is no `sort`
 
     name = "bucketbatch"
 
@@ -64,7 +69,7 @@ class Rebucket(Stage):
         latest: dict[int, tuple[int, Callable[[], list[Any]]]] = {}
 
         def loaded(members: Iterator[Any], key: int) -> list[Any]:
-            return call_seeded(self, run, key, lambda: self._sorted(list(members), key))
+            return call_seeded(self, run, key, lambda: self._sorted(list(members), key, run))
 
         def pool(first: int) -> Callable[[], list[Any]]:
             if latest.get(first % stride, (None,))[0] != first:
@@ -108,11 +113,11 @@ class Rebucket(Stage):
 
         def batches(pool: list[list[Any]]) -> list[list[Any]]:
             pool_key = derive(key, replay.carry)
-            return call_seeded(self, run, pool_key, self._sorted, pool, pool_key)
+            return call_seeded(self, run, pool_key, self._sorted, pool, pool_key, run)
 
         return replay.cursor(chain.from_iterable(map(batches, pools)))
 
-    def _sorted(self, batches: list[list[Any]], key: int) -> list[list[Any]]:
+    def _sorted(self, batches: list[list[Any]], key: int, run: Run) -> list[list[Any]]:
         """Sort the items of `batches`, cut them to the same sizes, and shuffle the new batches."""
         pool = list(chain.from_iterable(batches))
         size = len(pool)
@@ -123,8 +128,63 @@ class Rebucket(Stage):
                     "bucketbatch's sort_key takes a list of items and returns them all, sorted, "
                     f"as in partial(sorted, key=len); it returned {reprlib.repr(result)}"
                 )
+        elif self.by_length and run.order_format >= 3:
+            pool.sort(key=_length_to_sort_by)
         items = iter(pool)
         return _permuted([list(islice(items, len(batch))) for batch in batches], key)
+
+
+def _length_to_sort_by(item: Any) -> int:
+    if isinstance(item, Number | np.bool_) or getattr(item, "ndim", None) == 0:
+        return 1
+    if example := _how_to_measure(item):
+        raise TypeError(
+            f"bucketbatch sorts by length, but len() does not measure {reprlib.repr(item)}. Say "
+            f"what does, as in sort_key=lambda pool: sorted(pool, key={example}). For batches "
+            "that are not sorted, use .batch()."
+        )
+    return len(item)
+
+
+def _checked_length(item: Any) -> int:
+    if example := _how_to_measure(item):
+        raise TypeError(
+            f"max_token_bucketize needs each item's length, but len() does not measure "
+            f"{reprlib.repr(item)}. Say what does, as in len_fn={example}."
+        )
+    return len(item)
+
+
+def _how_to_measure(item: Any) -> str | None:
+    """The code of a function for the item's length, or None if `len` is right for it.
+
+    It is not right where it would count a record's fields or a waveform's channels.
+    """
+    if type(item) in (list, str):
+        return None
+    if isinstance(item, Mapping) or (isinstance(item, tuple) and _is_record(item)):
+        fields = dict(item) if isinstance(item, Mapping) else dict(enumerate(item))
+        sized = [key for key, field in fields.items() if _has_length(field)]
+        key = "input_ids" if "input_ids" in sized else next(iter(sized or fields), "input_ids")
+        return f"lambda row: len(row[{key!r}])"
+    if not _has_length(item):
+        return "lambda row: row.length"
+    shape = getattr(item, "shape", ())
+    is_waveform = len(shape) == 2 and shape[0] in (1, 2) and shape[1] > _MOST_FEATURES
+    return "lambda waveform: waveform.shape[-1]" if is_waveform else None
+
+
+def _has_length(value: Any) -> bool:
+    return isinstance(value, Sized) and getattr(value, "ndim", 1) != 0
+
+
+def _is_record(item: tuple[Any, ...]) -> bool:
+    """Whether a tuple is something like `(text, label)`, and not a sequence of tokens or words."""
+    if hasattr(item, "_fields"):
+        return True
+    if all(isinstance(field, str) for field in item):
+        return any(" " in field.strip() for field in item)
+    return any(map(_has_length, item))
 
 
 def _permuted(batches: list[list[Any]], key: int) -> list[list[Any]]:
@@ -140,7 +200,9 @@ class TokenBuckets(Stage):
     min_len: float
     max_len: float | None
     buffer_size: int
-    shuffles: bool  # whether each buffer's batches come in a random order
+    shuffle: (
+        bool | None
+    )  # whether each buffer's batches come in a random order; None if the pipe's do
     padded: bool = True  # whether each row counts as long as the batch's longest
 
     name = "max_token_bucketize"
@@ -149,13 +211,23 @@ class TokenBuckets(Stage):
     def effect(self) -> Effect:
         return Effect.GROUP
 
+    @cached_property
+    def _follows_a_shuffle(self) -> bool:
+        shuffles = having(
+            self.parent, {SourceTrait.SHUFFLES_ITSELF, Behaviour.RESAMPLES} | ANY_SHUFFLE
+        )
+        return any(getattr(stage, "enabled", True) for stage in shuffles)
+
     def own_traits(self) -> Traits:
-        return {Behaviour.REGROUPS, Behaviour.VARIES} if self.shuffles else {Behaviour.REGROUPS}
+        # After a shuffle the pipe varies already.
+        return {Behaviour.REGROUPS, Behaviour.VARIES} if self.shuffle else {Behaviour.REGROUPS}
 
     def arguments(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("min_len", "max_len", "buffer_size")}
         options |= {
-            "shuffle": self.shuffles or None,
+            "shuffle": self.shuffle or None,
+            # Formats 1 and 2 do not record `shuffle=False`, so it needs a name of its own.
+            "shortest_first": (self.shuffle is False and self._follows_a_shuffle) or None,
             "include_padding": None if self.padded else False,
         }
         return {"max_token_count": self.budget, **options}
@@ -166,14 +238,16 @@ class TokenBuckets(Stage):
         pools: Iterator[Iterable[list[Any]]] = map(
             self._batches, replay.chunks(replay.parent.items, self.buffer_size)
         )
-        if self.shuffles:
+        by_default = run.order_format >= 3 and self._follows_a_shuffle
+        if by_default if self.shuffle is None else self.shuffle:
             pools = (_permuted(list(batches), derive(key, replay.carry)) for batches in pools)
         return replay.cursor(chain.from_iterable(pools))
 
     def _batches(self, pool: list[Any]) -> Iterator[list[Any]]:
         """Sort `pool` by length, and cut it into batches that each fit the budget."""
         stage = label(self.name, self.len_fn)
-        lengths = [call(stage, self.len_fn, item) for item in pool]
+        measure = _checked_length if self.len_fn is len else self.len_fn
+        lengths = [call(stage, measure, item) for item in pool]
         batch: list[Any] = []
         total = 0.0
         for index in np.argsort(lengths, kind="stable").tolist():

@@ -20,6 +20,7 @@ UNRECORDED_ARGUMENTS: dict[str, set[str]] = {
     "list_files_by_fsspec": {"masks"},
     "list_files_by_s3": {"masks"},
     "map_batches": {"input_col"},
+    "max_token_bucketize": {"shortest_first"},
     "on_disk_cache": {"stages"},
     "parse_csv": _CSV,
     "parse_csv_as_dict": _CSV,

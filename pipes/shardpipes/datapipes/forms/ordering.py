@@ -118,7 +118,7 @@ class OrderForms(Forms[T_co]):
             drop_last: Leave out a last batch that is not full.
             batch_num: The batches in a bucket.
             bucket_num: The buckets in a pool.
-            sort_key: As for `Pipe.bucketbatch`.
+            sort_key: It takes the pool and returns it sorted. Without it, nothing is sorted.
             use_in_batch_shuffle: Has no effect.
 
         Examples:
@@ -126,7 +126,9 @@ class OrderForms(Forms[T_co]):
             >>> sorted(IterableWrapper([3, 0, 2, 1]).bucketbatch(2, sort_key=sorted))
             [[0, 1], [2, 3]]
         """
-        return typed(super().bucketbatch(batch_size, drop_last, batch_num, bucket_num, sort_key))
+        pools = super().bucketbatch(batch_size, drop_last, batch_num, bucket_num, sort_key)
+        stage: Any = pools._graph
+        return self._then(replace(stage, by_length=False))
 
     def max_token_bucketize(
         self,
@@ -137,7 +139,7 @@ class OrderForms(Forms[T_co]):
         buffer_size: int = 1000,
         include_padding: bool = False,
         *,
-        shuffle: bool = False,
+        shuffle: bool | None = None,
     ) -> Next:
         """Batch items of similar length, up to a budget of tokens.
 
@@ -148,7 +150,7 @@ class OrderForms(Forms[T_co]):
             max_len: Longer items are left out. Without it, an item over the budget is an error.
             buffer_size: The items that are sorted together.
             include_padding: Count each item as long as its batch's longest.
-            shuffle: Shuffle each buffer's batches.
+            shuffle: Shuffle each buffer's batches. The default is to do so after a shuffle.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
