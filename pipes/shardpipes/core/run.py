@@ -126,6 +126,8 @@ class Run:
     # Each resume on another number of ranks in this epoch, for a counted pipe that ends in
     # `bucketbatch`.
     resizes: tuple[Resize, ...] = ()
+    # For a counted `cycle`: the positions at which a later `header` or `skip` cuts its output.
+    cuts: tuple[int, ...] = ()
     # Whether a counted pipe repeats an item for each rank that would have no last batch.
     padded: bool = False
     # The checkpoint format whose orders apply. A job that began under an earlier one keeps its

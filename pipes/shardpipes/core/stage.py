@@ -14,6 +14,9 @@ from shardpipes.order.steps import Steps
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
 
+# More than any file holds. See `Source.file_names`.
+RECORDS_PER_FILE = 1 << 40
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -212,6 +215,16 @@ class Source(Stage):
         `expanded` says that a later stage may make several samples of an item, such as a path.
         """
         return None
+
+    def file_names(self) -> Sequence[str]:
+        """Return each file's name, in source order, if the source has the trait `NAMES_FILES`.
+
+        `random_split(key="record")` hashes these names, so they must not depend on where the data
+        lies or on which other files there are, and must never change. The files are those of
+        `View.files_of_parts`; if the view has no parts, each sample is a file. An uncounted source
+        must identify a sample as `file * RECORDS_PER_FILE + record`.
+        """
+        raise NotImplementedError
 
     def column_types(self) -> dict[Any, Any] | None:
         """Return each column's type by its name, or None if the source has only rows.

@@ -66,9 +66,12 @@ class Behaviour(Trait):
     KEEPS_POSITIONS = auto()
     # It reorders items within each worker's share, so its order depends on the layout.
     PER_CONSUMER = auto()
-    # It selects samples by position, as `random_split` does without `key=`. It selects other
+    # It selects samples by position, as `random_split(key="place")` does. It selects other
     # samples once its files are counted or more are added.
     SELECTS_BY_POSITION = auto()
+    # It selects samples by file name and record number, as `random_split(key="record")` does. It is
+    # counted if its files are.
+    SELECTS_BY_RECORD = auto()
 
     # Whether every item comes out once.
 
@@ -172,6 +175,8 @@ class SourceTrait(Trait):
     # Its samples are read from files, or are the paths of files. The shard moves as far as it can
     # towards such a source.
     READS_FILES = auto()
+    # Each sample is one record of a file, or one whole file. It must implement `file_names`.
+    NAMES_FILES = auto()
     # A part can only be read forward or whole, as a compressed file can.
     FORWARD_ONLY = auto()
     # It can be read anywhere, but one record costs about as much as a run of neighbours.

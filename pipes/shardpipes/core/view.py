@@ -4,8 +4,9 @@ A view is lazy. A later shuffle or split therefore acts on positions, and a work
 transforms only the samples that it delivers.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from shardpipes.core.cursor import Transform
 from shardpipes.core.run import Run
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.lanes import Lanes
+from shardpipes.order.routing import by_segment, segment_of
 
 if TYPE_CHECKING:
     from shardpipes.core.stage import Stage
@@ -160,10 +162,11 @@ class View:
             return np.array([self.length]), span(0, 1)
         return parts, span(0, parts.size) if files is None else files
 
-    def interleaved(self, run: Run) -> "View":
+    def interleaved(self, run: Run, stops: Sequence[int] = ()) -> "View":
         """Return a view that takes from the lanes in turn, or this view if it has no lanes.
 
-        Consumers take positions in turn too, so each then reads few lanes, and thus few parts.
+        Consumers take positions in turn too, so each then reads few lanes, and thus few parts. No item
+        moves across any of `stops`, which are ascending positions: each stretch has its own lanes.
         """
         count = self.arrangement.lanes
         if count is None:
@@ -175,16 +178,31 @@ class View:
         )
         if lanes.count == 1:
             return view
-        cuts = lanes.cuts(self.length)
+        edges = np.array([0, *stops, self.length])
+        stretches = [_from_lanes(lanes, start, stop) for start, stop in pairwise(edges.tolist())]
 
         def source(positions: Positions) -> Positions:
-            lane, offset = lanes.locate(positions)
-            return cuts[lane] + offset
+            if not stops:
+                return stretches[0](positions)
+            numbers = segment_of(edges, positions)
+            return by_segment(numbers, positions, lambda number, own: stretches[number](own))
 
         lanes_each = -(-lanes.count // run.consumer.count)
         permutations = (*self.arrangement.permutations, (lanes, self.length))
         view = view.reindexed(source, permutations=permutations)
         return view.paced(lookahead=self.pacing.lookahead * lanes_each)
+
+
+def _from_lanes(lanes: Lanes, start: int, stop: int) -> Callable[[Positions], Positions]:
+    """Return the map that interleaves the positions from `start` to `stop`, cut into `lanes`."""
+    lanes = replace(lanes, phase=lanes.phase + start)
+    cuts = lanes.cuts(stop - start) + start
+
+    def source(positions: Positions) -> Positions:
+        lane, offset = lanes.locate(positions - start)
+        return cuts[lane] + offset
+
+    return source
 
 
 def lanes_for(lanes: LaneCount, run: Run) -> Lanes:

@@ -15,7 +15,7 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.datapipes.lengths import LengthOf
-from shardpipes.errors import DataError, warn
+from shardpipes.errors import DataError
 from shardpipes.order import splitting
 from shardpipes.order.keys import derive, draws, span
 from shardpipes.order.permutation import shuffled
@@ -163,13 +163,17 @@ class SubsetOfTotal(Stage):
         def kept() -> Iterator[Any]:
             for item in items:
                 if (is_member := next(memberships, None)) is None:
-                    raise DataError(
-                        f"random_split has total_length={self.total}, but there are more items; "
-                        "correct it, or leave it out for subsets of approximate sizes"
-                    )
+                    raise self._wrong_total("more")
                 if is_member:
                     yield item
             if taken() < self.total:
-                warn(f"random_split has total_length={self.total}, but got only {taken()} items")
+                raise self._wrong_total(f"only {taken()}")
 
         return Cursor(kept(), lambda: {"input": parent.state(), "taken": taken()}, parent.sample)
+
+    def _wrong_total(self, found: str) -> DataError:
+        return DataError(
+            f"random_split has total_length={self.total}, but there are {found} items. Another "
+            "total_length gives other subsets, so held-out items would be trained on. For data "
+            "that changes, replace it by a key= that returns an item's id."
+        )

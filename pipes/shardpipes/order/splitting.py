@@ -1,4 +1,4 @@
-"""Random subsets of exact sizes that keep the source's order, as a function of the position."""
+"""Random subsets that keep the source's order, by position or by file name and record number."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes.order.keys import Positions, draws, span
+from shardpipes.order.keys import Positions, derive, draws, span
 from shardpipes.order.routing import edges_of, segment_of
 
 # The indices are cut into strata of about this many, and each stratum is split by itself.
 _STRATUM = 32
+# The length of the pattern of members that all files are laid on. See `RecordSubset`.
+_PERIOD = 1 << 30
+_AT_ONCE = 1 << 14  # the indices for each `count_below`, which takes about 1 KB for each
 
 
 def cuts(total: int, weights: Sequence[float]) -> list[int]:
@@ -72,3 +75,37 @@ class Subset:
         first, stop = ranked[rows, low], ranked[rows, low + quotas[:, self._subset]]
         members: NDArray[np.bool_] = (keys >= first[:, None]) & (keys < stop[:, None])
         return members
+
+
+class RecordSubset:
+    """One random subset of the records of files, which depends on nothing but their names.
+
+    One `Subset` of `range(_PERIOD)` repeats for ever, and each file's records are laid on that
+    pattern from an offset that its name decides. So neither a file's length nor any other file
+    affects a record's subset, and members can be counted without listing them.
+    """
+
+    def __init__(
+        self, key: int, names: Sequence[str], weights: Sequence[float], subset: int
+    ) -> None:
+        self._pattern = Subset(key, _PERIOD, weights, subset)
+        self._starts = np.array([derive(key, ascii(name)) % _PERIOD for name in names], np.int64)
+        self._skipped = self._pattern_below(self._starts)
+
+    def __call__(self, files: Positions, nth: Positions) -> Positions:
+        """Return the record number of the `nth` member in each of `files`."""
+        periods, positions = np.divmod(nth + self._skipped[files], self._pattern.length)
+        numbers: Positions = periods * _PERIOD + self._pattern(positions) - self._starts[files]
+        return numbers
+
+    def count_below(self, files: Positions, numbers: Positions) -> Positions:
+        """Return how many members each of `files` has before the record with that number."""
+        return self._pattern_below(self._starts[files] + numbers) - self._skipped[files]
+
+    def _pattern_below(self, indices: Positions) -> Positions:
+        periods, inside = np.divmod(indices, _PERIOD)
+        counts: Positions = periods * self._pattern.length
+        for start in range(0, indices.size, _AT_ONCE):
+            chunk = slice(start, start + _AT_ONCE)
+            counts[chunk] += self._pattern.count_below(inside[chunk])
+        return counts

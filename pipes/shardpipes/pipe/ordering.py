@@ -1,7 +1,7 @@
 """The chain methods that decide which samples come, in which order, and to which worker."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -17,8 +17,7 @@ from shardpipes.plan.sampling import add_sample
 from shardpipes.plan.subsets import add_split
 from shardpipes.settings import Distribution
 from shardpipes.stages.cycle import Cycle
-from shardpipes.stages.positional import Header, Stride
-from shardpipes.stages.random_split import SubsetByKey
+from shardpipes.stages.positional import Header, Stride, skips_after
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.stages.shuffle import LocalShuffle, Shuffle
 
@@ -132,7 +131,8 @@ class OrderMethods(Chaining[T_co]):
             >>> list(sp.source(range(10)).header(2))
             [0, 1]
         """
-        return self._then(Header((self._graph,), checks.integer("limit", limit, 0)))
+        limit = checks.integer("limit", limit, 0)
+        return self._then(Header((self._graph,), limit, skips_after(self._graph)))
 
     def take(self, n: int) -> "Pipe[T_co]":
         """The first `n` items, as `header` gives them.
@@ -146,18 +146,26 @@ class OrderMethods(Chaining[T_co]):
         """
         return self.header(checks.integer("n", n, 0))
 
-    def skip(self, n: int) -> "Pipe[T_co]":
-        """Skip the items that `take(n)` yields. After a shuffle, they differ in each epoch.
+    def skip(self, n: int, *, varying: bool = False) -> "Pipe[T_co]":
+        """Skip the items that `take(n)` yields. To hold out random items, use `random_split`.
 
         Args:
             n: The number of items, over all ranks and workers. A counted pipe (see `explain`) does
                 not read the skipped items.
+            varying: Allow the skipped items to change with the epoch, as after a shuffle, or with
+                the ranks and workers. Otherwise that raises, as they would not be held out.
 
         Examples:
             >>> list(sp.source(range(10)).skip(7))
             [7, 8, 9]
+            >>> list(sp.source(range(6)).shuffle(seed=1).skip(4, varying=True))
+            [0, 4]
         """
-        return self._then(Stride((self._graph,), checks.integer("n", n, 0)))
+        n, varying = checks.integer("n", n, 0), checks.flag("varying", varying)
+        rest = self._then(Stride((self._graph,), n, varying=varying))
+        if not varying:
+            skips_after(self._graph).add(n)
+        return rest
 
     def cycle(self, count: int | None = None) -> "Pipe[T_co]":
         """Repeat the data. A shuffle before this gives each repeat a new order.
@@ -176,18 +184,18 @@ class OrderMethods(Chaining[T_co]):
         weights: Sequence[float] | Mapping[Any, float],
         seed: int,
         *,
-        key: Callable[[T_co], Any] | None = None,
+        key: Literal["record", "place"] | Callable[[T_co], Any] | None = None,
     ) -> "list[Pipe[T_co]]":
         """Disjoint subsets, one for each weight, the same in every epoch and on every rank.
-
-        A sample's subset depends on its position, so the subsets change when you add files, or
-        pass `counts=` or `index=` to the reader.
 
         Args:
             weights: The subsets' proportions, as a list or as the values of a dict.
             seed: It decides which sample goes where.
-            key: Split by a hash of `key(item)`, such as an id, instead of by position. A sample
-                then stays in its subset when the files change, but the subsets have no `len()`.
+            key: What decides a sample's subset. Files, and streams that split themselves, need it.
+                "record" is the file's name and the record's number in it, so the subsets survive
+                new files, appended rows and an index. A function returns an id, so they survive any
+                change, but have no `len()`. "place", the default for other data, is the position
+                among all samples, so they change with any new data.
 
         Examples:
             >>> [len(part) for part in sp.source(range(100)).random_split([0.9, 0.1], seed=0)]
@@ -195,12 +203,7 @@ class OrderMethods(Chaining[T_co]):
         """
         shares = checks.weights(weights.values() if isinstance(weights, Mapping) else weights)
         seed, subsets = checks.integer("seed", seed, None), range(len(shares))
-        if key is None:
-            return [self._then(add_split(self._graph, shares, index, seed)) for index in subsets]
-        checks.function("key", key)
-        return [
-            self._then(SubsetByKey((self._graph,), shares, index, seed, key)) for index in subsets
-        ]
+        return [self._then(add_split(self._graph, shares, index, seed, key)) for index in subsets]
 
     def unsharded(self) -> "Pipe[T_co]":
         """The whole data set on this rank, for building a vocabulary or statistics.

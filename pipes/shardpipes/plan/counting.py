@@ -32,14 +32,15 @@ def how_to_count(planned: Stage) -> str:
     if any(not stage.counted for stage in having(planned, {Behaviour.SELECTS_BY_POSITION})):
         advice += (
             "; that changes which samples random_split puts in each subset, so a model that was "
-            "trained before would be validated on its training data, unless you split by key="
+            "trained before would be validated on its training data. That is so for key='place', "
+            "and not for key='record'"
         )
     return advice
 
 
 def _uncountable(planned: Stage) -> Stage | None:
     """Return the first stage that would be uncounted even if all files were counted."""
-    countable = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_POSITION}
+    countable = {Behaviour.KEEPS_COUNT, Behaviour.SELECTS_BY_POSITION, Behaviour.SELECTS_BY_RECORD}
     return next(
         (stage for stage in walk(planned) if stage.parents and not stage.traits & countable), None
     )

@@ -6,11 +6,14 @@ A "yes" must be true for any number of workers, and names the loader if it needs
 from shardpipes.core.graph import before_maps, having, sources, stopping, walk, written
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
+from shardpipes.core.stage import Stage
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch, is_buckets, is_shard, is_shuffle, is_source
 from shardpipes.stages.columns.columnar import flow_to
+from shardpipes.stages.positional import Stride, reads_in_one_lane
+from shardpipes.stages.random_split import SubsetByKey
 
 # A stage with both traits, such as `bucketbatch`, regroups a pool of one worker's samples.
 _POOLING_TRAITS = {Behaviour.PER_CONSUMER, Behaviour.REGROUPS}
@@ -39,7 +42,7 @@ def explain(plan: Plan, world: World) -> str:
         for stage in plan.stages
         if is_shuffle(stage)
     ]
-    lines += _columns(plan)
+    lines += _columns(plan) + _subsets(plan)
     for number, (promise, answer) in enumerate(promises.items(), 1):
         lines.append(f"{number}. {promise}: {answer}")
     return "\n".join(lines)
@@ -57,6 +60,24 @@ def _columns(plan: Plan) -> list[str]:
     if Behaviour.TAKES_COLUMNS in maker.traits and flow_to(maker.parent).gathers:
         return [f"columns: kept up to {maker.name}, so no rows are made"]
     return [f"columns: {maker.name} makes rows{flow.cause and ', as '}{flow.cause}"]
+
+
+def _subsets(plan: Plan) -> list[str]:
+    """Return a line for each kind of subset in the pipe, which says what keeps its members."""
+    lines = (text for stage in plan.stages if (text := _stability(stage)))
+    return [f"subset: {text}" for text in dict.fromkeys(lines)]
+
+
+def _stability(stage: Stage) -> str | None:
+    if Behaviour.SELECTS_BY_RECORD in stage.traits:
+        return "by file name and record number; the same after new files, appended rows or an index"
+    if Behaviour.SELECTS_BY_POSITION in stage.traits:
+        return "by place; it changes with any new data, and when files are counted or indexed"
+    if isinstance(stage, SubsetByKey):
+        return "by key; the same however the data is stored"
+    if isinstance(stage, Stride) and stage.varying:
+        return "skip has varying=True, so the skipped items are not held out"
+    return None
 
 
 def _all_to_every_rank(plan: Plan, world: World) -> str | None:
@@ -142,6 +163,11 @@ def _reads_others(plan: Plan, run: Run) -> str | None:
                 return f"{stage.name} after {pool.name} makes each worker read other workers' pools"
     if plan.root.upstream & READ_IN_BULK and run.by == "sample":
         return "by='sample' makes every worker read every file"
+    for stage in filter(reads_in_one_lane, plan.stages):
+        if stage.upstream & READ_IN_BULK:
+            return (
+                f"{stage.name} after {stage.parent.name} of a cycle makes every worker read it all"
+            )
     if SourceTrait.FORWARD_ONLY in plan.root.upstream:
         for shuffle in filter(is_shuffle, plan.stages):
             if not (algorithm := shuffle.algorithm(run.by)).in_lanes:

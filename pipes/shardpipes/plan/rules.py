@@ -9,6 +9,7 @@ from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
 from shardpipes.plan.counting import why_remainder_fails
 from shardpipes.plan.roles import is_shard, is_shuffle
+from shardpipes.plan.subsets import check_pairing
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.stages.shuffle import LocalShuffle, Shuffle
 
@@ -115,6 +116,8 @@ def check_plan(planned: Stage, options: Sharding) -> None:
     """Raise if a stage or an option can't work in the graph as it was rewritten."""
     for stage in walk(planned):
         stage.check()
+        if Behaviour.PAIRS in stage.traits and Behaviour.SELECTS_BY_RECORD in stage.upstream:
+            check_pairing(stage)
         if is_shuffle(stage):
             _check_algorithm(stage, options)
     if options.sample_remainder != "keep" and (cause := why_remainder_fails(planned)):

@@ -1,17 +1,22 @@
-"""Inserting `random_split` where a sample's position is the same in every epoch and rank."""
+"""Choosing how `random_split` selects samples, and inserting it where that is stable."""
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
 
-from shardpipes.core.graph import having, rewrite
+from shardpipes.core.graph import having, rewrite, sources, splits_itself, walk
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
-from shardpipes.stages.random_split import SubsetByPosition
+from shardpipes.stages.random_split import SubsetByKey, SubsetByPosition, SubsetByRecord
+
+SplitKey: TypeAlias = Literal["record", "place"] | Callable[[Any], Any] | None
 
 # After a stage with one of these traits, a sample's position depends on the epoch, lap or rank.
 _REORDERING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
 # `random_split` moves back across stages with these traits, and across maps and filters.
 _CROSSED = {Role.SHARD, Behaviour.CHAINS} | ANY_SHUFFLE
+_ITEMWISE = (Effect.ONE_TO_ONE, Effect.FILTER)
 
 
 def has_fixed_positions(graph: Stage) -> bool:
@@ -19,13 +24,97 @@ def has_fixed_positions(graph: Stage) -> bool:
     return not graph.upstream & _REORDERING
 
 
-def add_split(graph: Stage, weights: Sequence[float], subset: int, seed: int) -> Stage:
+def add_split(
+    graph: Stage, weights: Sequence[float], subset: int, seed: int, key: SplitKey
+) -> Stage:
     """Return `graph` reduced to subset number `subset` of a `random_split`."""
+    if callable(key):
+        return SubsetByKey((graph,), weights, subset, seed, key)
+    if key not in ("record", "place", None):
+        raise ValueError(
+            "key must be 'record', 'place', or a function that returns a sample's id, such as "
+            f"lambda row: row['id'], not {reprlib.repr(key)}"
+        )
+    if key == "record":
+        return _split_by_record(graph, weights, subset, seed)
+    if key is None:
+        _refuse_unstable_places(graph)
+    return _split_by_place(graph, weights, subset, seed)
 
+
+def _refuse_unstable_places(graph: Stage) -> None:
+    """Raise if ordinary changes to the data or the loader would move samples between subsets."""
+    if splits_itself(graph):
+        cause = "this stream gives a sample another position with other ranks or workers"
+    elif graph.upstream & {SourceTrait.READS_FILES, SourceTrait.NAMES_FILES}:
+        cause = "a sample's position changes with new files, new rows or an index"
+    else:
+        return
+    obstacle = _obstacle_to_records(graph)
+    raise ValueError(
+        f"random_split needs a key= here, because {cause}, and held-out samples would then be "
+        "trained on. Choose one:\n"
+        "    key='record'               by file name and record number; it keeps len()"
+        f"{f', but {obstacle}' if obstacle else ''}\n"
+        "    key=lambda row: row['id']  by an id, however the data is stored; it has no len()\n"
+        "    key='place'                by position, as earlier releases did; it keeps the subsets "
+        "of a model that is trained already, while the data and the layout stay as they are"
+    )
+
+
+def _reaches_records(stage: Stage) -> bool:
+    """Whether a split by record gives the same if it moves to before `stage`."""
+    crossed = _CROSSED | {Behaviour.REPEATS}
+    return stage.effect in _ITEMWISE or bool(stage.traits & crossed)
+
+
+def _obstacle_to_records(graph: Stage) -> str | None:
+    """Return why the pipe can't be split by record, as a clause, or None if it can."""
+    for source in sources(graph):
+        if SourceTrait.NAMES_FILES not in source.traits:
+            return f"the samples of {source.name} are not records of files"
+    for stage in reversed(list(walk(graph))):
+        if stage.parents and not (_reaches_records(stage) or isinstance(stage, SubsetByRecord)):
+            if Behaviour.PAIRS in stage.traits:
+                return f"{stage.name} pairs the records of several files"
+            return f"it must come before {stage.name}"
+    return None
+
+
+def _split_by_record(graph: Stage, weights: Sequence[float], subset: int, seed: int) -> Stage:
+    if obstacle := _obstacle_to_records(graph):
+        raise PipeOrderError(
+            f"random_split can't have key='record' here, because {obstacle}. What works here is a "
+            "function that returns a sample's id, as in key=lambda row: row['id'], or key='place'."
+        )
+
+    def split(stage: Stage) -> Stage | None:
+        if stage.parents and not isinstance(stage, SubsetByRecord):
+            return None
+        return SubsetByRecord((stage,), weights, subset, seed)
+
+    return rewrite(graph, stop=split)
+
+
+def check_pairing(pairing: Stage) -> None:
+    """Raise if a stage such as `zip` pairs subsets by record of files with different names."""
+    names = {
+        tuple(tuple(stage.names) for stage in walk(parent) if isinstance(stage, SubsetByRecord))
+        for parent in pairing.parents
+    }
+    if len(names - {()}) > 1:
+        raise PipeOrderError(
+            f"the inputs of {pairing.name} are split by the records of different files, so it "
+            f"would pair items that don't belong together. Call random_split after {pairing.name}, "
+            "with a key= that returns a sample's id."
+        )
+
+
+def _split_by_place(graph: Stage, weights: Sequence[float], subset: int, seed: int) -> Stage:
     def split(stage: Stage) -> Stage | None:
         if stage.counted and has_fixed_positions(stage):
             return SubsetByPosition((stage,), weights, subset, seed, by_index=True)
-        if stage.effect in (Effect.ONE_TO_ONE, Effect.FILTER) or stage.traits & _CROSSED:
+        if stage.effect in _ITEMWISE or stage.traits & _CROSSED:
             return None
         _refuse_regrouped(stage)
         return SubsetByPosition((stage,), weights, subset, seed, by_index=False)

@@ -6,7 +6,7 @@ from shardpipes.core.graph import rewrite, sources
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import Traits
+from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import View
 from shardpipes.formats import parquet
 from shardpipes.index import counts
@@ -38,6 +38,8 @@ class StandInSource(Source):
 
 def quick_length(graph: Stage, world: World) -> int | None:
     """The `len` of a counted pipe that ends, or None if finding it would take real reading."""
+    if Behaviour.SELECTS_BY_RECORD in graph.upstream:  # It needs each file's name and count.
+        return None
     distinct = set(sources(graph))
     stand_ins: dict[Stage, Stage] = {}
     for source in distinct:

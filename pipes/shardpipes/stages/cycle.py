@@ -20,6 +20,7 @@ from shardpipes.order.keys import Positions, derive, draws
 from shardpipes.order.routing import groups
 from shardpipes.order.steps import ENDLESS
 from shardpipes.stages.joins import routed, routed_shortcuts
+from shardpipes.stages.positional import cut_at
 
 # A shuffled share can be empty on some laps by chance. It counts as always empty after this many
 # empty laps in a row, multiplied by the number of consumers.
@@ -74,6 +75,7 @@ class Cycle(Stage):
             )
 
     def open_view(self, run: Run) -> View:
+        cuts, run = run.cuts, replace(run, cuts=())
         size = self.parent.view(run).length
         laps = ENDLESS if self.laps is None else self.laps
 
@@ -82,7 +84,8 @@ class Cycle(Stage):
             period = run.lanes.count * run.lanes.batch
             lanes = replace(run.lanes, phase=(run.lanes.phase + lap * size) % period)
             on_lap = replace(run.on_lap(lap), lanes=lanes)
-            view = self.parent.view(on_lap).interleaved(on_lap)
+            stops = sorted({cut - lap * size for cut in cuts if 0 < cut - lap * size < size})
+            view = self.parent.view(cut_at(stops, self.parent, on_lap)).interleaved(on_lap, stops)
             # Only a scheduled mix that keeps the orders of format 2 can have a shorter lap.
             if view.length < size:
                 return view.reindexed(lambda positions: positions % view.length)
@@ -100,6 +103,8 @@ class Cycle(Stage):
             return samples
 
         first = of_lap(0)
+        if cuts and first.arrangement.follows_layout and run.lanes.count > 1:
+            first = first.arranged(permutations=(*first.arrangement.permutations, cuts))
         # Prefetching would open thousands of small laps. If one request can hold a consumer's
         # whole share of a lap, prefetching is not needed, so each lap is opened when it is due.
         request_size = min(first.arrangement.block_size, REQUEST_SIZE)

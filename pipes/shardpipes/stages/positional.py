@@ -3,18 +3,113 @@
 Positions count the items of all ranks and workers together.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State, tally, unpack
-from shardpipes.core.graph import share_number
+from shardpipes.core.graph import having, share_number, splits_itself
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
 from shardpipes.core.view import View
+from shardpipes.errors import PipeOrderError
+
+_SKIPS: WeakKeyDictionary[Stage, set[int]] = WeakKeyDictionary()
+
+
+def skips_after(stage: Stage) -> set[int]:
+    """Return the set that collects the `n` of each `skip(n)` that is chained on `stage`.
+
+    A `take(n)` of the same stage is then the other half of a split, and must be as stable.
+    """
+    return _SKIPS.setdefault(stage, set())
+
+
+def _reordering_stage(root: Stage) -> Stage | None:
+    """Return a stage that gives the items another order in each epoch, if there is one."""
+    # These vary too, but change only the content of items, or run a user's code, which may do so.
+    others = {Behaviour.DRAWS, Behaviour.MAY_STOP, SourceTrait.STREAM}
+    varying = having(root, {Behaviour.VARIES})
+    return next((stage for stage in varying if not stage.traits & others), None)
+
+
+def _refuse_reordered(stage: Stage, n: int) -> None:
+    """Raise if the first `n` items of the input of `stage` change from epoch to epoch."""
+    if not n or stage.parent.endless or (cause := _reordering_stage(stage)) is None:
+        return
+    name = "shuffle" if SourceTrait.SHUFFLES_ITSELF in cause.traits else cause.name
+    also = " (which a loader's shuffle=True also switches on)" * (name == "shuffle")
+    raise PipeOrderError(
+        f"after {name}{also}, take({n}) and skip({n}) divide the items anew in each epoch, so "
+        "held-out items would be trained on. For subsets that stay apart, write\n"
+        "    train, held_out = pipe.random_split([0.9, 0.1], seed=0)\n"
+        f"or put take and skip before the {name}. If other items in each epoch are what you want, "
+        f"write skip({n}, varying=True)."
+    )
+
+
+def _keeps_positions(stage: Stage) -> bool:
+    """Whether the n-th output of `stage`, over all consumers, comes from its n-th input."""
+    stays = {Behaviour.KEEPS_POSITIONS, Role.SHARD}
+    return stage.effect is Effect.ONE_TO_ONE or bool(stage.traits & stays)
+
+
+def _refuse_uneven_shares(stage: Stage, n: int, shares: int) -> None:
+    """Raise if the first `n` items of an uncounted input depend on its number of `shares`.
+
+    They don't if the consumers take turns in one stream.
+    """
+    earlier = stage.parent
+    while _keeps_positions(earlier) and Role.SHARD not in earlier.traits:
+        earlier = earlier.parent
+    in_turn = Role.SHARD in earlier.traits and not splits_itself(earlier)
+    if n and shares > 1 and not (in_turn or stage.parent.endless):
+        raise PipeOrderError(
+            f"each worker has its own share here, so take({n}) and skip({n}) divide the items "
+            "differently with other ranks or num_workers, and held-out items would be trained on. "
+            "For subsets that stay apart, use random_split with a key=. If it does not matter "
+            f"which items are skipped, write skip({n}, varying=True)."
+        )
+
+
+def _passes_cuts_to_cycle(stage: Stage) -> bool:
+    """Whether `stage` is a cycle, or only shifts the positions of one."""
+    while _keeps_positions(stage) or isinstance(stage, Stride):
+        stage = stage.parent
+    return Behaviour.REPEATS in stage.traits
+
+
+def _laps_follow_layout(stage: Stage) -> bool:
+    """Whether `stage` has an order that would be fixed, but for a cycle of files in it.
+
+    Such a cycle gives each consumer its own stretch of every lap, to read from start to end.
+    """
+    return (
+        stage.upstream >= {Behaviour.REPEATS, SourceTrait.HAS_PARTS}
+        and _reordering_stage(stage) is None
+        # Each rank cuts its own batches, so those depend on the layout in any case.
+        and not any(batch.sharded for batch in having(stage, {Role.BATCH}))
+    )
+
+
+def reads_in_one_lane(stage: Stage) -> bool:
+    """Whether `stage` makes all consumers take turns in one sequence, to cut it alike for all."""
+    cuts = stage.counted and isinstance(stage, Header | Stride)
+    return cuts and _laps_follow_layout(stage.parent) and not _passes_cuts_to_cycle(stage.parent)
+
+
+def cut_at(cuts: Sequence[int], stage: Stage, run: Run) -> Run:
+    """Return a run in which `stage` has the same items before each of `cuts` on any layout."""
+    if not (cuts and run.order_format >= 3 and _laps_follow_layout(stage)):
+        return replace(run, cuts=())
+    if _passes_cuts_to_cycle(stage):
+        return replace(run, cuts=tuple(cuts))
+    return replace(run, cuts=(), lanes=replace(run.lanes, ranks=1, workers=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +160,13 @@ class Header(_Positional):
     """Implements `.header()` and `.take()`: stops after `limit` items over all consumers."""
 
     limit: int
+    skips: set[int] = field(default_factory=set, repr=False)  # see `skips_after`
 
     name = "header"
+
+    def check(self) -> None:
+        if self.limit in self.skips:
+            _refuse_reordered(self, self.limit)
 
     def own_traits(self) -> Traits:
         return {
@@ -86,7 +186,7 @@ class Header(_Positional):
         return {"limit": self.limit}
 
     def open_view(self, run: Run) -> View:
-        source = self._input_view(run)
+        source = self._input_view(cut_at((*run.cuts, self.limit), self.parent, run))
         length = min(source.length, self.limit)
         if (parts := source.arrangement.parts) is not None:
             parts = np.diff(np.minimum(parts.cumsum(), length), prepend=0)
@@ -96,6 +196,8 @@ class Header(_Positional):
         upstream, done = unpack(state, input=None, taken=0)
         parent = self.parent.cursor(run, upstream)
         share, shares = share_number(self, run.consumer)
+        if self.limit in self.skips:
+            _refuse_uneven_shares(self, self.limit, shares)
         left = max(len(range(share, self.limit, shares)) - done, 0)
         items, taken = tally(islice(parent.items, left), done)
         return Cursor(items, lambda: {"input": parent.state(), "taken": taken()}, parent.sample)
@@ -110,6 +212,7 @@ class Stride(_Positional):
 
     start: int
     step: int = 1
+    varying: bool = False  # the argument of `skip`
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -118,6 +221,15 @@ class Stride(_Positional):
     def own_traits(self) -> Traits:
         return {Behaviour.KEEPS_COUNT, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
 
+    @property
+    def holds_out(self) -> bool:
+        """Whether it is a `skip` that must leave out the same items in every pass."""
+        return self.step == 1 and not self.varying
+
+    def check(self) -> None:
+        if self.holds_out:
+            _refuse_reordered(self, self.start)
+
     def keeps_ranks_even(self, ranks: int) -> bool:
         return not self.sharded or self.step > 1 or self.start % ranks == 0
 
@@ -125,7 +237,8 @@ class Stride(_Positional):
         return {"n": self.start} if self.step == 1 else {"first": self.start, "step": self.step}
 
     def open_view(self, run: Run) -> View:
-        source = self._input_view(run)
+        cuts = [self.start + cut * self.step for cut in (0, *run.cuts)]
+        source = self._input_view(cut_at(cuts, self.parent, run))
         if (parts := source.arrangement.parts) is not None:
             parts = np.diff(np.maximum(-((self.start - parts.cumsum()) // self.step), 0), prepend=0)
         length = len(range(self.start, source.length, self.step))
@@ -136,6 +249,8 @@ class Stride(_Positional):
         upstream, done = unpack(state, input=None, taken=0)
         parent = self.parent.cursor(run, upstream)
         share, shares = share_number(self, run.consumer)
+        if self.holds_out:
+            _refuse_uneven_shares(self, self.start, shares)
         first = len(range(share, self.start, shares)) if self.step == 1 else self.start
         items, taken = tally(parent.items, done)
         kept = islice(items, max(first - done, (first - done) % self.step), None, self.step)

@@ -6,24 +6,36 @@ models on data that they trained on.
 
 import os
 import reprlib
+import unicodedata
 import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State
-from shardpipes.core.graph import fold, splits_itself, walk
+from shardpipes.core.graph import fold, sources, splits_itself, walk
 from shardpipes.core.run import Run
-from shardpipes.core.stage import Stage
+from shardpipes.core.stage import RECORDS_PER_FILE, Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.core.view import View
+from shardpipes.errors import DataError
 from shardpipes.order import splitting
-from shardpipes.order.keys import derive
-from shardpipes.order.routing import edges_of
+from shardpipes.order.keys import Positions, derive, span
+from shardpipes.order.routing import edges_of, segment_of
+from shardpipes.storage.compression import strip_compression
+
+# Of uncounted files, the subsets of this many records in a row are computed together.
+_BLOCK_RECORDS = 2048
+_BLOCKS_KEPT = 4096
+# Files of one name are split alike. That is refused if it leaves fewer independent choices than
+# this, and each then decides for more than `_MOST_RECORDS_PER_CHOICE` records.
+_FEWEST_CHOICES = 100
+_MOST_RECORDS_PER_CHOICE = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +67,7 @@ class _Subset(Stage):
 
 @dataclass(frozen=True, eq=False)
 class SubsetByPosition(_Subset):
-    """Implements `.random_split()` without `key=`: selects samples by position.
+    """Implements `.random_split(key="place")`: selects samples by position.
 
     With `by_index` it selects an exact number of indices. Otherwise it filters by a hash of each
     sample's position in its source, so the subset's size is approximate.
@@ -81,10 +93,10 @@ class SubsetByPosition(_Subset):
     def advice(self, run: Run) -> Iterator[str]:
         if run.consumer.count > 1 and splits_itself(self):
             yield (
-                "random_split chooses samples by their position, but this source gives each "
-                "worker different samples (presharded=). So the subsets overlap unless all "
-                "loaders have the same number of ranks, num_workers and lanes=. Pass key= to "
-                "random_split."
+                "random_split(key='place') chooses samples by their position, but this source "
+                "gives each worker different samples (presharded=). So the subsets overlap unless "
+                "all loaders have the same number of ranks, num_workers and lanes=. Give key= a "
+                "function that returns a sample's id."
             )
 
     @property
@@ -106,8 +118,108 @@ class SubsetByPosition(_Subset):
 
 
 @dataclass(frozen=True, eq=False)
+class SubsetByRecord(_Subset):
+    """Implements `.random_split(key="record")`: selects samples by file name and record number.
+
+    It is placed on the source, or on another such subset. It then numbers a file's records within
+    that subset.
+    """
+
+    @property
+    def effect(self) -> Effect:
+        return Effect.BARRIER if self.counted else Effect.FILTER
+
+    def own_traits(self) -> Traits:
+        traits = {Behaviour.NEEDS_SAMPLES, Behaviour.SELECTS_BY_RECORD, Behaviour.PASSES_ON}
+        return traits | {Behaviour.KEEPS_COUNT} if self.parent.counted else traits
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {"key": "record"}
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The files' names, which stay the same if they are decompressed or copied from a Mac."""
+        [source] = sources(self)
+        names = map(strip_compression, source.file_names())
+        return [unicodedata.normalize("NFC", name) for name in names]
+
+    @property
+    def _splits(self) -> "list[SubsetByRecord]":
+        """The splits by record up to this one, from the source on."""
+        return [stage for stage in walk(self) if isinstance(stage, SubsetByRecord)]
+
+    @cached_property
+    def _members(self) -> splitting.RecordSubset:
+        key = derive(self.name, "record", self.split_seed, len(self._splits))
+        return splitting.RecordSubset(key, self.names, self.weights, self.subset)
+
+    def open_view(self, run: Run) -> View:
+        source = self.parent.view(run)
+        if "_layout" not in vars(self):  # It is the same in every run, and slow for many files.
+            vars(self)["_layout"] = self._layout_of(source)
+        starts, edges, parts = vars(self)["_layout"]
+
+        def records(positions: Positions) -> Positions:
+            files = segment_of(edges, positions)
+            found: Positions = starts[files] + self._members(files, positions - edges[files])
+            return found
+
+        return replace(source.reindexed(records, parts=parts), length=int(edges[-1]))
+
+    def _layout_of(self, source: View) -> tuple[Positions, Positions, Positions | None]:
+        """Return the files' edges in `source` and in the subset, and the subset's part sizes."""
+        count, has_parts = len(self.names), source.arrangement.parts is not None
+        sizes, files = (
+            source.files_of_parts() if has_parts else (np.ones(count, np.int64), span(0, count))
+        )
+        # The first part of each file, and one past the last part.
+        firsts = np.searchsorted(files, span(0, count + 1))
+        starts = edges_of(sizes)[firsts]
+        self._check_names(np.diff(starts))
+        to_end = self._members.count_below(files, np.cumsum(sizes) - starts[files])
+        continues_file = np.diff(files, prepend=-1) == 0
+        parts = to_end - np.roll(to_end, 1) * continues_file
+        return starts, edges_of(parts)[firsts], parts if has_parts else None
+
+    def _check_names(self, sizes: Positions) -> None:
+        """Raise if so many small files share a name that the subsets would not be random."""
+        longest: dict[str, int] = {}
+        for name, size in zip(self.names, sizes.tolist(), strict=True):
+            longest[name] = max(longest.get(name, 0), size)
+        if sum(longest.values()) < min(_FEWEST_CHOICES, sizes.sum() / _MOST_RECORDS_PER_CHOICE):
+            raise DataError(
+                f"random_split(key='record') goes by file name and record number, but these "
+                f"{len(self.names)} small files have only the names {reprlib.repr(list(longest))}. "
+                "Give key= a function that returns a sample's id."
+            )
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        parent, splits = self.parent.cursor(run, state), [one._members for one in self._splits]
+
+        @lru_cache(_BLOCKS_KEPT)
+        def memberships(block: int) -> bytes:
+            """Return a byte for each record of a block, which is 1 for a member."""
+            file, first = divmod(block * _BLOCK_RECORDS, RECORDS_PER_FILE)
+            bounds = np.array([first, first + _BLOCK_RECORDS])
+            for split in splits:
+                bounds = split.count_below(np.full(2, file), bounds)
+            numbers = span(*bounds.tolist())
+            for split in reversed(splits):
+                numbers = split(np.full(numbers.size, file), numbers)
+            return np.bincount(numbers - first, minlength=_BLOCK_RECORDS).astype(bool).tobytes()
+
+        def members(items: Iterator[Any]) -> Iterator[Any]:
+            for item in items:
+                block, offset = divmod(parent.sample()[0], _BLOCK_RECORDS)
+                if memberships(block)[offset]:
+                    yield item
+
+        return parent.through(members)
+
+
+@dataclass(frozen=True, eq=False)
 class SubsetByKey(_Subset):
-    """Implements `.random_split(key=)`: selects items by a hash of `key_fn(item)`.
+    """Implements `.random_split(key=fn)`: selects items by a hash of `key_fn(item)`.
 
     An item therefore stays in its subset wherever it is stored.
     """

@@ -62,7 +62,8 @@ class Changes:
         ):
             raise StateError(
                 "allow_changes can't resume with other data, because random_split would move "
-                "samples between its subsets. Give random_split a key= from the start of training."
+                "samples between its subsets. From the start of training, give random_split "
+                "key='record' or a function as its key=."
             )
         try:
             return self.mid_epoch()

@@ -31,7 +31,10 @@ class _Listing(Indexed):
     name = "FileLister"
 
     def own_traits(self) -> Traits:
-        return super().own_traits() | {SourceTrait.READS_FILES}
+        return super().own_traits() | {SourceTrait.READS_FILES, SourceTrait.NAMES_FILES}
+
+    def file_names(self) -> Sequence[str]:
+        return [os.path.basename(redacted(path)) for path in self.data]
 
     def open_view(self, run: Run) -> View:
         return super().open_view(run).arranged(lanes=None)

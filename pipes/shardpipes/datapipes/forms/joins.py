@@ -14,7 +14,7 @@ from shardpipes.datapipes.map import IterToMapConverter, MapDataPipe, kept_colum
 from shardpipes.datapipes.random_stages import SubsetOfTotal
 from shardpipes.pipe import inputs_of
 from shardpipes.plan.rules import check_join
-from shardpipes.plan.subsets import add_split, has_fixed_positions
+from shardpipes.plan.subsets import SplitKey, add_split, has_fixed_positions
 from shardpipes.stages.positional import Stride
 
 T_co = TypeVar("T_co", covariant=True)
@@ -223,7 +223,7 @@ class JoinForms(Forms[T_co]):
         total_length: int | None = None,
         target: Any = None,
         *,
-        key: Callable[[Any], Any] | None = None,
+        key: SplitKey = None,
     ) -> Any:
         """Split into subsets that share no item. Each has `override_seed`.
 
@@ -231,7 +231,8 @@ class JoinForms(Forms[T_co]):
             weights: Their shares, in a dict by name, or in a list.
             seed: Decides the members.
             total_length: Makes the sizes exact on an uncounted pipe too, if no shuffle or shard
-                comes before. Every worker then reads all of that pipe.
+                comes before. Every worker then reads all of that pipe, and it needs no `key`, as
+                another number of items is an error.
             target: The name of the one subset to return, in place of a list of all.
             key: As for `Pipe.random_split`.
 
@@ -242,10 +243,7 @@ class JoinForms(Forms[T_co]):
             >>> len(train), len(valid)
             (8, 2)
         """
-        if key is None:
-            subsets = self._reseedable_subsets(weights, seed, total_length)
-        else:
-            subsets = super().random_split(weights, seed, key=key)
+        subsets = self._reseedable_subsets(weights, seed, total_length, key)
         names = list(weights if isinstance(weights, Mapping) else range(len(weights)))
         if target is None:
             return subsets
@@ -253,14 +251,16 @@ class JoinForms(Forms[T_co]):
             raise KeyError(f"target={target!r} is not among the weights, which are for {names}")
         return subsets[names.index(target)]
 
-    def _reseedable_subsets(self, weights: Any, seed: int, total_length: int | None) -> list[Any]:
+    def _reseedable_subsets(
+        self, weights: Any, seed: int, total_length: int | None, key: SplitKey
+    ) -> list[Any]:
         """Make the subsets, each with a function that `override_seed` rebuilds its stage with."""
         shares = checks.weights(weights.values() if isinstance(weights, Mapping) else weights)
         seed = checks.integer("seed", seed, None)
         total = checks.optional_integer("total_length", total_length, 0)
         subsets = []
         for index in range(len(shares)):
-            subset = partial(_subset, self._graph, shares, index, total)
+            subset = partial(_subset, self._graph, shares, index, total, key)
             subsets.append(pipe := self._then(subset(seed)))
             vars(pipe)["_with_split_seed"] = subset
         return subsets
@@ -278,9 +278,7 @@ class JoinForms(Forms[T_co]):
             ([0, 7], [4, 6])
         """
         if (subset := vars(self).get("_with_split_seed")) is None:
-            raise TypeError(
-                "override_seed works only on a pipe that random_split returned, without key="
-            )
+            raise TypeError("override_seed works only on a pipe that random_split returned")
         self._runtime.replace(subset(checks.integer("seed", seed, None)))
         return typed(self)
 
@@ -299,11 +297,11 @@ class JoinForms(Forms[T_co]):
 
 
 def _subset(
-    graph: Stage, shares: Sequence[float], index: int, total: int | None, seed: int
+    graph: Stage, shares: Sequence[float], index: int, total: int | None, key: SplitKey, seed: int
 ) -> Stage:
     """Make one subset's stage, with an exact size if `total` is needed and usable for that."""
-    # Always call this, because it raises if the subsets of this graph would overlap.
-    by_position = add_split(graph, shares, index, seed)
-    if total is None or graph.counted or not has_fixed_positions(graph):
-        return by_position
+    by_place = key in (None, "place")
+    if total is None or not by_place or graph.counted or not has_fixed_positions(graph):
+        return add_split(graph, shares, index, seed, key)
+    add_split(graph, shares, index, seed, "place")  # It raises if the subsets would overlap.
     return SubsetOfTotal((graph,), shares, index, seed, total)

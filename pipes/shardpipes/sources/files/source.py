@@ -59,7 +59,8 @@ class Files(Source):
         return {name: value for name, value in vars(self).items() if name != "_indexed_data"}
 
     def own_traits(self) -> Traits:
-        return {SourceTrait.HAS_PARTS, SourceTrait.READS_FILES} | _TRAITS[self.access]
+        reading = {SourceTrait.HAS_PARTS, SourceTrait.READS_FILES, SourceTrait.NAMES_FILES}
+        return reading | _TRAITS[self.access]
 
     def records(self, run: Run) -> RecordFiles:
         """Return the files to scan in `run`. They report each scan to its watcher, if any."""
@@ -75,6 +76,9 @@ class Files(Source):
 
     def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store]:
         return self.data.files, self.data.store
+
+    def file_names(self) -> Sequence[str]:
+        return [file.name for file in self.data.files]
 
     def open_view(self, run: Run) -> View:
         view = self._forward_view(run) if self.access is Access.COUNTED else self._seeking_view(run)

@@ -16,7 +16,7 @@ import numpy as np
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
 from shardpipes.core.places import Place
 from shardpipes.core.run import Consumer, Run
-from shardpipes.core.stage import Source, Stage
+from shardpipes.core.stage import RECORDS_PER_FILE, Source, Stage
 from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
 from shardpipes.core.view import DEFAULT_BLOCK_SIZE
 from shardpipes.formats.files import BLOCK_BYTES
@@ -159,10 +159,10 @@ class UncountedFiles(Files):
             if not files.size:
                 return NO_SAMPLE
             last = taken() - 1 - before
-            return (int(files[last]) << 40) + int(numbers[last]), 0
+            return int(files[last]) * RECORDS_PER_FILE + int(numbers[last]), 0
 
         def last_record() -> str | None:
-            return self.record_place(*divmod(sample()[0], 1 << 40)) if files.size else None
+            return self.record_place(*divmod(sample()[0], RECORDS_PER_FILE)) if files.size else None
 
         chunks = map(parsed_chunks, repeat(Place(last_record)), windows)
         items = chain.from_iterable(chain.from_iterable(chunks))
