@@ -38,7 +38,7 @@ class Pairs(IterDataPipe):
 
 
 STAGES = {
-    "skip": lambda pipe: pipe.skip(5).batch(2),
+    "skip": lambda pipe: pipe.skip(5, varying=True).batch(2),
     "round_robin_demux": lambda pipe: dialect(pipe).round_robin_demux(3)[1].batch(2),
     "own DataPipe": lambda pipe: Pairs(pipe).random_map(draw),
     "repeat": lambda pipe: dialect(pipe).repeat(2).random_map(draw),

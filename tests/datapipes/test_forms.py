@@ -301,12 +301,12 @@ def test_random_split_has_exact_sizes_and_a_target(stream):
         numbers.random_split(weights, 0, target="test")
 
 
-def test_a_wrong_total_length_raises_or_warns():
+def test_a_wrong_total_length_raises():
     numbers = wrapped(range(10), stream=True)
     with pytest.raises(sp.DataError, match="total_length=9, but there are more"):
         list(numbers.random_split([1, 1], 0, 9)[0])
-    with pytest.warns(sp.ShardpipesWarning, match="only 10 items"):
-        assert sorted(flat(list(map(list, numbers.random_split([1, 1], 0, 11))))) == list(range(10))
+    with pytest.raises(sp.DataError, match=r"only 10 items.*key="):
+        list(numbers.random_split([1, 1], 0, 11)[0])
 
 
 RANDOM = {

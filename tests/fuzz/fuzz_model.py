@@ -20,6 +20,12 @@ _PASS_ROWS_ON = {
     *("cycle", "cycle_for_ever", "cycle_until", "concat", "mux", "mix", "mix_for_ever"),
     *("named_mix", "named_mix_for_ever", "skip"),
 }
+# These sources, and stages after them, can be split with key="record".
+_NAME_THEIR_RECORDS = {
+    *("lines", "csv", "tar", "json", "own_format", "counted_gz", "in_runs"),
+    *("gz", "tar_gz", "json_gz", "own_format_gz", "skipping_reader"),
+}
+_KEEP_RECORDS = {"shard", "map", "random_map", "filter", "skipping_map", "concat", "cycle"}
 
 
 class Unfit(Exception):
@@ -181,20 +187,28 @@ def any_subset(model):
     return some_of(model, Span(0, model.items.most))
 
 
-def _splittable(model):
+def _splittable(model, key):
     need(not (model.regrouped or model.endless))
+    if key == "record":
+        parts = list(model.recipe.walk())
+        need(all(part.name in _NAME_THEIR_RECORDS for part in parts if not part.inputs))
+        names = {part.name for part in parts if part.inputs}
+        need(all(name in _KEEP_RECORDS or name.endswith("shuffle") for name in names))
+        return model
+    need(key or not (model.files or model.recipe.has("presharded_workers", "presharded_all")))
     # Sizes are exact only where a sample's index is the same in every epoch.
     return (
         model if model.counted and not model.recipe.inputs else uncounted(model).but(blocks=False)
     )
 
 
-def one_subset(model, **_):
-    return any_subset(_splittable(model))
+def one_subset(model, key, **_):
+    return any_subset(_splittable(model, key))
 
 
-def all_subsets(model, weights, **_):
-    return _splittable(model).but(ordered=False, stirred=False, reads=model.reads * len(weights))
+def all_subsets(model, weights, key):
+    model = _splittable(model, key).but(blocks=False)
+    return model.but(ordered=False, stirred=False, reads=model.reads * len(weights))
 
 
 def grouped(model, items=None):
@@ -278,7 +292,10 @@ def header(model, limit):
     return some_of(model, shortest([model.items, Span(limit, limit)]))
 
 
-def skipped(model, count):
+def skipped(model, count, varying):
+    if count and not varying:  # The same items must come first in every epoch and on any layout.
+        need(not (model.varies or (model.loader_shuffle and model.sharding)))
+        need(model.counted or not (model.sharding or model.presharded != "none"))
     return _strided(model, count, 1)
 
 

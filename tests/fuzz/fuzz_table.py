@@ -32,6 +32,7 @@ SIZES = [
 ]
 SEEDS = [None, None, 1, 7]
 LANES = [None, None, 1, 2, 3, 6]
+SPLIT_KEYS = ["place", "record", "record", None]
 BATCH = {"size": [1, 2, 2, 3, 4, 7], "drop_last": [False, False, False, True]}
 
 STREAM = {"counted": False}
@@ -297,7 +298,12 @@ STAGES = {
     ),
     "apply_resumable": Row("{0}.apply(Tally())", partial(rules.own_stage, plain=False), weight=0.5),
     "own_datapipe": Row("Swapping({0})", partial(rules.own_stage, ordered=False), weight=0.7),
-    "skip": Row("{0}.skip({count})", rules.skipped, count=[1, 0, 2, 5, 16]),
+    "skip": Row(
+        "{0}.skip({count}, varying={varying})",
+        rules.skipped,
+        count=[1, 0, 2, 5, 16],
+        varying=[True, False],
+    ),
     "round_robin": Row(
         "dialect({0}).round_robin_demux({step})[1]", rules.every_nth, weight=0.5, step=[2, 3]
     ),
@@ -327,7 +333,7 @@ STAGES = {
         "{0}.demux(2, parity)[1]", lambda model: rules.filtered(model, fn.parity), weight=0.3
     ),
     "random_split": Row(
-        "{0}.random_split([3, 1], seed=2)[{which}]", rules.one_subset, drawn=True, which=[0, 1]
+        "{0}.random_split([3, 1], seed=2, key={key!r})[{which}]", rules.one_subset, drawn=True, which=[0, 1], key=SPLIT_KEYS
     ),
     "split_by_key": Row(
         "{0}.random_split([3, 1], seed=2, key=key_of)[{which}]",
@@ -337,14 +343,15 @@ STAGES = {
     ),
     "rejoined_split_by_key": Row(
         "rejoined({0}.random_split((1, 2), seed=2, key=key_of))",
-        lambda model: rules.all_subsets(rules.uncounted(model), (1, 2)),
+        lambda model: rules.all_subsets(rules.uncounted(model), (1, 2), "place"),
         weight=0.5,
     ),
     "rejoined_split": Row(
-        "rejoined({0}.random_split({weights}, seed=2))",
+        "rejoined({0}.random_split({weights}, seed=2, key={key!r}))",
         rules.all_subsets,
         drawn=True,
         weights=[(1, 1), (5, 2, 1)],
+        key=SPLIT_KEYS,
     ),
 }
 

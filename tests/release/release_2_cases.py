@@ -308,11 +308,11 @@ def _holding():
 
 def _split_by_place(pipe):
     """All the cases that split by a sample's position, and not by a key, call this."""
-    return pipe.random_split([0.7, 0.3], seed=5)
+    return pipe.random_split([0.7, 0.3], seed=5, key="place")
 
 
 def _skip_after_a_shuffle(pipe):
-    return pipe.skip(11)
+    return pipe.skip(11, varying=True)
 
 
 def _subsets():
@@ -325,7 +325,7 @@ def _subsets():
         ),
         "take": lambda p, s: p.sharded(s).take(41),
         "skip": lambda p, s: p.mixed_up(getattr(p, s)().skip(11)),
-        "skip and take": lambda p, s: p.shard(getattr(p, s)()).skip(7).take(40),
+        "skip and take": lambda p, s: p.shard(getattr(p, s)()).skip(7, varying=True).take(40),
         "skip after a shuffle": lambda p, s: _skip_after_a_shuffle(p.sharded(s)),
         "sample": lambda p, s: p.shard(getattr(p, s)().sample(weights, 50)),
         "sample, shuffled": lambda p, s: p.mixed_up(getattr(p, s)().sample(weights, 90)),

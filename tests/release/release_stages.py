@@ -187,9 +187,9 @@ STAGES = {
         .random_map(with_a_draw)
     ),
     # By index where the source is counted, and otherwise by hash.
-    "random_split": lambda c: c.finish(c.records().random_split([0.7, 0.3], seed=5)[0]),
+    "random_split": lambda c: c.finish(c.records().random_split([0.7, 0.3], seed=5, key="place")[0]),
     "random_split by hash": lambda c: (
-        c.sharded().filter(kept).apply(iter).random_split([1, 3], 5)[1]
+        c.sharded().filter(kept).apply(iter).random_split([1, 3], 5, key="place")[1]
     ),
     "concat": lambda c: c.sharded().concat(c.other_sharded()),
     "nested concat, random_map": lambda c: c.finish(_nested_concat(c)).random_map(with_a_draw),

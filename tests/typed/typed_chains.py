@@ -63,6 +63,6 @@ def loaders(numbers: sp.Pipe[int], arrays: sp.Pipe[NDArray[np.int64]]) -> None:
 
 
 def from_source_to_item() -> None:
-    pipe = sp.source(["a"]).shuffle().sharding_filter().map(len).skip(1).take(2)
+    pipe = sp.source(["a"]).shuffle().sharding_filter().map(len).skip(1, varying=True).take(2)
     assert_type(pipe[0], int)
     pipe[:2]  # type: ignore[index]

@@ -165,8 +165,8 @@ class View:
     def interleaved(self, run: Run, stops: Sequence[int] = ()) -> "View":
         """Return a view that takes from the lanes in turn, or this view if it has no lanes.
 
-        Consumers take positions in turn too, so each then reads few lanes, and thus few parts. No item
-        moves across any of `stops`, which are ascending positions: each stretch has its own lanes.
+        Consumers take positions in turn too, so each then reads few lanes, and thus few parts.
+        `stops` are ascending positions that no item moves across: each stretch has its own lanes.
         """
         count = self.arrangement.lanes
         if count is None:
