@@ -129,6 +129,24 @@ def test_csv_reads_what_the_csv_module_wrote(fmtparams):
     ]
 
 
+def test_long_fields_leave_the_limit_of_the_csv_module_alone():
+    limit = csv.field_size_limit()
+    pipe = holding(b'x\n"%s"\n' % (b"y" * (limit + 1)))
+    assert len(list(pipe.parse_csv())[1][0]) == limit + 1
+    assert len(next(iter(pipe.parse_csv_as_dict()))["x"]) == limit + 1
+    assert csv.field_size_limit() == limit
+
+
+def test_check_hash_leaves_a_file_at_its_end_unless_it_rewinds(tmp_path):
+    (path := tmp_path / "a.txt").write_text("hi")
+    files = dp.iter.FileLister(str(tmp_path)).open_files("b")
+    hashes = {str(path): "49f68a5c8493ec2c0bf489821c21fc3b"}
+    for rewind, rest in ((True, b"hi"), (False, b"")):
+        checked = files.check_hash(hashes, "md5", rewind)
+        assert [file.read() for _, file in checked] == [rest]
+        assert list(checked.readlines(return_path=False)) == [b"hi"]
+
+
 def test_csv_headers_and_odd_rows():
     pipe = IterableWrapper([("a", b"title\nx,y\n1,2\n\n3\n"), ("b", b""), ("c", b"\nz\n4")])
     assert list(pipe.parse_csv(skip_lines=1))[:4] == [["x", "y"], ["1", "2"], [], ["3"]]
@@ -138,13 +156,16 @@ def test_csv_headers_and_odd_rows():
     named = holding(b"1,2").parse_csv_as_dict(fieldnames=["x"], restkey="rest")
     assert list(named) == [{"x": "1", "rest": ["2"]}]
     assert list(holding(b"\n\nx\n1\n").parse_csv_as_dict()) == [{"x": "1"}]
-    for content, warning in (
-        (b"x\n1\n2,3\n", "line 3, has more fields"),
-        (b"x,x\n1,2\n", "names a column twice"),
-        (b"x;y\n1;2\n", "may need delimiter="),
+    assert list(holding(b"x\n1,\n").parse_csv_as_dict()) == [{"x": "1", None: [""]}]
+    assert list(holding(b"x,,\n1,,\n").parse_csv_as_dict()) == [{"x": "1", "": ""}]
+    for content, error, remedy in (
+        (b"x\n1\n2,3\n", "line 3: the row has more fields", {"restkey": "rest"}),
+        (b"x,x\n1,2\n", "names a column twice", {"fieldnames": ["x", "y"], "skip_lines": 1}),
+        (b"x;y\n1;2\n", "Pass delimiter=';'", {"delimiter": ";"}),
     ):
-        with pytest.warns(sp.ShardpipesWarning, match=warning):
+        with pytest.raises(sp.DataError, match=error):
             list(holding(content).parse_csv_as_dict())
+        assert len(list(holding(content).parse_csv_as_dict(**remedy))[-1]) == 2
     with pytest.raises(TypeError, match="delimeter"):
         pipe.parse_csv(delimeter=";")
 

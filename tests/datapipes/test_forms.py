@@ -369,18 +369,31 @@ def test_threads_are_initialised_and_coroutines_bounded():
     assert (asyncio.run(in_a_running_loop()), most) == ([None] * 9, 3)
 
 
-def test_items_that_lack_what_is_named_warn_or_raise():
+def test_items_that_lack_what_is_named_raise():
     for pipe in (IterableWrapper(TRIPLES).drop(7), IterableWrapper([ROW]).slice(["a", "z"])):
-        with pytest.warns(sp.ShardpipesWarning, match="does not have all"):
+        with pytest.raises(sp.DataError, match=r"given (7|'z'), which .* does not have"):
             list(pipe)
-    with pytest.warns(sp.ShardpipesWarning, match="has the key 'c' already"):
-        assert list(IterableWrapper([ROW | {"c": 0}]).flatten()) == [ROW | {"c": 0}]
+    with pytest.raises(sp.DataError, match="the key 'c' twice"):
+        list(IterableWrapper([ROW | {"c": 0}]).flatten())
     with pytest.raises(TypeError, match="a list of its keys"):
         list(IterableWrapper([ROW]).slice(0, 2))
     with pytest.raises(NotImplementedError, match="add_index takes dicts"):
         list(IterableWrapper([1]).add_index())
     with pytest.warns(sp.ShardpipesWarning, match="beyond size=5"):
         IterableWrapper([1]).in_memory_cache(size=5)
+
+
+def test_a_loaded_cache_and_a_flatmap_without_a_function_have_lengths():
+    for rank, length in ((None, 6), (1, 3)):
+        pipe = IterableWrapper(range(7)).filter(bool)
+        pipe = pipe if rank is None else pipe.sharding_filter(rank=rank, world_size=2)
+        with pytest.raises(TypeError, match="no len"):
+            len(cached := pipe.in_memory_cache())
+        assert len(list(cached)) == len(cached) == length == 3 * len(cached.batch(3))
+    lists = IterableWrapper([[1, 2], [], [3, 4, 5]])
+    assert len(lists.shuffled_flatmap()) == 5
+    with pytest.raises(TypeError, match="no len"):
+        len(lists.shuffled_flatmap(reversed))
 
 
 def test_the_wrapper_protects_its_data_and_takes_pipes():

@@ -216,10 +216,13 @@ def test_a_datapipe_that_may_split_itself_must_say_so():
 
     class Splitting(Plus):
         def __iter__(self):
-            yield from [get_worker_info()]
+            yield from ((n, get_worker_info()) for n in self.source_dp)
 
-    with pytest.warns(sp.ShardpipesWarning, match="asks get_worker_info"):
-        list(Splitting(shuffled_and_sharded(1)))
+    assert len(list(Splitting(shuffled_and_sharded(4)))) == 4
+    with pytest.raises(sp.PipeOrderError, match=r"asks get_worker_info.*presharded = 'none'"):
+        simulate(Splitting(shuffled_and_sharded(4)), 1, 2)
+    Splitting.presharded = "none"
+    assert len(simulate(Splitting(shuffled_and_sharded(4)), 1, 2)[0]) == 4
 
 
 def test_a_long_chain_pickles_its_data_once():

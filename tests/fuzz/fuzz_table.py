@@ -333,7 +333,11 @@ STAGES = {
         "{0}.demux(2, parity)[1]", lambda model: rules.filtered(model, fn.parity), weight=0.3
     ),
     "random_split": Row(
-        "{0}.random_split([3, 1], seed=2, key={key!r})[{which}]", rules.one_subset, drawn=True, which=[0, 1], key=SPLIT_KEYS
+        "{0}.random_split([3, 1], seed=2, key={key!r})[{which}]",
+        rules.one_subset,
+        drawn=True,
+        which=[0, 1],
+        key=SPLIT_KEYS,
     ),
     "split_by_key": Row(
         "{0}.random_split([3, 1], seed=2, key=key_of)[{which}]",

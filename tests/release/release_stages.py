@@ -187,7 +187,9 @@ STAGES = {
         .random_map(with_a_draw)
     ),
     # By index where the source is counted, and otherwise by hash.
-    "random_split": lambda c: c.finish(c.records().random_split([0.7, 0.3], seed=5, key="place")[0]),
+    "random_split": lambda c: c.finish(
+        c.records().random_split([0.7, 0.3], seed=5, key="place")[0]
+    ),
     "random_split by hash": lambda c: (
         c.sharded().filter(kept).apply(iter).random_split([1, 3], 5, key="place")[1]
     ),

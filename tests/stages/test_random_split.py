@@ -190,7 +190,12 @@ def test_listed_files_are_split_by_name(tmp_path):
 def test_data_whose_places_change_needs_a_key(tmp_path):
     stream = sp.source(lambda: range(9), presharded="workers")
     lines = FileLister(str(write(tmp_path, {0: 9}))).open_files().readlines()
-    for pipe in (sp.read_lines(tmp_path), numbers(3).concat(sp.read_lines(tmp_path)), stream, lines):
+    for pipe in (
+        sp.read_lines(tmp_path),
+        numbers(3).concat(sp.read_lines(tmp_path)),
+        stream,
+        lines,
+    ):
         with pytest.raises(ValueError, match=r"(?s)key='record'.*key=lambda.*key='place'"):
             pipe.random_split([1, 1], 0)
     with pytest.raises(ValueError, match="key must be 'record', 'place', or a function"):

@@ -394,7 +394,9 @@ def test_cached_packs_of_files_can_be_shuffled(tmp_path):
 def test_take_and_skip_divide_an_epoch_on_any_layout(size, n, stream, ranks):
     assert list(numbers(size, stream).skip(n)) == list(range(n, size))
     pipe = prebuilt(size, stream)
-    taken, rest = (flat(simulate(part, ranks, 2)) for part in (pipe.take(n), pipe.skip(n, varying=True)))
+    taken, rest = (
+        flat(simulate(part, ranks, 2)) for part in (pipe.take(n), pipe.skip(n, varying=True))
+    )
     assert (len(taken), sorted(taken + rest)) == (min(n, size), list(range(size)))
 
 

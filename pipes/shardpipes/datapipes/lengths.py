@@ -16,6 +16,7 @@ from shardpipes.plan.plan import Plan
 from shardpipes.plan.rules import sharding
 from shardpipes.sources.memory import Indexed
 from shardpipes.sources.stream import Stream
+from shardpipes.stages.cache import Cache
 from shardpipes.stages.elementwise import OneToOne
 from shardpipes.stages.positional import Header
 from shardpipes.stages.shard import Shard
@@ -44,6 +45,8 @@ def _as_range(stage: Stage) -> Stage | None:
         return Indexed((), range(stage.nominal_length(nominal_length)))
     if isinstance(stage, Stream) and isinstance(stage.data, Sized):
         return Indexed((), range(len(stage.data)))
+    if isinstance(stage, Cache) and not stage.counted:
+        return _as_long_as_held(stage)
     if stage.counted or not isinstance(stage, Header):
         return None
     try:
@@ -52,6 +55,22 @@ def _as_range(stage: Stage) -> Stage | None:
         limit = Indexed((), range(stage.limit))
         return limit if (options := sharding(stage)) is None else Shard((limit,), options)
     return None
+
+
+def _as_long_as_held(cache: Cache) -> Stage | None:
+    """Return a range as long as the pass that this process has cached, or None before that."""
+    plan = Plan(cache)
+    planned = [stage for stage in plan.stages if isinstance(stage, Cache)][-1]
+    length = planned.held_length(plan.run(World.current()))
+    return None if length is None else Indexed((), range(length))
+
+
+def total_of_lengths(graph: Stage) -> int:
+    """Run through this rank's items, and add up their lengths."""
+    plan = Plan(graph)
+    if plan.root.endless:
+        raise TypeError("the pipe has no len(), because it never ends")
+    return sum(map(len, plan.open(plan.run(World.current())).items))
 
 
 @dataclass(frozen=True, eq=False)

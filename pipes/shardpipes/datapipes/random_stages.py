@@ -14,12 +14,12 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.user_code import call, label
-from shardpipes.datapipes.lengths import LengthOf
+from shardpipes.datapipes.lengths import LengthOf, total_of_lengths
 from shardpipes.errors import DataError
 from shardpipes.order import splitting
 from shardpipes.order.keys import derive, draws, span
 from shardpipes.order.permutation import shuffled
-from shardpipes.stages.expand import checked_outputs
+from shardpipes.stages.expand import checked_outputs, itself
 from shardpipes.stages.random_map import RandomMap
 from shardpipes.stages.replay import Replay
 
@@ -80,6 +80,11 @@ class ShuffledFlatMap(Stage):
             "seed": self.seed,
             "input_col": self.input_col,
         }
+
+    def nominal_length(self, of: LengthOf) -> int:
+        if self.fn is not itself:
+            raise TypeError("the length of shuffled_flatmap depends on what its function returns")
+        return total_of_lengths(self.parent)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay, stage, last = (

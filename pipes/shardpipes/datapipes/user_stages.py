@@ -93,7 +93,7 @@ class _UserDataPipe(Stage):
                 warn(
                     f"{type(clone).__name__} keeps the seed and the epoch of its first pass, "
                     "because a later in_memory_cache or random_split identifies its items by "
-                    "position. Put it after that stage, or pass key= to random_split."
+                    "position. Put it after that stage, or give random_split a function as key=."
                 )
             run = run.seeded(epoch=0, lap=0, loader=None)
         if self.enabled is not None and self._defines("set_shuffle"):
@@ -163,15 +163,19 @@ class _UserStage(_UserDataPipe, ReadsInputs):
         """Whether the data is already split over the workers when it reaches this stage."""
         return self.sharded or splits_itself(self)
 
-    def advice(self, run: Run) -> Iterator[str]:
-        if self._is_split and "get_worker_info" in mentions(type(self.datapipe)):
-            yield (
+    def _refuse_second_split(self) -> None:
+        """Raise if the class may split its input over the workers, and does not deny that."""
+        denies = getattr(self.datapipe, "presharded", None) == "none"
+        if not denies and "get_worker_info" in mentions(type(self.datapipe)):
+            raise PipeOrderError(
                 f"{self.name} asks get_worker_info(). If it does so to split the data, remove "
                 "that code: the workers split this pipe already, and a second split would lose "
-                "samples."
+                "samples. If not, give the class the attribute presharded = 'none'."
             )
 
     def outputs(self, run: Run, inputs: list[Input]) -> Iterator[Any]:
+        if self._is_split and run.consumer.workers > 1:
+            self._refuse_second_split()
         pairs = zip(self.inputs, inputs, strict=True)
         replacements = [(pipe, self.make_proxy(items, pipe)) for pipe, items in pairs]
         if not self._is_split:

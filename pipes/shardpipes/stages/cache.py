@@ -146,13 +146,21 @@ class Cache(OneToOne):
 
         return parent.through(lambda items: map(cached, items)) if maps else parent
 
-    def _caching_whole_pass(self, run: Run) -> Cursor:
-        """Record the first complete pass, with its states and samples, and replay it later."""
+    def _key_of_pass(self, run: Run) -> Hashable:
         steps = tuple(
             (stage.batch, stage.drop_last) for stage in walk(self) if isinstance(stage, Shard)
         )
         layout = (run.consumer, run.lanes, run.lane_bytes)
-        key = (written(self), steps, *layout, run.remainder, run.needs)
+        return written(self), steps, *layout, run.remainder, run.needs
+
+    def held_length(self, run: Run) -> int | None:
+        """Return how many items the cached pass of `run` has, or None if there is none yet."""
+        entries = self.held.get(self._key_of_pass(run))
+        return None if entries is None else len(entries) - 1
+
+    def _caching_whole_pass(self, run: Run) -> Cursor:
+        """Record the first complete pass, with its states and samples, and replay it later."""
+        key = self._key_of_pass(run)
         current: tuple[Any, State, Sample] = (None, None, (0, 0))
 
         def first_pass() -> Iterator[tuple[Any, State, Sample]]:

@@ -4,13 +4,14 @@ import csv
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
+from operator import not_
 from typing import Any
 
 from shardpipes.datapipes.files.contents import text_records
 from shardpipes.datapipes.files.handles import Item, file_of
-from shardpipes.errors import DataError, warn
-from shardpipes.formats.base import MAX_RECORD_BYTES
+from shardpipes.errors import DataError
+from shardpipes.formats import csv_reader
 from shardpipes.formats.lines import EndedLines
 from shardpipes.storage.urls import redacted
 
@@ -32,7 +33,11 @@ class CsvRows:
         self._reader(iter(()))  # raises now for wrong parameters
 
     def _reader(self, lines: Iterator[str]) -> Any:
-        return (csv.DictReader if self.row_type is dict else csv.reader)(lines, **self.fmtparams)
+        if self.row_type is not dict:
+            return csv_reader.reader(lines, csv.reader((), **self.fmtparams).dialect)
+        rows: Any = csv.DictReader((), **self.fmtparams)
+        rows.reader = csv_reader.reader(lines, rows.reader.dialect)
+        return rows
 
     def arguments(self) -> dict[str, Any]:
         """The options that decide the number of rows, which a state must match. None if default.
@@ -55,8 +60,6 @@ class CsvRows:
 
     def __call__(self, item: Item) -> Iterator[Any]:
         path, file = file_of(item)
-        # The csv module has only this process-wide limit.
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         ended: list[bool] = []
         lines = self._lines(text_records(path, file, self.format), ended)
         last_line = [""]
@@ -68,18 +71,16 @@ class CsvRows:
             while checks_names and reader.fieldnames == []:  # an empty line is not a header
                 reader.fieldnames = None
             if checks_names and reader.fieldnames:
-                self._check_header(reader.fieldnames, public_path, cut_off=bool(ended))
+                self._check_header(reader.fieldnames, cut_off=bool(ended))
                 line = self.skip_lines + reader.line_num + 1
             for row in reader:
                 # Only a quote that is still open makes the reader look past a row's last line.
                 if ended and self.fmtparams.get("strict", True):
                     raise _never_closed()
-                if checks_names and None in row and "restkey" not in self.fmtparams:
-                    checks_names = False
-                    warn(
-                        f"{public_path}, line {line}, has more fields than the header, and "
-                        "they go under the key None. Check delimiter= and skip_lines=, or pass "
-                        "restkey="
+                if checks_names and any(row.get(None, ())) and "restkey" not in self.fmtparams:
+                    raise ValueError(
+                        "the row has more fields than the header. Check delimiter= and "
+                        "skip_lines=, or pass restkey='rest' to keep the others under that key"
                     )
                 # The line decides, and not the row: a quoted empty field is not blank.
                 if not filler or last_line[0].strip(filler):
@@ -88,7 +89,7 @@ class CsvRows:
                 line = self.skip_lines + reader.line_num + 1
         except DataError:
             raise
-        except (csv.Error, ValueError) as error:
+        except (csv_reader.Error, ValueError) as error:
             raise DataError(f"{public_path}, line {line}: {error}") from None
 
     def _lines(self, lines: Iterator[str], ended: list[bool]) -> Iterator[str]:
@@ -96,19 +97,21 @@ class CsvRows:
         yield from islice(lines, self.skip_lines, None)
         ended.append(True)
 
-    def _check_header(self, names: list[str], public_path: str, *, cut_off: bool) -> None:
+    def _check_header(self, names: list[str], *, cut_off: bool) -> None:
         if cut_off and self.fmtparams.get("strict", True):
             raise _never_closed()
-        if len(set(names)) < len(names):
-            warn(
-                f"{public_path} names a column twice, in {reprlib.repr(names)}, and only the last "
-                "of them is kept. Give fieldnames= and skip_lines=1"
+        # Spreadsheets save their unused columns at the end, with empty names.
+        used = list(dropwhile(not_, reversed(names)))
+        if len(set(used)) < len(used) and self.fmtparams.get("fieldnames") is None:
+            raise ValueError(
+                f"the header names a column twice, in {reprlib.repr(names)}, so one would be lost. "
+                f"Pass fieldnames=[...] and skip_lines={self.skip_lines + 1}"
             )
         stated = self.fmtparams.keys() & {"delimiter", "dialect", "fieldnames"}
-        if len(names) == 1 and not stated and set(names[0]) & set(_USUAL_DELIMITERS):
-            warn(
-                f"{public_path} has only the column {reprlib.repr(names[0])}; it may need "
-                "delimiter="
+        if len(names) == 1 and not stated and (found := set(names[0]) & set(_USUAL_DELIMITERS)):
+            raise ValueError(
+                f"the header has only the column {reprlib.repr(names[0])}. Pass "
+                f"delimiter={min(found)!r} to split it, or delimiter=',' if it is one column"
             )
 
 
@@ -119,8 +122,8 @@ def _recording_last(lines: Iterator[str], last_line: list[str]) -> Iterator[str]
         yield line
 
 
-def _never_closed() -> csv.Error:
-    return csv.Error(
+def _never_closed() -> ValueError:
+    return ValueError(
         "a quote opens here and never closes. The file is cut off, or its quotes are plain text "
         "and it needs quoting=csv.QUOTE_NONE; strict=False takes the rest of it as one field"
     )

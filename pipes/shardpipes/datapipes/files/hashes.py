@@ -19,6 +19,7 @@ class Hashes:
 
     expected: Mapping[Any, str]
     hash_type: str
+    rewind: bool = True  # whether a file is left at its start, and not at its end
 
     def __post_init__(self) -> None:
         if not isinstance(self.expected, Mapping):
@@ -36,6 +37,8 @@ class Hashes:
         else:
             stored = content
         self.check(path, byte_chunks(stored))
+        while not self.rewind and isinstance(content, LazyFile) and content.read(1 << 20):
+            pass
         return path, content
 
     def check(self, path: Any, chunks: Iterable[bytes]) -> None:

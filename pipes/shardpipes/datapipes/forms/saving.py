@@ -28,7 +28,8 @@ class SavingForms(Forms[T_co]):
         Args:
             hash_dict: For each path, the hash in hex.
             hash_type: "md5", "sha1", "sha256" or "sha512".
-            rewind: Has no effect, as each stage reads a file from its start.
+            rewind: If false, the file's `read` gives nothing more. Later stages that parse or
+                unpack it still begin at its start.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -36,7 +37,7 @@ class SavingForms(Forms[T_co]):
             >>> list(IterableWrapper([("a", b"hi")]).check_hash(hashes, "md5"))
             [('a', b'hi')]
         """
-        return self._each(Hashes(hash_dict, hash_type).check_hash)
+        return self._each(Hashes(hash_dict, hash_type, bool(rewind)).check_hash)
 
     def save_to_disk(self, mode: str = "w", filepath_fn: PathFn = None) -> Next:
         """Save each `(metadata, content)`, and yield its path. Text is saved as UTF-8.

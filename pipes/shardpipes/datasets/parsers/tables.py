@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shardpipes.datasets.split import ParserInput
+from shardpipes.formats import csv_reader
 
 _TYPES: dict[str, Callable[[str], Any]] = {
     "str": str,
@@ -15,12 +16,10 @@ _TYPES: dict[str, Callable[[str], Any]] = {
 
 
 def _rows(lines: Iterable[str], **dialect: Any) -> Iterator[list[str]]:
-    # The limit is global, and some articles are longer than its default.
-    limit = csv.field_size_limit(2**31 - 1)
     try:
-        yield from filter(None, csv.reader(lines, **dialect))
-    finally:
-        csv.field_size_limit(limit)
+        yield from filter(None, csv_reader.reader(lines, **dialect))
+    except csv_reader.Error as error:
+        raise csv.Error(error) from None
 
 
 def labelled_csv(inputs: ParserInput) -> Iterator[tuple[int, str]]:
