@@ -184,7 +184,7 @@ def test_listed_files_are_split_by_name(tmp_path):
     before, others = held_out_files(), set(FileLister(str(tmp_path))) - held_out_files()
     write(tmp_path, dict.fromkeys(range(0, 40, 2), 1))
     assert set() < before < held_out_files()
-    assert others and not others & held_out_files()
+    assert others - held_out_files() == others != set()
 
 
 def test_data_whose_places_change_needs_a_key(tmp_path):
