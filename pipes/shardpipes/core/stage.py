@@ -125,6 +125,10 @@ class Stage:
         """Yield the text of each warning about running this stage in `run`."""
         return iter(())
 
+    def stability(self) -> str | None:
+        """If the stage yields a subset, say for `explain()` when its members stay the same."""
+        return None
+
     # What the planner and other stages call.
 
     @property

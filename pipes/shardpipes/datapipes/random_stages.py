@@ -145,6 +145,9 @@ class SubsetOfTotal(Stage):
         split = {"weights": list(self.weights), "split_seed": self.split_seed}
         return split | {"subset": self.subset_index, "total_length": self.total}
 
+    def stability(self) -> str:
+        return "by place; it changes with total_length"
+
     def nominal_length(self, of: LengthOf) -> int:
         return self._subset.length
 

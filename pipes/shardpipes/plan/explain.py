@@ -6,14 +6,12 @@ A "yes" must be true for any number of workers, and names the loader if it needs
 from shardpipes.core.graph import before_maps, having, sources, stopping, walk, written
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
-from shardpipes.core.stage import Stage
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch, is_buckets, is_shard, is_shuffle, is_source
 from shardpipes.stages.columns.columnar import flow_to
-from shardpipes.stages.positional import Stride, reads_in_one_lane
-from shardpipes.stages.random_split import SubsetByKey
+from shardpipes.stages.positional import reads_in_one_lane
 
 # A stage with both traits, such as `bucketbatch`, regroups a pool of one worker's samples.
 _POOLING_TRAITS = {Behaviour.PER_CONSUMER, Behaviour.REGROUPS}
@@ -64,20 +62,8 @@ def _columns(plan: Plan) -> list[str]:
 
 def _subsets(plan: Plan) -> list[str]:
     """Return a line for each kind of subset in the pipe, which says what keeps its members."""
-    lines = (text for stage in plan.stages if (text := _stability(stage)))
+    lines = (text for stage in plan.stages if (text := stage.stability()))
     return [f"subset: {text}" for text in dict.fromkeys(lines)]
-
-
-def _stability(stage: Stage) -> str | None:
-    if Behaviour.SELECTS_BY_RECORD in stage.traits:
-        return "by file name and record number; the same after new files, appended rows or an index"
-    if Behaviour.SELECTS_BY_POSITION in stage.traits:
-        return "by place; it changes with any new data, and when files are counted or indexed"
-    if isinstance(stage, SubsetByKey):
-        return "by key; the same however the data is stored"
-    if isinstance(stage, Stride) and stage.varying:
-        return "skip has varying=True, so the skipped items are not held out"
-    return None
 
 
 def _all_to_every_rank(plan: Plan, world: World) -> str | None:

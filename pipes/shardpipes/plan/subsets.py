@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 from shardpipes.core.graph import having, rewrite, sources, splits_itself, walk
 from shardpipes.core.stage import Stage
@@ -62,6 +62,10 @@ def _refuse_unstable_places(graph: Stage) -> None:
     )
 
 
+def _is_by_record(stage: Stage) -> TypeGuard[SubsetByRecord]:
+    return Behaviour.SELECTS_BY_RECORD in stage.traits
+
+
 def _reaches_records(stage: Stage) -> bool:
     """Whether a split by record gives the same if it moves to before `stage`."""
     crossed = _CROSSED | {Behaviour.REPEATS}
@@ -74,7 +78,7 @@ def _obstacle_to_records(graph: Stage) -> str | None:
         if SourceTrait.NAMES_FILES not in source.traits:
             return f"the samples of {source.name} are not records of files"
     for stage in reversed(list(walk(graph))):
-        if stage.parents and not (_reaches_records(stage) or isinstance(stage, SubsetByRecord)):
+        if stage.parents and not (_reaches_records(stage) or _is_by_record(stage)):
             if Behaviour.PAIRS in stage.traits:
                 return f"{stage.name} pairs the records of several files"
             return f"it must come before {stage.name}"
@@ -89,7 +93,7 @@ def _split_by_record(graph: Stage, weights: Sequence[float], subset: int, seed: 
         )
 
     def split(stage: Stage) -> Stage | None:
-        if stage.parents and not isinstance(stage, SubsetByRecord):
+        if stage.parents and not _is_by_record(stage):
             return None
         return SubsetByRecord((stage,), weights, subset, seed)
 
@@ -99,7 +103,7 @@ def _split_by_record(graph: Stage, weights: Sequence[float], subset: int, seed: 
 def check_pairing(pairing: Stage) -> None:
     """Raise if a stage such as `zip` pairs subsets by record of files with different names."""
     names = {
-        tuple(tuple(stage.names) for stage in walk(parent) if isinstance(stage, SubsetByRecord))
+        tuple(tuple(stage.names) for stage in walk(parent) if _is_by_record(stage))
         for parent in pairing.parents
     }
     if len(names - {()}) > 1:

@@ -226,6 +226,9 @@ class Stride(_Positional):
         """Whether it is a `skip` that must leave out the same items in every pass."""
         return self.step == 1 and not self.varying
 
+    def stability(self) -> str | None:
+        return "varying=True, so the skipped items are not held out" if self.varying else None
+
     def check(self) -> None:
         if self.holds_out:
             _refuse_reordered(self, self.start)

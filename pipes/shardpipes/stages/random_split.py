@@ -90,6 +90,9 @@ class SubsetByPosition(_Subset):
             traits.add(Behaviour.KEEPS_COUNT)
         return traits
 
+    def stability(self) -> str:
+        return "by place; it changes with any new data, and when files are counted or indexed"
+
     def advice(self, run: Run) -> Iterator[str]:
         if run.consumer.count > 1 and splits_itself(self):
             yield (
@@ -135,6 +138,9 @@ class SubsetByRecord(_Subset):
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"key": "record"}
+
+    def stability(self) -> str:
+        return "by file name and record number; the same after new files, appended rows or an index"
 
     @cached_property
     def names(self) -> list[str]:
@@ -231,6 +237,9 @@ class SubsetByKey(_Subset):
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"by": "key"}
+
+    def stability(self) -> str:
+        return "by key; the same however the data is stored"
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # A subset that is split again, with the same seed and key, needs hashes of its own.
