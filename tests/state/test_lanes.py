@@ -381,7 +381,7 @@ def test_the_main_process_is_not_seen_posing_as_a_worker():
 
 
 def test_subsets_by_place_of_a_stream_that_splits_itself_warn():
-    train, _ = sp.source(Remembering(), presharded="workers").random_split([3, 1], 0)
+    train, _ = sp.source(Remembering(), presharded="workers").random_split([3, 1], 0, key="place")
     with pytest.warns(sp.ShardpipesWarning, match="subsets overlap.*key="):
         list(sp.DataLoader(train, lanes=4))
 
