@@ -9,8 +9,7 @@ from typing import Any
 
 
 def _own_instance() -> Any:
-    spec = find_spec("_csv")
-    assert spec is not None and spec.loader is not None
+    spec: Any = find_spec("_csv")
     spec.loader.exec_module(module := module_from_spec(spec))
     module.field_size_limit(2**31 - 1)
     return module
