@@ -41,14 +41,8 @@ def advice(shard: Stage) -> Iterator[str]:
 def _message(shard: Stage) -> str:
     """The text of the warning, with a chain in which each worker runs only its own share."""
     movable = _movable(shard)
-
-    def localised(stage: Stage) -> Stage:
-        if isinstance(stage, Shuffle):
-            return LocalShuffle(stage.parents, buffer_size=stage.buffer_size, seed=stage.seed)
-        return stage
-
     better = rewrite(
-        shard.parent, localised, lambda stage: None if stage in movable else shard.on(stage)
+        shard.parent, _localised, lambda stage: None if stage in movable else shard.on(stage)
     )
     return (
         f"every worker of every rank runs all of {written(shard.parent)}, only to keep its own "
@@ -56,6 +50,13 @@ def _message(shard: Stage) -> str:
         "The ranks may then get unequal numbers of items, which sp.DataLoader evens out. To keep "
         "the chain as it is, write sharding_filter(by='sample')."
     )
+
+
+def _localised(stage: Stage) -> Stage:
+    """A stage as it must be written after the shard."""
+    if isinstance(stage, Shuffle):
+        return LocalShuffle(stage.parents, buffer_size=stage.buffer_size, seed=stage.seed)
+    return stage
 
 
 def timed_input(shard: Stage, run: Run, state: State) -> Cursor:
