@@ -1,23 +1,30 @@
 """The implementation of `on_error="skip"`.
 
 A stage that fails on an item yields a `Failed` marker instead, and so keeps its count. The
-`SkipErrors` stage after it warns of the markers and removes them.
+`SkipErrors` stage after it warns of the markers and removes them, and raises if nothing is left.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice, product
 from typing import Any, Literal, TypeAlias, get_args
 
 from shardpipes import checks
 from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.graph import sources
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
-from shardpipes.errors import warn
+from shardpipes.errors import DataError, warn
 
 OnError: TypeAlias = Literal["raise", "skip"]
 
 _REPORTED_ONE_BY_ONE = 10
+# How many samples a worker whose own have all failed tries of each other share, and of all.
+_TRIED_OF_A_SHARE, _TRIED_OF_ALL_SHARES = 100, 3000
+# An endless pipe that starts with this many failures is taken to have nothing else.
+_ENDLESS_FAILURES = 10_000
 
 
 def skips(on_error: OnError) -> bool:
@@ -42,6 +49,8 @@ class SkipErrors(Stage):
     The chain method `.skip()` is implemented by `positional.Stride`.
     """
 
+    may_skip_all: bool = False
+
     name = "skip_errors"
 
     @property
@@ -52,15 +61,43 @@ class SkipErrors(Stage):
         return {Behaviour.DROPS_FAILURES}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        return self.parent.cursor(run, state).through(_without_failures)
+        kept = partial(self._without_failures, run, not (state or self.may_skip_all))
+        return self.parent.cursor(run, state).through(kept)
 
+    def _without_failures(self, run: Run, needs_one: bool, items: Iterator[Any]) -> Iterator[Any]:
+        skipped, last = 0, None
+        for item in items:
+            if type(item) is not Failed:
+                needs_one = False
+                yield item
+                continue
+            skipped, last = skipped + 1, item
+            if skipped <= _REPORTED_ONE_BY_ONE:
+                warn(f"skipped a sample: {item.reason()}")
+            elif needs_one and self.endless and skipped == _ENDLESS_FAILURES:
+                break
+        if needs_one and last is not None and self._other_shares_fail(run, skipped):
+            raise DataError(
+                f"every sample failed, so on_error='skip' would leave nothing. The last of "
+                f"{skipped:,} here: {last.reason()}"
+            )
+        if skipped > _REPORTED_ONE_BY_ONE:
+            warn(f"this worker skipped {skipped} samples in all")
 
-def _without_failures(items: Iterator[Any]) -> Iterator[Any]:
-    skipped = 0
-    for item in items:
-        if type(item) is not Failed:
-            yield item
-        elif (skipped := skipped + 1) <= _REPORTED_ONE_BY_ONE:
-            warn(f"skipped a sample: {item.reason()}")
-    if skipped > _REPORTED_ONE_BY_ONE:
-        warn(f"this worker skipped {skipped} samples in all")
+    def _other_shares_fail(self, run: Run, skipped: int) -> bool:
+        """Whether the other workers' samples fail too, as one share may be all bad by chance."""
+        own = run.consumer
+        if own.count == 1 or (self.endless and skipped == _ENDLESS_FAILURES):
+            return True
+        if any(source.split_already != "none" for source in sources(self)):
+            return skipped >= _TRIED_OF_A_SHARE  # Such a stream shows no other share.
+        if not self.sharded:
+            return True
+        unobserved = replace(run, watcher=None, mix_totals=None, laps=None)
+        shares = (
+            self.parent.cursor(replace(unobserved, consumer=other), None).items
+            for worker, rank in product(range(own.workers), range(own.ranks))
+            if (other := replace(own, rank=rank, worker=worker)) != own
+        )
+        tried = chain.from_iterable(islice(share, _TRIED_OF_A_SHARE) for share in shares)
+        return all(type(item) is Failed for item in islice(tried, _TRIED_OF_ALL_SHARES))

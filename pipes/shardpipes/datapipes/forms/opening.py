@@ -233,4 +233,5 @@ class OpeningForms(Forms[T_co]):
 
     def _downloading(self, download: remote.Download, skip_on_error: bool) -> Next:
         stage = Map((self._graph,), download, checks.flag("skip_on_error", skip_on_error))
-        return self._then(remote.SkipUrls((stage,)) if stage.skips else stage)
+        # After `on_disk_cache`, the only URLs that are left may be those that always fail.
+        return self._then(remote.SkipUrls((stage,), may_skip_all=True) if stage.skips else stage)
