@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError, warn
+from shardpipes.loader.equal_steps import gathered
 from shardpipes.loader.ranks.coordinator import has_peers
 from shardpipes.loader.ranks.peers import Activity, named
 from shardpipes.loader.ranks.shared_pass import SharedPass
@@ -46,10 +45,10 @@ class Checkpointer:
         group = plan.options.ranks.group
         if not has_peers(plan, world):
             own = states.save(progress)
-            parts = _gathered(own, group) if gather and ranks > 1 and has_process_group() else [own]
+            parts = gathered(own, group) if gather and ranks > 1 and has_process_group() else [own]
             return {key: value for part in parts for key, value in part.items()}
         if gather:
-            records = _gathered((rank, states.record(progress)), group)
+            records = gathered((rank, states.record(progress)), group)
             return states.save(progress, {other: own for other, own in records if other != rank})
         if is_as_loaded and self._saved is not None:
             others = states.records_of_others(self._saved)
@@ -91,12 +90,6 @@ class Checkpointer:
         self._saved = reader.saved if isinstance(reader, UncountedStates) else None
         progress.loaded = True
         return progress
-
-
-def _gathered(value: Any, group: Any) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
 
 
 def _records_of_others(

@@ -1,7 +1,8 @@
-"""The collectives with which `sp.fullsync` gives the ranks of other loaders equal steps."""
+"""The collectives with which `sp.fullsync` gives equal steps, and a loader gathers states."""
 
 import pickle
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -35,7 +36,7 @@ def fetched_for_all(batches: Iterator[T], step: int, group: Any) -> tuple[list[T
 
 def exchanged(held: list[T], counts: list[int], group: Any) -> T:
     """Give each rank that has no batch a spare one, or else a copy, and return this rank's."""
-    rank, device = dist.get_rank(group), torch.device(_device(group))
+    rank, device = dist.get_rank(group), _device(group)
     plan = closing_step([[WHOLE] * count for count in counts], 0, None, "pad")
     own = held[:1]
     for taker, [piece] in enumerate(plan.batches):
@@ -57,11 +58,29 @@ def from_each_rank(value: int, group: Any) -> list[int]:
     return values.tolist()
 
 
+def gathered(value: Any, group: Any) -> list[Any]:
+    """The `value` of each rank of `group`, which may be any object that can be pickled."""
+    values: list[Any] = [None] * dist.get_world_size(group)
+    device = _device(group)
+    # This collective takes no device, and uses the current one.
+    selected = (
+        nullcontext() if device.index is None else torch.get_device_module(device).device(device)
+    )
+    with selected:
+        dist.all_gather_object(values, value, group)
+    return values
+
+
 def _global(rank: int, group: Any) -> int:
     return rank if group is None else dist.get_global_rank(group, rank)
 
 
-def _device(group: Any) -> str:
+def _device(group: Any) -> torch.device:
+    """The device for the tensors of a collective: the CPU, the group's own, or the current one."""
     # As in "cpu:gloo,cuda:nccl". The CPU is preferred, as reading from a GPU waits for its queue.
-    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return "cpu" if "cpu" in devices else devices[0]
+    types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in types:
+        return torch.device("cpu")
+    # `init_process_group(device_id=)` binds the group to a device, but does not select it.
+    chosen: Any = dist.group.WORLD if group is None else group
+    return chosen.bound_device_id or torch.device(types[0])

@@ -7,12 +7,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data._utils import worker as torch_worker
 
 from shardpipes.callstack import CallSite, Library, is_calling, own_frames
-
-__all__ = ["tree_leaves", "tree_map"]
 
 T = TypeVar("T")
 

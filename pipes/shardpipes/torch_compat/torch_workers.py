@@ -12,11 +12,11 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils import worker as torch_worker
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from shardpipes.core import buffers
+from shardpipes.torch_compat import batch_tensors
 
-__all__ = ["ExceptionWrapper", "pin_memory"]
+__all__ = ["ExceptionWrapper"]
 
 _stack_as_torch_does = torch_collate.collate_tensor_fn
 _in_own_worker = False  # whether this process is a worker of `sp.DataLoader`, and not of torch's
@@ -84,4 +84,4 @@ def pinned(item: Any, device: Any = None) -> Any:
         return item
     if get_worker_info() is not None:
         raise RuntimeError("a worker can't pin memory; give the loader pin_memory=True instead")
-    return pin_memory(item)
+    return batch_tensors.pinned(item)

@@ -13,8 +13,8 @@ from shardpipes.core import buffers
 from shardpipes.core.buffers import Bytes
 from shardpipes.core.traits import Behaviour
 from shardpipes.state.requests import Reply
-from shardpipes.torch_compat.torch_internals import tree_map
-from shardpipes.torch_compat.torch_workers import pin_memory
+from shardpipes.torch_compat.batch_tensors import map_tensors, pinned
+from shardpipes.torch_compat.torch_workers import is_plain
 from shardpipes.workers.lane_server import LaneServer
 
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
@@ -24,7 +24,6 @@ _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 class Pinner:
     """Pins batches for one accelerator."""
 
-    device_type: str
     index: int
     # Whether the loader itself copies the batches to a GPU, and so knows when each copy has ended.
     loader_copies: bool
@@ -37,8 +36,8 @@ class Pinner:
             return None
         index = torch.accelerator.current_device_index()
         if device is None or device.type != "cuda":
-            return cls(accelerator.type, index, False)
-        return cls("cuda", index if device.index is None else device.index, True)
+            return cls(index, False)
+        return cls(index if device.index is None else device.index, True)
 
     def enter_thread(self) -> None:
         """Select the device in the calling thread, which would otherwise allocate on GPU 0."""
@@ -57,15 +56,17 @@ class Pinner:
         def serve(*arguments: Any) -> Reply:
             with allocation():
                 reply = server.serve(*arguments)
-            return reply and (pin_memory(reply[0], self.device_type), *reply[1:])
+            return reply and (pinned(reply[0]), *reply[1:])
 
         return serve
 
     def received(self, batch: Any, mappings: "PinnedMappings") -> Any:
         """Pin a batch that came from a worker process, without a copy where that is safe."""
         if not self.loader_copies:
-            return pin_memory(batch, self.device_type)
-        return tree_map(lambda leaf: pin_memory(mappings.of(leaf), self.device_type), batch)
+            return pinned(batch)
+        # An object that moves itself may keep a tensor on the CPU, or drop one during its copy.
+        own_ways = {"to": pinned, "pin_memory": pinned}
+        return map_tensors(batch, lambda tensor: pinned(mappings.of(tensor)), own_ways)
 
 
 @dataclass
@@ -92,9 +93,9 @@ class PinnedMappings:
         self._by_address[memory.ctypes.data] = _Mapping(second_mapping)
         weakref.finalize(memory, self._by_address.pop, memory.ctypes.data)
 
-    def of(self, leaf: Any) -> Any:
+    def of(self, leaf: torch.Tensor) -> torch.Tensor:
         """The same tensor in its buffer's pinned mapping, or `leaf` itself if there is none."""
-        if type(leaf) is not torch.Tensor or leaf.layout is not torch.strided:
+        if not is_plain(leaf):
             return leaf
         storage = leaf.untyped_storage()
         for address, mapping in self._by_address.copy().items():

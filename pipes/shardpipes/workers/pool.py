@@ -17,7 +17,8 @@ from shardpipes.order.keys import derive
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state.requests import Reply, Request
-from shardpipes.torch_compat.torch_workers import ExceptionWrapper, pin_memory
+from shardpipes.torch_compat.batch_tensors import pinned
+from shardpipes.torch_compat.torch_workers import ExceptionWrapper
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Pinner
 from shardpipes.workers.stalls import ReplyWaiter, watched
@@ -100,7 +101,7 @@ class Workers:
 
     def pinned(self, batch: Any) -> Any:
         """Pin a batch that came from another rank, if these workers pin theirs."""
-        return pin_memory(batch, self._pinner.device_type) if self._pinner else batch
+        return pinned(batch) if self._pinner else batch
 
     def _base_seed(self, run: Run) -> int:
         """The number from which each worker seeds its global random generators."""
