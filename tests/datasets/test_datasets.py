@@ -207,7 +207,7 @@ def test_image_folder_faults(tmp_path):
     assert len(sp.datasets.ImageFolder(tmp_path)) == 12
     with pytest.raises(sp.DataError, match="no class folders"):
         sp.datasets.ImageFolder(tmp_path / "cat-fish")
-    with pytest.warns(UserWarning, match="4 images .* no class folder"):
+    with pytest.raises(sp.DataError, match=r"4 images .* no class folder.*classes="):
         sp.datasets.ImageFolder(tmp_path / "cat")
     (tmp_path / "dog").mkdir()
     with pytest.raises(sp.DataError, match="dog has no images"):

@@ -199,11 +199,11 @@ def test_bad_archives(tmp_path, monkeypatch, name, file, content, message):
     assert not list(cache_root().glob("records/[!.]*"))
 
 
-def test_members_are_never_written_out_and_a_wrong_count_warns(tmp_path, monkeypatch):
+def test_members_are_never_written_out_and_a_wrong_count_raises(tmp_path, monkeypatch):
     files = {"dbpedia_csv.tar.gz": tgz({"../../escaped": "x", "d/train.csv": "1,a"})}
     publish(monkeypatch, tmp_path / "a/datasets", "DBpedia", files, {"train": 2})
-    with pytest.warns(UserWarning, match="1 items, where 2 are published"):
-        assert list(sp.datasets.DBpedia(tmp_path / "a", "train")) == [(1, "a")]
+    with pytest.raises(sp.DataError, match="1 items, where 2 are published"):
+        list(sp.datasets.DBpedia(tmp_path / "a", "train"))
     assert not list(tmp_path.parent.rglob("escaped"))
 
 

@@ -11,7 +11,8 @@ import soundfile
 import torch
 from PIL import Image
 
-from shardpipes.media.codecs import decode_audio, decode_image
+from shardpipes.media.audio import decode_audio
+from shardpipes.media.images import decode_image
 from shardpipes.storage import compression
 from shardpipes.storage.compression import compression_of, damage_errors, decompressed
 

@@ -16,11 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.cbook import get_sample_data
 from PIL import Image, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 
 import shardpipes as sp
 from file_helpers import tar_bytes
 from helpers import flat, simulate
-from shardpipes.media.crops import Framing
+from shardpipes.media.crops import Framing, SampleCrops
 
 PORTRAIT = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False))
 PIXELS = np.arange(96, dtype=np.uint8).reshape(4, 8, 3)
@@ -110,10 +111,10 @@ def test_audio_whose_length_was_never_filled_in():
     flac[22:26] = wav[40:44] = bytes(4)
     with pytest.raises(sp.DataError, match="gives no length, as when it was written to a pipe"):
         clip_of(flac)
-    with pytest.warns(sp.ShardpipesWarning, match="gave no frames"):
-        assert clip_of(wav).shape == (1, 0)
-    wav[40:44] = b"\xff" * 4
-    assert clip_of(wav).shape == (1, 80_000)
+    for unknown in (0, 0x7FFF_F000, 0x7FFF_FFFF, 0x8000_0000, 0xFFFF_FFFF):
+        wav[40:44] = struct.pack("<I", unknown)
+        assert clip_of(wav).shape == (1, 80_000)
+        assert clip_of(wav[:4] + wav[40:44] + wav[8:]).shape == (1, 80_000)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +150,9 @@ def test_bytes_of_no_known_format_are_shown(kind):
         ({"image_size": 0}, "at least 1"),
         ({"image": True}, "a field's name"),
         ({"image": "x", "audio": ["x"]}, "both name 'x'"),
+        ({"image": "x", "mask": ["x"]}, "image= and mask= both name 'x'"),
+        ({"root": "photos"}, "name them in image="),
+        ({"image": "x", "root": "s3://bucket"}, "local folder"),
     ],
 )
 def test_bad_options_fail_at_the_call(options, message):
@@ -177,14 +181,57 @@ def palette_mask(ids):
         ([-0.5, 1000.25], "float32", "TIFF"),
     ],
 )
-def test_raw_keeps_deep_values_and_the_default_warns(values, dtype, kind):
+def test_raw_keeps_deep_values_and_the_default_raises(values, dtype, kind):
     data = encoded(np.array([values], dtype), kind)
     raw = decoded(data, image_mode="raw")
     assert (raw.tolist(), raw.numpy().dtype.name) == ([[values]], np.dtype(dtype).name)
     wider = decoded(data, image_mode="raw", image_size=(1, 2 * len(values)))
     assert wider.tolist() == [[np.repeat(values, 2).tolist()]]
-    with pytest.warns(sp.ShardpipesWarning, match="image_mode='raw'"):
-        assert torch.equal(decoded(data), decoded(data, image_mode="L"))
+    [row] = sp.source([{"x": data}]).decode(mask="x", image_mode="RGB")
+    assert row["x"].tolist() == [[values]]
+    with pytest.raises(sp.DataError, match=r"mask=.*image_mode='raw'"):
+        decoded(data)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "reduced"),
+    [
+        ([0, 1500, 65535], "uint16", [0, 5, 255]),
+        ([0, 2.5, 255], "float32", [0, 2, 255]),
+        ([0, 0], "float32", [0, 0]),
+        ([0, 7, 200], "uint16", None),
+        ([0, 0.5, 1], "float32", None),
+        ([0, 1000], "float32", None),
+        ([3, np.nan], "float32", None),
+        ([-5, 1000], "int32", None),
+    ],
+)
+def test_8_bits_are_given_on_request_unless_the_picture_would_be_lost(values, dtype, reduced):
+    data = encoded(np.array([values], dtype), "TIFF")
+    if reduced is None:
+        with pytest.raises(sp.DataError, match=r"would be lost.*mask=.*image_mode='raw'"):
+            decoded(data, image_mode="RGB")
+    else:
+        assert decoded(data, image_mode="RGB").tolist() == [[reduced]] * 3
+
+
+def test_what_is_transparent_becomes_white():
+    # Black, hidden red, and black that is half transparent.
+    drawing = np.array([[[0, 0, 0, 255], [255, 0, 0, 0], [0, 0, 0, 128]]], np.uint8)
+    palette = Image.fromarray(np.array([[0, 1, 2]], np.uint8))
+    palette.putpalette(drawing[..., :3].tobytes())
+    files = [
+        encoded(drawing),
+        encoded(drawing, "WEBP", lossless=True, exact=True),
+        encoded(Image.fromarray(drawing).convert("LA")),
+        encoded(palette, transparency=drawing[..., 3].tobytes()),
+    ]
+    for data in files:
+        assert decoded(data, image_mode="RGB").tolist() == [[[0, 255, 127]]] * 3
+        assert decoded(data, image_mode="L").tolist() == [[[0, 255, 127]]]
+        assert decoded(data)[-1].tolist() == [[255, 0, 128]]
+    keyed = encoded(drawing[..., :3], transparency=(255, 0, 0))
+    assert decoded(keyed, image_mode="RGB").tolist() == [[[0, 255, 0]]] * 3
 
 
 def test_raw_keeps_palette_ids_and_bits():
@@ -225,17 +272,23 @@ def test_raw_refuses_colour_that_it_would_cut():
     for data in (png_row(1, 16, 2, pixel), b"P6 1 1 65535 " + pixel):
         with pytest.raises(sp.DataError, match="more than 8 bits"):
             decoded(data, image_mode="raw")
-        with pytest.warns(sp.ShardpipesWarning, match="more than 8 bits"):
-            assert decoded(data).shape == (3, 1, 1)
+        with pytest.raises(sp.DataError, match="image_mode='RGB'"):
+            decoded(data)
+        assert distance(decoded(data, image_mode="RGB"), [[[0, 5, 15]]]) <= 1
     for kind in ("PNG", "PPM", "TIFF", "BMP"):
         assert distance(decoded(encoded(PIXELS, kind), image_mode="raw"), PIXELS) == 0
 
 
-@pytest.mark.parametrize(("kind", "as_stored"), [("JPEG", True), ("PNG", True), ("TIFF", False)])
-def test_exif_turns_once(kind, as_stored):
-    data = encoded(PIXELS, kind, orientation=6, quality=100)
-    assert decoded(data).shape == ((3, 4, 8) if as_stored else (3, 8, 4))
-    assert distance(decoded(data, exif=True), np.rot90(PIXELS, -1)) < 2
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_images_are_upright_unless_raw_or_asked_not_to_be(kind, orientation):
+    data = encoded(PIXELS, kind, orientation)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    stored = Image.open(io.BytesIO(encoded(PIXELS, kind)))
+    for options in ({}, {"image_mode": "RGB"}, {"image_mode": "raw", "exif": True}):
+        assert distance(decoded(data, **options), upright) == 0
+    for options in ({"exif": False}, {"image_mode": "raw"}):
+        assert distance(decoded(data, **options), stored) == 0
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
@@ -250,12 +303,16 @@ def test_flawed_exif_costs_no_photo(kind):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_scaled_jpeg_is_turned_before_it_is_cropped(orientation):
-    data = encoded(PORTRAIT.resize((128, 160)), "JPEG", orientation)
+@pytest.mark.parametrize(("size", "most"), [((64, 48), 0.5), ((256, 320), 4), ((249, 313), 8)])
+def test_a_scaled_jpeg_is_turned_before_it_is_cropped(orientation, size, most, monkeypatch):
+    data = encoded(PORTRAIT.resize(size), "JPEG", orientation)
     upright = encoded(ImageOps.exif_transpose(Image.open(io.BytesIO(data))), "BMP")
-    assert torch.equal(decoded(data, exif=True), decoded(upright))
-    options = {"exif": True, "image_size": (24, 32), "crop": "random"}
-    assert distance(decoded(data, **options), decoded(upright, **options).permute(1, 2, 0)) < 3
+    monkeypatch.setattr(JpegImageFile, "load", None)  # Pillow must not be the one to decode it.
+    assert torch.equal(decoded(data), decoded(upright))
+    for crop in (None, "center", "random"):
+        rows = sp.source([{"jpg": data, "bmp": upright}] * (4 if crop == "random" else 1))
+        for row in rows.decode(image_size=(30, 36), crop=crop):
+            assert distance(row["jpg"], row["bmp"].permute(1, 2, 0)) < most
 
 
 @pytest.mark.parametrize(
@@ -336,6 +393,77 @@ def test_a_mask_gets_its_photos_crop():
     for one in sp.source([row] * 6).decode(image_mode="raw", image_size=48, crop="random"):
         assert set(flat(one["png"])) == {0, 2}
         assert ((one["jpg"] > 127) == (one["png"] > 0)).float().mean() > 0.96
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize("scale", [(1, 1), (2, 2), (4, 2)])
+def test_mask_keeps_its_ids_and_shows_what_its_photo_shows(scale, orientation):
+    ids = np.kron(np.random.default_rng(0).integers(2, size=(6, 8)), np.ones((32, 32), int))
+    photo = np.rot90(ids * 255, orientation == 6).astype(np.uint8)
+    row = {
+        "seg.png": encoded(ids[:: scale[0], :: scale[1]].astype(np.uint16) * 1000),
+        "jpg": encoded(photo, "JPEG", orientation),
+    }
+    options = {"mask": "seg.png", "image_mode": "RGB", "image_size": 48, "crop": "random"}
+    for one in sp.source([row] * 6).decode(**options):
+        assert (list(one), one["jpg"].shape) == (list(row), (3, 48, 48))
+        assert set(flat(one["seg.png"].int())) == {0, 1000}
+        assert ((one["jpg"] > 127) == (one["seg.png"].int() > 0)).float().mean() > 0.96
+
+
+def test_a_jpeg_as_a_mask_is_not_blended():
+    data = encoded(np.kron([[0, 200]], np.ones((8, 8))).astype(np.uint8), "JPEG", quality=100)
+    [row] = sp.source([{"x": data}]).decode(mask="x", image_size=5)
+    assert set(flat(row["x"])) == {0, 200}
+
+
+def test_a_mask_that_lies_across_its_photo_is_refused():
+    rows = sp.source([{"jpg": encoded(PIXELS, "JPEG", 6), "png": encoded(PIXELS[..., 0])}])
+    with pytest.raises(sp.DataError, match=r"8 x 4 and its photo 4 x 8.*exif=False"):
+        list(rows.decode(mask="png", image_size=4))
+    [row] = rows.decode(mask="png", exif=False)
+    assert (row["jpg"].shape, row["png"].shape) == ((3, 4, 8), (1, 4, 8))
+
+
+@pytest.mark.parametrize(("photo", "half"), [((640, 480), (320, 240)), ((501, 375), (250, 188))])
+def test_an_image_of_half_the_size_gets_the_same_box(photo, half):
+    rng, framing = np.random.default_rng(0), Framing(64, 64, "random")
+    for _ in range(3000):
+        crops = SampleCrops(framing.drawn(rng))
+        first, second = (np.divide(crops.of_photo(size).box, size * 2) for size in (photo, half))
+        assert np.abs(first - second).max() < 1e-9
+
+
+def test_photos_of_different_shapes_are_cropped_separately():
+    crops = SampleCrops(Framing(64, 64, "center"))
+    boxes = [crops.of_photo(size).box for size in ((96, 64), (64, 96))]
+    assert boxes == [(16, 0, 80, 64), (0, 16, 64, 80)]
+    assert crops.of_mask((32, 48)).box == (0, 8, 32, 40)
+
+
+def test_relative_paths_start_at_root(tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    (path := tmp_path / "data/a.png").write_bytes(encoded(PIXELS))
+    monkeypatch.chdir(tmp_path)
+    rows = sp.source([{"x": ["a.png", str(path)], "y": {"path": "a.png"}}])
+    pipe = rows.decode(image="x", mask="y", root="data")
+    monkeypatch.chdir("data")
+    [row] = pipe
+    assert [distance(image, PIXELS) for image in (*row["x"], row["y"])] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("options", [{"image_size": 4}, {"image_mode": "RGB"}])
+def test_options_for_images_need_an_image(options):
+    data = encoded(PIXELS)
+    for row, field in [
+        ({"photo": {"bytes": data, "path": None}, "label": 1}, "photo"),
+        ({"jfif": data, "cls": b"1"}, "jfif"),
+        ({"file": "cat.png"}, "..."),
+    ]:
+        with pytest.raises(sp.DataError, match=rf"no image to apply to.*decode\(image='{field}'"):
+            list(sp.source([row]).decode(**options))
+    mixed = [{"png": data}, {"txt": b"no photo"}, {"png": None}]
+    assert list(sp.source(mixed).decode(**options))[1:] == [{"txt": "no photo"}, {"png": None}]
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])

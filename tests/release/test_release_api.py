@@ -26,6 +26,7 @@ REMOVED_PARAMETERS = {"pack": "KEYWORD_ONLY boundaries=False"}
 # These defaults were changed on purpose; CHANGELOG.md has the steps to upgrade.
 CHANGED_DEFAULTS = {
     "KEYWORD_ONLY remainder='keep'": "KEYWORD_ONLY remainder='auto'",
+    "KEYWORD_ONLY exif=False": "KEYWORD_ONLY exif=None",
     "KEYWORD_ONLY share=False": "KEYWORD_ONLY share=True",
 }
 READER_OPTIONS = {"counts": None, "on_error": "skip", "storage_options": {}, "cache_limit": 1 << 30}

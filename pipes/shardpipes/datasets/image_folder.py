@@ -2,18 +2,23 @@
 
 import hashlib
 import os
+import re
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
 
 import numpy as np
 from torch import Tensor
 
 from shardpipes.core.graph import sources
+from shardpipes.core.stage import Stage
 from shardpipes.datasets.prebuilt import Options, prebuilt
-from shardpipes.errors import DataError, warn
-from shardpipes.media.codecs import decode_image
+from shardpipes.errors import DataError
+from shardpipes.media.crops import Crop
+from shardpipes.media.decode import RandomDecode
+from shardpipes.media.images import ImageOptions, decode_image, require_libraries
 from shardpipes.pipe import Pipe
 from shardpipes.sources.memory import Indexed
 from shardpipes.stages.skipping import Failed, OnError, SkipErrors, skips
@@ -22,18 +27,29 @@ from shardpipes.storage.local import walk
 from shardpipes.storage.urls import redacted
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+# The names of splits' folders, such as "val", "train2017" and "seg_test".
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?)(set)?(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class _Images:
     """A sequence of (image, label), which decodes an image when it is indexed.
 
+    A random crop needs a generator, so the items are then indices, for a later stage to `read`.
     The file names are in one bytes object, which forked workers share without copying it.
     """
 
     def __init__(
-        self, folder: str, classes: list[str], labelled: list[tuple[int, str]], skips: bool
+        self,
+        folder: str,
+        classes: list[str],
+        labelled: list[tuple[int, str]],
+        options: ImageOptions,
+        skips: bool,
     ) -> None:
-        self.classes, self.skips = classes, skips
+        self.classes, self.options, self.skips = classes, options, skips
         names = [os.fsencode(name) for _, name in labelled]
         self.folder, self.names = folder, b"".join(names)
         self.offsets = np.cumsum([0, *map(len, names)])
@@ -46,11 +62,19 @@ class _Images:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int] | Failed:
+    def __getitem__(self, index: int) -> tuple[Tensor, int] | Failed | int:
+        return index if self.options.is_random else self.read(index)
+
+    def read(
+        self, index: int, rng: np.random.Generator | None = None
+    ) -> tuple[Tensor, int] | Failed:
         name = os.fsdecode(self.names[self.offsets[index] : self.offsets[index + 1]])
-        path = Path(self.folder, name)
+        path, options = Path(self.folder, name), self.options
         try:
-            return decode_image(path.read_bytes(), "RGB"), int(self.labels[index])
+            image = decode_image(
+                path.read_bytes(), options.mode, options.exif, options.crops(rng).of_photo
+            )
+            return image, int(self.labels[index])
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # Pillow's formats raise many types of error
@@ -92,16 +116,31 @@ class LabelledImages(Pipe[tuple[Tensor, int]]):
 
 
 def ImageFolder(
-    path: str | os.PathLike[str], *, on_error: OnError = "raise", **options: Unpack[Options]
+    path: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    crop: Crop | None = None,
+    image_mode: str | None = "RGB",
+    exif: bool | None = None,
+    on_error: OnError = "raise",
+    **options: Unpack[Options],
 ) -> LabelledImages:
-    """The images below `path`, as (uint8 RGB tensor, label).
+    """The images below `path`, as (tensor of channels x height x width, label).
 
-    A label is the position of the image's top folder among the sorted visible folders of `path`.
-    The pipe's `classes` are those folders' names, and its `targets` are all images' labels, in
-    source order.
+    A label is the position of the image's top folder in the pipe's `classes`. Its `targets` are all
+    images' labels, in source order.
 
     Args:
         path: A local folder, with a folder for each class.
+        classes: The folders' names in the order of their labels, such as the training set's
+            `classes`. Some may be absent. By default, the sorted visible folders of `path`.
+        image_size: Decode straight to this (height, width), or to a square.
+        crop: With `image_size`, keep the "center" or a "random" resized crop, as in `decode`.
+        image_mode: "RGB", "RGBA" or "L" for uint8 with those channels; None for the file's
+            channels; "raw" for the stored values and dtype.
+        exif: Whether to turn images upright, as their EXIF orientation says. By default they are
+            turned, except under `image_mode="raw"`.
         on_error: "skip" leaves out unreadable images, with a warning. The pipe then has no `len()`.
         **options: `shuffle` (off by default), `seed`, and the arguments of `sharding_filter`.
 
@@ -116,6 +155,7 @@ def ImageFolder(
         (['cat', 'dog'], [0, 1], torch.Size([3, 2, 4]))
     """
     skipping = skips(on_error)
+    image_options = ImageOptions.checked(image_mode, exif, image_size, crop)
     folder = os.path.abspath(os.path.expanduser(path))
     if not os.path.isdir(folder):
         raise DataError(f"there is no local folder {redacted(os.fspath(path))}")
@@ -123,23 +163,113 @@ def ImageFolder(
         file.url[len(folder) :].lstrip(os.sep)
         for file in data_files(walk(folder), folder, _SUFFIXES)
     ]
-    classes = sorted(
-        entry.name for entry in os.scandir(folder) if entry.is_dir() and not hidden(entry.name)
-    )
-    if not classes:
-        raise DataError(f"{folder} has no class folders; put the images in one folder per class")
+    labelled_names = [name for name in names if os.sep in name]
+    found = {name.partition(os.sep)[0] for name in labelled_names}
+    if classes is not None:
+        classes = _given_classes(classes, folder, found)
+    else:
+        classes = _own_classes(folder, found, [name for name in names if os.sep not in name])
+        _check_other_splits(folder, classes)
     labels = {name: label for label, name in enumerate(classes)}
-    labelled = [(labels[name.partition(os.sep)[0]], name) for name in names if os.sep in name]
-    if empty := set(labels.values()) - {label for label, _ in labelled}:
-        raise DataError(
-            f"the class folder {os.path.join(folder, classes[min(empty)])} has no images"
-        )
-    if loose := len(names) - len(labelled):
-        warn(f"{loose} images in {folder} are in no class folder, and are left out")
+    labelled = [(labels[name.partition(os.sep)[0]], name) for name in labelled_names]
     labelled.sort(key=lambda image: (image[0], os.path.split(image[1])))
-    source = _Folder((), _Images(folder, classes, labelled, skipping))
+    images = _Images(folder, classes, labelled, image_options, skipping)
+    source: Stage = _Folder((), images)
+    if image_options.is_random:
+        require_libraries()
+        source = RandomDecode((source,), images.read)
     graph = prebuilt(Pipe(source), **options)._graph
     # Skip after sharding, or every worker would decode every image to find the bad ones.
     pipe = LabelledImages(SkipErrors((graph,)) if skipping else graph)
     _ = pipe._runtime.plan  # raises here if an option can't be combined with skipping
     return pipe
+
+
+def _given_classes(classes: Any, folder: str, found: set[str]) -> list[str]:
+    """Validate `classes=`, which must name every folder in which images were `found`."""
+    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | Set | Mapping)
+    names = list(classes) if is_ordered else []
+    if not is_ordered or not all(isinstance(name, str) for name in names):
+        raise TypeError("classes must be a list of folders' names, in the order of their labels")
+    if len(set(names)) < len(names):
+        raise ValueError(f"classes has {max(names, key=names.count)!r} more than once")
+    if not found:
+        raise DataError(f"{folder} has no images in class folders")
+    if unknown := found.difference(names):
+        raise DataError(
+            f"{os.path.join(folder, min(unknown))} has images, but classes= does not name it. Add "
+            "it at the end of classes, and filter its label out if you don't want those images"
+        )
+    return list(map(str, names))
+
+
+def _own_classes(folder: str, found: set[str], loose: list[str]) -> list[str]:
+    """Return the sorted class folders, or raise if one is empty or some images are in none."""
+    classes = _subfolders(folder)
+    if not classes:
+        raise DataError(f"{folder} has no class folders; put the images in one folder per class")
+    if empty := set(classes) - found:
+        raise DataError(
+            f"the class folder {os.path.join(folder, min(empty))} has no images. Remove it, or "
+            "pass classes=[...] to say which labels there are"
+        )
+    if loose:
+        raise DataError(
+            f"{len(loose)} images in {folder}, such as {loose[0]}, are in no class folder. Move "
+            "them into one, or pass classes=[...] to read only the folders"
+        )
+    return classes
+
+
+def _check_other_splits(folder: str, classes: list[str]) -> None:
+    """Raise if `folder` is a split whose labels would differ from those of the splits beside it.
+
+    A training split sets the labels. Without one, a split that has more classes does. Splits that
+    share no class, as in few-shot learning, have labels of their own.
+    """
+    parent, own_name = os.path.split(folder)
+    if not _SPLIT.search(own_name) or _is_training(own_name):
+        return
+    # In "cats_val", only a folder such as "cats_train" is a split of the same data.
+    paths = [
+        os.path.join(parent, name)
+        for name in _subfolders(parent)
+        if name != own_name and _SPLIT.search(name) and _stem(name) == _stem(own_name)
+    ]
+    splits = {path: names for path in paths if {*(names := _subfolders(path))} & {*classes}}
+    leading = [path for path in splits if _is_training(os.path.basename(path))] or [
+        path for path in splits if len(splits[path]) >= len(classes)
+    ]
+    if not leading or any(_agree(splits[path], classes) for path in leading):
+        return
+    other = leading[0]
+    differing = min({*splits[other]} ^ {*classes})
+    raise DataError(
+        f"{folder} would get other labels than {other}, as only one of them has the class "
+        f"{differing!r}. To use the same labels, write\n"
+        f"    ImageFolder({folder!r}, classes=ImageFolder({other!r}).classes)\n"
+        f"To keep its own, pass classes=[...] with the sorted names of its folders."
+    )
+
+
+def _is_training(name: str) -> bool:
+    return any(word[1].lower().startswith("train") for word in _SPLIT.finditer(name))
+
+
+def _stem(name: str) -> str:
+    """Return the part of a split's name that comes before the word for the split."""
+    return _SPLIT.split(name)[0].lower()
+
+
+def _agree(classes: list[str], others: list[str]) -> bool:
+    """Whether every label that both lists have means the same in each."""
+    return all(one == other for one, other in zip(classes, others, strict=False))
+
+
+def _subfolders(folder: str) -> list[str]:
+    """Return the sorted names of the visible folders in `folder`, or none if it can't be listed."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(one.name for one in entries if one.is_dir() and not hidden(one.name))
+    except PermissionError:
+        return []

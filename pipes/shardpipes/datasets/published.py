@@ -17,7 +17,7 @@ from shardpipes.core.view import View
 from shardpipes.datasets.parsers import images, prose, speech, tables, translation
 from shardpipes.datasets.records import Damaged, Records, Writer
 from shardpipes.datasets.split import DatasetSplit, ParserInput
-from shardpipes.errors import DataError, warn
+from shardpipes.errors import DataError
 from shardpipes.storage.cache import build_once, cache_root
 from shardpipes.storage.compression import damage_errors
 
@@ -52,6 +52,8 @@ _MALFORMED: tuple[type[Exception], ...] = (
     zipfile.BadZipFile,
     ParseError,
 )
+# Published counts differ on header rows and empty items.
+_COUNT_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,5 +100,8 @@ class Published(Source):
             raise DataError(f"{inputs.location} holds no items of {split}")
         # IWSLT's counts depend on the languages.
         published = 0 if split.entry.format == "iwslt" else split.entry.splits[split.name]
-        if published not in (0, writer.count):
-            warn(f"{split} has {writer.count} items, where {published} are published")
+        if published and abs(writer.count - published) > published * _COUNT_TOLERANCE:
+            raise DataError(
+                f"{split} has {writer.count:,} items, where {published:,} are published. Its files "
+                f"in {split.folder} have the right checksums, so please report this as a bug"
+            )

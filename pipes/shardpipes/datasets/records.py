@@ -24,7 +24,7 @@ from shardpipes.formats.files import RecordFiles
 from shardpipes.index.maps import mapped
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import ROW, Entry, Rows
-from shardpipes.media.codecs import decode_audio
+from shardpipes.media.audio import decode_audio
 from shardpipes.order.keys import Positions
 from shardpipes.sources.files.seeking import SeekingReader
 from shardpipes.storage.files import File

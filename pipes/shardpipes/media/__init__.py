@@ -1,7 +1,10 @@
 """Decoding images and audio into tensors.
 
 decode  the `decode` stage, which picks a codec for each field of a sample
-codecs  turn the bytes of one image or audio file into a tensor
+images  turns the bytes of one image file into a tensor
+pixels  converts an image's values to 8 bits a channel, or restores the stored ones
+jpeg    the fast path, which can shrink a JPEG while decoding it
 crops   chooses the region of an image that `image_size=` and `crop=` keep
-jpeg    the fast path that shrinks a JPEG while decoding it
+audio   turns the bytes of one audio file into a tensor
+damage  finds the cuts and the failed checksums that Pillow and libsndfile pass over
 """

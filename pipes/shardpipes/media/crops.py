@@ -9,6 +9,7 @@ import numpy as np
 from shardpipes import checks
 
 Crop: TypeAlias = Literal["center", "random"]
+Size: TypeAlias = tuple[int, int]  # width and height, as in Pillow
 
 # The defaults of torchvision's RandomResizedCrop.
 _MIN_AREA = 0.08
@@ -19,12 +20,10 @@ _REDUCTIONS = (8, 4, 2)
 
 
 class Region(NamedTuple):
-    """A crop box, and the factor by which a JPEG may be shrunk while it is decoded.
+    """A crop box, the size to resize it to, and by how much a JPEG may shrink as it is decoded."""
 
-    The box's edges fall between the pixels of the shrunken image.
-    """
-
-    box: tuple[int, int, int, int]  # left, top, right and bottom, in the full image
+    box: tuple[float, ...]  # left, top, right and bottom, in the full image
+    size: Size
     reduction: int
 
 
@@ -53,20 +52,33 @@ class Framing:
         return cls(height, width, crop)
 
     def drawn(self, rng: np.random.Generator) -> "Framing":
-        """Return a copy with one sample's random numbers.
-
-        That sample's images of equal size then all get the same crop.
-        """
+        """Return a copy with one sample's random numbers."""
         return Framing(self.height, self.width, self.crop, tuple(rng.random((_TRIES, 4)).tolist()))
 
     def region(self, image_width: int, image_height: int) -> Region:
-        """Return the region to keep of an image of this size."""
+        """Return the region to keep of an image of this size.
+
+        The box's edges fall between the pixels of a shrunken JPEG.
+        """
         left, top, width, height = self._crop_box(image_width, image_height)
-        max_reduction = min(width / self.width, height / self.height)
-        step = next((factor for factor in _REDUCTIONS if factor <= max_reduction), 1)
+        step = self._reduction(width, height)
         edges = (left, top, left + width, top + height)
         left, top, right, bottom = ((edge + step // 2) // step * step for edge in edges)
-        return Region((left, top, min(right, image_width), min(bottom, image_height)), step)
+        box = left, top, min(right, image_width), min(bottom, image_height)
+        return Region(box, (self.width, self.height), step)
+
+    def scaled(self, region: Region, original: Size, size: Size) -> Region:
+        """Return the part of an image of `size` that `region` is of one of the `original` size."""
+        if size == original:
+            return region
+        sides = zip(region.box, size * 2, original * 2, strict=True)
+        left, top, right, bottom = box = tuple(edge * new / old for edge, new, old in sides)
+        return Region(box, region.size, self._reduction(right - left, bottom - top))
+
+    def _reduction(self, width: float, height: float) -> int:
+        """Return the largest factor that leaves a box of this size no smaller than the output."""
+        largest = min(width / self.width, height / self.height)
+        return next((factor for factor in _REDUCTIONS if factor <= largest), 1)
 
     def _crop_box(self, width: int, height: int) -> tuple[int, int, int, int]:
         """Return the left, top, width and height of the crop, before it is aligned."""
@@ -89,6 +101,47 @@ class Framing:
                     crop_height,
                 )
         return _centred(width, height, min(max(width / height, 1 / _WIDEST_ASPECT), _WIDEST_ASPECT))
+
+
+class SampleCrops:
+    """Chooses the regions of one sample's images, so that they show the same part of the scene."""
+
+    def __init__(self, framing: Framing | None) -> None:
+        self._framing = framing
+        self._photos: list[Size] = []  # the size of the first photo of each shape
+
+    @property
+    def has_photo(self) -> bool:
+        return bool(self._photos)
+
+    def of_photo(self, size: Size) -> Region | None:
+        """Return the region of a photo. It follows an earlier one that has the same shape."""
+        if (first := self._shaped_like(size)) is None:
+            self._photos.append(first := size)
+        return self._following(first, size)
+
+    def of_mask(self, size: Size) -> Region | None:
+        """Return the region of a mask. It follows the photo of its shape, or else the first."""
+        photo = self._shaped_like(size)
+        if photo is None and (turned := self._shaped_like(size[::-1])):
+            raise ValueError(
+                f"it is {size[0]} x {size[1]} and its photo {turned[0]} x {turned[1]}, so one lies "
+                "on its side. Pass exif=False if masks were drawn on the photos as they are "
+                "stored, or exif=True if on the upright photos"
+            )
+        return self._following(photo or next(iter(self._photos), size), size)
+
+    def _shaped_like(self, size: Size) -> Size | None:
+        """Return the photo that can be scaled to `size`, to within a pixel of rounding."""
+        for photo in self._photos:
+            if abs(photo[0] * size[1] - photo[1] * size[0]) < max(*photo, *size):
+                return photo
+        return None
+
+    def _following(self, photo: Size, size: Size) -> Region | None:
+        if self._framing is None:
+            return None
+        return self._framing.scaled(self._framing.region(*photo), photo, size)
 
 
 def _centred(width: int, height: int, aspect: float) -> tuple[int, int, int, int]:

@@ -3,12 +3,14 @@
 import io
 import json
 import os
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import combinations
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +20,8 @@ from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role
 from shardpipes.errors import DataError
 from shardpipes.formats.base import read_record
 from shardpipes.formats.tar import FILE_KEY, Tar
-from shardpipes.media.codecs import ImageMode, decode_audio, decode_image
-from shardpipes.media.crops import Framing
+from shardpipes.media.audio import decode_audio
+from shardpipes.media.images import ImageOptions, decode_image, require_libraries
 from shardpipes.sources.files.source import Files
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.random_map import RandomMap
@@ -29,6 +31,10 @@ from shardpipes.storage.urls import is_url, redacted
 Codec = Callable[[bytes], Any]
 
 _IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "tif", "tiff")
+# How a JPEG, PNG, GIF, TIFF, WebP, AVIF or HEIC file starts.
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(avif|heic)", re.DOTALL
+)
 # Pickles (pkl, pyd, pt, pth) are absent on purpose: loading one runs code.
 _DECODERS: dict[str, Codec] = {
     "json": json.loads,
@@ -60,55 +66,59 @@ class RandomDecode(RandomMap):
 class Decoder:
     """The options of `decode`, and the function that decodes a sample with them."""
 
-    images: tuple[str, ...]  # the fields that image= names
-    clips: tuple[str, ...]  # the fields that audio= names
-    image_mode: str | None
-    exif: bool
-    framing: Framing | None
+    named: dict[str, tuple[str, ...]]  # the fields that image=, mask= and audio= name
+    root: Path
+    options: ImageOptions
 
     @classmethod
     def checked(
-        cls, image: Any, audio: Any, image_mode: str | None, exif: bool, framing: Framing | None
+        cls, options: ImageOptions, root: str | os.PathLike[str] | None, **fields: Any
     ) -> "Decoder":
-        """Validate the arguments of `decode`, and check that the libraries are installed."""
-        images, clips = _names("image", image), _names("audio", audio)
-        if both := sorted({*images} & {*clips}):
-            raise ValueError(f"image= and audio= both name {both[0]!r}; a field holds only one")
-        # Check here, as on_error="skip" would mistake a missing library for bad samples.
-        for wanted, module, extra in (
-            (images, "PIL.Image", "image"),
-            (framing, "simplejpeg", "image"),
-            (clips, "soundfile", "audio"),
-        ):
-            if wanted:
-                checks.optional_module(module, extra)
-        mode = checks.choice("image_mode", image_mode, (None, *get_args(ImageMode)))
-        return cls(images, clips, mode, checks.flag("exif", exif), framing)
+        """Validate the arguments of `decode`. `fields` are `image`, `mask` and `audio`."""
+        named = {argument: _names(argument, value) for argument, value in fields.items()}
+        for one, other in combinations(named, 2):
+            if both := sorted({*named[one]} & {*named[other]}):
+                raise ValueError(f"{one}= and {other}= both name {both[0]!r}; name it only once")
+        if root is None:
+            return cls(named, Path(), options)
+        if is_url(os.fspath(root)):
+            raise ValueError(f"root must be a local folder, not {redacted(os.fspath(root))}")
+        if not any(named.values()):
+            raise ValueError("root= is for fields of paths; name them in image=, mask= or audio=")
+        return cls(named, Path(root).expanduser().absolute(), options)
 
     def after(self, graph: Stage, skips: bool) -> Decode | RandomDecode:
         """Return the stage that decodes the samples of `graph`."""
-        random_crop = self.framing is not None and self.framing.crop == "random"
-        return (RandomDecode if random_crop else Decode)(
-            (_with_file_names(graph),), self.sample, skips
-        )
+        if self.named["image"] or self.named["mask"] or self.options.framing:
+            require_libraries()
+        if self.named["audio"]:
+            checks.optional_module("soundfile", "audio")
+        stage = RandomDecode if self.options.is_random else Decode
+        return stage((_with_file_names(graph),), self.sample, skips)
 
     def sample(
         self, sample: Mapping[str, Any], rng: np.random.Generator | None = None
     ) -> dict[str, Any]:
         """Return a copy of `sample` with its fields decoded."""
         self._check_fields(sample)
-        framing = self.framing and (self.framing if rng is None else self.framing.drawn(rng))
-        image = partial(decode_image, mode=self.image_mode, exif=self.exif, framing=framing)
-        decoded = {}
-        for name, value in sample.items():
+        options, masks = self.options, self.named["mask"]
+        crops, decoded = options.crops(rng), dict(sample)
+        decode = partial(decode_image, exif=options.exif)
+        photo = partial(decode, mode=options.mode, region_of=crops.of_photo)
+        mask = partial(decode, mode="raw", region_of=crops.of_mask, nearest=True)
+        # Masks come last, as they follow their photos.
+        for name in sorted(sample, key=masks.__contains__) if masks else sample:
             try:
-                decoded[name] = self._decode_field(name, value, image)
+                image = mask if name in masks else photo
+                decoded[name] = self._decode_field(name, sample[name], image)
             except ImportError:
                 raise
             except Exception as error:  # each codec has error types of its own
                 raise DataError(
                     f"{_describe_field(sample, name)} can't be decoded: {error}"
                 ) from error
+        if not (crops.has_photo or self.named["image"] or masks):
+            self._check_without_images(sample, decoded)
         decoded.pop(FILE_KEY, None)
         return decoded
 
@@ -118,27 +128,59 @@ class Decoder:
             raise TypeError(
                 f"decode takes dicts, such as read_tar's, not a {type(sample).__name__}{remedy}"
             )
-        for argument, names in (("image", self.images), ("audio", self.clips)):
+        for argument, names in self.named.items():
             if names and not any(name in sample for name in names):
-                subject = f"the sample {sample['__key__']!r}" if "__key__" in sample else "a sample"
                 raise DataError(
-                    f"{argument}= names {', '.join(map(repr, names))}, but {subject} has only "
-                    f"{[name for name in sample if name != FILE_KEY]}"
+                    f"{argument}= names {', '.join(map(repr, names))}, but {_contents(sample)}"
                 )
+
+    def _check_without_images(self, sample: Mapping[str, Any], decoded: dict[str, Any]) -> None:
+        """Raise if options for images were given in vain. A text among photos is no mistake."""
+        argument = "image_size" if self.options.framing else self.options.mode and "image_mode"
+        if not argument:
+            return
+        left = [name for name in sample if decoded[name] is sample[name]]
+        if any(sample[name] is None and _extension(name) in _IMAGES for name in left):
+            return
+        images = [name for name in left if _holds_image(sample[name])]
+        if images or len(left) == len(sample):
+            raise DataError(
+                f"{argument}= has no image to apply to: {_contents(sample)}. Name the field, as in "
+                f"decode(image={images[0] if images else '...'!r}, {argument}=...)"
+            )
 
     def _decode_field(self, name: str, value: Any, image: Codec) -> Any:
         """Decode one field. A field that is not named and has no known extension is unchanged."""
-        if name in self.images or name in self.clips:
-            return _decode_named(name, value, image if name in self.images else decode_audio)
+        for argument, names in self.named.items():
+            if name in names:
+                codec = decode_audio if argument == "audio" else image
+                return _decode_named(name, value, codec, self.root)
         if not isinstance(value, bytes):
             return value
-        extension = strip_compression(f".{name}").rpartition(".")[2].lower()
-        codec = image if extension in _IMAGES else _DECODERS.get(extension)
-        return value if codec is None else codec(_decompress(name, value))
+        extension = _extension(name)
+        implied = image if extension in _IMAGES else _DECODERS.get(extension)
+        return value if implied is None else implied(_decompress(name, value))
+
+
+@lru_cache(maxsize=256)
+def _extension(name: str) -> str:
+    return strip_compression(f".{name}").rpartition(".")[2].lower()
+
+
+def _holds_image(value: Any) -> bool:
+    """Whether `value` is the bytes of an image, or a Hugging Face dict of them."""
+    data = value.get("bytes") if isinstance(value, Mapping) else value
+    return isinstance(data, bytes) and _IMAGE_START.match(data) is not None
+
+
+def _contents(sample: Mapping[str, Any]) -> str:
+    """Say which fields a sample has, for an error message."""
+    subject = f"the sample {sample['__key__']!r}" if "__key__" in sample else "a sample"
+    return f"{subject} has only {[name for name in sample if name != FILE_KEY]}"
 
 
 def _names(argument: str, value: Any) -> tuple[str, ...]:
-    """Normalise the `image=` or `audio=` argument to a tuple of field names."""
+    """Normalise the `image=`, `mask=` or `audio=` argument to a tuple of field names."""
     names = () if value is None else value if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(
@@ -160,10 +202,10 @@ def _with_file_names(graph: Stage) -> Stage:
     return graph
 
 
-def _decode_named(name: str, value: Any, codec: Codec) -> Any:
-    """Decode a field that `image=` or `audio=` names: bytes, a path, a dict or a list."""
+def _decode_named(name: str, value: Any, codec: Codec, root: Path) -> Any:
+    """Decode a field that an argument names: bytes, a path, a dict or a list."""
     if isinstance(value, list):
-        return [_decode_named(name, item, codec) for item in value]
+        return [_decode_named(name, item, codec, root) for item in value]
     if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:
         value = _bytes_or_path(value)
     if value is None:
@@ -177,7 +219,7 @@ def _decode_named(name: str, value: Any, codec: Codec) -> Any:
         )
     if is_url(os.fspath(value)):
         raise ValueError("it is a URL, and decode opens only local files; fetch it in a map")
-    return codec(Path(value).expanduser().read_bytes())
+    return codec((root / Path(value).expanduser()).read_bytes())
 
 
 def _bytes_or_path(cell: Mapping[str, Any]) -> Any:

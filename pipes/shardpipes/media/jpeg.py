@@ -1,4 +1,4 @@
-"""Decoding a JPEG to a small tensor: libjpeg-turbo shrinks as it decodes, and torch resizes."""
+"""Decoding a JPEG with libjpeg-turbo, which reports damage, and can shrink as it decodes."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import interpolate
 
 from shardpipes import checks
-from shardpipes.media.crops import Framing
+from shardpipes.media.crops import Region, Size
 
 # simplejpeg's name for each Pillow mode that the fast path supports.
 COLOUR_SPACES = {"L": "GRAY", "RGB": "RGB", "RGBA": "RGBA"}
@@ -22,37 +22,71 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
+# libjpeg's words for flaws that cost pixels. Pillow would fill those in, and say nothing.
+_LOST_PIXELS = (
+    "premature end of data segment",
+    "bad Huffman code",
+    "bad arithmetic code",
+    "instead of RST",
+)
 
 
-def turn_for(orientation: int) -> tuple[bool, int, int]:
+def turn_for(orientation: Any) -> tuple[bool, int, int]:
     """Return whether an EXIF orientation swaps the axes, and the step along each: 1 or -1."""
     return _TURNS.get(orientation, (False, 1, 1))
 
 
-def decode_scaled(
-    data: bytes, size: tuple[int, int], mode: str, orientation: int, framing: Framing
-) -> torch.Tensor:
-    """Decode, crop and resize a JPEG whose stored (width, height) is `size`.
+def decode(
+    data: bytes, size: Size, mode: str, orientation: Any, region: Region | None
+) -> torch.Tensor | None:
+    """Decode and turn a JPEG whose stored size is `size`, and crop and resize it to `region`.
 
-    Any flaw in the file, even a harmless one, raises `ValueError`.
+    Return None for a flaw that may be harmless, which Pillow then judges.
     """
+    pixels = _reduced(data, size, COLOUR_SPACES[mode], region.reduction if region else 1)
+    if pixels is None:
+        return None
     swapped, down, across = turn_for(orientation)
-    box, reduction = framing.region(*(size[::-1] if swapped else size))
-    left, top, right, bottom = (-(-edge // reduction) for edge in box)
-    pixels = _reduced(data, size, mode, reduction)
-    upright = (pixels.swapaxes(0, 1) if swapped else pixels)[::down, ::across]
-    # torch's vectorised kernel is for bytes that are contiguous with their channels last.
-    kept = torch.from_numpy(np.array(upright[top:bottom, left:right], order="C"))
-    wanted = (framing.height, framing.width)
-    resized = interpolate(kept[None].permute(0, 3, 1, 2), wanted, mode="bilinear", antialias=True)
-    return resized[0].contiguous()
+    if region is not None:
+        # The turn comes last, when there are the fewest pixels to move.
+        width, height = size[::-1] if swapped else size
+        left, top, right, bottom = region.box
+        rows = _stored_span(top, bottom, height, down, region.reduction)
+        columns = _stored_span(left, right, width, across, region.reduction)
+        # torch's vectorised kernel is for bytes that are contiguous with their channels last.
+        kept = np.array(pixels[(columns, rows) if swapped else (rows, columns)], order="C")
+        batch = torch.from_numpy(kept)[None].permute(0, 3, 1, 2)
+        wanted = region.size if swapped else region.size[::-1]
+        planes = interpolate(batch, wanted, mode="bilinear", antialias=True)[0].numpy()
+    else:
+        planes = pixels.transpose(2, 0, 1)
+    upright = (planes.swapaxes(1, 2) if swapped else planes)[:, ::down, ::across]
+    return torch.from_numpy(np.array(upright, order="C"))
 
 
-def _reduced(data: bytes, size: tuple[int, int], mode: str, reduction: int) -> NDArray[Any]:
+def check(data: bytes, mode: str) -> None:
+    """Raise if a JPEG in the Pillow mode `mode` has lost pixels, for one that Pillow decodes."""
+    _reduced(data, (1, 1), COLOUR_SPACES.get(mode, mode), 8)
+
+
+def _stored_span(start: float, stop: float, length: int, step: int, reduction: int) -> slice:
+    """Return the shrunken, stored pixels that are nearest to a span of the upright image."""
+    if step < 0:
+        start, stop = length - stop, length - start
+    first, last = (int(edge / reduction + 0.5) for edge in (start, stop))
+    return slice(max(min(first, last - 1), 0), max(last, 1))
+
+
+def _reduced(data: bytes, size: Size, colour_space: str, reduction: int) -> NDArray[Any] | None:
     """Decode a JPEG at 1/`reduction` of its size, as height x width x channels."""
     simplejpeg = checks.optional_module("simplejpeg", "image")
     width, height = (-(-side // reduction) if reduction > 1 else 0 for side in size)
-    pixels: NDArray[Any] = simplejpeg.decode_jpeg(
-        data, COLOUR_SPACES[mode], min_height=height, min_width=width, min_factor=reduction
-    )
+    try:
+        pixels: NDArray[Any] = simplejpeg.decode_jpeg(
+            data, colour_space, min_height=height, min_width=width, min_factor=reduction
+        )
+    except ValueError as flaw:
+        if any(words in str(flaw) for words in _LOST_PIXELS):
+            raise
+        return None
     return pixels

@@ -1,13 +1,15 @@
 """The chain methods that transform, drop, prefetch or cache items."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
 
 from shardpipes import checks
-from shardpipes.media.crops import Crop, Framing
+from shardpipes.media.crops import Crop
 from shardpipes.media.decode import Decoder
+from shardpipes.media.images import ImageOptions
 from shardpipes.pipe.chaining import Chaining
 from shardpipes.stages import fields
 from shardpipes.stages.cache import Cache
@@ -177,9 +179,11 @@ class ItemMethods(Chaining[T_co]):
         self,
         *,
         image: str | Sequence[str] | None = None,
+        mask: str | Sequence[str] | None = None,
         audio: str | Sequence[str] | None = None,
+        root: str | os.PathLike[str] | None = None,
         image_mode: str | None = None,
-        exif: bool = False,
+        exif: bool | None = None,
         image_size: int | tuple[int, int] | None = None,
         crop: Crop | None = None,
         on_error: OnError = "raise",
@@ -191,10 +195,14 @@ class ItemMethods(Chaining[T_co]):
 
         Args:
             image: Further fields with an image, as bytes, a path, or the Hub's `{bytes, path}`.
+            mask: Fields with an image of class ids or depths, in the same forms. They keep their
+                stored values, are resized by the nearest pixel, and get their photo's crop.
             audio: Further fields with a clip, in the same forms.
+            root: The folder that relative paths start at. By default, the working directory.
             image_mode: "RGB", "RGBA" or "L" for uint8 with those channels, and not the file's;
                 "raw" for the stored values and dtype.
-            exif: Rotate photos as their EXIF orientation says.
+            exif: Whether to turn images upright, as their EXIF orientation says. By default they
+                are turned, except under `image_mode="raw"`.
             image_size: Decode straight to this (height, width), or to a square.
             crop: With `image_size`, keep the "center", or a "random" resized crop that is seeded as
                 in `random_map`. By default the whole image is stretched.
@@ -206,7 +214,8 @@ class ItemMethods(Chaining[T_co]):
             >>> sample["photo"].shape, sample["cls"]
             (torch.Size([3, 2, 2]), 7)
         """
-        decoder = Decoder.checked(image, audio, image_mode, exif, Framing.checked(image_size, crop))
+        options = ImageOptions.checked(image_mode, exif, image_size, crop)
+        decoder = Decoder.checked(options, root, image=image, mask=mask, audio=audio)
         return self._then_map(decoder.after(self._graph, skips(on_error)))
 
     def prefetch(self, buffer_size: int = 10) -> "Pipe[T_co]":

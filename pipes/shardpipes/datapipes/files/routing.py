@@ -9,7 +9,7 @@ from typing import Any
 
 from shardpipes.datapipes.files.handles import Item, naming, pair
 from shardpipes.datapipes.files.streams import read_from_stream
-from shardpipes.media.codecs import decode_image
+from shardpipes.media.images import decode_image
 
 Handler = Callable[[Any, Any], Any]
 
