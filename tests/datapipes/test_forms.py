@@ -331,6 +331,23 @@ def test_shuffled_flatmap_keeps_each_iterables_order_and_opens_few():
     assert max(sum(1 - 2 * last for _, last in items[:index]) for index in range(16)) == 2
 
 
+def test_bucketbatch_shuffles_what_torchdata_does():
+    numbers = IterableWrapper(range(61)).sharding_filter()
+    in_order = list(numbers.batch(3))
+    assert list(numbers.bucketbatch(3, sort_key=sorted)) == in_order
+    shuffled = numbers.bucketbatch(3, sort_key=sorted, use_in_batch_shuffle=False)
+    assert sorted(shuffled) == in_order != list(shuffled)
+    after_a_shuffle = numbers.bucketbatch(3, sort_key=sorted).set_shuffle(True)
+    assert sorted(after_a_shuffle) == in_order != list(after_a_shuffle)
+    for in_batch in (True, False):
+        for options in ({}, {"batch_num": 5, "bucket_num": 5, "sort_key": sorted}):
+            mixed = numbers.bucketbatch(3, use_in_batch_shuffle=in_batch, **options)
+            assert sorted(flat(batches := list(mixed))) == list(range(61))
+            assert sum(batch in in_order for batch in batches) < 5
+            assert not options or all(batch == sorted(batch) for batch in batches)
+    sp.testing.assert_resumable(lambda: mixed.map(tuple))
+
+
 def test_bucketbatch_and_the_sample_multiplexer():
     batches = forms.BucketBatcher(
         IterableWrapper([3, 0, 2, 1]), 2, sort_key=sorted, use_in_batch_shuffle=False

@@ -1,4 +1,4 @@
-"""The stages of `in_batch_shuffle`, `shuffled_flatmap` and `random_split(total_length=)`."""
+"""The DataPipes' own stages that shuffle, make buckets or split at random."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
+from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, chunks, tally, unpack
 from shardpipes.core.graph import depth
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
@@ -17,8 +17,9 @@ from shardpipes.core.user_code import call, label
 from shardpipes.datapipes.lengths import LengthOf, total_of_lengths
 from shardpipes.errors import DataError
 from shardpipes.order import splitting
-from shardpipes.order.keys import derive, draws, span
+from shardpipes.order.keys import Positions, derive, draws, span
 from shardpipes.order.permutation import shuffled
+from shardpipes.stages.buckets import Rebucket, follows_a_shuffle
 from shardpipes.stages.expand import checked_outputs, itself
 from shardpipes.stages.random_map import RandomMap
 from shardpipes.stages.replay import Replay
@@ -125,6 +126,37 @@ class ShuffledFlatMap(Stage):
                 yield item
 
         return replay.cursor(items(), lambda: last)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ShuffledBuckets(Rebucket):
+    """The DataPipes' `bucketbatch`, which shuffles a pool's items and then sorts each bucket."""
+
+    bucket_num: int  # the buckets in a pool
+    bucket_size: int  # the items in a bucket
+    use_in_batch_shuffle: bool
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {
+            "bucket_num": self.bucket_num if self.bucket_num > 1 else None,
+            "use_in_batch_shuffle": None if self.use_in_batch_shuffle else False,
+        }
+
+    def _arranged(self, pool: list[Any], key: int, run: Run) -> list[Any]:
+        sort = partial(super()._arranged, key=key, run=run)
+        if run.order_format <= 2 or (self.sort is not None and self.bucket_num == 1):
+            return sort(pool)
+        pool = [pool[index] for index in shuffled(derive(key, "items"), len(pool)).tolist()]
+        if self.sort is None:
+            return pool
+        return list(chain.from_iterable(map(sort, chunks(iter(pool), self.bucket_size))))
+
+    def _order(self, count: int, key: int, run: Run) -> Positions:
+        order = super()._order(count, key, run)
+        if run.order_format <= 2 or not self.use_in_batch_shuffle or follows_a_shuffle(self):
+            return order
+        # Only each `bucket_num` neighbouring batches change places.
+        return order[np.argsort(order // self.bucket_num, kind="stable")]
 
 
 @dataclass(frozen=True, eq=False)

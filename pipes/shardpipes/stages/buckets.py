@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from itertools import chain, islice
 from numbers import Number
 from typing import Any
@@ -38,7 +38,6 @@ class Rebucket(Stage):
     sort: Callable[[list[Any]], Iterable[Any]] | None
     # The planner sets this if checkpoints count these batches; see `for_these_ranks`.
     is_last: bool = False
-    by_length: bool = True  # whether a pool is sorted by `len` if there is no `sort`
 
     name = "bucketbatch"
 
@@ -100,7 +99,7 @@ class Rebucket(Stage):
             index = position % pool_span // stride
             first = position - index * stride
             pool = span(first, min(first + pool_span, view.length), stride)
-            before_shuffle = pool[shuffled(derive(key, first), pool.size)[[index]]]
+            before_shuffle = pool[self._order(pool.size, derive(key, first), run)[[index]]]
             _, sizes = steps.positions(before_shuffle)
             return int(sizes[0])
 
@@ -119,19 +118,31 @@ class Rebucket(Stage):
 
     def _sorted(self, batches: list[list[Any]], key: int, run: Run) -> list[list[Any]]:
         """Sort the items of `batches`, cut them to the same sizes, and shuffle the new batches."""
-        pool = list(chain.from_iterable(batches))
-        size = len(pool)
-        if self.sort is not None:
-            result = call(label(self.name, self.sort), self.sort, pool)
-            if not isinstance(result, Iterable) or len(pool := list(result)) != size:
-                raise ValueError(
-                    "bucketbatch's sort_key takes a list of items and returns them all, sorted, "
-                    f"as in partial(sorted, key=len); it returned {reprlib.repr(result)}"
-                )
-        elif self.by_length and run.order_format >= 3:
-            pool.sort(key=_length_to_sort_by)
-        items = iter(pool)
-        return _permuted([list(islice(items, len(batch))) for batch in batches], key)
+        items = iter(self._arranged(list(chain.from_iterable(batches)), key, run))
+        batches = [list(islice(items, len(batch))) for batch in batches]
+        return [batches[index] for index in self._order(len(batches), key, run).tolist()]
+
+    def _arranged(self, pool: list[Any], key: int, run: Run) -> list[Any]:
+        """Return the items of a pool in the order in which they are cut into batches."""
+        if self.sort is None:
+            return sorted(pool, key=_length_to_sort_by) if run.order_format >= 3 else pool
+        size, result = len(pool), call(label(self.name, self.sort), self.sort, pool)
+        if not isinstance(result, Iterable) or len(pool := list(result)) != size:
+            raise ValueError(
+                "bucketbatch's sort_key takes a list of items and returns them all, sorted, "
+                f"as in partial(sorted, key=len); it returned {reprlib.repr(result)}"
+            )
+        return pool
+
+    def _order(self, count: int, key: int, run: Run) -> Positions:
+        """Return the order in which the `count` batches of a pool are delivered."""
+        return shuffled(key, count)
+
+
+def follows_a_shuffle(stage: Stage) -> bool:
+    """Whether an enabled shuffle, or a `sample`, comes before `stage`."""
+    shuffles = having(stage, {SourceTrait.SHUFFLES_ITSELF, Behaviour.RESAMPLES} | ANY_SHUFFLE)
+    return any(getattr(shuffle, "enabled", True) for shuffle in shuffles)
 
 
 def _length_to_sort_by(item: Any) -> int:
@@ -211,13 +222,6 @@ class TokenBuckets(Stage):
     def effect(self) -> Effect:
         return Effect.GROUP
 
-    @cached_property
-    def _follows_a_shuffle(self) -> bool:
-        shuffles = having(
-            self.parent, {SourceTrait.SHUFFLES_ITSELF, Behaviour.RESAMPLES} | ANY_SHUFFLE
-        )
-        return any(getattr(stage, "enabled", True) for stage in shuffles)
-
     def own_traits(self) -> Traits:
         # After a shuffle the pipe varies already.
         return {Behaviour.REGROUPS, Behaviour.VARIES} if self.shuffle else {Behaviour.REGROUPS}
@@ -227,7 +231,7 @@ class TokenBuckets(Stage):
         options |= {
             "shuffle": self.shuffle or None,
             # Formats 1 and 2 do not record `shuffle=False`, so it needs a name of its own.
-            "shortest_first": (self.shuffle is False and self._follows_a_shuffle) or None,
+            "shortest_first": (self.shuffle is False and follows_a_shuffle(self)) or None,
             "include_padding": None if self.padded else False,
         }
         return {"max_token_count": self.budget, **options}
@@ -238,7 +242,7 @@ class TokenBuckets(Stage):
         pools: Iterator[Iterable[list[Any]]] = map(
             self._batches, replay.chunks(replay.parent.items, self.buffer_size)
         )
-        by_default = run.order_format >= 3 and self._follows_a_shuffle
+        by_default = run.order_format >= 3 and follows_a_shuffle(self)
         if by_default if self.shuffle is None else self.shuffle:
             pools = (_permuted(list(batches), derive(key, replay.carry)) for batches in pools)
         return replay.cursor(chain.from_iterable(pools))

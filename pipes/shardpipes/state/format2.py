@@ -12,7 +12,7 @@ _CSV = {
 
 # By stage, the arguments that formats 1 and 2 did not record. Such a state loads with any value.
 UNRECORDED_ARGUMENTS: dict[str, set[str]] = {
-    "bucketbatch": {"sort_key"},
+    "bucketbatch": {"sort_key", "bucket_num", "use_in_batch_shuffle"},
     "filter": {"input_col", "branch"},
     "flatmap": {"input_col"},
     "groupby": {"guaranteed_group_size", "drop_remaining"},

@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from shardpipes import checks
 from shardpipes.datapipes.forms.shared import Forms, Next, typed
-from shardpipes.datapipes.random_stages import InBatchShuffle, ShuffledFlatMap
+from shardpipes.datapipes.random_stages import InBatchShuffle, ShuffledBuckets, ShuffledFlatMap
 from shardpipes.loader.fullsync import FullSync
 from shardpipes.stages import fields
 from shardpipes.stages.expand import itself
@@ -111,15 +111,16 @@ class OrderForms(Forms[T_co]):
         sort_key: Any = None,
         use_in_batch_shuffle: bool = True,
     ) -> Next:
-        """Sort pools of items, cut them into batches, and shuffle each pool's batches.
+        """Shuffle pools of items, sort each bucket of a pool, and cut that into batches.
 
         Args:
             batch_size: The items in a batch.
             drop_last: Leave out a last batch that is not full.
             batch_num: The batches in a bucket.
             bucket_num: The buckets in a pool.
-            sort_key: It takes the pool and returns it sorted. Without it, nothing is sorted.
-            use_in_batch_shuffle: Has no effect.
+            sort_key: It takes a bucket and returns it sorted. Without it, nothing is sorted.
+            use_in_batch_shuffle: If true, only `bucket_num` neighbouring batches change places. If
+                false, or after a shuffle, all the batches of a pool do.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
@@ -127,8 +128,16 @@ class OrderForms(Forms[T_co]):
             [[0, 1], [2, 3]]
         """
         pools = super().bucketbatch(batch_size, drop_last, batch_num, bucket_num, sort_key)
-        stage: Any = pools._graph
-        return self._then(replace(stage, by_length=False))
+        plain: Any = pools._graph
+        stage = ShuffledBuckets(
+            plain.parents,
+            plain.pool_batches,
+            plain.sort,
+            bucket_num=bucket_num,
+            bucket_size=batch_size * batch_num,
+            use_in_batch_shuffle=bool(use_in_batch_shuffle),
+        )
+        return self._then(stage)
 
     def max_token_bucketize(
         self,
