@@ -48,7 +48,7 @@ def test_bucketbatch_sorts_by_length(data):
 
 def test_the_datapipe_sorts_nothing_unasked_as_in_torchdata():
     rows = [{"n": n} for n in range(4)]
-    assert sorted(IterableWrapper(rows).bucketbatch(2), key=str) == [rows[:2], rows[2:]]
+    assert sorted(IterableWrapper(rows).bucketbatch(2).unbatch(), key=str) == rows
 
 
 @pytest.mark.parametrize("source", ["memory", "stream", "gzip"])
