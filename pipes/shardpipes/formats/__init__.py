@@ -7,12 +7,13 @@
 The formats:
 
 - Text: `text.py` handles encodings, and `lines.py` finds lines.
-- CSV: `csv.py`, with `csv_layout.py`, `csv_columns.py` and `csv_numbers.py`.
+- CSV: `csv.py`, with `csv_layout.py`, `csv_title.py`, `csv_columns.py` and `csv_numbers.py`.
 - JSON: `jsonl.py` and `json_array.py`, with `json_values.py` and `json_outline.py`.
 - Tar: `tar.py`, with `tar_headers.py`.
 - TFRecord: `tfrecord.py`, with `crc32c.py`.
-- Parquet: `parquet.py`, with `arrow_block.py`, `arrow_types.py`, `hive.py` and `row_filter.py`.
-- Tokens: `tokens.py`, with `megatron.py`.
+- Parquet: `parquet.py`, with `arrow_block.py`, `arrow_types.py`, `hive.py`, `int96.py` and
+  `row_filter.py`.
+- Tokens: `tokens.py`, with `megatron.py` and `zeroed_tokens.py`.
 """
 
 from shardpipes.formats.custom import RecordFormat

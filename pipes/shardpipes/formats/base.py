@@ -40,6 +40,8 @@ class Format:
     has_lines: ClassVar[bool] = False
     # Whether zeros follow the last record, so that a file can gain a record and keep its size.
     padded: ClassVar[bool] = False
+    # Raised whenever `scan` finds other records in some file, so that cached indexes are rebuilt.
+    scan_version: ClassVar[int] = 1
     # Whether a valid file may start with the magic bytes of gzip or another compression.
     may_look_compressed: ClassVar[bool] = False
     # True for a subclass that implements `layout`; `__init_subclass__` sets it.

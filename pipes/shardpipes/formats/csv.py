@@ -13,6 +13,7 @@ from shardpipes import checks
 from shardpipes.formats.base import CHUNK_BYTES, Chunk, Malformed, Read, Record, Reject
 from shardpipes.formats.csv_columns import Selection
 from shardpipes.formats.csv_layout import TITLE_HINT, Layout, column_names, first_rows, sniff
+from shardpipes.formats.csv_title import title_lines
 from shardpipes.formats.lines import CR, LF, Lines
 from shardpipes.formats.text import not_utf8
 from shardpipes.order.keys import Positions
@@ -56,11 +57,11 @@ class Csv(Lines):
         return super().options() | {name: getattr(self, name) for name in names}
 
     def layout(self, read: Read, name: str) -> Layout:
-        top = bytearray()
+        pieces: list[bytes] = []
 
         def read_top(size: int) -> bytes:
-            top.extend(data := read(min(size, max(len(top), CHUNK_BYTES // 16))))
-            return data
+            pieces.append(read(min(size, CHUNK_BYTES // 16 << len(pieces))))
+            return pieces[-1]
 
         chunks = Lines(self.max_record_bytes, "utf-8").scan(read_top, 0, None)
         spans = (
@@ -69,6 +70,7 @@ class Csv(Lines):
             for start, end in zip(chunk.starts.tolist(), chunk.ends.tolist(), strict=True)
         )
         sample = list(islice(spans, self.skip_lines, self.skip_lines + _SAMPLED_LINES))
+        top = b"".join(pieces)
         lines = [top[start:end].decode(errors="replace") for start, end in sample]
         delimiter = self.delimiter
         # Excel may name the delimiter in a first line such as "sep=;".
@@ -76,10 +78,12 @@ class Csv(Lines):
             delimiter, lines, sample = delimiter or lines[0][4], lines[1:], sample[1:]
         if delimiter is None and strip_compression(name).lower().endswith(".tsv"):
             delimiter = "\t"
+        if self.header and (skipped := title_lines(lines, delimiter, self.quoting)):
+            lines, sample = lines[skipped:], sample[skipped:]
         delimiter = delimiter or sniff(lines, self.quoting, self.header)
         layout = Layout(delimiter, sample[0][0] if sample else len(top))
         if self.header:
-            return self._with_header(layout, bytes(top[layout.start :]), read, lines)
+            return self._with_header(layout, top[layout.start :], read, lines)
         return self._with_selection(layout, lines)
 
     def _with_selection(self, layout: Layout, lines: list[str]) -> Layout:
@@ -127,6 +131,18 @@ class Csv(Lines):
         quotes = _real_quotes(np.frombuffer(data, np.uint8), layout)
         outside: NDArray[np.bool_] = np.searchsorted(quotes, ends) % 2 == 0
         return outside
+
+    def abridged(self, start: bytes, layout: Layout) -> bytes:
+        if not self.quoting:
+            return start[-1:]
+        quotes = _real_quotes(np.frombuffer(start, np.uint8), layout)
+        if quotes.size % 2:
+            return b'"'
+        if quotes.size and quotes[-1] == len(start) - 1:
+            return b'""'  # one more quote would open the field again
+        # Outside quotes, only the last byte decides whether a field or a record may start.
+        last = (start.rstrip(b" ") if layout.spaced else start)[-1:]
+        return b"x" if last == b'"' else last
 
     def parse(
         self, records: Iterator[Record], layouts: Iterator[Layout], reject: Reject

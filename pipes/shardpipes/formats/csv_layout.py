@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardpipes.formats.base import Malformed
 
 TITLE_HINT = "If the file begins with a title, pass skip_lines="
-_CANDIDATES = ",;\t|"
+CANDIDATES = ",;\t|"
 _SAMPLED_CHARACTERS = 100_000
 
 
@@ -26,8 +26,7 @@ class Layout(NamedTuple):
 def sniff(lines: list[str], quoting: bool, header: bool) -> str:
     """Return the delimiter that fits the first lines. Raise if two fit equally well."""
     widths = {
-        delimiter: list(map(len, first_rows(lines, delimiter, quoting)))
-        for delimiter in _CANDIDATES
+        delimiter: list(map(len, first_rows(lines, delimiter, quoting))) for delimiter in CANDIDATES
     }
     in_first = [delimiter for delimiter, rows in widths.items() if rows and rows[0] > 1]
     regular = [delimiter for delimiter in in_first if len(set(widths[delimiter])) == 1]

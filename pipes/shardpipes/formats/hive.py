@@ -59,7 +59,7 @@ def _shared(paths: Sequence[list[str]]) -> list[str]:
 class Partitions:
     """The value of each partition key for each file.
 
-    As in pyarrow, a key's values are int32 if they all fit that type, and otherwise strings.
+    A key's values are int32 if they all come back from that type as written, and otherwise strings.
     """
 
     def __init__(self, files: Sequence[File], above: int | None) -> None:
@@ -90,6 +90,7 @@ def _typed(values: list[str | None]) -> Any:
     arrow = arrow_module()
     texts = arrow.array(values, arrow.string())
     try:
-        return texts.cast(arrow.int32())
+        numbers = texts.cast(arrow.int32())
     except arrow.ArrowInvalid:
         return texts
+    return numbers if numbers.cast(arrow.string()).equals(texts) else texts

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes.formats.base import CHUNK_BYTES, Chunk, Malformed, Read, Record, Reject
-from shardpipes.formats.text import Text, check_start, not_utf8
+from shardpipes.formats.text import Text, check_start, not_utf8, zeros_error
 from shardpipes.order.keys import Positions
 
 LF, CR = b"\n\r"
@@ -21,13 +21,16 @@ class Lines(Text):
     """The format of `read_lines`, and the base class of the JSON Lines and CSV formats."""
 
     reader = "read_lines"
+    scan_version = 2
 
     def scan(self, read: Read, offset: int, layout: Any) -> Iterator[Chunk]:
         data, ended = b"", False
         while not ended:
-            # Doubling the read size keeps the total time to rescan one long record linear.
-            more = read(max(min(len(data), self.max_record_bytes - len(data)), CHUNK_BYTES))
-            data, ended = data + more, not more
+            if len(data) > CHUNK_BYTES:
+                data, ended = self._completed(data, read, offset, layout)
+            else:
+                more = read(CHUNK_BYTES)
+                data, ended = data + more, not more
             if offset == 0:
                 check_start(data)
                 if data.startswith(codecs.BOM_UTF8):
@@ -37,6 +40,8 @@ class Lines(Text):
                 long = np.append(ends - starts, len(data) - used - 1) > self.max_record_bytes
                 if long.any():
                     raise self.too_long(offset + int(np.append(starts, used)[long.argmax()]))
+            if ended and data.endswith(b"\0"):
+                raise zeros_error(offset + (used if used < len(data) else int(starts[-1])))
             if ended and used < len(data):
                 raise Malformed(
                     "a quote opens here and never closes. The file is cut off, or its quotes "
@@ -47,6 +52,26 @@ class Lines(Text):
             if chunk.starts.size:
                 yield chunk
             data, offset = data[used:], offset + used
+
+    def _completed(self, start: bytes, read: Read, offset: int, layout: Any) -> tuple[bytes, bool]:
+        """Read on until the long record that begins with `start` ends, and return all the bytes.
+
+        Also return whether the file has ended. Each piece is examined alone, and none is copied
+        before the record is known to fit `max_record_bytes`.
+        """
+        pieces, size, examined = [start], len(start), start
+        while more := read(CHUNK_BYTES):
+            pieces.append(more)
+            examined = self.abridged(examined, layout) + more
+            if self._spans(examined, False, layout)[2]:
+                break
+            if (size := size + len(more)) - 1 > self.max_record_bytes:  # less a final CR
+                raise zeros_error(offset) if more.endswith(bytes(4)) else self.too_long(offset)
+        return b"".join(pieces), not more
+
+    def abridged(self, start: bytes, layout: Any) -> bytes:
+        """Return a few bytes after which a record ends in the same place as after `start`."""
+        return start[-1:]
 
     def _spans(self, data: bytes, ended: bool, layout: Any) -> tuple[Positions, Positions, int]:
         """Return the starts and ends of the whole records in `data`, and where the rest begins.

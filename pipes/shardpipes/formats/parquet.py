@@ -4,10 +4,12 @@ import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 from shardpipes.core.arrow import arrow_module
 from shardpipes.errors import DataError
+from shardpipes.formats import int96
 from shardpipes.formats.arrow_types import conformed
 from shardpipes.formats.files import check_unchanged
 from shardpipes.storage.files import File
@@ -19,6 +21,7 @@ _BUFFER_BYTES = 1 << 20
 _BLOCK_BYTES = 16 << 20
 _MOST_BLOCK_BYTES = 32 << 20
 _FIRST_ROWS = 64
+_SAMPLED_ROWS = 4096
 _GAP = 1 << 10  # writers put a little metadata between columns
 
 
@@ -32,14 +35,58 @@ def errors_naming(file: File) -> Iterator[None]:
         raise DataError(f"{file} is cut off, damaged or not Parquet: {error}") from error
 
 
-def opened(file: File, store: Store, spans: Sequence[Span] = ()) -> Any:
-    """Return a `ParquetFile`, which closes when it is garbage-collected."""
-    with errors_naming(file):
-        return arrow_module("parquet").ParquetFile(
-            stream_of(file, store, spans),
+class OpenFile:
+    """A Parquet file whose footer has been read. It closes when it is garbage-collected.
+
+    Pages are checked against their CRCs, if they have any.
+    """
+
+    def __init__(self, file: File, stream: Any) -> None:
+        self._file = file
+        self._open = partial(
+            arrow_module("parquet").ParquetFile,
+            stream,
             pre_buffer=False,
             buffer_size=_BUFFER_BYTES,
+            page_checksum_verification=True,
         )
+        self.parquet = self._open(coerce_int96_timestamp_unit="us")
+        self.metadata = self.parquet.metadata
+
+    @cached_property
+    def int96_columns(self) -> set[str]:
+        return int96.columns_of(self.parquet)
+
+    @cached_property
+    def in_nanoseconds(self) -> Any:
+        """A second `ParquetFile`, which decodes INT96 timestamps as nanoseconds."""
+        return self._open(metadata=self.metadata, coerce_int96_timestamp_unit="ns")
+
+    def nanosecond_types(self, columns: Collection[str]) -> dict[str, Any]:
+        """Return the types of those INT96 `columns` whose first rows need nanoseconds."""
+        if not (names := sorted(self.int96_columns.intersection(columns))):
+            return {}
+        arrow = arrow_module()
+        first_rows = (
+            reader.iter_batches(_SAMPLED_ROWS, columns=names, use_threads=False)
+            for reader in (self.parquet, self.in_nanoseconds)
+        )
+        for in_us, in_ns in zip(*first_rows, strict=True):
+            table = int96.exact(arrow.table(in_us), arrow.table(in_ns), self._file)
+            types = {}
+            for field in in_us.schema:
+                try:
+                    table[field.name].cast(field.type)
+                except arrow.ArrowInvalid:
+                    types[field.name] = table[field.name].type
+            return types
+        return {}
+
+
+def opened(file: File, store: Store, spans: Sequence[Span] = ()) -> OpenFile:
+    """Open a file and read its footer. `spans` are as for `stream_of`."""
+    with errors_naming(file):
+        return OpenFile(file, stream_of(file, store, spans))
 
 
 def stream_of(file: File, store: Store, spans: Sequence[Span] = ()) -> Any:
@@ -99,15 +146,16 @@ class Decoder:
 
     def __init__(self, schema: Any) -> None:
         self._schema, self._rows_at_once = schema, _FIRST_ROWS
+        self._timed = [field.name for field in schema if "timestamp" in str(field.type)]
 
     def tables(
-        self, parquet: Any, file: File, number: int, constants: Mapping[str, Any]
+        self, opened: OpenFile, file: File, number: int, constants: Mapping[str, Any]
     ) -> Iterator[Any]:
         """Yield the tables of row group `number`.
 
         `constants` are the partition columns from the file's folders, as Arrow scalars.
         """
-        arrow, names = arrow_module(), self._schema.names
+        arrow, names, parquet = arrow_module(), self._schema.names, opened.parquet
         stored = [name for name in names if name not in constants]
         with errors_naming(file):
             group = parquet.metadata.row_group(number)
@@ -118,10 +166,15 @@ class Decoder:
             else:
                 batches = parquet.iter_batches(at_once, [number], stored, False)
                 tables = (arrow.Table.from_batches([batch]) for batch in batches)  # type: ignore[assignment]
+            in_ns = None
+            if twice := [name for name in self._timed if name in opened.int96_columns]:
+                in_ns = opened.in_nanoseconds.read_row_group(number, twice, use_threads=False)
             for table in filter(len, tables):
                 check_unchanged(file)
                 if (left := left - (count := len(table))) < 0:
                     break
+                if in_ns is not None:
+                    table = int96.exact(table, in_ns.slice(rows - left - count, count), file)
                 for name in filter(constants.__contains__, names):
                     table = table.append_column(name, arrow.repeat(constants[name], count))
                 table = conformed(table, self._schema, file)

@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from shardpipes.errors import warn
 from shardpipes.formats.base import CHUNK_BYTES, Chunk, Format, Malformed, Read, Record, Reject
 from shardpipes.formats.tar_headers import (
     BLOCK,
     FILE,
+    HARD_LINK,
     NO_DATA,
     REGULAR,
     SPARSE,
@@ -26,8 +26,19 @@ from shardpipes.formats.tar_headers import (
 
 FILE_KEY = "__file__"
 
+# Two blocks of zeros end an archive, and more fill it up to 10 KiB. `tar -A` does so twice.
+MOST_PADDING = 2 * BLOCK + 2 * 10240
+_LARGEST_BLOCKING = 4 << 20  # `tar -b` may fill it up to a larger size instead
+
 _PADDING = bytes(BLOCK)
 _reserved = re.compile(r"(?:\./)*(__[^/]*__)(?:/|$)").match
+_METADATA_FOLDERS = ("__meta__", "__MACOSX", "__pycache__")
+# A name without an extension is taken for a sample's if it has a number, unlike README.
+_is_numbered = re.compile(r"(?!README|LICEN|[A-Z0-9]+SUMS?$).*\d").match
+_AS_FILES = (
+    "or read the archive file by file, with "
+    "sp.datapipes.iter.FileLister(path).open_files('b').load_from_tar()"
+)
 _REMEMBERED_KEYS = 4096
 _REMEMBERED_FIELDS = 256
 
@@ -42,6 +53,7 @@ class Tar(Format):
     reader = "read_tar"
     suffixes = (".tar",)
     padded = True
+    scan_version = 2
 
     def scan(self, read: Read, offset: int, layout: Any) -> Iterator[Chunk]:
         data, position, name, closed = b"", 0, "", False
@@ -49,6 +61,7 @@ class Tar(Format):
         key, start, end, extensions = None, 0, 0, list[str]()
         earlier: list[Record] = []
         seen: dict[str, list[str]] = {}
+        zeros, no_sample, left_out = 0, not offset, None
         while more := read(max(len(data) - position, CHUNK_BYTES)):
             used = min(position, len(data))
             if key is not None:
@@ -60,21 +73,24 @@ class Tar(Format):
             while position + BLOCK <= len(data):
                 header = data[position : position + BLOCK]
                 if closed := header == _PADDING:  # the end, unless archives were concatenated
-                    split, stop = None, position + BLOCK
+                    split, stop, zeros = None, position + BLOCK, zeros + BLOCK
                 elif checked := _checked_member(header, data, position, offset, self):
+                    if zeros:
+                        _check_padding(zeros, offset + position, name)
+                        zeros = 0
                     name, member_type, _, stop = checked
                     stop += -stop % BLOCK
                     if member_type not in REGULAR:
                         split = None
                         _check_has_no_data(name, member_type)
                     elif not (split := _sample_part(name)):
-                        _warn_of_left_out(name)
+                        left_out = _note(name) or left_out
                 else:
                     break
                 if key is not None and (closed or (split and split[0] != key)):
                     edges += start, end
                     _check_not_split(seen, key, extensions)
-                    key = None
+                    key, no_sample = None, False
                 if split:
                     if key is None:
                         key, start, extensions = split[0], position, []
@@ -88,6 +104,9 @@ class Tar(Format):
             yield from _chunks(offset, data, edges, earlier)
         if not closed:
             raise _cut_off(name)
+        _check_padding(zeros, offset + position, name)
+        if no_sample and left_out:
+            raise _no_extension(left_out)
 
     def parse(
         self, records: Iterator[Record], layouts: Iterator[Any], reject: Reject
@@ -139,6 +158,20 @@ def _checked_member(
 
 def _cut_off(name: str) -> Malformed:
     return Malformed(f"the archive is cut off, at or after member {name!r}")
+
+
+def _check_padding(zeros: int, end: int, name: str) -> None:
+    """Raise if the `zeros` bytes before offset `end` are more than tar adds after its members."""
+    blocking = min(
+        end & -end, _LARGEST_BLOCKING
+    )  # the largest power of two that `end` is filled to
+    if zeros > max(MOST_PADDING, blocking + BLOCK):
+        raise Malformed(
+            f"the archive has {zeros} bytes of zeros {f'after member {name!r}' if name else 'here'}"
+            ", which is more than tar's padding. A broken download or copy leaves such zeros in "
+            "place of the data; fetch the file again. If it is whole, make it again without tar -b",
+            end - zeros,
+        )
 
 
 # Caches of parsed header fields. `_extensions` is keyed by the bytes after a name's first dot.
@@ -224,12 +257,31 @@ def _check_has_no_data(name: str, member_type: int) -> None:
         )
 
 
-def _warn_of_left_out(name: str) -> None:
-    reserved = _reserved(name)
-    if reserved and reserved[1] != "__meta__" and split_name(name):
-        warn(f"tar members in {reserved[1]}/ are left out, as such a name marks metadata")
-    elif not reserved and "." not in name.rpartition("/")[2]:
-        warn("tar members with no extension belong to no sample, and are left out")
+def _note(name: str) -> str | None:
+    """Check a file that is part of no sample, and return its name if it is a note such as README.
+
+    Hidden files and metadata give None. A file that looks like data is an error.
+    """
+    base = name.rpartition("/")[2]
+    if reserved := _reserved(name):
+        if reserved[1] not in _METADATA_FOLDERS and split_name(name):
+            raise Malformed(
+                f"member {name!r} may be data, but a name such as {reserved[1]} marks metadata. "
+                f"Rename the folder, to __meta__ if it is to be left out, {_AS_FILES}"
+            )
+        return None
+    if not base or "." in base:
+        return None
+    if _is_numbered(base):
+        raise _no_extension(name)
+    return name
+
+
+def _no_extension(name: str) -> Malformed:
+    return Malformed(
+        f"member {name!r} has no extension, which a sample needs as the name of its field. "
+        f"Give such files one, as in {name + '.bin'!r}, {_AS_FILES}"
+    )
 
 
 def _sample_part(name: str) -> tuple[str, str] | None:
@@ -240,14 +292,15 @@ def _sample_part(name: str) -> tuple[str, str] | None:
 def regular_files(stream: BinaryIO) -> Iterator[tuple[str, int, int]]:
     """Yield the name, offset and size of each regular file, with `stream` at that offset.
 
-    It never seeks backwards.
+    It never seeks backwards. Folders, symbolic links and devices have no content to yield.
     """
-    offset, name, closed, limits = 0, "", False, Tar(CHUNK_BYTES)
+    offset, name, zeros, limits = 0, "", 0, Tar(CHUNK_BYTES)
     while len(header := stream.read(BLOCK)) == BLOCK:
-        if closed := header == _PADDING:  # the end, unless archives were concatenated
-            offset += BLOCK
+        if header == _PADDING:  # the end, unless archives were concatenated
+            offset, zeros = offset + BLOCK, zeros + BLOCK
             continue
-        data = header
+        _check_padding(zeros, offset, name)
+        data, zeros = header, 0
         while not (checked := _checked_member(header, data, 0, offset, limits)):
             if not (more := stream.read(BLOCK)):
                 raise _cut_off(name)
@@ -255,14 +308,13 @@ def regular_files(stream: BinaryIO) -> Iterator[tuple[str, int, int]]:
         name, member_type, start, stop = checked
         if member_type in REGULAR:
             yield name, offset + start, stop - start
-        elif member_type != SPARSE and member_type not in NO_DATA:
-            warn("tar members that are links or special files are left out")
-        else:
+        elif member_type in (HARD_LINK, SPARSE):
             _check_has_no_data(name, member_type)
         offset += stop + -stop % BLOCK
         stream.seek(offset)
-    if not closed:
+    if not zeros:
         raise _cut_off(name)
+    _check_padding(zeros, offset, name)
 
 
 def split_name(name: str) -> tuple[str, str] | None:

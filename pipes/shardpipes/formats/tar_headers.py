@@ -11,7 +11,9 @@ BLOCK = 512
 FILE = ord("0")
 REGULAR = frozenset(b"0\x007")
 NO_DATA = frozenset(b"5DgV")  # folders, and notes on the whole archive
-SPARSE = ord("S")
+HARD_LINK, SPARSE = b"1S"
+# Links, devices, folders and pipes. No content follows their header, whatever size it states.
+CONTENTLESS = frozenset(b"123456")
 
 # Unpacks a header's name, size and type, and the first byte of the name's prefix.
 fields = struct.Struct("100s24x12s20xB188xB").unpack_from
@@ -31,8 +33,10 @@ def member(data: Record, offset: int) -> tuple[str, int, int, int]:
     name, size = text(name), number(size)
     if has_prefix and data[offset + 257 : offset + 263] == b"ustar\0":
         name = f"{text(bytes(data[offset + 345 : offset + 500]))}/{name}"
-    if member_type == FILE or member_type not in b"xLK":
+    if member_type == FILE:
         return name, member_type, offset + BLOCK, size
+    if member_type not in b"xLK":
+        return name, member_type, offset + BLOCK, 0 if member_type in CONTENTLESS else size
     # A POSIX extended header or a GNU long name, which describes the member after it.
     notes = bytes(data[offset + BLOCK : offset + BLOCK + size])
     name, real_type, start, size = member(data, offset + BLOCK + size + -size % BLOCK)
@@ -47,7 +51,7 @@ def member(data: Record, offset: int) -> tuple[str, int, int, int]:
         real_type = SPARSE if any(key.startswith(b"GNU.sparse") for key in extended) else real_type
     if size < 0:
         raise ValueError("negative size")
-    return name, real_type, start, size
+    return name, real_type, start, 0 if real_type in CONTENTLESS else size
 
 
 def _extended_fields(notes: bytes) -> Iterator[tuple[bytes, bytes]]:

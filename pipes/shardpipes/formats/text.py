@@ -16,8 +16,19 @@ def not_utf8(error: UnicodeDecodeError) -> str:
     )
 
 
+def zeros_error(offset: int) -> Malformed:
+    """Return the error for text whose record at `offset` runs into zero bytes."""
+    return Malformed(
+        "there are zero bytes in place of text, as a broken download or copy leaves them; "
+        "fetch the file again",
+        offset,
+    )
+
+
 def check_start(data: bytes) -> None:
-    """Raise `Malformed` if the first bytes of a file look like UTF-16."""
+    """Raise `Malformed` if the first bytes of a file are zeros, or look like UTF-16."""
+    if data.startswith(bytes(4)):
+        raise zeros_error(0)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
         raise Malformed("the file is not UTF-8; it looks like it needs encoding='utf-16'")
 

@@ -30,6 +30,8 @@ _TYPES = {np.dtype(f"<{kind}{size}").str.encode() for kind in "ui" for size in (
 # llm.c's shards begin with 256 int32: a magic number, a version, and the count of tokens.
 _LLM_C = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 _LLM_C_HEADER = struct.Struct("<8xi1012x")
+# A chunk of LitData's begins with its number of items, and then the offset of each and of the end.
+_LITDATA_HEADER = struct.Struct("<III")
 
 
 class Boundaries(Protocol):
@@ -47,6 +49,7 @@ class TokenFile(NamedTuple):
     offset: int  # of the first token, in bytes
     tokens: int
     boundaries: Boundaries | None = None
+    row: int = 0  # the tokens in a row of an array, which may all but one be padding
 
 
 class Bitmap(NamedTuple):
@@ -57,6 +60,8 @@ class Bitmap(NamedTuple):
 
     file: File
     offset: int
+    documents: int  # with the empty ones, which have no bit
+    crc: int  # of the tokens and the bitmap
 
     def marks(self, fetch: Fetch, first: int, stop: int) -> DocumentStarts:
         data = fetch(self.file, self.offset + first // 8, self.offset + bitmap_bytes(stop))
@@ -92,6 +97,12 @@ def by_header(file: File, head: bytes) -> TokenFile | None:
     if compressed(file.name) or _is_compressed(head):
         raise DataError(
             f"{file} is compressed or an archive, so it can't be read at an offset; unpack it"
+        )
+    if _is_litdata(file, head):
+        raise DataError(
+            f"{file} is a chunk in LitData's or MosaicML's format, and begins with offsets that are "
+            "no tokens. Read it with its own library, and store the documents with "
+            "sp.write(documents, 'tokens/{:05}.bin', dtype='uint16')"
         )
     return None
 
@@ -132,9 +143,20 @@ def _is_compressed(head: bytes) -> bool:
         return False
 
 
+def _is_litdata(file: File, head: bytes) -> bool:
+    """Whether the first offset is the end of the offsets, and the others ascend."""
+    if len(head) < _LITDATA_HEADER.size:
+        return False
+    items, first, _ = _LITDATA_HEADER.unpack_from(head)
+    if not items or first != 4 * (items + 2) or first > file.size:
+        return False
+    offsets = np.frombuffer(head, "<u4", min(items + 1, len(head) // 4 - 1), 4)
+    return bool((offsets[1:] >= offsets[:-1]).all())
+
+
 def _written(file: File, head: bytes) -> TokenFile:
     """Describe a shard from `sp.write`."""
-    _, version, code, tokens, _, _ = _fields(HEADER, file, head)
+    _, version, code, tokens, documents, crc = _fields(HEADER, file, head)
     if version > VERSION:
         raise DataError(f"{file} has token format {version}; upgrade shardpipes to read it")
     if version < VERSION or (code := code.rstrip(b"\0")) not in _TYPES:
@@ -142,7 +164,7 @@ def _written(file: File, head: bytes) -> TokenFile:
     dtype = np.dtype(code.decode())
     end = HEADER.size + tokens * dtype.itemsize
     check_size(file, end + bitmap_bytes(tokens))
-    return TokenFile(file, dtype, HEADER.size, tokens, Bitmap(file, end))
+    return TokenFile(file, dtype, HEADER.size, tokens, Bitmap(file, end, documents, crc))
 
 
 def _array(file: File, head: bytes) -> TokenFile:
@@ -156,9 +178,11 @@ def _array(file: File, head: bytes) -> TokenFile:
         raise DataError(f"{file} is cut off or damaged: {error}") from None
     if dtype.kind not in "iu":
         raise DataError(f"{file} holds {dtype}, and tokens must be of an integer type")
-    if by_column:
+    if by_column and sum(size > 1 for size in shape) > 1:
         raise DataError(f"{file} is stored column by column; save np.ascontiguousarray of it")
-    return _size_checked(TokenFile(file, dtype, stream.tell(), math.prod(shape)))
+    tokens = math.prod(shape)
+    row = tokens // shape[0] if tokens and shape else 0
+    return _size_checked(TokenFile(file, dtype, stream.tell(), tokens, row=row))
 
 
 def _fields(header: struct.Struct, file: File, head: bytes) -> tuple[Any, ...]:

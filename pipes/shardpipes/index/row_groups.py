@@ -1,5 +1,6 @@
 """The common schema of Parquet files and the rows of each row group, read from their footers."""
 
+import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -66,6 +67,8 @@ class RowGroups:
         self.read = [files[index] for index in self._listed]
         footers = self._map(lambda index: footer_of(files[index]) if index else first, self._listed)
         schemas = _distinct(self.read, footers) or [(first.schema, files[0])]
+        if footers:
+            schemas[0] = _with_exact_times(*schemas[0], store, columns, str(expression))
         self._from_folders = [self._keys_missing_from(footer.schema) for footer in footers]
         self.schema = self._common_schema(
             schemas, columns or _same_names(schemas, partitions.implied)
@@ -118,6 +121,7 @@ class RowGroups:
         for schema, file in schemas:
             file_types = {field.name: field.type for field in self._with_keys(schema)}
             if not file_types.keys() >= types.keys():
+                _check_not_an_index(file, schema, types.keys() - file_types.keys())
                 raise _columns_error(file, list(file_types), names)
             if twice := [name for name in names if len(schema.get_all_field_indices(name)) > 1]:
                 raise DataError(f"{file} has the column {twice[0]!r} twice; omit it with columns=")
@@ -195,7 +199,7 @@ class RowGroups:
 
 
 def _footer(file: File, store: Store, columns: Sequence[str] | None, filter: str) -> _Footer:
-    opened = parquet.opened(file, store)
+    opened = parquet.opened(file, store).parquet
     with parquet.errors_naming(file):
         groups = list(map(opened.metadata.row_group, range(opened.num_row_groups)))
         rows = [group.num_rows for group in groups]
@@ -208,6 +212,27 @@ def _footer(file: File, store: Store, columns: Sequence[str] | None, filter: str
             }
             spans[None] = parquet.spans_of(opened, set(columns or schema.names))
         return _Footer(schema, rows, sizes, spans)
+
+
+def _with_exact_times(
+    schema: Any, file: File, store: Store, columns: Sequence[str] | None, filter: str
+) -> tuple[Any, File]:
+    """Return a file's schema and the file, with nanoseconds for the INT96 columns that use them.
+
+    The other files' columns are widened to that type, so one file's first rows decide for all.
+    """
+    used = [
+        field.name
+        for field in schema
+        if "timestamp" in str(field.type)
+        and (columns is None or field.name in columns or field.name in filter)
+    ]
+    if used:
+        with parquet.errors_naming(file):
+            types = parquet.opened(file, store).nanosecond_types(used)
+        fields = [field.with_type(types.get(field.name, field.type)) for field in schema]
+        schema = arrow_module().schema(fields, schema.metadata)
+    return schema, file
 
 
 def _spans(footer: _Footer, names: Sequence[str | None]) -> list[list[parquet.Span]]:
@@ -237,6 +262,22 @@ def _same_names(schemas: list[tuple[Any, File]], keys: list[str]) -> list[str]:
         if {*schema.names, *keys} != {*names, *keys}:
             raise _columns_error(file, schema.names, names)
     return names + [key for key in keys if key not in names]
+
+
+def _check_not_an_index(file: File, schema: Any, missing: set[str]) -> None:
+    """Raise if a `missing` column is a pandas index that the file stores only as a range."""
+    with suppress(json.JSONDecodeError, KeyError, TypeError):  # a writer may put anything there
+        indexes = json.loads(schema.metadata[b"pandas"])["index_columns"]
+        ranges = [
+            index for index in indexes if isinstance(index, dict) and index["name"] in missing
+        ]
+        for index in ranges:
+            raise DataError(
+                f"{file} has no column {index['name']!r}: that is a pandas index, which is only "
+                f"noted in the metadata, as range({index['start']}, {index['stop']}, "
+                f"{index['step']}). Write the file with to_parquet(index=True) to store it as a "
+                "column, or leave it out of columns="
+            )
 
 
 def _columns_error(file: File, has: Sequence[str], wanted: Sequence[str]) -> DataError:

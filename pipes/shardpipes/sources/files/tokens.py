@@ -19,12 +19,14 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Arrangement, Shortcuts, View
-from shardpipes.errors import DataError, warn
+from shardpipes.errors import DataError
+from shardpipes.formats import zeroed_tokens
 from shardpipes.formats.tokens import DocumentStarts, token_type
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of
-from shardpipes.sources.files.token_files import TokenFiles, token_files
+from shardpipes.sources.files.token_files import REMOTE_THREADS, TokenFiles, token_files
 from shardpipes.sources.files.windows import WindowReader, Windows
+from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
 from shardpipes.storage.paths import Paths
 from shardpipes.storage.store import Store
@@ -61,7 +63,10 @@ class Tokens(Source):
                     "not say. Shards from sp.write do, and Megatron's with their .idx."
                 )
         if (total := sum(part.tokens for part in data.parts)) < length:
-            warn(f"the pipe is empty: the files hold {total} tokens, and a window takes {length}")
+            raise DataError(
+                f"the files hold {total} tokens, too few for one window of length={length}"
+            )
+        _check_ends(data, length, positions)
         return cls((), data, length, overlap, positions)
 
     def own_traits(self) -> Traits:
@@ -110,6 +115,18 @@ class Tokens(Source):
         starts = np.arange(0, windows.size, max(_TOKENS_AT_ONCE // self.length, 1))
         batches = reader.batches(windows, np.append(starts, windows.size))
         return chain.from_iterable(map(_rows, batches))
+
+
+def _check_ends(data: TokenFiles, length: int, positions: bool) -> None:
+    """Raise if a file ends in zeros, unless all begin with them too, as stand-in data does."""
+    fetch, parts = data.store.fetch, data.parts
+    check = partial(zeroed_tokens.check_end, fetch=fetch, length=length, positions=positions)
+    remote = any(part.file.remote for part in parts)
+    try:
+        list(in_threads(check, parts, REMOTE_THREADS, 4096) if remote else map(check, parts))
+    except DataError:
+        if not all(zeroed_tokens.may_be_stand_in(part, fetch) for part in parts):
+            raise
 
 
 def _rows(windows: Windows) -> list[Any]:

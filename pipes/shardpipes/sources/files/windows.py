@@ -101,6 +101,7 @@ class WindowReader:
         self, groups: Iterator[tuple[Positions, Positions]]
     ) -> Iterator[tuple[Windows, Positions]]:
         """Read each group from local files, straight into its array."""
+        read_into: Callable[..., int] = getattr(os, "preadv", _seek_and_read)
         for windows, cuts in groups:
             into, (files, firsts, sizes) = self._allocate(windows.size), self._segments(windows)
             size, token_edges = into.tokens.itemsize, edges_of(sizes)
@@ -110,7 +111,7 @@ class WindowReader:
             offsets = (self._offsets[files] + firsts * size).tolist()
             with Descriptors(self._files, self._files.__getitem__) as opened:
                 descriptors = map(opened.__getitem__, files.tolist())
-                bytes_read = list(map(os.preadv, descriptors, targets, offsets))
+                bytes_read = list(map(read_into, descriptors, targets, offsets))
             for short in np.flatnonzero(bytes_read != sizes * size):
                 raise changed_error(self._files[files[short]])
             if into.marks is not None:
@@ -172,3 +173,10 @@ class WindowReader:
         for target, fetched in columns:
             for _, first, size, offset in segments:
                 target.reshape(-1)[offset : offset + size] = fetched[first - low :][:size]
+
+
+def _seek_and_read(descriptor: int, targets: tuple[memoryview], offset: int) -> int:
+    """Do what `os.preadv` does, which Windows lacks, on a descriptor that no other thread uses."""
+    with open(descriptor, "rb", buffering=0, closefd=False) as stream:
+        stream.seek(offset)
+        return stream.readinto(*targets)
