@@ -94,10 +94,10 @@ def test_links_in_a_tar(tmp_path):
     link = tarfile.TarInfo("link.txt")
     link.type, link.linkname = tarfile.SYMTYPE, "a.txt"
     data = link.tobuf() + tar_bytes(MEMBERS[:1]) + tar_bytes(MEMBERS[2:])
-    with pytest.warns(sp.ShardpipesWarning, match="links"):
-        assert [path for path, _ in holding("x", data).load_from_tar("r|")] == [
-            *("x/a.txt", "x/empty")
-        ]
+    assert [path for path, _ in holding("x", data).load_from_tar("r|")] == ["x/a.txt", "x/empty"]
+    link.type = tarfile.LNKTYPE
+    with pytest.raises(sp.DataError, match="--hard-dereference"):
+        list(holding("x", link.tobuf() + data).load_from_tar())
     (path := tmp_path / "x.tar").write_bytes(data)
     with pytest.raises(sp.DataError, match="--dereference"):
         list(sp.read_tar(path))

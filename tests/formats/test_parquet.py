@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import math
+import struct
 import subprocess
 import sys
 
@@ -333,3 +334,65 @@ def test_nanoseconds_need_no_pandas(tmp_path):
     done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.strip() == str([{"t": [datetime.datetime(1970, 1, 1, 0, 0, 0, 1)]}])
     assert "'t' has nanoseconds" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("names", "values"),
+    [(["007", "7"], ["007", "7"]), (["-0", "0"], ["-0", "0"]), (["-7", "7"], [-7, 7])],
+)
+def test_partitions_are_numbers_only_if_they_come_back_as_written(tmp_path, names, values):
+    for name in names:
+        (tmp_path / f"id={name}").mkdir()
+        written(tmp_path / f"id={name}", {"x": [1]})
+    assert ids(sp.read_parquet(tmp_path)) == values
+    assert ids(sp.read_parquet(tmp_path, filters=[("id", "=", values[1])])) == values[1:]
+
+
+def int96_file(folder, columns, **options):
+    return written(folder, columns, use_deprecated_int96_timestamps=True, **options)
+
+
+def times(*texts, unit="us"):
+    return np.array(texts, f"datetime64[{unit}]")
+
+
+def test_int96_timestamps_keep_far_years_and_nanoseconds(tmp_path):
+    far = times("9999-12-31T01:02:03.000004", "0001-01-01T03", "1960-01-01T05", "NaT").repeat(50)
+    fine = times("2024-01-01T00:00:00.000000001", unit="ns") + np.arange(200).astype("m8[ns]")
+    nested = [{"at": [moment], "by": [("k", moment)]} for moment in far.tolist()]
+    moment = pa.timestamp("us")
+    kind = pa.struct({"at": pa.list_(moment), "by": pa.map_(pa.string(), moment)})
+    int96_file(tmp_path, {"far": far, "fine": fine, "nested": pa.array(nested, kind)})
+    [batch] = sp.read_parquet(tmp_path).batch(200).columns("arrow")
+    assert batch["far"].to_pylist() == far.tolist()
+    assert batch["nested"].to_pylist() == nested
+    assert (batch["fine"].to_numpy() == fine).all()
+    late = sp.read_parquet(tmp_path, columns=["far"], filters=[("far", ">", far[100].item())])
+    assert list(late) == [{"far": far[0].item()}] * 50
+
+
+def test_int96_nanoseconds_are_never_cut(tmp_path):
+    int96_file(tmp_path, {"t": times("2024-01-01", unit="ns")})
+    (tmp_path / "later").mkdir()
+    int96_file(tmp_path / "later", {"t": times("2024-01-01T00:00:00.000000001", unit="ns")})
+    with pytest.raises(sp.DataError, match="column 't' does not fit"):
+        list(sp.read_parquet(tmp_path))
+
+
+def test_an_int96_time_of_day_may_be_negative(tmp_path):
+    moment = times("1969-12-31T23")
+    options = {"compression": None, "use_dictionary": False}
+    path = int96_file(tmp_path, {"t": moment}, **options) / "0.parquet"
+    usual, negative = (struct.pack("<qi", h * 3600 * 10**9, 2440587 + (h < 0)) for h in (23, -1))
+    path.write_bytes(path.read_bytes().replace(usual, negative))
+    assert negative in path.read_bytes()
+    assert list(sp.read_parquet(path)) == [{"t": moment[0].item()}]
+
+
+def test_a_pandas_index_that_is_only_in_the_metadata_is_called_so(tmp_path):
+    frame = pytest.importorskip("pandas").DataFrame({"x": [5, 6]}).rename_axis("id")
+    frame.to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(sp.DataError, match=r"'id'.* pandas index.*range\(0, 2, 1\).*index=True"):
+        list(sp.read_parquet(tmp_path, columns=["id", "x"]))
+    frame.to_parquet(tmp_path / "a.parquet", index=True)
+    assert ids(sp.read_parquet(tmp_path, columns=["id", "x"])) == [0, 1]

@@ -1,5 +1,7 @@
 """How tar members become samples."""
 
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -40,10 +42,13 @@ def test_tar_dialects_long_names_and_concatenated_archives(save, monkeypatch, fo
 
 
 def test_tar_members_that_are_no_samples_are_not_passed_over_silently(save):
-    with pytest.warns(UserWarning, match="no extension"):
-        assert (
-            len(list(sp.read_tar(save("a.tar", tar_bytes([("README", b""), ("a.x", b"")]))))) == 1
-        )
+    notes = "README d/LICENSE-2 SHA256SUMS __pycache__/a.pyc"
+    assert list(sp.read_tar(save("a.tar", archive(f"{notes} a.x")))) == [
+        {"__key__": "a", "x": b"a.x"}
+    ]
+    for number, names in enumerate(["0.json d/0", "cat dog"]):
+        with pytest.raises(sp.DataError, match=r"has no extension.*load_from_tar"):
+            list(sp.read_tar(save(f"{number}.tar", archive(names))))
     link = tarfile.TarInfo("b.x")
     link.type, link.linkname = tarfile.LNKTYPE, "a.x"
     with pytest.raises(sp.DataError, match=r"'b\.x' is a link"):
@@ -110,8 +115,8 @@ def test_metadata_is_no_sample(save):
         {"__key__": "0", "a": b"0.a", "b": b"0.b"},
         {"__key__": "__x", "a": b"__x.a"},
     ]
-    with pytest.warns(sp.ShardpipesWarning, match="in __background__/ are left out"):
-        assert list(sp.read_tar(save("b.tar", archive("__background__/0.jpg")))) == []
+    with pytest.raises(sp.DataError, match=r"__background__ marks metadata\. Rename"):
+        list(sp.read_tar(save("b.tar", archive("__background__/0.jpg"))))
 
 
 def test_sparse_members_are_called_so(save):
@@ -135,3 +140,40 @@ def test_a_bad_sample_is_rejected_before_the_next_is_taken():
     records = iter([data[start:end] for start, end in spans_of(TAR, data)])
     parsed = TAR.parse(records, iter(()), lambda cause: (cause, len(list(records))))
     assert list(parsed)[1:] == [("member '1.a' appears twice", 1)]
+
+
+def keys_and_files(path):
+    files = sp.datapipes.iter.FileLister(path).open_files("b").load_from_tar()
+    return [sample["__key__"] for sample in sp.read_tar(path)], len(list(files))
+
+
+@pytest.mark.parametrize("format", DIALECTS[:2])
+@pytest.mark.parametrize("name", ["d", "d" * 120])
+def test_a_folder_has_no_content_whatever_size_it_states(save, format, name):
+    folder = tarfile.TarInfo(name)
+    folder.type, folder.size = tarfile.DIRTYPE, 4096
+    path = save("a.tar", folder.tobuf(format) + archive("0.a 1.a 2.a 3.a 4.a 5.a"))
+    assert keys_and_files(path) == (list("012345"), 6)
+
+
+@pytest.mark.parametrize("zeroed", [slice(28 * 1024, None), slice(1024, 90 * 1024), slice(None)])
+def test_zeros_in_place_of_members_are_an_error(save, zeroed):
+    data = bytearray(archive(" ".join(f"{n}.a" for n in range(100))))
+    data[zeroed] = bytes(len(data[zeroed]))
+    path = save("a.tar", bytes(data))
+    files = sp.datapipes.iter.FileLister(path).open_files("b").load_from_tar()
+    for pipe in sp.read_tar(path, on_error="skip"), files:
+        with pytest.raises(sp.DataError, match=r"a\.tar.*more than tar's padding"):
+            list(pipe)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU tar")
+def test_the_padding_of_gnu_tar_is_no_damage(tmp_path):
+    for name, size in ("0.a", 1), ("1.a", 9000):
+        (tmp_path / name).write_bytes(b"x" * size)
+    commands = "cf a.tar 0.a", "cf b.tar 1.a", "Af a.tar b.tar", "-b 2048 -cf c.tar 0.a 1.a"
+    for command in commands:
+        subprocess.run(["tar", *command.split()], cwd=tmp_path, check=True)
+    assert (
+        keys_and_files(tmp_path / "a.tar") == keys_and_files(tmp_path / "c.tar") == (["0", "1"], 2)
+    )

@@ -16,6 +16,7 @@ from file_helpers import shards
 from helpers import consumer, run_ranks
 from shardpipes import settings
 from shardpipes.formats import arrow_block
+from shardpipes.sources.files import forward, requests
 
 MiB = 1 << 20
 
@@ -133,3 +134,36 @@ def test_a_large_dictionary_is_not_carried_by_every_piece(tmp_path):
     count, peak = arrow_peak(lambda: sp.read_parquet(tmp_path).shuffle())
     assert (count, list(sp.read_parquet(tmp_path))) == (30_000, table.to_pylist())
     assert peak < 64 * MiB
+
+
+def test_the_last_blocks_of_many_row_groups_are_not_all_kept(tmp_path, monkeypatch):
+    table = pa.table({"text": [f"{n:04}" * 1000 for n in range(10)] * 25})
+    for number in range(24):  # of 1 MB each, though their footers say 40 KB
+        pq.write_table(table, tmp_path / f"{number:02}.parquet")
+    monkeypatch.setattr(forward, "_UNCOUNTED_BYTES", 2 * MiB)
+    monkeypatch.setattr(requests, "_SLAB_BYTES", MiB)
+    sp.configure(memory_limit=0)
+    before, used, of = pa.total_allocated_bytes(), [], arrow_block.Table.of
+
+    def measured(table):
+        used.append(pa.total_allocated_bytes() - before)
+        return of(table)
+
+    monkeypatch.setattr(arrow_block.Table, "of", measured)
+    next(iter(sp.read_parquet(tmp_path).shuffle()))
+    assert max(used[:48]) < 8 * MiB
+
+
+@pytest.mark.parametrize(
+    ("read", "start", "rest"),
+    [(sp.read_jsonl, b'"', b"xx"), (sp.read_csv, b"", b"xx"), (sp.read_csv, b'a,b\n1,"', b"x\n")],
+)
+def test_refusing_a_long_record_takes_little_more_than_the_limit(tmp_path, read, start, rest):
+    (path := tmp_path / "a").write_bytes(start + rest.rjust(16, b"x") * (2 * MiB))
+    tracemalloc.start()
+    try:
+        with pytest.raises(sp.DataError, match="longer than max_record_bytes"):
+            list(read(path, max_record_bytes=24 * MiB))
+        assert tracemalloc.get_traced_memory()[1] < 36 * MiB
+    finally:
+        tracemalloc.stop()

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardpipes as sp
@@ -62,7 +62,6 @@ def ids(windows):
     return [window["input_ids"] for window in windows]
 
 
-@pytest.mark.filterwarnings("ignore:shardpipes. the pipe is empty")
 @given(
     kind=st.sampled_from(list(KINDS)),
     files=st.lists(st.lists(st.integers(0, 12), min_size=1, max_size=8), min_size=1, max_size=4),
@@ -72,6 +71,7 @@ def ids(windows):
 )
 def test_windows_run_through_all_the_files(kind, files, step, overlap, batch):
     documents, length = [], step + overlap
+    assume(sum(map(sum, files)) >= length)
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(megatron, "_PAGE", 2):
         for number, sizes in enumerate(files):
             documents += (own := numbered(sizes, sum(map(len, documents))))
@@ -263,10 +263,43 @@ def test_a_damaged_index_gives_its_tokens_and_no_wrong_positions(tmp_path, at, p
 
 
 @pytest.mark.parametrize("count", [0, 3])
-def test_too_few_tokens_for_a_window_warn(tmp_path, count):
+def test_too_few_tokens_for_a_window_are_an_error(tmp_path, count):
     write_npy(tmp_path / "a", [range(count)])
-    with pytest.warns(sp.ShardpipesWarning, match=f"hold {count} tokens, and a window takes 4"):
-        assert list(sp.read_tokens(tmp_path, 4, overlap=3)) == []
+    with pytest.raises(sp.DataError, match=f"hold {count} tokens, too few .* length=4"):
+        sp.read_tokens(tmp_path, 4, overlap=3)
+
+
+@pytest.mark.parametrize("shape", [(8,), (8, 1), (1, 8)])
+def test_a_flat_array_in_fortran_order(tmp_path, shape):
+    with open(tmp_path / "a.npy", "wb") as file:
+        header = {"descr": "<u2", "fortran_order": True, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.write(np.arange(8, dtype="<u2").tobytes())
+    assert plain(sp.read_tokens(tmp_path, 4)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize("items", [1, 2000])
+def test_a_chunk_of_litdata_is_named(tmp_path, items):
+    header = np.array([items, *(4 * (items + 2) + 20 * np.arange(items + 1))], "<u4")
+    (tmp_path / "chunk-0-0.bin").write_bytes(header.tobytes() + b"\1\0" * 10 * items)
+    for dtype in None, "uint16":
+        with pytest.raises(sp.DataError, match=r"chunk-0-0\.bin is a chunk in LitData's"):
+            sp.read_tokens(tmp_path, 4, dtype)
+
+
+def test_padding_and_a_long_last_document_are_no_damage(tmp_path):
+    rows = np.zeros((3, 5000), "uint16")
+    rows[:, 0] = 7
+    np.save(tmp_path / "rows.npy", rows)
+    assert len(sp.read_tokens(tmp_path / "rows.npy", 100)) == 150
+    rows.tofile(tmp_path / "rows.bin")
+    assert len(sp.read_tokens(tmp_path / "rows.bin", 5000, "uint16")) == 3
+    for name, first in ("full", [1]), ("with-empty", []):
+        documents = [first, *[[2]] * 99, [0] * 5000]
+        write_own(tmp_path / name / "a", documents)
+        assert plain(sp.read_tokens(tmp_path / name, 50, positions=True)) == windows_of(
+            documents, 50
+        )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardpipes.formats.base import Malformed
 
-TITLE_HINT = "If the file begins with a title, pass skip_lines="
+TITLE_HINT = "If the file begins with a title or other lines above its header, pass skip_lines="
 CANDIDATES = ",;\t|"
 _SAMPLED_CHARACTERS = 100_000
 

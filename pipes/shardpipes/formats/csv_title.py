@@ -8,7 +8,7 @@ import re
 
 from shardpipes.formats.csv_layout import CANDIDATES, first_rows
 
-_MOST_TITLE_ROWS = 5
+MOST_TITLE_ROWS = 5
 _is_number = re.compile(r"\s*[+-]?\d[\d.,]*\s*").fullmatch
 
 
@@ -16,7 +16,7 @@ def title_lines(lines: list[str], delimiter: str | None, quoting: bool) -> int:
     """Return how many of a file's first `lines` are a title and empty rows, or 0 for no title."""
     candidates = delimiter or CANDIDATES
     filled = [number for number, line in enumerate(lines) if line.strip(f' \t"{candidates}')]
-    for number in filled[1 : _MOST_TITLE_ROWS + 1]:
+    for number in filled[1 : MOST_TITLE_ROWS + 1]:
         if number - 1 in filled:
             continue
         above, empty_row = lines[filled[0] : number], lines[number - 1]

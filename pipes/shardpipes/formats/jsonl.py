@@ -42,10 +42,23 @@ class JsonLines(Lines):
 
 
 def _explain(error: json.JSONDecodeError) -> str:
+    line = error.doc.strip()
+    if line.startswith(("//", "#", "/*", "```")):
+        return f"{line[:40]!r} is a comment or a code fence, which JSON does not have; remove it"
+    if _is_stray_comma(error):
+        return f"invalid JSON at column {error.colno}: a comma has no value after it; remove it"
     return (
         f"invalid JSON at column {error.colno}: {error.msg}. Each line must hold one whole JSON "
         "value; if the whole file is one array, or an object that holds one, use read_json"
     )
+
+
+def _is_stray_comma(error: json.JSONDecodeError) -> bool:
+    """Whether the error is at a comma before a closing bracket, or after the line's whole value."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    if after.startswith(","):
+        return after[1:].lstrip()[:1] in ("", "]", "}")
+    return before.endswith(",") and after.startswith(("]", "}"))
 
 
 def _unless_one_array(chunks: Iterator[Chunk], file: File) -> list[Chunk]:

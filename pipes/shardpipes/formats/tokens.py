@@ -100,8 +100,8 @@ def by_header(file: File, head: bytes) -> TokenFile | None:
         )
     if _is_litdata(file, head):
         raise DataError(
-            f"{file} is a chunk in LitData's or MosaicML's format, and begins with offsets that are "
-            "no tokens. Read it with its own library, and store the documents with "
+            f"{file} is a chunk in LitData's or MosaicML's format, and begins with offsets, not "
+            "tokens. Read it with its own library, and store the documents with "
             "sp.write(documents, 'tokens/{:05}.bin', dtype='uint16')"
         )
     return None

@@ -43,7 +43,7 @@ def may_be_stand_in(part: TokenFile, fetch: Fetch) -> bool:
 
 
 def _check_shard(bitmap: Bitmap, fetch: Fetch, positions: bool) -> None:
-    """Check a shard from `sp.write`, where zeros reach the tokens only through all of the bitmap."""
+    """Check a shard from `sp.write`. Zeros that reach its tokens cover all of its bitmap."""
     file, start = bitmap.file, bitmap.offset
     if fetch(file, start, start + 1)[0] & 1:  # the first token starts a document
         last = -(-(file.size - start) * _LAST_DOCUMENTS // max(bitmap.documents, 1))

@@ -5,6 +5,7 @@ Offsets, for random access:
     offsets     looks records up in packs; the base class of the next two
     cached      the automatic index of plain local files, in the cache
     folder      reads the index folder that `index=` names
+    misreadings recognises such a folder that was made from a misread file
     building    writes that folder, for `shardpipes index`
     recoded     UTF-8 copies of text files in other encodings, which their offsets refer to
     maps        memory-maps packs and data files

@@ -1,19 +1,20 @@
 """Reading the index folder that `shardpipes index` writes (see docs/files.md)."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import msgspec
 import numpy as np
 
 from shardpipes.errors import DataError
+from shardpipes.formats.base import Record
 from shardpipes.formats.files import RecordFiles
-from shardpipes.index import naming, packs
+from shardpipes.index import misreadings, naming, packs
 from shardpipes.index.maps import mapped
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import ROW, Entry, Rows
-from shardpipes.order.keys import Positions
+from shardpipes.order.keys import Positions, span
 from shardpipes.storage.files import File
 from shardpipes.storage.paths import expand
 from shardpipes.storage.store import Store
@@ -84,10 +85,13 @@ class StoredOffsets(Offsets):
         self._versions = [entry.version for entry in entries]
         self._trusted = np.zeros(len(entries), bool)  # the files known to be unchanged so far
         self._opened: dict[int, Rows] = {}
+        self._examined: set[int] = set()  # the archives whose gaps have been examined
         # Files without records are never read, so check here that they still have none.
         for index in np.flatnonzero(self.counts == 0).tolist() if data.format.padded else ():
             if entries[index].row != packs.NO_ROWS and not self.trusts(np.array([index])):
                 self.check_ending(index, 0)
+            if entries[index].row != packs.NO_ROWS:
+                self._examine_gaps(index)
 
     def __str__(self) -> str:
         return f"the index {redacted(self._location)}"
@@ -102,6 +106,36 @@ class StoredOffsets(Offsets):
                 return False
             self._trusted[index] = True
         return True
+
+    def verified(
+        self, records: Iterable[Record], files: Positions, numbers: Positions, rows: Rows
+    ) -> Iterable[Record]:
+        records = super().verified(records, files, numbers, rows)
+        if self.data.format.padded:
+            for file in set(files[numbers == 0].tolist()) - self._examined:
+                self._examine_gaps(file)
+        elif found := misreadings.in_text(self.data, self.counts, files, numbers, rows):
+            raise self._misread(*found)
+        return records
+
+    def wrong_count(self, file: int, found: str) -> DataError:
+        if not self.trusts(np.array([file])):
+            return super().wrong_count(file, found)
+        return self._misread(file, f"it counts {self.counts[file]} records, and there are {found}")
+
+    def _examine_gaps(self, file: int) -> None:
+        """Raise if an archive has samples, or zeros in their place, where the index has none."""
+        count = int(self.counts[file])
+        rows = self.consecutive_rows(file, span(0, count)) if count else np.empty(0, ROW)
+        if cause := misreadings.in_tar(self.data, file, rows):
+            raise self._misread(file, cause)
+        self._examined.add(file)
+
+    def _misread(self, file: int, cause: str) -> DataError:
+        return DataError(
+            f"{self} does not fit {self.data.files[file]}: {cause}. Delete the index, and run "
+            "`shardpipes index` again"
+        )
 
     def whole_pack(self, pack: int) -> Rows:
         if (rows := self._opened.get(pack)) is None:

@@ -3,6 +3,7 @@
 While it scans a part for one request, it keeps the records that later requests have asked for.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -30,6 +31,8 @@ from shardpipes.storage.store import Store
 _MOST_OPEN_PARTS = 64
 # The most bytes that are kept of the last blocks of parts that were read to their end.
 _BYTES_OF_ENDED_PARTS = 8 << 20
+# The most bytes of open parts' blocks that `memory_limit` does not count while a request is read.
+_UNCOUNTED_BYTES = 16 << 20
 _FILES_AHEAD = 4
 
 
@@ -100,6 +103,11 @@ class _OpenPart:
     unclaimed: int  # how many of the block's records no request has taken
     held: bool = False  # whether the block counts against `memory_limit` yet
 
+    def hold(self) -> None:
+        """Count the block against `memory_limit`, or move it to disk."""
+        if not self.held:
+            self.block, self.held = self.block.held(), True
+
 
 class ForwardReader:
     """Serves requests for any positions. A part is scanned again if a request goes back in it."""
@@ -128,6 +136,8 @@ class ForwardReader:
         parts, firsts = np.unique(segment_of(self._edges, missing), return_index=True)
         edges, lasts = self._edges[parts], np.append(firsts[1:], missing.size) - 1
         bounds = np.stack((missing[firsts], missing[lasts], self._requests.earliest(edges))) - edges
+        recent: deque[tuple[int, int]] = deque()  # the parts just read, and their blocks' bytes
+        recent_bytes = 0
         for part, edge, (low, high, earliest) in zip(
             parts.tolist(), edges.tolist(), bounds.T.tolist(), strict=True
         ):
@@ -144,6 +154,20 @@ class ForwardReader:
             if len(self._open) > _MOST_OPEN_PARTS:
                 ended = (number for number, opened in self._open.items() if opened.rest is None)
                 del self._open[next(ended, next(iter(self._open)))]
+            recent.append((part, size := current.block.nbytes))
+            recent_bytes += size
+            while recent_bytes > _UNCOUNTED_BYTES and len(recent) > 1:
+                oldest, size = recent.popleft()
+                recent_bytes -= size
+                self._set_aside(oldest)
+
+    def _set_aside(self, part: int) -> None:
+        """Drop a part that was read to its end, or else count its block against `memory_limit`."""
+        if (current := self._open.get(part)) is not None:
+            if current.rest is None:
+                del self._open[part]
+            else:
+                current.hold()
 
     def _next_block(self, part: int, rest: Iterator[tuple[int, Block]]) -> _OpenPart:
         first, block = next(rest)
@@ -159,5 +183,4 @@ class ForwardReader:
                 del self._open[part]
                 continue
             room -= current.block.nbytes * (current.rest is None)
-            if not current.held:
-                current.block, current.held = current.block.held(), True
+            current.hold()

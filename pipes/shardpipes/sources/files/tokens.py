@@ -120,13 +120,11 @@ class Tokens(Source):
 def _check_ends(data: TokenFiles, length: int, positions: bool) -> None:
     """Raise if a file ends in zeros, unless all begin with them too, as stand-in data does."""
     fetch, parts = data.store.fetch, data.parts
+    if all(zeroed_tokens.may_be_stand_in(part, fetch) for part in parts):
+        return
     check = partial(zeroed_tokens.check_end, fetch=fetch, length=length, positions=positions)
     remote = any(part.file.remote for part in parts)
-    try:
-        list(in_threads(check, parts, REMOTE_THREADS, 4096) if remote else map(check, parts))
-    except DataError:
-        if not all(zeroed_tokens.may_be_stand_in(part, fetch) for part in parts):
-            raise
+    list(in_threads(check, parts, REMOTE_THREADS, 4096) if remote else map(check, parts))
 
 
 def _rows(windows: Windows) -> list[Any]:
