@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
@@ -92,6 +92,7 @@ def stored(kind, compression):
 @pytest.mark.parametrize("compression", [name for name in CHECKED if name])
 @pytest.mark.parametrize("kind", RECORD_FILES)
 @examples
+@example("zeroed", 0)
 @given(st.sampled_from(["cut", "zeroed", "flipped"]), fractions)
 def test_compressed_records(kind, compression, damage, fraction):
     read, data, right = stored(kind, compression)
@@ -145,6 +146,12 @@ def test_parquet(codec, damage, fraction):
     assert outcome(sp.read_parquet, {"a.parquet": data}) is None
 
 
+def test_written_parquet_has_checksums(tmp_path):
+    sp.write(sp.source([{"a": "one"}, {"a": "qzqjx"}, {"a": "zoo"}]), tmp_path / "{}.parquet")
+    data = (tmp_path / "0.parquet").read_bytes()
+    assert outcome(sp.read_parquet, {"a.parquet": data.replace(b"qzqjx", b"qzqjy")}) is None
+
+
 @given(st.sampled_from(["cut", "zeroed", "flipped"]), fractions)
 def test_tfrecord(damage, fraction):
     def framed(content):
@@ -174,6 +181,7 @@ def token_files(write):
 
 
 @pytest.mark.parametrize("write", [write_own, write_megatron, write_npy, write_llm_c, write_raw])
+@examples
 @given(st.sampled_from(["cut", "zeroed"]), fractions, st.integers(0, 1), st.booleans())
 def test_tokens(write, damage, fraction, which, positions):
     positions &= write in (write_own, write_megatron)

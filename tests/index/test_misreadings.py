@@ -24,7 +24,7 @@ def misread(command, path, output):
         patch.setattr(csv, "title_lines", lambda *_: 0)
         patch.setattr(tar_headers, "CONTENTLESS", ())
         patch.setattr(tar, "_check_padding", lambda *_: None)
-        return command(path, output, "--jobs", "1")
+        return command(path, output, *["--jobs=1"] * (command is index))
 
 
 @pytest.mark.parametrize("compression", ["", ".gz"])

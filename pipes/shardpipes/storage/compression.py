@@ -181,8 +181,9 @@ def unpacked(stream: BinaryIO, presumed: str | None = None) -> BinaryIO:
         compression = presumed
     if compression is None:
         return stream
-    if not head:
-        # gzip reads an empty file as empty text. A bare magic number makes it report truncation.
+    if not head.strip(b"\0"):
+        # gzip reads an empty file as empty text, and xz does so with a file of zeros. A bare magic
+        # number makes gzip report truncation.
         return cast(BinaryIO, gzip.open(io.BytesIO(b"\x1f\x8b")))
     if compression == "gzip":
         return cast(BinaryIO, gzip.open(stream))

@@ -152,7 +152,7 @@ class ParquetWriter(ShardWriter):
         """Measure a row group by encoding it in memory."""
         file = io.BytesIO()
         try:
-            with arrow_module("parquet").ParquetWriter(file, self._schema) as writer:
+            with _arrow_writer(file, self._schema) as writer:
                 writer.write_table(table, len(table))
                 data_bytes = file.tell()
         except arrow_module().ArrowException as error:
@@ -177,7 +177,7 @@ class ParquetWriter(ShardWriter):
     def _write(self, group: _Group) -> None:
         if not self._records:
             self._file = self._begin_draft()
-            writer = arrow_module("parquet").ParquetWriter(self._file, self._schema)
+            writer = _arrow_writer(self._file, self._schema)
             self._writer = self._open.enter_context(writer)
         self._writer.write_table(group.table, len(group.table))
         self._records += len(group.table)
@@ -190,3 +190,8 @@ def _row(sample: Any) -> Any:
     if not fields_of(sample):
         raise UnwritableSample("it has no field to store, and would be lost")
     return sample
+
+
+def _arrow_writer(file: Any, schema: Any) -> Any:
+    """Return Arrow's writer. It gives each page a CRC, so that a reader notices damage."""
+    return arrow_module("parquet").ParquetWriter(file, schema, write_page_checksum=True)

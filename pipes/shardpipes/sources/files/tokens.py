@@ -64,7 +64,8 @@ class Tokens(Source):
                 )
         if (total := sum(part.tokens for part in data.parts)) < length:
             raise DataError(
-                f"the files hold {total} tokens, too few for one window of length={length}"
+                f"the files hold {total} tokens, too few for one window of length={length}; "
+                f"the first is {data.parts[0].file}"
             )
         _check_ends(data, length, positions)
         return cls((), data, length, overlap, positions)
