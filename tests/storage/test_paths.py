@@ -60,26 +60,43 @@ def test_a_folder_skips_litter_and_follows_links_but_not_loops(tmp_path):
 
 
 @pytest.mark.parametrize("serve", [None, http_server])
-def test_a_writers_own_folder_is_skipped_with_a_warning_unless_named(tmp_path, serve):
+def test_a_writers_own_folder_is_skipped_unless_named(tmp_path, serve):
     write(tmp_path, "d/a.txt", "d/_staging/b.txt", "d/_noise_/c.txt")
     with serve(tmp_path) if serve else nullcontext() as server:
         top = f"{server.url if server else tmp_path}/d"
         for pattern in ("/", "/**/*.txt"):
-            with pytest.warns(UserWarning, match="1 files under _staging were skipped"):
-                assert names(top + pattern) == ["c.txt", "a.txt"]
+            assert names(top + pattern) == ["c.txt", "a.txt"]
         for pattern in ("/_staging/", "/_staging/b.txt", "/_st*/*.txt"):
             assert names(top + pattern) == ["b.txt"]
         with pytest.raises(DataError, match="under _staging"):
             expand(top + "/*/b.txt")
 
 
-def test_a_folder_that_a_glob_may_not_read_is_reported(tmp_path, monkeypatch):
-    write(tmp_path, "a/0.txt", "b/1.txt")
-    monkeypatch.setattr(os, "access", lambda path, mode: not path.endswith("/b/"))
-    for pattern in ("*/*.txt", "**", "**/*.txt"):
-        with pytest.warns(UserWarning, match="/b/, which this user may not read"):
-            expand(tmp_path / pattern)
-    assert names(tmp_path / "a*/*.txt") == ["0.txt"]
+def test_a_folder_that_a_glob_may_not_read_is_an_error(tmp_path, monkeypatch):
+    write(tmp_path, "a/0.txt", "b/1.txt", "lost+found/2")
+    allowed = {"b": os.X_OK, "lost+found": 0}
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: not mode & ~allowed.get(path.split("/")[-2], 7)
+    )
+    for pattern in ("*/*.txt", "**", "**/*.txt", "**/1.txt", "b/*", "b/*/"):
+        with pytest.raises(DataError, match="/b/, which this user may not read"):
+            expand(f"{tmp_path}/{pattern}")
+    assert names(tmp_path / "[al]*/*.txt") == ["0.txt"]
+    assert names(tmp_path / "*/1.txt") == ["1.txt"]
+
+
+def test_a_second_path_to_a_file_is_left_out_unless_it_is_named(tmp_path):
+    write(tmp_path, "d/v1/a", "d/v1/b", "blobs/x", "outside/y")
+    links = {"latest": "v1", "last": "v1/b", "x1": "../blobs/x", "x2": "../blobs/x"}
+    for name, target in (links | {"o1": "../outside", "o2": "../outside"}).items():
+        (tmp_path / "d" / name).symlink_to(target)
+    (tmp_path / "top").symlink_to("d")
+    for top in (f"{tmp_path}/d/", f"{tmp_path}/top/"):
+        for pattern in ("", "*", "**/*"):
+            found = [file.url.removeprefix(top) for file in expand(top + pattern)]
+            assert found == ["o1/y", "v1/a", "v1/b", "x1", "x2"]
+        assert names(top + "latest") == ["a", "b"]
+        assert names(top + "{latest,v1}") == ["a", "b", "a", "b"]
 
 
 def test_a_container_before_the_host(monkeypatch):
@@ -97,13 +114,10 @@ def test_a_container_before_the_host(monkeypatch):
         assert list(map(str, expand(top + pattern))) == [f"{top}/train/a.txt"]
 
 
-def test_files_passed_over_are_reported(tmp_path):
+def test_a_folder_with_only_other_files_names_them(tmp_path):
     write(tmp_path, "part-0")
     with pytest.raises(DataError, match=r"no data files.*part-0"):
         expand(tmp_path, suffixes=[".jsonl"])
-    write(tmp_path, "a.jsonl")
-    with pytest.warns(UserWarning, match="skipped.*part-0"):
-        assert names(tmp_path, suffixes=[".jsonl"]) == ["a.jsonl"]
 
 
 @pytest.mark.parametrize(

@@ -124,8 +124,9 @@ def test_kills_in_mid_shard_on_changing_workers(tmp_path, suffix):
 
     assert killed(lambda: body(2, 1))
     assert killed(lambda: body(0, len(contents(tmp_path)) + 1))
-    with pytest.warns(sp.ShardpipesWarning, match="has not finished"):
-        begun = numbers(tmp_path, suffix)
+    with pytest.raises(sp.DataError, match="has not finished"):
+        reader(tmp_path, suffix)
+    begun = numbers(tmp_path / "*", suffix)
     assert 0 < len(set(begun)) == len(begun) < SAMPLES
     job(tmp_path, suffix, 3)
     assert sorted(numbers(tmp_path, suffix)) == list(range(SAMPLES))
@@ -432,8 +433,9 @@ def test_ranks_from_the_environment_split_unless_the_pipe_is_unsharded(tmp_path,
     paths = sp.write(rows(6), tmp_path / "b{}.jsonl")
     monkeypatch.undo()
     assert numbers(whole, ".jsonl") == [*range(6)]
-    with pytest.warns(sp.ShardpipesWarning, match=r"has not finished .*b\{\}\.jsonl"):
-        assert numbers(paths, ".jsonl") == [1, 3, 5]
+    with pytest.raises(sp.DataError, match=r"has not finished .*b\{\}\.jsonl"):
+        sp.read_jsonl(tmp_path)
+    assert numbers(paths, ".jsonl") == [1, 3, 5]
     assert len(sp.read_jsonl(tmp_path / "a*")) == 6
 
 

@@ -43,7 +43,7 @@ def test_any_choice_of_shards_is_counted_also_in_a_copy(tmp_path):
     first = sp.write(rows(100), tmp_path / "a/train-{}.jsonl.gz", max_bytes=3000)
     sp.write(rows(7), tmp_path / "a/test-{}.jsonl.zst")
     shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
-    assert len(sp.read_jsonl(tmp_path)) == 214
+    assert len(sp.read_jsonl(tmp_path / "*/*.jsonl.*")) == 214
     assert len(sp.read_jsonl(tmp_path / "b/train-*")) == 100
     assert len(sp.read_jsonl(first[1])) == len(gzip.decompress(Path(first[1]).read_bytes()).split())
     assert len(sp.read_jsonl(first, counts=next(tmp_path.glob("a/.*/train*/counts.json")))) == 100
@@ -63,8 +63,7 @@ def test_a_shard_that_was_replaced_is_read_as_it_is(tmp_path, same_size):
     size = path.stat().st_size if same_size else 0
     path.write_bytes(gzip.compress(b"1\n2\n").ljust(size, b"\0"))
     os.utime(path, (0, 0))
-    with pytest.warns(sp.ShardpipesWarning, match=r"has changed since sp\.write counted it"):
-        pipe = sp.read_jsonl(tmp_path)
+    pipe = sp.read_jsonl(tmp_path if same_size else path)
     assert list(pipe) == [1, 2]
     assert_uncounted(pipe)
 
@@ -79,11 +78,12 @@ def test_a_change_that_keeps_the_size_and_the_time_is_an_error_when_read(tmp_pat
 
 
 @pytest.mark.parametrize("text", ["", '{"format": 2}'])
-def test_counts_that_cant_be_read_cost_only_the_length(tmp_path, text):
+def test_counts_that_cant_be_read_cost_a_glob_only_the_length(tmp_path, text):
     sp.write(rows(3), tmp_path / "{}.jsonl.gz")
     count_file(tmp_path).write_text(text)
-    with pytest.warns(sp.ShardpipesWarning, match="not counted"):
-        assert numbers(tmp_path, ".jsonl.gz") == [0, 1, 2]
+    assert numbers(tmp_path / "*", ".jsonl.gz") == [0, 1, 2]
+    with pytest.raises(sp.DataError, match=r"can't be checked.*counts\.json.*use the glob"):
+        sp.read_jsonl(tmp_path)
 
 
 def fixture_job(folder, suffix, rank, make=row):
@@ -96,8 +96,9 @@ def fixture_job(folder, suffix, rank, make=row):
 def test_format_1_is_read_and_finished(tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "copy", copy_function=shutil.copy)
     assert len(sp.read_jsonl(folder / "*.gz")) == 60
-    with pytest.warns(sp.ShardpipesWarning, match="has not finished"):
-        assert 0 < len(sp.read_parquet(folder / "*.parquet")) < 30
+    with pytest.raises(sp.DataError, match="has not finished"):
+        sp.read_parquet(folder)
+    assert 0 < len(sp.read_parquet(folder / "*.parquet")) < 30
     for suffix in (".jsonl.gz", ".parquet"):
         paths = fixture_job(folder, suffix, 0) + fixture_job(folder, suffix, 1)
         assert numbers(paths, suffix) == [*range(0, 60, 2), *range(1, 60, 2)]

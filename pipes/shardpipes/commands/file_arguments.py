@@ -8,8 +8,9 @@ from shardpipes.errors import DataError
 from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.table import FLAGS, FORMATS, configured, guess_record_format
 from shardpipes.index.folder import is_index_file
+from shardpipes.sources.files.choosing import files_to_read
 from shardpipes.storage.files import is_companion
-from shardpipes.storage.paths import File, expand
+from shardpipes.storage.paths import File
 from shardpipes.storage.store import Store
 
 
@@ -33,7 +34,7 @@ def named_files(
     store = Store(arguments.storage_options, arguments.cache_limit)
 
     def listed(suffixes: tuple[str, ...]) -> tuple[File, ...]:
-        expanded = expand(arguments.paths, storage_options=store.storage_options, suffixes=suffixes)
+        expanded = files_to_read(arguments.paths, suffixes, store, all_splits=True)
         if files := tuple(file for file in expanded if is_data(file) and not is_index_file(file)):
             return files
         raise DataError("the paths name a count file or an index, and no data")

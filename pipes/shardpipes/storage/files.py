@@ -1,10 +1,11 @@
-"""A listed file, a byte range of it, and the rules for which files of a folder are data."""
+"""A listed file or folder, a byte range, and the rules for which files of a folder are data."""
 
+import glob
 import os
 import re
 import reprlib
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import repeat
@@ -12,9 +13,12 @@ from operator import attrgetter
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from shardpipes.errors import DataError, warn
+from shardpipes.errors import DataError
 from shardpipes.storage.compression import strip_compression
 from shardpipes.storage.urls import is_url, is_web, redacted
+
+JOBS_FOLDER = ".shardpipes-written"  # where `sp.write` keeps its records, beside the shards
+HUDI_PREFIX = ".hoodie"  # of the names under which a Hudi table keeps its records
 
 _MARKER = re.compile(r"_(SUCCESS|temporary|(common_)?metadata|(started|committed)_.*|_MACOSX)")
 # Hadoop and pyarrow skip every name with a "_" in front, but `_background_noise_` is data.
@@ -94,12 +98,68 @@ class ByteRange(NamedTuple):
         return self.size == self.file.size
 
 
+class Folder(NamedTuple):
+    """A folder that was given as a path, and the files at any depth below it."""
+
+    url: str  # with no separator at its end
+    data: list[File]  # those that have the wanted suffixes, sorted
+    others: list[File]  # the rest, with writers' hidden records; a web server's have no size
+
+    @classmethod
+    def of(cls, url: str, files: list[File], suffixes: tuple[str, ...]) -> "Folder":
+        """Sort the `files` that were listed below `url` into data and others."""
+        url = url.rstrip("/")
+        start = len(url)
+        aside = {
+            file.url
+            for file in files
+            if file.url.find("/.", start) >= 0 or file.url.find("/_", start) >= 0
+            for parts in [file.url[start:].split("/")]
+            if any(map(hidden, parts)) or any(map(is_scratch, parts[:-1]))
+        }
+        data = data_files((file for file in files if file.url not in aside), url, suffixes)
+        taken = {file.url for file in data} if len(data) < len(files) else None
+        return cls(url, data, [file for file in files if file.url not in taken] if taken else [])
+
+    def path_of(self, file: File) -> str:
+        """Return the path of a file from this folder down, with "/" between its parts."""
+        path = file.url[len(self.url) + 1 :]
+        return unquote(path) if is_web(self.url) else path.replace(os.sep, "/")
+
+    def glob(self, pattern: str) -> str:
+        """Return the glob for `pattern` in this folder, in quotes, to be shown in an error."""
+        return repr(f"{glob.escape(redacted(self.url))}/{pattern}")
+
+    def pattern_of(self, files: list[File], depth: int = 0) -> str:
+        """Return a pattern for the paths of `files`, without their first `depth` parts."""
+        nested = any(self.path_of(file).count("/") > depth for file in files)
+        return f"{'**/' * nested}*{shared_suffix(files)}"
+
+    def __str__(self) -> str:
+        return redacted(self.url)
+
+
+# Returns the files to take from a folder, or raises if it can't be read as one data set.
+Chooser = Callable[[Folder], list[File]]
+
+
 def many_files(urls: list[str], sizes: list[int], versions: list[str]) -> list[File]:
     """Build a `File` for each URL, one field at a time, as a frozen class's `__init__` is slow."""
     files: list[File] = list(map(object.__new__, repeat(File, len(urls))))
     for field, values in (("url", urls), ("size", sizes), ("version", versions)):
         deque(map(getattr(File, field).__set__, files, values), maxlen=0)
     return files
+
+
+def shared_suffix(files: list[File]) -> str:
+    """Return a pattern for the files' suffix, such as ".jsonl.gz", or "" if they share none."""
+    suffixes = set()
+    for file in files:
+        name = os.path.basename(file.url)
+        stem = os.path.splitext(strip_compression(name))[0]
+        suffixes.add(name[len(stem) :])
+    shared = os.path.commonprefix(list(suffixes))  # noqa: RUF071
+    return shared + "*" * (len(suffixes) > 1) if len(shared) > 1 else ""
 
 
 def visible(names: list[str]) -> list[str]:
@@ -122,7 +182,7 @@ def is_scratch(folder: str) -> bool:
 
 
 def without_scratch(files: list[File], location: str) -> list[File]:
-    """Drop the files in scratch folders, with a warning, unless `location` names the folder."""
+    """Drop the files in scratch folders, unless `location` names the folder."""
     named = [part for part in location.split("/") if part.startswith("_")]
     skipped = {
         file.url: part
@@ -131,24 +191,17 @@ def without_scratch(files: list[File], location: str) -> list[File]:
         for part in file.url.split("/")[:-1]
         if is_scratch(part) and not any(fnmatchcase(part, pattern) for pattern in named)
     }
-    if not skipped:
-        return files
-    message = (
-        f"in {redacted(location)}, {len(skipped)} files under "
-        f"{' and '.join(sorted(set(skipped.values())))} were skipped, as tools such as Spark "
-        "keep their working files there; add that folder to the paths to read them"
-    )
     if len(skipped) == len(files):
-        raise DataError(message)
-    warn(message)
-    return [file for file in files if file.url not in skipped]
+        raise DataError(
+            f"{redacted(location)} matches only files under "
+            f"{' and '.join(sorted(set(skipped.values())))}, where tools such as Spark keep their "
+            "working files; name that folder in the path to read them"
+        )
+    return [file for file in files if file.url not in skipped] if skipped else files
 
 
 def data_files(files: Iterable[File], folder: str, suffixes: tuple[str, ...]) -> list[File]:
-    """Return a folder's files that end in one of `suffixes`, sorted. No suffixes means all.
-
-    Other files cause a warning if they could be data.
-    """
+    """Return a folder's files that end in one of `suffixes`, sorted. No suffixes means all."""
     kept, skipped = [], []
     for file in sorted(files, key=attrgetter("url")):
         if (
@@ -158,16 +211,11 @@ def data_files(files: Iterable[File], folder: str, suffixes: tuple[str, ...]) ->
         ):
             kept.append(file)
         elif not is_companion(file):
-            skipped.append(file)
-    others = ""
-    if skipped:
-        others = (
-            f"{len(skipped)} files that don't end in {' or '.join(suffixes)} were skipped "
-            f"({reprlib.repr([file.name for file in skipped[:4]])}); "
-            "a glob such as 'folder/*' reads files of any name"
-        )
-    if not kept:
-        raise DataError(f"the folder {redacted(folder)} has no data files{others and ': '}{others}")
-    if skipped:
-        warn(f"in {redacted(folder)}, {others}")
-    return kept
+            skipped.append(file.name)
+    if kept:
+        return kept
+    cause = (
+        f": {len(skipped)} files don't end in {' or '.join(suffixes)} "
+        f"({reprlib.repr(skipped[:4])}); a glob such as 'folder/*' reads files of any name"
+    )
+    raise DataError(f"the folder {redacted(folder)} has no data files{cause if skipped else ''}")

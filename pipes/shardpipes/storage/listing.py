@@ -11,26 +11,35 @@ from shardpipes.errors import DataError
 from shardpipes.storage import filesystems
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.daemon_pool import in_threads
-from shardpipes.storage.files import ContentEncodedFile, File, data_files, hidden, is_scratch
+from shardpipes.storage.files import Chooser, ContentEncodedFile, File, Folder, hidden, is_scratch
 from shardpipes.storage.retries import retried
 from shardpipes.storage.transfer import backend_for
 from shardpipes.storage.urls import is_url, is_web, redacted, without_query
 
 T = TypeVar("T")
+# Returns the files to take from the folder at a URL.
+_FolderLister = Callable[[str], list[File]]
 
 _PARALLEL_REQUESTS, _QUEUED_REQUESTS = 64, 4096
 
 
 def remote_files(
-    urls: list[str], options: Mapping[str, Any], suffixes: tuple[str, ...]
+    urls: list[str], options: Mapping[str, Any], suffixes: tuple[str, ...], choose: Chooser
 ) -> dict[str, list[File]]:
-    """Return the files that each URL stands for. A folder gives those with `suffixes`."""
+    """Return the files that each URL stands for.
+
+    A folder gives what `choose` takes of its files with `suffixes`.
+    """
     if not urls:
         return {}
     known = _listed_together(urls, options)
 
+    def in_folder(url: str) -> list[File]:
+        folder = Folder.of(url, files_below(url, options), suffixes)
+        return choose(folder._replace(data=with_sizes(folder.data, options)))
+
     def resolve(url: str) -> list[File]:
-        return [known[url]] if url in known else _list_url(url, options, suffixes)
+        return [known[url]] if url in known else _list_url(url, options, in_folder)
 
     return dict(zip(urls, _in_parallel(resolve, urls), strict=True))
 
@@ -63,7 +72,7 @@ def _listed_together(urls: list[str], options: Mapping[str, Any]) -> dict[str, F
     return known
 
 
-def _list_url(url: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+def _list_url(url: str, options: Mapping[str, Any], in_folder: _FolderLister) -> list[File]:
     """Return the files of one URL, which may be a file, a folder or a glob."""
     is_pattern = "*" in without_query(url) if is_web(url) else glob.has_magic(without_query(url))
 
@@ -78,17 +87,21 @@ def _list_url(url: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -
                 raise
         return None
 
-    def stat(link: str) -> File:
-        return retried(lambda: stat_file(link, options), link, options)
-
     never_a_file = "*" in without_query(url) or url.endswith("/")
     if not never_a_file and (file := retried(as_file, url, options)):
         return [file]
-    files = retried(
-        lambda: (_list_glob if is_pattern else _list_folder)(url, options, suffixes), url, options
-    )
-    # A web server's index pages give no sizes.
-    return _in_parallel(stat, [file.url for file in files]) if is_web(url) else files
+    return _list_glob(url, options, in_folder) if is_pattern else in_folder(url)
+
+
+def with_sizes(files: list[File], options: Mapping[str, Any]) -> list[File]:
+    """Return listed files with their sizes and versions, which a web server's index pages lack."""
+
+    def stat(url: str) -> File:
+        return retried(lambda: stat_file(url, options), url, options)
+
+    urls = [file.url for file in files if is_web(file.url) and not file.size]
+    known = dict(zip(urls, _in_parallel(stat, urls), strict=True)) if urls else {}
+    return [known.get(file.url, file) for file in files]
 
 
 def stat_file(url: str, options: Mapping[str, Any]) -> File:
@@ -113,21 +126,20 @@ def files_from(prefix: str, options: Mapping[str, Any]) -> list[str]:
     return sorted(file.url for file in files if not file.url.endswith("/"))
 
 
-def _list_folder(url: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
-    """Return the data files at any depth below a folder."""
-    files = _visible(_listing(url.rstrip("/") + "/", options, "find"), url)
-    return data_files([file for file in files if not file.url.endswith("/")], url, suffixes)
+def files_below(url: str, options: Mapping[str, Any]) -> list[File]:
+    """Return the files at any depth below a folder, with the hidden ones."""
+    files = retried(lambda: _listing(url.rstrip("/") + "/", options, "find"), url, options)
+    return [file for file in files if not file.url.endswith("/")]
 
 
-def _list_glob(pattern: str, options: Mapping[str, Any], suffixes: tuple[str, ...]) -> list[File]:
+def _list_glob(pattern: str, options: Mapping[str, Any], in_folder: _FolderLister) -> list[File]:
     """Return the files that match a glob, and the data files of the folders that match."""
     fixed = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-    files = []
-    for match in _visible(_listing(pattern, options, "glob"), fixed):
-        if not match.url.endswith("/"):
-            files.append(match)
-        elif "**" not in pattern and match.url != f"{fixed}/":
-            files += _list_folder(match.url, options, suffixes)
+    matches = _visible(retried(lambda: _listing(pattern, options, "glob"), pattern, options), fixed)
+    files = with_sizes([match for match in matches if not match.url.endswith("/")], options)
+    for match in matches:
+        if match.url.endswith("/") and "**" not in pattern and match.url != f"{fixed}/":
+            files += in_folder(match.url)
     if not files:
         raise DataError(f"no file matches {redacted(pattern)}")
     return sorted(files, key=lambda file: file.url)

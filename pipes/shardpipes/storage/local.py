@@ -4,18 +4,36 @@ import fnmatch
 import glob
 import os
 import stat
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import groupby, pairwise
-from operator import itemgetter
+from operator import attrgetter, itemgetter
+from pathlib import Path
 
-from shardpipes.errors import DataError, warn
-from shardpipes.storage.files import File, data_files, many_files, visible
+from shardpipes.errors import DataError
+from shardpipes.storage.files import (
+    HUDI_PREFIX,
+    JOBS_FOLDER,
+    Chooser,
+    File,
+    Folder,
+    is_scratch,
+    many_files,
+    visible,
+)
 
 _HAS_DIR_FD = os.stat in os.supports_dir_fd
+_LOST_AND_FOUND = "lost+found"  # at the top of a disk, where only root may read it
 
 
-def local_files(name: str, suffixes: tuple[str, ...]) -> list[File]:
-    """Return the files of a local path, folder or glob. A folder gives those with `suffixes`."""
+def local_files(
+    name: str, suffixes: tuple[str, ...], choose: Chooser = attrgetter("data")
+) -> list[File]:
+    """Return the files of a local path, folder or glob, each once.
+
+    A folder gives what `choose` takes of its files with `suffixes`.
+    """
     path = os.path.abspath(name)
     groups, recursive = [_split(path)], False
     if not os.path.lexists(path):
@@ -28,26 +46,67 @@ def local_files(name: str, suffixes: tuple[str, ...]) -> list[File]:
             if isinstance(entry, list):
                 files += entry
             elif not recursive:
-                files += data_files(walk(entry), entry, suffixes)
+                folder = Folder.of(entry, list(walk(entry, _with_records)), suffixes)
+                files += choose(folder._replace(data=_without_aliases(folder.data)))
     if not files:
         raise DataError(f"no file matches {path}")
-    return files
+    return files if os.path.lexists(path) else _without_aliases(files)
 
 
-def walk(folder: str, ancestors: frozenset[str] = frozenset()) -> Iterator[File]:
-    """Yield the visible files below a local folder, in no defined order.
+def walk(
+    folder: str,
+    wanted: Callable[[str, list[str]], list[str]] = lambda folder, names: visible(names),
+    ancestors: frozenset[str] = frozenset(),
+) -> Iterator[File]:
+    """Yield the files below a local folder, in no defined order.
 
-    Links are followed, except those back to one of the folder's `ancestors`.
+    `wanted` picks from the names in each folder. Links are followed, except those back to one of
+    the folder's `ancestors`.
     """
     real = os.path.realpath(folder)
-    if real in ancestors:
+    if real in ancestors or os.path.basename(real) == _LOST_AND_FOUND:
         return
     try:
-        names = sorted(visible(os.listdir(folder)))
+        names = sorted(wanted(folder, os.listdir(folder)))
     except OSError as error:
         raise DataError(f"can't read {folder}: {error.strerror}") from None
     for entry in _entries(os.path.join(folder, ""), names):
-        yield from entry if isinstance(entry, list) else walk(entry, ancestors | {real})
+        yield from entry if isinstance(entry, list) else walk(entry, wanted, ancestors | {real})
+
+
+def _with_records(folder: str, names: list[str]) -> list[str]:
+    """Return the visible names, and the hidden ones under which writers keep their records."""
+    if os.path.basename(os.path.dirname(folder)) == JOBS_FOLDER:
+        return fnmatch.filter(names, "*.json")  # a running job's other files come and go
+    return visible(names) + [name for name in names if name.startswith((JOBS_FOLDER, HUDI_PREFIX))]
+
+
+def _without_aliases(files: list[File]) -> list[File]:
+    """Drop the files that are only a second path to another, as `latest/x` is to `v1/x`.
+
+    Links to one file that is not listed itself all stay, as Hugging Face's cache stores equal
+    files in that way.
+    """
+    stamps = list(map(attrgetter("size", "version"), files))
+    if len(copies := Counter(stamps)) == len(files):
+        return files
+    real_folder, links_in = cache(os.path.realpath), cache(_links_in)
+    suspects = [file.url for file, stamp in zip(files, stamps, strict=True) if copies[stamp] > 1]
+    by_place: dict[str, str] = {}
+    for path in sorted(suspects, key=lambda path: links_in(os.path.dirname(path))):
+        folder, name = os.path.split(path)
+        by_place.setdefault(os.path.join(real_folder(folder), name), path)
+    aliases = set(suspects) - {
+        path
+        for place, path in by_place.items()
+        if not (os.path.islink(place) and os.path.realpath(place) in by_place)
+    }
+    return [file for file in files if file.url not in aliases]
+
+
+def _links_in(folder: str) -> int:
+    """Count the links among a folder and those above it."""
+    return sum(map(os.path.islink, (Path(folder), *Path(folder).parents)))
 
 
 def _split(path: str) -> tuple[str, list[str]]:
@@ -57,7 +116,7 @@ def _split(path: str) -> tuple[str, list[str]]:
 
 def _matches(pattern: str) -> list[tuple[str, list[str]]]:
     """Return a glob's sorted matches, as (folder, names) for each run that shares a folder."""
-    _warn_of_unreadable_folders(pattern)
+    _check_readable(pattern)
     parent, last = os.path.split(pattern)
     if last in ("", "**", os.curdir, os.pardir):
         paths = {os.path.abspath(match) for match in glob.iglob(pattern, recursive=True)}
@@ -80,21 +139,30 @@ def _names(folder: str, pattern: str) -> list[str]:
     try:
         return visible(fnmatch.filter(os.listdir(folder), pattern))
     except (PermissionError, FileNotFoundError):
-        return []  # the folder is unreadable, which was warned of, or is gone
+        return []  # the folder is one that `_check_readable` excuses, or is gone
     except OSError as error:
         raise DataError(f"can't read {folder}: {error.strerror}") from None
 
 
-def _warn_of_unreadable_folders(pattern: str) -> None:
-    """Warn of folders that the pattern searches but the user can't read; glob skips them."""
-    parent = os.path.dirname(pattern)
-    searched = {pattern if pattern.endswith("**") else parent}
-    while glob.has_magic(parent) and "**" not in os.path.basename(parent):
-        searched.add(parent := os.path.dirname(parent))
-    for searched_pattern in searched:
-        for folder in glob.iglob(os.path.join(searched_pattern or os.curdir, ""), recursive=True):
-            if not os.access(folder, os.R_OK | os.X_OK) and not folder.endswith("lost+found/"):
-                warn(f"{pattern} may match files in {folder}, which this user may not read")
+def _check_readable(pattern: str) -> None:
+    """Raise if the user can't read a folder that the pattern searches, as glob would skip it."""
+    if not pattern.endswith("**"):
+        parent, last = os.path.split(pattern.rstrip(os.sep))
+    else:
+        parent, last = pattern, "*"
+    while True:
+        recursive = "**" in os.path.basename(parent)
+        needed = os.X_OK | os.R_OK * (recursive or glob.has_magic(last))
+        for folder in glob.iglob(os.path.join(parent or os.curdir, ""), recursive=True):
+            name = os.path.basename(folder.rstrip(os.sep))
+            if not (os.access(folder, needed) or name == _LOST_AND_FOUND or is_scratch(name)):
+                raise DataError(
+                    f"{pattern} may match files in {folder}, which this user may not read. Make "
+                    "it readable, or write a glob or a list that leaves it out."
+                )
+        if not glob.has_magic(parent):
+            return
+        parent, last = os.path.split(parent)
 
 
 def _entries(prefix: str, names: list[str]) -> list[list[File] | str]:

@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from braceexpand import braceexpand
 
 from shardpipes.errors import DataError
-from shardpipes.storage.files import File, without_scratch
+from shardpipes.storage.files import Chooser, File, without_scratch
 from shardpipes.storage.listing import remote_files
 from shardpipes.storage.local import local_files
 from shardpipes.storage.urls import is_url, redacted
@@ -28,18 +29,19 @@ def expand(
     *,
     storage_options: Mapping[str, Any] | None = None,
     suffixes: Sequence[str] = (),
+    choose: Chooser = attrgetter("data"),
 ) -> tuple[File, ...]:
     """The files of a path, folder, glob, brace range or URL, or of a list of them.
 
     A folder gives only its files that end in one of `suffixes`. If `suffixes` is empty, it gives
-    all of them.
+    all of them. `choose` may check each folder, and leave out more.
     """
     options, wanted = storage_options or {}, tuple(suffix.lower() for suffix in suffixes)
     names = [name for location in locations_of(paths) for name in expand_braces(location)]
-    remote = remote_files([name for name in names if is_url(name)], options, wanted)
+    remote = remote_files([name for name in names if is_url(name)], options, wanted, choose)
     files: list[File] = []
     for name in names:
-        listed = remote[name] if name in remote else local_files(name, wanted)
+        listed = remote[name] if name in remote else local_files(name, wanted, choose)
         files += without_scratch(listed, name if name in remote else os.path.abspath(name))
     if len({file.url for file in files}) < len(files):
         seen = set()

@@ -1,5 +1,10 @@
 """The sources over files, and the readers that fetch their records.
 
+Which files a reader takes:
+
+- `choosing.py` lists them, and checks that a folder is one whole data set.
+- `descriptions.py`, `lake_tables.py` and `splits.py` each recognise one thing in a folder.
+
 Files of records, such as text, JSONL, CSV and tar:
 
 - `opening.py` turns a reader's arguments into a source, and decides how the files are accessed.

@@ -14,11 +14,12 @@ from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.table import flags_of
 from shardpipes.index import counts, written
 from shardpipes.index.folder import StoredOffsets, is_index_file
+from shardpipes.sources.files.choosing import files_to_read
 from shardpipes.sources.files.source import Access, Files
 from shardpipes.sources.files.uncounted import UncountedFiles
 from shardpipes.stages.skipping import OnError, SkipErrors, skips
 from shardpipes.storage.compression import compressed
-from shardpipes.storage.paths import Paths, expand
+from shardpipes.storage.paths import Paths
 from shardpipes.storage.store import Store
 
 # Larger data is not scanned before the first batch. The order for a seed depends on this.
@@ -41,14 +42,13 @@ def source_of(paths: Paths, format: Format, options: ReaderOptions) -> Stage:
     for name in options:
         checks.choice(f"an option of {format.reader}", name, ReaderOptions.__annotations__)
     store = Store(options.get("storage_options"), options.get("cache_limit"))
-    files = expand(paths, storage_options=store.storage_options, suffixes=format.suffixes)
+    files = files_to_read(paths, format.suffixes, store)
     count_file = counts.locate(options.get("counts"), store)
     # The count file or the index may be in the same folder as the data.
     files = tuple(file for file in files if file != count_file and not is_index_file(file))
     if not files:
         raise DataError("the paths name a count file or an index, and no data")
     data = RecordFiles(files, format, store, skips(options.get("on_error", "raise")))
-    jobs = written.finished_jobs(files)
     known: counts.Counts | StoredOffsets | None = None
     if (index := options.get("index")) is not None:
         if count_file is not None:
@@ -57,7 +57,7 @@ def source_of(paths: Paths, format: Format, options: ReaderOptions) -> Stage:
     elif count_file is not None:
         known = counts.Counts.given(count_file, data)
     elif not _is_indexed_automatically(data):
-        known = written.counts_of(data, jobs)
+        known = written.counts_of(data)
     access = _choose_access(data, known, paths)
     source = (UncountedFiles if access is Access.UNCOUNTED else Files)((), data, access, known)
     return SkipErrors((source,)) if data.skips else source
@@ -86,8 +86,8 @@ def _choose_access(
     if plain and not (data.remote or data.skips):
         warn(
             f"the files are too large to be indexed automatically ({size / 2**30:.1f} GiB, above "
-            f"{MOST_INDEXED_BYTES >> 30}), so the pipe has no len(), ranks may get unequal numbers "
-            "of batches, and only neighbouring files are shuffled together. "
+            f"{MOST_INDEXED_BYTES >> 30}), so the pipe has no len(), and only neighbouring files "
+            "are shuffled together. "
             f"Run `{_index_command(data, paths)}` once, and give "
             f"{data.format.reader} index='INDEX'.{_REGISTER * isinstance(data.format, Custom)}"
         )

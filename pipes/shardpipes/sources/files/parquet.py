@@ -23,13 +23,13 @@ from shardpipes.formats import hive, parquet, row_filter
 from shardpipes.formats.arrow_block import Table
 from shardpipes.formats.files import changed_error, fingerprint
 from shardpipes.formats.table import SELF_COUNTING
-from shardpipes.index import written
 from shardpipes.index.row_groups import RowGroups
 from shardpipes.order.keys import Positions
+from shardpipes.sources.files.choosing import files_to_read
 from shardpipes.sources.files.forward import ForwardReader, Prefetcher, blockwise_view
 from shardpipes.sources.files.requests import Request
 from shardpipes.storage.files import ByteRange
-from shardpipes.storage.paths import File, Paths, expand, locations_of
+from shardpipes.storage.paths import File, Paths, locations_of
 from shardpipes.storage.store import Store
 
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 4 << 20
@@ -108,10 +108,7 @@ def parquet_source(
     arrow_module("parquet")
     expression = None if filters is None else row_filter.expression_of(filters)
     store, locations, above = Store(storage_options, cache_limit), locations_of(paths), None
-    files = expand(
-        locations, storage_options=storage_options, suffixes=SELF_COUNTING["parquet"].suffixes
-    )
-    written.finished_jobs(files)  # for its warning; the footers hold the counts
+    files = files_to_read(locations, SELF_COUNTING["parquet"].suffixes, store)
     if checks.choice("partitioning", partitioning, ("hive", None)):
         above = hive.keys_above(locations, listed=not isinstance(paths, str | PathLike))
     return Parquet((), files, store, None if columns is None else tuple(columns), expression, above)

@@ -12,10 +12,10 @@ from shardpipes.formats import megatron, tokens
 from shardpipes.formats.files import fingerprint
 from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.formats.tokens import TokenFile
-from shardpipes.index import written
+from shardpipes.sources.files.choosing import files_to_read
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
-from shardpipes.storage.paths import Paths, expand
+from shardpipes.storage.paths import Paths
 from shardpipes.storage.sidecar import find_sidecar
 from shardpipes.storage.store import Store
 
@@ -39,7 +39,7 @@ class TokenFiles(NamedTuple):
 
 def token_files(paths: Paths, dtype: np.dtype[Any] | None, store: Store) -> TokenFiles:
     """List the token files and read their headers. Raise if they can't be read together."""
-    listed = expand(paths, storage_options=store.storage_options, suffixes=(*_SUFFIXES, _INDEX))
+    listed = files_to_read(paths, (*_SUFFIXES, _INDEX), store)
     files = tuple(file for file in listed if not file.name.endswith(_INDEX))
     indexes = {_stem(file): file for file in listed if file.name.endswith(_INDEX)}
     for stem in sorted(indexes.keys() - map(_stem, files)):
@@ -47,7 +47,6 @@ def token_files(paths: Paths, dtype: np.dtype[Any] | None, store: Store) -> Toke
             raise DataError(f"{indexes[stem]} is listed without the .bin that has its tokens")
     if not files:
         raise DataError("the paths name only .idx files, and no tokens")
-    written.finished_jobs(files)  # for its warning; the headers hold the counts
 
     examine = partial(_examine, indexes, dtype, store)
     remote = any(file.remote for file in files)
