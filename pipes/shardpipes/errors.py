@@ -1,6 +1,10 @@
 """The exceptions that shardpipes raises, and its warning."""
 
+import errno
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from shardpipes.callstack import user_stacklevel
 
@@ -51,6 +55,19 @@ class ShardpipesWarning(UserWarning):
         ...     list(sp.source(["1", "x"]).map(int, on_error="skip"))
         [1]
     """
+
+
+@contextmanager
+def explaining_full_disk(folder: str | os.PathLike[str], remedy: str) -> Iterator[None]:
+    """Name `folder` in the `OSError` of a full disk, unless it came from a user's function."""
+    try:
+        yield
+    except OSError as error:
+        code = error.errno or 0
+        is_bare = error.strerror == os.strerror(code) and not hasattr(error, "__notes__")
+        if code in (errno.ENOSPC, errno.EDQUOT) and is_bare:
+            raise OSError(code, f"can't write in {folder} ({error.strerror}). {remedy}") from None
+        raise
 
 
 def warn(message: str) -> None:

@@ -134,3 +134,12 @@ def test_another_process_may_evict_a_folder_at_the_same_time(tmp_path, monkeypat
     monkeypatch.setattr(os, "scandir", too_late)
     assert len(sp.read_lines(write_shards(tmp_path, [5], "txt"))) == 5
     assert not old.exists()
+
+
+def test_a_full_disk_names_the_cache(tmp_path, monkeypatch):
+    data = write_shards(tmp_path / "data", [9], "txt")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda path, mode: open("/dev/full", mode))  # noqa: SIM115
+        with pytest.raises(OSError, match=r"can't write in /.*No space.*SHARDPIPES_CACHE"):
+            len(sp.read_lines(data))
+    assert len(sp.read_lines(data)) == 9

@@ -206,7 +206,7 @@ def test_data_that_is_only_too_large_gets_one_warning_with_a_command_that_works(
     monkeypatch.chdir(tmp_path)
     Path("my data.csv").write_text("title\n1;2\n3;4\n")
     options = {"header": False, "skip_lines": 1, "delimiter": ";"}
-    with pytest.warns(sp.ShardpipesWarning, match=r"no len\(\), ranks may get unequal") as caught:
+    with pytest.warns(sp.ShardpipesWarning, match=r"no len\(\), and only neighbouring") as caught:
         assert len(list(sp.read_csv("my data.csv", **options).shuffle())) == 2
     [command] = [str(one.message).split("`")[1] for one in caught]
     assert main(shlex.split(command)[1:]) == 0
@@ -293,7 +293,7 @@ def test_files_that_agree_in_name_size_and_time_are_told_apart(tmp_path):
     index(data / "train", folder)
     with pytest.raises(sp.DataError, match="has changed"):
         list(sp.read_lines(data / "val", index=folder))
-    assert ids(sp.read_lines(data, index=index(data, folder))) == [11, 22, 3, 4, 5]
+    assert ids(sp.read_lines(data / "*", index=index(data, folder))) == [11, 22, 3, 4, 5]
     (data / "train/0.txt").write_text("6\n")
     assert ids(sp.read_lines(data / "train", index=index(data / "train", folder))) == [6]
 

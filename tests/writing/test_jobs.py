@@ -1,5 +1,6 @@
 """Kills, reruns, ranks, and other jobs in the same folder."""
 
+import errno
 import multiprocessing
 import os
 import runpy
@@ -68,9 +69,12 @@ def kill_at_rename(number, *, after):
     os.rename, os.replace = patched(os.rename), patched(os.replace)
 
 
-def failing_at(bad):
+def failing_at(*bad):
+    """A failure from outside, which a finished job does not take for an edit of the function."""
+    failures = list(bad)
+
     def make(n):
-        if n == bad:
+        if n in failures:
             raise OSError("the model fell over")
         return row(n)
 
@@ -304,6 +308,104 @@ def test_another_jobs_output_is_refused_until_it_is_deleted(tmp_path, cause, fin
         (tmp_path / name).unlink()
     other.set_epoch(0)  # as each pass that the tests make moves it on
     assert list(sp.read_jsonl(sp.write(other, pattern, **options))) == list(other)
+
+
+SCRIPT = """
+import functools, types
+LIMIT, ARGS, calls = 50, types.SimpleNamespace(scale=1, log="a"), 0
+@functools.cache
+def helper(n):
+    return n if n < 60 else round(n, ndigits=0)
+class Shift:
+    def __init__(self, by):
+        self.by, self.calls = by, 0
+    def __call__(self, n):
+        self.calls += 1
+        return n + self.by * (n > 70)
+def capped(most):
+    return lambda n: min(n, most)
+def make(n, start=80, *, odd):
+    global calls
+    calls += 1  # a comment
+    value = n if n < LIMIT or n in {"a", "b", 90} else helper(n) * ARGS.scale
+    return value + odd * (n > start)
+pipe = sp.source(range(100)).map(functools.partial(make, odd=3)).map(Shift(2)).map(capped(99))
+"""
+
+
+def edited(old="", new=""):
+    assert old in SCRIPT
+    exec(SCRIPT.replace(old, new), variables := {"sp": sp, "__name__": "script"})
+    return variables["pipe"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("value + odd", "value - odd"),
+        ("= 50", "= 51"),
+        ("scale=1", "scale=2"),
+        ("n < 60", "n < 61"),
+        ("ndigits=", "digits="),
+        ("90}", "91}"),
+        ("start=80", "start=81"),
+        ("odd=3", "odd=4"),
+        ("Shift(2)", "Shift(3)"),
+        ("n > 70", "n > 71"),
+        ("capped(99)", "capped(98)"),
+    ],
+)
+def test_a_finished_job_refuses_an_edit_that_its_first_samples_dont_show(tmp_path, old, new):
+    paths, before = sp.write(edited(), tmp_path / "{}.jsonl"), contents(tmp_path)
+    for _ in range(2):
+        with pytest.raises(sp.DataError, match=r"finished with other functions.*allow_changes"):
+            sp.write(edited(old, new), tmp_path / "{}.jsonl")
+    assert sp.write(edited(old, new), tmp_path / "{}.jsonl", allow_changes=True) == paths
+    assert sp.write(edited(old, new), tmp_path / "{}.jsonl") == paths
+    assert contents(tmp_path) == before
+
+
+def test_a_finished_job_accepts_what_cant_change_its_samples(tmp_path):
+    paths = sp.write(pipe := edited(), tmp_path / "{}.jsonl")
+    others = ("# a comment", "\n"), ("value", "result"), ('log="a"', 'log="b"')
+    for again in (pipe, *(edited(*edit) for edit in others)):
+        assert sp.write(again, tmp_path / "{}.jsonl") == paths
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_an_edit_may_mend_the_crash_of_one_rank(tmp_path, order):
+    job(tmp_path, rank=0, world_size=2)
+    with pytest.raises(ZeroDivisionError):
+        job(tmp_path, make=lambda n: 1 / 0, rank=1, world_size=2)
+    for rank in order:
+        job(tmp_path, make=failing_at(None), rank=rank, world_size=2)
+    assert sorted(numbers(tmp_path, ".jsonl")) == list(range(SAMPLES))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "workers", "victim"),
+    [(".jsonl.gz", 0, ".draft"), (".parquet", 1, ".draft"), (".tar", 0, ".part")],
+)
+def test_a_full_disk_is_named_and_the_job_goes_on(tmp_path, monkeypatch, suffix, workers, victim):
+    def opened(path, mode="r", *arguments, original=Path.open, **options):
+        if path.suffix == victim and (workers or contents(tmp_path)):
+            return original(Path("/dev/full"), "wb")
+        return original(path, mode, *arguments, **options)
+
+    def full(n):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.raises(OSError, match="No space") as caught:
+        job(tmp_path, suffix, make=full)
+    assert str(tmp_path) not in str(caught.value)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", opened)
+        with pytest.raises(
+            OSError, match=rf"can't write in {tmp_path} \(No space.*sp\.write again"
+        ):
+            job(tmp_path, suffix, workers)
+    job(tmp_path, suffix)
+    assert sorted(numbers(tmp_path, suffix)) == list(range(SAMPLES))
 
 
 def test_random_samples_go_on_and_changed_ones_only_when_allowed(tmp_path):

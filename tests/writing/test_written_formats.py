@@ -16,7 +16,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from writing_helpers import SUFFIXES, contents, drafts, numbers, row, rows
+from writing_helpers import SUFFIXES, contents, drafts, numbers, reader, row, rows
 
 import shardpipes as sp
 from shardpipes.writing import parquet
@@ -143,9 +143,21 @@ def test_a_batch_that_has_no_rows_to_tell_is_refused(tmp_path, suffix, batch, ca
         sp.write(rows(2).batch(2).columns().map(lambda _: batch), tmp_path / f"{{}}{suffix}")
 
 
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_collated_batches_are_refused_and_what_is_made_of_them_is_not(tmp_path, suffix):
+    batches = rows(4).batch(2).collate()
+    for pipe in (batches, batches.map(lambda batch: {"x": batch["cls"] * 2, "model": "a"})):
+        with pytest.raises(sp.DataError, match=r"use \.columns\(\) in place of \.collate"):
+            sp.write(pipe, tmp_path / f"a{{}}{suffix}")
+    sums = batches.map(lambda batch: {"sum": batch["cls"].sum()})
+    paths = sp.write(sums, tmp_path / f"a{{}}{suffix}")
+    assert list(reader(paths, suffix)) == [{"sum": 1}, {"sum": 5}]
+    tables = rows(4).batch(2).collate(pa.Table.from_pylist)
+    assert numbers(sp.write(tables, tmp_path / f"b{{}}{suffix}"), suffix) == [0, 1, 2, 3]
+
+
 def test_other_dicts_of_arrays_are_samples(tmp_path):
-    with pytest.warns(sp.ShardpipesWarning, match=r"use \.columns\(\)"):
-        paths = sp.write(rows(4).batch(2).collate(), tmp_path / "a{}.jsonl")
+    paths = sp.write(rows(4).batch(2).map(torch.utils.data.default_collate), tmp_path / "a{}.jsonl")
     assert [one["cls"] for one in sp.read_jsonl(paths)] == [[0, 1], [2, 3]]
     pipe = rows(4).batch(2).columns().flatmap(lambda batch: [batch])
     assert len(sp.read_jsonl(sp.write(pipe, tmp_path / "b{}.jsonl"))) == 2

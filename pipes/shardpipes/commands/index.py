@@ -8,6 +8,7 @@ from typing import Any
 from shardpipes import checks
 from shardpipes.commands.file_arguments import add_file_arguments, named_files
 from shardpipes.core.ranks import World
+from shardpipes.errors import explaining_full_disk
 from shardpipes.index.building import IndexBuilder
 from shardpipes.storage.urls import is_url
 
@@ -25,9 +26,10 @@ def _index(arguments: argparse.Namespace) -> int:
         raise ValueError("--output must be a local folder; copy that to the server afterwards")
     jobs = checks.optional_integer("--jobs", arguments.jobs) or _cores()
     data, world = named_files(arguments), World.current()
-    builder = IndexBuilder(data, Path(arguments.output).expanduser())
-    scanned = builder.run(world.rank, world.size, jobs)
-    entries = [entry for entry in builder.finish() if entry is not None]
+    with explaining_full_disk(arguments.output, "Make room, and run the command again."):
+        builder = IndexBuilder(data, Path(arguments.output).expanduser())
+        scanned = builder.run(world.rank, world.size, jobs)
+        entries = [entry for entry in builder.finish() if entry is not None]
     if left := len(data.files) - len(entries):
         print(f"rank {world.rank} scanned {scanned} files; {left} are left to the other ranks")
     else:

@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from shardpipes.errors import DataError
+from shardpipes.errors import DataError, explaining_full_disk
 from shardpipes.formats.files import RecordFiles, changed_error, status_of
 from shardpipes.index import packs
 from shardpipes.index.offsets import Offsets
@@ -85,7 +85,9 @@ class _CacheBuilder:
 
     def run(self) -> tuple[list[Entry], dict[int, tuple[str, Rows]]]:
         """Return each file's entry, and the name and rows of each pack that is needed."""
-        built = self._complete()
+        remedy = "Make room for the files' index there, or move the cache with SHARDPIPES_CACHE."
+        with explaining_full_disk(cache_root(), remedy):
+            built = self._complete()
         entries = list(map(self._entries.__getitem__, self._keys))
         used = {entry.pack for entry in entries}
         for pack in used:

@@ -56,6 +56,19 @@ def is_batch(item_type: type, after_columns: bool) -> bool:
     )
 
 
+def check_not_collated(item: Any) -> None:
+    """Raise if an item from `.collate()` is still a batch, and not a summary such as a loss."""
+    if isinstance(item, Mapping):
+        for value in item.values():
+            check_not_collated(value)
+    elif isinstance(item, list | tuple) or getattr(item, "ndim", 0):
+        raise UnwritableSample(
+            "a batch from .collate() would be stored as one sample. To write its rows, use "
+            ".columns() in place of .collate(), or leave out both that and .batch(). To store "
+            "each batch as one sample, use .map(collate_fn) in place of .collate()"
+        )
+
+
 def is_arrow(item_type: type, *classes: str) -> bool:
     """Whether the type is one of the named pyarrow classes. This does not import pyarrow."""
     arrow = sys.modules.get("pyarrow")

@@ -61,6 +61,7 @@ class _RankRecord(msgspec.Struct):
     shards: list[counts.FileCount] = []
     last_draft: str = ""  # the draft name of the last shard, which may not be renamed yet
     finished: bool = False
+    functions: str = ""  # see `hash_of_functions`; it is set when the rank finishes
 
 
 class RankShare:
@@ -121,9 +122,12 @@ class RankShare:
     def end_lane(self, worker: int) -> None:
         self.lanes[worker] = msgspec.structs.replace(self.lanes[worker], ended=True)
 
-    def finish(self) -> None:
-        if not self.finished:
-            self._save(msgspec.structs.replace(self._record, last_draft="", finished=True))
+    def finish(self, functions: str) -> None:
+        record = msgspec.structs.replace(
+            self._record, last_draft="", finished=True, functions=functions
+        )
+        if record != self._record:
+            self._save(record)
 
     def clean_up_drafts(self) -> None:
         """Rename the draft that the stored record lists as a shard, and delete the other drafts."""
@@ -177,6 +181,14 @@ def open_job(
         yield job, shares
         with lock_for(path):
             _count_if_finished(pattern, job, output)
+
+
+def finished_with(pattern: Pattern, job: Description) -> list[str]:
+    """Return the hash of the functions with which each rank finished, or none if any has not."""
+    records = [_load(_record_path(pattern, rank), _RankRecord) for rank in range(job.ranks)]
+    finished = [record for record in records if record and record.finished]
+    is_whole = len(finished) == job.ranks and any(record.shards for record in finished)
+    return [record.functions for record in finished] if is_whole else []
 
 
 def another_job_error(pattern: Pattern, cause: str) -> DataError:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import count
 
 from tqdm import tqdm
@@ -10,11 +10,24 @@ from tqdm import tqdm
 from shardpipes.core.run import Run
 from shardpipes.state.requests import LanePosition, Opening, Request
 from shardpipes.workers.pool import Workers
+from shardpipes.workers.stalls import RESUME_ADVICE
 from shardpipes.writing.job import LaneRecord, RankShare
 from shardpipes.writing.shards import Draft
 from shardpipes.writing.stage import PipePosition, Task
 
 
+@contextmanager
+def _advising_a_rerun() -> Iterator[None]:
+    """Replace the advice in a worker's failure, which is meant for a loader."""
+    try:
+        yield
+    except RuntimeError as error:
+        if str(error).endswith(RESUME_ADVICE):
+            error.args = (str(error).replace(RESUME_ADVICE, "Run sp.write again to continue."),)
+        raise
+
+
+@_advising_a_rerun()
 def write_share(share: RankShare, workers: Workers, run: Run, title: str, compares: bool) -> None:
     """Write the remaining shards of `share`. `run` is this process's, with the job's lanes.
 
@@ -63,7 +76,6 @@ def write_share(share: RankShare, workers: Workers, run: Run, title: str, compar
                 active.remove(request.lane)
                 waiting[request.lane].append(None)
             _publish_in_turn(share, waiting)
-        share.finish()
         bar.update((total or bar.n) - bar.n)  # for the last items of lanes that ended before
 
 

@@ -16,16 +16,19 @@ from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role, SourceTrait, Traits
-from shardpipes.errors import DataError
+from shardpipes.errors import DataError, explaining_full_disk
 from shardpipes.plan.switching import with_own_sources
+from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.columns.columns import Columns
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
-from shardpipes.writing.batches import Batch, comes_from, is_batch
+from shardpipes.writing.batches import Batch, check_not_collated, comes_from, is_batch
 from shardpipes.writing.job import LaneRecord, Witness, another_job_error
 from shardpipes.writing.pattern import Pattern
 from shardpipes.writing.sample_hashes import hashes_of
 from shardpipes.writing.shards import Draft, ShardWriter, WriterSettings
 from shardpipes.writing.values import UnwritableSample
+
+FULL_DISK_REMEDY = "Make room, and run sp.write again to continue."
 
 _REPORT_SECONDS = 0.25
 # After saving a position, wait this many times as long as that took, so that saving costs little.
@@ -89,7 +92,10 @@ class Write(Stage):
             settings = WriterSettings(
                 folder, consumer.rank, suffix, self.max_bytes, self.options, numbers
             )
-            with closing(self.writer(settings)) as writer:
+            with (
+                explaining_full_disk(self.pattern.folder, FULL_DISK_REMEDY),
+                closing(self.writer(settings)) as writer,
+            ):
                 yield from _LaneWriter(self, run, task, writer).reports()
 
     def _compare(self, run: Run, task: Task) -> None:
@@ -141,6 +147,7 @@ class _LaneWriter:
         self._cursor = parent.cursor(run, self._position.input)
         self._first = list(lane.first)
         self._after_columns = comes_from(parent, Columns)
+        self._after_collate = comes_from(parent, Collate)
         self._is_only_lane = run.consumer.count == 1
 
     def reports(self) -> Iterator[Report]:
@@ -154,6 +161,8 @@ class _LaneWriter:
             try:
                 if item_is_batch:
                     samples = before + (item := Batch.of(item)).size
+                elif self._after_collate:
+                    check_not_collated(item)
                 if samples > written and not item_is_batch:
                     writer.add(item)
                 elif samples > max(before, written):

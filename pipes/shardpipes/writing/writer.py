@@ -10,7 +10,7 @@ from shardpipes.core.graph import stopping
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.errors import warn
+from shardpipes.errors import explaining_full_disk
 from shardpipes.formats.tokens import token_type
 from shardpipes.order.lanes import Lanes
 from shardpipes.pipe import Pipe
@@ -18,16 +18,14 @@ from shardpipes.plan import advice, switching
 from shardpipes.plan.plan import Plan
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
-from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.state.identity import identity
 from shardpipes.workers.pool import Workers
-from shardpipes.workers.stalls import RESUME_ADVICE
-from shardpipes.writing.batches import comes_from
-from shardpipes.writing.job import FORMAT, Description, another_job_error, open_job
+from shardpipes.writing.functions import hash_of_functions, have_changed
+from shardpipes.writing.job import FORMAT, Description, another_job_error, finished_with, open_job
 from shardpipes.writing.pattern import Pattern
 from shardpipes.writing.running import write_share
-from shardpipes.writing.stage import Write
+from shardpipes.writing.stage import FULL_DISK_REMEDY, Write
 from shardpipes.writing.table import output_format
 
 if TYPE_CHECKING:
@@ -60,7 +58,8 @@ def write(
             shards hold the samples in the pipe's order.
         schema: The columns of Parquet shards. By default they follow from the first samples.
         dtype: The integer type of the tokens in `.bin` shards, where a sample is a document.
-        allow_changes: Continue a job even if its samples now come out differently.
+        allow_changes: Continue a job, or keep a finished one, even if its samples or its
+            functions have changed.
 
     Examples:
         >>> import os, tempfile
@@ -80,6 +79,7 @@ def write(
         options["dtype"] = token_type(dtype).name
     output, world = output_format(names.suffix, options), World.current()
 
+    functions = hash_of_functions(pipe._runtime.graph)
     graph = _split(pipe._runtime.graph, world)
     _check_each_sample_once(Plan(graph), world)
     runtime = PipeRuntime(Write((graph,), names, output.writer, max_bytes, options))
@@ -89,8 +89,6 @@ def write(
     on_ranks = advice.on_ranks(plan if world.size > 1 else pipe._runtime.plan, world)
     for message in chain(on_ranks, advice.on_stages(plan, run)):
         runtime.warn(message)
-    if comes_from(graph, Collate):
-        warn("a batch from .collate() is written as one sample; use .columns() to write its rows")
 
     # Stored jobs hold the identity in the wording of state format 2.
     facts = identity(plan, world, batches=True, format=2) | {"epoch": epoch, "max_bytes": max_bytes}
@@ -99,18 +97,27 @@ def write(
         "options": {key: str(value) for key, value in options.items()},
     }
     wanted = Description(FORMAT, facts, run.consumer.ranks, run.consumer.workers, run.order_format)
-    with open_job(names, wanted, run.consumer.rank, output) as (job, shares):
+    with (
+        explaining_full_disk(names.folder, FULL_DISK_REMEDY),
+        open_job(names, wanted, run.consumer.rank, output) as (job, shares),
+    ):
+        # An unfinished job may go on with other functions, as an edit is how a crash is mended.
+        is_edited = compares and have_changed(functions, finished_with(names, job))
         run = _with_job_layout(job, run, plan, names)
         for share in shares:
             title = f"writing {names}" + f", rank {share.rank}" * (job.ranks > 1)
-            try:
-                write_share(share, Workers.for_writing(runtime, num_workers), run, title, compares)
-            except RuntimeError as error:
-                if str(error).endswith(RESUME_ADVICE):
-                    error.args = (
-                        str(error).replace(RESUME_ADVICE, "Run sp.write again to continue."),
-                    )
-                raise
+            # The comparison of samples comes first, as its error can say more. It writes nothing.
+            if share.finished or not is_edited:
+                workers = Workers.for_writing(runtime, num_workers)
+                write_share(share, workers, run, title, compares)
+            if is_edited:
+                raise another_job_error(
+                    names,
+                    "it was finished with other functions, or with other values of the variables "
+                    "that they read (if the samples are the same, pass allow_changes=True once to "
+                    "keep the shards)",
+                )
+            share.finish(functions)
     written = sorted((name for share in shares for name in share.shards), key=_by_number)
     return [os.path.join(names.given_folder, name) for name in written]
 
