@@ -94,7 +94,7 @@ def test_partitions_and_the_files_beside_the_data(tmp_path, peek):
     text = peek(tmp_path)
     assert "70 files; about 70 rows" in text
     assert "  {'id': 0, 'part': 0}\n" in text
-    assert "note: in " in text
+    assert "note: " not in text
 
 
 @pytest.mark.parametrize(("other", "kind"), [("b.npy", "tokens"), ("b.parquet", "parquet")])
