@@ -203,10 +203,11 @@ def without_scratch(files: list[File], location: str) -> list[File]:
 def data_files(files: Iterable[File], folder: str, suffixes: tuple[str, ...]) -> list[File]:
     """Return a folder's files that end in one of `suffixes`, sorted. No suffixes means all."""
     kept, skipped = [], []
+    usual = tuple(suffix + more for suffix in suffixes for more in ("", ".gz", ".zst"))
     for file in sorted(files, key=attrgetter("url")):
         if (
             not suffixes
-            or file.url.endswith(suffixes)
+            or file.url.endswith(usual)  # only a quicker way to the same answer
             or strip_compression(file.name).lower().endswith(suffixes)
         ):
             kept.append(file)

@@ -61,7 +61,7 @@ def check_not_collated(item: Any) -> None:
     if isinstance(item, Mapping):
         for value in item.values():
             check_not_collated(value)
-    elif isinstance(item, list | tuple) or getattr(item, "ndim", 0):
+    elif isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0:
         raise UnwritableSample(
             "a batch from .collate() would be stored as one sample. To write its rows, use "
             ".columns() in place of .collate(), or leave out both that and .batch(). To store "
