@@ -385,10 +385,10 @@ def test_files_of_different_types_are_refused(tmp_path):
         sp.read_tokens(tmp_path, 8)
 
 
-def test_an_unfinished_job_warns(tmp_path):
+def test_an_unfinished_job_is_refused(tmp_path):
     with pytest.raises(sp.DataError):
         sp.write(sp.source([*DOCUMENTS, [-1]]), tmp_path / "{}.bin", dtype="uint16", max_bytes=900)
-    with pytest.warns(sp.ShardpipesWarning, match="has not finished"):
+    with pytest.raises(sp.DataError, match="has not finished"):
         sp.read_tokens(tmp_path, 8)
 
 
