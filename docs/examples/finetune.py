@@ -29,9 +29,7 @@ def encode(text, tokenizer, **options):
 def labelled(pair, tokenizer, end):
     prompt = encode(pair["prompt"], tokenizer)
     tokens = [*prompt, *encode(pair["answer"], tokenizer, add_special_tokens=False), end]
-    # A first token would be predicted from the example before it, so it is never a target.
-    masked = max(len(prompt), 1)
-    return {"input_ids": tokens, "labels": [IGNORED] * masked + tokens[masked:]}
+    return {"input_ids": tokens, "labels": [IGNORED] * len(prompt) + tokens[len(prompt) :]}
 
 
 def make_pipes(files, tokenizer, length):

@@ -465,12 +465,7 @@ def test_what_would_go_wrong_unnoticed_is_named(tmp_path):
     def body():
         new = partial(make, tmp_path, max_steps=1, save_strategy="no")
         plain = sp.source(range(4)).map(row)
-        with pytest.warns(sp.ShardpipesWarning, match="not shuffled"):
-            new(plain).get_train_dataloader()
-        new(plain, train_sampling_strategy="sequential").get_train_dataloader()
-        with pytest.warns(sp.ShardpipesWarning, match="data_seed is ignored"):
-            new(counted(), data_seed=5).get_train_dataloader()
-        with pytest.warns(sp.ShardpipesWarning, match="'group_by_length' is ignored"):
+        with pytest.warns(sp.ShardpipesWarning, match="'group_by_length' does not apply"):
             new(counted(), train_sampling_strategy="group_by_length").get_train_dataloader()
         with pytest.raises(TypeError, match="gives batches"):
             new(counted().batch(2).collate()).train()
@@ -491,33 +486,135 @@ def test_what_would_go_wrong_unnoticed_is_named(tmp_path):
     on(1, body)
 
 
-def test_packed_documents_stay_apart_or_a_warning_says_why_not(tmp_path):
-    documents = sp.source([row(3), row(4)]).shuffle().map(lambda one: one["input_ids"])
-    examples = documents.map(lambda tokens: {"input_ids": tokens, "labels": [-100, *tokens[1:]]})
+def rows_of_epochs(loader, epochs=2):
+    return [flat([batch["input_ids"][:, 0] for batch in loader]) for _ in range(epochs)]
 
-    def changed(rows, **fields):
-        batch = transformers.default_data_collator(rows) | fields
-        return {name: value for name, value in batch.items() if value is not None}
+
+def test_an_unshuffled_pipe_is_shuffled_and_keeps_its_rows(tmp_path):
+    numbers = sp.source(range(20))
+    halves = {"low": numbers.header(10), "high": numbers.skip(10)}
+    pipes = [
+        (numbers, range(20)),
+        (sp.source(lambda: range(20)), range(20)),
+        (numbers.sharding_filter().filter(lambda n: n != 3), {*range(20)} - {3}),
+        (numbers.shuffle().sharding_filter().set_shuffle(False), range(20)),
+        (numbers.header(12), range(12)),
+        (numbers.sharding_filter().skip(8), range(8, 20)),
+        (numbers.shuffle().set_shuffle(False).sharding_filter().header(12), range(12)),
+        (sp.mix(halves, [(0, {"low": 1, "high": 0}), (10, {"low": 0, "high": 1})]), range(20)),
+    ]
+
+    def loader(pipe, **arguments):
+        return make(tmp_path, pipe.map(row), max_steps=1, **arguments).get_train_dataloader()
+
+    def epochs(pipe, **arguments):
+        return rows_of_epochs(loader(pipe, **arguments))
 
     def body():
-        new = partial(make, tmp_path, max_steps=1, save_strategy="no")
-        tokenizer = transformers.ByT5Tokenizer()  # with one, the Trainer's collator adds a mask
-        trainer = new(given={"processing_class": tokenizer})
-        apart = pytest.approx(trainer.evaluate(examples)["eval_loss"], rel=1e-5)
-        for split in (True, False):
-            packed = examples.pack(10, split=split, positions=True)
-            assert trainer.evaluate(packed)["eval_loss"] == apart
-        mask = torch.ones(1, 10)
-        for options, cause in [
-            ({"use_cache": True}, "cache"),
-            ({"given": {"data_collator": partial(changed, attention_mask=mask)}}, "attention_mask"),
-            ({"given": {"data_collator": partial(changed, position_ids=None)}}, "no position_ids"),
-        ]:
-            trainer = new(packed, **options)
-            with pytest.warns(sp.ShardpipesWarning, match=f"attend to each other.*{cause}"):
-                assert trainer.evaluate(packed)["eval_loss"] != apart
-        with pytest.warns(sp.ShardpipesWarning, match="attend to each other"):
-            trainer.train()
+        for pipe, rows in pipes:
+            first, second = epochs(pipe)
+            assert sorted(first) == sorted(second) == sorted(rows), pipe
+            assert first != second, pipe
+        assert sorted(first[:10]) == list(range(10))  # The mix keeps its schedule.
+        endless = iter(loader(numbers.cycle()))
+        lap = flat([next(endless)["input_ids"][:, 0] for _ in range(10)])
+        assert lap != sorted(lap) == list(range(20))
+
+        assert epochs(numbers, train_sampling_strategy="sequential") == [list(range(20))] * 2
+        five = epochs(numbers.shuffle(seed=5))
+        assert five == epochs(numbers, seed=5) != epochs(numbers, seed=6)
+        assert five == epochs(numbers, data_seed=5) == epochs(numbers.shuffle(seed=1), data_seed=5)
+
+    on(1, body)
+
+
+def test_every_row_of_an_unshuffled_uncounted_pipe_is_in_each_epoch(tmp_path):
+    pipe = sp.source(lambda: range(19)).map(row)
+    options = {"max_steps": 6, "per_device_train_batch_size": 4, "given": {"data_collator": None}}
+    body = partial(resumes_exactly, tmp_path, pipe, [4], **options)
+    assert_epochs(together(on(2, body)), range(19), 2)
+
+
+def test_a_run_that_began_unshuffled_in_the_last_release_keeps_its_order(tmp_path):
+    """The fixture is from step 2 of this run, as release 0.1.0 made it."""
+
+    def body():
+        new = partial(make, tmp_path, sp.source(range(8)).map(row), max_steps=6, data_seed=3)
+        trained(new(max_steps=2))
+        stored = ROOT / "tests/fixtures/trainer_format_1_unshuffled.json"
+        shutil.copy(stored, tmp_path / "checkpoint-2" / STATE)
+        assert flat(together([trained(new(), tmp_path / "checkpoint-2")])) == [
+            4,
+            5,
+            6,
+            7,
+            0,
+            1,
+            2,
+            3,
+        ]
+        assert trained(new(), tmp_path / "checkpoint-5") == {5: [2, 3]}
+
+    on(1, body)
+
+
+def test_a_subclass_may_gather_a_value_for_each_row(tmp_path):
+    class Gathering(Trainer):
+        def compute_loss(self, model, inputs, *arguments, **options):
+            numbers, accelerator = inputs["input_ids"][:, 0], self.accelerator
+            self.seen["all"] += accelerator.gather({"n": numbers})["n"].tolist()
+            self.seen["tensors"] += accelerator.gather_for_metrics(numbers).tolist()
+            self.seen["objects"] += accelerator.gather_for_metrics(numbers.tolist())
+            return super().compute_loss(model, inputs, *arguments, **options)
+
+    def body():
+        sizes = {f"per_device_{use}_batch_size": 4 for use in ("train", "eval")}
+        trainer = make(tmp_path, counted(21), kind=Gathering, num_train_epochs=1, **sizes)
+
+        def seen_in(call):
+            trainer.seen = {"all": [], "tensors": [], "objects": []}
+            call()
+            return trainer.seen
+
+        assert [sorted(rows) for rows in seen_in(trainer.train).values()] == [list(range(21))] * 3
+        for size in (21, 1):  # With one row, a rank borrows the other's batch.
+            seen = seen_in(partial(trainer.evaluate, sp.source(range(size)).map(row)))
+            assert seen["tensors"] == seen["objects"] == list(range(size))
+            assert set(seen["all"]) == set(range(size))
+        assert "gather" not in vars(trainer.accelerator)
+
+    on(2, body)
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["_get_train_sampler", "get_train_dataloader", "_get_eval_sampler", "get_test_dataloader"],
+)
+def test_a_class_with_its_own_rule_for_rows_is_refused_a_pipe(method, tmp_path):
+    def own(self, *arguments):
+        return getattr(transformers.Trainer, method)(self, *arguments)
+
+    class Mine(Trainer, type("Other", (transformers.Trainer,), {method: own})):
+        pass
+
+    class Ordinary(Trainer, type("Plain", (transformers.Trainer,), {})):
+        def get_train_dataloader(self):
+            return super().get_train_dataloader()
+
+    def loader(kind, data):
+        trainer = make(tmp_path, data, kind=kind)
+        return (
+            trainer.get_train_dataloader()
+            if "train" in method
+            else trainer.get_test_dataloader(data)
+        )
+
+    def body():
+        for data in (counted(), sp.DataLoader(counted())):
+            with pytest.raises(TypeError, match=f"Mine chooses its rows with its own {method}"):
+                loader(Mine, data)
+        assert len(loader(Mine, [row(1)] * 4)) == 2
+        assert len(loader(Ordinary, counted())) == 7
 
     on(1, body)
 

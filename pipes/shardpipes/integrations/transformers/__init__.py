@@ -2,10 +2,13 @@
 
 - `trainer.py` has the subclass of `Trainer`, which uses the other files.
 - `loaders.py` builds loaders from pipes, and checks the loaders that users pass.
+- `shuffling.py` shuffles a training pipe as the Trainer's arguments ask.
 - `epochs.py` gives the training loop its batches, and its counts of steps and epochs.
 - `evaluation.py` makes the evaluation loop count each row once.
+- `gathering.py` gathers tensors that have unequal numbers of rows.
+- `labels.py` recognises the models that never predict a row's first label.
 - `checkpoints.py` writes and reads the loader's file in a checkpoint.
-- `packed.py` checks that packed documents do not attend to each other.
+- `packed.py` keeps packed documents apart, and `probe.py` finds the models that can't.
 """
 
 from shardpipes import checks

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardpipes.errors import StateError
 from shardpipes.loader.data_loader import DataLoader
+from shardpipes.state.header import saved_fields
 
 NAME = "shardpipes_state.json"
 FORMAT = 1
@@ -33,6 +34,14 @@ def restore(folder: Path, loader: DataLoader[Any], *, allow_changes: bool) -> No
             "load_state_dict(state, ", "train(resume_from_checkpoint=..., "
         )
         raise StateError(f"{path}: {message.rstrip('.')}. {_RESTART_ADVICE}") from None
+
+
+def predates_shuffling(folder: Path) -> bool:
+    """Whether the run began under release 0.1.0, whose Trainer left a pipe's order alone."""
+    try:
+        return bool(saved_fields(_read(folder / NAME))["order_format"] < 3)
+    except StateError:
+        return False  # `restore` reports what is wrong with the file.
 
 
 def _read(path: Path) -> Any:

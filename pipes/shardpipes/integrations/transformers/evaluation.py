@@ -16,7 +16,8 @@ import torch.distributed as dist
 from accelerate.utils import gather_object, recursively_apply
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardpipes.integrations.transformers import packed
+from shardpipes.integrations.transformers import gathering, packed
+from shardpipes.integrations.transformers.labels import IGNORED
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.equal_steps import from_each_rank
 from shardpipes.order.schedule import Schedule
@@ -45,6 +46,7 @@ class Evaluation:
         with ExitStack() as stack:
             for owner, name, value in (
                 (trainer, "gather_function", self._gathered),
+                (trainer.accelerator, "gather_for_metrics", self._gathered_for_metrics),
                 # This is set on the instance, so that it also wraps a subclass's own step.
                 (trainer, "prediction_step", self._recording_loss(trainer.prediction_step)),
                 # Otherwise a batch's loss would depend on the other ranks' batches.
@@ -52,7 +54,8 @@ class Evaluation:
                 # Each row must count once, in the order of one process.
                 (self._epoch_loop, "levelled", "never"),
             ):
-                stack.enter_context(_replaced(owner, name, value))
+                stack.enter_context(gathering.replaced(owner, name, value))
+            stack.enter_context(gathering.of_unequal_rows(trainer.accelerator))
             gradients._add_dataloader(self)
             stack.callback(gradients._remove_dataloader, self)
             yield
@@ -68,17 +71,16 @@ class Evaluation:
         return self._epoch_loop.steps(Progress(0)).size
 
     def __iter__(self) -> Iterator[Any]:
-        steps = self._steps()
-        if (ahead := next(steps, None)) is not None:
-            packed.check_batch(self._loader, ahead[0], self._trainer.model)
+        steps, separated = self._steps(), packed.Separator(self._trainer, self._loader)
+        ahead = next(steps, None)
         while ahead is not None:
             (batch, self._counts), ahead = ahead, next(steps, None)
             self.end_of_dataloader = ahead is None
             self.rows += sum(self._counts)
-            yield batch
+            yield separated(batch)
 
     def loss(self) -> float | None:
-        """The pass's mean loss, per labelled token if the model counts tokens, or per row."""
+        """The pass's mean loss, per predicted token of a language model, or else per row."""
         if not self._losses:
             return None
         gathered = self._trainer.accelerator.gather(torch.stack(self._losses))
@@ -118,6 +120,9 @@ class Evaluation:
         """A batch's weight in the loss: its labelled tokens or rows, or 0 if it is borrowed."""
         rows, trainer = self._counts[self._rank], self._trainer
         labels = trainer._get_num_items_in_batch([inputs], trainer.args.device) if rows else None
+        if rows and labels is None and trainer._loss_shifts_labels and "labels" in inputs:
+            # The Trainer counts tokens only for a model that takes the count as an argument.
+            labels = torch.as_tensor(inputs["labels"])[..., 1:] != IGNORED
         return torch.as_tensor(rows if labels is None else labels).sum().float()
 
     def _gathered(self, outputs: Any) -> Any:
@@ -125,21 +130,23 @@ class Evaluation:
         if self._loss_comes_next:  # the loop has repeated it for each row of a full batch
             self._loss_comes_next = False
             outputs = outputs[:1].repeat(self._counts[self._rank])
-        elif self._ranks > 1 and self._trainer.args.eval_use_gather_object:
-            shares = gather_object([list(outputs) if self._counts[self._rank] else []])
-            return [shares[rank][row] for rank, row in self._order(list(map(len, shares)))]
+            return self._gathered_for_metrics(outputs)
+        return self._gathered_for_metrics(outputs, self._trainer.args.eval_use_gather_object)
+
+    def _gathered_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Accelerate's `gather_for_metrics`, without the results of a borrowed batch."""
         if self._ranks == 1:
-            return outputs
-        return recursively_apply(self._gathered_tensor, outputs, error_on_other_type=True)
+            return input_data
+        if use_gather_object or not _has_only_tensors(input_data):
+            shares = gather_object([list(input_data) if self._counts[self._rank] else []])
+            return [shares[rank][row] for rank, row in self._order(list(map(len, shares)))]
+        return recursively_apply(self._gathered_tensor, input_data)
 
     def _gathered_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Gather tensors with unequal numbers of rows, by padding them for the collective."""
-        accelerator = self._trainer.accelerator
-        tensor = torch.atleast_1d(tensor)[: None if self._counts[self._rank] else 0]
-        sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
-        filler = tensor.new_zeros(max(sizes) - len(tensor), *tensor.shape[1:])
-        gathered: torch.Tensor = accelerator.gather(torch.cat([tensor, filler]))
-        return gathered[[rank * max(sizes) + row for rank, row in self._order(sizes)]]
+        own = torch.atleast_1d(tensor)[: None if self._counts[self._rank] else 0]
+        shares = gathering.of_each_rank(own)
+        sizes = list(map(len, shares))
+        return torch.cat(shares)[[sum(sizes[:rank]) + row for rank, row in self._order(sizes)]]
 
     def _order(self, sizes: list[int]) -> list[tuple[int, int]]:
         """A step's outputs in the pipe's order, each as a rank and a row of its batch."""
@@ -154,14 +161,9 @@ class Evaluation:
         return pairs
 
 
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an instance attribute inside this context, and then restore or delete it."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+def _has_only_tensors(data: Any) -> bool:
     try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
+        recursively_apply(lambda tensor: tensor, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

@@ -6,7 +6,8 @@ from typing import Any
 from shardpipes.core.graph import rewrite, stopping
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Role
-from shardpipes.errors import PipeOrderError, warn
+from shardpipes.errors import PipeOrderError
+from shardpipes.integrations.transformers import shuffling
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_shard
@@ -17,21 +18,18 @@ from shardpipes.stages.shard import Shard, Sharding
 
 
 def for_training(
-    pipe: BasePipe[Any], args: Any, batch_size: int, collate_fn: Any, lanes: int | None
+    pipe: BasePipe[Any],
+    args: Any,
+    batch_size: int,
+    collate_fn: Any,
+    *,
+    lanes: int | None,
+    keep_order: bool,
 ) -> DataLoader[Any]:
-    """The training loader for a pipe of rows. Warns of arguments that a pipe ignores."""
-    plan = pipe._runtime.plan
-    if not plan.shuffled and args.train_sampling_strategy != "sequential":
-        warn(
-            "the training pipe is not shuffled, and the Trainer leaves its order alone. Chain "
-            ".shuffle() after the source, or set train_sampling_strategy='sequential'."
-        )
-    if (strategy := args.train_sampling_strategy) not in ("random", "sequential"):
-        warn(f"train_sampling_strategy={strategy!r} is ignored, as a pipe has its own order.")
-    if args.data_seed not in (None, plan.seed):
-        warn("data_seed is ignored, as a pipe has its own seed. Give it to .shuffle(seed=...).")
+    """The training loader for a pipe of rows. With `keep_order`, `args` don't shuffle or seed."""
+    graph = _sharded_rows(pipe)
     return _loader(
-        _sharded_rows(pipe),
+        graph if keep_order else shuffling.as_asked(graph, args),
         args,
         batch_size=batch_size,
         collate_fn=collate_fn,

@@ -1,16 +1,27 @@
-"""Keeping packed documents from attending to each other.
+"""Keeping packed documents apart.
 
-A model tells the documents of a row apart by `position_ids`, but only if it gets no attention mask.
+A transformers model starts a new sequence wherever `position_ids` restart, but only if it has no
+attention mask and no cache. FlashAttention needs the offsets of the documents too. Some models
+never keep documents apart, which `probe.py` finds out.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import DataCollatorWithPadding, default_data_collator
+import torch
+from transformers import DataCollatorWithPadding, PreTrainedConfig, default_data_collator
+from transformers.utils.generic import is_flash_attention_requested
 
 from shardpipes.core.graph import walk
 from shardpipes.core.stage import Stage
+from shardpipes.integrations.transformers import probe
+from shardpipes.integrations.transformers.labels import IGNORED
 from shardpipes.loader.data_loader import DataLoader
+from shardpipes.stages.packing.best_fit import BestFit
+from shardpipes.stages.packing.pack import Pack
+from shardpipes.stages.packing.packed_rows import cu_seqlens
+
+_UNPACKED = "Leave out pack, and let a collator pad the examples"
 
 
 def collator_for(graph: Stage, collator: Any) -> Any:
@@ -20,25 +31,108 @@ def collator_for(graph: Stage, collator: Any) -> Any:
     `attention_mask` to them.
     """
     pads = type(collator) is DataCollatorWithPadding
-    return default_data_collator if pads and _has_positions(graph) else collator
+    return default_data_collator if pads and _packs(graph) else collator
 
 
-def check_batch(loader: DataLoader[Any], batch: Any, model: Any) -> None:
-    """Warn if the packed documents in this batch may attend to each other."""
-    runtime = loader._epoch_loop.runtime
-    if not (isinstance(batch, Mapping) and _has_positions(runtime.graph)):
-        return
-    if "position_ids" not in batch:
-        cause = "the batch has no position_ids: the model takes none, or the collator drops them"
-    elif getattr(batch.get("attention_mask"), "ndim", None) == 2:
-        cause = "the batch has an attention_mask. Use transformers.default_data_collator"
-    elif getattr(getattr(model, "config", None), "use_cache", False):
-        cause = "the model has a cache. Set use_cache=False"
-    else:
-        return
-    runtime.warn(f"packed documents may attend to each other, as {cause}.")
+class Separator:
+    """Completes a loader's batches so that the model keeps their documents apart, or raises.
+
+    Batches that are not packed pass unchanged. So do those for a model that is not from
+    transformers, and those in which the user's collator has marked the documents.
+    """
+
+    def __init__(self, trainer: Any, loader: DataLoader[Any]) -> None:
+        self._trainer, self._packs = trainer, _packs(loader._epoch_loop.runtime.graph)
+        self._config: Any = getattr(trainer.model, "config", None)
+        self._is_probed = False
+
+    def __call__(self, batch: Any) -> Any:
+        applies = self._packs and isinstance(self._config, PreTrainedConfig)
+        if not (applies and isinstance(batch, Mapping)) or _is_marked(batch):
+            return batch
+        if "position_ids" not in batch:
+            raise ValueError(f"packed documents would attend to each other. {self._remedy()}")
+        batch = dict(batch)
+        positions = torch.as_tensor(batch["position_ids"])
+        continues = positions.diff() == 1  # for each token but a row's first
+        _remove_mask(batch, continues)
+        if self._trainer._loss_shifts_labels and {"labels", "input_ids"} <= batch.keys():
+            _ignore_first_labels(batch, continues)
+        if not self._is_probed:
+            self._probe()
+        options, gpus = self._model_options(positions), self._trainer.args.n_gpu
+        if gpus > 1 and "cu_seq_lens_q" in options:
+            # DataParallel would cut the offsets apart. With one row on a GPU, none are needed.
+            if len(positions) > gpus:
+                raise ValueError(
+                    "packed documents would attend to each other under FlashAttention with several "
+                    "GPUs in one process. Use torchrun, or a batch size of 1 for each device."
+                )
+            options = {name: value for name, value in options.items() if name == "use_cache"}
+        return batch | options
+
+    def _remedy(self) -> str:
+        """What to do about a batch that has no `position_ids`."""
+        self._trainer._set_signature_columns_if_needed()
+        if "position_ids" not in self._trainer._signature_columns:
+            return f"This {self._config.model_type} model takes no position_ids. {_UNPACKED}."
+        if not all(stage.positions for stage in self._packs):
+            return "Write .pack(..., split=False, positions=True)."
+        return "Keep the field 'position_ids' in the stages after pack, and in the collator."
+
+    def _model_options(self, positions: torch.Tensor) -> dict[str, Any]:
+        """The arguments that the model needs besides `position_ids`."""
+        options: dict[str, Any] = {}
+        configs = self._config, self._config.get_text_config()
+        if any(getattr(config, "use_cache", False) for config in configs):
+            options["use_cache"] = False
+        if is_flash_attention_requested(configs[1]):
+            edges = cu_seqlens(positions)
+            options |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), edges)
+            options |= dict.fromkeys(("max_length_q", "max_length_k"), int(edges.diff().max()))
+        return options
+
+    def _probe(self) -> None:
+        trainer = self._trainer
+        inputs = probe.inputs(self._config.get_text_config().vocab_size)
+        options = self._model_options(inputs["position_ids"])
+        if layer := probe.mixing_layer(trainer.model, trainer._prepare_input(inputs | options)):
+            raise ValueError(
+                f"this {self._config.model_type} model does not keep packed documents apart: in "
+                f"its layer {layer}, a document depends on the one before it. {_UNPACKED}. To let "
+                "documents run into each other, as in pretraining, write .pack(length) with "
+                "neither split=False nor positions=True."
+            )
+        self._is_probed = True
 
 
-def _has_positions(graph: Stage) -> bool:
-    """Whether the pipe has a `pack(positions=True)`."""
-    return any(getattr(stage, "positions", None) is True for stage in walk(graph))
+def _packs(graph: Stage) -> list[Pack | BestFit]:
+    """The stages that pack documents which are meant to stay apart."""
+    return [
+        stage
+        for stage in walk(graph)
+        if isinstance(stage, BestFit) or (isinstance(stage, Pack) and stage.positions)
+    ]
+
+
+def _is_marked(batch: Mapping[str, Any]) -> bool:
+    """Whether the collator has marked the documents in a way that `pack` does not."""
+    shapes = (getattr(batch.get(name), "ndim", 2) for name in ("attention_mask", "position_ids"))
+    return "cu_seq_lens_q" in batch or any(dimensions != 2 for dimensions in shapes)
+
+
+def _ignore_first_labels(batch: dict[str, Any], continues: torch.Tensor) -> None:
+    """Mask each document's first token in labels that were copied from the tokens after `pack`."""
+    labels, tokens = torch.as_tensor(batch["labels"]).clone(), torch.as_tensor(batch["input_ids"])
+    labels[:, 1:][~continues & (labels == tokens)[:, 1:]] = IGNORED
+    batch["labels"] = labels
+
+
+def _remove_mask(batch: dict[str, Any], continues: torch.Tensor) -> None:
+    """Remove an `attention_mask` that hides only whole documents, such as a row's padding."""
+    mask = batch.pop("attention_mask", None)
+    if mask is not None and torch.as_tensor(mask).long().diff()[continues].any():
+        raise ValueError(
+            "packed documents would attend to each other, because the batch has an attention_mask "
+            "that hides part of a document. Remove those tokens before pack, and the mask too."
+        )

@@ -12,7 +12,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from shardpipes import checks
 from shardpipes.callstack import Library
 from shardpipes.errors import warn
-from shardpipes.integrations.transformers import checkpoints, loaders, packed
+from shardpipes.integrations.transformers import checkpoints, gathering, labels, loaders, packed
 from shardpipes.integrations.transformers.epochs import Epochs, too_few_rows
 from shardpipes.integrations.transformers.evaluation import Evaluation
 from shardpipes.loader.data_loader import DataLoader
@@ -35,13 +35,20 @@ _OVERRIDDEN = {
     ),
 }
 
+# The methods with which a subclass chooses its rows. None of them is called for a pipe.
+_TRAINING_RULES = ("get_train_dataloader", "_get_train_sampler", "_get_dataloader")
+_EVALUATION_RULES = (
+    *("get_eval_dataloader", "get_test_dataloader"),
+    *("_get_eval_sampler", "_get_dataloader"),
+)
+
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """transformers' `Trainer`, which also takes pipes and `sp.DataLoader`s as data sets.
 
     Its checkpoints hold the position in the data, so a resume is exact in any epoch and on any
-    number of processes. `evaluate` and `predict` count each row once. Other data sets work as
-    usual.
+    number of processes. `evaluate` and `predict` count each row once. Packed documents are kept
+    apart. Other data sets work as usual.
 
     Args:
         *arguments: Those of `transformers.Trainer`.
@@ -49,7 +56,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             gives the same batches on any number of processes and workers. `train_dataset` must be a
             pipe.
         **options: Those of `transformers.Trainer`. A pipe as `train_dataset` or `eval_dataset`
-            gives rows, which the Trainer shards, batches and collates, but does not shuffle.
+            gives rows, which the Trainer shards, batches and collates. It shuffles a training pipe
+            that is not shuffled, unless `train_sampling_strategy` is "sequential".
 
     Attributes:
         train_loader: The `sp.DataLoader` of the latest `train`, with its `stats()`; or None.
@@ -68,11 +76,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.lanes = checks.optional_integer("lanes", lanes)
         self.train_loader: DataLoader[Any] | None = None
         self._epochs: Epochs | None = None
+        self._separator: packed.Separator | None = None
         self._checkpoint: Path | None = None
         # `_has_random_state` is True while `_run_epoch` has loaded the generators' state already.
         self._allow_changes = self._has_random_state = False
-        self._epoch = self._first_step = 0
+        self._epoch = 0
         super().__init__(*arguments, **options)
+        TRANSFORMERS.require(self, "_loss_shifts_labels")
+        self._loss_shifts_labels: bool = self._loss_shifts_labels or labels.is_causal(self.model)
 
     def train(
         self,
@@ -98,9 +109,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         data = self.train_dataset
+        if isinstance(data, BasePipe | DataLoader):
+            self._refuse_own_rule(_TRAINING_RULES, "get_train_dataloader")
         if isinstance(data, BasePipe):
             size, collator = self._train_batch_size, self._collator_for(data, "Training")
-            return loaders.for_training(data, self.args, size, collator, self.lanes)
+            is_old = self._checkpoint and checkpoints.predates_shuffling(self._checkpoint)
+            return loaders.for_training(
+                data, self.args, size, collator, lanes=self.lanes, keep_order=bool(is_old)
+            )
         if self.lanes is not None:
             raise ValueError(
                 f"lanes= is for a train_dataset that is a pipe, not a {type(data).__name__}. "
@@ -118,9 +134,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().get_test_dataloader(test_dataset) if loader is None else loader
 
     def _evaluation_loader(self, data: Any) -> DataLoader[Any] | None:
-        if not isinstance(data, BasePipe):
-            return data if isinstance(data, DataLoader) else None
+        if not isinstance(data, BasePipe | DataLoader):
+            return None
+        self._refuse_own_rule(_EVALUATION_RULES, "get_eval_dataloader or get_test_dataloader")
+        if isinstance(data, DataLoader):
+            return data
         return loaders.for_evaluation(data, self.args, self._collator_for(data, "Evaluation"))
+
+    def _refuse_own_rule(self, methods: tuple[str, ...], override: str) -> None:
+        """Raise if another class has replaced one of `methods`, which a pipe would bypass."""
+        for name in methods:
+            method = getattr(super() if name in vars(Trainer) else self, name)
+            if getattr(method, "__func__", None) is not getattr(transformers.Trainer, name):
+                raise TypeError(
+                    f"{type(self).__name__} chooses its rows with its own {name}, which a pipe "
+                    f"would bypass. Give it the data set that it expects, or override {override} "
+                    "to return an sp.DataLoader whose pipe follows the same rule."
+                )
 
     def _collator_for(self, pipe: BasePipe[Any], purpose: str) -> Any:
         collator = packed.collator_for(pipe._runtime.graph, self.data_collator)
@@ -158,13 +188,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """Position the loader, and correct the numbers of epochs and steps to match it."""
-        self.train_loader = self._epochs = None
+        self.train_loader = self._epochs = self._separator = None
         if not isinstance(dataloader, DataLoader):
             return super().set_initial_training_values(args, dataloader)
         self._check(dataloader)
         self.train_loader = dataloader
         self._epochs = epochs = Epochs(dataloader, args.gradient_accumulation_steps)
-        self._first_step = done = self._position_loader(epochs)
+        self._separator = packed.Separator(self, dataloader)
+        done = self._position_loader(epochs)
         values = super().set_initial_training_values(args, epochs)
         if not epochs.sized:
             return values
@@ -221,7 +252,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 # draw random numbers.
                 self._load_rng_state(options["resume_from_checkpoint"])
                 self._has_random_state = True
-            super()._run_epoch(**options)
+            with gathering.of_unequal_rows(self.accelerator):
+                super()._run_epoch(**options)
         finally:
             self._has_random_state = False
             epochs.pause()
@@ -240,17 +272,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any) -> Any:
         """Fetch one optimizer step's batches, and end the epoch if there are none."""
-        if (epochs := self._epochs) is None:
+        if (epochs := self._epochs) is None or self._separator is None:
             return super().get_batch_samples(epoch_iterator, *arguments)
         epochs.begin_update(step := self.state.global_step)
-        batches, items = super().get_batch_samples(epoch_iterator, *arguments)
+        separated = (self._separator(batch) for batch in epoch_iterator)
+        batches, items = super().get_batch_samples(separated, *arguments)
         if not (batches or step):
             raise too_few_rows()
         if not batches:  # the Trainer would ask again, up to max_steps times
             self.control.should_epoch_stop = True
-            return batches, items
-        if step == self._first_step:
-            packed.check_batch(epochs.loader, batches[0], self.model)
         return batches, items
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
