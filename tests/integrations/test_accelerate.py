@@ -97,6 +97,17 @@ def test_other_ways_in():
 
 
 @modes
+def test_skipping_into_a_later_epoch_of_a_stock_loader_is_refused(dispatch):
+    def body(accelerator):
+        loader = accelerator.prepare(DataLoader(pipe(), 4))
+        loader.set_epoch(2)
+        with pytest.raises(sp.StateError, match=r"epoch 2 in another order.*load_state_dict"):
+            list(accelerator.skip_first_batches(loader, 2))
+
+    accelerated(1, dispatch, body)
+
+
+@modes
 def test_one_process_takes_a_stock_loader(dispatch):
     def body(accelerator):
         return flat(list(accelerator.prepare(DataLoader(pipe(), 4))))

@@ -214,12 +214,34 @@ def test_a_resume_on_other_ranks_covers_that_epoch_and_the_later_ones(
 
 @pytest.mark.parametrize("make", [counted, uncounted])
 def test_an_epoch_that_max_steps_cut_short_is_finished(make, tmp_path):
-    (whole,) = fit(1, make, max_epochs=1)
+    (whole,) = fit(1, make, max_epochs=2)
     fit(1, make, save=tmp_path, max_steps=5)
-    (rest,) = fit(1, make, resume=[tmp_path / "epoch0"], max_steps=2 * len(whole))
-    left = len(whole) - 5
-    assert [ids for _, ids in rest[:left]] == [ids for _, ids in whole[5:]]
-    assert covers(rest[left:]) == covers(whole)
+    resume = partial(fit, 1, make, resume=[tmp_path / "epoch0"])
+    assert resume(max_epochs=1) == [whole[5 : len(whole) // 2]]
+    assert resume(max_epochs=2, max_steps=1000) == [whole[5:]]
+    assert resume(max_epochs=2, model={"estimates": True}) == [whole[5:]]
+
+
+def test_a_run_that_resumed_from_an_epochs_last_batch_resumes_again(tmp_path):
+    (whole,) = fit(1, counted, save=tmp_path, max_epochs=2)
+    fit(1, counted, save=tmp_path / "again", resume=[tmp_path / "step16"], max_epochs=2)
+    assert fit(1, counted, resume=[tmp_path / "again/step20"], max_epochs=2) == [whole[20:]]
+
+
+def test_a_checkpoint_from_after_a_stopped_fit_finishes_its_epoch_on_other_ranks(tmp_path):
+    class Stopping(Recorder):
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.global_step == 11
+
+    def body(rank):
+        trainer = trainer_on(rank, 2)
+        trainer.fit(module := Stopping(counted, None))
+        trainer.save_checkpoint(tmp_path / "last")
+        return module.steps
+
+    before = [step for steps in run_ranks(2, body) for step in steps]
+    (rest,) = fit(1, counted, resume=[tmp_path / "last"], model={"validates": True})
+    assert covers(before + rest) == [SAMPLES] * 3
 
 
 @pytest.mark.parametrize("make", [counted, uncounted])
@@ -248,10 +270,25 @@ def test_several_loaders_resume_on_the_same_layout_only(tmp_path):
         fit(1, pair, resume=[tmp_path / "step3"])
 
 
-def test_a_checkpoint_without_the_loaders_state_warns(tmp_path):
+def test_several_loaders_that_were_fetched_ahead_start_in_the_resumed_epoch(tmp_path):
+    def pair():
+        return [uncounted(), uncounted()]
+
+    (whole,) = fit(1, pair, save=tmp_path, max_epochs=2)
+    assert fit(1, pair, resume=[tmp_path / "epoch0"], max_epochs=2) == [whole[len(whole) // 2 :]]
+
+
+def test_a_mid_epoch_checkpoint_without_the_loaders_state_needs_a_position(tmp_path):
+    def positioned():
+        (loader := counted()).set_epoch(0)
+        loader.skip(3)
+        return loader
+
     fit(1, lambda: DataLoader(SAMPLES, 4), save=tmp_path, max_epochs=1)
-    with pytest.raises(AssertionError, match="holds no state of this loader"):
+    with pytest.raises(AssertionError, match=r"StateError.*set_epoch\(0\) and loader.skip\(3\)"):
         fit(1, counted, resume=[tmp_path / "step3"])
+    (whole,) = fit(1, counted, max_epochs=2)
+    assert fit(1, positioned, resume=[tmp_path / "step3"], max_epochs=2) == [whole[3:]]
 
 
 def test_a_prepared_loader_is_not_split_again(tmp_path):

@@ -47,17 +47,24 @@ class AccelerateHooks(TrainerHooks):
             )
 
     def warn_of_skip(self) -> None:
-        # This only warns, as the program may have restored the state of torch's generator.
         for prepared in (site.caller() for site in _PREPARED):
             if prepared is None:
                 continue
-            ACCELERATE.require(prepared, "skip_batches")
-            if prepared.skip_batches:
-                warn(
-                    "skip_first_batches is skipping batches of a newly shuffled order, which loses "
-                    "and repeats samples. Resume with sp.DataLoader's load_state_dict. "
-                    + _TRAINER_ADVICE
+            ACCELERATE.require(prepared, "skip_batches", "iteration")
+            if not prepared.skip_batches:
+                continue
+            advice = f"Resume with sp.DataLoader's load_state_dict. {_TRAINER_ADVICE}"
+            if prepared.iteration:
+                raise StateError(
+                    f"skip_first_batches would resume epoch {prepared.iteration} in another order "
+                    f"than it had, and lose and repeat samples. {advice}"
                 )
+            # The first epoch's order does come again under the same seed, and Accelerate may not
+            # have been told of a later one.
+            warn(
+                "skip_first_batches loses and repeats samples of a shuffled pipe, except in the "
+                f"first epoch and with the same seeds. {advice}"
+            )
 
     def unwrap(self, dataset: Any) -> Any:
         shard = getattr(sys.modules.get("accelerate.data_loader"), "IterableDatasetShard", ())

@@ -30,6 +30,11 @@ class LightningHooks(TrainerHooks):
             fit.set_epoch(epoch)
         return fit is not None
 
+    def iterator_begins(self, sampler: EpochSampler) -> None:
+        # This comes before Lightning decides that `max_epochs` are done already.
+        if fit := FitLoop.calling(sampler):
+            fit.reopen_epoch()
+
     def pass_begins(self, sampler: EpochSampler, steps_left: int | None) -> None:
         if fit := FitLoop.calling(sampler):
             fit.pad_short_steps()
@@ -69,6 +74,9 @@ class FitLoop:
     def set_epoch(self, epoch: int) -> None:
         """Handle Lightning's `sampler.set_epoch(epoch)`, and correct the epoch's length."""
         epoch_loop = self._epoch_loop
+        if self.reopen_epoch():
+            epoch = self._loop.epoch_progress.current.processed
+            self.restart_iterator()
         if not (self.resuming and self._continues_loaded_epoch(epoch)):
             self._sampler.set_loader_epoch(epoch)
             self._fetch_again_if_stale(epoch)
@@ -96,11 +104,42 @@ class FitLoop:
             if epoch_loop.progress.loaded:
                 if not epoch_loop.plan.counted and epoch_loop.progress.steps_before_resume:
                     self.align_accumulation()
-                return True  # after max_steps, Lightning sets the next epoch too early
-            epoch_loop.runtime.warn(
-                f"the checkpoint holds no state of this loader, so epoch {epoch} starts again"
+                return True
+            done = self._loop.epoch_loop.batch_progress.current.processed
+            raise StateError(
+                f"the checkpoint is from the middle of epoch {epoch}, and holds no state of this "
+                "loader, so samples would be lost and repeated. Resume from the end of an epoch. "
+                f"To accept that instead, call loader.set_epoch({epoch}) and loader.skip({done}) "
+                "before you give Lightning the loader."
             )
         return False
+
+    def reopen_epoch(self) -> bool:
+        """Make Lightning resume in mid-epoch where it would not. Return whether that was needed.
+
+        When `max_steps`, `max_time` or a callback stops `fit`, Lightning counts the epoch as done.
+        And after a resume from an epoch's last batch, it does not count the next epoch as begun.
+        """
+        loop, batches = self._loop, self._loop.epoch_loop.batch_progress
+        epochs = loop.epoch_progress.current
+        has_state = loop._combined_loader_states_to_load or self._epoch_loop.progress.loaded
+        is_mid_epoch = batches.current.processed and not batches.is_last_batch
+        if not (self.resuming and has_state and is_mid_epoch) or epochs.started > epochs.processed:
+            return False
+        LIGHTNING.require(loop, "restarted_mid_epoch", "update_restart_stage")
+        self._put_in_epoch(epochs.processed)
+        loop._load_combined_loader_states()
+        if any(one.epoch_loop.progress.epoch < epochs.processed for one in self._samplers):
+            self._put_in_epoch(epochs.processed - 1)
+        return True
+
+    def _put_in_epoch(self, epoch: int) -> None:
+        """Give Lightning the counts that a checkpoint from the middle of `epoch` has."""
+        for counts in (self._loop.epoch_progress.total, self._loop.epoch_progress.current):
+            counts.ready = counts.started = epoch + 1
+            counts.processed = counts.completed = epoch
+        self._loop.restarting = True
+        self._loop.update_restart_stage()
 
     def _fetch_again_if_stale(self, epoch: int) -> None:
         """Restart Lightning's iterator if it began in another epoch than `epoch`."""
@@ -110,13 +149,15 @@ class FitLoop:
             return
         if epoch_loop.progress.loaded and running > epoch:
             return  # `epoch` has no batches left, as Lightning is about to find
-        if self.has_one_loader:
-            self.restart_iterator()
-        else:
-            epoch_loop.runtime.warn(
-                f"Lightning fetched from epoch {running} before it set epoch {epoch}, so an "
-                f"epoch's order is repeated. Call loader.set_epoch({epoch}) before fit."
-            )
+        for sampler in self._samplers:  # All loaders restart together.
+            sampler.set_loader_epoch(epoch)
+        self.restart_iterator()
+
+    @property
+    def _samplers(self) -> list[EpochSampler]:
+        """Those of all training loaders that are an `sp.DataLoader`."""
+        samplers = (getattr(one, "sampler", None) for one in self._loop._combined_loader.flattened)
+        return [sampler for sampler in samplers if isinstance(sampler, EpochSampler)]
 
     @property
     def has_one_loader(self) -> bool:

@@ -396,6 +396,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         def moved(batches: Iterator[Delivery]) -> Iterator[Delivery]:
             return batches if self.device is None else on_device(batches, self.device)
 
+        hooks.iterator_begins(self.sampler)
         setup = PassSetup(partial(hooks.pass_begins, self.sampler), self._current_workers, moved)
         return self._updated_epoch_loop().new_pass(setup)
 

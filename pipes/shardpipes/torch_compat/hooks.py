@@ -23,6 +23,9 @@ class TrainerHooks:
         """Whether `module` calls `set_epoch(0)` when it resumes a loader that has no length."""
         return False
 
+    def iterator_begins(self, sampler: Any) -> None:
+        """Is called by `iter(loader)`, before the iterator takes its position."""
+
     def pass_begins(self, sampler: Any, steps_left: int | None) -> None:
         """Is called before the first batch of a pass. `steps_left` is None if it is unknown."""
 
@@ -37,7 +40,7 @@ class TrainerHooks:
         """Raise if the trainer resumes by skipping batches of a loader that it has rebuilt."""
 
     def warn_of_skip(self) -> None:
-        """Warn if the trainer resumes by skipping batches, although the order has been redrawn."""
+        """Warn if the trainer skips batches of a redrawn order, or raise if it surely differs."""
 
     def unwrap(self, dataset: Any) -> Any:
         """The data set inside this trainer's wrapper, or `dataset` if it is no such wrapper."""
@@ -67,6 +70,11 @@ def set_epoch(sampler: Any, epoch: int) -> bool:
 
 def resumes_in_epoch_zero(module: str) -> bool:
     return any(trainer.resumes_in_epoch_zero(module) for trainer in _trainers)
+
+
+def iterator_begins(sampler: Any) -> None:
+    for trainer in _trainers:
+        trainer.iterator_begins(sampler)
 
 
 def pass_begins(sampler: Any, steps_left: int | None) -> None:
