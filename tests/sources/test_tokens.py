@@ -336,9 +336,9 @@ def test_a_cut_file_is_refused_wherever_it_was_cut(tmp_path, kind, name):
     for size in (path.stat().st_size - 2, 200, 20, 8, 2, 0):
         os.truncate(path, size)
         with pytest.raises(sp.DataError, match=f"{name} is cut off"):
-            sp.read_tokens(tmp_path, 8, "uint16")
+            sp.read_tokens(tmp_path / "*", 8, "uint16")
     with pytest.raises(sp.DataError, match=f"{name} is .*cut off"):
-        sp.read_tokens(tmp_path, 8)
+        sp.read_tokens(tmp_path / "*", 8)
 
 
 @pytest.mark.parametrize(
@@ -358,7 +358,7 @@ def test_a_header_that_cant_be_followed(tmp_path, kind, name, at, patch, cause):
         file.seek(at)
         file.write(patch)
     with pytest.raises(sp.DataError, match=cause):
-        sp.read_tokens(tmp_path, 8)
+        sp.read_tokens(tmp_path / "*", 8)
 
 
 @pytest.mark.parametrize(
