@@ -4,9 +4,12 @@ BIN := $(VENV)/bin
 # Only what is imported gets compiled, and only once, which saves minutes.
 INSTALL := $(BIN)/pip install --quiet --no-compile
 TORCH := torch==2.13.0
+CONSTRAINTS_newest := echo
+CONSTRAINTS_oldest := sed -n '/^dependencies/,/^all =/p' pyproject.toml \
+	| grep -oE '[[:alnum:]._-]+>=[0-9.]+' | sed 's/>=/==/'
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick fuzz lint docs bench run-bench
+.PHONY: demo test quick versions newest oldest fuzz lint docs bench run-bench
 
 demo: $(VENV)/.base
 	$(BIN)/shardpipes demo
@@ -16,6 +19,18 @@ test: $(VENV)/.dev
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal --quick -q $(ARGS)
+
+# The quick tests with the newest version of every dependency, and with every lower bound. Each
+# gets a new environment of several GB.
+versions: newest oldest
+
+newest oldest:
+	$(PYTHON) -m venv --clear $(VENV)-$@
+	$(VENV)-$@/bin/pip install --quiet uv
+	$(CONSTRAINTS_$@) > $(VENV)-$@/constraints.txt
+	$(VENV)-$@/bin/uv pip install --quiet --python $(VENV)-$@/bin/python \
+		--constraints $(VENV)-$@/constraints.txt -e '.[dev]'
+	$(VENV)-$@/bin/pytest -n 2 --dist worksteal --quick -q $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python tests/fuzz/fuzz_run.py $(ARGS)
