@@ -7,7 +7,8 @@
 The formats:
 
 - Text: `text.py` handles encodings, and `lines.py` finds lines.
-- CSV: `csv.py`, with `csv_layout.py`, `csv_title.py`, `csv_columns.py` and `csv_numbers.py`.
+- CSV: `csv.py`, with `csv_layout.py`, `csv_title.py`, `csv_columns.py`, `csv_numbers.py` and
+  `csv_reader.py`.
 - JSON: `jsonl.py` and `json_array.py`, with `json_values.py` and `json_outline.py`.
 - Tar: `tar.py`, with `tar_headers.py`.
 - TFRecord: `tfrecord.py`, with `crc32c.py`.

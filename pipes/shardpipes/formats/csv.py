@@ -1,6 +1,5 @@
 """The CSV and TSV format. A line break inside quotes does not end a record."""
 
-import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes import checks
+from shardpipes.formats import csv_reader
 from shardpipes.formats.base import CHUNK_BYTES, Chunk, Malformed, Read, Record, Reject
 from shardpipes.formats.csv_columns import Selection
 from shardpipes.formats.csv_layout import TITLE_HINT, Layout, column_names, first_rows, sniff
@@ -168,14 +168,12 @@ class Csv(Lines):
         if not self.quoting or '"' not in text:
             fields = text.split(layout.delimiter)
             return [field.lstrip(" ") for field in fields] if layout.spaced else fields
-        if len(text) > csv.field_size_limit():
-            csv.field_size_limit(len(text))  # the csv module has only this process-wide limit
         try:
-            rows = csv.reader(
+            rows = csv_reader.reader(
                 (text,), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True
             )
             return next(rows)
-        except csv.Error as error:
+        except csv_reader.Error as error:
             raise ValueError(
                 f"bad quoting ({error}). If quotes are plain text here, pass quoting=False"
             ) from None

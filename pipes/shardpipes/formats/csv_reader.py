@@ -4,6 +4,7 @@
 instance of the module behind it has its own limit, so this file makes a second instance.
 """
 
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
@@ -17,5 +18,5 @@ def _own_instance() -> Any:
 
 _csv = _own_instance()
 # It takes the arguments of `csv.reader`, but a dialect only as an object, and not by its name.
-reader = _csv.reader
+reader: Callable[..., Iterator[list[str]]] = _csv.reader
 Error: type[Exception] = _csv.Error  # what `reader` raises; it is not `csv.Error`
