@@ -7,6 +7,7 @@ from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given, settings
@@ -105,7 +106,7 @@ PASSES = st.tuples(
 @given(
     SIZES,
     SIZES,
-    st.sampled_from(["txt", "jsonl", "csv", "tar"]),
+    st.sampled_from(["txt", "jsonl", "csv", "tar", "parquet"]),
     st.sampled_from(["record", "record", id_of]),
     st.integers(0, 9),
     st.booleans(),
@@ -126,7 +127,7 @@ def test_held_out_samples_stay_held_out(sizes, added, kind, key, seed, split_las
                 sharded = subset if split_last else subset.shuffle().sharding_filter()
                 own = flat(simulate(sharded, ranks, workers, epoch))
                 assert members <= set(own)
-                if key == "record" and storage != "gzipped":
+                if key == "record" and (storage != "gzipped" or kind == "parquet"):
                     assert len(subset) == len(own)
                 members.update(own)
                 delivered += own
@@ -174,6 +175,36 @@ def test_a_split_by_record_resumes_with_new_files(tmp_path):
     with pytest.warns(sp.ShardpipesWarning, match="data is"):
         (second := loader()).load_state_dict(state, allow_changes=True)
     assert {line for line in second if int(line) >= 10_000} == trained
+
+
+def test_row_groups_and_partitions_leave_a_split_by_record_as_it_is(tmp_path):
+    def held_out_rows(pipe):
+        return list(pipe.random_split([2, 1], 0, key="record")[1].map(id_of))
+
+    english = write(tmp_path / "lang=en", {1: 60, 2: 0, 3: 9}, "parquet")
+    before = held_out_rows(sp.read_parquet(english))
+    pq.write_table(pq.ParquetFile(english / "1.parquet").read(), english / "1.parquet", 7)
+    write(tmp_path / "lang=de", {0: 30}, "parquet")
+    assert held_out_rows(sp.read_parquet(tmp_path, filters=[("lang", "=", "en")])) == before
+    assert [one for one in held_out_rows(sp.read_parquet(tmp_path)) if one >= 10_000] == before
+    with pytest.raises(sp.PipeOrderError, match=r"filters=.*\.filter\(fn\)"):
+        held_out_rows(sp.read_parquet(tmp_path, filters=[("id", ">", 5)]))
+
+
+def test_new_images_leave_the_held_out_ones_as_they_are(tmp_path):
+    def subsets(numbers):
+        for number in numbers:
+            (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+            (folder / f"{number // 2}.pgm").write_bytes(b"P5 1 1 255 " + bytes([number]))
+        with pytest.raises(ValueError, match="needs a key="):
+            (images := sp.datasets.ImageFolder(tmp_path)).random_split([1, 1], 0)
+        split = images.random_split([1, 1], 0, key="record")
+        return [{int(image[0]) for image, _ in subset} for subset in split]
+
+    (train, test), (more_train, more_test) = subsets(range(20, 40)), subsets(range(20))
+    assert set() < train < more_train
+    assert set() < test < more_test
+    assert sorted([*more_train, *more_test]) == list(range(40))
 
 
 def test_listed_files_are_split_by_name(tmp_path):
