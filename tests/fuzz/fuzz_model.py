@@ -22,7 +22,7 @@ _PASS_ROWS_ON = {
 }
 # These sources, and stages after them, can be split with key="record".
 _NAME_THEIR_RECORDS = {
-    *("lines", "csv", "tar", "json", "own_format", "counted_gz", "in_runs"),
+    *("lines", "csv", "tar", "json", "own_format", "counted_gz", "in_runs", "parquet"),
     *("gz", "tar_gz", "json_gz", "own_format_gz", "skipping_reader"),
 }
 _KEEP_RECORDS = {"shard", "map", "random_map", "filter", "skipping_map", "concat", "cycle"}

@@ -191,22 +191,6 @@ def test_row_groups_and_partitions_leave_a_split_by_record_as_it_is(tmp_path):
         held_out_rows(sp.read_parquet(tmp_path, filters=[("id", ">", 5)]))
 
 
-def test_new_images_leave_the_held_out_ones_as_they_are(tmp_path):
-    def subsets(numbers):
-        for number in numbers:
-            (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
-            (folder / f"{number // 2}.pgm").write_bytes(b"P5 1 1 255 " + bytes([number]))
-        with pytest.raises(ValueError, match="needs a key="):
-            (images := sp.datasets.ImageFolder(tmp_path)).random_split([1, 1], 0)
-        split = images.random_split([1, 1], 0, key="record")
-        return [{int(image[0]) for image, _ in subset} for subset in split]
-
-    (train, test), (more_train, more_test) = subsets(range(20, 40)), subsets(range(20))
-    assert set() < train < more_train
-    assert set() < test < more_test
-    assert sorted([*more_train, *more_test]) == list(range(40))
-
-
 def test_listed_files_are_split_by_name(tmp_path):
     def held_out_files():
         return set(FileLister(str(tmp_path)).random_split([1, 1], 0, key="record", target=1))

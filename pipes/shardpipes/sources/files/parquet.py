@@ -19,6 +19,7 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Shortcuts, View
+from shardpipes.errors import PipeOrderError
 from shardpipes.formats import hive, parquet, row_filter
 from shardpipes.formats.arrow_block import Table
 from shardpipes.formats.files import changed_error, fingerprint
@@ -51,7 +52,7 @@ class Parquet(Source):
 
     def own_traits(self) -> Traits:
         reading = {SourceTrait.HAS_PARTS, SourceTrait.READS_FILES, SourceTrait.FORWARD_ONLY}
-        return {Behaviour.KEEPS_COUNT, SourceTrait.HOLDS_ARROW} | reading
+        return {Behaviour.KEEPS_COUNT, SourceTrait.HOLDS_ARROW, SourceTrait.NAMES_FILES} | reading
 
     def outline(self) -> str:
         if self.filter is None:
@@ -68,6 +69,19 @@ class Parquet(Source):
 
     def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store]:
         return self.files, self.store
+
+    def file_names(self) -> Sequence[str]:
+        groups = self._row_groups
+        if groups.filter is None:
+            return [file.name for file in self.files]
+        kept, columns = np.unique(groups.files).tolist(), set(groups.filter.schema.names)
+        if not all(columns <= groups.constants(file).keys() for file in kept):
+            raise PipeOrderError(
+                "random_split(key='record') can't number the rows that filters= leaves of a file, "
+                "as another filter would give other subsets. Keep filters= for partition folders "
+                "and chain .filter(fn) for the rest, or give key= a function that returns an id."
+            )
+        return [groups.read[file].name for file in kept]
 
     def open_view(self, run: Run) -> View:
         groups = self._row_groups
