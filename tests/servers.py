@@ -18,6 +18,11 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from shardpipes.storage import filesystems
 
+_SESSION = b"""<CreateSessionResult><Credentials>
+<AccessKeyId>dummy-key</AccessKeyId><SecretAccessKey>dummy-secret</SecretAccessKey>
+<SessionToken>dummy-token</SessionToken><Expiration>2100-01-01T00:00:00Z</Expiration>
+</Credentials></CreateSessionResult>"""
+
 
 @dataclass
 class Served:
@@ -246,7 +251,8 @@ def closed_url():
 def s3_server(folder, bucket="bucket"):
     """A moto server with the files of `folder` under `.url`; pass `.options` as storage_options.
 
-    Listings are logged as the method "LIST".
+    Listings are logged as the method "LIST". A bucket whose name ends in "--x-s3" stands in for S3
+    Express, which has sessions, and lists only by a prefix that ends in "/".
     """
     import boto3
     from moto.s3.models import s3_backends
@@ -259,6 +265,13 @@ def s3_server(folder, bucket="bucket"):
         method = "LIST" if "list-type" in request["QUERY_STRING"] else request["REQUEST_METHOD"]
         served.requests.append((method, request["PATH_INFO"].removeprefix(f"/{bucket}")))
         time.sleep(served.latency)
+        query = parse_qs(request["QUERY_STRING"], keep_blank_values=True)
+        if "session" in query:
+            respond("200 OK", [])
+            return [_SESSION]
+        if bucket.endswith("--x-s3") and query.get("prefix", [""])[0].rpartition("/")[2]:
+            respond("400 Bad Request", [])
+            return [b"<Error><Code>InvalidRequest</Code><Message>prefix</Message></Error>"]
         with lock:
             asked = unquote(f"{request['PATH_INFO']}?{request['QUERY_STRING']}")
             if served.failures and served.failing in asked:

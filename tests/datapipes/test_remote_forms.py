@@ -80,7 +80,7 @@ def test_http_replies_of_other_kinds(server, site):
 
 def test_http_failures(server):
     pipe = urls(server, "0.txt", "gone?token=secret", "1.txt")
-    with pytest.raises(sp.DataError, match="gone: HTTPError: HTTP Error 404"):
+    with pytest.raises(sp.DataError, match="gone: HTTP Error 404"):
         list(pipe.read_from_http())
     skipping = pipe.read_from_remote(skip_on_error=True)
     with pytest.warns(sp.ShardpipesWarning, match="skipped.*gone: .*404"):
@@ -103,6 +103,20 @@ def test_http_refuses_what_it_cannot_honour():
             pipe.read_from_http(**options)
     with pytest.raises(ValueError, match="not an HTTP URL"):
         list(pipe.read_from_http())
+
+
+def test_the_fsspec_forms_read_http_with_the_same_client(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("fsspec.get_filesystem_class", None)
+    options = {"headers": {"X-Key": "1"}}
+    listed = IterableWrapper([server.url]).list_files_by_fsspec("[01].txt", **options)
+    assert list(numbers(listed.open_files_by_fsspec(**options))) == [0, 1, 2, 3]
+    server.edit = lambda method, headers: (
+        headers.update({"Content-Length": len(body)}) or (method == "GET" and body)
+    )
+    body, unpack = gzip.compress(b"7\n"), {"compression": "gzip"}
+    opened = urls(server, "0.txt").open_files_by_fsspec(kwargs_for_open=unpack, **options)
+    assert list(numbers(opened)) == [7]
+    assert {sent["X-Key"] for sent in server.headers} == {"1"}
 
 
 def test_a_link_to_drive_is_refused(server, monkeypatch):

@@ -216,7 +216,9 @@ def test_what_is_shown_of_a_url(url, shown):
     assert redacted(url) == repr(File(url, 0, "")) == shown
 
 
-@pytest.mark.parametrize("options", [None, {"ssl": False}, {"headers": {"Key": "hunter2\n\n"}}])
+@pytest.mark.parametrize(
+    "options", [None, {"auth": ("me", "hunter2")}, {"headers": {"Key": "hunter2\n\n"}}]
+)
 def test_errors_hold_no_credentials(tmp_path, options):
     configure(retry_seconds=0)
     with http_server(tmp_path) as server:

@@ -70,20 +70,19 @@ def test_a_range_of_a_changed_file_is_an_error(folder, server, remote):
             Store().fetch(unversioned, start, start + 4)
 
 
-@pytest.mark.parametrize("options", [None, {"ssl": False}])
-def test_without_ranges_the_file_is_taken_once(server, files, options):
+def test_without_ranges_the_file_is_taken_once(server, files):
     server.ranges = False
     with pytest.raises(DataError, match=r"ignores range requests.*cache_limit=0"):
-        Store(options, 0).fetch(files[0], 5, 9)
+        Store(cache_limit=0).fetch(files[0], 5, 9)
     with pytest.raises(DataError, match=r"ignores range requests.*cache_limit=0"):
-        Store(options, 0).open_ranges(files[0], [(5, SIZE // 2)]).read(100_000 + 5)
+        Store(cache_limit=0).open_ranges(files[0], [(5, SIZE // 2)]).read(100_000 + 5)
     server.reset()
     for start in range(5, 50_000, 5000):
-        assert Store(options).fetch(files[0], start, start + 9) == content(0)[start : start + 9]
+        assert Store().fetch(files[0], start, start + 9) == content(0)[start : start + 9]
     assert server.count() == 2
-    check(files[1], Store(options, SIZE))
+    check(files[1], Store(cache_limit=SIZE))
     with pytest.warns(sp.ShardpipesWarning, match="increase cache_limit"):
-        Store(options, SIZE).fetch(files[0], 5, 9)
+        Store(cache_limit=SIZE).fetch(files[0], 5, 9)
 
 
 @pytest.mark.parametrize("limit", [None, 0])

@@ -7,11 +7,9 @@ import time
 
 import pytest
 from storage_helpers import (
-    SIZE,
     check,
     content,
     read,
-    settle,
 )
 
 import shardpipes as sp
@@ -21,8 +19,6 @@ from shardpipes.storage import retries
 from shardpipes.storage.paths import expand
 from shardpipes.storage.store import Store
 from shardpipes.storage.transfer import download
-
-ROUTES = pytest.mark.parametrize("options", [None, {"ssl": False}], ids=["urllib3", "fsspec"])
 
 
 @pytest.fixture
@@ -57,63 +53,56 @@ def write(folder, *names):
         (folder / name).write_text(name)
 
 
-@ROUTES
 @pytest.mark.parametrize("status", [429, 503, 0])
-def test_an_outage_is_waited_out(server, pauses, options, status):
+def test_an_outage_is_waited_out(server, pauses, status):
     server.failure, server.failures = status, 4
-    (file,) = expand(f"{server.url}/0.bin", storage_options=options)
+    (file,) = expand(f"{server.url}/0.bin")
     server.failures = 4
-    check(file, Store(options))
+    check(file)
     assert pauses
 
 
-@ROUTES
-def test_retry_after_is_obeyed_with_one_warning_until_the_time_is_up(
-    server, files, pauses, options
-):
+def test_retry_after_is_obeyed_with_one_warning_until_the_time_is_up(server, files, pauses):
     server.failures, server.retry_after = 2, "30"
     with pytest.warns(sp.ShardpipesWarning, match=r"0\.bin.*503.*retry_seconds") as caught:
-        assert Store(options).fetch(files[0], 1, 5) == content(0)[1:5]
+        assert Store().fetch(files[0], 1, 5) == content(0)[1:5]
     assert (pauses, len(caught)) == ([30, 30], 1)
     server.failures, server.retry_after = 1000, "soon"
     sp.configure(retry_seconds=100)
     with pytest.raises(DataError, match=r"503.*for 100 s.*retry_seconds"):
-        expand(files[0].url, storage_options=options)
+        expand(files[0].url)
 
 
-@ROUTES
 @pytest.mark.parametrize("status", [401, 403, 404])
-def test_a_refusal_or_a_wrong_name_fails_at_once(server, files, pauses, options, status):
+def test_a_refusal_or_a_wrong_name_fails_at_once(server, files, pauses, status):
     server.failure, server.failures = status, 1000
-    cause = f"{status}|FileNotFound" if status == 404 else str(status)
+    cause = rf"0\.bin: HTTP Error {status}"
     with pytest.raises(DataError, match=cause):
-        expand(files[0].url, storage_options=options)
+        expand(files[0].url)
     with pytest.raises(DataError, match=cause):
-        read(files[0], Store(options))
+        read(files[0])
     assert not pauses
 
 
-@ROUTES
-def test_an_unknown_host_fails_at_once(pauses, monkeypatch, options):
+def test_an_unknown_host_fails_at_once(pauses, monkeypatch):
     def unknown(*arguments, **options):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     monkeypatch.setenv("no_proxy", "*")
     with pytest.raises(DataError, match="not known"):
-        expand(closed_url().replace("127.0.0.1", "localhost") + "/a", storage_options=options)
+        expand(closed_url().replace("127.0.0.1", "localhost") + "/a")
     assert not pauses
 
 
-@ROUTES
-def test_only_a_host_that_has_answered_is_waited_for(folder, pauses, options):
-    with pytest.raises(DataError, match=r"refused|Connect call failed"):
-        expand(f"{closed_url()}/0.bin", storage_options=options)
+def test_only_a_host_that_has_answered_is_waited_for(folder, pauses):
+    with pytest.raises(DataError, match=r"refused"):
+        expand(f"{closed_url()}/0.bin")
     assert sum(pauses) == pytest.approx(8)
     with http_server(folder) as server:
-        (file,) = expand(f"{server.url}/0.bin", storage_options=options)
+        (file,) = expand(f"{server.url}/0.bin")
     with pytest.warns(sp.ShardpipesWarning), pytest.raises(DataError, match="for 300 s"):
-        expand(file.url, storage_options=options)
+        expand(file.url)
 
 
 DATE = "Mon, 01 Jan 2024 00:00:00 GMT"
@@ -153,11 +142,6 @@ def compressed_unasked(method, headers):
 def test_what_http_allows(server, edit):
     server.edit = edit
     check(*expand(f"{server.url}/0.bin"))
-
-
-def test_a_length_of_0_on_the_fsspec_route(server):
-    server.edit = no_length_on_head
-    assert expand(f"{server.url}/0.bin", storage_options={"ssl": False})[0].size == SIZE
 
 
 def test_a_changed_date_is_seen_beside_a_tag(server):
@@ -256,20 +240,6 @@ def test_a_pattern_that_reaches_a_file_twice_is_an_error(tmp_path):
         expand(f"{tmp_path}/**/")
 
 
-def test_a_change_that_a_prefetch_saw_is_not_forgotten(server, folder, monkeypatch):
-    def change(method, headers):
-        if headers.get("Content-Range", "").startswith(f"bytes {SIZE // 2}-"):
-            (folder / "0.bin").write_bytes(content(1))
-
-    monkeypatch.setattr("shardpipes.storage.filesystems._FIRST_BYTES", SIZE // 2)
-    store, server.edit = Store({"ssl": False}), change
-    (file,) = expand(f"{server.url}/0.bin", storage_options=store.storage_options)
-    store.prefetch([file])
-    settle()
-    with pytest.raises(DataError, match="changed"):
-        read(file, store)
-
-
 def test_a_range_that_is_compressed_unasked_is_refused(server, files):
     server.edit = lambda method, headers: headers.update({"Content-Encoding": "gzip"})
     with pytest.raises(DataError, match="compressed a range"):
@@ -278,7 +248,7 @@ def test_a_range_that_is_compressed_unasked_is_refused(server, files):
 
 @pytest.mark.filterwarnings("ignore:shardpipes.*trying for up to")
 @pytest.mark.parametrize(("status", "seconds"), [(503, 300), (407, 0)])
-@pytest.mark.parametrize("proxy", ["http://me:hunter2#?@", "https://"])
+@pytest.mark.parametrize("proxy", ["http://me:hunter2#?@", "http://"])
 def test_a_proxy_that_gives_no_tunnel(server, pauses, monkeypatch, status, seconds, proxy):
     sent = set()
 
@@ -302,6 +272,35 @@ def test_a_refusal_leaves_a_partial_download_for_another_host(server, tmp_path):
     with pytest.raises(DataError, match="404"):
         download(f"{server.url}/missing", partial, int, 1)
     assert partial.read_bytes() == b"abc"
+
+
+def no_version(method, headers):
+    del headers["ETag"]
+
+
+def version_on_head_only(method, headers):
+    if method == "GET":
+        del headers["ETag"]
+
+
+@pytest.mark.parametrize("edit", [no_version, version_on_head_only])
+@pytest.mark.parametrize("limit", [None, 0])
+def test_a_cut_transfer_with_no_version_never_joins_two_files(server, folder, limit, edit):
+    def change_after_the_cut(method, headers):
+        edit(method, headers)
+        if server.count() == 2:
+            # The bytes around the cut stay as they were.
+            (folder / "1.bin").write_bytes(b"new" + content(1)[3:-3] + b"new")
+
+    server.edit, server.cut_off, store = edit, 2, Store(cache_limit=limit)
+    same, changing = expand(f"{server.url}/{{0,1}}.bin")
+    check(same, store)
+    server.reset()
+    server.edit, server.cut_off = change_after_the_cut, 1
+    with pytest.raises(DataError, match=r"1\.bin: it has changed"):
+        read(changing, store)
+    if edit is no_version:
+        assert read(changing, store) == (folder / "1.bin").read_bytes()
 
 
 def test_a_name_with_a_percent_sign(server, folder):

@@ -98,11 +98,41 @@ def test_credentials_are_sent_to_their_own_host_alone(folder, server):
     assert "hunter2" not in repr(store) + repr(cached())
 
 
-def test_aiohttp_options_go_through_fsspec(server):
-    store = Store({"client_kwargs": {"headers": {"X-Key": "1"}}})
-    server.cut_off = 1
-    check(*expand(f"{server.url}/0.bin", storage_options=store.storage_options), store)
-    assert server.headers[-1]["X-Key"] == "1"
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"X-Key": "1"}, "auth": ("me", "hunter2"), "timeout": 30, "block_size": 0},
+        {
+            "client_kwargs": {
+                "headers": {"X-Key": "1"},
+                "auth": ("me", "hunter2"),
+                "trust_env": True,
+            }
+        },
+    ],
+)
+def test_the_options_for_http(server, options):
+    check(*expand(f"{server.url}/0.bin", storage_options=options), Store(options))
+    assert {(sent["X-Key"], sent["Authorization"]) for sent in server.headers} == {
+        ("1", "Basic bWU6aHVudGVyMg==")
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"ssl": False}, "SSL_CERT_FILE"),
+        ({"proxy": "hunter2"}, "https_proxy"),
+        ({"client_kwargs": {"cookies": {"a": "hunter2"}}}, "Cookie"),
+        ({"get_client": print}, "get_client=, leave it out"),
+    ],
+)
+def test_an_option_that_http_lacks_says_what_to_write(server, options, remedy):
+    for path in ("0.bin", "*.bin"):
+        with pytest.raises(TypeError, match=remedy) as caught:
+            expand(f"{server.url}/{path}", storage_options=options)
+        assert "hunter2" not in str(caught.value)
+    assert not server.requests
 
 
 def test_the_limit_evicts_the_least_recently_used_and_spares_readers(server, files):

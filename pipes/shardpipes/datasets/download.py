@@ -10,7 +10,7 @@ from tqdm import tqdm
 from shardpipes import settings
 from shardpipes.datasets.catalogue import Download
 from shardpipes.errors import DataError
-from shardpipes.storage.cache import cache_root, lock_for, partial_for
+from shardpipes.storage.cache import cache_root, partial_for, writer_slot
 from shardpipes.storage.retries import Outage
 from shardpipes.storage.transfer import download
 from shardpipes.storage.urls import is_url, redacted, without_query
@@ -38,7 +38,7 @@ def fetch(folder: Path, choices: Sequence[Download]) -> Path:
     if path := _present(folder, choices):
         return path
     try:
-        with lock_for(folder / choices[0].name):
+        with writer_slot(folder / choices[0].name) as slot:
             if path := _present(folder, choices):
                 return path
             problems = [
@@ -46,7 +46,7 @@ def fetch(folder: Path, choices: Sequence[Download]) -> Path:
                 for name in dict.fromkeys(file.name for file in choices)
                 if (folder / name).exists()
             ]
-            if path := _from_any_host(folder, choices, problems):
+            if path := _from_any_host(folder, choices, problems, slot):
                 return path
     except OSError as error:
         problems = [f"can't write in {folder}: {os.strerror(error.errno or 0)}"]
@@ -59,7 +59,9 @@ def fetch(folder: Path, choices: Sequence[Download]) -> Path:
     )
 
 
-def _from_any_host(folder: Path, choices: Sequence[Download], problems: list[str]) -> Path | None:
+def _from_any_host(
+    folder: Path, choices: Sequence[Download], problems: list[str], slot: str
+) -> Path | None:
     """Download from the first host that works, or add the failures to `problems`.
 
     Each host is tried briefly first. Those with an outage are then tried again, and share
@@ -71,7 +73,9 @@ def _from_any_host(folder: Path, choices: Sequence[Download], problems: list[str
         again = []
         for url, file in hosts:
             try:
-                return _download(url, folder / file.name, file, choices, seconds)
+                partial = partial_for(folder / file.name, slot)
+                _download(url, partial, file, choices, seconds)
+                return partial.replace(folder / file.name)
             except (DataError, FileNotFoundError) as error:
                 failures[url] = str(error)
                 # The folder may have been deleted meanwhile.
@@ -118,30 +122,28 @@ def _addresses(name: str, choices: Sequence[Download]) -> list[tuple[str, Downlo
 
 
 def _download(
-    url: str, target: Path, file: Download, choices: Sequence[Download], seconds: float
-) -> Path:
-    """Download `url` to `target`, resuming a partial file if a checksum can confirm it."""
-    partial = partial_for(target)
+    url: str, partial: Path, file: Download, choices: Sequence[Download], seconds: float
+) -> None:
+    """Download `url` to `partial`, and resume it if a checksum can confirm the result."""
     if partial.exists() and file.checksum:
         # What a killed process left may be whole, or from another host; the checksum decides.
         try:
-            if _verified(partial, target.name, choices):
-                return partial.replace(target)
-            return _complete(url, target, file, choices, seconds)
+            if not _verified(partial, file.name, choices):
+                _complete(url, partial, file, choices, seconds)
+            return
         except DataError:
             if partial.exists():
                 raise  # the host can't be reached, and the bytes are kept for the next try
     partial.unlink(missing_ok=True)
-    return _complete(url, target, file, choices, seconds)
+    _complete(url, partial, file, choices, seconds)
 
 
 def _complete(
-    url: str, target: Path, file: Download, choices: Sequence[Download], seconds: float
-) -> Path:
-    """Download the rest of the partial file, verify it, and rename it to `target`."""
-    partial = partial_for(target)
+    url: str, partial: Path, file: Download, choices: Sequence[Download], seconds: float
+) -> None:
+    """Download the rest of the partial file, and verify it."""
     with tqdm(
-        desc=f"{target.parent.name}/{target.name}",
+        desc=f"{partial.parent.name}/{file.name}",
         total=file.size,
         unit="B",
         unit_scale=True,
@@ -158,7 +160,6 @@ def _complete(
             bar.update(size - bar.n)
 
         download(url, partial, report, seconds)
-    if not _verified(partial, target.name, choices):
+    if not _verified(partial, file.name, choices):
         partial.unlink()
         raise DataError(f"{redacted(url)} does not have the published checksum")
-    return partial.replace(target)

@@ -12,15 +12,13 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
-
 from shardpipes.errors import DataError, explaining_full_disk
 from shardpipes.formats.files import RecordFiles, changed_error, status_of
 from shardpipes.index import packs
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import Entry, Rows
 from shardpipes.order.keys import derive
-from shardpipes.storage.cache import cache_root, lock_for
+from shardpipes.storage.cache import BeingWritten, cache_root, writer_slot
 from shardpipes.storage.files import File
 
 _PACKS = 8  # enough for a machine's ranks to share the work; each is mapped at every start
@@ -108,7 +106,7 @@ class _CacheBuilder:
             for wait in (False, True):
                 for group in filter(self._missing, left):
                     name = f"{derive(ascii(self._keys[group[0]][0])):016x}"
-                    with suppress(Timeout), lock_for(self.folder / name, wait=wait):
+                    with suppress(BeingWritten), writer_slot(self.folder / name, wait=wait):
                         built |= self._build(group)
         return built
 

@@ -5,6 +5,7 @@ Most callers need only `paths.expand`, which lists files, and `store.Store`, whi
 Listing:
     paths            expands the paths that a user gives into a list of files
     local, listing   list local and remote folders and globs
+    index_pages      lists an HTTP folder or glob from the server's index pages
     files            a listed file, a byte range of it, and which files of a folder are data
     sidecar          finds a sidecar file, such as the .idx next to a .bin
     single_url       opens one URL without listing it
@@ -19,12 +20,13 @@ Reading:
 
 The cache:
     cache            its folder, its locks, and building a file once across processes
-    eviction         keeps the downloads under `cache_limit`
+    eviction         deletes downloads, for `cache_limit`, for room on the disk, or when outdated
 
 The network:
     transfer         downloads that resume after a failure; picks the backend for a URL
     web, s3          the HTTP and S3 backends
     filesystems      the backend for any other fsspec protocol
+    http_options     checks the options for HTTP URLs
     connections      HTTP connection pools and proxies
     responses        the metadata and the errors that all backends share
     retries          which failures to retry, and for how long

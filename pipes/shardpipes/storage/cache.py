@@ -2,11 +2,25 @@
 
 import os
 import shutil
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
+from filelock import FileLock, Timeout
+
+# A writer touches its lock file at this interval. After a long silence it counts as suspended.
+_HEARTBEAT_SECONDS = 1
+_SUSPENDED_SECONDS = 10
+
+
+class BeingWritten(Exception):
+    """A running thread or process is writing the file, at the path `partial`."""
+
+    def __init__(self, partial: Path) -> None:
+        self.partial = partial
 
 
 def cache_root() -> Path:
@@ -28,12 +42,71 @@ def lock_for(target: Path, *, wait: bool = True) -> FileLock:
     return FileLock(path, timeout=-1 if wait else 0, poll_interval=0.005)
 
 
-def partial_for(target: Path) -> Path:
+def partial_for(target: Path, slot: str = "") -> Path:
     """Return the temporary path at which the lock's holder writes `target`.
 
     The path is fixed, so that the next holder finds what a killed process left.
     """
-    return target.with_name(f".{target.name}.part")
+    return target.with_name(f".{target.name}{slot}.part")
+
+
+@contextmanager
+def writer_slot(target: Path, *, wait: bool = True) -> Iterator[str]:
+    """Become the one running writer of `target`, and yield the `slot` for `partial_for`.
+
+    A suspended process keeps its lock, and may go on at any time. So the next writer takes the next
+    slot, which has a lock and a partial file of its own. Without `wait`, this raises `BeingWritten`
+    if a writer is running.
+    """
+    number = 0
+    while True:
+        slot = f".{number}" if number else ""
+        lock = lock_for(target.with_name(target.name + slot), wait=False)
+        with suppress(Timeout):
+            lock.acquire()
+            break
+        if _is_silent(lock.lock_file):
+            number += 1
+        elif wait:
+            number = 0
+            time.sleep(0.005)
+        else:
+            raise BeingWritten(partial_for(target, slot))
+    try:
+        with _heartbeat(lock.lock_file):
+            yield slot
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _heartbeat(path: str) -> Iterator[None]:
+    """Keep touching `path`, from a thread, so that a slow writer does not look suspended."""
+    done = threading.Event()
+
+    def touch() -> None:
+        with suppress(OSError):  # the cache may have been deleted
+            os.utime(path)
+
+    def beat() -> None:
+        while not done.wait(_HEARTBEAT_SECONDS):
+            touch()
+
+    touch()
+    (thread := threading.Thread(target=beat, name="shardpipes", daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _is_silent(lock_file: str) -> bool:
+    """Whether the holder of a lock has stopped touching it."""
+    try:
+        return time.time() - os.stat(lock_file).st_mtime > _SUSPENDED_SECONDS
+    except FileNotFoundError:
+        return False
 
 
 def build_once(target: Path, build: Callable[[Path], None]) -> Path:
@@ -47,13 +120,14 @@ def build_once(target: Path, build: Callable[[Path], None]) -> Path:
 
 
 def _build(target: Path, build: Callable[[Path], None]) -> None:
-    with lock_for(target):
+    with writer_slot(target) as slot:
         if not target.exists():
-            partial = partial_for(target)
+            partial = partial_for(target, slot)
             _remove(partial)
             try:
                 build(partial)
-                partial.replace(target)
+                if not target.exists():  # or another writer took over, and has finished
+                    partial.replace(target)
             finally:
                 _remove(partial)
 

@@ -1,7 +1,8 @@
 """Reading a byte range of a remote file through the disk cache.
 
 One thread on the machine downloads the range into a partial file, and renames that file when it is
-complete. Any number of readers, in any process, read it meanwhile.
+complete. Any number of readers, in any process, read it meanwhile. Other machines that share the
+folder see only complete files, as NFS may show them zeros in a file that is growing.
 
 A partial file only grows, and only by bytes of the version that was listed. So the bytes in a
 reader's open file are always correct, even if the writer dies or the cache is deleted.
@@ -9,27 +10,31 @@ reader's open file are always correct, even if the writer dies or the cache is d
 
 import hashlib
 import os
+import socket
 import threading
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from math import inf
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import Timeout
-
 from shardpipes.errors import DataError
 from shardpipes.storage import background, eviction
-from shardpipes.storage.cache import cache_root, lock_for, partial_for
+from shardpipes.storage.cache import BeingWritten, cache_root, partial_for, writer_slot
 from shardpipes.storage.files import ByteRange
+from shardpipes.storage.responses import CHANGED
 from shardpipes.storage.transfer import stream_range
 
-# How often a waiting reader tries to take the download over, in case its writer has died.
+# How often a waiting reader tries to take the download over, in case its writer has stopped.
 _TAKE_OVER_SECONDS = 0.1
 # A prefetch stops retrying soon. It leaves a long outage to the reader, which can report it.
 _PREFETCH_RETRY_SECONDS = 2
+# How often a download looks at the disk's free room, which other writers use up too.
+_ROOM_CHECK_BYTES = 32 << 20
 
 
 def cache_path(byte_range: ByteRange) -> Path:
@@ -38,6 +43,21 @@ def cache_path(byte_range: ByteRange) -> Path:
     key = (file.url, file.version, *(() if byte_range.whole else (file.size, byte_range.start)))
     identity = hashlib.sha256(ascii(key).encode()).hexdigest()
     return cache_root() / "remote" / f"{identity[:40]}-{byte_range.size}"
+
+
+@cache
+def _machine() -> str:
+    """Return a name that the processes under one kernel share, also across containers."""
+    try:
+        name = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        name = socket.gethostname()
+    return hashlib.sha256(name.encode()).hexdigest()[:12]
+
+
+def _on_this_machine(target: Path) -> Path:
+    """Return the path after which this machine's locks and partial files for `target` are named."""
+    return target.with_name(f"{target.name}.{_machine()}")
 
 
 def _size_of(path: Path) -> int:
@@ -56,7 +76,7 @@ def is_finished(byte_range: ByteRange) -> bool:
 def cached_bytes(byte_range: ByteRange) -> int:
     """Return how many bytes of the range have been downloaded so far."""
     target = cache_path(byte_range)
-    return max(_size_of(partial_for(target)), _size_of(target), 0)
+    return max(_size_of(partial_for(_on_this_machine(target))), _size_of(target), 0)
 
 
 def open_finished(byte_range: ByteRange) -> BinaryIO | None:
@@ -82,43 +102,51 @@ class CacheWriter:
 
     def prefetch(self) -> None:
         """Download the range before any reader needs it."""
-        self.write(lambda out: None, lambda: True, ahead=True)
+        with suppress(BeingWritten):
+            self.write(lambda out: None, lambda: True, ahead=True)
 
     def write(
         self, on_open: Callable[[BinaryIO], object], keep_going: Callable[[], bool], *, ahead: bool
     ) -> None:
-        """Complete the cache file, unless another thread or process is writing it.
+        """Complete the cache file, or raise `BeingWritten`.
 
         `on_open` receives the partial file once it is open. The download stops early when
         `keep_going` returns false. `ahead` marks a prefetch.
         """
-        target, partial, size = self.target, partial_for(self.target), self.byte_range.size
-        with suppress(Timeout), lock_for(target, wait=False):
+        target, size, file = self.target, self.byte_range.size, self.byte_range.file
+        with writer_slot(_on_this_machine(target), wait=False) as slot:
+            partial = partial_for(_on_this_machine(target), slot)
             if _size_of(target) == size:
                 return
             # Without a version, the bytes that a killed process left may be of other content.
-            if not self.byte_range.file.version or _size_of(partial) > size:
+            if not file.version or _size_of(partial) > size:
                 partial.unlink(missing_ok=True)
-            if self.limit and not eviction.reserve(target, self.limit, ahead=ahead):
+            missing = size - max(_size_of(partial), 0)
+            if not eviction.make_room(partial, size, missing, self.limit, ahead=ahead):
                 return
             with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as out:
                 on_open(out)
                 try:
-                    finished = self._fill(
-                        out, keep_going, _PREFETCH_RETRY_SECONDS if ahead else inf
-                    )
+                    finished = self._fill(out, partial, keep_going, ahead)
                 finally:
                     still_linked = _is_same_file(out, partial)
                     if still_linked and not _size_of(partial):
                         partial.unlink(missing_ok=True)
-            if finished and still_linked:
+            if _size_of(target) == size:
+                # Another writer was quicker. Replacing its file would break a reader on NFS.
+                partial.unlink(missing_ok=True)
+            elif finished and still_linked:
                 eviction.mark_used(partial, unread=ahead)
+                eviction.evict_other_versions(file, target)
                 partial.replace(target)
 
-    def _fill(self, out: BinaryIO, keep_going: Callable[[], bool], seconds: float) -> bool:
+    def _fill(
+        self, out: BinaryIO, partial: Path, keep_going: Callable[[], bool], ahead: bool
+    ) -> bool:
         """Append the missing bytes to `out`, and return whether it is complete."""
         byte_range, written_to = self.byte_range, out.seek(0, os.SEEK_END)
         rest = byte_range._replace(start=byte_range.start + written_to)
+        seconds, checked_at = _PREFETCH_RETRY_SECONDS if ahead else inf, written_to
         with closing(
             stream_range(rest, self.options, skip=byte_range.whole, seconds=seconds)
         ) as chunks:
@@ -129,8 +157,12 @@ class CacheWriter:
                 while rest_of_chunk:
                     written = os.pwrite(out.fileno(), rest_of_chunk, written_to)
                     written_to, rest_of_chunk = written_to + written, rest_of_chunk[written:]
-                if written_to < byte_range.size and not keep_going():
+                if (missing := byte_range.size - written_to) and not keep_going():
                     return False
+                if missing and written_to - checked_at >= _ROOM_CHECK_BYTES:
+                    checked_at = written_to
+                    if not eviction.make_room(partial, byte_range.size, missing, None, ahead=ahead):
+                        return False
         return True
 
 
@@ -143,6 +175,11 @@ class CachedReader:
         self.byte_range, self._target = byte_range, cache_path(byte_range)
         self._writer = CacheWriter(byte_range, self._target, options, limit)
         self._stream = open_finished(byte_range)
+        self._followed: Path | None = None  # the partial file of another writer
+        # For a file with no version: how far it was read, and the size and checksum of the bytes
+        # that came from an earlier download, which the open file must repeat.
+        self._read_to = 0
+        self._earlier: tuple[int, int] | None = None
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self._last_attempt, self._write_errors, self._closed = -inf, 0, False
@@ -152,7 +189,8 @@ class CachedReader:
         offset, pause = offset - self.byte_range.start, 0.0005
         while True:
             writing = self._thread is not None and self._thread.is_alive()
-            if self._stream and (data := os.pread(self._stream.fileno(), max_bytes, offset)):
+            if data := self._available(offset, max_bytes):
+                self._read_to = max(self._read_to, offset + len(data))
                 if self._thread and offset + len(data) == self.byte_range.size:
                     self._thread.join()  # or the process could exit before the file is renamed
                 return data
@@ -173,13 +211,24 @@ class CachedReader:
             if self._last_attempt > -inf:
                 eviction.mark_used(self._target)  # a prefetched file no longer counts as unread
 
+    def _available(self, offset: int, max_bytes: int) -> bytes:
+        """Return the bytes from `offset` that have arrived in the open file."""
+        if not self._stream:
+            return b""
+        if self._earlier:
+            size, checksum = self._earlier
+            if os.fstat(self._stream.fileno()).st_size < size:
+                return b""
+            if _checksum(self._stream, size) != checksum:
+                raise DataError(f"can't read {self.byte_range.file}: {CHANGED}")
+            self._earlier = None
+        return os.pread(self._stream.fileno(), max_bytes, offset)
+
     def _reopen(self) -> bool:
         """Open the file that is in the cache, and return whether it replaced the open file."""
-        for path in (partial_for(self._target), self._target):
-            size = _size_of(path)
-            if 0 < size <= self.byte_range.size and (
-                path != self._target or size == self.byte_range.size
-            ):
+        size = self.byte_range.size
+        for path, least in ((self._target, size), (self._followed, 1)):
+            if path and least <= _size_of(path) <= size:
                 if self._stream and _is_same_file(self._stream, path):
                     return False
                 with suppress(FileNotFoundError):
@@ -189,12 +238,14 @@ class CachedReader:
 
     def _use(self, stream: BinaryIO) -> None:
         if self._stream:
+            if not (self.byte_range.file.version or self._earlier):
+                self._earlier = self._read_to, _checksum(self._stream, self._read_to)
             self._stream.close()
         self._stream = stream
 
     def _start_download(self) -> None:
         """Try to become the writer, and wait until the partial file is open or the try ends."""
-        settled = threading.Event()
+        settled, self._followed = threading.Event(), None
         self._thread = background.start(self._write, settled)
         settled.wait()
         self._last_attempt = time.monotonic()
@@ -222,6 +273,8 @@ class CachedReader:
             with ExitStack() as stack:
                 stack.enter_context(background.urgent())
                 self._writer.write(on_open, keep_going, ahead=False)
+        except BeingWritten as other:
+            self._followed = other.partial
         except OSError as error:
             self._write_errors += 1
             if not isinstance(error, FileNotFoundError) or self._write_errors > 3:
@@ -234,6 +287,14 @@ class CachedReader:
             self._failure = error
         finally:
             settled.set()
+
+
+def _checksum(stream: BinaryIO, size: int) -> int:
+    """Return the CRC of the first `size` bytes of an open file."""
+    checksum, step = 0, 1 << 20
+    for at in range(0, size, step):
+        checksum = zlib.crc32(os.pread(stream.fileno(), min(step, size - at), at), checksum)
+    return checksum
 
 
 def _is_same_file(stream: BinaryIO, path: Path) -> bool:

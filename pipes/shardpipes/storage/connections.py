@@ -16,18 +16,21 @@ _PROXY_VARIABLES = (
 _KEPT_PER_HOST = 96
 
 # A forked child never uses its parent's entries, whose sockets and locks belong to the parent.
-_pools: dict[tuple[int, str, bool, str], urllib3.PoolManager] = {}
+_pools: dict[tuple[int, str, ssl.SSLContext | None, str], urllib3.PoolManager] = {}
 
 
-def pool_for(origin: str, authorization: str) -> urllib3.PoolManager:
+def pool_for(
+    origin: str, authorization: str, context: ssl.SSLContext | None
+) -> urllib3.PoolManager:
     """Return the pool that reaches `origin`, directly or through the environment's proxy.
 
     `authorization` is the Proxy-Authorization header, unless the proxy's URL has credentials.
+    `context` replaces the default TLS settings for `origin`.
     """
     proxy = _proxy(origin, tuple(map(os.environ.get, _PROXY_VARIABLES)))
-    secure = origin.startswith("https:") or proxy.startswith("https:")
-    key = os.getpid(), proxy, secure, authorization
-    return _pools.get(key) or _pools.setdefault(key, _pool(proxy, secure, authorization))
+    context = (context or _certificates()) if origin.startswith("https:") else None
+    key = os.getpid(), proxy, context, authorization
+    return _pools.get(key) or _pools.setdefault(key, _pool(proxy, context, authorization))
 
 
 def basic_auth(userinfo: str) -> str:
@@ -47,13 +50,10 @@ def _proxy(origin: str, variables: object) -> str:
     proxy = getproxies().get(parts.scheme)
     if not proxy or proxy_bypass(parts.netloc):
         return ""
-    if parts.scheme == "https":  # urllib and many users take https:// for a plain proxy here
-        proxy = proxy.removeprefix("https://")
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _pool(proxy: str, secure: bool, authorization: str) -> urllib3.PoolManager:
-    context = _certificates() if secure else None
+def _pool(proxy: str, context: ssl.SSLContext | None, authorization: str) -> urllib3.PoolManager:
     if not proxy:
         return urllib3.PoolManager(32, maxsize=_KEPT_PER_HOST, ssl_context=context)
     scheme, _, rest = proxy.partition("://")
@@ -63,8 +63,15 @@ def _pool(proxy: str, secure: bool, authorization: str) -> urllib3.PoolManager:
         basic_auth(userinfo) if userinfo else authorization,
     )
     headers = {"Proxy-Authorization": authorization} if authorization else {}
+    proxy_context = _certificates() if scheme.lower() == "https" else None
     return urllib3.ProxyManager(
-        address, 32, proxy_headers=headers, maxsize=_KEPT_PER_HOST, ssl_context=context
+        address,
+        32,
+        proxy_headers=headers,
+        proxy_ssl_context=proxy_context,
+        maxsize=_KEPT_PER_HOST,
+        # For a plain URL, some versions of urllib3 check the proxy with this context.
+        ssl_context=context or proxy_context,
     )
 
 

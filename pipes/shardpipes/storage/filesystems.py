@@ -7,19 +7,25 @@ import threading
 import time
 from collections.abc import Generator, Mapping
 from contextvars import ContextVar
+from datetime import datetime
 from functools import partial
 from math import inf
 from typing import Any
 
 from shardpipes import checks
-from shardpipes.storage.responses import CHANGED, NO_SIZE, RangesUnsupported, Stat, UnusableResponse
+from shardpipes.storage.responses import (
+    FileChangedError,
+    RangeIgnoredError,
+    ReadError,
+    Stat,
+    UnknownSizeError,
+)
 from shardpipes.storage.urls import is_web
 
 # Requests grow from the first size to the second, so that the first bytes come soon.
 _FIRST_BYTES, _CHUNK_BYTES = 4 << 20, 32 << 20
 # Asking for a file's version after every range would double the requests.
 _TRUSTED_SECONDS = 60
-_EXTRAS = {"s3": ("s3fs", "s3"), "http": ("aiohttp", "http"), "https": ("aiohttp", "http")}
 _VERSION_KEYS = (
     *("ETag", "etag", "Last-Modified", "LastModified", "mtime", "updated", "created"),
     *("blob_id", "xet_hash", "last_modified", "modify", "modificationTime"),
@@ -77,12 +83,14 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """Return this process's file system for `url`, and the path within it."""
     protocol = url.partition("://")[0].lower()
     if "::" in protocol:
-        raise UnusableResponse("chained URLs are not supported, as shardpipes caches by itself")
+        raise ReadError("chained URLs are not supported, as shardpipes caches by itself")
+    if is_web(url):
+        raise ReadError("an HTTP URL can only be read")
     with _connecting:
         import fsspec
 
-        if protocol in _EXTRAS:
-            checks.optional_module(*_EXTRAS[protocol])
+        if protocol == "s3":
+            checks.optional_module("s3fs", "s3")
         system_class = fsspec.get_filesystem_class(protocol)
         settings = {**system_class._get_kwargs_from_urls(url), **options}
         key = os.getpid(), fsspec.utils.tokenize(protocol, settings)
@@ -113,7 +121,16 @@ def _with_error_reporting(system: Any) -> Any:
 
 def version_of(info: Mapping[str, Any]) -> str:
     """Return the ETag, modification time or the like from fsspec's `info`, or ""."""
-    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    key = next((key for key in _VERSION_KEYS if info.get(key)), "")
+    version = info.get(key, "")
+    # memory:// lists a timestamp, and gives a datetime for a single file.
+    is_date = key == "created" and isinstance(version, datetime)
+    return str(version.timestamp() if is_date else version)
+
+
+def same_version(one: str, other: str) -> bool:
+    """Whether two versions are equal. Azure's listings leave out an ETag's quotes."""
+    return one.strip('"') == other.strip('"')
 
 
 class FsspecFile:
@@ -128,6 +145,11 @@ class FsspecFile:
         self._url, self._options, self._size, self._version = url, options, size, version
         self._on_hub = url.startswith("hf://")
 
+    @property
+    def versioned(self) -> bool:
+        """Whether a change that keeps the size would be seen."""
+        return bool(self._version)
+
     def stat(self) -> Stat:
         system, path = connect(self._url, self._options)
         if self._on_hub:
@@ -139,10 +161,7 @@ class FsspecFile:
         if info["type"] == "directory":
             raise IsADirectoryError
         if (size := info["size"]) is None:
-            raise UnusableResponse(NO_SIZE)
-        if not size and is_web(self._url):
-            # Some servers answer HEAD with a Content-Length of 0.
-            size = len(system.cat_file(path))
+            raise UnknownSizeError
         return Stat(size, version_of(info))
 
     def chunks(self, start: int, stop: int | None, skip: bool) -> Generator[bytes, None, None]:
@@ -155,7 +174,7 @@ class FsspecFile:
             self._size, self._version, _ = self.stat()
         size, offset, step = self._size, start, _FIRST_BYTES
         if start > size:
-            raise UnusableResponse(CHANGED)
+            raise FileChangedError
         end = size if stop is None else stop
         exact = {"cache_type": "none"} if self._on_hub else {}
         while offset < end:
@@ -164,7 +183,7 @@ class FsspecFile:
             chunk = system.cat_file(path, start=offset, end=None if upto == size else upto, **exact)
             if len(chunk) == size != upto - offset:
                 if start and not skip:
-                    raise RangesUnsupported
+                    raise RangeIgnoredError
                 chunk, upto = chunk[offset:end], end
             # Bytes of two versions must not be joined. With `skip`, the caller has earlier bytes.
             joined = offset > start or (skip and start > 0)
@@ -180,6 +199,6 @@ class FsspecFile:
         if force or time.monotonic() - _last_checked.get(key, -inf) > _TRUSTED_SECONDS:
             _last_checked.pop(key, None)
             size, version, _ = self.stat()
-            if size != self._size or self._version not in ("", version):
-                raise UnusableResponse(CHANGED)
+            if size != self._size or (self._version and not same_version(self._version, version)):
+                raise FileChangedError
             _last_checked[key] = time.monotonic()

@@ -12,6 +12,7 @@ from shardpipes.storage import filesystems
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import Chooser, ContentEncodedFile, File, Folder, hidden, is_scratch
+from shardpipes.storage.index_pages import linked_urls
 from shardpipes.storage.retries import retried
 from shardpipes.storage.transfer import backend_for
 from shardpipes.storage.urls import is_url, is_web, redacted, without_query
@@ -21,6 +22,8 @@ T = TypeVar("T")
 _FolderLister = Callable[[str], list[File]]
 
 _PARALLEL_REQUESTS, _QUEUED_REQUESTS = 64, 4096
+# S3 Express has names of its own for its buckets, and lists only by a prefix that ends in "/".
+_S3_EXPRESS = re.compile(r"s3://[^/]*--xa?-s3(/|$)")
 
 
 def remote_files(
@@ -62,7 +65,7 @@ def _listed_together(urls: list[str], options: Mapping[str, Any]) -> dict[str, F
             def attempt(folder: str = folder, prefix: str = prefix) -> list[File]:
                 try:
                     # With no prefix, `find` would go through all that lies below the folder.
-                    if folder.startswith("hf://") or not prefix:
+                    if folder.startswith("hf://") or _S3_EXPRESS.match(folder) or not prefix:
                         return _listing(folder, options, "ls")
                     return _listing(folder, options, "find", prefix=prefix)
                 except (PermissionError, FileNotFoundError):
@@ -122,8 +125,9 @@ def files_in(url: str, options: Mapping[str, Any]) -> list[str]:
 def files_from(prefix: str, options: Mapping[str, Any]) -> list[str]:
     """The sorted URLs of all S3 objects that begin with `prefix`."""
     folder, _, start = (prefix if prefix.count("/") > 2 else f"{prefix}/").rpartition("/")
-    files = retried(lambda: _listing(folder, options, "find", prefix=start), prefix, options)
-    return sorted(file.url for file in files if not file.url.endswith("/"))
+    narrowed = {} if _S3_EXPRESS.match(folder) else {"prefix": start}
+    files = retried(lambda: _listing(folder, options, "find", **narrowed), prefix, options)
+    return sorted(file.url for file in files if file.url.startswith(prefix) and file.url[-1] != "/")
 
 
 def files_below(url: str, options: Mapping[str, Any]) -> list[File]:
@@ -147,12 +151,18 @@ def _list_glob(pattern: str, options: Mapping[str, Any], in_folder: _FolderListe
 
 def _listing(url: str, options: Mapping[str, Any], method: str, **arguments: str) -> list[File]:
     """Call the file system's `ls`, `find` or `glob`. A folder's URL in the result ends in "/"."""
+    if is_web(url):
+        return [File(link, 0, "") for link in _web_listing(url, options, method)]
     system, path = filesystems.connect(url, options)
+    asked = path
+    if method == "glob" and _S3_EXPRESS.match(url):
+        # fsspec lists by the text before the first wildcard, so that name has to begin with one.
+        asked = re.sub(r"^([^*?\[]*/)([^*?\[/!])(?=[^/]*[*?\[])", r"\1[\2]", path)
     system.invalidate_cache()
     failures: list[tuple[str, Exception]] = []
     token = filesystems.listing_failures.set(failures)
     try:
-        listed = getattr(system, method)(path, detail=True, **arguments)
+        listed = getattr(system, method)(asked, detail=True, **arguments)
     finally:
         filesystems.listing_failures.reset(token)
     for folder, error in failures:
@@ -163,15 +173,26 @@ def _listing(url: str, options: Mapping[str, Any], method: str, **arguments: str
     if method == "ls":
         listed = {info["name"]: info for info in listed}
     to_url, files = _url_maker(url, path), {}
-    # For an index page without links, fsspec returns the page itself, with no details.
-    for name, info in filter(lambda entry: entry[1], listed.items()):
+    for name, info in listed.items():
         file_url = name if is_url(name) else to_url(name)
         if info["type"] == "directory":
             file_url = file_url.rstrip("/") + "/"
-        # On an index page, a link with a query only sorts the page.
-        if not (is_web(file_url) and file_url != without_query(file_url)):
-            files[file_url] = File(file_url, info["size"] or 0, filesystems.version_of(info))
+        files[file_url] = File(file_url, info["size"] or 0, filesystems.version_of(info))
     return list(files.values())
+
+
+def _web_listing(url: str, options: Mapping[str, Any], method: str) -> list[str]:
+    """Return the URLs that a web server's index pages give for `ls`, `find` or `glob`."""
+    if url != without_query(url):
+        raise DataError(
+            f"{redacted(url)} has a query, so it can't be listed as a folder or a glob; name its "
+            "files with a brace range, or give a token in storage_options={'headers': ...}"
+        )
+    if method != "glob":
+        return linked_urls(url.rstrip("/") + "/", "*" if method == "ls" else "**", options)
+    # The folder ends before the first wildcard of the path. An IPv6 host has brackets too.
+    start = len(re.sub(r"(://[^/]*/(?:[^*\[]*/)?).*", r"\1", url))
+    return linked_urls(url[:start], url[start:], options)
 
 
 def _could_match(folder: str, path: str, is_pattern: bool) -> bool:

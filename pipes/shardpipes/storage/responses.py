@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 CHANGED = "it has changed since it was listed; build the pipe again"
-NO_SIZE = "the server does not give the file's size; download the file first"
 
 
 class Stat(NamedTuple):
@@ -15,15 +14,29 @@ class Stat(NamedTuple):
     encoding: str = ""
 
 
-class UnusableResponse(Exception):
-    """A problem with a response that a retry would not solve, such as a changed file."""
+class ReadError(Exception):
+    """A failure that a retry would not solve. Its message says what is wrong with the file."""
 
 
-class RangesUnsupported(Exception):
+class FileChangedError(ReadError):
+    """The file on the server is not the one that was listed, or that was read in part."""
+
+    def __str__(self) -> str:
+        return ": ".join((*self.args, CHANGED))
+
+
+class UnknownSizeError(ReadError):
+    """The server does not say how large the file is."""
+
+    def __str__(self) -> str:
+        return "the server does not give the file's size; download the file first"
+
+
+class RangeIgnoredError(Exception):
     """The server answered a range request with the whole file."""
 
 
-class HTTPError(Exception):
+class HttpStatusError(Exception):
     """A response with an error status."""
 
     def __init__(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:

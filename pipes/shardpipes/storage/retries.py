@@ -16,19 +16,18 @@ import urllib3
 
 from shardpipes import settings
 from shardpipes.errors import DataError, warn
-from shardpipes.storage.responses import CHANGED, RangesUnsupported, UnusableResponse
+from shardpipes.storage.http_options import HttpOptions
+from shardpipes.storage.responses import CHANGED, RangeIgnoredError, ReadError
 from shardpipes.storage.urls import describe, is_web, origin, redacted
 
 T = TypeVar("T")
 
-# The key of a storage option that only shardpipes sets: the seconds to wait for a web server.
-TIMEOUT = "shardpipes.timeout"
 # How long to retry a failure that may be an outage, but more likely is a user's mistake.
 _BRIEF_RETRY_SECONDS = 8
 _WARN_SECONDS = 15
 _LONGEST_PAUSE = 15
 _PERMANENT_ERRORS = (
-    *(UnusableResponse, FileNotFoundError, PermissionError, IsADirectoryError),
+    *(ReadError, FileNotFoundError, PermissionError, IsADirectoryError),
     *(ValueError, TypeError, NotImplementedError),
 )
 # Each library has its own classes for network errors, but their names are alike.
@@ -55,9 +54,10 @@ class Retrier:
     ) -> None:
         self._url, self._options, self._listed = url, options, listed
         self._origin = origin(url)
-        self._seconds = min(seconds, settings.current.retry_seconds, options.get(TIMEOUT, inf))
+        timeout = HttpOptions.of(options).timeout if is_web(url) else None
+        self._seconds = min(seconds, settings.current.retry_seconds, timeout or inf)
         self._failures, self._since = 0, 0.0
-        self.unusable = False  # whether the last failure invalidates the bytes received so far
+        self.invalidates = False  # whether the last failure invalidates the bytes received so far
 
     @property
     def answered(self) -> bool:
@@ -75,17 +75,15 @@ class Retrier:
         Raise it outside the `except` block, so that the library's error, which may hold
         credentials, is not chained to it.
         """
-        if isinstance(error, ImportError | MemoryError | DataError | RangesUnsupported):
+        if isinstance(error, ImportError | MemoryError | DataError | RangeIgnoredError):
             return error
         causes = _causes(error)
         status, retry_after = _status_and_retry_after(causes)
-        self.unusable = isinstance(error, UnusableResponse) or status == 416
+        self.invalidates = isinstance(error, ReadError) or status == 416
         if status or not any(map(_is_unreachable, causes)):
             _answered.add(self._origin)
         retry_for = self._seconds_to_retry(causes, status)
-        # fsspec reports any failure of an HTTP request as a missing file.
-        masked = isinstance(error, FileNotFoundError) and is_web(self._url) and error.__cause__
-        cause = describe(masked or error, self._url, dict(self._options))
+        cause = describe(error, self._url, dict(self._options))
         message = f"can't read {redacted(self._url)}: {cause}"
         if status == 416 and self._listed:
             message += f"; {CHANGED}"
@@ -116,7 +114,7 @@ class Retrier:
         if status:
             transient = status in (408, 425, 429) or (status >= 500 and status not in (501, 505))
             return inf if transient else 0
-        if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
+        if any(map(_is_tls_mismatch, causes)):
             return 0
         if not self.answered:
             for cause in causes:
@@ -149,7 +147,7 @@ def is_absence(error: Exception) -> bool:
     causes = _causes(error)
     if status := _status_and_retry_after(causes)[0]:
         return status in (401, 403, 404, 410)
-    # fsspec reports a network error as a missing file too.
+    # Some file systems report a network error as a missing file too.
     missing = isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError)
     return missing and not any(
         _is_network_error(cause) or _is_unreachable(cause) for cause in causes
@@ -177,6 +175,13 @@ def _is_network_error(error: BaseException) -> bool:
     return any(_NETWORK_ERROR_NAME.search(cls.__name__) for cls in type(error).__mro__)
 
 
+def _is_tls_mismatch(error: BaseException) -> bool:
+    """Whether `error` is a bad certificate, or comes from a proxy that does not speak TLS."""
+    return isinstance(error, ssl.SSLCertVerificationError) or (
+        isinstance(error, urllib3.exceptions.ProxyError) and "only use HTTP" in str(error)
+    )
+
+
 def _is_unreachable(error: BaseException) -> bool:
     """Whether `error` means that no connection to the host could be made."""
     return (
@@ -191,7 +196,7 @@ def _status_and_retry_after(causes: list[BaseException]) -> tuple[int | None, fl
     for cause in causes:
         if tunnel := re.match(r"Tunnel connection failed: (\d{3})", str(cause)):
             return int(tunnel[1]), 0
-    # aiohttp reports a truncated response as status 400.
+    # Under s3fs, aiohttp reports a truncated response as status 400.
     for cause in takewhile(lambda cause: not _is_network_error(cause), causes):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):

@@ -3,8 +3,8 @@
 from collections.abc import Generator
 from typing import Any
 
-from shardpipes.storage.filesystems import FsspecFile, connect
-from shardpipes.storage.responses import CHANGED, RangesUnsupported, UnusableResponse
+from shardpipes.storage.filesystems import FsspecFile, connect, same_version
+from shardpipes.storage.responses import FileChangedError, RangeIgnoredError, ReadError
 
 _CHUNK_BYTES = 1 << 20
 
@@ -29,17 +29,17 @@ class S3Object(FsspecFile):
         try:
             if "Range" in request and "ContentRange" not in response:
                 raise (
-                    RangesUnsupported
+                    RangeIgnoredError
                     if not skip
-                    else UnusableResponse("the server ignores range requests")
+                    else ReadError("the server ignores range requests")
                 )
             size = int(
                 response.get("ContentRange", "").rpartition("/")[2] or response["ContentLength"]
             )
             tag = response.get("ETag", "")
-            changed = tag and self._version.strip('"') not in ("", tag.strip('"'))
+            changed = tag and self._version and not same_version(self._version, tag)
             if self._size not in (None, size) or changed:
-                raise UnusableResponse(CHANGED)
+                raise FileChangedError
             self._version = tag
             left = response["ContentLength"]
             while left and (chunk := sync(system.loop, _read, response["Body"], left)):

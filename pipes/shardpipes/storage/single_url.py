@@ -5,7 +5,7 @@ from typing import Any
 
 from shardpipes.storage.files import ContentEncodedFile, File
 from shardpipes.storage.listing import stat_file
-from shardpipes.storage.responses import NO_SIZE, UnusableResponse
+from shardpipes.storage.responses import UnknownSizeError
 from shardpipes.storage.retries import retried
 from shardpipes.storage.transfer import read_url
 
@@ -19,11 +19,7 @@ def file_or_content(url: str, options: Mapping[str, Any]) -> File | bytes:
     def stat() -> File | None:
         try:
             return stat_file(url, options)
-        except IsADirectoryError:
-            return None
-        except UnusableResponse as error:
-            if error.args != (NO_SIZE,):
-                raise
+        except (IsADirectoryError, UnknownSizeError):
             return None
 
     file = retried(stat, url, options)

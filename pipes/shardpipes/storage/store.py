@@ -20,7 +20,7 @@ from shardpipes.storage.cached_reader import (
     open_finished,
 )
 from shardpipes.storage.files import ByteRange, File
-from shardpipes.storage.responses import CHANGED, RangesUnsupported
+from shardpipes.storage.responses import CHANGED, RangeIgnoredError
 from shardpipes.storage.streams import DownloadingStream, PartialStream, RangeReader, RemoteStream
 from shardpipes.storage.transfer import stream_range
 from shardpipes.storage.uncached_reader import UncachedReader
@@ -89,7 +89,7 @@ class Store:
                 cached.seek(start)
                 if len(data := cached.read(stop - start)) == stop - start:
                     return data
-        with suppress(RangesUnsupported):
+        with suppress(RangeIgnoredError):
             return b"".join(stream_range(ByteRange(file, start, stop), self._options))
         if not may_download:
             raise DataError(f"the server of {file} ignores range requests")

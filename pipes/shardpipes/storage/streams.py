@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from shardpipes.storage.files import ByteRange, File
-from shardpipes.storage.responses import RangesUnsupported
+from shardpipes.storage.responses import RangeIgnoredError
 
 _BLOCK_BYTES = 1 << 16
 _MAX_OPEN_READERS = 32
@@ -78,7 +78,7 @@ class RemoteStream(io.RawIOBase):
         )
         try:
             data = self._reader(byte_range).read(offset, min(upto, byte_range.stop) - offset)
-        except RangesUnsupported:
+        except RangeIgnoredError:
             self._fall_back_to_whole()
             return self._read_some(stop)
         self._position += len(data)

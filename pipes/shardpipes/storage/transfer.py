@@ -1,6 +1,7 @@
 """Downloading a remote file's bytes, and resuming where a failure interrupted them."""
 
-from collections.abc import Callable, Generator, Mapping
+import zlib
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from math import inf
 from pathlib import Path
@@ -9,23 +10,19 @@ from typing import Any
 from shardpipes.errors import DataError
 from shardpipes.storage.files import ByteRange
 from shardpipes.storage.filesystems import FsspecFile
-from shardpipes.storage.responses import CHANGED, UnusableResponse
-from shardpipes.storage.retries import TIMEOUT, Retrier
+from shardpipes.storage.responses import FileChangedError
+from shardpipes.storage.retries import Retrier
 from shardpipes.storage.s3 import S3Object
-from shardpipes.storage.urls import is_web, without_query
+from shardpipes.storage.urls import is_web
 from shardpipes.storage.web import HttpFile
 
 
 def backend_for(
     url: str, options: Mapping[str, Any], size: int | None = None, version: str = "", name: str = ""
 ) -> HttpFile | FsspecFile:
-    """Return the object that reads `url`, by its protocol.
-
-    HTTP options other than `headers` are meant for aiohttp, so with them HTTP goes through fsspec.
-    """
-    if is_web(url) and options.keys() <= {"headers", TIMEOUT}:
-        headers, timeout = options.get("headers") or {}, options.get(TIMEOUT)
-        return HttpFile(url, headers, size, version, name or without_query(url), timeout)
+    """Return the object that reads `url`, by its protocol."""
+    if is_web(url):
+        return HttpFile(url, options, size, version, name)
     return (S3Object if url.startswith("s3://") else FsspecFile)(url, options, size, version)
 
 
@@ -34,7 +31,7 @@ def stream_range(
 ) -> Generator[bytes, None, None]:
     """Yield exactly the bytes of `byte_range`, retrying for at most `seconds`.
 
-    If the server ignores range requests, this raises `RangesUnsupported`, or, with `skip`, drops
+    If the server ignores range requests, this raises `RangeIgnoredError`, or, with `skip`, drops
     the bytes before the range.
     """
     file, start, stop = byte_range
@@ -66,7 +63,7 @@ def download(url: str, partial: Path, report: Callable[[int], object], seconds: 
                 report(out.tell())
         except DataError:
             # Bytes of another version, or past the file's end, would fail every later try too.
-            if not out.tell() or retrier.unusable:
+            if not out.tell() or retrier.invalidates:
                 partial.unlink(missing_ok=True)
             raise
 
@@ -74,18 +71,25 @@ def download(url: str, partial: Path, report: Callable[[int], object], seconds: 
 def _resumed(
     source: HttpFile | FsspecFile, start: int, stop: int | None, skip: bool, retrier: Retrier
 ) -> Generator[bytes, None, None]:
-    """Yield the bytes from `start` up to `stop`, and request the rest again after a failure."""
-    offset = start
+    """Yield the bytes from `start` up to `stop`, and request the rest again after a failure.
+
+    If the server gives no version, the request goes back to `start`, to see that the bytes that
+    were yielded are still the file's.
+    """
+    offset, checksum = start, None  # the checksum is of those bytes
     while offset != stop:
         try:
-            with closing(source.chunks(offset, stop, skip or offset > start)) as chunks:
-                for chunk in chunks:
+            first = offset if checksum is None else start
+            with closing(source.chunks(first, stop, skip or offset > start)) as chunks:
+                for chunk in _after(chunks, offset - first, checksum or 0):
                     end = offset + len(chunk)
                     # Check that the response ends before yielding its last bytes, so that a file
                     # that has grown never looks complete.
                     if stop is not None and end >= stop and (end > stop or next(chunks, b"")):
-                        raise UnusableResponse(f"it has more than {stop} bytes: {CHANGED}")
+                        raise FileChangedError(f"it has more than {stop} bytes")
                     retrier.record_success()
+                    if checksum is not None or (offset == start and not source.versioned):
+                        checksum = zlib.crc32(chunk, checksum or 0)
                     offset = end
                     yield chunk
             if stop in (None, offset):
@@ -95,3 +99,18 @@ def _resumed(
             failure = retrier.wait(error)
         if failure:
             raise failure
+
+
+def _after(chunks: Iterator[bytes], count: int, checksum: int) -> Iterator[bytes]:
+    """Yield what follows the first `count` bytes, or raise if those have another `checksum`."""
+    found, chunk = 0, b""
+    while count:
+        if not (chunk := next(chunks, b"")):
+            raise ConnectionError("the response was cut off earlier than the one before")
+        repeated, chunk = chunk[:count], chunk[count:]
+        found, count = zlib.crc32(repeated, found), count - len(repeated)
+        if not count and found != checksum:
+            raise FileChangedError
+    if chunk:
+        yield chunk
+    yield from chunks

@@ -3,6 +3,8 @@
 import re
 from urllib.parse import unquote
 
+from shardpipes.storage.responses import HttpStatusError, ReadError
+
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]+(::|://)")
 # Up to the last "@" of the host part, or of a password that holds an unescaped "/".
 _USERINFO = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:\[]*:(?!\d+[/?#])[^?#]*)@")
@@ -60,11 +62,14 @@ def describe(error: BaseException, url: str, options: object = None) -> str:
         if len(secret) > 3:
             # An error may quote a header's value in its escaped form.
             text = text.replace(secret, "***").replace(repr(secret)[1:-1], "***")
+    if isinstance(error, ReadError | HttpStatusError):
+        return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def _texts(value: object) -> list[str]:
-    """Return the strings among the values of nested dicts."""
-    if isinstance(value, dict):
-        return [text for item in value.values() for text in _texts(item)]
+    """Return the strings among the values of nested dicts and tuples."""
+    if isinstance(value, dict | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts(item)]
     return [value] if isinstance(value, str) else []

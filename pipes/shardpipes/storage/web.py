@@ -3,6 +3,7 @@
 import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import Any
 from urllib.parse import quote, urljoin
 
 import urllib3
@@ -10,15 +11,16 @@ from urllib3 import BaseHTTPResponse
 
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.connections import basic_auth, pool_for
+from shardpipes.storage.http_options import HttpOptions
 from shardpipes.storage.responses import (
-    CHANGED,
-    NO_SIZE,
-    HTTPError,
-    RangesUnsupported,
+    FileChangedError,
+    HttpStatusError,
+    RangeIgnoredError,
+    ReadError,
     Stat,
-    UnusableResponse,
+    UnknownSizeError,
 )
-from shardpipes.storage.urls import is_web, origin, without_query, without_userinfo
+from shardpipes.storage.urls import is_web, without_query, without_userinfo
 
 _TIMEOUT = urllib3.Timeout(connect=20, read=60)
 _CHUNK_BYTES = 1 << 20
@@ -36,27 +38,37 @@ class HttpFile:
     def __init__(
         self,
         url: str,
-        headers: Mapping[str, str],
-        size: int | None,
-        version: str,
-        name: str,
-        timeout: float | None = None,
+        options: Mapping[str, Any],
+        size: int | None = None,
+        version: str = "",
+        name: str = "",
     ) -> None:
-        self._timeout = timeout or _TIMEOUT
-        self._stored_compressed = compressed(name)
+        self._options = HttpOptions.of(options)
+        self._stored_compressed = compressed(name or without_query(url))
         self._url, userinfo = without_userinfo(url)
-        self._user_headers = urllib3.HTTPHeaderDict(headers)
+        self._user_headers = urllib3.HTTPHeaderDict(self._options.headers)
         self._proxy_authorization = self._user_headers.pop("Proxy-Authorization", "")
         if userinfo:
             self._user_headers["Authorization"] = basic_auth(userinfo)
         self._size, self._version = size, version
+        self.versioned = False  # whether the last response would have shown a change of version
+
+    def html(self) -> tuple[str, str] | None:
+        """Return the text and the final URL of a web page, or None if this is another file."""
+        with self._request("GET") as (response, url):
+            if "html" not in response.headers.get("Content-Type", "html").lower():
+                return None
+            content = response.read(decode_content=True)
+            if response.length_remaining:
+                raise ConnectionError("the page was cut off")
+            return content.decode(errors="replace"), url
 
     def stat(self) -> Stat:
         size = None
         try:
             with self._request("HEAD") as (response, url):
                 size = _total_size(response)
-        except HTTPError as error:
+        except HttpStatusError as error:
             # A signed URL may be valid only for GET.
             if error.status not in (400, 403, 405, 501):
                 raise
@@ -69,7 +81,7 @@ class HttpFile:
         if without_query(url).endswith("/") and "html" in response.headers.get("Content-Type", ""):
             raise IsADirectoryError
         if size is None:
-            raise UnusableResponse(NO_SIZE)
+            raise UnknownSizeError
         return Stat(size, _version(response), _encoding(response))
 
     def chunks(self, start: int, stop: int | None, skip: bool) -> Generator[bytes, None, None]:
@@ -87,16 +99,12 @@ class HttpFile:
             offset = 0
             if response.status == 206:
                 if _encoding(response) and self._size is not None and not self._stored_compressed:
-                    raise UnusableResponse(
-                        "the server compressed a range, though it was asked not to"
-                    )
+                    raise ReadError("the server compressed a range, though it was asked not to")
                 match = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
                 if not match or (offset := int(match[1])) > start:
-                    raise UnusableResponse(
-                        "the server sent a different byte range than was requested"
-                    )
+                    raise ReadError("the server sent a different byte range than was requested")
             elif start and not skip:
-                raise RangesUnsupported
+                raise RangeIgnoredError
             end = total if stop is None else stop
             # Read past the expected end of the file, which reveals whether it has grown.
             upto = None if stop == self._size else stop
@@ -118,18 +126,18 @@ class HttpFile:
     def _check_unchanged(self, response: BaseHTTPResponse, total: int | None) -> None:
         """Raise if the response shows that the file has changed, and remember its version."""
         if None not in (self._size, total) and self._size != total:
-            raise UnusableResponse(
-                f"it has {total} bytes, where {self._size} were expected: {CHANGED}"
-            )
+            raise FileChangedError(f"it has {total} bytes, where {self._size} were expected")
         if known := self._version:
             # The known version is an ETag or a date. Raise only if that header is present.
             received = [
                 _bare_tag(response.headers.get(name, "")) for name in ("ETag", "Last-Modified")
             ]
             if _bare_tag(known) not in received and received[known.endswith("GMT")]:
-                raise UnusableResponse(CHANGED)
+                raise FileChangedError
         if response.headers.get("ETag") or not known:
             self._version = _version(response)
+        header = "Last-Modified" if self._version.endswith("GMT") else "ETag"
+        self.versioned = bool(response.headers.get(header))
 
     @contextmanager
     def _request(
@@ -137,13 +145,13 @@ class HttpFile:
     ) -> Iterator[tuple[BaseHTTPResponse, str]]:
         """Send a request, and yield the response and its final URL.
 
-        Redirects are followed here, as each hop may have another proxy, and the user's headers must
-        not be sent once a redirect has left the origin.
+        Redirects are followed here, as each hop may have another proxy, and the user's credentials
+        must not be sent once a redirect has left the origin.
         """
         url = quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", self._url), safe=_UNQUOTED)
-        first_origin, left_origin = origin(url), False
+        first_origin, left_origin = _origin(url), False
         for _ in range(_REDIRECTS + 1):
-            hop_origin = origin(url)
+            hop_origin = _origin(url)
             left_origin = left_origin or hop_origin != first_origin
             # Some hosts refuse a library's own User-Agent.
             headers = urllib3.HTTPHeaderDict({"User-Agent": "shardpipes"})
@@ -151,13 +159,14 @@ class HttpFile:
             headers["Accept-Encoding"] = "identity"
             if range_header:
                 headers["Range"] = range_header
-            response = pool_for(hop_origin, self._proxy_authorization).urlopen(
+            context = None if left_origin else self._options.ssl
+            response = pool_for(hop_origin, self._proxy_authorization, context).urlopen(
                 method,
                 url,
                 headers=headers,
                 redirect=False,
                 retries=False,
-                timeout=self._timeout,
+                timeout=self._options.timeout or _TIMEOUT,
                 preload_content=False,
                 decode_content=False,
                 enforce_content_length=False,
@@ -165,15 +174,22 @@ class HttpFile:
             try:
                 if not (location := response.get_redirect_location()):
                     if response.status >= 300 and response.status != allowed_status:
-                        raise HTTPError(response.status, response.reason, response.headers)
+                        raise HttpStatusError(response.status, response.reason, response.headers)
                     yield response, url
                     return
             finally:
                 _release(response)
             url = urljoin(url, quote(location, safe=_UNQUOTED, encoding="latin-1"))
             if not is_web(url):
-                raise UnusableResponse("it redirects to a URL that is not HTTP")
-        raise UnusableResponse(f"it redirects more than {_REDIRECTS} times")
+                raise ReadError("it redirects to a URL that is not HTTP")
+        raise ReadError(f"it redirects more than {_REDIRECTS} times")
+
+
+def _origin(url: str) -> str:
+    """Return the scheme, host and port that urllib3 connects to for `url`."""
+    parts = urllib3.util.parse_url(url)
+    port = "" if parts.port in (None, 443 if parts.scheme == "https" else 80) else f":{parts.port}"
+    return f"{parts.scheme}://{parts.host}{port}"
 
 
 def _release(response: BaseHTTPResponse) -> None:

@@ -4,52 +4,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
-from shardpipes import checks
 from shardpipes.datapipes.files.handles import Item, LazyFile, text_encoding
 from shardpipes.datapipes.files.inner import unpacking
 from shardpipes.datapipes.lengths import LengthOf
 from shardpipes.stages.skipping import SkipErrors
 from shardpipes.storage.compression import compression_named
-from shardpipes.storage.connections import basic_auth
 from shardpipes.storage.files import ContentEncodedFile
 from shardpipes.storage.filesystems import connect
-from shardpipes.storage.retries import TIMEOUT
+from shardpipes.storage.http_options import HttpOptions
 from shardpipes.storage.single_url import file_or_content
 from shardpipes.storage.store import Store
 from shardpipes.storage.urls import is_url, is_web, redacted
 
-# Options of `requests` that are accepted if True, because we always behave that way.
-_ALWAYS_TRUE = ("allow_redirects", "stream", "verify")
-_REMEDIES = {
-    "cookies": "give headers={'Cookie': ...}",
-    "params": "put the query in the URL",
-    "proxies": "set http_proxy and https_proxy in the environment",
-    "verify": "set SSL_CERT_FILE in the environment",
-}
 _DRIVE_HOSTS = ("drive.google.com", "docs.google.com")
 
 
 def web_options(timeout: float | None, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Translate the options of `requests` into storage options, or raise if we can't honour one."""
-    headers, auth = dict(kwargs.pop("headers", None) or {}), kwargs.pop("auth", None)
-    for name, value in kwargs.items():
-        if value is not None and not (name in _ALWAYS_TRUE and value is True):
-            remedy = _REMEDIES.get(name, "call requests in a map")
-            raise TypeError(
-                f"only the options headers=, auth= and timeout= of requests are supported; "
-                f"for {name}=, {remedy}"
-            )
-    if auth is not None:
-        if not (isinstance(auth, tuple | list) and len(auth) == 2):
-            raise TypeError("auth must be (user, password); give any other kind in headers=")
-        headers["Authorization"] = basic_auth(":".join(quote(part, safe="") for part in auth))
-    if timeout is None:
-        return {"headers": headers}
-    if not (seconds := checks.number("timeout", timeout)):
-        raise ValueError("timeout must be more than 0")
-    return {"headers": headers, TIMEOUT: seconds}
+    """Return a DataPipe's arguments as storage options, or raise if we can't honour one."""
+    HttpOptions.of(options := {**kwargs, "timeout": timeout})
+    return options
 
 
 @dataclass(frozen=True)
@@ -96,6 +71,12 @@ def open_by_fsspec(
 
 
 def _opened(url: str, options: Mapping[str, Any], for_open: Mapping[str, Any]) -> Any:
+    if is_web(url):
+        from fsspec.core import compr, get_compression
+
+        _, file = Download(options, refuses_drive=False)(url)
+        compression = None if file.unpacked else get_compression(url, for_open.get("compression"))
+        return compr[compression](file.stored(), mode="rb")
     system, path = connect(url, options)
     return system.open(path, "rb", **for_open)
 
