@@ -26,7 +26,7 @@ from shardpipes.readers import (
     read_tokens,
 )
 from shardpipes.settings import configure
-from shardpipes.stages.columns.collate import pad_collate
+from shardpipes.stages.columns.pad_collate import pad_collate
 from shardpipes.stages.custom import ResumableStage
 from shardpipes.stages.packing.packed_rows import cu_seqlens
 from shardpipes.torch_compat import hooks

@@ -1,6 +1,6 @@
 """Collating loses no field, and a stage takes no wrong result apart."""
 
-from collections import Counter, UserDict
+from collections import Counter, UserDict, namedtuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import shardpipes as sp
+from shardpipes.datapipes.iter import IterableWrapper
 
 WAYS = {
     "collate": lambda rows: sp.source(rows).batch(2).collate(),
@@ -91,19 +92,63 @@ def test_what_is_a_document_still_packs(document):
     assert list(sp.source([document]).pack(2)) == [list(document)]
 
 
-@pytest.mark.parametrize("in_pairs", [False, True])
-def test_packs_that_would_be_transposed_warn(in_pairs):
-    def packs(kind):
-        rows = sp.source([kind(range(6))]).pack(3)
-        return rows.map(lambda row: (row, row)) if in_pairs else rows
+@pytest.mark.parametrize("kind", [list, np.array])
+@pytest.mark.parametrize("pair", [None, tuple, list])
+def test_packed_rows_are_batched_as_rows_by_length(kind, pair):
+    rows = sp.source([kind(range(6))]).pack(3)
+    rows = rows.map(lambda row: pair((row, row))) if pair else rows
+    loaders = sp.DataLoader(rows, 2), DataLoader(rows, 2), sp.prepare(DataLoader(rows, 2))
+    for [batch] in (*loaders, rows.batch(2).collate()):
+        assert (batch[0] if pair else batch).tolist() == [[0, 1, 2], [3, 4, 5]]
 
-    for batched in (sp.DataLoader, DataLoader, lambda pipe, size: pipe.batch(size).collate()):
-        with pytest.warns(sp.ShardpipesWarning, match=r"sp\.pad_collate"):
-            list(batched(packs(list), 2))
-        [batch] = batched(packs(np.array), 2)
-        assert (batch[0] if in_pairs else batch).shape == (2, 3)
-    [batch] = sp.DataLoader(packs(list), 2, collate_fn=sp.pad_collate)
-    assert (batch[0] if in_pairs else batch).shape == (2, 3)
+
+def test_torchs_persistent_workers_batch_packed_lists_alike_in_every_epoch():
+    rows = sp.source([list(range(6))]).pack(3)
+    loader = DataLoader(rows, 2, num_workers=1, persistent_workers=True)
+    assert [batch.shape for _ in range(2) for batch in loader] == [(2, 3)] * 2
+    assert list(rows) == [[0, 1, 2], [3, 4, 5]]
+
+
+Point = namedtuple("Point", "x y")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        (1, 0.5, "a", True),
+        [1, 2],
+        ([640, 480], np.float32(1), np.ones(2, "u1")),
+        Point(1, {"size": (640, 480)}),
+        UserDict(views=[torch.ones(2), torch.ones(3)], pair=["a", 1], boxes=[{"x": 1}]),
+        {"range": range(2), "shape": torch.Size([2, 3])},
+    ],
+)
+def test_records_are_collated_as_torch_does(row):
+    [batch], wanted = sp.DataLoader([row] * 3, 3), default_collate([row] * 3)
+    assert (type(batch), repr(batch)) == (type(wanted), repr(wanted))
+
+
+def test_a_list_in_a_dict_stays_together_unless_torchs_collate_is_named(tmp_path):
+    columns = {"x": [[1, 2, 3], [4, 5, 6]], "words": [["a"], ["b"]]}
+    pq.write_table(table := pa.table(columns), tmp_path / "a.parquet")
+    rows = table.to_pylist()
+    for pipe in sp.source(rows), sp.from_arrays(**columns), sp.read_parquet(tmp_path):
+        loader = sp.DataLoader(pipe, 2)
+        for [batch] in loader, sp.prepare(loader), pipe.batch(2).collate():
+            assert (batch["x"].tolist(), batch["words"]) == (columns["x"], columns["words"])
+        for [batch] in sp.prepare(DataLoader(pipe, 2)), pipe.batch(2).collate(default_collate):
+            assert repr(batch) == repr(default_collate(rows))
+    assert repr(list(IterableWrapper(rows).batch(2).collate())) == repr([default_collate(rows)])
+    with pytest.raises(sp.DataError, match=r"\['x'\].*from 1 to 2.*sp\.pad_collate"):
+        list(sp.DataLoader([{"x": [1]}, {"x": [1, 2]}], 2))
+
+
+def test_a_function_in_torchs_table_still_decides(monkeypatch):
+    table = torch.utils.data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(table, float, lambda rows, collate_fn_map: torch.tensor(rows))
+    monkeypatch.setitem(table, Point, lambda rows, collate_fn_map: len(rows))
+    [batch] = sp.DataLoader([{"x": 0.1, "at": Point(1, 2)}] * 2, 2)
+    assert (batch["x"].dtype, batch["at"]) == (torch.float32, 2)
 
 
 def test_pad_collate_pads_the_frames_of_waveforms():
@@ -113,5 +158,5 @@ def test_pad_collate_pads_the_frames_of_waveforms():
     assert (waveforms.is_contiguous(), rates.tolist()) == (True, [8000, 8000])
     assert sp.pad_collate([torch.ones(1, 3), torch.ones(1, 1)]).tolist() == [[[1] * 3], [[1, 0, 0]]]
     assert sp.pad_collate([torch.ones(1, 2), torch.ones(3, 2)]).shape == (2, 3, 2)
-    with pytest.raises(sp.DataError, match=r"\['audio'\].*shapes \[\(1, 5\), \(2, 3\)\]"):
-        sp.pad_collate([{"audio": torch.ones(1, 5)}, {"audio": torch.ones(2, 3)}])
+    with pytest.raises(sp.DataError, match=r"\['x'\].*shapes \[\(1, 5\), \(2, 3\)\]"):
+        sp.pad_collate([{"x": torch.ones(1, 5)}, {"x": torch.ones(2, 3)}])

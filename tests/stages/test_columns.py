@@ -181,7 +181,7 @@ def test_a_column_is_the_same_from_parquet_and_from_rows(tmp_path, values, optio
         ([1, None], {"fill_null": {"c": "a"}, "format": "arrow"}, "'c': fill_null='a' does not"),
         ([1.0, None], {"fill_null": "1"}, "'c': fill_null='1' does not fit"),
         ([[1], []], {"pad": 1 << 70}, "'c': pad=.* does not fit"),
-        ([1], {"pad": {"d": 0}}, r"pad names \['d'\], but the columns are \['c'\]"),
+        ([1], {"pad": {"d": 0}}, r"pad names \['d'\], but the fields are \['c'\]"),
     ],
 )
 def test_errors_name_the_column(tmp_path, values, options, cause):

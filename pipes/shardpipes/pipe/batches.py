@@ -8,8 +8,9 @@ from shardpipes import checks
 from shardpipes.pipe.chaining import Chaining
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.buckets import GroupBy, Rebucket, TokenBuckets
-from shardpipes.stages.columns.collate import Collate, rows_to_columns
+from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.columns.columns import ColumnFormat, Columns
+from shardpipes.stages.columns.records import rows_to_columns
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.expand import FlatMap, unbatched
 from shardpipes.stages.packing.pack import pack_stage
@@ -50,7 +51,8 @@ class BatchMethods(Chaining[T_co]):
         """Turn each batch into tensors.
 
         Args:
-            collate_fn: A function of a batch. The default works like torch's `default_collate`.
+            collate_fn: A function of a batch. The default works like torch's `default_collate`,
+                but a list of numbers in a dict's field becomes one tensor of rows x length.
 
         Examples:
             >>> list(sp.source(range(3)).batch(2).collate())
@@ -59,7 +61,12 @@ class BatchMethods(Chaining[T_co]):
         return self._then(Collate.checked(self._graph, collate_fn))
 
     def columns(
-        self, format: ColumnFormat = "torch", fill_null: Any = None, pad: Any = None
+        self,
+        format: ColumnFormat = "torch",
+        fill_null: Any = None,
+        pad: Any = None,
+        *,
+        lengths: bool = False,
     ) -> "Pipe[Any]":
         """Turn each batch of dicts, or each Arrow batch, into columns that keep their dtype.
 
@@ -69,6 +76,8 @@ class BatchMethods(Chaining[T_co]):
             fill_null: The value that replaces a null, or a dict of values by column. Without it, a
                 null among numbers is an error.
             pad: The value that pads the shorter lists of a column, or a dict of values by column.
+                Unless named there, labels get -100, and masks and weights 0.
+            lengths: Add `<column>_length` for each column of lists: their lengths before padding.
 
         Examples:
             >>> rows = [{"id": 1, "tokens": [7, 8]}, {"id": None, "tokens": [9]}]
@@ -76,7 +85,7 @@ class BatchMethods(Chaining[T_co]):
             {'id': tensor([ 1, -1]), 'tokens': tensor([[7, 8],
                     [9, 0]])}
         """
-        return self._then(Columns.checked(self._graph, format, fill_null, pad))
+        return self._then(Columns.checked(self._graph, format, fill_null, pad, lengths))
 
     @overload
     def unbatch(self: "BatchMethods[list[U]]", unbatch_level: Literal[1] = 1) -> "Pipe[U]": ...

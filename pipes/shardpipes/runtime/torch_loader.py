@@ -21,7 +21,7 @@ from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import compare_pass
 from shardpipes.runtime.starting import items_of
 from shardpipes.showing import reprs
-from shardpipes.stages.columns.collate import makes_packs, warn_of_token_lists
+from shardpipes.stages.columns.collate import makes_packs, tokens_as_tensors
 from shardpipes.torch_compat import hooks, torch_datapipe, torch_internals
 from shardpipes.torch_compat.torch_iterators import Batching
 
@@ -93,9 +93,11 @@ class _TorchLoaderListener:
         self._loader_collates_packs = False
 
     def __iter__(self) -> Iterator[Any]:
-        collated, self._loader_collates_packs = self._loader_collates_packs, False
+        collated = self._loader_collates_packs
+        if get_worker_info() is None:  # A persistent worker serves the same loader in every pass.
+            self._loader_collates_packs = False
         items = items_of(self.runtime)
-        return warn_of_token_lists(items, batched=False) if collated else items
+        return map(tokens_as_tensors, items) if collated else items
 
     def set_shuffle(self, shuffle: bool, dataset: Any) -> None:
         runtime = self.runtime

@@ -14,7 +14,7 @@ from shardpipes.sources.files.source import Files
 from shardpipes.sources.files.tokens import Tokens
 from shardpipes.sources.memory import Arrays, Indexed
 from shardpipes.sources.stream import Stream
-from shardpipes.stages.columns.collate import pad_collate
+from shardpipes.stages.columns.pad_collate import pad_collate
 
 _VALUES = Brief(characters=40, members=6)
 _LONGEST_NAME, _LONGEST_PATH, _LONGEST_CALL = 60, 120, 400

@@ -20,7 +20,8 @@ from shardpipes.core.view import Pacing, Shortcuts, Take, View, source_lanes
 from shardpipes.order.keys import Positions, derive
 from shardpipes.sources.fetching import BatchFetcher, fetches_batches, index_in, rows_by_index
 from shardpipes.sources.probing import Probe, evenly_spaced, names_in
-from shardpipes.stages.columns.collate import collate_rows
+from shardpipes.stages.columns.collate import collate_field
+from shardpipes.stages.columns.values import tensor_of
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
 from shardpipes.torch_compat.torch_workers import is_plain
@@ -171,7 +172,7 @@ def _types_of(arrays: dict[Any, Any]) -> dict[Any, Any] | None:
 
 
 def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> Iterator[Any]:
-    """Return what `default_collate` would make of these rows, in batches of `sizes`."""
+    """Return what the default collate would make of these rows, in batches of `sizes`."""
     numeric = _is_numeric_array(array)
     large = numeric and array[:1].nbytes * max(sizes, default=0) >= buffers.LARGE
     if numeric and not large and isinstance(array, torch.Tensor):
@@ -181,13 +182,9 @@ def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> 
     if large:
         return map(_gathered_in_pool, repeat(array), batches)
     if numeric:
-        return map(torch.from_numpy, map(array.__getitem__, batches))
-    columns = (
-        collate_rows([{name: row} for row in _rows(array, batch)])[name] for batch in batches
-    )
-    # `default_collate` leaves strings in a list under a dict's key, but in a tuple in a tuple's
-    # field.
-    return columns if isinstance(name, str) else map(_as_field_of_tuple, columns)
+        convert = torch.from_numpy if array.dtype.isnative else tensor_of
+        return map(convert, map(array.__getitem__, batches))
+    return (collate_field(name, list(_rows(array, batch))) for batch in batches)
 
 
 def _gathered_in_pool(array: Any, positions: Positions) -> torch.Tensor:
@@ -196,16 +193,14 @@ def _gathered_in_pool(array: Any, positions: Positions) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         out = buffers.empty(shape, array.dtype, size) if is_plain(array) else None
         return torch.index_select(array, 0, torch.from_numpy(positions).to(array.device), out=out)
+    if not array.dtype.isnative:
+        return tensor_of(array[positions])
     # `np.take` copies a whole array that is not contiguous, and buffers `out` unless it may clip.
     dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
     if not array.flags.c_contiguous or (out := buffers.empty(shape, dtype, size)) is None:
         return torch.from_numpy(array[positions])
     np.take(array, positions, 0, out.numpy(), "clip")
     return out
-
-
-def _as_field_of_tuple(column: Any) -> Any:
-    return tuple(column) if type(column) is list and isinstance(column[0], str | bytes) else column
 
 
 def _rows(data: Any, positions: Positions) -> Iterator[Any]:

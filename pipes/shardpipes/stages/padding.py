@@ -4,11 +4,13 @@ import re
 import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any, TypeAlias
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+
+from shardpipes.core.arrow import arrow_module
 
 Pad: TypeAlias = float | Mapping[Any, Any] | None
 
@@ -66,28 +68,34 @@ class Padding:
     fixed: int | None = None  # the value that the field's name calls for; it wins over `given`
     tokens: tuple[Any, ...] = ()  # the other fields for which `given` is meant, if there are any
 
-    def by_field(self, names: Collection[Any], *, has_tokens: bool = False) -> dict[Any, "Padding"]:
-        """The padding of each field of a record.
+    @property
+    def may_be_a_token(self) -> bool:
+        return isinstance(self.given, Integral) and int(self.given) > 0
 
-        If the record `has_tokens` and no name says where, they are in the first field that may
-        hold them.
+    def by_field(self, fields: Mapping[Any, Any], *, packed: bool = False) -> dict[Any, "Padding"]:
+        """The padding of each field of some records. `fields` has the values of all the records.
+
+        If no name says which fields hold the tokens, all sequences of whole numbers do. In a
+        `packed` document only the first of them does, as the others describe its tokens.
         """
         named = self.given if isinstance(self.given, Mapping) else {}
-        if strays := [name for name in named if name not in names]:
-            raise PaddingError(f"{self.option} names {strays}, but the fields are {list(names)}")
+        if strays := [name for name in named if name not in fields]:
+            raise PaddingError(f"{self.option} names {strays}, but the fields are {list(fields)}")
         shared = None if isinstance(self.given, Mapping) else self.given
-        tokens = token_fields(names)
-        if has_tokens and not tokens:
-            tokens = [name for name in names if _fixed_value(name) is None][:1]
+        tokens: list[Any] = []
+        if self.may_be_a_token:
+            unfixed = (name for name in fields if _fixed_value(name) is None)
+            whole = [name for name in unfixed if _holds_whole_numbers(fields[name])]
+            tokens = token_fields(whole) or (whole[:1] if packed else whole)
         paddings = {}
-        for name in names:
+        for name in fields:
             if name in named:
                 paddings[name] = Padding(self.option, named[name], name)
-                continue
-            # The fields of a tuple have no names of their own.
-            fixed = _fixed_value(name) if isinstance(name, str) else self.fixed
-            others = () if name in tokens else tuple(tokens) or self.tokens
-            paddings[name] = Padding(self.option, shared, name, fixed, others)
+            else:
+                # The fields of a tuple have no names of their own.
+                fixed = _fixed_value(name) if isinstance(name, str) else self.fixed
+                others = () if name in tokens else tuple(tokens)
+                paddings[name] = Padding(self.option, shared, name, fixed, others)
         return paddings
 
     def filler(self, array: Any) -> Any:
@@ -104,8 +112,7 @@ class Padding:
             return self.fixed
         if self.given is None or isinstance(self.given, Mapping):
             raise PaddingError(f"{self.option} has no value for the field {self.name!r}; add one")
-        may_be_a_token = isinstance(self.given, Real) and self.given > 0 and self.given % 1 == 0  # type: ignore[operator]
-        if not (self.tokens and may_be_a_token):
+        if not self.tokens:
             return self.given
         if kind not in "iu":
             return 0
@@ -115,6 +122,21 @@ class Padding:
             f"wrong for {self.name!r}. Write {self.option}={for_tokens | {self.name: 0}}, or "
             f"{self.option}={for_tokens | {self.name: self.given}} if both hold tokens"
         )
+
+
+def _holds_whole_numbers(column: Any) -> bool:
+    """Whether each row has a sequence of whole numbers, in a list of rows or an Arrow column."""
+    if hasattr(column, "null_count"):
+        outer = inner = column.type
+        while hasattr(inner, "value_type"):
+            inner = inner.value_type
+        return inner is not outer and bool(arrow_module().types.is_integer(inner))
+    for row in column:
+        if isinstance(row, np.ndarray | torch.Tensor) and row.ndim and len(row):
+            return _kind(row) in "iu"
+        if isinstance(row, list) and row:
+            return all(isinstance(one, Integral) for one in row) or _holds_whole_numbers(row)
+    return False
 
 
 def _kind(array: Any) -> str:
@@ -141,6 +163,26 @@ def filler_for(array: Any, option: str, value: Any) -> Any:
         f"{option}={value!r} does not fit its type, {array.dtype}. Give {option} a dict, with a "
         "value for each field that needs one"
     )
+
+
+class Padded(NamedTuple):
+    """A field of sequences, and their lengths before they were padded."""
+
+    values: Any
+    lengths: Any
+
+
+def with_lengths(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Replace each `Padded` field by its values, and put its lengths under `<field>_length`."""
+    result = {}
+    for name, field in fields.items():
+        if not isinstance(field, Padded):
+            result[name] = field
+        elif (key := f"{name}_length") in fields:
+            raise PaddingError(f"lengths=True would replace the field {key!r}; rename that field")
+        else:
+            result[name], result[key] = field
+    return result
 
 
 def spread(array: Any, mask: Any, filler: Any) -> Any:

@@ -7,6 +7,8 @@ from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from torch.utils.data import default_collate
+
 from shardpipes import checks
 from shardpipes.datapipes import rows
 from shardpipes.datapipes.concurrent import Awaiting, Initialised
@@ -77,6 +79,7 @@ class ItemForms(Forms[T_co]):
             >>> list(IterableWrapper(range(4)).batch(2).collate())
             [tensor([0, 1]), tensor([2, 3])]
         """
+        conversion = default_collate if conversion is None else conversion
         return typed(super().collate(conversion if collate_fn is None else collate_fn))
 
     def map_batches(self, fn: Callable[..., Any], batch_size: int, input_col: Any = None) -> Next:

@@ -1,20 +1,14 @@
-"""The stage behind `.collate()`, and the built-in functions that collate a batch of rows.
+"""The stage behind `.collate()`, and the default collation, which `sp.DataLoader` uses too."""
 
-If the rows of a batch have different keys, these functions raise rather than drop a field.
-"""
-
-import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
-from itertools import chain, islice
-from numbers import Number
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate as torch_default_collate
+from torch.utils.data import default_convert
 
 from shardpipes import checks
 from shardpipes.core.arrow import values_of
@@ -25,20 +19,34 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Trait, Traits
 from shardpipes.core.view import View
-from shardpipes.errors import DataError, warn
 from shardpipes.stages.columns.columnar import (
     flow_to,
     gathered_view,
     has_no_joins,
     referenced_cursor,
 )
+from shardpipes.stages.columns.records import (
+    HOW_TO_PAD,
+    UNLIKE_VALUES,
+    Path,
+    field_error,
+    fields_of,
+    rebuilt,
+)
+from shardpipes.stages.columns.values import (
+    ARRAYS,
+    NUMBERS,
+    all_of,
+    array_of_numbers,
+    flattened,
+    in_native_order,
+    stacked,
+    tensor_of,
+)
 from shardpipes.stages.elementwise import Map
+from shardpipes.torch_compat.torch_collation import customised_types
 from shardpipes.torch_compat.torch_workers import default_collate
 
-# The keys and indices that lead from a row to one of its fields.
-Path = tuple[Any, ...]
-
-_SCALARS = frozenset({int, float, bool, str, bytes, np.ndarray, torch.Tensor})
 # The names of the Arrow types that are collated as lists.
 _TEXTS = frozenset({"string", "large_string", "binary", "large_binary"})
 # The dtype that `default_collate` gives the Python values of each Arrow number type.
@@ -61,8 +69,12 @@ class Collate(Map):
 
     @classmethod
     def checked(cls, parent: Stage, fn: Any) -> "Collate":
-        is_default = fn is None or fn is torch_default_collate
-        return cls((parent,), collate_rows if is_default else checks.function("collate_fn", fn))
+        """The stage for a user's `collate_fn`, which is None for the default."""
+        if fn is None or fn is torch_default_collate:
+            fn = collate_rows if fn is None else collate_as_torch
+        if (fn is collate_rows or fn is collate_as_torch) and makes_packs(parent):
+            fn = _collate_packs
+        return cls((parent,), checks.function("collate_fn", fn))
 
     def own_traits(self) -> Traits:
         traits: set[Trait] = {Behaviour.KEEPS_COUNT, Role.UNRECORDED}
@@ -72,7 +84,7 @@ class Collate(Map):
 
     @property
     def is_default(self) -> bool:
-        return self.fn is collate_rows
+        return self.fn is collate_rows or self.fn is collate_as_torch
 
     @cached_property
     def _gathers(self) -> bool:
@@ -83,42 +95,30 @@ class Collate(Map):
         batches = self.parent.view(run)
         if not self.is_default or not batches.shortcuts.gathered or run.needs.plain:
             return batches.transformed(self.transform)
-        if not (has_no_joins(self.parent) or self._gathers):
+        # A source without typed columns collates its batches as `collate_rows` does.
+        if not (self._gathers or (self.fn is collate_rows and has_no_joins(self.parent))):
             return batches.transformed(self.transform)
         return gathered_view(
-            batches, _collated if SourceTrait.HOLDS_ARROW in self.upstream else None
+            batches, self._of_block if SourceTrait.HOLDS_ARROW in self.upstream else None
         )
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         if SourceTrait.HOLDS_ARROW in self.upstream and self._gathers and not run.needs.plain:
-            return referenced_cursor(self.parent, run, state, _collated)
-        if not (self.is_default and makes_packs(self)):
-            return super().open_cursor(run, state)
-        return self.parent.cursor(run, state).through(warn_of_token_lists).through(self.transform)
+            return referenced_cursor(self.parent, run, state, self._of_block)
+        return super().open_cursor(run, state)
 
+    def _of_block(self, block: Columnar) -> dict[str, Any]:
+        """Collate a block of Arrow rows, with the same result as `fn` gives for the rows."""
+        table = block.arrow()
+        columns = map(self._of_column, table.column_names, table.columns)
+        return dict(zip(table.column_names, columns, strict=True))
 
-def _collated(block: Columnar) -> dict[str, Any]:
-    """Collate a block of Arrow rows, with the same result as `default_collate` on the rows."""
-    table = block.arrow()
-    return dict(
-        zip(
-            table.column_names,
-            map(_collated_column, table.column_names, table.columns),
-            strict=True,
-        )
-    )
-
-
-def _collated_column(name: str, column: Any) -> Any:
-    type_name = "" if column.null_count else str(column.type)
-    if type_name not in _COLLATED_TYPES:
+    def _of_column(self, name: str, column: Any) -> Any:
+        type_name = "" if column.null_count else str(column.type)
+        if type_name in _COLLATED_TYPES:
+            return torch.from_numpy(column.to_numpy().astype(_COLLATED_TYPES[type_name]))
         values = values_of(name, column)
-        return (
-            values
-            if type_name in _TEXTS
-            else collate_rows([{name: value} for value in values])[name]
-        )
-    return torch.from_numpy(column.to_numpy().astype(_COLLATED_TYPES[type_name]))
+        return values if type_name in _TEXTS else self.fn([{name: one} for one in values])[name]
 
 
 def makes_packs(stage: Stage) -> bool:
@@ -126,171 +126,115 @@ def makes_packs(stage: Stage) -> bool:
     return any(earlier.effect is Effect.PACK for earlier in walk(stage))
 
 
-def warn_of_token_lists(items: Iterator[Any], *, batched: bool = True) -> Iterator[Any]:
-    """Yield `items`, and warn if the first holds token lists, which torch's collate transposes."""
-
-    def checked(item: Any) -> Any:
-        if _holds_token_list(item[0] if batched and isinstance(item, list) and item else item):
-            warn(
-                "the default collate turns packs that are lists into one tensor for each "
-                "position. For one (batch, length) tensor, collate with sp.pad_collate, or pack "
-                "arrays or tensors."
-            )
-        return item
-
-    return chain(map(checked, islice(items, 1)), items)
-
-
-def _holds_token_list(row: Any) -> bool:
-    if isinstance(row, list) and row and isinstance(row[0], Number):
-        return True
-    fields = row.values() if isinstance(row, Mapping) else row
-    return isinstance(row, Mapping | list | tuple) and any(map(_holds_token_list, fields))
-
-
 def collate_rows(batch: Any) -> Any:
-    """Collate as torch's `default_collate` does, but name the field in an error.
+    """Collate as torch does, but keep every value, and keep a list in a dict's field together.
 
-    It also refuses rows with different keys, where torch would use only the first row's keys.
+    Rows with different keys are an error, where torch would use only the first row's keys.
     """
+    return _collated_batch(batch, keeps_lists=True)
+
+
+def collate_as_torch(batch: Any) -> Any:
+    """Like `collate_rows`, but every list is a record, as a program that names torch's expects."""
+    return _collated_batch(batch, keeps_lists=False)
+
+
+def collate_field(key: str | int | None, values: Sequence[Any]) -> Any:
+    """What `collate_rows` makes of one field of dicts, or of tuples if `key` is no str."""
+    in_dict = isinstance(key, str)
+    column = list(values) if in_dict else tuple(values)
+    return _Collation(True, customised_types()).collated(column, (key,), in_dict=in_dict)
+
+
+def convert_item(item: Any) -> Any:
+    """torch's `default_convert`, also for arrays that are big-endian or reversed."""
+    try:
+        return default_convert(item)
+    except ValueError:
+        return default_convert(_with_each(item, _is_array, in_native_order))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def _with_each(row: Any, is_wanted: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """A copy of `row` in which the wanted values, at any depth, are changed."""
+    if is_wanted(row):
+        return change(row)
+    if not isinstance(row, Mapping | list | tuple):
+        return row
+    items = row.items() if isinstance(row, Mapping) else enumerate(row)
+    fields = {key: _with_each(value, is_wanted, change) for key, value in items}
+    return tuple(fields.values()) if type(row) is tuple else rebuilt(row, fields)
+
+
+def tokens_as_tensors(row: Any) -> Any:
+    """A packed row with a tensor for each list of tokens, which would be collated as a record."""
+    return _with_each(row, _is_token_list, tensor_of)
+
+
+def _is_token_list(value: Any) -> bool:
+    """Whether this is a list of numbers, or of vectors of floats, as `pack` may make."""
+    if not (isinstance(value, list) and value):
+        return False
+    first = value[0]
+    is_vector = isinstance(first, list) and bool(first) and isinstance(first[0], float)
+    return is_vector or all_of(set(map(type, value)), NUMBERS)
+
+
+def _collate_packs(batch: Any) -> Any:
+    return collate_rows(list(map(tokens_as_tensors, batch)) if type(batch) is list else batch)
+
+
+def _collated_batch(batch: Any, *, keeps_lists: bool) -> Any:
     if not isinstance(batch, list | tuple) or not batch:
         return default_collate(batch)
-    try:
-        _check_keys_inside(batch, ())
-        return default_collate(batch)
-    except DataError:
-        raise
-    except Exception:
-        _blame_field(batch, (), default_collate, list | tuple)
-        raise
+    return _Collation(keeps_lists, customised_types()).collated(batch, (), in_dict=False)
 
 
-def pad_collate(batch: Sequence[Any], padding_value: float = 0) -> Any:
-    """As `default_collate`, but sequences of numbers are padded at the end to the longest.
+class _Collation(NamedTuple):
+    """Collates the fields of one batch."""
 
-    Tuples and dicts are records, whose fields are collated one by one. Lists of str stay lists.
-    Arrays may differ in their first dimension, or in their last, as channels x frames do.
+    keeps_lists: bool  # whether a list in a dict's field is one value, and not a record
+    customised: tuple[Any, ...]  # the types that are left to the functions in torch's table
 
-    Args:
-        batch: A list of samples.
-        padding_value: What fills up the shorter sequences.
-
-    Examples:
-        >>> sp.pad_collate([([1, 2, 3], 0), ([4], 1)])
-        [tensor([[1, 2, 3],
-                [4, 0, 0]]), tensor([0, 1])]
-    """
-    try:
-        return _padded(padding_value, batch)
-    except Exception:
-        if len(batch):
-            _blame_field(batch, (), partial(_padded, padding_value), tuple)
-        raise
-
-
-def rows_to_columns(names: Sequence[str] | None, rows: Sequence[Any]) -> dict[Any, list[Any]]:
-    """Turn dicts, or rows whose fields are called `names`, into a dict of lists."""
-    if rows and isinstance(rows[0], Mapping):
-        _check_keys(rows, (), names)
-        return {name: [row[name] for row in rows] for name in names or rows[0]}
-    if names is None:
-        raise ValueError("rows2columnar needs column_names for rows that are not dicts")
-    return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+    def collated(self, rows: Sequence[Any], path: Path, *, in_dict: bool) -> Any:
+        first = rows[0]
+        try:
+            if isinstance(first, self.customised):
+                return default_collate(rows)
+            is_dict = isinstance(first, Mapping)
+            if not (is_dict or type(first) in (list, tuple) or _is_named_tuple(first)):
+                return stacked(rows)
+            is_value = in_dict and self.keeps_lists and type(first) is list
+            if is_value and (column := _column_of_lists(rows)) is not None:
+                return column
+        except UNLIKE_VALUES as error:
+            hint = f" ({HOW_TO_PAD})" if "size" in str(error) else ""
+            raise field_error(path, rows, str(error).rstrip(".") + hint) from error
+        fields = {
+            key: self.collated(values, (*path, key), in_dict=is_dict)
+            for key, values in fields_of(rows, path).items()
+        }
+        return rebuilt(first, fields)
 
 
-def _padded(padding_value: float, batch: Sequence[Any]) -> Any:
-    """Do the work of `pad_collate`, recursing into dicts and tuples."""
-    first = batch[0]
-    if isinstance(first, Mapping):
-        _check_keys(batch, ())
-        return {key: _padded(padding_value, [row[key] for row in batch]) for key in first}
-    if isinstance(first, tuple):
-        return [_padded(padding_value, column) for column in zip(*batch, strict=True)]
-    if not isinstance(first, list) and not getattr(first, "ndim", 0):
-        return default_collate(list(batch))
-    element = next((row[0] for row in batch if len(row)), 0)
-    while isinstance(element, list) and element:
-        element = element[0]
-    if not isinstance(element, Number | np.generic | np.ndarray | torch.Tensor):
-        return list(batch)
-    rows = [torch.as_tensor(row) for row in batch]
-    # An empty list becomes a float tensor, so empty rows must not affect the dtype.
-    dtypes = {row.dtype for row in rows if len(row)} or {torch.int64}
-    dtype = reduce(torch.promote_types, dtypes)
-    shapes = {row.shape for row in rows}
-    if len({shape[1:] for shape in shapes}) == 1:
-        return pad_sequence([row.to(dtype) for row in rows], True, padding_value)
-    if len({shape[:-1] for shape in shapes}) > 1:
-        raise ValueError(
-            "rows may differ only in their first dimension or only in their last, but have the "
-            f"shapes {reprlib.repr(sorted(map(tuple, shapes)))}"
-        )
-    frames_first = pad_sequence([row.to(dtype).movedim(-1, 0) for row in rows], True, padding_value)
-    return frames_first.movedim(1, -1).contiguous()
+def _is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
-def _check_keys(rows: Sequence[Any], path: Path, wanted: Sequence[Any] | None = None) -> None:
-    """Raise unless all rows have the `wanted` keys, or else the same keys."""
-    keys = set(wanted or rows[0])
-    for number, row in enumerate(rows):
-        if not isinstance(row, Mapping):
-            raise _collate_error(
-                path, f"row {number} has {reprlib.repr(row)} where row 0 has a dict"
-            )
-        if odd := keys - row.keys() if wanted else keys ^ row.keys():
-            key = min(odd, key=repr)
-            lacking = 0 if key in row else number
-            raise _collate_error((*path, key), f"row {lacking} of the batch lacks that key")
-
-
-def _check_keys_inside(rows: Sequence[Any], path: Path) -> None:
-    """Raise if the rows' dicts, at any depth, have different numbers of keys.
-
-    Comparing the numbers is enough, because collating fails anyway if a later row lacks a key.
-    """
-    first = rows[0]
-    if isinstance(first, Mapping):
-        if len(set(map(len, rows))) > 1:
-            _check_keys(rows, path)
-        fields: Any = first.items()
-    else:
-        fields = enumerate(first) if isinstance(first, list | tuple) else ()
-    for key, value in fields:
-        if type(value) not in _SCALARS and isinstance(value, Mapping | list | tuple):
-            _check_keys_inside([row[key] for row in rows], (*path, key))
-
-
-def _blame_field(
-    rows: Sequence[Any], path: Path, collate: Callable[[Any], Any], records: Any
-) -> None:
-    """Raise a DataError that names the innermost field on which `collate` fails.
-
-    The elements of a row count as its fields if the row is an instance of `records`.
-    """
-    first = rows[0]
-    if isinstance(first, Mapping):
-        _check_keys(rows, path)
-        for key in first:
-            _blame_field([row[key] for row in rows], (*path, key), collate, records)
-    elif all(isinstance(row, records) and len(row) == len(first) for row in rows):
-        for index, column in enumerate(zip(*rows, strict=True)):
-            _blame_field(column, (*path, index), collate, records)
-    try:
-        collate(list(rows))
-    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
-        empty = next((number for number, row in enumerate(rows) if row is None), None)
-        cause = str(error).rstrip(".") if empty is None else f"it is None in row {empty}"
-        if empty is None and collate is default_collate and "size" in cause:
-            cause += (
-                " (sp.pad_collate pads sequences; pack's pad= fills short packs, and its "
-                "drop_last=True leaves them out)"
-            )
-        raise _collate_error(path, cause) from error
-
-
-def _collate_error(path: Path, cause: str) -> DataError:
-    what = f"the field {''.join(f'[{key!r}]' for key in path)}" if path else "the batch"
-    return DataError(
-        f"can't collate {what}: {cause}. Make the rows alike in a map, or collate them with a "
-        "function of your own."
-    )
+def _column_of_lists(rows: Sequence[Any]) -> Any:
+    """One tensor of lists of numbers, or the rows' own lists of strings; for other lists, None."""
+    values, types, lengths = flattened(rows)
+    if not lengths:  # some rows are no lists
+        return stacked(rows) if any(issubclass(one, ARRAYS) for one in types) else None
+    if types & {str, bytes} and all_of(types - {type(None)}, str | bytes):
+        return rows
+    if not all_of(types, NUMBERS):
+        return None
+    for sizes in lengths:
+        if sizes.min() != sizes.max():
+            raise ValueError(f"its lists differ in size, from {sizes.min()} to {sizes.max()}")
+    array = array_of_numbers(values, types) if types else np.empty(0, np.int64)
+    return torch.from_numpy(array.reshape(len(rows), *(sizes[0] for sizes in lengths)))

@@ -12,11 +12,28 @@ import torch
 
 from shardpipes.core.arrow import arrow_module, values_of
 from shardpipes.errors import DataError
+from shardpipes.stages.columns import channels
+from shardpipes.stages.columns.records import UNLIKE_VALUES
+from shardpipes.stages.columns.values import (
+    ARRAYS,
+    NUMBERS,
+    all_of,
+    array_of_numbers,
+    in_native_order,
+    in_one_dtype,
+    tensor_of,
+)
+from shardpipes.stages.padding import (
+    Padded,
+    Padding,
+    PaddingError,
+    filler_for,
+    in_rows,
+    spread,
+    with_lengths,
+)
 
 _Category = Literal["numbers", "lists", "records", "objects"]
-_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta64)
-_ARRAYS = (np.ndarray, torch.Tensor)
-_EXACT_IN_FLOAT64 = 2.0**53
 
 
 @dataclass(frozen=True)
@@ -25,31 +42,29 @@ class ColumnConverter:
 
     name: str
     fill: Any  # replaces a null; None makes a null among numbers an error
-    pad: Any  # extends the shorter lists; None makes lists of unequal length an error
+    padding: Padding | None  # None makes lists of unequal length an error
     fills_objects: bool  # whether `fill` applies to non-numbers; a plain `fill_null=0` does not
+    gives_lengths: bool  # whether a column of lists becomes a `Padded`
     flattened: bool = False  # whether the values are the rows' lists, concatenated
 
     @classmethod
-    def named(cls, name: Any, fill: Any, pad: Any) -> "ColumnConverter":
-        """The converter of column `name`. `fill` and `pad` are values, or dicts by column."""
+    def named(
+        cls, name: Any, fill: Any, padding: Padding | None, lengths: bool
+    ) -> "ColumnConverter":
+        """The converter of column `name`. `fill` is a value, or a dict by column."""
         per_column = isinstance(fill, Mapping)
-        pad = pad.get(name) if isinstance(pad, Mapping) else pad
-        return cls(
-            name,
-            fill.get(name) if per_column else fill,
-            pad,
-            per_column or isinstance(fill, str | bytes),
-        )
+        fills_objects = per_column or isinstance(fill, str | bytes)
+        return cls(name, fill.get(name) if per_column else fill, padding, fills_objects, lengths)
 
     def array(self, values: Any) -> Any:
         """Convert numbers to an array or a tensor, records to a dict, and the rest to a list."""
         try:
             if isinstance(values, list):
                 return self._of_list(values)
-            return self._of_arrow(values) if hasattr(values, "null_count") else values
+            return self._of_arrow(values) if hasattr(values, "null_count") else self._full(values)
         except DataError:
             raise
-        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        except UNLIKE_VALUES as error:
             raise self._error(str(error).rstrip(".")) from error
 
     def numpy(self, tensor: torch.Tensor) -> Any:
@@ -64,13 +79,13 @@ class ColumnConverter:
         try:
             if isinstance(values, torch.Tensor):
                 values = self._for_arrow(values)
-            elif isinstance(values, list) and isinstance(_first_non_null(values), _ARRAYS):
+            elif isinstance(values, list) and isinstance(_first_non_null(values), ARRAYS):
                 values = [None if value is None else self._for_arrow(value) for value in values]
             if not isinstance(values, arrow.Array | arrow.ChunkedArray):
                 values = arrow.array(values)
             values = _one_chunk(values)
             return self._filled(values) if values.null_count and self.fill is not None else values
-        except (arrow.ArrowException, TypeError, OverflowError) as error:
+        except (arrow.ArrowException, PaddingError, TypeError, OverflowError) as error:
             raise self._error(str(error).rstrip(".")) from error
 
     def _filled(self, column: Any) -> Any:
@@ -80,7 +95,7 @@ class ColumnConverter:
             return arrow.repeat(self.fill, len(column))
         if category == "numbers":
             empty = arrow.array([], column.type).to_numpy(zero_copy_only=False)
-            filler = self._filler(empty, "fill_null", self.fill)
+            filler = filler_for(empty, "fill_null", self.fill)
             return column.fill_null(arrow.array(filler.reshape(1)).cast(column.type)[0])
         if category == "objects" and self.fills_objects:
             return column.fill_null(arrow.scalar(self.fill).cast(column.type))
@@ -89,7 +104,11 @@ class ColumnConverter:
     def _for_arrow(self, array: Any) -> Any:
         """Convert an array to what pyarrow takes: a 1-D array, or nested lists of them."""
         array = self.numpy(array) if isinstance(array, torch.Tensor) else array
-        return list(map(self._for_arrow, array)) if np.ndim(array) > 1 else array[()]
+        return (
+            list(map(self._for_arrow, array))
+            if np.ndim(array) > 1
+            else in_native_order(np.asarray(array))[()]
+        )
 
     def _of_arrow(self, column: Any) -> Any:
         if column.type.id in _number_ids() and not (column.null_count or hasattr(column, "chunks")):
@@ -100,22 +119,22 @@ class ColumnConverter:
         if hasattr(column, "dictionary"):
             return self._of_arrow(column.dictionary_decode())
         if hasattr(column, "storage"):
-            return _shaped(self._of_arrow(column.storage), column.type)
+            if not isinstance(column.type, arrow_module().FixedShapeTensorType):
+                return self._of_arrow(column.storage)
+            stored = replace(self, gives_lengths=False)._of_arrow(column.storage)
+            return self._full(_shaped(stored, column.type))
         if category == "records":
             if len(names := [field.name for field in column.type]) > len(set(names)):
                 raise self._error(f"it has the field {max(names, key=names.count)!r} twice")
-            fields = zip(column.type, column.flatten(), strict=True)
-            return {
-                field.name: self._field(field.name)._of_arrow(values) for field, values in fields
-            }
+            return self._of_fields(dict(zip(names, column.flatten(), strict=True)))
         if column.null_count:
             present = column.is_valid().to_numpy(zero_copy_only=False)
             return self._with_nulls(self._of_arrow(column.drop_null()), present)
         if category == "numbers":
             return column.to_numpy(zero_copy_only=False, writable=True)
-        flat = replace(self, flattened=True)._of_arrow(column.flatten())
+        flat = self._inner()._of_arrow(column.flatten())
         if hasattr(column.type, "list_size"):  # a fixed size is known even if all rows were null
-            return flat.reshape(len(column), column.type.list_size, *flat.shape[1:])
+            return self._full(flat.reshape(len(column), column.type.list_size, *flat.shape[1:]))
         return self._in_rows(flat, arrow_module("compute").list_value_length(column).to_numpy())
 
     def _of_list(self, values: list[Any], *, objects: bool = False) -> Any:
@@ -123,7 +142,7 @@ class ColumnConverter:
         example = None if objects else _first_non_null(values)
         if isinstance(example, Mapping):
             return self._of_records(values)
-        if example is None and not objects and isinstance(self.fill, _NUMBERS):
+        if example is None and not objects and isinstance(self.fill, NUMBERS):
             return np.full(len(values), self.fill)
         if not _is_numeric(example, values):
             if self.fills_objects and self.fill is not None:
@@ -135,40 +154,29 @@ class ColumnConverter:
             return self._with_nulls(
                 self._of_list([value for value in values if value is not None]), present
             )
-        single = isinstance(example, _NUMBERS) or getattr(example, "ndim", 1) == 0
-        allowed = (*_NUMBERS, *_ARRAYS) if single else (list, tuple, *_ARRAYS)
+        single = isinstance(example, NUMBERS) or getattr(example, "ndim", 1) == 0
+        allowed = (*NUMBERS, *ARRAYS) if single else (list, tuple, *ARRAYS)
         if unexpected := [
             value_type for value_type in types if not issubclass(value_type, allowed)
         ]:
             other = next(value for value in values if type(value) in unexpected)
             raise self._error(f"it holds both {reprlib.repr(example)} and {reprlib.repr(other)}")
         if single:
-            return torch.stack(values) if types == {torch.Tensor} else self._numbers(values, types)
-        lengths = np.fromiter(map(len, values), np.int64, len(values))
-        if types == {torch.Tensor}:
-            return self._in_rows(torch.cat(values), lengths)
-        if types == {np.ndarray}:
-            return self._in_rows(
-                np.concatenate([item for item in values if len(item)] or values), lengths
+            return (
+                array_of_numbers(values, types)
+                if all_of(types, NUMBERS)
+                else _joined(values, single=True)
             )
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+        if all_of(types, ARRAYS):
+            if self.padding and not self.flattened and lengths.min() != lengths.max():
+                name = self.padding.name
+                channels.check_channels(values, name, is_audio=channels.are_waveforms(values, name))
+            return self._in_rows(_joined(values, single=False), lengths)
         flat = list(chain.from_iterable(values))
-        inner = replace(self, flattened=True)._of_list(flat) if flat else np.empty(0, np.int64)
-        return self._in_rows(inner, lengths)
-
-    def _numbers(self, values: list[Any], types: set[type]) -> Any:
-        """An array of single numbers. Raises if no dtype holds all the integers exactly."""
-        array = np.array(values)
-        if types == {int} and array.dtype.kind == "f" and array.min() >= 0:
-            return np.array(values, np.uint64)
-        if array.dtype == object or (types == {int} and array.dtype.kind == "f"):
-            raise self._error("its integers do not fit in 64 bits")
-        if array.dtype == np.float64 and len(types) > 1:
-            for index in np.flatnonzero(abs(array) >= _EXACT_IN_FLOAT64):
-                if isinstance(value := values[index], int | np.integer) and int(
-                    array[index]
-                ) != int(value):
-                    raise self._error(f"its values need floats, which would round {value}")
-        return array
+        return self._in_rows(
+            self._inner()._of_list(flat) if flat else np.empty(0, np.int64), lengths
+        )
 
     def _of_records(self, values: list[Any]) -> dict[Any, Any]:
         if others := [
@@ -176,15 +184,24 @@ class ColumnConverter:
         ]:
             raise self._error(f"it holds both dicts and {reprlib.repr(others[0])}")
         names = dict.fromkeys(chain.from_iterable(filter(None, values)))
-        return {
-            name: self._field(name)._of_list(
-                [record.get(name) if record else None for record in values]
-            )
-            for name in names
-        }
+        return self._of_fields(
+            {name: [record.get(name) if record else None for record in values] for name in names}
+        )
 
-    def _field(self, name: Any) -> "ColumnConverter":
-        return replace(self, name=f"{self.name}.{name}")
+    def _of_fields(self, fields: dict[Any, Any]) -> dict[Any, Any]:
+        paddings = self.padding.by_field(fields) if self.padding else {}
+        return with_lengths(
+            {
+                name: replace(self, name=f"{self.name}.{name}", padding=paddings.get(name)).array(
+                    values
+                )
+                for name, values in fields.items()
+            }
+        )
+
+    def _inner(self) -> "ColumnConverter":
+        """The converter for the values inside this column's lists."""
+        return replace(self, flattened=True, gives_lengths=False)
 
     def _with_nulls(self, array: Any, present: Any) -> Any:
         """Put the non-null values in `array` where `present` is true, and `fill` elsewhere."""
@@ -195,49 +212,43 @@ class ColumnConverter:
             )
         if isinstance(array, list):  # all values are null, so `fill` decides the dtype
             array = np.empty(0, np.array(self.fill).dtype)
-        return self._spread(array, present, "fill_null", self.fill)
+        if isinstance(array, Padded):
+            return Padded(
+                self._with_nulls(array.values, present), spread(array.lengths, present, 0)
+            )
+        return spread(array, present, filler_for(array, "fill_null", self.fill))
 
     def _in_rows(self, flat: Any, lengths: Any) -> Any:
         """Cut `flat` into rows of the given `lengths`, padded to the longest."""
         if isinstance(flat, list):
             raise self._error("its lists hold nothing but nulls. Pass fill_null= to columns()")
-        longest = int(lengths.max(initial=0))
-        if (shortest := int(lengths.min(initial=longest))) == longest:
-            return flat.reshape(lengths.size, longest, *flat.shape[1:])
-        if self.pad is None:
+        if not self.padding and lengths.size and lengths.min() != lengths.max():
             raise self._error(
-                f"its lists have from {shortest} to {longest} values. Pass pad= to columns()"
+                f"its lists have from {lengths.min()} to {lengths.max()} values. Pass pad= to "
+                "columns()"
             )
-        return self._spread(flat, np.arange(longest) < lengths[:, None], "pad", self.pad)
+        rows = in_rows(flat, lengths, self.padding or Padding("pad", None))
+        return Padded(rows, lengths.astype(np.int64)) if self.gives_lengths else rows
 
-    def _spread(self, array: Any, mask: Any, option: str, value: Any) -> Any:
-        """An array that holds `array` where `mask` is true, and `value` elsewhere."""
-        shape, filler = (*mask.shape, *array.shape[1:]), self._filler(array, option, value)
-        spread = filler.repeat(shape) if isinstance(array, torch.Tensor) else np.full(shape, filler)
-        spread[mask] = array
-        return spread
-
-    def _filler(self, array: Any, option: str, value: Any) -> Any:
-        """Convert `value` to the dtype of `array`, or raise an error that names `option`."""
-        try:
-            with np.errstate(all="raise"):
-                if isinstance(array, torch.Tensor):
-                    filler: Any = array.new_tensor(value)
-                    exact = not (array.is_floating_point() or array.is_complex())
-                else:
-                    filler, exact = np.array(value, array.dtype), array.dtype.kind in "biu"
-            fits = not isinstance(value, str | bytes) and not (exact and filler.item() != value)
-        except (TypeError, ValueError, ArithmeticError, RuntimeError):
-            fits = False
-        if not fits:
-            raise self._error(
-                f"{option}={value!r} does not fit its type, {array.dtype}. Give {option} a dict, "
-                "with a value for each column that needs one"
-            )
-        return filler
+    def _full(self, array: Any) -> Any:
+        """The result for an array whose rows are equally long."""
+        if not (self.gives_lengths and getattr(array, "ndim", 0) > 1):
+            return array
+        return Padded(array, np.full(len(array), array.shape[1], np.int64))
 
     def _error(self, cause: str) -> DataError:
         return DataError(f"can't make a column of {self.name!r}: {cause}.")
+
+
+def _joined(values: list[Any], *, single: bool) -> Any:
+    """Stack `single` numbers of which some are arrays, or else concatenate arrays or tensors."""
+    if any(isinstance(value, torch.Tensor) for value in values):
+        tensors = list(in_one_dtype(list(map(tensor_of, values))))
+        return torch.stack(tensors) if single else torch.cat(tensors)
+    if single:
+        numbers = [value[()] if isinstance(value, np.ndarray) else value for value in values]
+        return array_of_numbers(numbers, set(map(type, numbers)))
+    return in_native_order(np.concatenate([value for value in values if len(value)] or values))
 
 
 def zero_copy_array(column: Any) -> Any:
@@ -267,13 +278,11 @@ def _is_numeric(example: Any, values: Sequence[Any]) -> bool:
             return True
     if isinstance(example, np.ndarray):
         return example.dtype.kind in "biufcmM"
-    return isinstance(example, (*_NUMBERS, torch.Tensor))
+    return isinstance(example, (*NUMBERS, torch.Tensor))
 
 
 def _shaped(stored: Any, arrow_type: Any) -> Any:
     """Restore the shape and axis order of Arrow's fixed-shape tensors, which are stored flat."""
-    if not isinstance(arrow_type, arrow_module().FixedShapeTensorType):
-        return stored
     axes = arrow_type.permutation or range(len(arrow_type.shape))
     return stored.reshape(len(stored), *arrow_type.shape).transpose(0, *(axis + 1 for axis in axes))
 

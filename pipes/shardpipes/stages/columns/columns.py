@@ -18,10 +18,11 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
-from shardpipes.stages.columns.collate import rows_to_columns
 from shardpipes.stages.columns.column_arrays import ColumnConverter, zero_copy_array
 from shardpipes.stages.columns.columnar import ColumnFlow, flow_to, gathered_view, referenced_cursor
+from shardpipes.stages.columns.records import rows_to_columns
 from shardpipes.stages.elementwise import OneToOne
+from shardpipes.stages.padding import Padded, Padding, PaddingError, with_lengths
 
 ColumnFormat: TypeAlias = Literal["torch", "numpy", "arrow"]
 
@@ -33,24 +34,31 @@ class Columns(OneToOne):
     format: ColumnFormat
     fill_null: Any
     pad: Any
+    lengths: bool
 
     name = "columns"
 
     @classmethod
-    def checked(cls, parent: Stage, format: Any, fill_null: Any, pad: Any) -> "Columns":
+    def checked(
+        cls, parent: Stage, format: Any, fill_null: Any, pad: Any, lengths: bool
+    ) -> "Columns":
         """Validate the arguments of `.columns()`, and return the stage."""
         if checks.choice("format", format, get_args(ColumnFormat)) == "arrow":
             arrow_module()
-            if pad is not None:
-                raise ValueError("pad has no meaning for format='arrow', whose lists may be ragged")
+            if pad is not None or lengths:
+                raise ValueError(
+                    f"{'lengths' if pad is None else 'pad'} has no meaning for format='arrow', "
+                    "whose lists may be ragged"
+                )
         for name, argument in {"fill_null": fill_null, "pad": pad}.items():
             for value in argument.values() if isinstance(argument, Mapping) else [argument]:
-                if isinstance(value, Mapping) or np.ndim(value):
+                # Only `pad` may hold a dict for the fields of a struct.
+                if name != "pad" if isinstance(value, Mapping) else np.ndim(value):
                     raise TypeError(
                         f"{name} must be one value, or a dict with one for each of some columns, "
                         f"not {reprlib.repr(argument)}"
                     )
-        return cls((parent,), format, fill_null, pad)
+        return cls((parent,), format, fill_null, pad, checks.flag("lengths", lengths))
 
     def own_traits(self) -> Traits:
         return {Behaviour.KEEPS_COUNT, Role.UNRECORDED, Behaviour.TAKES_COLUMNS}
@@ -106,26 +114,39 @@ class Columns(OneToOne):
         return self._converted(tuple(columns), columns.values())
 
     def _converted(self, names: tuple[Any, ...], values: Iterable[Any]) -> Any:
-        pairs = zip(self._converters(names), values, strict=True)
-        if self.format == "arrow":
-            arrays = [converter.arrow(data) for converter, data in pairs]
-            return arrow_module().RecordBatch.from_arrays(arrays, list(map(str, names)))
-        return {
-            converter.name: _in_format(self.format, converter.array(data), converter)
-            for converter, data in pairs
-        }
+        try:
+            values = list(values)
+            pairs = zip(self._converters(names, values), values, strict=True)
+            if self.format == "arrow":
+                arrays = [converter.arrow(data) for converter, data in pairs]
+                return arrow_module().RecordBatch.from_arrays(arrays, list(map(str, names)))
+            columns = {
+                converter.name: _in_format(self.format, converter.array(data), converter)
+                for converter, data in pairs
+            }
+            return with_lengths(columns) if self.lengths else columns
+        except PaddingError as error:
+            raise DataError(str(error)) from None
 
-    def _converters(self, names: tuple[Any, ...]) -> list[ColumnConverter]:
-        """A converter for each column. The list is reused while the names stay the same."""
-        if (last := vars(self).get("_last")) is None or last[0] != names:
-            if len(set(names)) < len(names):
-                raise DataError(f"the batch has the column {max(names, key=names.count)!r} twice")
-            for option, argument in (("fill_null", self.fill_null), ("pad", self.pad)):
-                if isinstance(argument, Mapping) and (unknown := list(argument.keys() - names)):
-                    raise DataError(f"{option} names {unknown}, but the columns are {list(names)}")
-            last = names, [ColumnConverter.named(name, self.fill_null, self.pad) for name in names]
-            vars(self)["_last"] = last
-        return last[1]
+    def _converters(self, names: tuple[Any, ...], values: list[Any]) -> list[ColumnConverter]:
+        """A converter for each column. The list is reused while it depends only on the names."""
+        if (last := vars(self).get("_last")) is not None and last[0] == names:
+            return last[1]  # type: ignore[no-any-return]
+        if len(set(names)) < len(names):
+            raise DataError(f"the batch has the column {max(names, key=names.count)!r} twice")
+        if isinstance(self.fill_null, Mapping) and (unknown := list(self.fill_null.keys() - names)):
+            raise DataError(f"fill_null names {unknown}, but the columns are {list(names)}")
+        padding = Padding("pad", self.pad)
+        paddings = (
+            {} if self.pad is None else padding.by_field(dict(zip(names, values, strict=True)))
+        )
+        converters = [
+            ColumnConverter.named(name, self.fill_null, paddings.get(name), self.lengths)
+            for name in names
+        ]
+        if not padding.may_be_a_token:
+            vars(self)["_last"] = names, converters
+        return converters
 
 
 class Times(np.ndarray[Any, Any]):
@@ -146,6 +167,8 @@ def _in_format(format: ColumnFormat, array: Any, converter: ColumnConverter) -> 
             return array.view(Times)
         is_tensor = format == "torch" and array.dtype.kind in "biufc"
         return torch.from_numpy(array) if is_tensor else array
+    if isinstance(array, Padded):
+        return Padded(*(_in_format(format, part, converter) for part in array))
     if isinstance(array, dict):
         return {name: _in_format(format, field, converter) for name, field in array.items()}
     return (

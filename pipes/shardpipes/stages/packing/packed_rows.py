@@ -61,8 +61,9 @@ class RowBuilder:
         self._ignored = {name: named.get(name, IGNORED) for name in names if is_labels(name)}
 
     def _check_pad(self, document: Document) -> None:
+        fields = {name: [array] for name, array in document.arrays.items()}
         try:
-            self._paddings = Padding("pad", self._pad).by_field(document.arrays, has_tokens=True)
+            self._paddings = Padding("pad", self._pad).by_field(fields, packed=True)
         except PaddingError as error:
             raise DataError(str(error)) from None
         for name, array in document.arrays.items():
