@@ -327,13 +327,15 @@ def test_a_value_that_python_cannot_hold_names_its_column(tmp_path, column):
     assert next(iter(pipe.batch(1).columns("arrow")))["c"].equals(column)
 
 
-def test_nanoseconds_need_no_pandas(tmp_path):
-    written(tmp_path, {"t": pa.array([[1001]], pa.list_(pa.timestamp("ns")))})
+def test_without_pandas_rows_hold_whole_microseconds_and_refuse_nanoseconds(tmp_path):
+    times = pa.list_(pa.timestamp("ns"))
+    written(tmp_path, {"us": pa.array([[1000]], times), "t": pa.array([[1001]], times)})
     (tmp_path / "pandas.py").write_text("raise ImportError")
-    program = [sys.executable, "-c", "import shardpipes as sp; print(list(sp.read_parquet('.')))"]
+    reads = "for name in ('us', 't'): print(list(sp.read_parquet('.', columns=[name])))"
+    program = [sys.executable, "-c", f"import shardpipes as sp\n{reads}"]
     done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.strip() == str([{"t": [datetime.datetime(1970, 1, 1, 0, 0, 0, 1)]}])
-    assert "'t' has nanoseconds" in done.stderr
+    assert done.stdout.strip() == str([{"us": [datetime.datetime(1970, 1, 1, 0, 0, 0, 1)]}])
+    assert "has nanoseconds, which Python's own types lack. Install pandas" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ CHANGED_DEFAULTS = {
     "KEYWORD_ONLY remainder='keep'": "KEYWORD_ONLY remainder='auto'",
     "KEYWORD_ONLY exif=False": "KEYWORD_ONLY exif=None",
     "KEYWORD_ONLY share=False": "KEYWORD_ONLY share=True",
+    "KEYWORD_ONLY shuffle=False": "KEYWORD_ONLY shuffle=None",
 }
 READER_OPTIONS = {"counts": None, "on_error": "skip", "storage_options": {}, "cache_limit": 1 << 30}
 FACTORY_OPTIONS = {

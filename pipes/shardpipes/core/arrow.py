@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardpipes import checks
-from shardpipes.errors import DataError, warn
+from shardpipes.errors import DataError
 
 
 def arrow_module(name: str = "") -> Any:
@@ -33,37 +33,16 @@ def retyped(arrow_type: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(arrow_type)
 
 
-def _in_microseconds(arrow_type: Any) -> Any:
-    def coarser(leaf: Any) -> Any:
-        if getattr(leaf, "unit", None) != "ns":
-            return leaf
-        if arrow_module().types.is_timestamp(leaf):
-            return arrow_module().timestamp("us", leaf.tz)
-        return arrow_module().type_for_alias(str(leaf).replace("[ns]", "[us]"))
-
-    return retyped(arrow_type, coarser)
-
-
 def values_of(name: str, column: Any) -> list[Any]:
     """Return an Arrow column as a list of Python values. `name` is the column's, for messages."""
     try:
-        return _values_of(name, column)
-    except (ValueError, OverflowError) as error:
-        raise DataError(
-            f"the column {name!r}, of {column.type}, has a value that Python can't hold: {error}. "
-            "Leave it out with columns=, or use .batch(n).columns('arrow')"
-        ) from error
-
-
-def _values_of(name: str, column: Any) -> list[Any]:
-    try:
         values: list[Any] = column.to_pylist()
-    except ValueError:
-        if (coarser := _in_microseconds(column.type)) == column.type:
-            raise
-        warn(
-            f"the column {name!r} has nanoseconds, which Python's own types lack, so rows have it "
-            "cut to microseconds. Install pandas to keep them, or use .batch().columns()"
-        )
-        values = column.cast(coarser, safe=False).to_pylist()
+    except (ValueError, OverflowError) as error:
+        what, remedy = f"a value that Python can't hold: {error}", "Leave"
+        if isinstance(error, ValueError) and "[ns" in str(column.type):
+            what, remedy = "nanoseconds, which Python's own types lack", "Install pandas, leave"
+        raise DataError(
+            f"the column {name!r}, of {column.type}, has {what}. {remedy} it out with columns=, "
+            "or use .batch(n).columns('arrow')"
+        ) from error
     return values

@@ -7,7 +7,6 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 import torch
-from torch.utils.data import default_convert
 
 from shardpipes import checks
 from shardpipes.callstack import calling_module
@@ -23,7 +22,7 @@ from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.batch import Batch
-from shardpipes.stages.columns.collate import Collate
+from shardpipes.stages.columns.collate import Collate, collate_rows, convert_item
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.state.clock import EpochClock
 from shardpipes.torch_compat import hooks
@@ -209,6 +208,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         if shuffle is not None:
             graph = with_shuffle(graph, checks.flag("shuffle", shuffle))
         pipe = type(original)(graph, epoch)
+        if collate_fn is None:
+            collate_fn = convert_item if batch_size is None else collate_rows
         super().__init__(pipe, batch_size, collate_fn=collate_fn, drop_last=drop_last, **options)
 
         # `set_epoch` on the user's pipe, or on `loader.dataset`, applies to this loader too.
@@ -432,6 +433,4 @@ def _batched(graph: Stage, batch_size: int | None, drop_last: bool, collate_fn: 
     """Append the loader's batching and collation to the pipe, as stages."""
     if batch_size is not None:
         graph = Batch((graph,), checks.integer("batch_size", batch_size), drop_last)
-    elif collate_fn is None:
-        collate_fn = default_convert
     return Collate.checked(graph, collate_fn)

@@ -180,7 +180,7 @@ def _how_to_measure(item: Any) -> str | None:
         return f"lambda row: len(row[{key!r}])"
     if not _has_length(item):
         return "lambda row: row.length"
-    shape = getattr(item, "shape", ())
+    shape: Any = getattr(item, "shape", ())
     is_waveform = len(shape) == 2 and shape[0] in (1, 2) and shape[1] > _MOST_FEATURES
     return "lambda waveform: waveform.shape[-1]" if is_waveform else None
 

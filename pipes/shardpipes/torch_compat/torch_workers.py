@@ -44,6 +44,12 @@ def default_collate(batch: Any) -> Any:
     return torch_collate.collate(batch, collate_fn_map=_collate_fns())
 
 
+def customised_types() -> tuple[Any, ...]:
+    """The types for which a user or a library has put a function into torch's table."""
+    fns, ours = torch_collate.default_collate_fn_map, (torch_collate.__name__, __name__)
+    return tuple(kind for kind, fn in fns.items() if getattr(fn, "__module__", None) not in ours)
+
+
 def _collate_fns() -> dict[Any, Callable[..., Any]]:
     """torch's collate functions by type, with `_stack` for tensors unless a user has set one."""
     fns = torch_collate.default_collate_fn_map

@@ -44,8 +44,7 @@ from shardpipes.stages.columns.values import (
     tensor_of,
 )
 from shardpipes.stages.elementwise import Map
-from shardpipes.torch_compat.torch_collation import customised_types
-from shardpipes.torch_compat.torch_workers import default_collate
+from shardpipes.torch_compat.torch_workers import customised_types, default_collate
 
 # The names of the Arrow types that are collated as lists.
 _TEXTS = frozenset({"string", "large_string", "binary", "large_binary"})

@@ -30,8 +30,7 @@ from shardpipes.stages.columns.values import (
     tensor_of,
 )
 from shardpipes.stages.padding import Padded, Padding, PaddingError, in_rows, with_lengths
-from shardpipes.torch_compat.torch_collation import customised_types
-from shardpipes.torch_compat.torch_workers import default_collate
+from shardpipes.torch_compat.torch_workers import customised_types, default_collate
 
 
 def pad_collate(
