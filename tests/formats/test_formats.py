@@ -266,7 +266,8 @@ def test_parquet_rows_and_gathered_columns(tmp_path):
     assert repr(list(sp.read_parquet(tmp_path))) == repr(table.to_pylist())
     batches = sp.read_parquet(tmp_path, columns=table.column_names[4::-1]).shuffle().batch(4)
     gathered = list(sp.source(batches).collate())
-    assert repr(gathered) == repr([default_collate(rows) for rows in batches])
+    assert repr(gathered) == repr(list(batches.map(list).collate()))
+    assert repr(list(batches.collate(default_collate))) == repr(list(map(default_collate, batches)))
 
 
 def test_parquet_errors(tmp_path):

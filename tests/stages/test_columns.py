@@ -47,7 +47,9 @@ CHAINS = {
     "cycled batches": lambda a, b: a.sharding_filter().batch(7).cycle(2),
     "joined batches": lambda a, b: a.batch(4).concat(b.batch(5)).sharding_filter(),
     "header": lambda a, b: a.shuffle().header(40).sharding_filter().batch(7),
-    "split": lambda a, b: a.concat(b).random_split([2, 1], seed=0)[0].sharding_filter().batch(7),
+    "split": lambda a, b: (
+        a.concat(b).random_split([2, 1], seed=0, key="place")[0].sharding_filter().batch(7)
+    ),
     "sample": lambda a, b: a.sample([1, 0, 3] * 17, 200).sharding_filter().batch(7),
     "prefetch": lambda a, b: a.prefetch(9).concat(b).sharding_filter().batch(7).prefetch(2),
     "local shuffle": lambda a, b: a.sharding_filter().local_shuffle(8).batch(7),
