@@ -1,6 +1,7 @@
 """Indexes and counts that a release made from files that it misread."""
 
 import tarfile
+from contextlib import contextmanager
 
 import pytest
 
@@ -19,11 +20,19 @@ CASES = {
 }
 
 
-def misread(command, path, output):
+@contextmanager
+def as_released():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(csv, "title_lines", lambda *_: 0)
         patch.setattr(tar_headers, "CONTENTLESS", ())
         patch.setattr(tar, "_check_padding", lambda *_: None)
+        for format in csv.Csv, tar.Tar:
+            patch.setattr(format, "scan_version", 1)
+        yield
+
+
+def misread(command, path, output):
+    with as_released():
         return command(path, output, *["--jobs=1"] * (command is index))
 
 
@@ -37,3 +46,38 @@ def test_they_are_refused(tmp_path, compression, name, read, data, cause):
         list(read(path, counts=misread(count, path, tmp_path / "counts.json")))
     if cause != "zeros":
         assert list(read(path, index=index(path, tmp_path / "new"))) == list(read(path))
+
+
+@pytest.mark.parametrize("case", ["title", "folder"])
+def test_the_automatic_index_is_built_again(tmp_path, case):
+    name, read, data, _ = CASES[case]
+    (path := tmp_path / name).write_bytes(data)
+    with as_released():
+        assert len(read(path)) == {"title": 2, "folder": 96}[case]
+    assert len(read(path)) == {"title": 1, "folder": 100}[case]
+
+
+def test_a_released_state_of_a_misread_archive_is_refused(tmp_path):
+    (tmp_path / "a.tar").write_bytes(
+        FOLDER.tobuf() + tar_bytes((f"{n}.a", b"x") for n in range(20))
+    )
+    state = {
+        "format": 2,
+        "seed": 0,
+        "distribution": "shard",
+        "data": "1 files of 31232 bytes #22d303c6ed85ade3, indexed",
+        "pipe": "read_tar.sharding_filter.map",
+        "epoch": 0,
+        "position": 6,
+        "steps": 3,
+        "ranks": 1,
+        "lanes": '{"ranks":1,"workers":1,"batch":2,"checksum":"7a0d5848b0525f11"}',
+    }
+
+    def resume():
+        loader = sp.DataLoader(sp.read_tar(tmp_path / "a.tar").map(len), 2)
+        loader.load_state_dict(state)
+        next(iter(loader))
+
+    with pytest.raises(sp.StateError, match=r"left out samples of .*a\.tar"):
+        resume()

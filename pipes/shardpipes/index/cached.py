@@ -74,8 +74,10 @@ class _CacheBuilder:
         self._data, format = data, data.format
         self._machine = f"{socket.gethostname()} {status_of(data.files[0].url).st_dev}"
         parent = os.path.commonpath({os.path.dirname(file.url) for file in data.files})
-        identity = (packs.FORMAT, format.reader, str(format.options()), format.max_record_bytes)
-        self.folder = cache_root() / "index" / f"{derive(*identity, ascii(parent)):016x}"
+        scanner = format.reader, format.scan_version, str(format.options()), format.max_record_bytes
+        self.folder = (
+            cache_root() / "index" / f"{derive(packs.FORMAT, *scanner, ascii(parent)):016x}"
+        )
         self._seen: set[str] = set()  # the names of the packs in _mapped
         self._mapped: list[tuple[str, Rows, packs.Directory]] = []
         self._entries: dict[tuple[str, str], Entry] = {}  # by path and stamp

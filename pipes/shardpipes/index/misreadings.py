@@ -1,4 +1,4 @@
-"""Recognising a stored index that an earlier release made from a file that it misread.
+"""Recognising an index or a state that an earlier release made from a file that it misread.
 
 Such a release took a CSV's title for its header, skipped the bytes that a tar folder's entry
 states, and accepted a file whose end is zeros. Its other indexes are valid, and look the same.
@@ -53,6 +53,21 @@ def in_tar(data: RecordFiles, file: int, rows: Rows) -> str | None:
             data.store.fetch(listed, start, min(start + _GAP_BYTES, int(stops[gap])))
         ):
             return "it leaves out the members after a folder's entry that states a size"
+    return None
+
+
+def in_state(data: RecordFiles) -> str | None:
+    """Return why a release's state can't be resumed, if the start of a local archive shows it."""
+    for index, file in enumerate(data.files if data.format.padded else ()):
+        if not file.remote:
+            with data.reading(index) as read:
+                top = read(_GAP_BYTES)
+            if _has_sized_folder(top):
+                return (
+                    f"the state was saved by a release that left out samples of {file}, after a "
+                    "folder's entry that states a size, so its position does not fit. Start "
+                    "without it, and name the epoch with set_epoch"
+                )
     return None
 
 

@@ -12,8 +12,10 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Arrangement, Pacing, View, source_lanes
+from shardpipes.errors import StateError
 from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.records import Records
+from shardpipes.index import misreadings
 from shardpipes.index.cached import CachedOffsets
 from shardpipes.index.counts import Counts
 from shardpipes.index.offsets import Offsets
@@ -64,7 +66,16 @@ class Files(Source):
 
     def records(self, run: Run) -> RecordFiles:
         """Return the files to scan in `run`. They report each scan to its watcher, if any."""
+        self._check_resumable(run)
         return self.data.reporting(run.watcher.scanned) if run.watcher else self.data
+
+    def _check_resumable(self, run: Run) -> None:
+        if run.order_format < 3 and self._misread_by_release:
+            raise StateError(self._misread_by_release)
+
+    @cached_property
+    def _misread_by_release(self) -> str | None:
+        return misreadings.in_state(self.data)
 
     def arguments(self) -> dict[str, Any]:
         usual = {"encoding": "utf-8", "header": True, "quoting": True, "skip_lines": 0}
@@ -104,6 +115,7 @@ class Files(Source):
         return replace(self.data, files=self._offsets.data.files, by_ranges=True)
 
     def _seeking_view(self, run: Run) -> View:
+        self._check_resumable(run)
         index, data = self._offsets, self._indexed_data
         blockwise = data.remote or run.needs.runs
         take = partial(SeekingReader(data, index).take, blockwise=blockwise)
