@@ -89,6 +89,11 @@ def test_a_tuples_fields_are_named_by_their_index():
     assert [one[1, 1] for one in sp.pad_collate(rows, {0: 1, 1: -100})] == [1, -100]
 
 
+def test_another_librarys_arrays_are_padded():
+    rows = [memoryview(b"ab"), memoryview(b"c")]
+    assert sp.pad_collate(rows).tolist() == [[97, 98], [99, 0]]
+
+
 def test_lengths_come_on_request():
     rows = [{"ids": [5] * n, "pair": [1, 2], "s": {"x": [[1]] * n}, "n": n} for n in (2, 0)]
     batches = (rows, pa.Table.from_pylist(rows))

@@ -103,6 +103,8 @@ def _padded_records(rows: Sequence[Any], field: _Field) -> Any:
 
 
 def _padded_sequences(rows: Sequence[Any], field: _Field) -> Any:
+    if not isinstance(rows[0], (list, *ARRAYS)):  # another library's arrays, such as pandas's
+        rows = list(map(np.asarray, rows))
     values, types, lengths = flattened(rows)
     if all_of(types, NUMBERS):
         array = (
