@@ -287,6 +287,14 @@ def test_a_chunk_of_litdata_is_named(tmp_path, items):
             sp.read_tokens(tmp_path, 4, dtype)
 
 
+@pytest.mark.parametrize("kind", BOUNDED)
+def test_a_system_without_positional_reads(tmp_path, monkeypatch, kind):
+    KINDS[kind](tmp_path / "a", DOCUMENTS)
+    monkeypatch.delattr(os, "pread")
+    monkeypatch.delattr(os, "preadv")
+    assert plain(sp.read_tokens(tmp_path, 50, positions=True)) == windows_of(DOCUMENTS, 50)
+
+
 def test_padding_and_a_long_last_document_are_no_damage(tmp_path):
     rows = np.zeros((3, 5000), "uint16")
     rows[:, 0] = 7

@@ -25,6 +25,8 @@ from shardpipes.storage.streams import DownloadingStream, PartialStream, RangeRe
 from shardpipes.storage.transfer import stream_range
 from shardpipes.storage.uncached_reader import UncachedReader
 
+READ_BINARY = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would convert line ends
+
 # The files that this process has downloaded whole, because their servers ignore range requests.
 _downloaded_whole: set[File] = set()
 
@@ -145,14 +147,21 @@ class Store:
             warn(f"{cause}, but it was evicted and is downloaded again; increase cache_limit")
 
 
+def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+    """Do what `os.pread` does, which Windows lacks, on a descriptor that no other thread uses."""
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, size)
+
+
 def _local_range(file: File, start: int, stop: int) -> bytes:
+    read = getattr(os, "pread", _seek_and_read)
     try:
-        descriptor = os.open(file.url, os.O_RDONLY)
+        descriptor = os.open(file.url, READ_BINARY)
         try:
-            data = os.pread(descriptor, stop - start, start)
+            data = read(descriptor, stop - start, start)
             # One call gives at most 2 GiB.
             while (offset := start + len(data)) < stop and (
-                more := os.pread(descriptor, stop - offset, offset)
+                more := read(descriptor, stop - offset, offset)
             ):
                 data += more
             status = os.fstat(descriptor)

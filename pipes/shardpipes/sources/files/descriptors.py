@@ -7,6 +7,7 @@ from typing import Self
 from shardpipes.errors import DataError
 from shardpipes.formats.files import changed_error
 from shardpipes.storage.files import File
+from shardpipes.storage.store import READ_BINARY
 
 _MOST_OPEN = 128
 
@@ -25,7 +26,7 @@ class Descriptors(dict[int, int]):
         if len(self) >= _MOST_OPEN:
             self._check_and_close()
         try:
-            descriptor = self[file] = os.open(self._stored(file).url, os.O_RDONLY)
+            descriptor = self[file] = os.open(self._stored(file).url, READ_BINARY)
         except OSError as error:
             raise DataError(f"can't read {self._listed[file]}: {error.strerror}") from None
         return descriptor
