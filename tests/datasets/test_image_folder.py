@@ -121,3 +121,18 @@ def test_random_crops_go_by_the_image_and_the_epoch(photos):
     (photos / "a/bad.jpg").write_bytes(b"?")
     with pytest.warns(sp.ShardpipesWarning, match=r"skipped.*bad\.jpg"):
         assert len(list(folder(on_error="skip"))) == 8
+
+
+def test_held_out_images_stay_held_out_when_others_are_added(tmp_path):
+    def held_out(**options):
+        folder = ImageFolder(tmp_path, image_mode="L", **options)
+        subsets = folder.random_split({"train": 0.5, "test": 0.5}, seed=0, key="record")
+        return {chr(image[0]) for image, _ in subsets[1]}
+
+    splits(tmp_path, b="cdefghijklmn")
+    before = held_out()
+    assert 0 < len(before) < 12
+    splits(tmp_path, a="ABC")
+    assert held_out(image_size=1, crop="random") - {*"ABC"} == before
+    with pytest.raises(ValueError, match="needs a key="):
+        ImageFolder(tmp_path).random_split({"train": 0.5, "test": 0.5}, seed=0)

@@ -142,6 +142,8 @@ def own_share_only(case, epochs, promises):
         return False
     if model.reads == float("inf") or model.endless or model.remainder == "pad":
         return False
+    if model.recipe.has("skipping_map"):
+        return False  # A consumer whose samples all fail tries some of the others'.
     if "own share only" not in promised(case, meter):
         return False
     [passes] = run(case, meter=meter)

@@ -182,6 +182,12 @@ def filtered(model, fn):
     )
 
 
+def without_failures(model, fn):
+    kept = filtered(model, fn)
+    need(kept.items.least > 0)  # The library raises if every sample fails.
+    return kept
+
+
 def any_subset(model):
     need(not model.endless)
     return some_of(model, Span(0, model.items.most))

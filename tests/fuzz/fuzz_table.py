@@ -156,7 +156,7 @@ STAGES = {
     "column_map": Row("{0}.map(as_row).map(shifted, 'id').map(tidy)", shifted, weight=0.3),
     "skipping_map": Row(
         "{0}.map(most_or_raise, on_error='skip')",
-        lambda model: rules.filtered(model, fn.most),
+        lambda model: rules.without_failures(model, fn.most),
         weight=0.5,
     ),
     "zip_with_map": Row(

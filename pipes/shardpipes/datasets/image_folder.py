@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardpipes.core.graph import sources
 from shardpipes.core.stage import Stage
+from shardpipes.core.traits import SourceTrait, Traits
 from shardpipes.datasets.prebuilt import Options, prebuilt
 from shardpipes.errors import DataError
 from shardpipes.media.crops import Crop
@@ -62,14 +63,17 @@ class _Images:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def name(self, index: int) -> str:
+        """Return an image's path below the folder."""
+        return os.fsdecode(self.names[self.offsets[index] : self.offsets[index + 1]])
+
     def __getitem__(self, index: int) -> tuple[Tensor, int] | Failed | int:
         return index if self.options.is_random else self.read(index)
 
     def read(
         self, index: int, rng: np.random.Generator | None = None
     ) -> tuple[Tensor, int] | Failed:
-        name = os.fsdecode(self.names[self.offsets[index] : self.offsets[index + 1]])
-        path, options = Path(self.folder, name), self.options
+        path, options = Path(self.folder, self.name(index)), self.options
         try:
             image = decode_image(
                 path.read_bytes(), options.mode, options.exif, options.crops(rng).of_photo
@@ -89,6 +93,12 @@ class _Folder(Indexed):
     """The source stage of `ImageFolder`."""
 
     name = "ImageFolder"
+
+    def own_traits(self) -> Traits:
+        return super().own_traits() | {SourceTrait.NAMES_FILES}
+
+    def file_names(self) -> Sequence[str]:
+        return [self.data.name(index).replace(os.sep, "/") for index in range(len(self.data))]
 
     def outline(self) -> str:
         return f"{len(self.data)} images #{hashlib.sha256(self.data.names).hexdigest()[:16]}"

@@ -22,5 +22,5 @@
 `sp.fullsync`:
 
 - `fullsync.py` has the function and its wrapper around a loader.
-- `equal_steps.py` has the collectives that give other loaders equally many steps.
+- `equal_steps.py` has the collectives that give other loaders equal steps, and that gather states.
 """
