@@ -5,7 +5,7 @@ from typing import Any
 
 from shardpipes.callstack import Library
 
-DATASETS = Library("Hugging Face datasets", "3.0 to 5.2", ("datasets",))
+DATASETS = Library("Hugging Face datasets", "4.1 to 5.2", ("datasets",))
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shardpipes.callstack import CallSite, Library
 from shardpipes.errors import StateError
 
-_CHECKPOINT = Library("torch", "2.6 to 2.13", ("torch.distributed.checkpoint",))
+_CHECKPOINT = Library("torch", "2.6 to 2.16", ("torch.distributed.checkpoint",))
 _LOAD = CallSite(_CHECKPOINT, "state_dict_loader", "load", ("storage_reader",))
 _SAVES = [CallSite(_CHECKPOINT, "state_dict_saver", name) for name in ("save", "async_save")]
 # The keys of a loader's state. A folder may hold the model's tensors right beside them.

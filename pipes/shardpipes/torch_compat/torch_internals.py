@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _locks: "dict[int, threading.RLock]" = {}  # by process id
 
-TORCH = Library("torch", "2.6 to 2.13", ("torch.utils.data",))
+TORCH = Library("torch", "2.6 to 2.16", ("torch.utils.data",))
 TORCHDATA = Library("torchdata", "0.11", ("torchdata.stateful_dataloader",))
 
 _FETCH = CallSite(TORCH, "_utils.fetch", "_IterableDatasetFetcher.fetch", ("collate_fn",))
