@@ -262,6 +262,47 @@ def test_all_ranks_may_load_a_state_after_the_first_batch_of_one_has_failed():
     assert_level(run_ranks(2, body), lopsided())
 
 
+@pytest.mark.parametrize(
+    ("bad_steps", "saves_each_step"), [((3, 3), False), ((3, 4), False), ((4, 3), True)]
+)
+def test_two_ranks_that_go_on_after_errors_meet_again(bad_steps, saves_each_step):
+    def body(rank):
+        batches, errors, state = [], [], None
+
+        def fails_once(x):
+            if len(batches) == bad_steps[rank] and not errors:
+                raise OSError
+            return x
+
+        loader = sp.DataLoader(even().map(fails_once), 8)
+        dist.barrier()
+        while not loader.epoch:
+            try:
+                for batch in loader:
+                    dist.barrier()
+                    batches.append(flat(batch))
+                    state = saves_each_step and loader.state_dict()
+            except OSError as error:
+                errors.append(error)
+                time.sleep(0.2 * rank)
+                loader.load_state_dict(state or loader.state_dict())
+        assert errors
+        return batches
+
+    assert_level(run_ranks(2, body, timeout=15), even())
+
+
+def test_a_rank_may_take_a_state_after_a_peek_when_another_has_begun_again():
+    def body(rank):
+        next(iter(loader := make()))
+        if rank == 0:
+            time.sleep(0.2)
+            loader.state_dict()
+        return in_lockstep(loader)
+
+    assert_level(run_ranks(2, body, timeout=15), lopsided())
+
+
 def test_a_rank_that_drops_many_loaders_deletes_no_key_that_a_slower_one_needs(monkeypatch):
     decide = Exchange.decide
 

@@ -12,6 +12,8 @@ from shardpipes.core.ranks import World, has_process_group
 from shardpipes.core.run import Run
 from shardpipes.loader.deliveries import Delivery, deliveries
 from shardpipes.loader.ranks.attendance import LoneRankCheck
+from shardpipes.loader.ranks.levelling import LevelledStep
+from shardpipes.loader.ranks.membership import Membership
 from shardpipes.loader.ranks.peers import Activity, Member, Peers, known_sites
 from shardpipes.loader.ranks.rules import Rules
 from shardpipes.loader.ranks.shared_pass import STEPS_OF_A_PEEK, Interruption, SharedPass
@@ -92,15 +94,20 @@ class Coordinator:
         if not plan.counted and levelled != "never" and has_peers(plan, world):
             name = self._name(plan, world, progress, purpose)
             with suppress(StoreGone):
-                peers = self._join(name, plan, world, progress, workers.options["timeout"])
-                rules = Rules.of(plan, run, peers.ranks, must_be_level=levelled == "always")
+                start_reporting()
+                store = Store.current()
+                earlier, peeked_steps = self._interrupted(name, progress, store)
+                member = _member(plan, world, self._site, workers.options["timeout"])
+                own = _place(store, member, name, progress, earlier)
+                rules = Rules.of(plan, run, member.ranks, must_be_level=levelled == "always")
                 shared = SharedPass(
-                    plan, run, progress, peers, rules, was_in_lockstep=self._was_in_lockstep
+                    plan, run, progress, own, rules, was_in_lockstep=self._was_in_lockstep
                 )
+                if earlier is not None:
+                    shared.succeed(earlier, peeked_steps)
         if shared is None:
             yield Joined(deliveries(plan, run, progress, workers), None)
         else:
-            self._continue_interrupted(shared, name, peers.store)
             if purpose != "detached":
                 self.latest, self._latest_name = shared, name
             outcome = Activity.LEFT
@@ -118,12 +125,14 @@ class Coordinator:
             finally:
                 if purpose == "skip":
                     shared.post()
-                self._stop(shared, name, outcome, peers.store)
+                self._stop(shared, name, outcome, store)
         if lone_rank_check is not None:
             lone_rank_check.end()
 
     def note_load(self) -> None:
         """Forget the latest pass, whose positions no longer apply."""
+        if self.latest and self.latest.status.activity is Activity.PAUSED:
+            self.latest.follow(may_wait=False)  # Another rank may have begun again a step earlier.
         self.latest = None
 
     def _name(self, plan: Plan, world: World, progress: Progress, purpose: Purpose) -> str:
@@ -144,16 +153,6 @@ class Coordinator:
                 return failed_name
         return name(progress.loaded)
 
-    def _join(
-        self, name: str, plan: Plan, world: World, progress: Progress, timeout: float
-    ) -> Peers:
-        start_reporting()
-        store, latest = Store.current(), self.latest
-        # The caller still holds an iterator from the same position, so that one was a peek.
-        if latest and (self._latest_name, latest.first_step) == (name, progress.steps):
-            self._stop(latest, name, Activity.PAUSED, store)
-        return Peers.join(store, _member(plan, world, self._site, timeout), name)
-
     def _stop(self, shared: SharedPass, name: str, outcome: Activity, store: Store) -> None:
         if shared.status.activity.has_stopped:
             return
@@ -168,21 +167,37 @@ class Coordinator:
                 del peeks[next(iter(peeks))]
         shared.stop(outcome)
 
-    def _continue_interrupted(self, shared: SharedPass, name: str, store: Store) -> None:
-        """Make `shared` the successor of an interrupted pass, if it repeats or retries that."""
+    def _interrupted(
+        self, name: str, progress: Progress, store: Store
+    ) -> tuple[Membership | None, dict[int, LevelledStep]]:
+        """The pass that one from `progress` repeats or retries, and the steps to make again."""
+        # The caller still holds an iterator from the same position, so that one was a peek.
+        if self.latest and (self._latest_name, self.latest.first_step) == (name, progress.steps):
+            self._stop(self.latest, name, Activity.PAUSED, store)
         any_peek = store.local(_Peeks).pop(name, None)
         (own_name, own), self._interruption = self._interruption or ("", None), None
-        if own and (own_name, own.first_step) == (name, shared.first_step):
+        if own and (own_name, own.first_step) == (name, progress.steps):
             if own.levelled is not None:  # Batches that changed hands must do so again.
-                shared.peeked_steps = dict(own.levelled)
-                shared.succeed(own.membership)
-        elif own and own.is_retried_by(shared.epoch, shared.first_step):
-            shared.succeed(own.membership)
-        elif any_peek and any_peek.first_step == shared.first_step:
-            shared.succeed(any_peek.membership)
+                return own.membership, own.levelled
+        elif own and own.is_retried_by(progress.epoch, progress.steps):
+            return own.membership, {}
+        elif any_peek and any_peek.first_step == progress.steps:
+            return any_peek.membership, {}
+        return None, {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"latest": None, "_interruption": None}
+
+
+def _place(
+    store: Store, member: Member, name: str, progress: Progress, earlier: Membership | None
+) -> Membership:
+    """Join a pass, unless a state or a load has taken this rank to the successor of `earlier`."""
+    if earlier and (own := earlier.open_successor(progress.steps)):
+        own.peers.rejoin(name)
+        return own
+    is_resumed = progress.loaded and progress.steps > 0
+    return Membership(Peers.join(store, member, name), progress.steps, is_resumed=is_resumed)
 
 
 def _pass_name(plan: Plan, world: World, *more: Any) -> str:

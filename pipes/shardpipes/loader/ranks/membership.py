@@ -23,6 +23,7 @@ class Membership:
         self.exchange, self.positions = Exchange(peers, is_resumed=is_resumed), Positions(peers)
         self._successor_key = f"{peers.prefix}/successor"
         self._has_waited = False  # for a successor
+        self._successor: Membership | None = None  # if this rank has joined one
         weakref.finalize(self, _retire, peers, self.exchange).atexit = False
 
     @property
@@ -40,6 +41,8 @@ class Membership:
 
     def name_successor(self, successor: "Membership") -> None:
         """Call the ranks that are still in this pass, which this rank has stopped, to another."""
+        if self._successor is not None:  # Another rank has called them.
+            return
         begins_at, stopped_at = successor.first_step - self.first_step, self.peers.status.delivered
         with suppress(StoreGone):
             text = f"{successor.peers.prefix} {begins_at} {stopped_at}"
@@ -49,7 +52,8 @@ class Membership:
         """Join the successor of this closed pass, if it has one.
 
         A rank does so only once it has gone as far as the one that stopped. Until then it may be
-        making just the same peek.
+        making just the same peek. If it has stopped too, it must have gone further. Otherwise it
+        would take a place that it needs when it begins again, and hold up the ranks there.
         """
         if may_wait and not self._has_waited:
             self._wait_for_successor()
@@ -57,9 +61,20 @@ class Membership:
             return None
         prefix, begins_at, stopped_at = text.decode().split()
         peers = Peers(self.peers.store, self.peers.member, prefix)
-        if int(stopped_at) > self.peers.status.delivered or not peers.take_place():
+        least = int(stopped_at) + self.peers.status.activity.has_stopped
+        if self.peers.status.delivered < least or not peers.take_place():
             return None
-        return Membership(peers, self.first_step + int(begins_at), is_resumed=self._is_resumed)
+        first_step = self.first_step + int(begins_at)
+        self._successor = Membership(peers, first_step, is_resumed=self._is_resumed)
+        return self._successor
+
+    def open_successor(self, step: int) -> "Membership | None":
+        """The place that this rank already has in a successor, if it can begin again at `step`."""
+        if (successor := self._successor) is None:
+            return None
+        if successor.exchange.is_decided():
+            return successor.open_successor(step)
+        return successor if successor.first_step <= step else None
 
     def _wait_for_successor(self) -> None:
         peers = self.peers

@@ -148,6 +148,11 @@ class Peers:
         peers.is_out_of_turn, peers.is_late = their_turn != turn, name in passes.late
         return peers
 
+    def rejoin(self, name: str) -> None:
+        """Go on in a place that this rank took while it had stopped. That uses up a turn."""
+        self.store.local(_Passes).turns[name] += 1
+        self._name, self.status = name, self.status._replace(activity=Activity.LOADING)
+
     def take_place(self) -> bool:
         """Take this rank's place in the pass, and return False if another process has it."""
         claim = f"{self.status.text()} {os.urandom(8).hex()}"

@@ -14,7 +14,7 @@ from shardpipes.loader.ranks import absences, waiting
 from shardpipes.loader.ranks.exchange import Exchange
 from shardpipes.loader.ranks.levelling import LevelledStep, Levelling
 from shardpipes.loader.ranks.membership import Membership
-from shardpipes.loader.ranks.peers import Activity, Peers, Status
+from shardpipes.loader.ranks.peers import Activity, Status
 from shardpipes.loader.ranks.positions import Position, Window
 from shardpipes.loader.ranks.rules import Rules
 from shardpipes.loader.ranks.signs_of_life import report_common_end
@@ -48,7 +48,7 @@ class Interruption(NamedTuple):
 
 
 class SharedPass:
-    """This rank's part in the pass that begins at `progress`, which it has joined as `peers`.
+    """This rank's part in the pass that begins at `progress`, in which it has the place `own`.
 
     `was_in_lockstep` says whether an earlier pass of the loader was.
     """
@@ -58,16 +58,14 @@ class SharedPass:
         plan: Plan,
         run: Run,
         progress: Progress,
-        peers: Peers,
+        own: Membership,
         rules: Rules,
         *,
         was_in_lockstep: bool,
     ) -> None:
         self._plan, self._run, self._progress, self._rules = plan, run, progress, rules
-        self.epoch, self.first_step, self.rank = progress.epoch, progress.steps, peers.rank
-        self._own = Membership(
-            peers, progress.steps, is_resumed=progress.loaded and progress.steps > 0
-        )
+        self.epoch, self.first_step, self.rank = progress.epoch, progress.steps, own.peers.rank
+        self._own = own
         self._predecessor: Membership | None = None  # Some ranks may still post there.
         self._worker_fields = rank_records.workers_of(progress, run)
         group: Any = plan.options.ranks.group or dist.group.WORLD
@@ -110,8 +108,8 @@ class SharedPass:
         levelled = self.peeked_steps if is_whole else None
         return Interruption(self._own, self.epoch, self.first_step, levelled, collectives_begun())
 
-    def succeed(self, earlier: Membership) -> None:
-        self._predecessor = earlier
+    def succeed(self, earlier: Membership, peeked_steps: dict[int, LevelledStep]) -> None:
+        self._predecessor, self.peeked_steps = earlier, dict(peeked_steps)
         earlier.name_successor(self._own)
 
     def deliveries(self, workers: Workers) -> Iterator[Delivery]:
@@ -153,7 +151,7 @@ class SharedPass:
         self._own.peers.update(activity=Activity.LOADING)
         if (collectives := collectives_begun()) != self._collectives:
             self._note_collectives(collectives)
-        self._follow(may_wait=True)
+        self.follow(may_wait=True)
         exchange = self._own.exchange
         exchange.in_lockstep = self.in_lockstep
         return (exchange, step - self._own.first_step) if exchange.is_open else None
@@ -169,7 +167,7 @@ class SharedPass:
         elif self.steps_with_collectives == 2 and exchange.goes_without_some:
             absences.warn_of_absent(self._own.peers, in_lockstep=True)
 
-    def _follow(self, *, may_wait: bool) -> None:
+    def follow(self, *, may_wait: bool) -> None:
         """If the pass is closed and has a successor, move over to that."""
         with suppress(StoreGone):
             while not self._own.exchange.is_open:
@@ -207,7 +205,7 @@ class SharedPass:
 
     def positions_of_others(self, step: int) -> dict[int, Position]:
         """The other ranks' positions, for a state that this rank saves at `step` of the epoch."""
-        self._follow(may_wait=False)
+        self.follow(may_wait=False)
         own, earlier, has_stopped = self._own, self._predecessor, self.status.activity.has_stopped
         has_left_window = collectives_begun().get(self._group_name, 0) != self._window.collectives
         window, back = self._window if has_left_window else None, self.step - step
