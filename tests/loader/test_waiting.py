@@ -8,7 +8,6 @@ import random
 import signal
 import time
 import weakref
-from contextlib import nullcontext
 from datetime import timedelta
 from itertools import count, islice
 
@@ -248,18 +247,41 @@ def test_a_rank_that_goes_on_after_an_error_is_levelled_and_saved_as_before(
         assert_level(by_rank, lopsided())
 
 
-def test_all_ranks_may_load_a_state_after_the_first_batch_of_one_has_failed():
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize("then", ["all load", "a barrier, and all load", "it loads, and a barrier"])
+def test_ranks_meet_after_the_first_batch_of_one_has_failed(then, late):
     def body(rank):
         calls = count()
         loader = sp.DataLoader(lopsided().map(lambda x: x // (rank == 0 or next(calls) > 0)), 2)
         state = loader.state_dict()
-        with pytest.raises(ZeroDivisionError) if rank else nullcontext():
-            next(iter(loader))
-        dist.barrier()
-        loader.load_state_dict(state)
+        time.sleep(0.1 * (rank == late))
+        if rank:
+            with pytest.raises(ZeroDivisionError):
+                next(iter(loader))
+        if then.startswith("a barrier"):
+            dist.barrier()
+        if rank or then.endswith("all load"):
+            loader.load_state_dict(state)
+        if then.endswith("a barrier"):
+            dist.barrier()
         return in_lockstep(loader)
 
-    assert_level(run_ranks(2, body), lopsided())
+    assert_level(run_ranks(2, body, timeout=20), lopsided())
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_all_ranks_may_load_a_state_while_one_holds_the_iterator_of_a_peek(steps, short_graces):
+    def body(rank):
+        earlier = make()
+        before = in_lockstep(islice(earlier, steps))
+        state, loader = earlier.state_dict(), make()
+        if rank == 0:
+            next(held := iter(loader))  # noqa: F841
+        dist.barrier()
+        loader.load_state_dict(state)
+        return before + in_lockstep(loader)
+
+    assert_level(run_ranks(2, body, timeout=20), lopsided())
 
 
 @pytest.mark.parametrize(

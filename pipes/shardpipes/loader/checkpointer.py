@@ -88,7 +88,7 @@ class Checkpointer:
                 f"resuming at step {progress.steps} of epoch {progress.epoch}, where {description}"
             )
         self._saved = reader.saved if isinstance(reader, UncountedStates) else None
-        progress.loaded = True
+        progress.loaded, progress.others_have_begun = True, bool(self._saved and self._saved.begun)
         return progress
 
 

@@ -25,6 +25,8 @@ class Progress:
     epoch: int
     steps: int = 0  # The batches that this rank has delivered in the epoch, before any resume too.
     loaded: bool = False  # Whether this comes from `load_state_dict` or `skip`.
+    # Whether the loaded state of an uncounted pipe had any rank in the middle of an epoch.
+    others_have_begun: bool = field(default=False, compare=False)
     # How many of `steps` were made before the resume from which positions are counted. That is the
     # last resume of a counted pipe, and the last resume on other ranks of an uncounted pipe.
     steps_before_resume: int = 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch.distributed as dist
@@ -24,7 +23,6 @@ from shardpipes.plan.plan import Plan
 from shardpipes.runtime.rank_check import channel
 from shardpipes.state.identity import identity
 from shardpipes.state.progress import Progress
-from shardpipes.torch_compat.torch_internals import collectives_begun
 from shardpipes.workers.pool import Workers
 
 # "auto" levels the ranks as `remainder=` says. "always" pads where that would leave a short last
@@ -92,7 +90,9 @@ class Coordinator:
             lone_rank_check.begin()
         shared = None
         if not plan.counted and levelled != "never" and has_peers(plan, world):
-            name = self._name(plan, world, progress, purpose)
+            # A resume in mid-epoch has another name, so that no rank takes a peek before it for it.
+            is_mid_epoch = progress.loaded and (progress.steps > 0 or progress.others_have_begun)
+            name = _pass_name(plan, world, purpose == "skip", progress.epoch, is_mid_epoch)
             with suppress(StoreGone):
                 start_reporting()
                 store = Store.current()
@@ -125,35 +125,19 @@ class Coordinator:
             finally:
                 if purpose == "skip":
                     shared.post()
-                self._stop(shared, name, outcome, store)
+                self._stop(shared, name, outcome)
         if lone_rank_check is not None:
             lone_rank_check.end()
 
     def note_load(self) -> None:
         """Forget the latest pass, whose positions no longer apply."""
-        if self.latest and self.latest.status.activity is Activity.PAUSED:
-            self.latest.follow(may_wait=False)  # Another rank may have begun again a step earlier.
-        self.latest = None
+        latest, self.latest = self.latest, None
+        if latest is not None:
+            self._stop(latest, self._latest_name, Activity.PAUSED)  # Its iterator may be held.
+            if latest.status.activity is Activity.PAUSED:
+                latest.follow(may_wait=False)  # Another rank may have begun again a step earlier.
 
-    def _name(self, plan: Plan, world: World, progress: Progress, purpose: Purpose) -> str:
-        """The name of a pass. A load changes it, so that no rank takes another's peek for it.
-
-        A rank whose first batch has failed may load its own state, and try again. It keeps the
-        name, since the others know nothing of that load, and some may not have joined yet.
-        """
-        name = partial(_pass_name, plan, world, purpose == "skip", progress.epoch)
-        if progress.loaded and self._interruption:
-            failed_name, failed = self._interruption
-            if (
-                failed.first_step == progress.steps
-                and failed.is_retried_by(progress.epoch, progress.steps)
-                and failed.collectives == collectives_begun()
-                and failed_name == name(False)
-            ):
-                return failed_name
-        return name(progress.loaded)
-
-    def _stop(self, shared: SharedPass, name: str, outcome: Activity, store: Store) -> None:
+    def _stop(self, shared: SharedPass, name: str, outcome: Activity) -> None:
         if shared.status.activity.has_stopped:
             return
         self._was_in_lockstep = shared.in_lockstep
@@ -161,7 +145,7 @@ class Coordinator:
         if outcome is Activity.PAUSED or is_look:
             self._interruption = name, shared.interruption()
         if outcome is Activity.PAUSED and shared.last_levelled < 0:
-            peeks = store.local(_Peeks)
+            peeks = shared.store.local(_Peeks)
             peeks[name] = shared.interruption()
             if len(peeks) > _MOST_PEEKS:
                 del peeks[next(iter(peeks))]
@@ -173,7 +157,7 @@ class Coordinator:
         """The pass that one from `progress` repeats or retries, and the steps to make again."""
         # The caller still holds an iterator from the same position, so that one was a peek.
         if self.latest and (self._latest_name, self.latest.first_step) == (name, progress.steps):
-            self._stop(self.latest, name, Activity.PAUSED, store)
+            self._stop(self.latest, name, Activity.PAUSED)
         any_peek = store.local(_Peeks).pop(name, None)
         (own_name, own), self._interruption = self._interruption or ("", None), None
         if own and (own_name, own.first_step) == (name, progress.steps):

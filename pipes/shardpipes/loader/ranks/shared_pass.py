@@ -39,7 +39,6 @@ class Interruption(NamedTuple):
     first_step: int
     # The steps that were levelled, or None if there were more than a peek can have.
     levelled: dict[int, LevelledStep] | None
-    collectives: dict[str, int]  # Those that this process had begun by then.
 
     def is_retried_by(self, epoch: int, step: int) -> bool:
         """Whether a pass from that step begins where an error or a peek has paused this one."""
@@ -65,7 +64,7 @@ class SharedPass:
     ) -> None:
         self._plan, self._run, self._progress, self._rules = plan, run, progress, rules
         self.epoch, self.first_step, self.rank = progress.epoch, progress.steps, own.peers.rank
-        self._own = own
+        self._own, self.store = own, own.peers.store
         self._predecessor: Membership | None = None  # Some ranks may still post there.
         self._worker_fields = rank_records.workers_of(progress, run)
         group: Any = plan.options.ranks.group or dist.group.WORLD
@@ -106,7 +105,7 @@ class SharedPass:
     def interruption(self) -> Interruption:
         is_whole = self.last_levelled < self.first_step + STEPS_OF_A_PEEK
         levelled = self.peeked_steps if is_whole else None
-        return Interruption(self._own, self.epoch, self.first_step, levelled, collectives_begun())
+        return Interruption(self._own, self.epoch, self.first_step, levelled)
 
     def succeed(self, earlier: Membership, peeked_steps: dict[int, LevelledStep]) -> None:
         self._predecessor, self.peeked_steps = earlier, dict(peeked_steps)
@@ -179,7 +178,7 @@ class SharedPass:
     def note_levelled(self, step: int, levelled: LevelledStep) -> None:
         self.last_levelled = step
         if levelled.is_last:
-            report_common_end(self._own.peers.store, self._own.peers.member.global_rank)
+            report_common_end(self.store, self._own.peers.member.global_rank)
         is_short = any(levelled.plan.batches) and not all(levelled.plan.batches)
         if is_short and self._repeats_collectives:
             warn(
