@@ -148,6 +148,11 @@ def source(model, first, sizes, **traits):
     return model.but(split=split, ordered=not split)
 
 
+def token_windows(model, first, sizes, **traits):
+    need(sum(sizes))  # The library refuses files that are too short for one window.
+    return source(model, first, sizes, **traits)
+
+
 def unchanged(model, **_):
     return model
 

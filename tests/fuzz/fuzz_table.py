@@ -44,6 +44,10 @@ def source(code, weight=1, **traits):
     return Row(code, partial(rules.source, **traits), weight=weight, sizes=SIZES)
 
 
+def windows(code, weight=1):
+    return Row(code, partial(rules.token_windows, **FILES), weight=weight, sizes=SIZES)
+
+
 def splits_itself(over):
     code = f"sp.source(SplitsItself({{keys}}, {over!r}), presharded={over!r})"
     return source(code, **STREAM, presharded=over)
@@ -80,9 +84,9 @@ SOURCES = {
     "counted_gz": source(
         "sp.read_lines(files('txt.gz', {part}), counts=counts('txt.gz', {part}))", 2, **FILES
     ),
-    "tokens": source("sp.read_tokens(token_files({part}), 2, positions=True)", 2, **FILES),
-    "overlapping_tokens": source(
-        "sp.read_tokens(token_files({part}), 3, overlap=1).map(first_token)", **FILES
+    "tokens": windows("sp.read_tokens(token_files({part}), 2, positions=True)", 2),
+    "overlapping_tokens": windows(
+        "sp.read_tokens(token_files({part}), 3, overlap=1).map(first_token)"
     ),
     "in_runs": source("as_if_large(files('txt', {part}))", 2, **FILES),
     "gz": source("sp.read_jsonl(files('jsonl.gz', {part}))", 3, **UNCOUNTED_FILES),
