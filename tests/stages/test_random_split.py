@@ -17,7 +17,7 @@ import shardpipes as sp
 from example_pipes import numbers
 from file_helpers import COMPRESSORS, READERS, WRITERS, count, id_of, index, shards, write_shards
 from helpers import flat, simulate
-from shardpipes.datapipes.iter import FileLister
+from shardpipes.datapipes.iter import FileLister, IterableWrapper
 from shardpipes.order.splitting import RecordSubset
 from shardpipes.testing import assert_resumable
 
@@ -231,9 +231,37 @@ def test_a_split_by_record_is_refused_where_it_would_be_wrong(tmp_path):
     assert all(int(line) == number for line, number in one.zip(one.map(int)))
     with pytest.raises(sp.PipeOrderError, match="records of different files"):
         one.zip(other)
-    alike = [write(tmp_path / f"case-{case}", {0: 1}) / "0.txt" for case in range(12)]
+    with pytest.raises(sp.PipeOrderError, match="one by record and one by place"):
+        one.zip(numbers(50).random_split([1, 1], 0)[0])
+    assert len(list(one.zip(numbers(50)))) == len(one)
+
+
+def test_token_windows_are_held_out_by_file(tmp_path):
+    np.arange(1, 65, dtype="<u2").tofile(tmp_path / "0.bin")
+    windows = sp.read_tokens(tmp_path, 8, dtype="uint16")
+    for key in (None, "record"):
+        with pytest.raises(ValueError, match="keep it in files of its own"):
+            windows.random_split([1, 1], 0, key=key)
+    assert list(map(len, windows.random_split([3, 1], 0, key="place"))) == [6, 2]
+
+
+@pytest.mark.parametrize("compression", ["", ".gz"])
+def test_many_files_of_one_name_are_refused_if_they_are_small(tmp_path, compression):
+    def held_out_of(rows):
+        for day in range(12):
+            write(tmp_path / f"day-{day}", {0: rows}, compression=compression)
+        pipe = sp.read_lines(f"{tmp_path}/*/*")
+        return list(pipe.random_split([1, 1], 0, key="record")[1])
+
     with pytest.raises(sp.DataError, match=r"12 small files have only the names \['0.txt'\]"):
-        len(sp.read_lines(alike).random_split([1, 1], 0, key="record")[0])
+        held_out_of(3)
+    assert 1100 < len(held_out_of(200)) < 1300
+
+
+def test_subsets_of_joined_files_are_those_of_each(tmp_path):
+    one, other = (sp.read_parquet(write(tmp_path / str(k), {k: 50}, "parquet")) for k in range(2))
+    members = held_out(one.concat(other), "record")
+    assert members == held_out(one, "record") + held_out(other, "record") != []
 
 
 def test_skip_after_a_new_order_in_each_epoch_is_refused(tmp_path):
@@ -244,12 +272,17 @@ def test_skip_after_a_new_order_in_each_epoch_is_refused(tmp_path):
         numbers(20).sharding_filter().local_shuffle(5),
         numbers(20).sample([1] * 20, 20),
         sp.mix([numbers(9), numbers(11)], [1, 1], stop="all"),
+        IterableWrapper(range(20)).batch(8).in_batch_shuffle().unbatch(),
     ):
         with pytest.raises(sp.PipeOrderError, match=r"(?s)random_split.*skip\(5, varying=True\)"):
             pipe.skip(5)
         rest = pipe.skip(5, varying=True)
         assert len(list(rest)) + 5 == len(list(pipe.skip(0)))
         assert "skipped items are not held out" in rest.explain()
+    with pytest.raises(sp.PipeOrderError, match=r"seed=0, key='record'\)"):
+        sp.read_lines(write(tmp_path / "more", {0: 9})).shuffle().skip(5)
+    [batch] = IterableWrapper(range(4)).batch(2).in_batch_shuffle().skip(1)
+    assert sorted(batch) == [2, 3]
     assert sorted(numbers(8).skip(5).shuffle()) == [5, 6, 7]
     assert list(numbers(8).random_map(lambda n, rng: n).skip(5)) == [5, 6, 7]
     assert len(numbers(8).shuffle().cycle().skip(5).take(9)) == 9

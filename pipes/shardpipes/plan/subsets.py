@@ -75,8 +75,14 @@ def _reaches_records(stage: Stage) -> bool:
 def _obstacle_to_records(graph: Stage) -> str | None:
     """Return why the pipe can't be split by record, as a clause, or None if it can."""
     for source in sources(graph):
-        if SourceTrait.NAMES_FILES not in source.traits:
-            return f"the samples of {source.name} are not records of files"
+        if SourceTrait.NAMES_FILES in source.traits:
+            continue
+        if SourceTrait.READS_FILES in source.traits:
+            return (
+                f"the samples of {source.name} run across files, so a new file moves them; to hold "
+                "data out, keep it in files of its own, and read those with a second pipe"
+            )
+        return f"the samples of {source.name} are not records of files"
     for stage in reversed(list(walk(graph))):
         if stage.parents and not (_reaches_records(stage) or _is_by_record(stage)):
             if Behaviour.PAIRS in stage.traits:
@@ -101,16 +107,18 @@ def _split_by_record(graph: Stage, weights: Sequence[float], subset: int, seed: 
 
 
 def check_pairing(pairing: Stage) -> None:
-    """Raise if a stage such as `zip` pairs subsets by record of files with different names."""
+    """Raise if a stage such as `zip` pairs a subset by record with one that has other members."""
+    splits = {Behaviour.SELECTS_BY_RECORD, Behaviour.SELECTS_BY_POSITION}
     names = {
         tuple(tuple(stage.names) for stage in walk(parent) if _is_by_record(stage))
         for parent in pairing.parents
+        if parent.upstream & splits
     }
-    if len(names - {()}) > 1:
+    if len(names) > 1:
         raise PipeOrderError(
-            f"the inputs of {pairing.name} are split by the records of different files, so it "
-            f"would pair items that don't belong together. Call random_split after {pairing.name}, "
-            "with a key= that returns a sample's id."
+            f"the inputs of {pairing.name} are split by the records of different files, or one by "
+            "record and one by place, so it would pair items that don't belong together. Call "
+            f"random_split after {pairing.name}, with key='place' or a function that returns an id."
         )
 
 

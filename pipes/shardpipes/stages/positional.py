@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State, tally, unpack
-from shardpipes.core.graph import having, share_number, splits_itself
+from shardpipes.core.graph import having, share_number, splits_itself, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
@@ -34,8 +34,13 @@ def _reordering_stage(root: Stage) -> Stage | None:
     """Return a stage that gives the items another order in each epoch, if there is one."""
     # These vary too, but change only the content of items, or run a user's code, which may do so.
     others = {Behaviour.DRAWS, Behaviour.MAY_STOP, SourceTrait.STREAM}
-    varying = having(root, {Behaviour.VARIES})
-    return next((stage for stage in varying if not stage.traits & others), None)
+    for stage in having(root, {Behaviour.VARIES}):
+        if not stage.traits & others:
+            return stage
+    # A shuffle inside batches reorders the items once the batches are taken apart.
+    inside = {Behaviour.DRAWS, Role.SWITCHED}
+    expanded = (stage for stage in walk(root) if stage.effect is Effect.EXPAND)
+    return next((one for stage in expanded for one in walk(stage) if one.traits >= inside), None)
 
 
 def _refuse_reordered(stage: Stage, n: int) -> None:
@@ -44,10 +49,11 @@ def _refuse_reordered(stage: Stage, n: int) -> None:
         return
     name = "shuffle" if SourceTrait.SHUFFLES_ITSELF in cause.traits else cause.name
     also = " (which a loader's shuffle=True also switches on)" * (name == "shuffle")
+    key = ", key='record'" * (SourceTrait.NAMES_FILES in stage.upstream)
     raise PipeOrderError(
         f"after {name}{also}, take({n}) and skip({n}) divide the items anew in each epoch, so "
         "held-out items would be trained on. For subsets that stay apart, write\n"
-        "    train, held_out = pipe.random_split([0.9, 0.1], seed=0)\n"
+        f"    train, held_out = pipe.random_split([0.9, 0.1], seed=0{key})\n"
         f"or put take and skip before the {name}. If other items in each epoch are what you want, "
         f"write skip({n}, varying=True)."
     )

@@ -196,7 +196,7 @@ class SubsetByRecord(_Subset):
             raise DataError(
                 f"random_split(key='record') goes by file name and record number, but these "
                 f"{len(self.names)} small files have only the names {reprlib.repr(list(longest))}. "
-                "Give key= a function that returns a sample's id."
+                "Give key= a function that returns a sample's id, or write key='place'."
             )
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
@@ -220,6 +220,18 @@ class SubsetByRecord(_Subset):
                 if memberships(block)[offset]:
                     yield item
 
+        def measured(items: Iterator[Any]) -> Iterator[Any]:
+            """Yield the items, and then check the names by the sizes that the files showed."""
+            sizes = [0] * len(self.names)
+            for item in items:
+                file, number = divmod(parent.sample()[0], RECORDS_PER_FILE)
+                sizes[file] = max(sizes[file], number + 1)
+                yield item
+            self._check_names(np.array(sizes))
+
+        # Only files that mostly share their names can fail that check.
+        if len(set(self.names)) < len(self.names) / _MOST_RECORDS_PER_CHOICE:
+            return parent.through(lambda items: members(measured(items)))
         return parent.through(members)
 
 
