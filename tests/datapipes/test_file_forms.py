@@ -166,6 +166,10 @@ def test_csv_headers_and_odd_rows():
         with pytest.raises(sp.DataError, match=error):
             list(holding(content).parse_csv_as_dict())
         assert len(list(holding(content).parse_csv_as_dict(**remedy))[-1]) == 2
+    unnamed = holding(b"x,,\n1,2,3\n")
+    with pytest.raises(sp.DataError, match="line 2: the row has more fields"):
+        list(unnamed.parse_csv_as_dict())
+    assert list(unnamed.parse_csv_as_dict(restkey="rest")) == [{"x": "1", "": "2", "rest": ["3"]}]
     with pytest.raises(TypeError, match="delimeter"):
         pipe.parse_csv(delimeter=";")
 

@@ -386,12 +386,14 @@ def test_threads_are_initialised_and_coroutines_bounded():
     assert (asyncio.run(in_a_running_loop()), most) == ([None] * 9, 3)
 
 
-def test_items_that_lack_what_is_named_raise():
+def test_items_that_lack_what_is_named_warn_or_raise():
     for pipe in (IterableWrapper(TRIPLES).drop(7), IterableWrapper([ROW]).slice(["a", "z"])):
-        with pytest.raises(sp.DataError, match=r"given (7|'z'), which .* does not have"):
+        with pytest.warns(sp.ShardpipesWarning, match="does not have all"):
             list(pipe)
-    with pytest.raises(sp.DataError, match="the key 'c' twice"):
-        list(IterableWrapper([ROW | {"c": 0}]).flatten())
+    with pytest.warns(sp.ShardpipesWarning, match="does not have all"):
+        assert list(IterableWrapper([{"a": 1, "b": 2}, {"a": 3}]).drop("b")) == [{"a": 1}, {"a": 3}]
+    with pytest.warns(sp.ShardpipesWarning, match="has the key 'c' already"):
+        assert list(IterableWrapper([ROW | {"c": 0}]).flatten()) == [ROW | {"c": 0}]
     with pytest.raises(TypeError, match="a list of its keys"):
         list(IterableWrapper([ROW]).slice(0, 2))
     with pytest.raises(NotImplementedError, match="add_index takes dicts"):
@@ -411,6 +413,8 @@ def test_a_loaded_cache_and_a_flatmap_without_a_function_have_lengths():
     assert len(lists.shuffled_flatmap()) == 5
     with pytest.raises(TypeError, match="no len"):
         len(lists.shuffled_flatmap(reversed))
+    queue = iter([[1, 2], [3]])
+    assert sorted(IterableWrapper(lambda: (one for one in queue)).shuffled_flatmap()) == [1, 2, 3]
 
 
 def test_the_wrapper_protects_its_data_and_takes_pipes():

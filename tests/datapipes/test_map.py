@@ -59,10 +59,8 @@ def test_a_table_is_whole_in_every_worker():
     assert flat(list(sp.DataLoader(table, 3))) == list(range(0, -8, -1))
     with pytest.raises(IndexError, match="no key 'x'"):
         table["x"]
-    assert IterableWrapper([("a", [1]), ("a", [1])]).to_map_datapipe()["a"] == [1]
-    with pytest.raises(sp.DataError, match="two values for the key 'a'"):
-        IterableWrapper(["a1", "a2"]).to_map_datapipe()["a"]
-    assert SequenceWrapper(dict(IterableWrapper(["a1", "a2"])))["a"] == "2"
+    with pytest.warns(sp.ShardpipesWarning, match=r"only the last value of \['a'\]"):
+        assert IterableWrapper(["a1", "a2"]).to_map_datapipe()["a"] == "2"
 
 
 def test_a_users_subclass_becomes_a_chain_method():

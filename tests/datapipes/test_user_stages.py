@@ -214,10 +214,17 @@ def test_a_datapipe_that_may_split_itself_must_say_so():
 
     assert sorted(DataLoader(Declared(8), None, num_workers=2)) == list(range(8))
 
+    class Seeded(Plus):
+        def __iter__(self):
+            self.seed = getattr(get_worker_info(), "id", 0)
+            yield from self.source_dp
+
     class Splitting(Plus):
         def __iter__(self):
-            yield from ((n, get_worker_info()) for n in self.source_dp)
+            info = get_worker_info()
+            yield from ((n, info and info.num_workers) for n in self.source_dp)
 
+    assert len(simulate(Seeded(shuffled_and_sharded(4)), 1, 2)[0]) == 4
     assert len(list(Splitting(shuffled_and_sharded(4)))) == 4
     with pytest.raises(sp.PipeOrderError, match=r"asks get_worker_info.*presharded = 'none'"):
         simulate(Splitting(shuffled_and_sharded(4)), 1, 2)

@@ -12,7 +12,7 @@ from shardpipes import checks
 from shardpipes.datapipes import functions
 from shardpipes.datapipes.forms.shared import copied
 from shardpipes.datapipes.sources import ChosenItems
-from shardpipes.errors import DataError
+from shardpipes.errors import warn
 from shardpipes.pipe import Pipe
 from shardpipes.stages.expand import itself
 
@@ -377,13 +377,13 @@ class IterToMapConverter(MapDataPipe[Any]):
     @cached_property
     def _table(self) -> dict[Any, Any]:
         table: dict[Any, Any] = {}
+        repeated = []
         for key, value in map(self.key_value_fn, self.datapipe):
-            first = table.setdefault(key, value)
-            if first is not value and (first == value) is not True:
-                raise DataError(
-                    f"to_map_datapipe got two values for the key {reprlib.repr(key)}. Give it "
-                    "distinct keys, or write SequenceWrapper(dict(pipe)) to keep the last value."
-                )
+            if key in table:
+                repeated.append(key)
+            table[key] = value
+        if repeated:
+            warn(f"to_map_datapipe keeps only the last value of {reprlib.repr(repeated)}")
         return table
 
     def __getitem__(self, index: Any) -> Any:

@@ -12,7 +12,7 @@ from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, chunks, tal
 from shardpipes.core.graph import depth
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Role, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
 from shardpipes.core.user_code import call, label
 from shardpipes.datapipes.lengths import LengthOf, total_of_lengths
 from shardpipes.errors import DataError
@@ -85,6 +85,9 @@ class ShuffledFlatMap(Stage):
     def nominal_length(self, of: LengthOf) -> int:
         if self.fn is not itself:
             raise TypeError("the length of shuffled_flatmap depends on what its function returns")
+        # `list(pipe)` asks for the length first, which would use up a stream such as a queue.
+        if SourceTrait.STREAM in self.upstream:
+            raise TypeError("shuffled_flatmap would have to read a stream to find its length")
         return total_of_lengths(self.parent)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:

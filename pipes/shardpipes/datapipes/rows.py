@@ -1,11 +1,10 @@
 """The functions that reshape one item (a tuple, a list or a dict), such as `drop`."""
 
-import reprlib
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardpipes.errors import DataError
+from shardpipes.errors import warn
 
 
 def _as_list(indices: Any) -> list[Any]:
@@ -13,19 +12,17 @@ def _as_list(indices: Any) -> list[Any]:
 
 
 def _chosen(method: str, item: Any, indices: list[Any]) -> set[Any]:
-    """Return the keys or non-negative indices of `item` that `indices` names. All must exist."""
+    """Return the keys or non-negative indices of `item` that `indices` names, warning of others."""
     if isinstance(item, Mapping):
-        valid: Container[Any] = item
-        chosen = set(indices)
+        chosen = set(filter(item.__contains__, indices))
     elif isinstance(item, list | tuple):
         valid = range(-len(item), len(item))
         chosen = {index % len(item) for index in indices if index in valid}
     else:
         raise TypeError(f"{method} takes tuples, lists or dicts, not a {type(item).__name__}")
-    if missing := [index for index in indices if index not in valid]:
-        raise DataError(
-            f"{method} was given {missing[0]!r}, which {reprlib.repr(item)} does not have. Correct "
-            "it, or, if only some items have it, use .map(fn) with a function that checks."
+    if len(chosen) < len(set(indices)):
+        warn(
+            f"{method} was given {indices}, but an item does not have all of those indices or keys"
         )
     return chosen
 
@@ -67,10 +64,8 @@ def flatten(indices: Any, item: Any) -> Any:
     for key, value in item.items():
         unnests = (indices is None or key in chosen) and isinstance(value, Mapping)
         if unnests and (clashes := [name for name in value if name in flat or name in item]):
-            raise DataError(
-                f"flatten would give the key {clashes[0]!r} twice, as it is inside {key!r} too. "
-                f"Rename one of them with .map(fn), or give flatten a list of keys without {key!r}."
-            )
+            warn(f"flatten leaves {key!r} as it is, as the item has the key {clashes[0]!r} already")
+            unnests = False
         flat |= value if unnests else {key: value}
     return flat
 

@@ -165,12 +165,16 @@ class _UserStage(_UserDataPipe, ReadsInputs):
 
     def _refuse_second_split(self) -> None:
         """Raise if the class may split its input over the workers, and does not deny that."""
-        denies = getattr(self.datapipe, "presharded", None) == "none"
-        if not denies and "get_worker_info" in mentions(type(self.datapipe)):
+        if getattr(self.datapipe, "presharded", None) == "none":
+            return
+        # A split needs the number of workers. A seed or a log needs only the worker's id.
+        names = mentions(type(self.datapipe))
+        if "get_worker_info" in names and any("workers" in name.lower() for name in names):
             raise PipeOrderError(
-                f"{self.name} asks get_worker_info(). If it does so to split the data, remove "
-                "that code: the workers split this pipe already, and a second split would lose "
-                "samples. If not, give the class the attribute presharded = 'none'."
+                f"{self.name} asks get_worker_info(), and uses the number of workers. If it does "
+                "so to split the data, remove that code: the workers split this pipe already, and "
+                "a second split would lose samples. If not, give the class the attribute "
+                "presharded = 'none'."
             )
 
     def outputs(self, run: Run, inputs: list[Input]) -> Iterator[Any]:

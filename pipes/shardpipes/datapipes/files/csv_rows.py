@@ -66,20 +66,25 @@ class CsvRows:
         reader = self._reader(_recording_last(lines, last_line) if self.skip_blank_lines else lines)
         filler = f" \t\r\n{reader.dialect.delimiter}" if self.skip_blank_lines else ""
         public_path, line = redacted(str(path)), self.skip_lines + 1
-        checks_names = self.row_type is dict
+        checks_names, repeats_unnamed = self.row_type is dict, False
         try:
             while checks_names and reader.fieldnames == []:  # an empty line is not a header
                 reader.fieldnames = None
             if checks_names and reader.fieldnames:
                 self._check_header(reader.fieldnames, cut_off=bool(ended))
+                # Unnamed columns would overwrite each other, so all but one count as extra fields.
+                while reader.fieldnames[-2:] == ["", ""] and not self.fmtparams.get("fieldnames"):
+                    reader.fieldnames, repeats_unnamed = reader.fieldnames[:-1], True
                 line = self.skip_lines + reader.line_num + 1
             for row in reader:
                 # Only a quote that is still open makes the reader look past a row's last line.
                 if ended and self.fmtparams.get("strict", True):
                     raise _never_closed()
+                if repeats_unnamed and not any(row.get(reader.restkey, ())):
+                    row.pop(reader.restkey, None)
                 if checks_names and any(row.get(None, ())) and "restkey" not in self.fmtparams:
                     raise ValueError(
-                        "the row has more fields than the header. Check delimiter= and "
+                        "the row has more fields than the header names. Check delimiter= and "
                         "skip_lines=, or pass restkey='rest' to keep the others under that key"
                     )
                 # The line decides, and not the row: a quoted empty field is not blank.
