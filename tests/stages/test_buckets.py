@@ -38,6 +38,13 @@ def test_sequences_are_measured_by_len(item):
     assert list(map(len, sp.source([item] * 3).max_token_bucketize(4))) == [2, 1]
 
 
+@pytest.mark.parametrize("token", ["New York", ("word", "tag")])
+def test_tuples_that_differ_in_length_are_sequences(token):
+    sentences = sp.source([(token,) * n for n in (3, 1, 3, 1)])
+    for batches in sentences.max_token_bucketize(6), sentences.bucketbatch(2):
+        assert sorted(list(map(len, batch)) for batch in batches) == [[1, 1], [3, 3]]
+
+
 @pytest.mark.parametrize("data", [WORDS, lambda: WORDS])
 def test_bucketbatch_sorts_by_length(data):
     words = sp.source(data).shuffle().sharding_filter()

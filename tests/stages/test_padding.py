@@ -43,7 +43,8 @@ def paddings(way, fields, pad):
         ({"input_ids": 5, "labels": 5, "loss_mask": True, "weight": 1}, 256, [256, -100, 0, 0]),
         ({"score": 0.5, "input_ids": 5, "token_type_ids": 1}, 256, [0, 256, 0]),
         ({"text": 5, "score": 0.5}, 256, [256, 0]),
-        ({"src": 5, "tgt": 6}, 1, [1, 1]),
+        ({"src": 5, "tgt": 6, "trg": 6}, 1, [1, 1, 1]),
+        ({"input_ids": 5, "special_tokens_mask": 0}, 9, [9, 1]),
         ({"ids": 5, "score": 0.5, "tags": 2}, -1, [-1, -1, -1]),
         ({"frames": 0.5}, 1, [1]),
         ({"input_ids": 5, "labels": 5, "mask": 1}, {"input_ids": 7}, [7, -100, 0]),
@@ -92,6 +93,11 @@ def test_a_tuples_fields_are_named_by_their_index():
 def test_another_librarys_arrays_are_padded():
     rows = [memoryview(b"ab"), memoryview(b"c")]
     assert sp.pad_collate(rows).tolist() == [[97, 98], [99, 0]]
+
+
+def test_complex_spectrograms_are_padded():
+    rows = [torch.full((1, n), 1j) for n in (2, 1)]
+    assert sp.pad_collate(rows).tolist() == [[[1j, 1j]], [[1j, 0]]]
 
 
 def test_lengths_come_on_request():
@@ -153,6 +159,7 @@ def test_decoded_media_that_differ_are_refused(rows, message):
     [
         [{"x": torch.ones(n, 8, 8)} for n in (1, 3)],
         [{"x": torch.ones(n, 16_000)} for n in (1, 2)],
+        [{"x": np.ones((n, 16_000), np.int16)} for n in (1, 2)],
         [{"audio": np.ones((n, 9))} for n in (1, 2)],
     ],
 )
@@ -162,6 +169,20 @@ def test_channels_are_not_padded_after_a_map_either(rows, collate):
         collate(rows, 0)
     [padded] = collate([{key: list(one) for key, one in row.items()} for row in rows], 0).values()
     assert not padded[0, 1].any()
+
+
+def test_waveforms_of_frames_by_channels_are_recognised():
+    with pytest.raises(sp.DataError, match=r"1 and 2 channels.*mean\(1"):
+        sp.pad_collate([np.ones((16_000, n)) for n in (1, 2)])
+    with pytest.raises(sp.DataError, match="sample rates"):
+        sp.pad_collate([(np.ones((50, 2)), rate) for rate in (8000, 16_000)])
+    (_, lengths), _ = sp.pad_collate([(np.ones((n, 2)), 8000) for n in (50, 5)], lengths=True)
+    assert lengths.tolist() == [50, 5]
+
+
+def test_masks_without_a_name_are_no_images():
+    rows = [torch.eye(8, dtype=torch.uint8).repeat(n, 1, 1) for n in (1, 3)]
+    assert sp.pad_collate(rows).sum((2, 3)).tolist() == [[8, 0, 0], [8, 8, 8]]
 
 
 def test_rates_in_a_dict_must_agree_too():
@@ -176,6 +197,9 @@ def test_rates_in_a_dict_must_agree_too():
         ("boxes", (4,), torch.float32),
         ("keypoints", (17, 3), torch.float32),
         ("features", (768,), torch.float32),
+        ("features", (196, 64), torch.float32),
+        ("hidden_states", (8192,), torch.float32),
+        ("clip", (512,), torch.float32),
         ("masks", (16, 16), torch.uint8),
         ("frames", (3, 16, 16), torch.uint8),
     ],

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice
 from numbers import Number
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,10 @@ from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.permutation import shuffled
 from shardpipes.stages.batch import Batch, for_these_ranks
+from shardpipes.stages.columns.channels import is_recording
 from shardpipes.stages.replay import Replay
 
-_MOST_FEATURES = 4096  # a longer last axis of one or two rows holds the frames of a recording
+_CHECKED_ITEMS = 8  # how many items of each pool are checked for whether `len` measures them
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +127,7 @@ class Rebucket(Stage):
     def _arranged(self, pool: list[Any], key: int, run: Run) -> list[Any]:
         """Return the items of a pool in the order in which they are cut into batches."""
         if self.sort is None:
-            return sorted(pool, key=_length_to_sort_by) if run.order_format >= 3 else pool
+            return _sorted_by_length(pool) if run.order_format >= 3 else pool
         size, result = len(pool), call(label(self.name, self.sort), self.sort, pool)
         if not isinstance(result, Iterable) or len(pool := list(result)) != size:
             raise ValueError(
@@ -145,44 +147,36 @@ def follows_a_shuffle(stage: Stage) -> bool:
     return any(getattr(shuffle, "enabled", True) for shuffle in shuffles)
 
 
-def _length_to_sort_by(item: Any) -> int:
-    if isinstance(item, Number | np.bool_) or getattr(item, "ndim", None) == 0:
-        return 1
-    if example := _how_to_measure(item):
+def _sorted_by_length(pool: list[Any]) -> list[Any]:
+    if all(isinstance(one, Number | np.bool_) or getattr(one, "ndim", 1) == 0 for one in pool):
+        return pool
+    if example := _how_to_measure(pool):
         raise TypeError(
-            f"bucketbatch sorts by length, but len() does not measure {reprlib.repr(item)}. Say "
+            f"bucketbatch sorts by length, but len() does not measure {reprlib.repr(pool[0])}. Say "
             f"what does, as in sort_key=lambda pool: sorted(pool, key={example}). For batches "
             "that are not sorted, use .batch()."
         )
-    return len(item)
+    return sorted(pool, key=len)
 
 
-def _checked_length(item: Any) -> int:
-    if example := _how_to_measure(item):
-        raise TypeError(
-            f"max_token_bucketize needs each item's length, but len() does not measure "
-            f"{reprlib.repr(item)}. Say what does, as in len_fn={example}."
-        )
-    return len(item)
-
-
-def _how_to_measure(item: Any) -> str | None:
-    """The code of a function for the item's length, or None if `len` is right for it.
+def _how_to_measure(pool: list[Any]) -> str | None:
+    """The code of a function for the items' lengths, or None if `len` is right for them.
 
     It is not right where it would count a record's fields or a waveform's channels.
     """
-    if type(item) in (list, str):
-        return None
-    if isinstance(item, Mapping) or (isinstance(item, tuple) and _is_record(item)):
-        fields = dict(item) if isinstance(item, Mapping) else dict(enumerate(item))
-        sized = [key for key, field in fields.items() if _has_length(field)]
-        key = "input_ids" if "input_ids" in sized else next(iter(sized or fields), "input_ids")
-        return f"lambda row: len(row[{key!r}])"
-    if not _has_length(item):
-        return "lambda row: row.length"
-    shape: Any = getattr(item, "shape", ())
-    is_waveform = len(shape) == 2 and shape[0] in (1, 2) and shape[1] > _MOST_FEATURES
-    return "lambda waveform: waveform.shape[-1]" if is_waveform else None
+    for item in pool[:_CHECKED_ITEMS]:
+        # Tuples that differ in length are sequences, whatever they hold.
+        may_be_record = isinstance(item, tuple) and all(length_hint(t) == len(item) for t in pool)
+        if isinstance(item, Mapping) or (may_be_record and _is_record(item)):
+            fields = dict(item) if isinstance(item, Mapping) else dict(enumerate(item))
+            sized = [key for key, field in fields.items() if _has_length(field)]
+            key = "input_ids" if "input_ids" in sized else next(iter(sized or fields), "input_ids")
+            return f"lambda row: len(row[{key!r}])"
+        if not _has_length(item):
+            return "lambda row: row.length"
+        if is_recording(getattr(item, "shape", ())):
+            return "lambda waveform: waveform.shape[-1]"
+    return None
 
 
 def _has_length(value: Any) -> bool:
@@ -211,9 +205,8 @@ class TokenBuckets(Stage):
     min_len: float
     max_len: float | None
     buffer_size: int
-    shuffle: (
-        bool | None
-    )  # whether each buffer's batches come in a random order; None if the pipe's do
+    # Whether each buffer's batches come in a random order. None means if the pipe is shuffled.
+    shuffle: bool | None
     padded: bool = True  # whether each row counts as long as the batch's longest
 
     name = "max_token_bucketize"
@@ -249,9 +242,13 @@ class TokenBuckets(Stage):
 
     def _batches(self, pool: list[Any]) -> Iterator[list[Any]]:
         """Sort `pool` by length, and cut it into batches that each fit the budget."""
+        if self.len_fn is len and (example := _how_to_measure(pool)):
+            raise TypeError(
+                f"max_token_bucketize needs each item's length, but len() does not measure "
+                f"{reprlib.repr(pool[0])}. Say what does, as in len_fn={example}."
+            )
         stage = label(self.name, self.len_fn)
-        measure = _checked_length if self.len_fn is len else self.len_fn
-        lengths = [call(stage, measure, item) for item in pool]
+        lengths = [call(stage, self.len_fn, item) for item in pool]
         batch: list[Any] = []
         total = 0.0
         for index in np.argsort(lengths, kind="stable").tolist():

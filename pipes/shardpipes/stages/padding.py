@@ -20,7 +20,7 @@ IGNORED = -100  # the default `ignore_index` of torch's losses
 _LABELS = ("labels", "label", "label_ids")
 _ZEROS = ("mask", "masks", "weight", "weights", "token_type_ids", "position_ids", "segment_ids")
 _TOKENS = re.compile(
-    r"^ids$|(^|_)(token|input|output|source|target|src|tgt|prompt|completion|chosen|rejected)"
+    r"^ids$|(^|_)(token|input|output|source|target|src|tgt|trg|prompt|completion|chosen|rejected)"
     r"(s|_ids)?$"
 )
 
@@ -55,6 +55,8 @@ def _fixed_value(name: Any) -> int | None:
 
     If these were padded with the padding token, a model would learn or attend to the padding.
     """
+    if name == "special_tokens_mask":  # A masked language model leaves out where this is 1.
+        return 1
     return IGNORED if is_labels(name) else 0 if str(name).endswith(_ZEROS) else None
 
 
@@ -152,8 +154,8 @@ def filler_for(array: Any, option: str, value: Any) -> Any:
     """Convert `value` to the dtype of `array`, or raise an error that names `option`."""
     try:
         with np.errstate(all="raise"):
-            is_tensor = isinstance(array, torch.Tensor)
-            filler = array.new_tensor(value) if is_tensor else np.array(value, array.dtype)
+            convert: Any = torch.as_tensor if isinstance(array, torch.Tensor) else np.array
+            filler = convert(value, dtype=array.dtype)
         is_changed = _kind(array) in "biu" and filler.item() != value
         if not (is_changed or isinstance(value, str | bytes)):
             return filler

@@ -20,8 +20,7 @@ from shardpipes.stages.columns.values import (
     all_of,
     array_of_numbers,
     in_native_order,
-    in_one_dtype,
-    tensor_of,
+    tensors_of,
 )
 from shardpipes.stages.padding import (
     Padded,
@@ -243,7 +242,7 @@ class ColumnConverter:
 def _joined(values: list[Any], *, single: bool) -> Any:
     """Stack `single` numbers of which some are arrays, or else concatenate arrays or tensors."""
     if any(isinstance(value, torch.Tensor) for value in values):
-        tensors = list(in_one_dtype(list(map(tensor_of, values))))
+        tensors = list(tensors_of(values))
         return torch.stack(tensors) if single else torch.cat(tensors)
     if single:
         numbers = [value[()] if isinstance(value, np.ndarray) else value for value in values]

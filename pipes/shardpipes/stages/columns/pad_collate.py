@@ -24,10 +24,9 @@ from shardpipes.stages.columns.values import (
     all_of,
     array_of_numbers,
     flattened,
-    in_one_dtype,
     narrowed,
     stacked,
-    tensor_of,
+    tensors_of,
 )
 from shardpipes.stages.padding import Padded, Padding, PaddingError, in_rows, with_lengths
 from shardpipes.torch_compat.torch_workers import customised_types, default_collate
@@ -40,7 +39,8 @@ def pad_collate(
 
     Tuples and dicts are records, whose fields are collated one by one. Lists of str stay lists.
     Arrays may differ in their first dimension, or in their last, as channels x frames do. Lists of
-    Python's floats become float32 if that holds each value exactly, and otherwise float64.
+    Python's floats become float32 if that holds each value of the batch exactly, and otherwise
+    float64. Call `.float()` on them for a float32 model.
 
     Args:
         batch: A list of samples.
@@ -107,16 +107,16 @@ def _padded_sequences(rows: Sequence[Any], field: _Field) -> Any:
         rows = list(map(np.asarray, rows))
     values, types, lengths = flattened(rows)
     if all_of(types, NUMBERS):
-        array = (
-            _as_model_input(array_of_numbers(values, types), types) if types else np.empty(0, int)
-        )
+        array = array_of_numbers(values, types) if types else np.empty(0, np.int64)
+        if torch.get_default_dtype() is torch.float32:
+            array = narrowed(array, types)
         for sizes in reversed(lengths):
             array = in_rows(array, sizes, field.padding)
         padded = torch.from_numpy(array)
         return Padded(padded, torch.from_numpy(lengths[0])) if field.gives_lengths else padded
     if not _holds_numbers(values):
         return list(rows)
-    tensors = in_one_dtype([_tensor_of_row(row) for row in rows])
+    tensors = tensors_of(rows)
     # A list is always a sequence along its first axis.
     is_audio = not lengths and (
         field.has_rate or channels.are_waveforms(tensors, field.padding.name)
@@ -124,24 +124,6 @@ def _padded_sequences(rows: Sequence[Any], field: _Field) -> Any:
     if not lengths:
         channels.check_channels(tensors, field.padding.name, is_audio=is_audio)
     return _padded_tensors(tensors, field, is_audio=is_audio)
-
-
-def _as_model_input(array: Any, types: set[type]) -> Any:
-    """An array of Python's floats in torch's default dtype, if that holds each of them exactly."""
-    is_untyped = array.dtype == np.float64 and np.float64 not in types
-    return narrowed(array) if is_untyped and torch.get_default_dtype() is torch.float32 else array
-
-
-def _tensor_of_row(row: Any) -> torch.Tensor:
-    tensor = tensor_of(row)
-    if not (isinstance(row, list) and tensor.dtype is torch.float64):
-        return tensor
-    _, types, _ = flattened(row)
-    return (
-        torch.from_numpy(_as_model_input(tensor.numpy(), types))
-        if all_of(types, NUMBERS)
-        else tensor
-    )
 
 
 def _holds_numbers(values: Sequence[Any]) -> bool:
@@ -178,9 +160,9 @@ def _padded_tensors(tensors: Sequence[torch.Tensor], field: _Field, *, is_audio:
         padded = torch.stack(tensors)
     else:
         filler = field.padding.filler(tensors[0])
-        rows = [one.to(filler.dtype) for one in tensors]
+        rows = [one if one.dtype is filler.dtype else one.to(filler.dtype) for one in tensors]
         padded = pad_sequence(
-            [row.movedim(-1, 0) for row in rows] if axis else rows, True, filler.item()
+            [row.movedim(-1, 0) for row in rows] if axis else rows, True, filler.item().real
         )
         padded = padded.movedim(1, -1).contiguous() if axis else padded
     if not field.gives_lengths:

@@ -21,6 +21,8 @@ NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64, np.timedelta
 ARRAYS = (np.ndarray, torch.Tensor)
 
 _EXACT_IN_FLOAT64 = 2.0**53
+# torch has no rule to join these with other dtypes.
+_WIDER = {torch.uint16: torch.int64, torch.uint32: torch.int64}
 _dtype_of = attrgetter("dtype")
 
 
@@ -39,7 +41,7 @@ def array_of_numbers(values: Sequence[Any], types: set[type]) -> NDArray[Any]:
         if isinstance(value := values[index], int | np.integer) and int(array[index]) != int(value):
             raise ValueError(f"its values need floats, which would round {value}")
     # NumPy joins `np.float32(0.5)` and `0` as float64, though no value has that type.
-    return array if any(issubclass(one, float) for one in types) else narrowed(array)
+    return narrowed(array, types) if types & {np.float16, np.float32} else array
 
 
 def _wide_integers(values: Sequence[Any]) -> NDArray[Any]:
@@ -52,8 +54,10 @@ def _wide_integers(values: Sequence[Any]) -> NDArray[Any]:
     raise ValueError("its integers do not fit in 64 bits")
 
 
-def narrowed(array: NDArray[Any]) -> NDArray[Any]:
-    """A float64 array as float32, if that changes none of its values."""
+def narrowed(array: NDArray[Any], types: set[type]) -> NDArray[Any]:
+    """An array of Python's floats as float32, if that changes none of them. They have no dtype."""
+    if array.dtype != np.float64 or np.float64 in types:
+        return array
     with np.errstate(all="ignore"):
         narrow = array.astype(np.float32)
     return narrow if np.array_equal(narrow, array, equal_nan=True) else array
@@ -92,16 +96,31 @@ def tensor_of(value: Any) -> torch.Tensor:
         return torch.empty(0, dtype=torch.int64)
     if all_of(types := set(map(type, value)), NUMBERS):
         return torch.from_numpy(array_of_numbers(value, types))
-    return torch.stack(list(in_one_dtype(list(map(tensor_of, value)))))
+    return torch.stack(list(_in_one_dtype(list(map(tensor_of, value)))))
 
 
-def in_one_dtype(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def tensors_of(values: Sequence[Any]) -> Sequence[torch.Tensor]:
+    """A tensor of each value, all in one dtype. Some of the values are arrays or tensors.
+
+    Python's floats among them, such as the `0.0` of a missing row, widen it only if they must.
+    """
+    return _in_one_dtype(
+        [tensor_of(one) if isinstance(one, ARRAYS) else _narrow_tensor_of(one) for one in values]
+    )
+
+
+def _narrow_tensor_of(value: Any) -> torch.Tensor:
+    tensor, (_, types, _) = tensor_of(value), flattened([value])
+    return torch.from_numpy(narrowed(tensor.numpy(), types)) if all_of(types, NUMBERS) else tensor
+
+
+def _in_one_dtype(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The tensors in the dtype that torch promotes them to, or in float64 if that would round."""
     if len(set(map(_dtype_of, tensors))) == 1:
         return tensors
     # An empty array is often of floats only by default, so it has no say.
     filled = [tensor for tensor in tensors if tensor.numel()] or tensors
-    promoted = reduce(torch.promote_types, map(_dtype_of, filled))
+    promoted = reduce(torch.promote_types, (_WIDER.get(one.dtype, one.dtype) for one in filled))
     whole = [one for one in filled if not (one.is_floating_point() or one.is_complex())]
     for dtype in (promoted, torch.float64):
         if all(torch.equal(one.to(dtype).to(one.dtype), one) for one in whole):
@@ -129,5 +148,5 @@ def stacked(values: Sequence[Any]) -> Any:
         with suppress(ValueError):  # The shapes differ, which torch explains better.
             return tensor_of(np.array(values))
     if any(issubclass(one, ARRAYS) for one in types):
-        return default_collate(in_one_dtype(list(map(tensor_of, values))))
+        return default_collate(tensors_of(values))
     return default_collate(values)

@@ -76,18 +76,18 @@ class RowBuilder:
             raise DataError(f"pack can't pad {name!r}: {error}.") from None
 
     def _predicts(self, document: Document, name: Any) -> bool:
-        """Whether a model would predict each of these labels from the tokens before it.
+        """Whether a model would learn the first of these labels from the tokens before it.
 
         That is so for a copy of the tokens. It is also assumed for "labels", which a language
         model shifts, unless they are shifted already.
         """
         labels, tokens = document.arrays[name], document.arrays.get(self._tokens)
-        if labels.dtype.kind == "f":
+        if labels.dtype.kind == "f" or not len(labels) or labels[0] == self._ignored[name]:
             return False
         if tokens is None or tokens.ndim > 1:
             return bool(name == "labels")
         ignored = labels == self._ignored[name]
-        if (ignored | (labels == tokens)).all():
+        if np.count_nonzero(ignored | (labels == tokens)) == len(labels):  # faster than `all`
             return True
         same = labels[:-1] == tokens[1:]
         return name == "labels" and not (same.any() and (same | ignored[:-1]).all())
@@ -126,7 +126,7 @@ def _form(bare: bool, names: Any) -> str:
 def _drop_mask(document: Document) -> None:
     """Remove a tokenizer's mask. A transformers model that gets one ignores the positions."""
     mask = document.arrays.pop(_MASK, None)
-    if mask is not None and not (mask == 1).all():
+    if mask is not None and np.count_nonzero(mask != 1):
         raise DataError(
             f"a document's {_MASK!r} is not all ones. With positions=True rows have no such mask, "
             "since a model that gets one lets packed documents attend to each other. Tokenize "
