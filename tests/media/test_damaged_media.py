@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 from contextlib import suppress
 from functools import cache
 
@@ -114,6 +115,34 @@ def test_a_jpeg_that_lost_its_middle_is_refused(mode, options):
     Image.fromarray(NOISE).convert(mode).save(out := io.BytesIO(), "JPEG")
     with pytest.raises(sp.DataError, match="premature end"):
         decoded("JPEG", out.getvalue()[:-600] + out.getvalue()[-2:], **options)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+def test_jpegs_with_the_small_flaws_of_public_data_sets_decode_as_in_pillow(mode):
+    Image.fromarray(NOISE).convert(mode).save(out := io.BytesIO(), "JPEG")
+    body, end = out.getvalue()[:-2], out.getvalue()[-2:]
+    for data in (
+        body[:-3] + end,
+        body + b"extraneous bytes" + end,
+        body.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1) + end,
+        body[:2] + b"\xff\xe1\0\x0cExif\0\0junk" + body[2:] + end,
+    ):
+        expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+        assert np.array_equal(decoded("JPEG", data, image_mode="RGB").permute(1, 2, 0), expected)
+        assert decoded("JPEG", data, image_mode="RGB", image_size=8).shape == (3, 8, 8)
+
+
+def test_pillow_alone_decodes_a_jpeg_and_finds_a_cut(monkeypatch):
+    expected = whole("JPEG")
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    assert torch.equal(decoded("JPEG", file_of("JPEG")), expected)
+    with pytest.raises(sp.DataError, match="truncated"):
+        decoded("JPEG", file_of("JPEG")[:-600])
+
+
+def test_an_rf64_file_that_was_written_to_a_pipe_is_read_to_its_end():
+    data = file_of("RF64")
+    assert torch.equal(decoded("RF64", data[:20] + bytes(24) + data[44:]), whole("RF64"))
 
 
 def test_whole_wav_files_with_odd_headers_are_read():

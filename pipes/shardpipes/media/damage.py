@@ -65,6 +65,9 @@ def checked_wave(data: bytes) -> bytes:
         present = len(data) - start
         if data.startswith(b"RF64"):
             file_size, size = _RF64_SIZES.unpack_from(data)
+            if file_size == 0:
+                stated = struct.pack("<QQ", len(data) - _CHUNK_HEADER_BYTES, present)
+                return data[: _RF64_SIZES.size - len(stated)] + stated + data[_RF64_SIZES.size :]
         elif size == 0 and not _is_whole_chunk(data, order, start):
             return data[: start - 4] + b"\xff" * 4 + data[start:]
         is_open = any(0 <= limit - size <= _PLACEHOLDER_RANGE for limit in _PLACEHOLDERS)

@@ -21,7 +21,7 @@ from shardpipes.errors import DataError
 from shardpipes.formats.base import read_record
 from shardpipes.formats.tar import FILE_KEY, Tar
 from shardpipes.media.audio import decode_audio
-from shardpipes.media.images import ImageOptions, decode_image, require_libraries
+from shardpipes.media.images import ImageOptions, decode_image
 from shardpipes.sources.files.source import Files
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.random_map import RandomMap
@@ -90,7 +90,7 @@ class Decoder:
     def after(self, graph: Stage, skips: bool) -> Decode | RandomDecode:
         """Return the stage that decodes the samples of `graph`."""
         if self.named["image"] or self.named["mask"] or self.options.framing:
-            require_libraries()
+            self.options.require_libraries()
         if self.named["audio"]:
             checks.optional_module("soundfile", "audio")
         stage = RandomDecode if self.options.is_random else Decode

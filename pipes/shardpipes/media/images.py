@@ -43,15 +43,15 @@ class ImageOptions:
         """Whether each sample needs a random generator."""
         return self.framing is not None and self.framing.crop == "random"
 
+    def require_libraries(self) -> None:
+        """Raise for a missing library, which `on_error="skip"` would mistake for bad samples."""
+        checks.optional_module("PIL.Image", "image")
+        if self.framing:
+            checks.optional_module("simplejpeg", "image")
+
     def crops(self, rng: np.random.Generator | None) -> SampleCrops:
         """Return the crops for the images of one sample."""
         return SampleCrops(self.framing and (self.framing.drawn(rng) if rng else self.framing))
-
-
-def require_libraries() -> None:
-    """Raise now for a missing library, which `on_error="skip"` would mistake for bad samples."""
-    for module in ("PIL.Image", "simplejpeg"):
-        checks.optional_module(module, "image")
 
 
 def decode_image(

@@ -1,5 +1,6 @@
 """Decoding a JPEG with libjpeg-turbo, which reports damage, and can shrink as it decodes."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ _LOST_PIXELS = (
     "bad arithmetic code",
     "instead of RST",
 )
+# The value that libjpeg fills in, and how much of an image may have it after such a flaw. Public
+# data sets hold files that lack only their last few bytes.
+_FILL, _MAX_FILLED_FRACTION = 128, 0.02
 
 
 def turn_for(orientation: Any) -> tuple[bool, int, int]:
@@ -41,7 +45,7 @@ def decode(
 ) -> torch.Tensor | None:
     """Decode and turn a JPEG whose stored size is `size`, and crop and resize it to `region`.
 
-    Return None for a flaw that may be harmless, which Pillow then judges.
+    Return None to leave it to Pillow: at a flaw that may be harmless, or without simplejpeg.
     """
     pixels = _reduced(data, size, COLOUR_SPACES[mode], region.reduction if region else 1)
     if pixels is None:
@@ -65,7 +69,7 @@ def decode(
 
 
 def check(data: bytes, mode: str) -> None:
-    """Raise if a JPEG in the Pillow mode `mode` has lost pixels, for one that Pillow decodes."""
+    """Raise if a JPEG in the Pillow mode `mode` has lost data, for one that Pillow decodes."""
     _reduced(data, (1, 1), COLOUR_SPACES.get(mode, mode), 8)
 
 
@@ -79,6 +83,8 @@ def _stored_span(start: float, stop: float, length: int, step: int, reduction: i
 
 def _reduced(data: bytes, size: Size, colour_space: str, reduction: int) -> NDArray[Any] | None:
     """Decode a JPEG at 1/`reduction` of its size, as height x width x channels."""
+    if find_spec("simplejpeg") is None:
+        return None
     simplejpeg = checks.optional_module("simplejpeg", "image")
     width, height = (-(-side // reduction) if reduction > 1 else 0 for side in size)
     try:
@@ -87,6 +93,17 @@ def _reduced(data: bytes, size: Size, colour_space: str, reduction: int) -> NDAr
         )
     except ValueError as flaw:
         if any(words in str(flaw) for words in _LOST_PIXELS):
-            raise
+            filled = _filled_fraction(simplejpeg, data, colour_space)
+            if filled > _MAX_FILLED_FRACTION:
+                raise ValueError(f"it lacks about {filled:.0%} of its pixels ({flaw})") from None
         return None
     return pixels
+
+
+def _filled_fraction(simplejpeg: Any, data: bytes, colour_space: str) -> float:
+    """Return how much of a flawed JPEG is filled in. A lone grey block is part of the picture."""
+    blocks = simplejpeg.decode_jpeg(
+        data, colour_space, min_height=1, min_width=1, min_factor=8, strict=False
+    )
+    grey = (blocks[..., :3] == _FILL).all(axis=2).ravel()
+    return float(np.sum(grey[1:] & grey[:-1]) / grey.size)
