@@ -25,7 +25,13 @@ def splits(root, **classes):
 
 @pytest.mark.parametrize(
     ("full", "partial"),
-    [("train", "val"), ("Training", "Testing"), ("seg_train", "seg_test"), ("val2017", "test2017")],
+    [
+        ("train", "val"),
+        ("train", "val_small"),
+        ("Training", "Testing"),
+        ("seg_train", "seg_test"),
+        ("val2017", "test2017"),
+    ],
 )
 def test_a_split_that_lacks_a_class_needs_the_others_labels(tmp_path, full, partial):
     splits(tmp_path, **{full: "abc", partial: "ac"})
@@ -51,6 +57,7 @@ def test_the_training_split_sets_the_labels(tmp_path, val):
         {"train": "abc", "val": "xy"},
         {"train": "abc", "interval": "ac"},
         {"cats_train": "abc", "dogs_val": "ac"},
+        {"train_cats": "abc", "val_dogs": "ac"},
         {"train_small": "ac", "train": "abc", "val": "abc"},
         {"photos": "abc", "val": "ac"},
     ],
@@ -59,6 +66,43 @@ def test_folders_whose_labels_cannot_be_confused_are_read(tmp_path, folders):
     splits(tmp_path, **folders)
     for name, classes in folders.items():
         assert ImageFolder(tmp_path / name).classes == list(classes)
+
+
+@pytest.mark.parametrize(
+    "names", ["test train", "Train Val extra", "test1 train", "seg_pred seg_test seg_train"]
+)
+def test_splits_do_not_become_classes_unasked(tmp_path, names):
+    splits(tmp_path, **dict.fromkeys(classes := names.split(), "a"))
+    with pytest.raises(sp.DataError, match=r"holds the splits.*classes="):
+        ImageFolder(tmp_path)
+    assert len(ImageFolder(tmp_path, classes=classes)) == len(classes)
+
+
+@pytest.mark.parametrize(
+    "names", ["bus train", "test_tube train_station", "test1 test2", "a b c test train"]
+)
+def test_classes_may_have_the_words_for_splits(tmp_path, names):
+    splits(tmp_path, **dict.fromkeys(names.split(), "a"))
+    assert ImageFolder(tmp_path).classes == names.split()
+
+
+def test_a_preview_beside_the_classes_is_no_sample(tmp_path):
+    splits(tmp_path, all="ab")
+    NOISE.save(tmp_path / "all/cover.png")
+    NOISE.save(tmp_path / "all/demo.gif")
+    assert ImageFolder(tmp_path / "all").targets == [0, 1]
+
+
+def test_an_image_of_another_format_is_not_lost_in_silence(tmp_path):
+    splits(tmp_path, all="ab")
+    (tmp_path / "all/a/0.json").touch()
+    (tmp_path / "all/b/IMG_1.HEIC").touch()
+    with pytest.raises(sp.DataError, match=r"IMG_1\.HEIC has a suffix.*on_error='skip'"):
+        ImageFolder(tmp_path / "all")
+    with pytest.warns(sp.ShardpipesWarning, match=r"skipped.*IMG_1\.HEIC"):
+        assert ImageFolder(tmp_path / "all", on_error="skip").targets == [0, 1]
+    NOISE.save(tmp_path / "all/b/IMG_1.jpg")
+    assert ImageFolder(tmp_path / "all").targets == [0, 1, 1]
 
 
 def test_classes_fix_the_labels_in_any_order(tmp_path):

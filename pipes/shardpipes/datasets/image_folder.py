@@ -19,15 +19,16 @@ from shardpipes.datasets.prebuilt import Options, prebuilt
 from shardpipes.errors import DataError
 from shardpipes.media.crops import Crop
 from shardpipes.media.decode import RandomDecode
-from shardpipes.media.images import ImageOptions, decode_image, require_libraries
+from shardpipes.media.images import ImageOptions, decode_image
 from shardpipes.pipe import Pipe
 from shardpipes.sources.memory import Indexed
-from shardpipes.stages.skipping import Failed, OnError, SkipErrors, skips
-from shardpipes.storage.files import data_files, hidden
+from shardpipes.stages.skipping import Failed, OnError, SkipErrors, skips, warn_skipped
+from shardpipes.storage.files import File, data_files, hidden
 from shardpipes.storage.local import walk
 from shardpipes.storage.urls import redacted
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_UNREAD_SUFFIXES = (".gif", ".jfif", ".jpe", ".pbm", ".avif", ".heic", ".heif", ".jp2", ".jxl")
 # The names of splits' folders, such as "val", "train2017" and "seg_test".
 _SPLIT = re.compile(
     r"(?<![a-z])(train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?)(set)?(?![a-z])",
@@ -169,30 +170,52 @@ def ImageFolder(
     folder = os.path.abspath(os.path.expanduser(path))
     if not os.path.isdir(folder):
         raise DataError(f"there is no local folder {redacted(os.fspath(path))}")
-    names = [
-        file.url[len(folder) :].lstrip(os.sep)
-        for file in data_files(walk(folder), folder, _SUFFIXES)
-    ]
+    if image_options.framing:
+        image_options.require_libraries()
+    files = list(walk(folder))
+    names = _names_below(folder, data_files(files, folder, _SUFFIXES))
     labelled_names = [name for name in names if os.sep in name]
     found = {name.partition(os.sep)[0] for name in labelled_names}
     if classes is not None:
         classes = _given_classes(classes, folder, found)
     else:
-        classes = _own_classes(folder, found, [name for name in names if os.sep not in name])
+        classes = _own_classes(folder, found, names)
         _check_other_splits(folder, classes)
+    if len(names) < len(files):
+        _check_unread_images(folder, _names_below(folder, files), names, skipping)
     labels = {name: label for label, name in enumerate(classes)}
     labelled = [(labels[name.partition(os.sep)[0]], name) for name in labelled_names]
     labelled.sort(key=lambda image: (image[0], os.path.split(image[1])))
     images = _Images(folder, classes, labelled, image_options, skipping)
     source: Stage = _Folder((), images)
     if image_options.is_random:
-        require_libraries()
         source = RandomDecode((source,), images.read)
     graph = prebuilt(Pipe(source), **options)._graph
     # Skip after sharding, or every worker would decode every image to find the bad ones.
     pipe = LabelledImages(SkipErrors((graph,)) if skipping else graph)
     _ = pipe._runtime.plan  # raises here if an option can't be combined with skipping
     return pipe
+
+
+def _names_below(folder: str, files: Iterable[File]) -> list[str]:
+    return [file.url[len(folder) :].lstrip(os.sep) for file in files]
+
+
+def _check_unread_images(folder: str, names: list[str], read: list[str], skipping: bool) -> None:
+    """Raise if a class has an image with a suffix that is not read, and no converted copy."""
+    unread = [name for name in names if os.sep in name and name.lower().endswith(_UNREAD_SUFFIXES)]
+    converted = {os.path.splitext(name)[0] for name in read} if unread else set()
+    if lost := [name for name in unread if os.path.splitext(name)[0] not in converted]:
+        reason = (
+            f"{os.path.join(folder, min(lost))} has a suffix that ImageFolder does not read "
+            f"(images with such suffixes: {len(lost):,})"
+        )
+        if not skipping:
+            raise DataError(
+                f"{reason}. Save each under the same name as .jpg or .png, move them away, or pass "
+                "on_error='skip' to leave them out"
+            )
+        warn_skipped(reason)
 
 
 def _given_classes(classes: Any, folder: str, found: set[str]) -> list[str]:
@@ -213,22 +236,40 @@ def _given_classes(classes: Any, folder: str, found: set[str]) -> list[str]:
     return list(map(str, names))
 
 
-def _own_classes(folder: str, found: set[str], loose: list[str]) -> list[str]:
-    """Return the sorted class folders, or raise if one is empty or some images are in none."""
+def _own_classes(folder: str, found: set[str], names: list[str]) -> list[str]:
+    """Return the sorted class folders, or raise if they may not be the classes that are meant."""
     classes = _subfolders(folder)
     if not classes:
         raise DataError(f"{folder} has no class folders; put the images in one folder per class")
+    if splits := _splits_among(classes):
+        raise DataError(
+            f"{folder} holds the splits {splits}, which would become classes. Give the folder of "
+            "one split, or pass classes=[...] if they are classes"
+        )
     if empty := set(classes) - found:
         raise DataError(
             f"the class folder {os.path.join(folder, min(empty))} has no images. Remove it, or "
             "pass classes=[...] to say which labels there are"
         )
-    if loose:
+    # A few are previews or the like. As many as a class has on average may be a class themselves.
+    loose = [name for name in names if os.sep not in name]
+    if len(loose) >= max(2, (len(names) - len(loose)) / len(classes)):
         raise DataError(
             f"{len(loose)} images in {folder}, such as {loose[0]}, are in no class folder. Move "
             "them into one, or pass classes=[...] to read only the folders"
         )
     return classes
+
+
+def _splits_among(classes: list[str]) -> list[str]:
+    """Return the names that are those of splits, if they are at least half of `classes`.
+
+    They differ only in the split's word and in numbers, unlike "train_station" and "test_tube".
+    """
+    splits = [name for name in classes if _SPLIT.search(name)]
+    plain = {re.sub(r"\d", "", name) for name in splits}
+    rests = {_SPLIT.sub("", name) for name in plain}
+    return splits if len(rests) < len(plain) and 2 * len(splits) >= len(classes) else []
 
 
 def _check_other_splits(folder: str, classes: list[str]) -> None:
@@ -240,11 +281,10 @@ def _check_other_splits(folder: str, classes: list[str]) -> None:
     parent, own_name = os.path.split(folder)
     if not _SPLIT.search(own_name) or _is_training(own_name):
         return
-    # In "cats_val", only a folder such as "cats_train" is a split of the same data.
     paths = [
         os.path.join(parent, name)
         for name in _subfolders(parent)
-        if name != own_name and _SPLIT.search(name) and _stem(name) == _stem(own_name)
+        if name != own_name and _SPLIT.search(name) and _are_of_one_data_set(name, own_name)
     ]
     splits = {path: names for path in paths if {*(names := _subfolders(path))} & {*classes}}
     leading = [path for path in splits if _is_training(os.path.basename(path))] or [
@@ -266,9 +306,15 @@ def _is_training(name: str) -> bool:
     return any(word[1].lower().startswith("train") for word in _SPLIT.finditer(name))
 
 
-def _stem(name: str) -> str:
-    """Return the part of a split's name that comes before the word for the split."""
-    return _SPLIT.split(name)[0].lower()
+def _are_of_one_data_set(*names: str) -> bool:
+    """Whether splits have the same text before the split's word, and no different words after it.
+
+    So "cats_val" goes with "cats_train", and "val_small" with "train". "val_cats" does not go with
+    "train_dogs".
+    """
+    parts = [_SPLIT.split(name.lower(), maxsplit=1) for name in names]
+    endings = {re.sub(r"[\W\d_]", "", part[-1]) for part in parts}
+    return len({part[0] for part in parts}) == 1 and len(endings - {""}) <= 1
 
 
 def _agree(classes: list[str], others: list[str]) -> bool:

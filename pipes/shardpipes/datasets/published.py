@@ -103,5 +103,6 @@ class Published(Source):
         if published and abs(writer.count - published) > published * _COUNT_TOLERANCE:
             raise DataError(
                 f"{split} has {writer.count:,} items, where {published:,} are published. Its files "
-                f"in {split.folder} have the right checksums, so please report this as a bug"
+                f"in {split.folder} have the right checksums, so please report this as a bug. "
+                "Meanwhile, you can unpack them and use a reader such as sp.read_csv"
             )

@@ -32,6 +32,11 @@ def skips(on_error: OnError) -> bool:
     return checks.choice("on_error", on_error, get_args(OnError)) == "skip"
 
 
+def warn_skipped(reason: object) -> None:
+    """Tell the user of a sample that `on_error="skip"` leaves out."""
+    warn(f"skipped a sample: {reason}")
+
+
 @dataclass(frozen=True)
 class Failed:
     """The marker that replaces an item which could not be read or transformed.
@@ -73,7 +78,7 @@ class SkipErrors(Stage):
                 continue
             skipped, last = skipped + 1, item
             if skipped <= _REPORTED_ONE_BY_ONE:
-                warn(f"skipped a sample: {item.reason()}")
+                warn_skipped(item.reason())
             elif needs_one and self.endless and skipped == _ENDLESS_FAILURES:
                 break
         if needs_one and last is not None and self._other_shares_fail(run, skipped):
