@@ -85,7 +85,7 @@ def _check_kept(originals: Iterable[Any], arrow_type: Any) -> None:
     elif types.is_integer(arrow_type) and any(value % 1 for value in values):
         raise ValueError(f"{arrow_type} can't hold a fraction")
     elif types.is_floating(arrow_type) and any(
-        type(value) is np.uint64 and value >> 63 for value in values
+        type(value) is np.uint64 and int(value) >> 63 for value in values
     ):
         raise ValueError(f"{arrow_type} can't hold so large a uint64")
 
