@@ -58,5 +58,6 @@ nav:
   - Look up:
       - API reference: reference.md
       - Promises and rules: promises.md
+      - Warnings: warnings.md
       - Benchmarks: benchmarks.md
       - Architecture: architecture.md

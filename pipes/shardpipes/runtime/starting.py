@@ -200,7 +200,7 @@ def _inside_stage(runtime: PipeRuntime, caller: CallingStage) -> Start:
                 "a shuffled pipe inside a stream keeps its first order in every epoch, because "
                 "in_memory_cache, random_split or a checkpoint of format 1 identifies that "
                 "stream's items by position. Shuffle the outer pipe instead, or give random_split "
-                "a key=."
+                "a function as key=."
             )
         epoch = lap = 0
     clock = caller.inner_clocks.setdefault(runtime, EpochClock(epoch))
