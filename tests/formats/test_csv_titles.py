@@ -56,6 +56,7 @@ def test_a_line_is_a_title_only_if_it_can_not_be_the_header(save, text, rows):
     "text",
     [
         "Sales,,\n" + TABLE,
+        "text\nyes\n\nno, never\n",
         "price\n\n1,5\n2,5\n",
         "a,b\n\nx,1,2\ny,3,4\n",
         "a,b\n1,2\n\nc,d,e\n3,4,5\n",
@@ -64,6 +65,12 @@ def test_a_line_is_a_title_only_if_it_can_not_be_the_header(save, text, rows):
 def test_what_may_be_a_header_or_data_is_not_left_out(save, text):
     with pytest.raises(sp.DataError, match="skip_lines="):
         list(sp.read_csv(save("a.csv", text.encode())))
+
+
+def test_skip_lines_alone_says_where_the_header_is(save):
+    path = save("a.csv", b"Poems\ntext\nAlone\n\nI; you\nwe; they\n")
+    rows = sp.read_csv(path, skip_lines=1)
+    assert [row["text"] for row in rows] == ["Alone", "I; you", "we; they"]
 
 
 @given(st.text('",x \r\n', max_size=30), st.booleans(), st.booleans(), st.integers(1, 3))

@@ -15,6 +15,7 @@ import shardpipes as sp
 from file_helpers import index, write_shards
 from helpers import consumer, flat, opened, simulate
 from servers import http_server
+from shardpipes.formats.csv import Csv
 from shardpipes.order.runs import Runs
 from shardpipes.sources.files import seeking
 from shardpipes.storage.store import Store
@@ -90,9 +91,13 @@ def test_records_far_above_the_mean_size_are_fetched_a_few_at_a_time(tmp_path, m
     assert max(sizes) <= 70_001
 
 
-def test_the_header_of_a_remote_csv_file_is_fetched_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("released", [False, True])
+def test_the_header_of_a_remote_csv_file_is_fetched_once(tmp_path, monkeypatch, released):
     monkeypatch.setattr(seeking, "_MOST_RANGE_BYTES", 2000)
-    folder = index(write_shards(tmp_path / "data", [2000], "csv"), tmp_path / "index")
+    with monkeypatch.context() as patch:
+        if released:
+            patch.setattr(Csv, "scan_version", 1)
+        folder = index(write_shards(tmp_path / "data", [2000], "csv"), tmp_path / "index")
     with http_server(tmp_path / "data", latency=0.02) as served:
         pipe = sp.read_csv(f"{served.url}/shard-000.csv", index=folder, cache_limit=0)
         assert len(list(pipe.shuffle())) == 2000

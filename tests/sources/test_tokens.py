@@ -295,6 +295,19 @@ def test_a_system_without_positional_reads(tmp_path, monkeypatch, kind):
     assert plain(sp.read_tokens(tmp_path, 50, positions=True)) == windows_of(DOCUMENTS, 50)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_remote_file_is_examined_only_if_zeros_are_read_from_it(tmp_path, kind):
+    KINDS[kind](tmp_path / "a", [range(1, 9001)])
+    [path] = (*tmp_path.glob("*.bin"), *tmp_path.glob("*.npy"))
+    with http_server(tmp_path) as served:
+        pipe = sp.read_tokens(f"{served.url}/{path.name}", 1000, "uint16")
+        assert len(list(pipe)) == 9
+        assert served.requests.count(("GET", f"/{path.name}")) == 2  # the header and the tokens
+        path.write_bytes(path.read_bytes()[:9000].ljust(path.stat().st_size, b"\0"))
+        with pytest.raises(sp.DataError, match="broken download"):
+            list(sp.read_tokens(f"{served.url}/{path.name}", 1000, "uint16"))
+
+
 def test_padding_and_a_long_last_document_are_no_damage(tmp_path):
     rows = np.zeros((3, 5000), "uint16")
     rows[:, 0] = 7

@@ -78,10 +78,11 @@ class Csv(Lines):
             delimiter, lines, sample = delimiter or lines[0][4], lines[1:], sample[1:]
         if delimiter is None and strip_compression(name).lower().endswith(".tsv"):
             delimiter = "\t"
-        if self.header and (skipped := title_lines(lines, delimiter, self.quoting)):
-            lines, sample = lines[skipped:], sample[skipped:]
+        may_have_title = self.header and not self.skip_lines
+        title = title_lines(lines, delimiter, self.quoting) if may_have_title else 0
+        lines, sample = lines[title:], sample[title:]
         delimiter = delimiter or sniff(lines, self.quoting, self.header)
-        layout = Layout(delimiter, sample[0][0] if sample else len(top))
+        layout = Layout(delimiter, sample[0][0] if sample else len(top), titled=title > 0)
         if self.header:
             return self._with_header(layout, top[layout.start :], read, lines)
         return self._with_selection(layout, lines)

@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     names: tuple[str, ...] | None = None
     spaced: bool = False  # whether a space follows each delimiter, as in "a, b, c"
     make_row: Callable[[list[str]], Any] | None = None  # applies columns= and dtypes=
+    titled: bool = False  # whether a title above the header was left out
 
 
 def sniff(lines: list[str], quoting: bool, header: bool) -> str:

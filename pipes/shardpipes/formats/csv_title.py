@@ -20,18 +20,18 @@ def title_lines(lines: list[str], delimiter: str | None, quoting: bool) -> int:
         if number - 1 in filled:
             continue
         above, empty_row = lines[filled[0] : number], lines[number - 1]
-        for candidate in candidates:
-            title, table = (
-                first_rows(part, candidate, quoting) for part in (above, lines[number:])
-            )
+        readings = [
+            (one, first_rows(above, one, quoting), first_rows(lines[number:], one, quoting))
+            for one in candidates
+        ]
+        for _, title, table in readings:
             if title and table and _width(title[0]) > 1 and _fits(table[0], _width(title[0])):
                 return 0
-        for candidate in candidates:
-            title, table = (
-                first_rows(part, candidate, quoting) for part in (above, lines[number:])
-            )
-            # Any other delimiter may be plain text in a file of one column.
-            certain = candidate in (delimiter, ",") or candidate in empty_row
+        for candidate, title, table in readings:
+            # A delimiter may be plain text in a file of one column. A comma seldom is, unless
+            # there is only one line to show it.
+            certain = candidate == delimiter or candidate in empty_row
+            certain |= candidate == "," and len(table) > 1
             if table and _is_title(title, table[0]) and _is_table(table, certain):
                 return number
     return 0

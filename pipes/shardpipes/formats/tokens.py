@@ -50,6 +50,7 @@ class TokenFile(NamedTuple):
     tokens: int
     boundaries: Boundaries | None = None
     row: int = 0  # the tokens in a row of an array, which may all but one be padding
+    starts_with_zeros: bool = False
 
 
 class Bitmap(NamedTuple):

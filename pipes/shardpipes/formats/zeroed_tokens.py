@@ -5,7 +5,8 @@ each are examined, and more only if those are zeros.
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -18,8 +19,27 @@ _LAST_DOCUMENTS = 16  # how many documents of average length the examined end of
 _PIECE_BYTES = 8 << 20
 
 
-def check_end(part: TokenFile, fetch: Fetch, length: int, positions: bool) -> None:
-    """Raise if zeros have replaced what windows of `length` tokens need of the file's end."""
+class EndCheck:
+    """Raises if zeros have replaced what windows of `length` tokens need of a file's end.
+
+    Files that all begin with zeros too are left alone, as `np.zeros` makes them for a trial run.
+    """
+
+    def __init__(
+        self, parts: Sequence[TokenFile], fetch: Fetch, length: int, positions: bool
+    ) -> None:
+        self._check = partial(_check_end, fetch=fetch, length=length, positions=positions)
+        is_trial = all(part.starts_with_zeros and not part.boundaries for part in parts)
+        self._unchecked = {} if is_trial else dict(enumerate(parts))
+
+    def __call__(self, file: int) -> None:
+        """Examine the file with this index, unless it has passed before."""
+        if (part := self._unchecked.get(file)) is not None:
+            self._check(part)
+            self._unchecked.pop(file, None)
+
+
+def _check_end(part: TokenFile, fetch: Fetch, length: int, positions: bool) -> None:
     if isinstance(part.boundaries, Bitmap):
         if part.tokens:
             _check_shard(part.boundaries, fetch, positions)
@@ -34,12 +54,6 @@ def check_end(part: TokenFile, fetch: Fetch, length: int, positions: bool) -> No
             "an unfinished write leaves them. Fetch it again, or cut the zeros off if they are "
             "only padding"
         )
-
-
-def may_be_stand_in(part: TokenFile, fetch: Fetch) -> bool:
-    """Whether the file may be all zeros on purpose, as from `np.zeros` for a trial run."""
-    size = min(part.tokens * part.dtype.itemsize, HEAD_BYTES)
-    return not part.boundaries and _is_zeros(fetch, part.file, part.offset, part.offset + size)
 
 
 def _check_shard(bitmap: Bitmap, fetch: Fetch, positions: bool) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from tqdm import tqdm
@@ -27,6 +27,14 @@ _SECONDS_BETWEEN_REPORTS = 0.2
 # Set in each process of the pool: the job, and a shared count of the bytes scanned.
 _building: Any = None
 _scanned: Any = None
+
+
+class _Pack(NamedTuple):
+    """What a manifest needs to know of a pack."""
+
+    name: str
+    size: int
+    scan_version: int
 
 
 class IndexBuilder:
@@ -75,15 +83,22 @@ class IndexBuilder:
                 for name, entry in zip(self._names, entries, strict=True)
             ]
             format, listed = self._data.format, [all_packs[pack] for pack in used]
-            manifest = Manifest(packs.FORMAT, format.reader, format.options(), listed, files)
+            manifest = Manifest(
+                packs.FORMAT,
+                format.reader,
+                format.options(),
+                [(pack.name, pack.size) for pack in listed],
+                files,
+                min(pack.scan_version for pack in listed),
+            )
             unfinished = self._folder / f".{uuid.uuid4().hex}.part"
             unfinished.write_bytes(packs.dumps(manifest))
             unfinished.replace(self._folder / MANIFEST)
         return by_file
 
-    def _existing_entries(self) -> tuple[list[Entry | None], list[tuple[str, int]]]:
-        """Return each file's latest entry or None, and the names and sizes of the packs."""
-        entries, listed = {}, list[tuple[str, int]]()
+    def _existing_entries(self) -> tuple[list[Entry | None], list[_Pack]]:
+        """Return each file's latest entry or None, and the packs."""
+        entries, listed = {}, list[_Pack]()
         all_packs = packs.packs_in(self._folder, set())
         for name, pack, directory in sorted(
             all_packs, key=lambda item: os.path.getmtime(self._folder / item[0])
@@ -92,7 +107,7 @@ class IndexBuilder:
                 for entry in directory.files:
                     entry.pack = len(listed)
                     entries[entry.size, entry.version] = entry
-                listed.append((name, pack.size))
+                listed.append(_Pack(name, pack.size, directory.scan_version))
         return [
             entries.get((file.size, packs.version_of(file))) for file in self._data.files
         ], listed

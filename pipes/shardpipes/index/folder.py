@@ -37,6 +37,7 @@ class Manifest(_Versioned):
     options: dict[str, Any]
     packs: list[tuple[str, int]]  # names and sizes
     files: list[Entry]
+    scan_version: int = 1  # the lowest among the packs
 
 
 def is_index_file(file: File) -> bool:
@@ -85,19 +86,20 @@ class StoredOffsets(Offsets):
         self._versions = [entry.version for entry in entries]
         self._trusted = np.zeros(len(entries), bool)  # the files known to be unchanged so far
         self._opened: dict[int, Rows] = {}
+        self._may_be_misread = manifest.scan_version < data.format.scan_version
         self._examined: set[int] = set()  # the archives whose gaps have been examined
         # Files without records are never read, so check here that they still have none.
         for index in np.flatnonzero(self.counts == 0).tolist() if data.format.padded else ():
             if entries[index].row != packs.NO_ROWS and not self.trusts(np.array([index])):
                 self.check_ending(index, 0)
-            if entries[index].row != packs.NO_ROWS:
+            if entries[index].row != packs.NO_ROWS and self._may_be_misread:
                 self._examine_gaps(index)
 
     def __str__(self) -> str:
         return f"the index {redacted(self._location)}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": {}}
+        return super().__getstate__() | {"_opened": {}}
 
     def trusts(self, files: Positions) -> bool:
         for index in set(files[~self._trusted[files]].tolist()):
@@ -111,11 +113,20 @@ class StoredOffsets(Offsets):
         self, records: Iterable[Record], files: Positions, numbers: Positions, rows: Rows
     ) -> Iterable[Record]:
         records = super().verified(records, files, numbers, rows)
+        if not self._may_be_misread:
+            return records
         if self.data.format.padded:
             for file in set(files[numbers == 0].tolist()) - self._examined:
                 self._examine_gaps(file)
-        elif found := misreadings.in_text(self.data, self.counts, files, numbers, rows):
-            raise self._misread(*found)
+            return records
+        for file in misreadings.with_title(self.data_by_ranges, files, numbers, rows):
+            raise self._misread(file, "it takes the file's title for its header")
+        if (lasts := np.flatnonzero(numbers == self.counts[files] - 1)).size:
+            records = list(records)
+            for last in lasts.tolist():
+                if records[last][-1:] == b"\0":
+                    cause = "the file ends in zeros, as after a broken download, so fetch it again"
+                    raise self._misread(int(files[last]), cause)
         return records
 
     def wrong_count(self, file: int, found: str) -> DataError:
@@ -127,7 +138,7 @@ class StoredOffsets(Offsets):
         """Raise if an archive has samples, or zeros in their place, where the index has none."""
         count = int(self.counts[file])
         rows = self.consecutive_rows(file, span(0, count)) if count else np.empty(0, ROW)
-        if cause := misreadings.in_tar(self.data, file, rows):
+        if cause := misreadings.in_tar(self.data_by_ranges, file, rows):
             raise self._misread(file, cause)
         self._examined.add(file)
 

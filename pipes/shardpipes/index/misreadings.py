@@ -2,8 +2,10 @@
 
 Such a release took a CSV's title for its header, skipped the bytes that a tar folder's entry
 states, and accepted a file whose end is zeros. Its other indexes are valid, and look the same.
+Later indexes have a higher `scan_version`, and are not examined.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,30 +15,23 @@ from shardpipes.formats import tar_headers
 from shardpipes.formats.csv import Csv
 from shardpipes.formats.csv_title import MOST_TITLE_ROWS
 from shardpipes.formats.files import RecordFiles
-from shardpipes.formats.lines import Lines
-from shardpipes.formats.tar import MOST_PADDING, split_name
+from shardpipes.formats.tar import MOST_PADDING, Tar, split_name
 from shardpipes.formats.tar_headers import BLOCK
 from shardpipes.index.packs import Rows
 from shardpipes.order.keys import Positions
 
 _EXAMINED_GAPS, _GAP_BYTES = 4, 16 * BLOCK
+_EXAMINED_FILES = 1000  # if they are local; each remote one would cost a request
 
 
-def in_text(
-    data: RecordFiles, counts: Positions, files: Positions, numbers: Positions, rows: Rows
-) -> tuple[int, str] | None:
-    """Return a file and the cause, if one of these records is a title, a header or zeros."""
+def with_title(
+    data: RecordFiles, files: Positions, numbers: Positions, rows: Rows
+) -> Iterator[int]:
+    """Yield the files of those records that are a CSV's title or header, and not its rows."""
     if isinstance(data.format, Csv):
         for position in np.flatnonzero(numbers <= MOST_TITLE_ROWS).tolist():
             if rows["start"][position] < data.layout(file := int(files[position])).start:
-                return file, "it takes the file's title for its header"
-    if isinstance(data.format, Lines) and not data.format.recodes:
-        for position in np.flatnonzero(numbers == counts[files] - 1).tolist():
-            listed = data.files[file := int(files[position])]
-            unended = rows["start"][position] + rows["size"][position] == listed.size
-            if unended and data.store.fetch(listed, listed.size - 1, listed.size) == b"\0":
-                return file, "the file ends in zeros, as after a broken download, so fetch it again"
-    return None
+                yield file
 
 
 def in_tar(data: RecordFiles, file: int, rows: Rows) -> str | None:
@@ -45,7 +40,7 @@ def in_tar(data: RecordFiles, file: int, rows: Rows) -> str | None:
     starts = np.append(0, -(-(rows["start"] + rows["size"]) // BLOCK) * BLOCK)
     stops = np.append(rows["start"], listed.size)
     if stops[-1] - starts[-1] > MOST_PADDING:  # scanning raises if these are zeros
-        next(replace(data, by_ranges=True).scan(file, int(starts[-1])), None)
+        next(data.scan(file, int(starts[-1])), None)
     # A writer that gives one folder a size gives one to all, so the first gaps show it.
     for gap in np.flatnonzero(stops - starts > 2 * BLOCK)[:_EXAMINED_GAPS].tolist():
         start = int(starts[gap])
@@ -57,17 +52,23 @@ def in_tar(data: RecordFiles, file: int, rows: Rows) -> str | None:
 
 
 def in_state(data: RecordFiles) -> str | None:
-    """Return why a release's state can't be resumed, if the start of a local archive shows it."""
-    for index, file in enumerate(data.files if data.format.padded else ()):
-        if not file.remote:
+    """Return why a release's state can't be resumed, if the start of a file shows it."""
+    if not isinstance(data.format, Csv | Tar):
+        return None
+    data = replace(data, by_ranges=True)
+    for index, file in enumerate(data.files[: 1 if data.remote else _EXAMINED_FILES]):
+        if isinstance(data.format, Csv):
+            fault = data.layout(index).titled and f"took the title of {file} for its header"
+        else:
             with data.reading(index) as read:
-                top = read(_GAP_BYTES)
-            if _has_sized_folder(top):
-                return (
-                    f"the state was saved by a release that left out samples of {file}, after a "
-                    "folder's entry that states a size, so its position does not fit. Start "
-                    "without it, and name the epoch with set_epoch"
+                fault = _has_sized_folder(read(_GAP_BYTES)) and (
+                    f"left out samples of {file}, after a folder's entry that states a size"
                 )
+        if fault:
+            return (
+                f"the state was saved by a release that {fault}, so its position does not fit. "
+                "Start without it, and name the epoch with set_epoch"
+            )
     return None
 
 

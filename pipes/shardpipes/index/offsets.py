@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,9 @@ class Offsets:
         self._first_rows = np.array([entry.row for entry in entries], np.int64)
         self.maps = Maps(len(entries), int(self.counts.sum()), self.record_bytes)
         self._recoded: dict[int, File] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "data_by_ranges"}
 
     def whole_pack(self, pack: int) -> Rows:
         """Return all rows of a pack."""
@@ -115,9 +119,14 @@ class Offsets:
         """
         listed = self.data.files[file]
         if any(self.data.store.fetch(listed, end, min(end + _PADDING_BYTES, listed.size))) and next(
-            replace(self.data, by_ranges=True).scan(file, end), None
+            self.data_by_ranges.scan(file, end), None
         ):
             raise self.stale(listed)
+
+    @cached_property
+    def data_by_ranges(self) -> RecordFiles:
+        """The files, set to fetch only what is read of a remote one."""
+        return replace(self.data, by_ranges=True)
 
     @cached_property
     def _sizes(self) -> Positions:

@@ -57,6 +57,7 @@ class Directory(msgspec.Struct):
     options: dict[str, Any]
     machine: str
     files: list[Entry]
+    scan_version: int = 1  # of the format that found the records
 
 
 def version_of(file: File) -> str:
@@ -94,8 +95,9 @@ def write_pack(
                 Entry(name, file.size, version, *_write_rows(data, index, out, checksums, report))
                 for index, (file, (name, version)) in enumerate(zip(data.files, named, strict=True))
             ]
+            format = data.format
             directory = dumps(
-                Directory(data.format.reader, data.format.options(), machine, entries)
+                Directory(format.reader, format.options(), machine, entries, format.scan_version)
             )
             out.write(directory + _TRAILER.pack(len(directory), _MAGIC))
         unfinished.replace(folder / f"shardpipes-{derive(directory.decode()):016x}.idx")

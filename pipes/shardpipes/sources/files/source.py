@@ -56,10 +56,6 @@ class Files(Source):
     def name(self) -> str:  # type: ignore[override]
         return self.data.format.reader
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy must check the files again, as their modification times may differ on its machine.
-        return {name: value for name, value in vars(self).items() if name != "_indexed_data"}
-
     def own_traits(self) -> Traits:
         reading = {SourceTrait.HAS_PARTS, SourceTrait.READS_FILES, SourceTrait.NAMES_FILES}
         return reading | _TRAITS[self.access]
@@ -110,13 +106,9 @@ class Files(Source):
                 raise self.known.wrong_count(file, str(offsets.counts[file]))
         return offsets
 
-    @cached_property
-    def _indexed_data(self) -> RecordFiles:
-        return replace(self.data, files=self._offsets.data.files, by_ranges=True)
-
     def _seeking_view(self, run: Run) -> View:
         self._check_resumable(run)
-        index, data = self._offsets, self._indexed_data
+        index, data = self._offsets, self._offsets.data_by_ranges
         blockwise = data.remote or run.needs.runs
         take = partial(SeekingReader(data, index).take, blockwise=blockwise)
         if self.access is Access.IN_RUNS or run.needs.runs:

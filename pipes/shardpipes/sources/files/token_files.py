@@ -76,6 +76,7 @@ def _examine(
     part = part or tokens.raw(file, dtype)
     if dtype is not None and dtype.name != part.dtype.name:
         raise DataError(f"{file} holds {part.dtype.name}, not {dtype.name}; leave dtype= out")
+    part = part._replace(starts_with_zeros=not head[part.offset :].strip(b"\0"))
     return part, hashlib.blake2b(head, digest_size=8).digest()
 
 

@@ -20,8 +20,8 @@ from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Arrangement, Shortcuts, View
 from shardpipes.errors import DataError
-from shardpipes.formats import zeroed_tokens
-from shardpipes.formats.tokens import DocumentStarts, token_type
+from shardpipes.formats.tokens import Bitmap, DocumentStarts, token_type
+from shardpipes.formats.zeroed_tokens import EndCheck
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of
 from shardpipes.sources.files.token_files import REMOTE_THREADS, TokenFiles, token_files
@@ -119,13 +119,19 @@ class Tokens(Source):
 
 
 def _check_ends(data: TokenFiles, length: int, positions: bool) -> None:
-    """Raise if a file ends in zeros, unless all begin with them too, as stand-in data does."""
-    fetch, parts = data.store.fetch, data.parts
-    if all(zeroed_tokens.may_be_stand_in(part, fetch) for part in parts):
-        return
-    check = partial(zeroed_tokens.check_end, fetch=fetch, length=length, positions=positions)
-    remote = any(part.file.remote for part in parts)
-    list(in_threads(check, parts, REMOTE_THREADS, 4096) if remote else map(check, parts))
+    """Raise if a file ends in zeros.
+
+    To save a request for each remote file, `WindowReader` examines it only if it reads a zero token
+    there. That would not reveal zeros in a bitmap of document starts.
+    """
+    check = EndCheck(data.parts, data.store.fetch, length, positions)
+    remote = []
+    for file, part in enumerate(data.parts):
+        if not part.file.remote:
+            check(file)
+        elif positions and isinstance(part.boundaries, Bitmap):
+            remote.append(file)
+    list(in_threads(check, remote, REMOTE_THREADS, 4096))
 
 
 def _rows(windows: Windows) -> list[Any]:

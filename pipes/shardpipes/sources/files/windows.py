@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardpipes.formats.files import changed_error
 from shardpipes.formats.tokens import DocumentStarts
+from shardpipes.formats.zeroed_tokens import EndCheck
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.sources.files.descriptors import Descriptors
@@ -55,6 +56,7 @@ class WindowReader:
         self._edges = edges_of(np.array([part.tokens for part in data.parts]))
         self._offsets = np.array([part.offset for part in data.parts])
         self._remote = any(file.remote for file in self._files)
+        self._check_end = EndCheck(data.parts, data.store.fetch, length, positions=False)
         most_bytes = _MOST_REMOTE_BYTES if self._remote else _MOST_LOCAL_BYTES
         self._most = max(most_bytes // (length * data.dtype.itemsize), 1)
         self._at_once = min(_FIRST_WINDOWS, self._most)
@@ -170,6 +172,9 @@ class WindowReader:
         columns = [(into.tokens, tokens)]
         if into.marks is not None:
             columns.append((into.marks, self._marks(file, low, high)))
+        # Zeros in place of the file's end also reach the end of any range that they touch.
+        if not tokens[-1]:
+            self._check_end(file)
         for target, fetched in columns:
             for _, first, size, offset in segments:
                 target.reshape(-1)[offset : offset + size] = fetched[first - low :][:size]
