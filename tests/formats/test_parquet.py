@@ -350,6 +350,21 @@ def test_partitions_are_numbers_only_if_they_come_back_as_written(tmp_path, name
     assert ids(sp.read_parquet(tmp_path, filters=[("id", "=", values[1])])) == values[1:]
 
 
+def test_a_filter_may_compare_a_padded_partition_with_a_number(tmp_path):
+    def read(*filters):
+        return [(row["month"], row["zip"]) for row in sp.read_parquet(tmp_path, filters=filters)]
+
+    for folder in ("month=01/zip=007", "month=02/zip=007", "month=10/zip=010"):
+        (tmp_path / folder).mkdir(parents=True)
+        written(tmp_path / folder, {"x": [1]})
+    assert read(("month", "=", "01")) == [("01", "007")]
+    assert read(("month", "in", [1, 10])) == [(1, "007"), (10, "010")]
+    assert read(("month", ">", 1), ("zip", "=", "007")) == [(2, "007")]
+    (tmp_path / "month=02").rename(tmp_path / "month=1")
+    with pytest.raises(sp.DataError, match="month: string"):
+        read(("month", "=", 1))
+
+
 def int96_file(folder, columns, **options):
     return written(folder, columns, use_deprecated_int96_timestamps=True, **options)
 

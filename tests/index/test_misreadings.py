@@ -10,7 +10,7 @@ import pytest
 import shardpipes as sp
 from file_helpers import COMPRESSORS, count, index, tar_bytes
 from servers import http_server
-from shardpipes.formats import csv, tar, tar_headers
+from shardpipes.formats import csv, lines, tar, tar_headers
 from shardpipes.index.folder import StoredOffsets
 
 STATES = Path(__file__).parents[1] / "fixtures/misread_states.json"  # saved by 0.1.0
@@ -31,7 +31,7 @@ def as_released():
         patch.setattr(csv, "title_lines", lambda *_: 0)
         patch.setattr(tar_headers, "CONTENTLESS", ())
         patch.setattr(tar, "_check_padding", lambda *_: None)
-        for format in csv.Csv, tar.Tar:
+        for format in lines.Lines, tar.Tar:
             patch.setattr(format, "scan_version", 1)
         yield
 
@@ -63,12 +63,12 @@ def test_the_automatic_index_is_built_again(tmp_path, case):
 
 
 def test_an_index_of_text_that_ends_in_zeros_is_refused(tmp_path, monkeypatch):
-    (path := tmp_path / "a.csv").write_bytes(b"a\n1\n2345")
+    (path := tmp_path / "a.txt").write_bytes(b"a\n1\n2345")
     folder = misread(index, path, tmp_path / "index")
     monkeypatch.setattr(StoredOffsets, "trusts", lambda *_: True)
     path.write_bytes(b"a\n1\n2\0\0\0")
     with pytest.raises(sp.DataError, match="ends in zeros"):
-        list(sp.read_csv(path, index=folder).shuffle())
+        list(sp.read_lines(path, index=folder).shuffle())
 
 
 def test_only_a_released_index_is_examined(tmp_path):

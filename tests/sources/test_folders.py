@@ -113,12 +113,13 @@ def test_splits_that_are_named_are_read_and_indexed_together(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "stray", ["b.jsonl.1", "a.jsonl.1", "a.jsonl-20260101.gz", "b.jsonl.part", "sub/part-00001"]
+    "stray",
+    ["b.jsonl.1", "a-0.jsonl.1", "a-0.jsonl-2026.gz", "b.jsonl.part", "sub/part-00001", "a-1.zip"],
 )
 def test_a_file_that_looks_like_more_data_is_refused(tmp_path, top, stray):
-    write(tmp_path, f"a.jsonl {stray}")
+    write(tmp_path, f"a-0.jsonl {stray}")
     [pattern] = globs_in(sp.read_jsonl, f"{top}/", f"look like data.*{stray}")
-    assert list(sp.read_jsonl(pattern)) == ["a.jsonl"]
+    assert list(sp.read_jsonl(pattern)) == ["a-0.jsonl"]
 
 
 def test_files_of_other_kinds_are_left_out(tmp_path, top):
@@ -126,6 +127,33 @@ def test_files_of_other_kinds_are_left_out(tmp_path, top):
     write(tmp_path, "_staging/c.jsonl.1 .cache/d.jsonl.incomplete")
     put(tmp_path, "done-0", "")
     assert list(sp.read_jsonl(f"{top}/")) == ["a.jsonl"]
+
+
+def test_numbered_files_that_accompany_the_data_are_left_out(tmp_path):
+    write(tmp_path, "0.json 0.jpg 1.jpg 1.log CC0 blobs/0001 images/2.png")
+    assert list(sp.read_jsonl(tmp_path)) == ["0.json"]
+
+
+def test_every_suffix_and_compression_of_a_format_is_read(tmp_path):
+    write(tmp_path, names := "0.jsonl 1.ndjson 2.JSON 3.jsonl.gz")
+    assert list(sp.read_jsonl(tmp_path)) == names.split()
+
+
+def test_lines_leave_out_the_folders_own_notes(tmp_path, top):
+    data = "license-plates.txt log.md sub/README.md"
+    write(tmp_path, f"{data} README.md LICENSE SHA256SUMS sub/a.md5")
+    assert list(map(json.loads, sp.read_lines(f"{top}/"))) == data.split()
+    assert list(sp.read_lines(f"{top}/sub/*.md")) == ['"sub/README.md"']
+
+
+def test_objects_among_objects_are_data_and_only_one_is_looked_into(tmp_path):
+    names = ["about.json", *(f"{number}/index.json" for number in range(5))]
+    for name in names:
+        put(tmp_path, name, json.dumps({"page": name}))
+    with http_server(tmp_path) as served:
+        pipe = sp.read_jsonl(f"{served.url}/")
+        assert sum(asked[0] == "GET" and ".json" in asked[1] for asked in served.requests) == 2
+        assert [row["page"] for row in pipe] == sorted(names)
 
 
 def test_descriptions_are_left_out(tmp_path, top, monkeypatch):
@@ -144,6 +172,8 @@ def test_data_under_the_name_of_a_description_is_read(tmp_path):
     put(tmp_path, "lines/index.json", '{"n": 1}\n{"n": 2}\n')
     put(tmp_path, "lines/word_counts.json", '{"n": 3}\n')
     assert list(sp.read_jsonl(tmp_path / "lines")) == ["a.jsonl", {"n": 1}, {"n": 2}, {"n": 3}]
+    put(tmp_path, "lines/meta.json", f'{{"n": 4{" " * 70_000}}}\n{{"n": 5}}\n')
+    assert len(sp.read_jsonl(tmp_path / "lines")) == 6
     put(tmp_path, "alone/metadata.json", '{"images": [1, 2]}')
     assert list(sp.read_json(tmp_path / "alone", field="images")) == [1, 2]
 

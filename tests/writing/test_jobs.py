@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import platform
 import runpy
 import shutil
 import signal
@@ -370,6 +371,22 @@ def test_a_finished_job_accepts_what_cant_change_its_samples(tmp_path):
     others = ("# a comment", "\n"), ("value", "result"), ('log="a"', 'log="b"')
     for again in (pipe, *(edited(*edit) for edit in others)):
         assert sp.write(again, tmp_path / "{}.jsonl") == paths
+
+
+def test_functions_that_read_their_rank_are_no_edit(tmp_path, monkeypatch):
+    def run(rank, ranks):
+        def make(n):
+            return row(n + rank * 0)
+
+        job(tmp_path, make=make, rank=rank, world_size=ranks)
+
+    for version in ("3.11.1", "3.11.2"):
+        monkeypatch.setattr(platform, "python_version", lambda version=version: version)
+        for rank, ranks in (0, 2), (1, 2), (0, 1), (1, 2):
+            run(rank, ranks)
+        with pytest.raises(sp.DataError, match="other functions"):
+            job(tmp_path, rank=0, world_size=2)
+    assert sorted(numbers(tmp_path, ".jsonl")) == list(range(SAMPLES))
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])

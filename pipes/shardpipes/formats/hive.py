@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
@@ -70,7 +71,19 @@ class Partitions:
         )
         by_file = list(map(dict, pairs))
         keys = dict.fromkeys(key for file_pairs in by_file for key in file_pairs)
-        self.values = {key: _typed([file_pairs.get(key) for file_pairs in by_file]) for key in keys}
+        self.values: dict[str, Any] = {}
+        # The strings that are numbers in another spelling, as "01" is, if no two are one number.
+        self.as_numbers: dict[str, Any] = {}
+        arrow = arrow_module()
+        for key in keys:
+            texts = arrow.array([file_pairs.get(key) for file_pairs in by_file], arrow.string())
+            self.values[key] = texts
+            with suppress(arrow.ArrowInvalid):
+                numbers = texts.cast(arrow.int32())
+                if numbers.cast(arrow.string()).equals(texts):
+                    self.values[key] = numbers
+                elif len(numbers.unique()) == len(texts.unique()):
+                    self.as_numbers[key] = numbers
 
 
 def _pairs(file: File) -> list[tuple[str, str | None]]:
@@ -84,13 +97,3 @@ def _pairs(file: File) -> list[tuple[str, str | None]]:
 def _text(name: str) -> str:
     """Undo URL quoting. Bytes that are not UTF-8 are escaped, so that names stay distinct."""
     return unquote(os.fsencode(name), errors="backslashreplace")
-
-
-def _typed(values: list[str | None]) -> Any:
-    arrow = arrow_module()
-    texts = arrow.array(values, arrow.string())
-    try:
-        numbers = texts.cast(arrow.int32())
-    except arrow.ArrowInvalid:
-        return texts
-    return numbers if numbers.cast(arrow.string()).equals(texts) else texts

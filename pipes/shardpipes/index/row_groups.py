@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, combinations
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -63,6 +63,8 @@ class RowGroups:
         footer_of = partial(_footer, store=store, columns=columns, filter=str(expression))
         first = footer_of(files[0])
         self._keys = partitions.values
+        if expression is not None:
+            self._type_keys_as_filtered(partitions.as_numbers, first.schema, expression)
         self._listed = self._prune_files(len(files), first.schema, expression)
         self.read = [files[index] for index in self._listed]
         footers = self._map(lambda index: footer_of(files[index]) if index else first, self._listed)
@@ -105,6 +107,16 @@ class RowGroups:
         return stored + [
             field(key, self._keys[key].type) for key in self._keys_missing_from(schema)
         ]
+
+    def _type_keys_as_filtered(self, numbers: dict[str, Any], schema: Any, expression: Any) -> None:
+        """Give partitions such as `month=01` their `numbers`, where the filter needs numbers."""
+        texts, named = self._keys, [key for key in numbers if key in str(expression)]
+        for count in range(len(named) + 1) if named else ():
+            for keys in combinations(named, count):
+                self._keys = texts | {key: numbers[key] for key in keys}
+                if row_filter.columns_of(expression, self._with_keys(schema)) is not None:
+                    return
+        self._keys = texts
 
     def _prune_files(self, count: int, schema: Any, expression: Any) -> Sequence[int]:
         """Return the indices of the files whose partition values can pass the filter."""

@@ -6,6 +6,7 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import groupby, pairwise
 from operator import attrgetter, itemgetter
@@ -92,6 +93,9 @@ def _without_aliases(files: list[File]) -> list[File]:
         return files
     real_folder, links_in = cache(os.path.realpath), cache(_links_in)
     suspects = [file.url for file, stamp in zip(files, stamps, strict=True) if copies[stamp] > 1]
+    folders = {path.rpartition(os.sep)[0] or os.sep for path in suspects}
+    if len(set(map(real_folder, folders))) == len(folders) and not any(map(_has_links, folders)):
+        return files  # only a quicker way to the same answer, as unpacked files often share a time
     by_place: dict[str, str] = {}
     for path in sorted(suspects, key=lambda path: links_in(os.path.dirname(path))):
         folder, name = os.path.split(path)
@@ -102,6 +106,13 @@ def _without_aliases(files: list[File]) -> list[File]:
         if not (os.path.islink(place) and os.path.realpath(place) in by_place)
     }
     return [file for file in files if file.url not in aliases]
+
+
+def _has_links(folder: str) -> bool:
+    """Whether a folder has a link among its entries, or may have one."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return any(entry.is_symlink() for entry in entries)
+    return True
 
 
 def _links_in(folder: str) -> int:

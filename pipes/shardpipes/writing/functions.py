@@ -8,6 +8,7 @@ and any variable that the functions assign to, such as a counter.
 
 import dis
 import hashlib
+import platform
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -33,13 +34,15 @@ def hash_of_functions(pipe: Stage) -> str:
     assigned = _Search(arguments, frozenset()).assigned
     text = ascii(_Search(arguments, frozenset(assigned)).facts)
     digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-    return f"{sys.implementation.cache_tag} {digest}"
+    return f"{sys.implementation.name}-{platform.python_version()} {digest}"
 
 
-def have_changed(current: str, stored: list[str]) -> bool:
-    """Whether some of the `stored` hashes are from this Python version, and none is `current`."""
-    version = current.split()[0]
-    return current not in stored and any(other.startswith(f"{version} ") for other in stored)
+def are_comparable(current: str, stored: list[str]) -> bool:
+    """Whether there are `stored` hashes, all from the same Python version as `current`.
+
+    Each rank has its own, as a function may read its rank or the name of its device.
+    """
+    return {other.partition(" ")[0] for other in stored} == {current.partition(" ")[0]}
 
 
 class _Search:

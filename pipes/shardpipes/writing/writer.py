@@ -21,7 +21,7 @@ from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.state.identity import identity
 from shardpipes.workers.pool import Workers
-from shardpipes.writing.functions import hash_of_functions, have_changed
+from shardpipes.writing.functions import are_comparable, hash_of_functions
 from shardpipes.writing.job import FORMAT, Description, another_job_error, finished_with, open_job
 from shardpipes.writing.pattern import Pattern
 from shardpipes.writing.running import write_share
@@ -102,7 +102,9 @@ def write(
         open_job(names, wanted, run.consumer.rank, output) as (job, shares),
     ):
         # An unfinished job may go on with other functions, as an edit is how a crash is mended.
-        is_edited = compares and have_changed(functions, finished_with(names, job))
+        stored = finished_with(names, job)
+        is_rerun = compares and are_comparable(functions, stored)
+        is_edited = is_rerun and functions not in stored
         run = _with_job_layout(job, run, plan, names)
         for share in shares:
             title = f"writing {names}" + f", rank {share.rank}" * (job.ranks > 1)
@@ -114,10 +116,11 @@ def write(
                 raise another_job_error(
                     names,
                     "it was finished with other functions, or with other values of the variables "
-                    "that they read (if the samples are the same, pass allow_changes=True once to "
-                    "keep the shards)",
+                    "that they read (if the samples are the same, as when only a time or a scratch "
+                    "path differs, pass allow_changes=True to keep the shards)",
                 )
-            share.finish(functions)
+            if not is_rerun:
+                share.finish(functions)
     written = sorted((name for share in shares for name in share.shards), key=_by_number)
     return [os.path.join(names.given_folder, name) for name in written]
 

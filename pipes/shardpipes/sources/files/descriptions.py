@@ -1,6 +1,7 @@
-"""Leaving out the JSON files that describe a folder's data, such as `dataset_info.json`."""
+"""Leaving out the files that describe a folder's data, such as `dataset_info.json` or a README."""
 
 import re
+from functools import cache
 
 from shardpipes.errors import DataError
 from shardpipes.storage.files import File, Folder, is_companion
@@ -19,34 +20,60 @@ _KNOWN = {
 }
 # The shards of those writers, which a reader that takes any suffix must not take for lines.
 _DESCRIBED = re.compile(r"\.mds(\.\w+)?$|^chunk-\d+-\d+.*\.bin$|^data-\d+-of-\d+\.arrow$")
+_NOTE = re.compile(
+    r"/(readme|licen[cs]e|copying|(md5|sha\d+)sums)(\.(md|rst|txt))?|/.*\.(md5|sha\d+)",
+    re.IGNORECASE,
+)
+
+
+def without_notes(folder: Folder) -> list[File]:
+    """Return the folder's data files, less checksums and its own README and licence.
+
+    Readers that take any suffix need this. Such files are the data if there is no other.
+    """
+    start = len(folder.url)
+    return [file for file in folder.data if not _NOTE.fullmatch(file.url, start)] or folder.data
 
 
 def without_descriptions(folder: Folder, store: Store) -> list[File]:
     """Return the folder's data files, less those that are one JSON object under a usual name.
 
-    An object under a general name such as `metadata.json` is the data itself, if there is no other.
+    An object under a general name such as `metadata.json` is data itself, if there is no other, or
+    if the other files are single objects too.
     """
-    named = [file for file in folder.data if file.url.endswith(".json")]
-    heads = {
-        file: store.fetch(file, 0, min(file.size, _HEAD_BYTES)).lstrip()
-        for file in named
-        if _GENERAL_NAME.fullmatch(file.name) or _SPECIAL_NAME.fullmatch(file.name)
+    named = {
+        file: re.sub(r"\d+", "", file.name)
+        for file in folder.data
+        if file.url.endswith(".json")
+        and (_GENERAL_NAME.fullmatch(file.name) or _SPECIAL_NAME.fullmatch(file.name))
     }
-    known = {file: kind for file, head in heads.items() if (kind := _kind(file, head))}
-    general = {
-        file
-        for file, head in heads.items()
-        if _is_one_object(head) and _GENERAL_NAME.fullmatch(file.name)
-    }
-    if not (known or general):
+    if not named:
         return folder.data
-    rest = [file for file in folder.data if not (file in known or _DESCRIBED.search(file.name))]
-    rest = rest if known else folder.data
-    if any(file not in general and not is_companion(file) for file in rest):
-        return [file for file in rest if file not in general]
-    if known and all(map(is_companion, rest)):
-        file, kind = max(known.items(), key=lambda item: item[0].name)
-        raise DataError(f"the folder {folder} has no data files for this reader: {file} is {kind}")
+    head = cache(lambda file: store.fetch(file, 0, min(file.size, _HEAD_BYTES)).lstrip())
+    other = next((file for file in folder.data if not (file in named or is_companion(file))), None)
+
+    def is_description(file: File) -> bool:
+        if _kind(file, head(file)):
+            return True
+        if not (other and _GENERAL_NAME.fullmatch(file.name) and _is_one_object(head(file))):
+            return False
+        if file.size > _HEAD_BYTES and b"\n" not in head(file):  # it may be a long first line
+            return False
+        return not (other.url.endswith(".json") and _is_one_object(head(other)))
+
+    # If one file of a name is data then all are, which saves a look into each.
+    example = {name: file for file, name in named.items()}
+    left_out = {
+        file for file in named if is_description(example[named[file]]) and is_description(file)
+    }
+    rest = [file for file in folder.data if file not in left_out]
+    if known := {file: kind for file in left_out if (kind := _kind(file, head(file)))}:
+        rest = [file for file in rest if not _DESCRIBED.search(file.name)]
+        if all(map(is_companion, rest)):
+            file = max(known, key=lambda file: (file.name, file.url))
+            raise DataError(
+                f"the folder {folder} has no data files for this reader: {file} is {known[file]}"
+            )
     return rest
 
 
