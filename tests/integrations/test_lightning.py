@@ -220,6 +220,7 @@ def test_an_epoch_that_max_steps_cut_short_is_finished(make, tmp_path):
     assert resume(max_epochs=1) == [whole[5 : len(whole) // 2]]
     assert resume(max_epochs=2, max_steps=1000) == [whole[5:]]
     assert resume(max_epochs=2, model={"estimates": True}) == [whole[5:]]
+    assert resume(max_epochs=1, model={"estimates": True}) == [whole[5 : len(whole) // 2]]
 
 
 def test_a_run_that_resumed_from_an_epochs_last_batch_resumes_again(tmp_path):

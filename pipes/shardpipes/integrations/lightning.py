@@ -34,6 +34,7 @@ class LightningHooks(TrainerHooks):
         # This comes before Lightning decides that `max_epochs` are done already.
         if fit := FitLoop.calling(sampler):
             fit.reopen_epoch()
+            fit.reopen_epoch_once_restored()
 
     def pass_begins(self, sampler: EpochSampler, steps_left: int | None) -> None:
         if fit := FitLoop.calling(sampler):
@@ -51,6 +52,7 @@ class FitLoop:
     def __init__(self, loop: Any, sampler: EpochSampler) -> None:
         # Setting an attribute that was renamed would fail silently.
         LIGHTNING.require(loop, "max_batches", "_data_fetcher", "_combined_loader_states_to_load")
+        LIGHTNING.require(loop, "setup_data")
         LIGHTNING.require(loop._data_fetcher, "length", "fetched")
         LIGHTNING.require(loop._combined_loader, "limits")
         LIGHTNING.require(loop.trainer, "val_check_batch")
@@ -74,9 +76,6 @@ class FitLoop:
     def set_epoch(self, epoch: int) -> None:
         """Handle Lightning's `sampler.set_epoch(epoch)`, and correct the epoch's length."""
         epoch_loop = self._epoch_loop
-        if self.reopen_epoch():
-            epoch = self._loop.epoch_progress.current.processed
-            self.restart_iterator()
         if not (self.resuming and self._continues_loaded_epoch(epoch)):
             self._sampler.set_loader_epoch(epoch)
             self._fetch_again_if_stale(epoch)
@@ -132,6 +131,24 @@ class FitLoop:
         if any(one.epoch_loop.progress.epoch < epochs.processed for one in self._samplers):
             self._put_in_epoch(epochs.processed - 1)
         return True
+
+    def reopen_epoch_once_restored(self) -> None:
+        """Defer `reopen_epoch` if Lightning has not restored its counts from the checkpoint yet.
+
+        That is so when `estimated_stepping_batches` sets the loaders up. Lightning then calls
+        `setup_data` again as `fit` starts, and may return without calling a loader.
+        """
+        loop = self._loop
+        if not loop.trainer.ckpt_path or self.resuming or loop.epoch_progress.total.ready:
+            return
+
+        def setup_data_once() -> None:
+            del loop.setup_data
+            loop.setup_data()
+            if (fit := FitLoop.calling(self._sampler)) and fit.reopen_epoch():
+                fit.restart_iterator()
+
+        loop.setup_data = setup_data_once
 
     def _put_in_epoch(self, epoch: int) -> None:
         """Give Lightning the counts that a checkpoint from the middle of `epoch` has."""
