@@ -543,17 +543,13 @@ def test_a_run_that_began_unshuffled_in_the_last_release_keeps_its_order(tmp_pat
         trained(new(max_steps=2))
         stored = ROOT / "tests/fixtures/trainer_format_1_unshuffled.json"
         shutil.copy(stored, tmp_path / "checkpoint-2" / STATE)
-        assert flat(together([trained(new(), tmp_path / "checkpoint-2")])) == [
-            4,
-            5,
-            6,
-            7,
-            0,
-            1,
-            2,
-            3,
-        ]
+        rest = trained(new(), tmp_path / "checkpoint-2")
+        assert flat(together([rest])) == [*range(4, 8), *range(4)]
         assert trained(new(), tmp_path / "checkpoint-5") == {5: [2, 3]}
+        # A run that starts its data anew is a new one, and its own checkpoints resume.
+        with pytest.warns(sp.ShardpipesWarning, match="ignore_data_skip"):
+            anew = trained(new(ignore_data_skip=True), tmp_path / "checkpoint-2")
+        assert trained(new(), tmp_path / "checkpoint-5") == {5: anew[5]}
 
     on(1, body)
 
@@ -614,6 +610,8 @@ def test_a_class_with_its_own_rule_for_rows_is_refused_a_pipe(method, tmp_path):
             with pytest.raises(TypeError, match=f"Mine chooses its rows with its own {method}"):
                 loader(Mine, data)
         assert len(loader(Mine, [row(1)] * 4)) == 2
+        if method != "_get_eval_sampler":  # The rule is not one for `evaluate`.
+            assert len(make(tmp_path, kind=Mine).get_eval_dataloader(counted())) == 7
         assert len(loader(Ordinary, counted())) == 7
 
     on(1, body)

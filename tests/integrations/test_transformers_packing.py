@@ -34,6 +34,19 @@ class WithoutTheCount(LlamaForCausalLM):
     accepts_loss_kwargs = False
 
 
+class WithOwnFields(LlamaForCausalLM):
+    """It needs its labels, and finds the documents by a field of the user's."""
+
+    def forward(self, input_ids, position_ids, labels, documents):
+        mask = (documents[:, :, None] == documents[:, None]).tril()[:, None]
+        return super().forward(input_ids, mask, position_ids, labels=labels)
+
+
+class Reward(LlamaForCausalLM):
+    def forward(self, input_ids, labels, **options):
+        return {"loss": labels.float().mean()}
+
+
 def tiny(kind, **options):
     torch.manual_seed(0)
     sizes = {"vocab_size": 64, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
@@ -162,10 +175,12 @@ def test_documents_that_cannot_be_kept_apart_are_refused(make):
         pipe, llama, bloom = packed(examples()), tiny(LlamaForCausalLM), tiny(BloomForCausalLM)
         # With the usual initial weights, this leak hardly shows in the logits.
         lfm2 = tiny(Lfm2ForCausalLM, layer_types=["full_attention", "conv"], initializer_range=0.02)
+        flattening = {"data_collator": transformers.DataCollatorWithFlattening()}
         for trainer, message in [
             (make(llama, packed(examples(), positions=False)), "split=False, positions=True"),
             (make(llama, pipe.map(without_positions)), "Keep the field 'position_ids'"),
             (make(llama, pipe.map(half_masked)), "hides part of a document"),
+            (make(llama, pipe, flattening), "Flattening takes each row for one document"),
             (make(bloom, pipe), "bloom model takes no position_ids"),
             (make(bloom, pipe, remove_unused_columns=False), r"layer transformer\.h\.0\.self_att"),
             (make(lfm2, pipe), r"lfm2 model does not keep.*layer model\.layers\.1\.conv"),
@@ -175,6 +190,42 @@ def test_documents_that_cannot_be_kept_apart_are_refused(make):
                     call()
         run_together = sp.source(examples()).pack(12, drop_last=True)
         assert make(lfm2, run_together).train().global_step == 1
+
+    in_a_process(body)
+
+
+def test_the_trial_gives_a_model_the_other_fields_that_it_takes(make):
+    def numbered(row):
+        return row | {"documents": np.cumsum(row["position_ids"] == 0)}
+
+    def body():
+        trainer = make(tiny(WithOwnFields), per_device_eval_batch_size=16)
+        loss = trainer.evaluate(packed(examples()).map(numbered))["eval_loss"]
+        assert loss == true_loss(tiny(LlamaForCausalLM), examples())
+
+    in_a_process(body)
+
+
+def test_the_trial_is_not_compiled(make):
+    shapes = []
+
+    def backend(graph, inputs):
+        shapes.append(inputs[0].shape)
+        return graph
+
+    def body():
+        model = tiny(LlamaForCausalLM)
+        model.model.norm.compile(backend=backend, fullgraph=True)
+        make(model, packed(examples()), per_device_train_batch_size=3).train()
+        assert shapes == [(3, 12, 16)]
+
+    in_a_process(body)
+
+
+def test_a_subclass_that_labels_whole_rows_gets_the_mean_over_rows(make):
+    def body():
+        rows = sp.source([{"input_ids": [1, 2], "labels": label} for label in (1, 2, 6)])
+        assert make(tiny(Reward)).evaluate(rows)["eval_loss"] == 3
 
     in_a_process(body)
 

@@ -119,11 +119,14 @@ class Evaluation:
     def _weight(self, inputs: Any) -> torch.Tensor:
         """A batch's weight in the loss: its labelled tokens or rows, or 0 if it is borrowed."""
         rows, trainer = self._counts[self._rank], self._trainer
-        labels = trainer._get_num_items_in_batch([inputs], trainer.args.device) if rows else None
-        if rows and labels is None and trainer._loss_shifts_labels and "labels" in inputs:
-            # The Trainer counts tokens only for a model that takes the count as an argument.
-            labels = torch.as_tensor(inputs["labels"])[..., 1:] != IGNORED
-        return torch.as_tensor(rows if labels is None else labels).sum().float()
+        counted = trainer._get_num_items_in_batch([inputs], trainer.args.device) if rows else None
+        if rows and trainer._loss_shifts_labels and inputs.get("labels") is not None:
+            labels = torch.as_tensor(inputs["labels"])
+            if labels.numel() == rows:  # A subclass, such as a reward model, labels whole rows.
+                counted = None
+            elif counted is None:  # The Trainer counts only for a model that takes the count.
+                counted = labels[..., 1:] != IGNORED
+        return torch.as_tensor(rows if counted is None else counted).sum().float()
 
     def _gathered(self, outputs: Any) -> Any:
         """The Trainer's `gather_function`: all ranks' real outputs, in the pipe's order."""

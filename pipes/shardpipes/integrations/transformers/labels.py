@@ -6,8 +6,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 IGNORED = -100
 
-# XLNet is listed with these models, but takes labels that are aligned with its outputs.
-_CAUSAL = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()) - {"XLNetLMHeadModel"}
+# XLNet and XLM are listed with these models, but take labels that are aligned with their outputs.
+_CAUSAL = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()} - {"XLNetLMHeadModel", "XLMWithLMHeadModel"}
 
 
 def is_causal(model: Any) -> bool:

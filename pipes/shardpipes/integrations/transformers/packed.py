@@ -9,7 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import DataCollatorWithPadding, PreTrainedConfig, default_data_collator
+from transformers import (
+    DataCollatorWithFlattening,
+    DataCollatorWithPadding,
+    PreTrainedConfig,
+    default_data_collator,
+)
 from transformers.utils.generic import is_flash_attention_requested
 
 from shardpipes.core.graph import walk
@@ -30,8 +35,14 @@ def collator_for(graph: Stage, collator: Any) -> Any:
     `DataCollatorWithPadding`, the Trainer's default with a tokenizer, would only add an
     `attention_mask` to them.
     """
-    pads = type(collator) is DataCollatorWithPadding
-    return default_data_collator if pads and _packs(graph) else collator
+    if not _packs(graph):
+        return collator
+    if type(collator) is DataCollatorWithFlattening:
+        raise ValueError(
+            "packed documents would attend to each other, because DataCollatorWithFlattening takes "
+            "each row for one document. Leave out either pack or that collator."
+        )
+    return default_data_collator if type(collator) is DataCollatorWithPadding else collator
 
 
 class Separator:
@@ -59,7 +70,8 @@ class Separator:
         if self._trainer._loss_shifts_labels and {"labels", "input_ids"} <= batch.keys():
             _ignore_first_labels(batch, continues)
         if not self._is_probed:
-            self._probe()
+            self._probe(batch, positions.shape)
+            self._is_probed = True
         options, gpus = self._model_options(positions), self._trainer.args.n_gpu
         if gpus > 1 and "cu_seq_lens_q" in options:
             # DataParallel would cut the offsets apart. With one row on a GPU, none are needed.
@@ -73,12 +85,16 @@ class Separator:
 
     def _remedy(self) -> str:
         """What to do about a batch that has no `position_ids`."""
-        self._trainer._set_signature_columns_if_needed()
-        if "position_ids" not in self._trainer._signature_columns:
+        if not self._takes("position_ids"):
             return f"This {self._config.model_type} model takes no position_ids. {_UNPACKED}."
         if not all(stage.positions for stage in self._packs):
             return "Write .pack(..., split=False, positions=True)."
         return "Keep the field 'position_ids' in the stages after pack, and in the collator."
+
+    def _takes(self, field: str) -> bool:
+        """Whether the model's `forward` names this argument."""
+        self._trainer._set_signature_columns_if_needed()
+        return field in self._trainer._signature_columns
 
     def _model_options(self, positions: torch.Tensor) -> dict[str, Any]:
         """The arguments that the model needs besides `position_ids`."""
@@ -92,9 +108,22 @@ class Separator:
             options |= dict.fromkeys(("max_length_q", "max_length_k"), int(edges.diff().max()))
         return options
 
-    def _probe(self) -> None:
-        trainer = self._trainer
-        inputs = probe.inputs(self._config.get_text_config().vocab_size)
+    def _probe(self, batch: dict[str, Any], shape: torch.Size) -> None:
+        """Raise if the model mixes documents. One that reads no tokens can't be tried."""
+        trainer, vocabulary = (
+            self._trainer,
+            getattr(self._config.get_text_config(), "vocab_size", 0),
+        )
+        fields = {
+            name: value
+            for name, value in batch.items()
+            if isinstance(value, torch.Tensor) and value.shape == shape
+            # A document's number may be no valid token type, and the types are optional.
+            if (self._takes(name) or name == "seq_idx") and not name.endswith("token_type_ids")
+        }
+        if not (vocabulary and "input_ids" in batch):
+            return
+        inputs = probe.inputs(vocabulary, fields)
         options = self._model_options(inputs["position_ids"])
         if layer := probe.mixing_layer(trainer.model, trainer._prepare_input(inputs | options)):
             raise ValueError(
@@ -103,7 +132,6 @@ class Separator:
                 "documents run into each other, as in pretraining, write .pack(length) with "
                 "neither split=False nor positions=True."
             )
-        self._is_probed = True
 
 
 def _packs(graph: Stage) -> list[Pack | BestFit]:

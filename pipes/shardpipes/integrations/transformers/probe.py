@@ -5,6 +5,7 @@ apart, every layer gives the same output for that last document in both rows. La
 and not logits, because in an untrained model a leak changes the logits no more than rounding does.
 """
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,11 +16,16 @@ _FIRST, _LAST = 4, 3  # the tokens in each row's two documents
 _TOLERANCE = 0.05  # of a layer's largest output; well above the rounding of bfloat16
 
 
-def inputs(vocabulary: int) -> dict[str, torch.Tensor]:
-    """The two rows. Their tokens avoid the vocabulary's ends, where the special ones are."""
+def inputs(vocabulary: int, fields: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The two rows. Their tokens avoid the vocabulary's ends, where the special ones are.
+
+    `fields` are a real batch's other values for each token. The rows have the document's number in
+    them, which is a valid label, and is right for a field that marks documents, as `seq_idx` does.
+    """
     tokens = torch.linspace(0.1, 0.6, 2 * _FIRST + _LAST).mul(vocabulary).long()
     *firsts, last = tokens.split([_FIRST, _FIRST, _LAST])
-    return {
+    numbers = [[0] * _FIRST + [1] * _LAST] * 2
+    return {name: field.new_tensor(numbers) for name, field in fields.items()} | {
         "input_ids": torch.stack([torch.cat([first, last]) for first in firsts]),
         "position_ids": torch.tensor([[*range(_FIRST), *range(_LAST)]] * 2),
     }
@@ -34,6 +40,8 @@ def mixing_layer(model: torch.nn.Module, inputs: dict[str, Any]) -> str | None:
             mixing.append(name)
 
     with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        # A compiled model would trace the hooks, and then compile its real batches for any shape.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, module in model.named_modules():
             stack.callback(setattr, module, "training", module.training)
             module.training = False

@@ -35,20 +35,14 @@ _OVERRIDDEN = {
     ),
 }
 
-# The methods with which a subclass chooses its rows. None of them is called for a pipe.
-_TRAINING_RULES = ("get_train_dataloader", "_get_train_sampler", "_get_dataloader")
-_EVALUATION_RULES = (
-    *("get_eval_dataloader", "get_test_dataloader"),
-    *("_get_eval_sampler", "_get_dataloader"),
-)
-
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """transformers' `Trainer`, which also takes pipes and `sp.DataLoader`s as data sets.
 
     Its checkpoints hold the position in the data, so a resume is exact in any epoch and on any
     number of processes. `evaluate` and `predict` count each row once. Packed documents are kept
-    apart. Other data sets work as usual.
+    apart. Other data sets work as usual, except that a causal model's loss never counts a row's
+    first label.
 
     Args:
         *arguments: Those of `transformers.Trainer`.
@@ -110,12 +104,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Any:
         data = self.train_dataset
         if isinstance(data, BasePipe | DataLoader):
-            self._refuse_own_rule(_TRAINING_RULES, "get_train_dataloader")
+            self._refuse_own_rule("get_train_dataloader", "_get_train_sampler")
         if isinstance(data, BasePipe):
             size, collator = self._train_batch_size, self._collator_for(data, "Training")
-            is_old = self._checkpoint and checkpoints.predates_shuffling(self._checkpoint)
+            resumed = None if self.args.ignore_data_skip else self._checkpoint
+            is_old = resumed is not None and checkpoints.predates_shuffling(resumed)
             return loaders.for_training(
-                data, self.args, size, collator, lanes=self.lanes, keep_order=bool(is_old)
+                data, self.args, size, collator, lanes=self.lanes, keep_order=is_old
             )
         if self.lanes is not None:
             raise ValueError(
@@ -126,29 +121,30 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
-        loader = self._evaluation_loader(self.eval_dataset[data] if isinstance(data, str) else data)
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        loader = self._evaluation_loader(data, "get_eval_dataloader")
         return super().get_eval_dataloader(eval_dataset) if loader is None else loader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        loader = self._evaluation_loader(test_dataset)
+        loader = self._evaluation_loader(test_dataset, "get_test_dataloader")
         return super().get_test_dataloader(test_dataset) if loader is None else loader
 
-    def _evaluation_loader(self, data: Any) -> DataLoader[Any] | None:
+    def _evaluation_loader(self, data: Any, method: str) -> DataLoader[Any] | None:
         if not isinstance(data, BasePipe | DataLoader):
             return None
-        self._refuse_own_rule(_EVALUATION_RULES, "get_eval_dataloader or get_test_dataloader")
+        self._refuse_own_rule(method, "_get_eval_sampler")
         if isinstance(data, DataLoader):
             return data
         return loaders.for_evaluation(data, self.args, self._collator_for(data, "Evaluation"))
 
-    def _refuse_own_rule(self, methods: tuple[str, ...], override: str) -> None:
-        """Raise if another class has replaced one of `methods`, which a pipe would bypass."""
-        for name in methods:
-            method = getattr(super() if name in vars(Trainer) else self, name)
-            if getattr(method, "__func__", None) is not getattr(transformers.Trainer, name):
+    def _refuse_own_rule(self, method: str, sampler: str) -> None:
+        """Raise if another class chooses the rows of `method`, as a pipe would bypass its rule."""
+        for owner, name in ((super(), method), (self, sampler), (self, "_get_dataloader")):
+            function = getattr(getattr(owner, name), "__func__", None)
+            if function is not getattr(transformers.Trainer, name):
                 raise TypeError(
                     f"{type(self).__name__} chooses its rows with its own {name}, which a pipe "
-                    f"would bypass. Give it the data set that it expects, or override {override} "
+                    f"would bypass. Give it the data set that it expects, or override {method} "
                     "to return an sp.DataLoader whose pipe follows the same rule."
                 )
 
