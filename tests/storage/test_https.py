@@ -132,6 +132,20 @@ def test_an_ssl_context_is_for_its_own_origin(serve, no_pauses):
         expand(f"{server.url}/1.bin", storage_options=store.storage_options)
 
 
+@pytest.mark.filterwarnings("ignore::urllib3.exceptions.InsecureRequestWarning")
+def test_ssl_false_trusts_its_own_origin_and_no_other(serve, no_pauses, monkeypatch):
+    server, other, proxy = serve(trusted=False), serve(trusted=False), serve(Proxy, trusted=False)
+    store = Store({"ssl": False})
+    server.redirects = {"/1.bin": f"{other.url}/1.bin"}
+    check(*expand(f"{server.url}/0*.bin", storage_options=store.storage_options), store)
+    with pytest.raises(sp.DataError, match="CERTIFICATE_VERIFY_FAILED"):
+        expand(f"{server.url}/1.bin", storage_options=store.storage_options)
+    use_proxy(monkeypatch, proxy.url)
+    with pytest.raises(sp.DataError, match="CERT"):
+        expand(f"{server.url}/2.bin", storage_options=store.storage_options)
+    assert not proxy.requests
+
+
 @pytest.mark.parametrize("proxy_has_tls", [False, True])
 def test_through_a_proxy(serve, secure, folder, monkeypatch, proxy_has_tls):
     with http_server(folder, Proxy) as plain:

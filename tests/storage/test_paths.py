@@ -135,6 +135,7 @@ def test_a_folder_with_only_other_files_names_them(tmp_path):
         ("fifo", "not a regular file"),
         ("nosuch://a/b", "not known"),
         ("simplecache::memory://a", "chained"),
+        ("zip://a.txt::memory://a.zip", "chained"),
     ],
 )
 def test_bad_paths(tmp_path, monkeypatch, paths, message):

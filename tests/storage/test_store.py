@@ -4,6 +4,7 @@ import pickle
 import random
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from storage_helpers import (
@@ -101,11 +102,12 @@ def test_credentials_are_sent_to_their_own_host_alone(folder, server):
 @pytest.mark.parametrize(
     "options",
     [
-        {"headers": {"X-Key": "1"}, "auth": ("me", "hunter2"), "timeout": 30, "block_size": 0},
+        {"headers": {"X-Key": "1"}, "auth": ("me", "hunter2"), "timeout": 30},
         {
             "client_kwargs": {
                 "headers": {"X-Key": "1"},
                 "auth": ("me", "hunter2"),
+                "timeout": SimpleNamespace(total=3600),  # as aiohttp's ClientTimeout
                 "trust_env": True,
             }
         },
@@ -121,7 +123,7 @@ def test_the_options_for_http(server, options):
 @pytest.mark.parametrize(
     ("options", "remedy"),
     [
-        ({"ssl": False}, "SSL_CERT_FILE"),
+        ({"verify": False}, "SSL_CERT_FILE"),
         ({"proxy": "hunter2"}, "https_proxy"),
         ({"client_kwargs": {"cookies": {"a": "hunter2"}}}, "Cookie"),
         ({"get_client": print}, "get_client=, leave it out"),

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 import threading
 import time
@@ -82,7 +83,7 @@ if hasattr(os, "register_at_fork"):
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """Return this process's file system for `url`, and the path within it."""
     protocol = url.partition("://")[0].lower()
-    if "::" in protocol:
+    if re.search(r"^[^/]*::|::\w+://", url):
         raise ReadError("chained URLs are not supported, as shardpipes caches by itself")
     if is_web(url):
         raise ReadError("an HTTP URL can only be read")

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from ssl import SSLContext
+from functools import cache
+from ssl import CERT_NONE, SSLContext, create_default_context
 from typing import Any
 from urllib.parse import quote
 
@@ -11,8 +12,6 @@ from shardpipes.storage.connections import basic_auth
 
 # Options of requests and aiohttp that are accepted if True, because we always behave that way.
 _ALWAYS_TRUE = ("allow_redirects", "raise_for_status", "ssl", "stream", "trust_env", "verify")
-# Options of fsspec that only tune its buffers, and have no effect here.
-_IGNORED = ("block_size", "cache_options", "cache_type", "skip_instance_cache")
 _REMEDIES = {
     "cookies": "give headers={'Cookie': ...}",
     "params": "put the query in the URL",
@@ -22,7 +21,7 @@ _REMEDIES = {
     **dict.fromkeys(
         ("cert", "ssl", "verify", "verify_ssl"),
         "set SSL_CERT_FILE in the environment to the certificate to trust, "
-        "or give an ssl.SSLContext as ssl=",
+        "or give an ssl.SSLContext or False as ssl=",
     ),
 }
 
@@ -47,14 +46,25 @@ class HttpOptions:
             userinfo = ":".join(quote(part, safe="") for part in auth[:2])
             headers["Authorization"] = basic_auth(userinfo)
         timeout = rest.pop("timeout", None)
+        timeout = getattr(timeout, "total", timeout)  # of aiohttp's ClientTimeout
         if timeout is not None and not (timeout := checks.number("timeout", timeout)):
             raise ValueError("timeout must be more than 0")
+        if rest.get("ssl") is False:
+            rest["ssl"] = _unchecked_context()
         context = rest.pop("ssl") if isinstance(rest.get("ssl"), SSLContext) else None
         for name, value in rest.items():
-            if not (value is None or name in _IGNORED or (name in _ALWAYS_TRUE and value is True)):
+            if not (value is None or (name in _ALWAYS_TRUE and value is True)):
                 remedy = _REMEDIES.get(name, "leave it out, or call requests in a map")
                 raise TypeError(
                     "HTTP URLs take the options headers=, auth=, timeout= and ssl=; "
                     f"for this {name}=, {remedy}"
                 )
         return cls(headers, timeout, context)
+
+
+@cache
+def _unchecked_context() -> SSLContext:
+    """Return the context for `ssl=False`, which accepts any certificate."""
+    context = create_default_context()
+    context.check_hostname, context.verify_mode = False, CERT_NONE
+    return context
