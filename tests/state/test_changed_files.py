@@ -122,7 +122,7 @@ def test_saving_downloads_nothing_from_a_server_without_ranges(tmp_path, monkeyp
     with http_server(tmp_path / "data", ranges=False) as server:
         state = loader(sp.read_jsonl(f"{server.url}/x.jsonl")).state_dict()
     assert '"files"' not in state["rank_0"]
-    assert [path for path in (tmp_path / "cache").rglob("*") if path.is_file()] == []
+    assert [path for path in (tmp_path / "cache/remote").rglob("*") if path.is_file()] == []
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The cache on a full disk, with changing files, with suspended jobs, and across machines."""
 
+import errno
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from storage_helpers import (
+    FORK,
     SIZE,
     cached,
     check,
@@ -23,7 +25,7 @@ from storage_helpers import (
     wait_until,
 )
 
-from shardpipes import DataError
+from shardpipes import DataError, read_lines
 from shardpipes.datasets.catalogue import Download
 from shardpipes.datasets.download import fetch
 from shardpipes.storage import cache, cached_reader, eviction
@@ -67,7 +69,7 @@ def test_a_prefetch_stops_at_a_full_disk(server, files, disk):
 
 
 def test_room_that_others_take_during_a_transfer_is_made_up_for(server, files, disk, monkeypatch):
-    monkeypatch.setattr(cached_reader, "_ROOM_CHECK_BYTES", SIZE // 8)
+    monkeypatch.setattr(eviction, "ROOM_CHECK_BYTES", SIZE // 8)
     check(files[0])
     server.hold_at = SIZE // 2
     with Store().open(files[1]) as stream:
@@ -76,6 +78,40 @@ def test_room_that_others_take_during_a_transfer_is_made_up_for(server, files, d
         wait_until(lambda: not cached())
         server.hold_at = None
         assert stream.read() == content(1)[SIZE // 2 :]
+
+
+def test_running_downloads_count_with_their_full_size(server, files, disk):
+    for file in files[:3]:
+        check(file)
+    server.hold_at = 0
+    for count, file in enumerate(files[3:5], 4):
+        Store().prefetch([file])
+        wait_until(lambda count=count: server.count() == count)
+    assert len(cached()) == 1
+
+
+def test_a_file_that_is_larger_than_the_room_is_streamed(folder, server, files, disk):
+    check(files[0])
+    (folder / "large").write_bytes(content(1) * 4)
+    (file,) = expand(f"{server.url}/large")
+    assert read(file) == content(1) * 4
+    assert [path.read_bytes() for path in cached()] == [content(0)]
+    server.ranges = False
+    with pytest.raises(DataError, match=r"No space.*SHARDPIPES_CACHE"):
+        Store().fetch(file, 5, 10)
+
+
+def test_a_disk_that_fills_up_during_a_transfer(server, files, monkeypatch):
+    def write_half(descriptor, data, offset, write=os.pwrite):
+        if offset >= SIZE // 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(descriptor, data[: SIZE // 2 - offset], offset)
+
+    monkeypatch.setattr(os, "pwrite", write_half)
+    check(files[0])
+    assert server.headers[-1]["Range"] == f"bytes={SIZE // 2}-"
+    with pytest.raises(DataError, match="No space"):
+        read(File(files[1].url, SIZE, ""))  # the two halves might be of different files
 
 
 def test_a_disk_of_unknown_size_evicts_nothing(files, disk):
@@ -110,6 +146,30 @@ def test_a_changed_file_keeps_one_copy(folder, server, files):
     with pytest.raises(DataError, match="changed"):
         read(files[0])
     assert len(cached()) == 3
+
+
+def test_a_running_job_keeps_its_copy_of_a_changed_file(folder, server):
+    def job():
+        pipe = read_lines(url)
+        listed.set()
+        changed.wait(60)
+        assert list(pipe) == ["old"]
+
+    def change_and_read(text):
+        (folder / "a.txt").write_text(text)
+        assert list(read_lines(url)) == [text]
+        return sorted(path.read_text() for path in cached())
+
+    url, listed, changed = f"{server.url}/a.txt", FORK.Event(), FORK.Event()
+    assert change_and_read("old") == ["old"]
+    running = started(job)
+    assert listed.wait(60)
+    assert change_and_read("newer") == ["newer", "old"]
+    assert change_and_read("newest") == ["newest", "old"]
+    changed.set()
+    succeed(running)
+    assert change_and_read("last") == ["last"]
+    assert len(list(cache_root().glob("listed/*/[!.]*"))) == 1
 
 
 @pytest.fixture
@@ -176,6 +236,14 @@ def test_a_slow_writer_is_not_taken_for_a_suspended_one(tmp_path, monkeypatch):
         assert isinstance(other.exception(), cache.BeingWritten)
 
 
+def test_a_new_holder_of_an_old_lock_is_not_taken_for_a_suspended_one(tmp_path, monkeypatch):
+    with cache.lock_for(tmp_path / "a") as lock:
+        os.utime(lock.lock_file, (0, 0))
+        monkeypatch.setattr(time, "sleep", lambda seconds: os.utime(lock.lock_file))
+        with pytest.raises(cache.BeingWritten):
+            writer_slot(tmp_path / "a", wait=False).__enter__()
+
+
 def test_a_follower_does_not_join_two_downloads_with_no_version(folder, server, files):
     file, server.hold_at = File(files[0].url, SIZE, ""), SIZE // 2
     job = started(check, file)
@@ -199,7 +267,7 @@ def test_only_finished_files_are_trusted_across_machines(server, files, monkeypa
     (partial,) = cache_root().glob("*/.*.part")
     with partial.open("r+b") as out:
         out.write(bytes(1000))
-    monkeypatch.setattr(cached_reader, "_machine", lambda: "another")
+    monkeypatch.setattr(cached_reader, "machine", lambda: "another")
     with Store().open(files[0]) as stream:
         assert stream.read(1000) == content(0)[:1000]
         kill(job)

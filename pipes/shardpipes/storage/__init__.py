@@ -15,12 +15,13 @@ Reading:
     store            opens listed files
     streams          seekable streams over a remote file, which choose the byte ranges to request
     cached_reader    reads a byte range through the cache, and downloads it there
-    uncached_reader  reads a byte range with `cache_limit=0`
+    uncached_reader  reads a byte range with `cache_limit=0`, or on a full disk
     compression      gzip, bzip2, xz and zstd
 
 The cache:
     cache            its folder, its locks, and building a file once across processes
-    eviction         deletes downloads, for `cache_limit`, for room on the disk, or when outdated
+    eviction         deletes downloads, for `cache_limit` or for room on the disk
+    old_copies       deletes the copies of a changed file that no running job reads
 
 The network:
     transfer         downloads that resume after a failure; picks the backend for a URL

@@ -1,11 +1,14 @@
 """The cache folder that a machine's processes share, and building a file in it exactly once."""
 
+import hashlib
 import os
 import shutil
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
 import platformdirs
@@ -28,6 +31,16 @@ def cache_root() -> Path:
     return Path(root).expanduser().absolute()
 
 
+@cache
+def machine() -> str:
+    """Return a name that the processes under one kernel share, also across containers."""
+    try:
+        name = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        name = socket.gethostname()
+    return hashlib.sha256(name.encode()).hexdigest()[:12]
+
+
 def lock_for(target: Path, *, wait: bool = True) -> FileLock:
     """Return the lock that guards writing `target`. The kernel frees it if its holder dies."""
     try:
@@ -39,7 +52,7 @@ def lock_for(target: Path, *, wait: bool = True) -> FileLock:
             f"set SHARDPIPES_CACHE to move the cache, which is at {cache_root()}",
         ) from None
     path = target.with_name(f".{target.name}.lock")
-    return FileLock(path, timeout=-1 if wait else 0, poll_interval=0.005)
+    return FileLock(path, timeout=-1 if wait else 0, poll_interval=0.005, thread_local=False)
 
 
 def partial_for(target: Path, slot: str = "") -> Path:
@@ -104,9 +117,17 @@ def _heartbeat(path: str) -> Iterator[None]:
 def _is_silent(lock_file: str) -> bool:
     """Whether the holder of a lock has stopped touching it."""
     try:
-        return time.time() - os.stat(lock_file).st_mtime > _SUSPENDED_SECONDS
+        touched = os.stat(lock_file).st_mtime
+        return time.time() - touched > _SUSPENDED_SECONDS and _stays_untouched(lock_file, touched)
     except FileNotFoundError:
         return False
+
+
+@lru_cache(256)
+def _stays_untouched(lock_file: str, touched: float) -> bool:
+    """Give a holder that has just taken the lock, or has just woken, a moment to touch it."""
+    time.sleep(_HEARTBEAT_SECONDS / 4)
+    return os.stat(lock_file).st_mtime == touched
 
 
 def build_once(target: Path, build: Callable[[Path], None]) -> Path:

@@ -8,33 +8,32 @@ A partial file only grows, and only by bytes of the version that was listed. So 
 reader's open file are always correct, even if the writer dies or the cache is deleted.
 """
 
+import errno
 import hashlib
 import os
-import socket
 import threading
 import time
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from math import inf
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from shardpipes.errors import DataError
 from shardpipes.storage import background, eviction
-from shardpipes.storage.cache import BeingWritten, cache_root, partial_for, writer_slot
+from shardpipes.storage.cache import BeingWritten, cache_root, machine, partial_for, writer_slot
 from shardpipes.storage.files import ByteRange
-from shardpipes.storage.responses import CHANGED
+from shardpipes.storage.old_copies import delete_old_copies
+from shardpipes.storage.responses import CHANGED, RangeIgnoredError
 from shardpipes.storage.transfer import stream_range
+from shardpipes.storage.uncached_reader import UncachedReader
 
 # How often a waiting reader tries to take the download over, in case its writer has stopped.
 _TAKE_OVER_SECONDS = 0.1
 # A prefetch stops retrying soon. It leaves a long outage to the reader, which can report it.
 _PREFETCH_RETRY_SECONDS = 2
-# How often a download looks at the disk's free room, which other writers use up too.
-_ROOM_CHECK_BYTES = 32 << 20
 
 
 def cache_path(byte_range: ByteRange) -> Path:
@@ -45,19 +44,9 @@ def cache_path(byte_range: ByteRange) -> Path:
     return cache_root() / "remote" / f"{identity[:40]}-{byte_range.size}"
 
 
-@cache
-def _machine() -> str:
-    """Return a name that the processes under one kernel share, also across containers."""
-    try:
-        name = Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        name = socket.gethostname()
-    return hashlib.sha256(name.encode()).hexdigest()[:12]
-
-
 def _on_this_machine(target: Path) -> Path:
     """Return the path after which this machine's locks and partial files for `target` are named."""
-    return target.with_name(f"{target.name}.{_machine()}")
+    return target.with_name(f"{target.name}.{machine()}")
 
 
 def _size_of(path: Path) -> int:
@@ -137,7 +126,7 @@ class CacheWriter:
                 partial.unlink(missing_ok=True)
             elif finished and still_linked:
                 eviction.mark_used(partial, unread=ahead)
-                eviction.evict_other_versions(file, target)
+                delete_old_copies(file, target)
                 partial.replace(target)
 
     def _fill(
@@ -159,7 +148,7 @@ class CacheWriter:
                     written_to, rest_of_chunk = written_to + written, rest_of_chunk[written:]
                 if (missing := byte_range.size - written_to) and not keep_going():
                     return False
-                if missing and written_to - checked_at >= _ROOM_CHECK_BYTES:
+                if missing and written_to - checked_at >= eviction.ROOM_CHECK_BYTES:
                     checked_at = written_to
                     if not eviction.make_room(partial, byte_range.size, missing, None, ahead=ahead):
                         return False
@@ -167,7 +156,10 @@ class CacheWriter:
 
 
 class CachedReader:
-    """A reader of one byte range from the cache. It starts the download if none is running."""
+    """A reader of one byte range from the cache. It starts the download if none is running.
+
+    If the disk has no room for the download, it streams the rest of the range.
+    """
 
     def __init__(
         self, byte_range: ByteRange, options: Mapping[str, Any], limit: int | None
@@ -182,6 +174,7 @@ class CachedReader:
         self._earlier: tuple[int, int] | None = None
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
+        self._uncached: UncachedReader | None = None  # is set along with a lack of room
         self._last_attempt, self._write_errors, self._closed = -inf, 0, False
 
     def read(self, offset: int, max_bytes: int) -> bytes:
@@ -195,7 +188,11 @@ class CachedReader:
                     self._thread.join()  # or the process could exit before the file is renamed
                 return data
             if failure := None if writing else self._failure:
-                self._failure = None
+                # Without a version, streamed bytes might not belong to those that were read.
+                if self._uncached and (self.byte_range.file.version or not self._read_to):
+                    with suppress(RangeIgnoredError):
+                        return self._uncached.read(self.byte_range.start + offset, max_bytes)
+                self._failure = self._uncached = None
                 raise failure
             if not writing and self._last_attempt > -inf and self._reopen():
                 continue
@@ -206,6 +203,8 @@ class CachedReader:
 
     def close(self) -> None:
         self._closed = True
+        if self._uncached:
+            self._uncached.close()
         if self._stream:
             self._stream.close()
             if self._last_attempt > -inf:
@@ -277,11 +276,13 @@ class CachedReader:
             self._followed = other.partial
         except OSError as error:
             self._write_errors += 1
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._uncached = UncachedReader(self.byte_range, self._writer.options, skip=False)
             if not isinstance(error, FileNotFoundError) or self._write_errors > 3:
                 self._failure = DataError(
                     f"can't write {self.byte_range.file} to the cache {cache_root()}: "
                     f"{error.strerror}; set SHARDPIPES_CACHE to another folder, "
-                    "or pass cache_limit= to store less"
+                    "or pass cache_limit=0 to store nothing"
                 )
         except Exception as error:
             self._failure = error

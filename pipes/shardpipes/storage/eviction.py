@@ -1,15 +1,15 @@
-"""Deleting downloads, to keep within `cache_limit`, to leave room on the disk, or when outdated.
+"""Deleting downloads, to keep within `cache_limit` and to leave room on the disk.
 
 The least recently used go first. A file's modification time records when it was last opened. A
 prefetched file that is still unread has a time in the future, so that it is evicted last.
 """
 
+import errno
 import os
 import re
 import shutil
 import time
 from contextlib import nullcontext, suppress
-from hashlib import sha256
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -17,11 +17,14 @@ from typing import NamedTuple
 from filelock import Timeout
 
 from shardpipes.storage.cache import lock_for, writer_slot
-from shardpipes.storage.files import File
 
 _UNREAD_SECONDS = 3600
 # The downloads leave free a tenth of the room that they could fill, but at most this much.
 _MAX_MARGIN_BYTES = 10 << 30
+# How often a download looks at the disk's free room, which other writers use up too.
+ROOM_CHECK_BYTES = 32 << 20
+# Only a scan sees the other running downloads, so without one there must be room for this many.
+_DOWNLOADS_AT_ONCE = 32
 # The name of a complete or a partial file, with its name and its size when complete.
 _NAME = re.compile(r"\.?([0-9a-f]+-(\d+))(?:\.[\w.]*part)?")
 
@@ -49,58 +52,36 @@ def make_room(partial: Path, size: int, missing: int, limit: int | None, *, ahea
     """Evict files for a download of `size` bytes, and return whether to fetch the `missing` ones.
 
     A prefetch (`ahead`) never evicts unread files, and is refused if it does not fit. A download
-    that a reader needs is always allowed.
+    that a reader needs may exceed the limit and use the margin. If the disk can't hold it even so,
+    this raises `OSError`.
     """
     folder = partial.parent
     # A scan frees the whole margin, and the next comes when half of that is used up.
-    if not limit and _free_bytes(folder) - missing >= _margins.get(folder, _MAX_MARGIN_BYTES) / 2:
+    needed = missing + _DOWNLOADS_AT_ONCE * min(missing, ROOM_CHECK_BYTES)
+    if not limit and _free_bytes(folder) - needed >= _margins.get(folder, _MAX_MARGIN_BYTES) / 2:
         return True
     with writer_slot(folder / "eviction"):
-        others, now, free = _entries(partial), time.time(), _free_bytes(folder)
-        room = free + sum(entry.on_disk for entry in others)
+        others, now = _entries(partial), time.time()
+        room = _free_bytes(folder) + sum(entry.on_disk for entry in others) + size - missing
         margin = _margins[folder] = min(room / 10, _MAX_MARGIN_BYTES)
-        over_limit = sum(entry.size for entry in others) + size - (limit or inf)
-        over_disk = margin + missing - free
+        # The running downloads count with the size that they will have.
+        total = sum(entry.size for entry in others) + size
+        bound = min(room - margin, limit or inf)
         # Read files go first, oldest first. Unread files follow, newest first, as the file that was
         # prefetched last is needed last.
         others.sort(key=lambda entry: (entry.used > now, -abs(entry.used - now)))
         if ahead:
             others = [entry for entry in others if entry.used <= now]
-            if sum(entry.size for entry in others) < max(over_limit, over_disk):
-                return False
-        for entry in others:
-            if max(over_limit, over_disk) <= 0:
-                break
-            if _evict(entry.path):
-                over_limit, over_disk = over_limit - entry.size, over_disk - entry.on_disk
-        if ahead and max(over_limit, over_disk) > 0:
-            return False
-        partial.touch()
-    return True
-
-
-def evict_other_versions(file: File, target: Path) -> None:
-    """Record that `target` holds bytes of `file`, and delete what is cached of other versions.
-
-    Call it only after a download, which shows that this version is the server's.
-    """
-    record = target.with_name(f".{_digest(file.url)}.copies")
-    version = _digest((file.size, file.version.strip('"')))
-    with suppress(OSError):  # the record may belong to another user
-        text = record.read_text() if record.exists() else ""
-        if text and not text.startswith(version):
-            for other, name in re.findall(r"(\w+) (\w+-\d+)\n", text):
-                if other != version and name != target.name:
-                    _evict(target.with_name(name))
-            record.unlink()
-            text = ""
-        if target.name not in text:
-            with record.open("a") as out:
-                out.write(f"{version} {target.name}\n")
-
-
-def _digest(value: object) -> str:
-    return sha256(ascii(value).encode()).hexdigest()[:32]
+        allowed = bound if ahead else room
+        if total - sum(entry.size for entry in others) <= allowed:
+            for entry in others:
+                if total > bound and _evict(entry.path):
+                    total -= entry.size
+        if total <= allowed:
+            partial.touch()
+        elif not ahead:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return total <= allowed
 
 
 def _evict(path: Path) -> bool:

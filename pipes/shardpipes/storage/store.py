@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, cast
 
 from shardpipes import checks
 from shardpipes.errors import DataError, warn
-from shardpipes.storage import background
+from shardpipes.storage import background, old_copies
 from shardpipes.storage.cached_reader import (
     CachedReader,
     CacheWriter,
@@ -121,6 +121,11 @@ class Store:
                 path = cache_path(byte_range)
                 writer = CacheWriter(byte_range, path, self._options, self.cache_limit)
                 background.submit(writer.target, writer.prefetch, byte_range.size)
+
+    def keep_copies(self, files: Iterable[File]) -> None:
+        """Keep what is cached of these files while this process runs, even if they change."""
+        if self.cache_limit != 0:
+            old_copies.keep_copies(files)
 
     @property
     def _options(self) -> Mapping[str, Any]:

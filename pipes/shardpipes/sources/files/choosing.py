@@ -47,7 +47,9 @@ def files_to_read(
             splits.check_one_split(folder)
         return folder.data
 
-    return expand(paths, storage_options=store.storage_options, suffixes=suffixes, choose=choose)
+    files = expand(paths, storage_options=store.storage_options, suffixes=suffixes, choose=choose)
+    store.keep_copies(files)
+    return files
 
 
 def _check_no_strays(folder: Folder, suffixes: tuple[str, ...], store: Store) -> None:
