@@ -249,14 +249,14 @@ def test_the_commands_take_no_index_for_data(tmp_path, capsys):
     assert "no data" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("kind", "records"), [("jsonl", 9), ("tar", 9), ("txt", 10)])
-def test_the_commands_take_the_files_of_a_folder_that_the_reader_takes(tmp_path, kind, records):
+@pytest.mark.parametrize("kind", ["jsonl", "tar", "txt"])
+def test_the_commands_take_the_files_of_a_folder_that_the_reader_takes(tmp_path, kind):
     data = write_shards(tmp_path / "data", [9], kind)
     (data / "README.md").write_text("# Data\n")
     assert main(["index", str(data), "-o", str(folder := tmp_path / "index")]) == 0
     assert main(["count", str(data), "-o", str(counts := tmp_path / "counts.json")]) == 0
-    assert len(READERS[kind](data, index=folder)) == records
-    assert len(READERS[kind](data, counts=counts)) == records
+    assert len(READERS[kind](data, index=folder)) == 9
+    assert len(READERS[kind](data, counts=counts)) == 9
 
 
 @pytest.mark.usefixtures("large")
