@@ -437,7 +437,7 @@ import time, shardpipes as sp
 from shardpipes.workers import pinning
 from shardpipes.workers.transport import processes, threads
 processes.SECONDS_TO_EXIT = threads.SECONDS_TO_EXIT = 0.1
-pinning.Pinner.of = lambda device: pinning.Pinner("cuda", 0, False)
+pinning.Pinner.of = lambda device: pinning.Pinner(0, False)
 pinning.Pinner.enter_thread = lambda self: None
 pipe = sp.source([0, 9999]).map(time.sleep)
 passes = [iter(sp.DataLoader(pipe, None, num_workers=1, worker_type=kind, pin_memory=True))
