@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import os
 import shutil
 import tempfile
 import time
@@ -112,8 +111,9 @@ def first_batch(folder: Path) -> tuple[float, float, int]:
 
 def vast(folder: Path) -> None:
     def write(path: Path, _: int) -> None:
-        path.touch()
-        os.truncate(path, 2 * 10**9)
+        with path.open("wb") as file:  # A file that ends in zeros would be refused as damaged.
+            file.seek(2 * 10**9 - 2)
+            file.write(b"\1\0")
 
     data.shards(folder / "vast", ".bin", 10_000, write)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

@@ -505,3 +505,15 @@ def test_a_trillion_tokens_take_little_memory_and_no_descriptor(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_of_many_files_is_examined_when_zeros_are_read_from_it(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("shardpipes.sources.files.tokens._MOST_CHECKED_AT_START", 0)
+    KINDS[kind](tmp_path / "a", [range(1, 9001)])
+    [path] = (*tmp_path.glob("*.bin"), *tmp_path.glob("*.npy"))
+    path.write_bytes(path.read_bytes()[:9000].ljust(path.stat().st_size, b"\0"))
+    pipe = sp.read_tokens(path, 1000, "uint16")
+    for whole in (pipe, pipe.shuffle().batch(2).collate()):
+        with pytest.raises(sp.DataError, match="broken download"):
+            list(whole)

@@ -31,6 +31,8 @@ from shardpipes.storage.files import File
 from shardpipes.storage.paths import Paths
 from shardpipes.storage.store import Store
 
+_MOST_CHECKED_AT_START = 1000  # files
+
 _FIELDS = "input_ids", "position_ids"
 _TOKENS_AT_ONCE = 1 << 14  # the tokens that are made into rows together
 
@@ -121,16 +123,18 @@ class Tokens(Source):
 def _check_ends(data: TokenFiles, length: int, positions: bool) -> None:
     """Raise if a file ends in zeros.
 
-    To save a request for each remote file, `WindowReader` examines it only if it reads a zero token
-    there. That would not reveal zeros in a bitmap of document starts.
+    That takes a read of each file. So if they are remote or many, `WindowReader` examines one only
+    when it reads a zero token there. That would not reveal zeros in a bitmap of document starts.
     """
     check = EndCheck(data.parts, data.store.fetch, length, positions)
     remote = []
     for file, part in enumerate(data.parts):
-        if not part.file.remote:
-            check(file)
-        elif positions and isinstance(part.boundaries, Bitmap):
-            remote.append(file)
+        is_cheap = len(data.parts) <= _MOST_CHECKED_AT_START and not part.file.remote
+        if is_cheap or (positions and isinstance(part.boundaries, Bitmap)):
+            if part.file.remote:
+                remote.append(file)
+            else:
+                check(file)
     list(in_threads(check, remote, REMOTE_THREADS, 4096))
 
 

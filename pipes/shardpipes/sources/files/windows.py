@@ -116,6 +116,8 @@ class WindowReader:
                 bytes_read = list(map(read_into, descriptors, targets, offsets))
             for short in np.flatnonzero(bytes_read != sizes * size):
                 raise changed_error(self._files[files[short]])
+            for file in set(files[into.tokens.reshape(-1)[token_edges[1:] - 1] == 0].tolist()):
+                self._check_end(file)
             if into.marks is not None:
                 spans = files.tolist(), firsts.tolist(), (firsts + sizes).tolist()
                 np.concatenate(list(map(self._marks, *spans)), out=into.marks.reshape(-1))
