@@ -175,6 +175,7 @@ def test_a_running_job_keeps_its_copy_of_a_changed_file(folder, server):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(cache, "_HEARTBEAT_SECONDS", 0.02)
+    cache._heartbeat.cache_clear()  # An earlier thread may still sleep for the full interval.
     monkeypatch.setattr(cache, "_SUSPENDED_SECONDS", 0.2)
 
 
@@ -228,6 +229,7 @@ def test_a_suspended_build_is_taken_over(tmp_path, impatient):
 
 def test_a_slow_writer_is_not_taken_for_a_suspended_one(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_HEARTBEAT_SECONDS", 0.02)
+    cache._heartbeat.cache_clear()  # An earlier thread may still sleep for the full interval.
     with writer_slot(tmp_path / "a"), ThreadPoolExecutor() as pool:
         (lock,) = tmp_path.glob(".*.lock")
         os.utime(lock, (0, 0))

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from zlib import adler32
 
 from shardpipes.formats.base import Record
@@ -22,9 +23,13 @@ _ADLER_MODULUS = 65521
 
 def has_right_checksum(header: bytes) -> bool:
     # The low half of Adler-32 is 1 plus the sum of the bytes, at a tenth of what `sum` costs.
-    stored = header[148:156]
-    total = (adler32(header) & 0xFFFF) - (adler32(stored) & 0xFFFF) + 8 * ord(" ")
-    return (total - number(stored)) % _ADLER_MODULUS == 0
+    return ((adler32(header) & 0xFFFF) - _sum_expected(header[148:156])) % _ADLER_MODULUS == 0
+
+
+@lru_cache(4096)  # An archive's headers are so alike that they have few different checksums.
+def _sum_expected(field: bytes) -> int:
+    """Return what a header with this checksum field adds up to. The field counts as spaces."""
+    return number(field) + (adler32(field) & 0xFFFF) - 8 * ord(" ")
 
 
 def member(data: Record, offset: int) -> tuple[str, int, int, int]:

@@ -86,32 +86,55 @@ def writer_slot(target: Path, *, wait: bool = True) -> Iterator[str]:
         else:
             raise BeingWritten(partial_for(target, slot))
     try:
-        with _heartbeat(lock.lock_file):
+        with _heartbeat(os.getpid()).touching(lock.lock_file):
             yield slot
     finally:
         lock.release()
 
 
-@contextmanager
-def _heartbeat(path: str) -> Iterator[None]:
-    """Keep touching `path`, from a thread, so that a slow writer does not look suspended."""
-    done = threading.Event()
+class _Heartbeat:
+    """Keeps touching a process's lock files, so that a slow writer does not look suspended.
 
-    def touch() -> None:
-        with suppress(OSError):  # the cache may have been deleted
-            os.utime(path)
+    One thread serves all of them, and ends when there are none.
+    """
 
-    def beat() -> None:
-        while not done.wait(_HEARTBEAT_SECONDS):
-            touch()
+    def __init__(self) -> None:
+        self._paths: set[str] = set()
+        self._lock, self._is_running = threading.Lock(), False
 
-    touch()
-    (thread := threading.Thread(target=beat, name="shardpipes", daemon=True)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    @contextmanager
+    def touching(self, path: str) -> Iterator[None]:
+        _touch(path)
+        with self._lock:
+            self._paths.add(path)
+            if not self._is_running:
+                threading.Thread(target=self._run, name="shardpipes", daemon=True).start()
+                self._is_running = True
+        try:
+            yield
+        finally:
+            self._paths.discard(path)
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_HEARTBEAT_SECONDS)
+            with self._lock:
+                if not (paths := tuple(self._paths)):
+                    self._is_running = False
+                    return
+            for path in paths:
+                _touch(path)
+
+
+@cache
+def _heartbeat(pid: int) -> _Heartbeat:
+    """Return the heartbeat of this process. A forked child needs its own."""
+    return _Heartbeat()
+
+
+def _touch(path: str) -> None:
+    with suppress(OSError):  # the cache may have been deleted
+        os.utime(path)
 
 
 def _is_silent(lock_file: str) -> bool:

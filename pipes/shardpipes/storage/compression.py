@@ -122,6 +122,9 @@ _FORMATS = {
     ".zstd": ("zstd", ""),
     ".tzst": ("zstd", ".tar"),
 }
+_ANY_MAGIC = re.compile(
+    b"|".join(b"(?P<%b>%b)" % (name.encode(), magic) for name, magic in _MAGIC.items())
+)
 
 
 def compression_of(head: bytes) -> str | None:
@@ -130,7 +133,7 @@ def compression_of(head: bytes) -> str | None:
     >>> compression_of(gzip.compress(b"a")), compression_of(b"BZh, said he")
     ('gzip', None)
     """
-    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+    return found.lastgroup if (found := _ANY_MAGIC.match(head)) else None
 
 
 _SUFFIXES = tuple(_FORMATS)  # a quick first test, as a listing may be long

@@ -45,8 +45,8 @@ def delete_old_copies(file: File, target: Path) -> None:
                     text = text.replace(line, "")
             record.write_text(text)
         if target.name not in text:
-            with record.open("a") as out:
-                out.write(f"{version} {target.name}\n")
+            with record.open("ab", buffering=0) as out:
+                out.write(f"{version} {target.name}\n".encode())
 
 
 def _digests(file: File) -> list[str]:

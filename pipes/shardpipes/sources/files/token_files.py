@@ -74,9 +74,10 @@ def _examine(
         index = indexes.get(_stem(file)) or find_sidecar(file, _INDEX, store.storage_options or {})
         part = megatron.by_index(file, index, store.fetch) if index else None
     part = part or tokens.raw(file, dtype)
-    if dtype is not None and dtype.name != part.dtype.name:
+    if dtype is not None and dtype != part.dtype and dtype.name != part.dtype.name:
         raise DataError(f"{file} holds {part.dtype.name}, not {dtype.name}; leave dtype= out")
-    part = part._replace(starts_with_zeros=not head[part.offset :].strip(b"\0"))
+    if (first := head[part.offset :]) == bytes(len(first)):
+        part = part._replace(starts_with_zeros=True)
     return part, hashlib.blake2b(head, digest_size=8).digest()
 
 
