@@ -54,15 +54,20 @@ def in_files(view: View, describe: Callable[[int, int], str]) -> View:
     """Return a source's view with markers. `describe` gets a part, and a position in that part."""
 
     def place(positions: Positions, index: int) -> str:
-        sizes, _ = view.files_of_parts()
-        part = int(np.searchsorted(ends := np.cumsum(sizes), positions[index], "right"))
-        return describe(part, int(positions[index] - ends[part] + sizes[part]))
+        return describe(*part_of(view, positions[index]))
 
     def take(positions: Positions) -> Iterator[Any]:
         ticks = marked([True] * positions.size, partial(place, positions))
         return compress(view.take(positions), ticks)
 
     return replace(view, take=take)
+
+
+def part_of(view: View, position: int) -> tuple[int, int]:
+    """Return the part of a source's view that `position` lies in, and the position in that part."""
+    sizes, _ = view.files_of_parts()
+    part = int(np.searchsorted(ends := np.cumsum(sizes), position, "right"))
+    return part, int(position - ends[part] + sizes[part])
 
 
 def last_read(roots: Iterable[Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """`Stage` and `Source`, the base classes of every step of a pipe."""
 
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -10,6 +11,8 @@ from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.view import View
+from shardpipes.errors import DataError
+from shardpipes.order.keys import span
 from shardpipes.order.steps import Steps
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
@@ -106,6 +109,14 @@ class Stage:
         also seeds the stages that have none.
         """
         return {}
+
+    def values_fingerprint(self) -> str:
+        """Read and check the values of a stage with `PLANS_FROM_VALUES`, and return their hash.
+
+        A checkpoint is refused if it differs. The main process calls this before it starts workers,
+        so they share what it caches.
+        """
+        raise NotImplementedError
 
     def never_ends(self) -> bool:
         """Whether the output is endless. It is called once, to set `endless`."""
@@ -237,6 +248,31 @@ class Source(Stage):
         only if their results here are equal.
         """
         return None
+
+    def field_chunks(self, name: str) -> Iterator[Any]:
+        """Yield a field of all rows of a counted source, in order, as lists or arrays.
+
+        By default every row is read. A source with columns reads that column alone.
+        """
+        view = self.view(Run())
+        for start in range(0, view.length, size := view.pacing.request_size):
+            rows = view.take(span(start, min(start + size, view.length)))
+            yield [self._field_of(row, name, number) for number, row in enumerate(rows, start)]
+
+    def _field_of(self, row: Any, name: str, number: int) -> Any:
+        is_mapping = type(row) is dict or isinstance(row, Mapping)
+        try:
+            return row[name] if is_mapping else getattr(row, name)
+        except (KeyError, AttributeError):
+            found = f"has {reprlib.repr(list(row))}" if is_mapping else f"is a {type(row).__name__}"
+            raise DataError(
+                f"{self.row_place(number)} has no field {name!r}; it {found}. Name a field of the "
+                "source's own rows, before any map, or give a sequence in source order."
+            ) from None
+
+    def row_place(self, row: int) -> str:
+        """Name the sample at a position of a counted source, for a message."""
+        return f"index {row} of {self.name}"
 
     def in_equal_shares(self, *, keep_neighbours: bool) -> "Source":
         """Return a source that gives all workers equally much, even if that splits a file.

@@ -126,6 +126,9 @@ class Behaviour(Trait):
     # It also needs an item to have the same identity in every epoch. If the stage is uncounted,
     # this sets `Needs.fixed_streams`.
     NEEDS_FIXED_SAMPLES = auto()
+    # Its length or order follows from a value for each row of the source (`RowValues`), which may
+    # take a while to read. It must implement `Stage.values_fingerprint`.
+    PLANS_FROM_VALUES = auto()
 
 
 class Role(Trait):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from shardpipes.core.cursor import Cursor, State
-from shardpipes.core.graph import before_maps, fold, rewrite, sources, walk
+from shardpipes.core.graph import before_maps, fold, having, rewrite, sources, walk
 from shardpipes.core.ranks import World
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Needs, Run, Seeds
@@ -141,10 +141,12 @@ class Plan:
         return replace(run, padded=True) if pads else run
 
     def load(self, run: Run) -> None:
-        """Download and index the counted sources once, so that each worker need not."""
+        """Download and index the counted sources, and read rows' values, so workers need not."""
         for source in sources(self.root):
             if source.counted:
                 source.view(run)
+        for stage in having(self.root, {Behaviour.PLANS_FROM_VALUES}):
+            stage.values_fingerprint()
 
     def steps(self, run: Run) -> Steps:
         """Return the steps of a counted pipe, over the positions that a checkpoint counts."""

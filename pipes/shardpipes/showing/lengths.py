@@ -38,7 +38,8 @@ class StandInSource(Source):
 
 def quick_length(graph: Stage, world: World) -> int | None:
     """The `len` of a counted pipe that ends, or None if finding it would take real reading."""
-    if Behaviour.SELECTS_BY_RECORD in graph.upstream:  # It needs each file's name and count.
+    # These need each file's name and count, or a value of each row.
+    if graph.upstream & {Behaviour.SELECTS_BY_RECORD, Behaviour.PLANS_FROM_VALUES}:
         return None
     distinct = set(sources(graph))
     stand_ins: dict[Stage, Stage] = {}

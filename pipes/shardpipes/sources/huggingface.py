@@ -52,6 +52,13 @@ def formats_batches(data: Any) -> bool:
     return is_table(data) and data.format["type"] is not None
 
 
+def stored_column(table: Any, name: str) -> Any:
+    """Return a column as stored, in the data set's order, as a NumPy array."""
+    DATASETS.require(table, "_indices")
+    column = table.data.column(name)
+    return (column if table._indices is None else column.take(table._indices.column(0))).to_numpy()
+
+
 def stored_rows(table: Any, most: int) -> list[dict[str, Any]]:
     """Return up to `most` evenly spaced rows as stored, with no transform or image decoding."""
     DATASETS.require(table, "_indices")

@@ -18,6 +18,7 @@ from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
 from shardpipes.core.view import Pacing, Shortcuts, Take, View, source_lanes
 from shardpipes.order.keys import Positions, derive
+from shardpipes.sources import huggingface
 from shardpipes.sources.fetching import BatchFetcher, fetches_batches, index_in, rows_by_index
 from shardpipes.sources.probing import Probe, evenly_spaced, names_in
 from shardpipes.stages.columns.collate import collate_field
@@ -73,6 +74,11 @@ class Indexed(Source):
 
     def column_types(self) -> dict[Any, Any] | None:
         return _types_of({None: self.data})
+
+    def field_chunks(self, name: str) -> Iterator[Any]:
+        if huggingface.is_table(self.data) and name in self.data.column_names:
+            return iter([huggingface.stored_column(self.data, name)])
+        return super().field_chunks(name)
 
     def open_view(self, run: Run) -> View:
         length, sizes = len(self.data), self.part_sizes
@@ -135,6 +141,11 @@ class Arrays(Source):
 
     def column_types(self) -> dict[Any, Any] | None:
         return _types_of(dict(zip(self.names or count(), self.arrays, strict=False)))
+
+    def field_chunks(self, name: str) -> Iterator[Any]:
+        if self.names and name in self.names:
+            return iter([self.arrays[self.names.index(name)]])
+        return super().field_chunks(name)
 
     def open_view(self, run: Run) -> View:
         take = self.probe.before(self._take, *self.arrays)

@@ -24,6 +24,7 @@ Stages, by the chain methods that they implement:
 Helpers:
 
 - `joins`: the base class and the views of stages with several inputs.
+- `row_values`: a length, a count or an id for each row of a source, read without decoding.
 - `pairing`: checks that the shares of a zip's inputs belong together.
 - `repeated_work`: warns of slow stages before the shard, which every worker runs on all the data.
 - `padding`: chooses the padding of each field, for `pack`, `sp.pad_collate` and `columns`.

@@ -7,11 +7,11 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from shardpipes.core.graph import chained, fold, sources
+from shardpipes.core.graph import chained, fold, having, sources
 from shardpipes.core.ranks import World
 from shardpipes.core.run import FORMAT
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Role
+from shardpipes.core.traits import Behaviour, Role
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
 from shardpipes.plan.roles import is_batch
@@ -31,10 +31,8 @@ def identity(
     `batches` says whether to include the batching after the shard, and `sampled` whether to include
     a hash of some of the data's content.
     """
-    data = (
-        source.outline() if format == 1 else source.fingerprint(sampled=sampled)
-        for source in sources(plan.root)
-    )
+    outlines = (source.outline() for source in sources(plan.root))
+    data = outlines if format == 1 else _data_of(plan.root, sampled)
     return {
         "seed": plan.seed or 0,
         "distribution": plan.distribution(world),
@@ -55,7 +53,7 @@ def mix_identity(
     mix, seed = plan.mix.stage, plan.seed or 0
 
     def of_input(parent: Stage) -> str:
-        data = (source.fingerprint(sampled=sampled) for source in sources(parent))
+        data = _data_of(parent, sampled)
         return f"{derive(ascii((*data, _describe(parent, seed, batches, format)))):016x}"
 
     bare = {name: value for name, value in mix.arguments().items() if name != "weights"}
@@ -65,6 +63,13 @@ def mix_identity(
         "inputs": dict(zip(mix.names, map(of_input, mix.parents), strict=True)),
         "rest": f"{derive(ascii(rest)):016x}",
     }
+
+
+def _data_of(root: Stage, sampled: bool) -> list[str]:
+    """The fingerprints of the sources, and if `sampled`, of the values that stages plan from."""
+    planners = having(root, {Behaviour.PLANS_FROM_VALUES}) if sampled else ()
+    data = [source.fingerprint(sampled=sampled) for source in sources(root)]
+    return data + [stage.values_fingerprint() for stage in planners]
 
 
 def differences(expected: dict[str, Any], actual: dict[str, Any], where: str) -> str:

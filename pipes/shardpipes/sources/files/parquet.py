@@ -14,7 +14,7 @@ import numpy as np
 from shardpipes import checks
 from shardpipes.core.arrow import arrow_module
 from shardpipes.core.block import Block
-from shardpipes.core.places import in_files
+from shardpipes.core.places import in_files, part_of
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
@@ -25,7 +25,7 @@ from shardpipes.formats.arrow_block import Table
 from shardpipes.formats.files import changed_error, fingerprint
 from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.index.row_groups import RowGroups
-from shardpipes.order.keys import Positions
+from shardpipes.order.keys import Positions, span
 from shardpipes.sources.files.choosing import files_to_read
 from shardpipes.sources.files.forward import ForwardReader, Prefetcher, blockwise_view
 from shardpipes.sources.files.requests import Request
@@ -34,6 +34,7 @@ from shardpipes.storage.paths import File, Paths, locations_of
 from shardpipes.storage.store import Store
 
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 4 << 20
+_VALUES_AT_ONCE = 1 << 18
 _MOST_RANGE_BYTES = 8 << 20
 _ROW_GROUPS_AHEAD = 32
 
@@ -96,6 +97,17 @@ class Parquet(Source):
         files = np.unique(groups.files, return_inverse=True)[1] if groups.filter else groups.files
         view = in_files(view, self._row_place)
         return replace(view, shortcuts=Shortcuts(gather)).arranged(files=files)
+
+    def field_chunks(self, name: str) -> Iterator[Any]:
+        view = replace(self, columns=(name,)).view(Run())
+        assert view.shortcuts.gather is not None
+        for start in range(0, view.length, _VALUES_AT_ONCE):
+            rows = span(start, min(start + _VALUES_AT_ONCE, view.length))
+            for block in view.shortcuts.gather(rows, [rows.size]):
+                yield block.arrow().column(name).to_numpy()
+
+    def row_place(self, row: int) -> str:
+        return self._row_place(*part_of(self.view(Run()), row))
 
     def _row_place(self, group: int, row: int) -> str:
         groups = self._row_groups

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from shardpipes.core.block import Block
-from shardpipes.core.places import in_files
+from shardpipes.core.places import in_files, part_of
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
@@ -90,6 +90,9 @@ class Files(Source):
     def open_view(self, run: Run) -> View:
         view = self._forward_view(run) if self.access is Access.COUNTED else self._seeking_view(run)
         return in_files(view, self.record_place)
+
+    def row_place(self, row: int) -> str:
+        return self.record_place(*part_of(self.view(Run()), row))
 
     def record_place(self, file: int, number: int) -> str:
         """Name a record by its number in its file, for a message."""
