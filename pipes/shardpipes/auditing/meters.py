@@ -16,6 +16,7 @@ from typing import Any
 
 from shardpipes.auditing.origins import Memory, Origin, Origins, Tracer, digest
 from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.graph import expands_by_count
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, SourceTrait
@@ -159,11 +160,11 @@ class _Meter:
         return view.yielding(take, shortcuts=shortcuts)
 
     def _samples(self, view: View, positions: Positions) -> Iterable[Any]:
-        """The (sample, lap) at each position for a source or a cache, and else None for each.
+        """The (sample, lap) at each position for a source, a cache or `expand`, and else None.
 
         This also records which parts of a source the positions lie in.
         """
-        if Behaviour.REMEMBERS in self._stage.traits:
+        if Behaviour.REMEMBERS in self._stage.traits or expands_by_count(self._stage):
             return map(tuple, view.identify(positions).tolist())
         if self._stage.parents:
             return repeat(None)
@@ -206,6 +207,10 @@ class _Meter:
             sample: Any = next(remaining_samples)
             if self._input_reader.chosen:
                 return self._tracer.joined(self._input_reader.chosen)
+            if expands_by_count(self._stage):  # It takes its input anew for each output.
+                made = self._tracer.gave(item)
+                made = [origin._replace(identity=(*origin.identity, sample)) for origin in made]
+                return self._labelled(item, made)
             if self._stage.parents:
                 return self._labelled(item, self._tracer.gave(item, sample))
             return self._labelled(item, [self._source_origin(item, sample[0])])

@@ -58,6 +58,11 @@ def before_maps(stage: Stage) -> Stage:
     return stage
 
 
+def expands_by_count(stage: Stage) -> bool:
+    """Whether `stage` makes a known number of items of each input, as `expand` does."""
+    return stage.effect is Effect.EXPAND and Behaviour.KEEPS_COUNT in stage.traits
+
+
 def splits_itself(root: Stage) -> bool:
     """Whether a source is a stream whose own code gives each worker different items."""
     return any(source.split_already in ("workers", "all") for source in sources(root))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shardpipes import checks
 from shardpipes.media.crops import Crop
@@ -15,9 +16,10 @@ from shardpipes.stages import fields
 from shardpipes.stages.cache import Cache
 from shardpipes.stages.custom import Apply, ResumableStage
 from shardpipes.stages.elementwise import Filter, Map
-from shardpipes.stages.expand import FlatMap, itself
+from shardpipes.stages.expand import Expand, FlatMap, itself
 from shardpipes.stages.positional import Enumerate
 from shardpipes.stages.random_map import RandomMap
+from shardpipes.stages.row_values import RowValues
 from shardpipes.stages.skipping import OnError, skips
 from shardpipes.stages.threads import Prefetch, ThreadedMap
 
@@ -130,6 +132,26 @@ class ItemMethods(Chaining[T_co]):
         """
         expand = fields.field_reader(itself if fn is None else fn, input_col)
         return self._expand("flatmap", expand, input_col=input_col)
+
+    def expand(self, counts: str | ArrayLike, fn: Callable[[T_co, int], U]) -> "Pipe[U]":
+        """Turn each item into a known number of items, such as the clips of a recording.
+
+        Unlike after `flatmap`, the pipe keeps its `len()`, a later shuffle permutes the new items,
+        and each rank makes only its own. Maps before this step run once for each new item. A later
+        `random_split` keeps the items of one record together, unless its `key` is a function.
+
+        Args:
+            counts: How many items each row of the source gives, which may be 0. It is the name of a
+                field of those rows, or a list, array or tensor in source order.
+            fn: It takes an item and a number k below the item's count, and returns the k-th new
+                item. It must not change the item.
+
+        Examples:
+            >>> list(sp.source(["ab", "", "c"]).expand([2, 0, 1], lambda text, k: text[k]))
+            ['a', 'b', 'c']
+        """
+        values = RowValues("counts", counts, self._graph)
+        return self._then(Expand((self._graph,), values, checks.function("fn", fn)))
 
     def map_batches(self, fn: Callable[[list[T_co]], Iterable[U]], batch_size: int) -> "Pipe[U]":
         """Call `fn` on lists of items, and yield its results one by one.

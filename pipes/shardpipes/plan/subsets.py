@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeGuard
 
-from shardpipes.core.graph import having, rewrite, sources, splits_itself, walk
+from shardpipes.core.graph import expands_by_count, having, rewrite, sources, splits_itself, walk
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
@@ -69,7 +69,7 @@ def _is_by_record(stage: Stage) -> TypeGuard[SubsetByRecord]:
 def _reaches_records(stage: Stage) -> bool:
     """Whether a split by record gives the same if it moves to before `stage`."""
     crossed = _CROSSED | {Behaviour.REPEATS}
-    return stage.effect in _ITEMWISE or bool(stage.traits & crossed)
+    return stage.effect in _ITEMWISE or bool(stage.traits & crossed) or expands_by_count(stage)
 
 
 def _obstacle_to_records(graph: Stage) -> str | None:
@@ -124,6 +124,9 @@ def check_pairing(pairing: Stage) -> None:
 
 def _split_by_place(graph: Stage, weights: Sequence[float], subset: int, seed: int) -> Stage:
     def split(stage: Stage) -> Stage | None:
+        if any(map(expands_by_count, having(stage, {Behaviour.PLANS_FROM_VALUES}))):
+            _check_reaches_expand(stage)
+            return None
         if stage.counted and has_fixed_positions(stage):
             return SubsetByPosition((stage,), weights, subset, seed, by_index=True)
         if stage.effect in _ITEMWISE or stage.traits & _CROSSED:
@@ -132,6 +135,17 @@ def _split_by_place(graph: Stage, weights: Sequence[float], subset: int, seed: i
         return SubsetByPosition((stage,), weights, subset, seed, by_index=False)
 
     return rewrite(graph, stop=split)
+
+
+def _check_reaches_expand(stage: Stage) -> None:
+    """Raise unless a split can move back across `stage`, to divide the records before `expand`."""
+    expands = stage.effect is Effect.EXPAND and Behaviour.REGROUPS not in stage.traits
+    if not (expands or _reaches_records(stage)):
+        raise PipeOrderError(
+            "the items that expand makes of one record must stay in one subset, or held-out "
+            f"records would be trained on, and random_split can't do that after {stage.name}. "
+            f"Call random_split before {stage.name}."
+        )
 
 
 def _refuse_regrouped(graph: Stage) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from shardpipes.core.graph import rewrite
+from shardpipes.core.graph import expands_by_count, rewrite
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect, Role, SourceTrait
 from shardpipes.plan.roles import is_shard, is_source, is_switched
@@ -21,7 +21,8 @@ def before_tail(graph: Stage, insert: Callable[[Stage], Stage]) -> Stage:
     """
 
     def inserted(stage: Stage) -> Stage | None:
-        in_tail = stage.effect in _PER_CONSUMER or Role.LOCAL_SHUFFLE in stage.upstream
+        per_consumer = stage.effect in _PER_CONSUMER and not expands_by_count(stage)
+        in_tail = per_consumer or Role.LOCAL_SHUFFLE in stage.upstream
         return None if in_tail else insert(stage)
 
     return rewrite(graph, stop=inserted)

@@ -132,10 +132,22 @@ class Requests:
         slab, edges = blocks[0].joined(blocks), edges_of(np.array(list(map(len, blocks))))
         blocks.clear()
         claims = [request.claim(starts, edges) for request in self.waiting if request.missing.size]
-        if claims := [claim for claim in claims if claim.rows.size]:
-            kept, start = slab.take(np.concatenate([claim.rows for claim in claims])).held(), 0
-            for request, indices, rows, _ in claims:
-                request.blocks.append((indices, kept.slice(start, start := start + rows.size)))
+        if not (claims := [claim for claim in claims if claim.rows.size]):
+            return 0 * starts
+        rows, is_wanted = (
+            np.concatenate([claim.rows for claim in claims]),
+            np.zeros(edges[-1], bool),
+        )
+        is_wanted[rows] = True
+        if np.count_nonzero(is_wanted) < rows.size:
+            # A record that is requested several times, as after `expand`, is kept once.
+            kept, places = slab.take(np.flatnonzero(is_wanted)).held(), np.cumsum(is_wanted) - 1
+            for claim in claims:
+                claim.request.blocks.append((claim.indices, kept.take(places[claim.rows])))
+            return 0 * starts  # None counts as taken, as it may be requested yet again.
+        kept, start = slab.take(rows).held(), 0
+        for request, indices, claimed, _ in claims:
+            request.blocks.append((indices, kept.slice(start, start := start + claimed.size)))
         return sum((claim.counts for claim in claims), 0 * starts)
 
 
