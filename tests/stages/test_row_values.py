@@ -71,6 +71,13 @@ def test_the_fingerprint_depends_on_the_values_and_not_on_their_type(numbers):
     assert fingerprint(numbers[::-1]) != fingerprint(numbers)
 
 
+def test_doubles_are_not_copied():
+    given = np.array([1, 2, 0.1])
+    assert values_of(given, sp.source(range(3))).numbers is given
+    assert values_of(given.tolist(), sp.source(range(3))).numbers.tolist() == [1, 2, 0.1]
+    assert values_of(given.round(), sp.source(range(3))).numbers.dtype == np.uint8
+
+
 @pytest.mark.parametrize("bad", [-1, float("nan"), float("inf"), None])
 @pytest.mark.parametrize(
     ("kind", "place"),

@@ -47,14 +47,21 @@ class RowValues:
     def numbers(self) -> NDArray[Any]:
         """The values, which are finite and not negative, in the smallest type that is exact.
 
-        That is an integer type if all are whole. Cast them before any arithmetic.
+        That is an integer type if all are whole. Cast them before arithmetic; never change them.
         """
-        chunks = [self._as_numbers(chunk, first) for first, chunk in self._chunks()]
-        numbers = np.concatenate(chunks) if chunks else np.zeros(0, np.uint8)
-        if numbers.dtype == np.float64 and all(chunk.dtype != np.float64 for chunk in chunks):
-            numbers = _compact(numbers)  # The type must not depend on where the chunks were cut.
-        numbers.flags.writeable = False
-        return numbers
+        given = self._given
+        if isinstance(given, np.ndarray) and given.dtype == np.float64:
+            types = [self._as_numbers(chunk, first).dtype for first, chunk in self._chunks()]
+            if np.float64 in types:  # No smaller type is exact, so a copy would only take memory.
+                return np.ascontiguousarray(given)
+        numbers, needs_doubles = np.zeros(self._rows, np.uint8), False
+        for first, chunk in self._chunks():
+            compact = self._as_numbers(chunk, first)
+            needs_doubles |= compact.dtype == np.float64
+            numbers = numbers.astype(np.result_type(numbers, compact), copy=False)
+            numbers[first : first + compact.size] = compact
+        # The type must not depend on where the chunks were cut.
+        return _compact(numbers) if numbers.dtype == np.float64 and not needs_doubles else numbers
 
     @cached_property
     def run_edges(self) -> Positions:
@@ -105,8 +112,12 @@ class RowValues:
                 yield first + start, _as_array(values[start : start + _AT_ONCE])
             first += len(values)
 
+    @property
+    def _rows(self) -> int:
+        return self._source.view(Run()).length
+
     def _check_length(self, given: int) -> None:
-        if given != (rows := self._source.view(Run()).length):
+        if given != (rows := self._rows):
             lacking = f", so {self.place(given)} has none" if given < rows else ""
             raise DataError(
                 f"{self.argument} has {given} values, but {self._source.name} has {rows} samples"
