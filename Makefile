@@ -50,7 +50,7 @@ bench:
 
 run-bench: $(VENV)/.bench
 	@# Without their dependencies: those are large, and conflict with a current `datasets`.
-	$(INSTALL) --no-deps litdata==0.2.76 mosaicml-streaming==0.13.0
+	$(INSTALL) --no-deps litdata==0.2.76 mosaicml-streaming==0.13.0 lhotse==1.33.0
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

@@ -21,6 +21,7 @@ SUITES = (
     "ranks",
     "seeding",
     "tokens",
+    "batching",
     "growth",
     "orders",
 )
