@@ -38,7 +38,7 @@ class RowValues:
     def __init__(self, argument: str, given: Any, parent: Stage) -> None:
         self.argument = argument
         self.field = given if isinstance(given, str) else None
-        self._given = None if self.field is not None else _checked_sequence(argument, given)
+        self._given: Any = None if self.field is not None else _checked_sequence(argument, given)
         _check_rows_of_source(argument, parent)
         [self._source] = sources(parent)
         self._fingerprint: str | None = None
@@ -143,7 +143,7 @@ def source_rows(view: View, positions: Positions) -> Positions:
 
 def _checked_sequence(argument: str, given: Any) -> Any:
     if isinstance(given, Sequence | torch.Tensor) and not isinstance(given, bytes):
-        values = given
+        values: Any = given
     else:
         values = np.asarray(given) if hasattr(given, "__array__") else None
     if values is None or getattr(values, "ndim", 1) != 1:
