@@ -11,6 +11,7 @@ from shardpipes.sources.recognise import recognise
 from shardpipes.stages.cycle import Cycle
 from shardpipes.stages.mixing.mix import Mix, Stop
 from shardpipes.stages.mixing.named_mix import NamedMix
+from shardpipes.stages.mixing.step_mix import StepMix
 from shardpipes.stages.mixing.weights import is_schedule, phases_of
 
 T = TypeVar("T")
@@ -83,6 +84,7 @@ def mix(
     size: Callable[[T], float] | None = None,
     seed: int | None = None,
     stop: Stop = "first",
+    per: Literal["item", "step"] = "item",
 ) -> Pipe[T]:
     """Interleave pipes in proportion to `weights`. A weight of 0 leaves a pipe out.
 
@@ -96,6 +98,8 @@ def mix(
         seed: The seed for the order in which the pipes are drawn from.
         stop: "first" ends when one pipe is used up. "all" continues with the others, so that every
             sample comes once. "never" cycles each pipe.
+        per: "step" mixes batched pipes so that, in each step, all ranks take a batch of the same
+            one. The weights and n then count steps.
 
     Examples:
         >>> sorted(sp.mix([sp.source([1] * 9), sp.source([2])], [3, 1]))
@@ -105,6 +109,12 @@ def mix(
         'baaabbbaaabb'
     """
     checks.choice("stop", stop, get_args(Stop))
+    checks.choice("per", per, ("item", "step"))
+    if per == "step" and size is not None:
+        raise ValueError(
+            "with per='step' the weights count steps, as the ranks' batches may differ in size=. "
+            "Omit size=, and divide each weight by the usual size of that input's batches."
+        )
     seed = checks.optional_integer("seed", seed, None)
     inputs = list(pipes.values() if isinstance(pipes, Mapping) else pipes)
     names = tuple(pipes if isinstance(pipes, Mapping) else map(str, range(len(inputs))))
@@ -113,6 +123,8 @@ def mix(
     phases, graphs = phases_of(names, weights), inputs_of("mix", inputs)
     if stop == "never":
         graphs = tuple(Cycle((graph,), None) for graph in graphs)
+    if per == "step":
+        return inputs[0]._then(StepMix(graphs, seed, stop, names, phases, None))
     if not (isinstance(pipes, Mapping) or size is not None or is_schedule(weights)):
         shares = list(phases[0][1].values())
         stage = Mix(tuple(compress(graphs, shares)), seed, stop, tuple(filter(None, shares)))

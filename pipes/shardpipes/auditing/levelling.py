@@ -1,8 +1,10 @@
 """The steps that `sp.DataLoader` would make of the batches that an audit has seen."""
 
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from shardpipes.auditing.origins import Origins
 from shardpipes.core.run import Run
 from shardpipes.loader.ranks.rules import Rules
 from shardpipes.order.levelling import WHOLE, batches_to_give, closing_step
@@ -15,6 +17,8 @@ class Levelled(NamedTuple):
     steps_per_rank: list[int]
     repeated: int  # the items that are delivered again, to give each rank a last step
     dropped: list[tuple[int, int]]  # the rank and the index of each batch that is left out
+    # The same for each batch that the audit has seen on two ranks, and that is among `repeated`.
+    copies: Sequence[tuple[int, int]] = ()
 
 
 def of_counted(plan: Plan, run: Run, ranks: int) -> Levelled:
@@ -23,6 +27,16 @@ def of_counted(plan: Plan, run: Run, ranks: int) -> Levelled:
     in_steps = [rank % steps.ranks for rank in range(ranks)]
     repeated = sum(map(steps.repeats_on, in_steps)) if run.remainder == "keep" else 0
     return Levelled(list(map(steps.of_rank, in_steps)), repeated, [])
+
+
+def of_step_mix(plan: Plan, run: Run, by_rank: list[list[Origins]]) -> Levelled:
+    """A mix with `per="step"` levels the ranks itself, and may give several the same batch."""
+    copies = []
+    if plan.may_pad and run.rank_of_ranks[1] > 1:
+        for step, batches in enumerate(zip(*by_rank, strict=False)):
+            keys = [tuple(origin.identity for origin in batch) for batch in batches]
+            copies += [(rank, step) for rank, key in enumerate(keys) if key in keys[:rank]]
+    return Levelled(list(map(len, by_rank)), len(copies), [], copies)
 
 
 def as_sent(sizes: list[int], rules: Rules) -> list[int]:

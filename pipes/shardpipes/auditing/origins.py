@@ -66,7 +66,7 @@ class Tracer:
         if self._stage.effect is Effect.PACK and is_empty(item):
             origins = []  # an empty document is in no packed row, so it can't be lost
         inputs = [(item, origins)]
-        if Role.BUCKETS in self._stage.traits:
+        if self._stage.traits & {Role.BUCKETS, Behaviour.SPLITS_BATCHES}:
             # A worker may deliver only some batches of a pool, so each row is followed by itself.
             edges = (len(origins) * row // len(item) for row in range(len(item) + 1))
             inputs = list(zip(item, (origins[a:b] for a, b in pairwise(edges)), strict=True))

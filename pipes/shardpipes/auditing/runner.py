@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from shardpipes import checks
-from shardpipes.auditing.levelling import Levelled, as_sent, of_counted, of_uncounted
+from shardpipes.auditing.levelling import Levelled, as_sent, of_counted, of_step_mix, of_uncounted
 from shardpipes.auditing.meters import Label, Trace
 from shardpipes.auditing.origins import Memory, Origins
 from shardpipes.auditing.report import AuditReport
@@ -24,6 +24,7 @@ from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.loader.ranks.rules import Rules
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.levelling import WHOLE
+from shardpipes.order.resized_batches import Resize
 from shardpipes.order.schedule import Schedule
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
@@ -128,9 +129,17 @@ def run_audit(
                 by_rank.append(_steps_of_rank(schedule, run.consumer.rank, by_lane))
                 sizes.append(_steps_of_rank(schedule, run.consumer.rank, sizes_by_lane))
                 bar.update()
-            levelled = of_counted(plan, run, ranks) if plan.counted else of_uncounted(sizes, rules)
+            if plan.step_mix:
+                levelled = of_step_mix(plan, run, by_rank)
+            elif plan.counted:
+                levelled = of_counted(plan, run, ranks)
+            else:
+                levelled = of_uncounted(sizes, rules)
             reference_run = reference_plan.run(World(0, 1, distribution), epoch=epoch)
             reference_run = reference_run.needing(plain=True).seeded(draws=0)
+            if plan.step_mix and run.lanes.fixed:  # Where it ends depends on the ranks.
+                resize = Resize(0, run.consumer.ranks, workers)
+                reference_run = replace(reference_run, resizes=(resize,))
             with _as_consumer(0, 1, 0, 1, pipe):
                 reference = Trace(reference_plan, None, {})
                 reference.record(replace(reference_run, lanes=run.lanes))
@@ -196,7 +205,9 @@ def _measure(
     expected = Counter(origin.identity for origin in everything * copies)
     delivered = Counter(origin.identity for steps in by_rank for origin in chain(*steps))
     delivered -= Counter(
-        origin.identity for rank, step in levelled.dropped for origin in by_rank[rank][step]
+        origin.identity
+        for rank, step in chain(levelled.dropped, levelled.copies)
+        for origin in by_rank[rank][step]
     )
     lost = (expected - delivered).total()
     duplicated = sum(

@@ -77,7 +77,8 @@ def call_seeded(stage: "Stage", run: Run, key: int, function: Callable[..., T], 
 
 def threads_would_disagree(root: "Stage", run: Run) -> bool:
     """Whether code up to `root` draws before the shard, and so must not run in another thread."""
-    if root.counted and not run.needs.whole:  # Each item is then made by one consumer only.
+    # Each item of a counted stage is usually made by one consumer only.
+    if root.counted and not (run.needs.whole or _is_before_deal(root, run)):
         return False
     # The audit's plain pass has one consumer, and must draw as the others do.
     return any(
@@ -296,9 +297,16 @@ def _splits(stage: "Stage") -> set[str]:
 
 def _must_agree(stage: "Stage", run: Run) -> bool:
     """Whether other consumers read the same items at this stage, and each keeps some of them."""
+    if _is_before_deal(stage, run):
+        return True
     if stage.sharded or run.consumer.count == 1 or "all" in (splits := _splits(stage)):
         return False
     return run.consumer.ranks > 1 or "workers" not in splits
+
+
+def _is_before_deal(stage: "Stage", run: Run) -> bool:
+    """Whether several ranks make the same items at this stage, for a mix with `per="step"`."""
+    return run.dealt is not None and run.dealt[1] > 1 and Role.DEALS not in stage.upstream
 
 
 def _may_seed() -> bool:

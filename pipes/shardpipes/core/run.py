@@ -130,6 +130,9 @@ class Run:
     cuts: tuple[int, ...] = ()
     # Whether a counted pipe repeats an item for each rank that would have no last batch.
     padded: bool = False
+    # The real rank and the number of ranks, for an uncounted mix with `per="step"`. All ranks then
+    # read the same share, so `consumer` says rank 0 of 1, and only `Deal` tells them apart.
+    dealt: tuple[int, int] | None = None
     # The checkpoint format whose orders apply. A job that began under an earlier one keeps its
     # orders.
     order_format: int = FORMAT
@@ -188,6 +191,11 @@ class Run:
             self, lane_bytes=lane_bytes, changed_at=None, mix_totals=None, laps=None
         )
         return input_run.needing(origins=False)
+
+    @property
+    def rank_of_ranks(self) -> tuple[int, int]:
+        """The rank that gets the output, and the number of ranks that divide the epoch."""
+        return self.dealt or (self.consumer.rank, self.consumer.ranks)
 
     @property
     def last_step_remainder(self) -> Remainder:

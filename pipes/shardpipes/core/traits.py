@@ -101,6 +101,8 @@ class Behaviour(Trait):
     # Its effect is `EXPAND`, and its outputs are the members of its inputs, as in `unbatch`. Only
     # the audit asks.
     UNGROUPS = auto()
+    # Its inputs are batches, and its outputs are parts of them. Only the audit asks.
+    SPLITS_BATCHES = auto()
     # It runs a user's code that may turn files into records, so the ordering rules treat it like
     # `EXPAND`: a second shuffle is allowed after it, for example.
     MAY_EXPAND = auto()
@@ -159,6 +161,10 @@ class Role(Trait):
     NAMED_MIX = auto()
     # It is a named mix whose weights follow a schedule.
     SCHEDULED = auto()
+    # It is a mix with `per="step"`, which is a named mix too.
+    STEP_MIX = auto()
+    # It keeps this rank's batch of each step. Before it, all ranks read the same items.
+    DEALS = auto()
     # It is the planner's own bookkeeping, so `graph.written` leaves it out of messages.
     UNWRITTEN = auto()
     # Checkpoints leave it out of their description of the pipe, so it may be added or removed

@@ -8,7 +8,10 @@ from typing import Any, TypeAlias
 
 from shardpipes.core.graph import stopping
 from shardpipes.core.run import Run
+from shardpipes.order.keys import span
+from shardpipes.order.step_mixing import StepOrder
 from shardpipes.plan.plan import Plan
+from shardpipes.plan.step_mixes import was_repeat
 from shardpipes.stages.cycle import empty_rank_error
 from shardpipes.state import usage
 from shardpipes.state.progress import Change, Progress, Repeat
@@ -18,6 +21,8 @@ from shardpipes.workers.stalls import watched
 
 # A batch, and the changes to record in the loader's `Progress` once the batch is delivered.
 Delivery: TypeAlias = tuple[Any, Sequence[Change]]
+
+_STEPS_AT_ONCE = 4096
 
 
 def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> Iterator[Delivery]:
@@ -31,7 +36,22 @@ def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> It
         changes = (
             (*own, Repeat()) if step == last else own for step, own in enumerate(changes, done)
         )
+    if plan.step_mix:
+        changes = _with_repeats(changes, plan.step_mix.step_order(run)[1], run, done)
     return zip(_counted(plan, run, done, workers), changes, strict=False)
+
+
+def _with_repeats(
+    changes: Iterator[Sequence[Change]], order: StepOrder, run: Run, done: int
+) -> Iterator[Sequence[Change]]:
+    """Add a `Repeat` to the changes of each step in which a mix repeats a batch for this rank."""
+    rank, ranks = run.rank_of_ranks
+    width = ranks * _STEPS_AT_ONCE
+    for start in range(run.start + done * ranks + rank, order.length, width):
+        positions = span(start, min(start + width, order.length), ranks)
+        repeats = set(order.repeats(positions).tolist())
+        for position, own in zip(positions.tolist(), changes, strict=False):
+            yield (*own, Repeat()) if position in repeats else own
 
 
 def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]:
@@ -65,7 +85,15 @@ def uncounted(
         progress.record(changes)
         progress.replay -= 1
     progress.replay = 0
-    yield from batches
+    yield from _with_dealt_repeats(batches, run.dealt[0]) if run.dealt else batches
     # An endless pipe has ended, so this rank's share is empty. No single worker can tell that.
     if plan.root.endless and not stopping(plan.root) and run.consumer.ranks > 1:
         raise empty_rank_error(run.consumer, plan.root)
+
+
+def _with_dealt_repeats(batches: Iterator[tuple[Any, Any]], rank: int) -> Iterator[Delivery]:
+    """Add a `Repeat` to the changes of each batch that a `Deal` has repeated for this rank."""
+    for batch, changes in batches:
+        advance = changes[0]
+        is_repeat = was_repeat(advance.positions[advance.lane].state, rank)
+        yield batch, (*changes, Repeat()) if is_repeat else changes

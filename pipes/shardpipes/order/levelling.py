@@ -79,7 +79,7 @@ def closing_step(sizes: Sizes, step: int, batch_size: int | None, remainder: Rem
             return handed_over(given)
     if not can_level:
         return _short_step(sizes, remainder)
-    batches = _regrouped(sizes, batch_size) if batch_size else _split(sizes, -count % ranks)
+    batches = _regrouped(sizes, batch_size) if batch_size else split_largest(sizes, -count % ranks)
     return Step(_assigned(batches, ranks))
 
 
@@ -139,7 +139,7 @@ def _take(pool: deque[tuple[Piece, int]], count: int) -> tuple[list[Piece], int]
     return pieces, count
 
 
-def _split(sizes: Sizes, more: int) -> list[list[Piece]]:
+def split_largest(sizes: Sizes, more: int) -> list[list[Piece]]:
     """The batches, of which the largest are split so that there are `more` more."""
     pieces = _pieces(sizes)
     parts = [1] * len(pieces)
@@ -162,7 +162,7 @@ def _short_step(sizes: Sizes, remainder: Remainder) -> Step:
     ranks, (whole, samples) = len(sizes), _totals(sizes)
     if remainder == "drop":
         return Step([[] for _ in sizes])
-    batches = _split(sizes, whole + samples - sum(map(len, sizes)))
+    batches = split_largest(sizes, whole + samples - sum(map(len, sizes)))
     by_rank = _assigned(batches, ranks)
     if remainder != "pad":
         return Step(by_rank)

@@ -11,6 +11,7 @@ Before it runs:
 - `plan.py` has `Plan`, the rewritten graph and what follows from it. Start here.
 - `moving.py` moves shuffles and the shard towards the source.
 - `mixes.py` finds the named mix whose totals are saved, and adds the stages that save them.
+- `step_mixes.py` prepares the inputs of a mix with `per="step"`, so that each gives whole steps.
 - `roles.py` recognises stages by their roles, and lists the fields that each role requires.
 
 For the user:

@@ -23,7 +23,7 @@ class LastMix(NamedTuple):
     @property
     def keeps_positions(self) -> bool:
         """Whether the counted stages after the mix deliver its samples in the mix's own order."""
-        return all(
+        return Role.STEP_MIX not in self.stage.traits and all(
             stage.effect is Effect.ONE_TO_ONE or is_shard(stage) or _keeps_order(stage)
             for stage in self.after
             if stage.counted

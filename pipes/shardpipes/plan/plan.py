@@ -9,7 +9,7 @@ from shardpipes.core.ranks import World
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Needs, Run, Seeds
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect
+from shardpipes.core.traits import Behaviour, Effect, Role
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.steps import Steps
 from shardpipes.plan import rules
@@ -17,6 +17,7 @@ from shardpipes.plan.counting import why_uncounted
 from shardpipes.plan.mixes import last_mix, mixed_per_consumer, with_accounting
 from shardpipes.plan.moving import move_work
 from shardpipes.plan.roles import is_any_shuffle, is_batch, is_buckets, is_shard
+from shardpipes.plan.step_mixes import step_mix, with_sharded_inputs, with_whole_steps
 from shardpipes.plan.switching import split_over_workers, with_own_sources
 from shardpipes.stages.shard import WORKERS_ONLY
 
@@ -27,18 +28,29 @@ class Plan:
     def __init__(self, graph: Stage) -> None:
         self.graph = graph  # the last stage of the pipe as it was written
         self.options = rules.sharding(graph) or WORKERS_ONLY
-        root = move_work(mixed_per_consumer(graph if graph.sharded else split_over_workers(graph)))
-        rules.check_plan(root, self.options)
+        split = with_sharded_inputs(graph if graph.sharded else split_over_workers(graph))
+        root = move_work(mixed_per_consumer(split))
+        if Role.STEP_MIX in root.upstream:
+            root = with_whole_steps(
+                root, "pad" if self._may_repeat else self.options.sample_remainder
+            )
+        # Whether every rank makes all the batches of a step, and keeps one; see `Run.dealt`.
+        self.deals = Role.STEP_MIX in root.upstream and not root.counted
+        rules.check_plan(
+            root, replace(self.options, remainder="keep") if self.deals else self.options
+        )
         self.counted = root.counted
         # The last stage of the pipe as it runs.
         self.root = rewrite(root, stop=_mark_last_batch) if self.counted else with_accounting(root)
-        self.mix = last_mix(self.root)
+        self.mix, self.step_mix = last_mix(self.root), step_mix(self.root)
         self.stages = list(walk(self.root))
         batches = [stage for stage in self.stages if is_batch(stage) and stage.sharded]
         # The batch stage whose input positions a checkpoint counts, if there is one.
         self.batch = next((batch for batch in batches if batch.resumes), None)
         # Whether a position is valid with any batch size. One that counts batches is not.
-        self.elastic = self.counted and all(batch.resumes for batch in batches)
+        self.elastic = (
+            self.counted and not self.step_mix and all(batch.resumes for batch in batches)
+        )
         # Whether a position counts batches that can be split, to give other ranks equal steps.
         self.splits_batches = self.counted and getattr(before_maps(self.root), "is_last", False)
         self.varies = Behaviour.VARIES in root.upstream
@@ -77,12 +89,16 @@ class Plan:
         offset = 0
         if self.distribution(world) == "random_seed_offset":
             rank, ranks, offset = 0, 1, rank
+        dealt = (rank, ranks) if self.deals else None
+        if dealt:
+            rank, ranks = 0, 1
         return Run(
             Consumer(rank, ranks, worker, workers),
             Seeds(epoch, pipe=self.seed, offset=offset),
             self.options.sample_remainder,
             self.options.by,
             Lanes(ranks, workers, self.batch.size if self.batch else 1),
+            dealt=dealt,
             needs=self._needs,
         )
 
@@ -131,9 +147,12 @@ class Plan:
     @cached_property
     def may_pad(self) -> bool:
         """Whether a loader may repeat items to give all ranks a last batch, as in training."""
+        return self._may_repeat and (self.sized or not self.counted)
+
+    @property
+    def _may_repeat(self) -> bool:
         shards = filter(is_shard, walk(self.graph))
-        is_auto = all(shard.options.remainder == "auto" for shard in shards)
-        return is_auto and self.shuffled and (self.sized or not self.counted)
+        return all(shard.options.remainder == "auto" for shard in shards) and self.shuffled
 
     def padding(self, run: Run) -> Run:
         """Return `run` for a loader, which applies `remainder="auto"` to a counted pipe."""
@@ -189,7 +208,7 @@ class Plan:
         """Whether ranks with different numbers of workers would lose samples."""
         if run.lanes.fixed:
             return False
-        if any(
+        if self.deals or any(
             source.sharded or source.split_already == "workers" for source in sources(self.root)
         ):
             return True

@@ -63,8 +63,8 @@ class RankCheck:
 
         `loaded` says whether the pass follows `load_state_dict` or `skip`.
         """
-        consumer = run.consumer
-        if consumer.ranks == 1 or not has_process_group():
+        rank, ranks = run.rank_of_ranks
+        if ranks == 1 or not has_process_group():
             return
         facts, varies = _facts(plan, world, run, lanes), plan.varies or start
         label = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
@@ -73,7 +73,7 @@ class RankCheck:
             # Training needs equal steps, and ranks can hand over only batches of one size.
             if plan.shuffled and not plan.root.endless:
                 facts["the batch size"] = [stage.size for stage in plan.stages if is_batch(stage)]
-        self.open(consumer.rank, consumer.ranks, plan.options.ranks.group, facts, label)
+        self.open(rank, ranks, plan.options.ranks.group, facts, label)
 
     def open(self, rank: int, ranks: int, group: Any, facts: dict[str, Any], label: str) -> None:
         """Begin a pass: post `facts` and `label`, and compare them with the neighbours'.
@@ -215,11 +215,11 @@ def compare_pass(plan: Plan, world: World, run: Run, loader_seed: int) -> None:
         # Several ranks then have the same `rank=`, and they may well read different pipes.
         site += str(identity(plan, world, batches=True, format=1))
     rank_check = RankCheck(_REMEDY_FOR_TORCH, site)
-    if (consumer := run.consumer).ranks > 1:
+    if run.rank_of_ranks[1] > 1:
         by_epoch = plan.varies and (plan.seed is not None or run.seeds.loader is None)
         facts = _facts(plan, world, run, None)
         facts["the epoch"] = run.seeds.epoch if by_epoch else "not set"
-        rank_check.open(consumer.rank, consumer.ranks, ranks.group, facts, "any epoch")
+        rank_check.open(*run.rank_of_ranks, ranks.group, facts, "any epoch")
 
 
 def _facts(plan: Plan, world: World, run: Run, lanes: int | None) -> dict[str, Any]:

@@ -177,9 +177,9 @@ def _inside_stage(runtime: PipeRuntime, caller: CallingStage) -> Start:
     if outer is not None:
         run = replace(run, order_format=outer.order_format)
     may_split_ranks = caller.split_already == "all" or (
-        stream_splits and outer is not None and outer.consumer.ranks == 1
+        stream_splits and outer is not None and outer.rank_of_ranks[1] == 1
     )
-    if run.consumer.ranks > 1 and not may_split_ranks:
+    if run.rank_of_ranks[1] > 1 and not may_split_ranks:
         raise PipeOrderError(
             "a sharded pipe is iterated inside another pipe, which would split it a second time. "
             "Chain on it directly, as in pipe.apply(generator_function); call .unsharded() on it; "

@@ -109,6 +109,11 @@ class Changes:
                 "explain() says why. A mix that has a size= from the start of training accepts "
                 "inputs of any kind"
             )
+        if self._plan.counted and self._plan.step_mix:
+            raise refusal(
+                "a mix with per='step' of counted pipes can't change in mid-epoch. To change its "
+                "weights at some step, give it a schedule from the start of training"
+            )
         if changed := self._changed_inputs():
             raise refusal(
                 f"the data or the stages of the input {changed[0]!r} have changed. Add new files "

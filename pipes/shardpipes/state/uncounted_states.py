@@ -92,7 +92,8 @@ class UncountedStates:
 
     def __init__(self, plan: Plan, world: World, run: Run) -> None:
         self._plan, self._world, self._run = plan, world, run
-        self._rank, self._ranks = plan.options.ranks.resolve(world)
+        # Ranks that all make the same batches have one position, which is saved as a single rank's.
+        self._rank, self._ranks = (0, 1) if plan.deals else plan.options.ranks.resolve(world)
         self._named_lanes = run.named_lanes
         # Whether the ranks split one epoch. Otherwise each rank has a whole epoch of its own.
         self._splits_epoch = plan.distribution(world) == "shard"

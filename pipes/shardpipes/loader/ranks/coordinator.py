@@ -52,7 +52,7 @@ class _Peeks(dict[str, Interruption]):
 def has_peers(plan: Plan, world: World) -> bool:
     """Whether the pipe is split over several ranks, and the process group can reach them."""
     given = plan.options.ranks
-    ranks = given.resolve(world)[1]
+    ranks = 1 if plan.deals else given.resolve(world)[1]
     # With `world_size=`, each of the pipe's ranks must stand for equally many processes.
     return ranks > 1 and has_process_group() and (given.size is None or world.size % ranks == 0)
 

@@ -22,7 +22,7 @@ from shardpipes.errors import DataError
 from shardpipes.order.keys import Positions, derive, draws
 from shardpipes.order.mixing import Phased
 from shardpipes.order.routing import groups
-from shardpipes.stages.joins import merged
+from shardpipes.stages.joins import Route, merged
 from shardpipes.stages.mixing.mix import AnyMix
 from shardpipes.stages.mixing.scheduler import MixInput, Scheduler
 
@@ -86,26 +86,38 @@ class NamedMix(AnyMix):
         if len(self.phases) > 1:  # otherwise each lane would fall into a different phase
             views = [view.interleaved(input_run) for view in views]
         first, taken = run.changed_at or (0, ())
+        lengths, counts = [view.length for view in views], dict(taken)
+        before = [counts.get(name, 0) for name in self.names]
+        until_first = self.stop == "first" and not self.endless
+        return views, self._phased(run, lengths, first, before, until_first=until_first)
+
+    def _phased(
+        self, run: Run, lengths: list[int], first: int, taken: list[int], *, until_first: bool
+    ) -> Phased:
+        """The order from position `first` on, at which each input had given `taken` items."""
         phased = partial(
             Phased,
-            lengths=[view.length for view in views],
+            lengths=lengths,
             phases=[(start, list(weights.values())) for start, weights in self.phases],
             first=first,
-            taken=[dict(taken).get(name, 0) for name in self.names],
-            until_first=self.stop == "first" and not self.endless,
+            taken=taken,
+            until_first=until_first,
         )
         order = phased(self._key(run))
         if len(self.phases) == 1 or self.endless or run.order_format <= 2:
-            return views, order
+            return order
         # How much each input has given when the weights change is random, and can decide where the
         # mix ends. `len` and `cycle` need the same length in every epoch and lap.
         reference = phased(0)
         if order.length != reference.length:
             order = phased(self._key(run), like=reference)
-        return views, order
+        return order
 
     def open_view(self, run: Run) -> View:
         views, order = self.order(run)
+        return self._merged(run, views, order.length, order)
+
+    def _merged(self, run: Run, views: list[View], length: int, order: Route) -> View:
         rows = [list(filter(None, weights.values())) for _, weights in self.phases]
 
         def mark(samples: Samples, inputs: Positions) -> None:
@@ -118,7 +130,7 @@ class NamedMix(AnyMix):
                 inner[indices] = views[index].lap_of(inner[indices]) * len(views) + index
             return np.stack((inner, inner), axis=1).astype(np.uint64)
 
-        view = merged(views, order.length, order, max(sum(row) / min(row) for row in rows), mark)
+        view = merged(views, length, order, max(sum(row) / min(row) for row in rows), mark)
         return replace(view, identify=origins) if run.needs.origins else view
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
