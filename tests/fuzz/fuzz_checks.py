@@ -289,7 +289,7 @@ def _last_batching(case):
         return "batch"
     recipe = case.recipe
     while case.model.sharding and recipe.name != "shard" and len(recipe.inputs) == 1:
-        if "drop_last" in recipe.arguments:
+        if "drop_last" in recipe.arguments or recipe.name == "batch_by":
             return recipe.name
         [recipe] = recipe.inputs
     return None

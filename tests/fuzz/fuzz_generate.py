@@ -105,7 +105,11 @@ class _Grower:
         if not model.sharding and self.rng.random() < 0.15 + 0.2 * levels:
             model = self.stages(self.extend(model, SHUFFLES), 0)
         if sharding and not model.sharding:
-            model = self.stages(self.add("shard", [model], sharding), levels + 1)
+            model = self.add("shard", [model], sharding)
+            # Left to chance, few pipes would have only the stages that `batch_by` may follow.
+            if model.counted and self.rng.random() < 0.15:
+                model = self.extend(model, ["batch_by"])
+            model = self.stages(model, levels + 1)
         return model
 
     def source(self, first):

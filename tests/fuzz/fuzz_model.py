@@ -273,6 +273,22 @@ def bucketed(model, size, drop_last, **_):
     return model.but(ordered=False, stirred=False, varies=True, counted=counted)
 
 
+def _has_fixed_members(recipe, may_shuffle=True):
+    """Whether the stages are one-to-one, with any subsets taken before shuffles and concats."""
+    name = recipe.name
+    if name in ("header", "skip", "random_split"):
+        return _has_fixed_members(recipe.inputs[0], False)
+    passes = name in ("map", "threaded_map", "random_map", "prefetch", "in_memory_cache")
+    passes = passes or (may_shuffle and (name in ("shard", "concat") or name.endswith("shuffle")))
+    return all(passes and _has_fixed_members(part, may_shuffle) for part in recipe.inputs)
+
+
+def batched_by(model, **_):
+    need(model.counted and model.sharding and model.sharding["by"] != "file")
+    need(_has_fixed_members(model.recipe))
+    return grouped(model).but(ordered=False, stirred=False)
+
+
 def unbatched(model):
     need(model.depth)
     items = model.samples if model.depth == 1 else Span(model.items.least, model.samples.most)
@@ -477,7 +493,9 @@ def _side_by_side(inputs):
     rows = min(branch.items.most for branch in inputs)
     if rows == inf:
         rows = lcm(*(len(branch.keys) for branch in inputs))
-    return zip(*(branch.first_keys(rows) for branch in inputs), strict=True)
+    columns = [branch.first_keys(rows) for branch in inputs]
+    need(len(set(map(len, columns))) == 1)  # An input's count may be only an upper bound.
+    return zip(*columns, strict=True)
 
 
 def _in_order(model, keys, items):

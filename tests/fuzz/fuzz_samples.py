@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 import shardpipes as sp
+from shardpipes.core.graph import sources
+from shardpipes.core.run import Run
 from shardpipes.datapipes.iter import IterableWrapper, IterDataPipe
 
 CALLS = Counter()
@@ -119,6 +121,12 @@ def sampled(pipe, count):
     except TypeError:
         size = 1  # The pipe has no length, and `sample` is left to refuse it.
     return pipe.sample(list(map(weight_at, range(size))), count)
+
+
+def batched_by(pipe, budget, max_size):
+    """The lengths are made up, as the model only follows which samples come."""
+    size = sum(source.view(Run()).length for source in sources(pipe._graph))
+    return pipe.batch_by([1 + place * place % 5 / 2 for place in range(size)], budget, max_size)
 
 
 def with_number(pair):

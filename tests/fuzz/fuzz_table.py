@@ -232,6 +232,14 @@ STAGES = {
         pool=[2, 1, 5],
         **BATCH,
     ),
+    "batch_by": Row(
+        "batched_by({0}, {budget}, {max_size})",
+        rules.batched_by,
+        weight=4,
+        drawn=True,
+        budget=[6, 3, 13.5],
+        max_size=[None, None, 1, 3],
+    ),
     "max_token_bucketize": Row(
         "{0}.max_token_bucketize(6, length, buffer_size={size})",
         rules.sorted_into_lists,

@@ -119,7 +119,7 @@ class Behaviour(Trait):
     # What it needs from its parent.
 
     # It yields its input items unchanged and ungrouped, and never looks inside them, so a table's
-    # columns need not be turned into rows for it. Only a stage with `Role.BATCH` may group them.
+    # columns need not be turned into rows for it. Only a stage with `Effect.GROUP` may group them.
     PASSES_ON = auto()
     # It can take a batch as columns, without making rows. Only `explain()` asks.
     TAKES_COLUMNS = auto()
@@ -157,6 +157,8 @@ class Role(Trait):
     BATCH = auto()
     # It is the stage of `bucketbatch` that sorts a pool of samples.
     BUCKETS = auto()
+    # It is `batch_by`, which does the work of the shuffles before it.
+    BY_LENGTH = auto()
     # It is a mix with named inputs, which may therefore change on a resume.
     NAMED_MIX = auto()
     # It is a named mix whose weights follow a schedule.

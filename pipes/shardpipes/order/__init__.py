@@ -24,5 +24,6 @@ Dividing an epoch among ranks and workers:
 
 Other stages:
 
+- `by_length.py` makes the batches and steps of `batch_by`.
 - `mixing.py` is for `mix`, `splitting.py` for `random_split`, and `weighted.py` for `sample`.
 """

@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
+from numpy.typing import ArrayLike
+
 from shardpipes import checks
 from shardpipes.pipe.chaining import Chaining
+from shardpipes.plan import rules
 from shardpipes.stages.batch import Batch
+from shardpipes.stages.batch_by import BatchBy
 from shardpipes.stages.buckets import GroupBy, Rebucket, TokenBuckets
 from shardpipes.stages.columns.collate import Collate
 from shardpipes.stages.columns.columns import ColumnFormat, Columns
@@ -40,6 +44,37 @@ class BatchMethods(Chaining[T_co]):
         """
         size = checks.integer("batch_size", batch_size)
         return self._then(Batch((self._graph,), size, checks.flag("drop_last", drop_last)))
+
+    def batch_by(
+        self, lengths: ArrayLike | str, budget: float, max_size: int | None = None
+    ) -> "Pipe[list[T_co]]":
+        """Batch items of like length, so that items x longest item fits a budget.
+
+        The batches are planned from the lengths alone. So the pipe keeps its `len()`, which is the
+        same in every epoch, and the ranks of a step get like lengths. If the pipe shuffles, each
+        epoch has other batches, and its steps come in random order. If not, the longest come first.
+
+        Put it after `shuffle` and `sharding_filter`, and give the loader `batch_size=None`. Only
+        one-to-one stages such as `map`, fixed subsets and `concat` may come before it. A batch
+        draws on all the files, so each worker reads all of a Parquet or compressed source.
+
+        Args:
+            lengths: The name of a field of the source's rows, or a number for each row of the whole
+                source, in source order, even after a shuffle or a split. After `concat`, those of
+                one source follow those of the other.
+            budget: The limit for a batch on one rank, padding included, in the unit of `lengths`.
+            max_size: The most items in a batch.
+
+        Examples:
+            >>> words = ["aaaa", "b", "ccc", "d", "ee"]
+            >>> list(sp.source(words).batch_by([4, 1, 3, 1, 2], budget=8))
+            [['aaaa', 'ccc'], ['ee', 'b', 'd']]
+        """
+        if not (budget := checks.number("budget", budget)):
+            raise ValueError("budget must be more than 0")
+        max_size = checks.optional_integer("max_size", max_size)
+        rules.check_counted_for_batch_by(self._runtime.plan.root)
+        return self._then(BatchBy.checked(self._graph, lengths, budget, max_size))
 
     @overload
     def collate(self, collate_fn: None = None) -> "Pipe[Any]": ...

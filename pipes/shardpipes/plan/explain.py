@@ -6,10 +6,10 @@ A "yes" must be true for any number of workers, and names the loader if it needs
 from shardpipes.core.graph import before_maps, having, sources, stopping, walk, written
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
-from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
+from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, Role, SourceTrait
 from shardpipes.plan import counting
 from shardpipes.plan.plan import Plan
-from shardpipes.plan.roles import is_batch, is_buckets, is_shard, is_shuffle, is_source
+from shardpipes.plan.roles import is_batch, is_batch_by, is_buckets, is_shard, is_shuffle, is_source
 from shardpipes.stages.columns.columnar import flow_to
 from shardpipes.stages.positional import reads_in_one_lane
 
@@ -107,6 +107,9 @@ def _when_a_rank_lacks_a_batch(plan: Plan, run: Run) -> str | None:
         is_cut_anew = last.sharded and last.effect is Effect.GROUP
     if not is_cut_anew:
         return "with a batch size of 1 or None"
+    if is_batch_by(last):
+        is_level = not plan.sized or plan.steps(run).batches % run.consumer.ranks == 0
+        return None if is_level else "with too few samples for each rank to have one in each step"
     if not is_batch(last):
         return "with last batches of one item each"
     if plan.counted and plan.steps(run).batches % run.consumer.ranks:
@@ -154,6 +157,9 @@ def _reads_others(plan: Plan, run: Run) -> str | None:
             return (
                 f"{stage.name} after {stage.parent.name} of a cycle makes every worker read it all"
             )
+    for stage in having(plan.root, {Role.BY_LENGTH}):
+        if SourceTrait.FORWARD_ONLY in stage.upstream:
+            return "batch_by makes every worker read every file, though it decodes only its share"
     if SourceTrait.FORWARD_ONLY in plan.root.upstream:
         for shuffle in filter(is_shuffle, plan.stages):
             if not (algorithm := shuffle.algorithm(run.by)).in_lanes:
@@ -184,6 +190,8 @@ def _same_batches(plan: Plan, world: World, run: Run) -> str:
         cause, lanes_help = counting.why_uncounted(plan.root), not _why_layout_is_fixed(plan, world)
     elif copies := _all_to_every_rank(plan, world):
         cause, lanes_help = copies, False
+    elif Role.BY_LENGTH in plan.root.upstream:
+        cause, lanes_help = "batch_by makes its steps for the number of ranks", True
     elif not plan.elastic:
         cause, lanes_help = f"{before_maps(plan.root).name} works on each rank's own batches", True
     elif plan.order_follows_layout(run):

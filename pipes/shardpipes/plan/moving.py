@@ -11,7 +11,14 @@ from shardpipes.core.graph import all_sources_have, fold, having, rewrite, walk
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.order.algorithms import PARTS_ONLY
-from shardpipes.plan.roles import is_any_shuffle, is_batch, is_shard, is_shuffle, is_source
+from shardpipes.plan.roles import (
+    is_any_shuffle,
+    is_batch,
+    is_batch_by,
+    is_shard,
+    is_shuffle,
+    is_source,
+)
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.shard import Shard
 from shardpipes.stages.shuffle import LocalShuffle, Shuffle
@@ -61,6 +68,8 @@ def _move(stage: Stage) -> Stage:
         return Shuffle((stage,))
     if is_shuffle(stage) and Behaviour.RESAMPLES in stage.upstream:
         stage = _replacing_sample_shuffle(stage)
+    if is_batch_by(stage):
+        return stage.with_own_shuffle()
     if stage.counted:
         return stage
     if is_shuffle(stage):

@@ -16,9 +16,10 @@ from shardpipes.plan import rules
 from shardpipes.plan.counting import why_uncounted
 from shardpipes.plan.mixes import last_mix, mixed_per_consumer, with_accounting
 from shardpipes.plan.moving import move_work
-from shardpipes.plan.roles import is_any_shuffle, is_batch, is_buckets, is_shard
+from shardpipes.plan.roles import is_any_shuffle, is_batch, is_batch_by, is_buckets, is_shard
 from shardpipes.plan.step_mixes import step_mix, with_sharded_inputs, with_whole_steps
 from shardpipes.plan.switching import split_over_workers, with_own_sources
+from shardpipes.stages.batch_by import with_cycled_batches
 from shardpipes.stages.shard import WORKERS_ONLY
 
 
@@ -44,15 +45,16 @@ class Plan:
         self.root = rewrite(root, stop=_mark_last_batch) if self.counted else with_accounting(root)
         self.mix, self.step_mix = last_mix(self.root), step_mix(self.root)
         self.stages = list(walk(self.root))
-        batches = [stage for stage in self.stages if is_batch(stage) and stage.sharded]
+        batches = list(filter(_batches_for_ranks, self.stages))
+        resuming = [batch for batch in batches if is_batch(batch) and batch.resumes]
         # The batch stage whose input positions a checkpoint counts, if there is one.
-        self.batch = next((batch for batch in batches if batch.resumes), None)
+        self.batch = next(iter(resuming), None)
         # Whether a position is valid with any batch size. One that counts batches is not.
-        self.elastic = (
-            self.counted and not self.step_mix and all(batch.resumes for batch in batches)
-        )
+        self.elastic = self.counted and not self.step_mix and batches == resuming
         # Whether a position counts batches that can be split, to give other ranks equal steps.
         self.splits_batches = self.counted and getattr(before_maps(self.root), "is_last", False)
+        # Whether a position counts the batches of a cycled `batch_by`, which other ranks regroup.
+        self.regroups_laps = any(is_batch_by(stage) and stage.is_cycled for stage in batches)
         self.varies = Behaviour.VARIES in root.upstream
 
     @cached_property
@@ -220,14 +222,24 @@ class Plan:
         )
 
 
+def _batches_for_ranks(stage: Stage) -> bool:
+    """Whether a stage cuts its input into batches for each rank."""
+    return stage.sharded and (is_batch(stage) or is_batch_by(stage))
+
+
 def _mark_last_batch(stage: Stage) -> Stage | None:
     """Mark a sharded batching stage that only maps follow.
 
-    It gets `resumes` if it is a `batch` and the first sharded one, and else `is_last`.
+    It gets `resumes` if it is a `batch` and the first sharded one, and else `is_last`. A
+    `batch_by` that only maps and one cycle follow gets `is_cycled`.
     """
     if stage.effect is Effect.ONE_TO_ONE:
         return None
     if is_batch(stage) and stage.sharded:
-        earlier = any(is_batch(before) and before.sharded for before in walk(stage.parent))
+        earlier = any(map(_batches_for_ranks, walk(stage.parent)))
         return replace(stage, resumes=not earlier, is_last=earlier)
-    return replace(stage, is_last=True) if is_buckets(stage) else stage
+    if Behaviour.REPEATS in stage.traits:
+        return with_cycled_batches(stage)
+    if is_buckets(stage):
+        return replace(stage, is_last=True)
+    return replace(stage, is_last=True) if is_batch_by(stage) and stage.sharded else stage

@@ -11,6 +11,7 @@ marked * with `dataclasses.replace`.
     SWITCHED        any            enabled*, seed*
     BATCH           Batch          size, drop_last, resumes*, is_last*, steps(), samples()
     BUCKETS         Rebucket       is_last*
+    BY_LENGTH       BatchBy        is_last*, is_cycled*, with_own_shuffle()
     NAMED_MIX       NamedMix       names, phases, per_consumer*
 
 The other roles require no members. A stage whose effect is `SOURCE` must be a `Source`.
@@ -21,6 +22,7 @@ from typing import TypeGuard
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Effect, Role
 from shardpipes.stages.batch import Batch
+from shardpipes.stages.batch_by import BatchBy
 from shardpipes.stages.buckets import Rebucket
 from shardpipes.stages.mixing.named_mix import NamedMix
 from shardpipes.stages.shard import Shard
@@ -54,6 +56,10 @@ def is_batch(stage: Stage) -> TypeGuard[Batch]:
 
 def is_buckets(stage: Stage) -> TypeGuard[Rebucket]:
     return Role.BUCKETS in stage.traits
+
+
+def is_batch_by(stage: Stage) -> TypeGuard[BatchBy]:
+    return Role.BY_LENGTH in stage.traits
 
 
 def is_named_mix(stage: Stage) -> TypeGuard[NamedMix]:

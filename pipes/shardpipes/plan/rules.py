@@ -7,7 +7,7 @@ from shardpipes.core.graph import all_sources_have, having, rewrite, walk, writt
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
-from shardpipes.plan.counting import why_remainder_fails
+from shardpipes.plan.counting import why_remainder_fails, why_uncounted
 from shardpipes.plan.roles import is_shard, is_shuffle
 from shardpipes.plan.subsets import check_pairing
 from shardpipes.stages.shard import Shard, Sharding
@@ -31,6 +31,7 @@ def add_shuffle(shuffle: Shuffle) -> Stage:
     """Return the stage that `.shuffle()` adds, or raise if a shuffle is not allowed here."""
     graph = shuffle.parent
     if not graph.sharded:
+        _refuse_after_batch_by(shuffle)
         return shuffle
     if _shuffled_then_expanded(graph):
         if (shuffle.chosen and not shuffle.chosen.buffers) or shuffle.lanes:
@@ -85,6 +86,7 @@ def add_shard(shard: Shard) -> Stage:
             f"{holder} is sharded already, and a second .sharding_filter() would lose samples. "
             "Remove it, and give its options to the first one."
         )
+    _refuse_after_batch_by(shard)
     if Role.LOCAL_SHUFFLE in graph.upstream:
         raise PipeOrderError(
             ".local_shuffle() gives each worker its own order, so it belongs after "
@@ -95,6 +97,24 @@ def add_shard(shard: Shard) -> Stage:
             f"by='file' needs files or part_sizes=, and {written(graph)} has neither; omit by="
         )
     return shard
+
+
+def _refuse_after_batch_by(stage: Stage) -> None:
+    if Role.BY_LENGTH in stage.upstream:
+        raise PipeOrderError(
+            f"batch_by plans each epoch's batches for all ranks, so .{stage.name}() belongs before "
+            "it. Write\n    source.shuffle().sharding_filter().map(...).batch_by(...)"
+        )
+
+
+def check_counted_for_batch_by(planned: Stage) -> None:
+    """Raise unless the pipe that `.batch_by()` is chained on is counted."""
+    if not planned.counted:
+        raise PipeOrderError(
+            "batch_by plans an epoch's batches beforehand, so it needs a pipe with a len(). This "
+            f"one has none, because {why_uncounted(planned)}. To batch items by length as they "
+            "come, write .max_token_bucketize(budget, len_fn)."
+        )
 
 
 def check_join(name: str, inputs: Sequence[Stage]) -> None:
@@ -120,6 +140,10 @@ def check_plan(planned: Stage, options: Sharding) -> None:
             check_pairing(stage)
         if is_shuffle(stage):
             _check_algorithm(stage, options)
+    if options.by == "file" and Role.BY_LENGTH in planned.upstream:
+        raise ValueError(
+            "batch_by draws each batch from all files, which by='file' forbids; omit by="
+        )
     if options.sample_remainder != "keep" and (cause := why_remainder_fails(planned)):
         raise ValueError(
             f"remainder={options.remainder!r} can't give the ranks equally many items, because "

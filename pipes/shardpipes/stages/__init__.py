@@ -14,7 +14,7 @@ Stages, by the chain methods that they implement:
 - `cache`: `in_memory_cache`.
 - `shuffle`: `shuffle` and `local_shuffle`.
 - `shard`: `sharding_filter` and `unsharded`.
-- `sample`, `random_split`, `cycle`, `concat` and `batch`: the methods of those names.
+- `sample`, `random_split`, `cycle`, `concat`, `batch` and `batch_by`: the methods of those names.
 - `unique_batch`: `batch(unique=)`.
 - `buckets`: `bucketbatch`, `max_token_bucketize` and `groupby`.
 - `lockstep`: `zip` and `mux`.

@@ -1,6 +1,6 @@
 """The stage behind `.batch()`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -74,38 +74,13 @@ class Batch(Stage):
     def open_view(self, run: Run) -> View:
         samples = self.samples(run)
         steps = self.steps(run, samples.length)
-        gather, arrangement = samples.shortcuts.gather, samples.arrangement
-
-        def take(batches: Positions) -> Iterator[list[Any]]:
-            positions, sizes = steps.positions(batches)
-            items = samples.take(positions)
-            return (list(islice(items, size)) for size in sizes.tolist())
-
-        def gathered(batches: Positions) -> Iterator[Any]:
-            assert gather is not None
-            positions, sizes = steps.positions(batches)
-            return gather(positions, sizes.tolist())
-
-        def identify(batches: Positions) -> Samples:
-            positions, sizes = steps.positions(batches)
-            members, starts = samples.identify(positions), edges_of(sizes)[:-1]
-            combined = np.add.reduceat(draws(1, members[:, 0]), starts)
-            return np.stack((combined, members[starts, 1]), axis=1)
 
         def size_of(batch: int) -> int:
             return int(steps.positions(np.array([batch]))[1][0])
 
-        view = samples.yielding(
-            take,
-            length=steps.batches,
-            identify=identify,
-            shortcuts=Shortcuts(
-                None, gather and gathered, -(-samples.shortcuts.ahead // self.size)
-            ),
-        ).arranged(
-            parts=None,
-            samples_per_item=arrangement.samples_per_item * self.size,
-            permutations=arrangement.permutations and (*arrangement.permutations, self.size),
+        permutations = samples.arrangement.permutations
+        view = batched(samples, steps.batches, steps.positions, self.size).arranged(
+            permutations=permutations and (*permutations, self.size)
         )
         if not self.is_last:
             return view
@@ -121,12 +96,50 @@ class Batch(Stage):
         )
 
 
+def batched(
+    samples: View,
+    length: int,
+    members: Callable[[Positions], tuple[Positions, Positions]],
+    usual_size: int,
+) -> View:
+    """Return a view of `length` batches of `samples`.
+
+    `members` gives the positions in some batches, end to end, and the size of each batch.
+    """
+    gather = samples.shortcuts.gather
+
+    def take(batches: Positions) -> Iterator[list[Any]]:
+        positions, sizes = members(batches)
+        items = samples.take(positions)
+        return (list(islice(items, size)) for size in sizes.tolist())
+
+    def gathered(batches: Positions) -> Iterator[Any]:
+        assert gather is not None
+        positions, sizes = members(batches)
+        return gather(positions, sizes.tolist())
+
+    def identify(batches: Positions) -> Samples:
+        positions, sizes = members(batches)
+        identities, starts = samples.identify(positions), edges_of(sizes)[:-1]
+        combined = np.add.reduceat(draws(1, identities[:, 0]), starts)
+        return np.stack((combined, identities[starts, 1]), axis=1)
+
+    shortcuts = Shortcuts(None, gather and gathered, -(-samples.shortcuts.ahead // usual_size))
+    return samples.yielding(take, length=length, identify=identify, shortcuts=shortcuts).arranged(
+        parts=None, samples_per_item=samples.arrangement.samples_per_item * usual_size
+    )
+
+
+def resizes_of(run: Run) -> tuple[Resize, ...]:
+    """Return the run's resizes. With the loader's `lanes=`, its own ranks count as the first."""
+    if run.lanes.fixed and not run.resizes:
+        return (Resize(0, run.consumer.ranks, run.consumer.workers),)
+    return run.resizes
+
+
 def for_these_ranks(view: View, run: Run, pool: int, size_of: SizeOf | None) -> View:
     """Adapt a view of batches that were cut for `run.lanes` to the ranks that deliver them."""
-    resizes = run.resizes
-    if run.lanes.fixed and not resizes:
-        resizes = (Resize(0, run.consumer.ranks, run.consumer.workers),)
-    if not resizes:
+    if not (resizes := resizes_of(run)):
         return view
     batches = after_resizes(view.length, run.lanes, resizes, pool, size_of)
 

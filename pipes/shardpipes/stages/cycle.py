@@ -83,7 +83,8 @@ class Cycle(Stage):
         def of_lap(lap: int) -> View:
             period = run.lanes.count * run.lanes.batch
             lanes = replace(run.lanes, phase=(run.lanes.phase + lap * size) % period)
-            on_lap = replace(run.on_lap(lap), lanes=lanes)
+            resizes = (one._replace(position=one.position - lap * size) for one in run.resizes)
+            on_lap = replace(run.on_lap(lap), lanes=lanes, resizes=tuple(resizes))
             stops = sorted({cut - lap * size for cut in cuts if 0 < cut - lap * size < size})
             view = self.parent.view(cut_at(stops, self.parent, on_lap)).interleaved(on_lap, stops)
             # Only a scheduled mix that keeps the orders of format 2 can have a shorter lap.

@@ -162,7 +162,7 @@ class CountedStates:
             )
         if not resized or position == left.total:
             return progress
-        if plan.splits_batches:
+        if plan.splits_batches or (plan.regroups_laps and not lanes.fixed):
             resize = Resize(position, consumer.ranks, consumer.workers)
             progress = replace(progress, resizes=(*progress.resizes, resize))
         # A run from an older format is not padded, except where that format could not resume.

@@ -11,7 +11,7 @@ import torch
 from shardpipes.core.arrow import values_of
 from shardpipes.core.graph import fold
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Role
+from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.writing.values import UnwritableSample, fields_of
 
 _ROWS_AT_ONCE = 1024
@@ -86,7 +86,7 @@ def comes_from(last: Stage, stage_type: type[Stage]) -> bool:
     def settled(stage: Stage) -> bool | None:
         if isinstance(stage, stage_type):
             return True
-        passes = Behaviour.PASSES_ON in stage.traits and Role.BATCH not in stage.traits
+        passes = Behaviour.PASSES_ON in stage.traits and stage.effect is not Effect.GROUP
         return None if passes or stage.effect in _ITEM_KEEPING_EFFECTS else False
 
     return fold(last, lambda stage, parents: all(parents), settled)

@@ -17,7 +17,7 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import fold, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
-from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role, SourceTrait
+from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, SourceTrait
 from shardpipes.core.view import View
 from shardpipes.stages.threads import prefetched
 
@@ -50,7 +50,7 @@ def _flow_through(stage: Stage, inputs: list[ColumnFlow]) -> ColumnFlow:
         types = stage.column_types()
         return ColumnFlow(types, row_maker=None if types else stage)
     first = next((flow for flow in inputs if flow.row_maker), inputs[0])
-    batches = first.batches + (Role.BATCH in stage.traits)
+    batches = first.batches + (stage.effect is Effect.GROUP)
     if Behaviour.PASSES_ON not in stage.traits or batches > 1:
         return ColumnFlow(None, batches, first.row_maker or stage, first.cause)
     if cause := next(filter(None, (_difference(inputs[0], flow) for flow in inputs[1:])), ""):
