@@ -125,7 +125,10 @@ class _Meter:
         if (label := self._label) and run.needs.references:
             self._label = lambda reference: label(next(block_of([reference]).rows()))
         wants_labels = reader.wants_labels and grouped
-        self._input_reader = _Reader(self._trace, self._tracer.took, wants_labels, self._number)
+        # Windows share their rows, so each counts as a sample of its own, as a source's items do.
+        self._makes_samples = not stage.parents or Behaviour.OVERLAPS in stage.traits
+        took = (lambda item, origins: None) if self._makes_samples else self._tracer.took
+        self._input_reader = _Reader(self._trace, took, wants_labels, self._number)
 
     def cursor(self, run: Run, state: State) -> Cursor:
         cursor: Cursor = self._timed(
@@ -150,7 +153,7 @@ class _Meter:
 
             return shortcut and batches
 
-        if not self._stage.parents:
+        if self._makes_samples:
             shortcuts = Shortcuts(gather and self._checked(gather, view, run))
             return view.yielding(take, shortcuts=shortcuts)
         inner = view.shortcuts.inner and (view, self._watch)
@@ -166,9 +169,9 @@ class _Meter:
         """
         if Behaviour.REMEMBERS in self._stage.traits or expands_by_count(self._stage):
             return map(tuple, view.identify(positions).tolist())
-        if self._stage.parents:
+        if not self._makes_samples:
             return repeat(None)
-        parts = view.arrangement.parts
+        parts = None if self._stage.parents else view.arrangement.parts
         if parts is not None and SourceTrait.FORWARD_ONLY not in self._stage.traits:
             touched = segment_of(edges_of(parts), positions).tolist()
             self._trace.parts.update((self._number, part) for part in touched)
@@ -190,7 +193,7 @@ class _Meter:
                         origin._replace(label=label(row))
                         for origin, row in zip(row_origins, members, strict=True)
                     ]
-                if SourceTrait.HOLDS_ARROW in self._stage.traits:
+                if self._stage.traits & {SourceTrait.HOLDS_ARROW, Behaviour.OVERLAPS}:
                     return row_origins if digest(list(batch.rows())) == digest(members) else []
                 matches = members and digest(batch) == digest(collate_rows(members))
                 return row_origins if matches else []
@@ -211,7 +214,7 @@ class _Meter:
                 made = self._tracer.gave(item)
                 made = [origin._replace(identity=(*origin.identity, sample)) for origin in made]
                 return self._labelled(item, made)
-            if self._stage.parents:
+            if not self._makes_samples:
                 return self._labelled(item, self._tracer.gave(item, sample))
             return self._labelled(item, [self._source_origin(item, sample[0])])
 
@@ -233,7 +236,7 @@ class _Meter:
 
     def _source_origin(self, item: Any, position: int) -> Origin:
         """The origin of an item that this source has just given. It also counts the read."""
-        if SourceTrait.FORWARD_ONLY not in self._stage.traits:
+        if SourceTrait.FORWARD_ONLY not in self._stage.upstream:
             self._trace.read[self._number] += 1
         # A stream's order may differ between consumers, so only its content says what an item is.
         key = digest(item) if SourceTrait.STREAM in self._stage.traits else position

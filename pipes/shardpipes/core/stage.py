@@ -249,6 +249,10 @@ class Source(Stage):
         """
         return None
 
+    def named_arrays(self) -> dict[str, Any] | None:
+        """Return the arrays or lists whose values are the fields of the rows, if there are such."""
+        return None
+
     def field_chunks(self, name: str) -> Iterator[Any]:
         """Yield a field of all rows of a counted source, in order, as lists or arrays.
 

@@ -64,6 +64,11 @@ class Behaviour(Trait):
     FOLLOWS_SAMPLES = auto()
     # Its n-th output comes from its n-th input, as in `enumerate` and `header`.
     KEEPS_POSITIONS = auto()
+    # It leaves out the first items and nothing else, as `skip` does.
+    SKIPS = auto()
+    # Each output holds values of neighbouring rows, as in `windows`, so outputs share rows. The
+    # audit counts each output as a sample of its own. It must implement `column_types`.
+    OVERLAPS = auto()
     # It reorders items within each worker's share, so its order depends on the layout.
     PER_CONSUMER = auto()
     # It selects samples by position, as `random_split(key="place")` does. It selects other

@@ -1,7 +1,7 @@
 """The chain methods that transform, drop, prefetch or cache items."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
@@ -12,6 +12,7 @@ from shardpipes.media.crops import Crop
 from shardpipes.media.decode import Decoder
 from shardpipes.media.images import ImageOptions
 from shardpipes.pipe.chaining import Chaining
+from shardpipes.plan.windows import add_windows
 from shardpipes.stages import fields
 from shardpipes.stages.cache import Cache
 from shardpipes.stages.custom import Apply, ResumableStage
@@ -239,6 +240,29 @@ class ItemMethods(Chaining[T_co]):
         options = ImageOptions.checked(image_mode, exif, image_size, crop)
         decoder = Decoder.checked(options, root, image=image, mask=mask, audio=audio)
         return self._then_map(decoder.after(self._graph, skips(on_error)))
+
+    def windows(
+        self, offsets: Mapping[str, Iterable[int]], within: str | None = None
+    ) -> "Pipe[dict[str, Any]]":
+        """Replace some fields of each row by their values in the rows around it.
+
+        The pipe must have a `len()`, and keeps it. A shuffle or `sharding_filter` acts on the
+        windows, also if it was chained earlier. An offset that leaves the data repeats the edge
+        row, and is true in the added field `<field>_is_pad`.
+
+        Args:
+            offsets: For each field, the rows to stack, counted from the row itself. Numbers and
+                vectors become one array, and other values a list.
+            within: A field of the source's rows, such as an episode's number. A window stays inside
+                the run of rows that have one value there, and `random_split` keeps runs whole.
+
+        Examples:
+            >>> rows = sp.from_arrays(action=[10, 11, 12, 13], episode=[0, 0, 0, 1])
+            >>> window = rows.windows({"action": [0, 1, 2]}, within="episode")[1]
+            >>> window["action"].tolist(), window["action_is_pad"].tolist()
+            ([11, 12, 12], [False, False, True])
+        """
+        return self._then(add_windows(self._graph, offsets, within))
 
     def prefetch(self, buffer_size: int = 10) -> "Pipe[T_co]":
         """Run the stages up to here in a thread.

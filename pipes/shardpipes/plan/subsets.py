@@ -8,6 +8,7 @@ from shardpipes.core.graph import expands_by_count, having, rewrite, sources, sp
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
+from shardpipes.plan.windows import split_windows
 from shardpipes.stages.random_split import SubsetByKey, SubsetByPosition, SubsetByRecord
 
 SplitKey: TypeAlias = Literal["record", "place"] | Callable[[Any], Any] | None
@@ -28,13 +29,15 @@ def add_split(
     graph: Stage, weights: Sequence[float], subset: int, seed: int, key: SplitKey
 ) -> Stage:
     """Return `graph` reduced to subset number `subset` of a `random_split`."""
-    if callable(key):
-        return SubsetByKey((graph,), weights, subset, seed, key)
-    if key not in ("record", "place", None):
+    if not callable(key) and key not in ("record", "place", None):
         raise ValueError(
             "key must be 'record', 'place', or a function that returns a sample's id, such as "
             f"lambda row: row['id'], not {reprlib.repr(key)}"
         )
+    if Behaviour.OVERLAPS in graph.upstream:
+        return split_windows(graph, weights, subset, seed, key)
+    if callable(key):
+        return SubsetByKey((graph,), weights, subset, seed, key)
     if key == "record":
         return _split_by_record(graph, weights, subset, seed)
     if key is None:

@@ -142,6 +142,9 @@ class Arrays(Source):
     def column_types(self) -> dict[Any, Any] | None:
         return _types_of(dict(zip(self.names or count(), self.arrays, strict=False)))
 
+    def named_arrays(self) -> dict[str, Any] | None:
+        return None if self.names is None else dict(zip(self.names, self.arrays, strict=True))
+
     def field_chunks(self, name: str) -> Iterator[Any]:
         if self.names and name in self.names:
             return iter([self.arrays[self.names.index(name)]])

@@ -59,6 +59,18 @@ def _refuse_reordered(stage: Stage, n: int) -> None:
     )
 
 
+def _refuse_overlapping(stage: Stage, n: int) -> None:
+    """Raise if the first `n` items of the input of `stage` may share rows with the others."""
+    if n and not stage.parent.endless and (windows := having(stage, {Behaviour.OVERLAPS})):
+        call = windows[0].call()
+        raise PipeOrderError(
+            f"neighbouring windows share rows, so after take({n}) and skip({n}) held-out rows "
+            f"would be in training windows. Split the rows first:\n    rows.take({n}).{call}\n"
+            f"    rows.skip({n}).{call}\n"
+            f"If the skipped windows are not held out, write skip({n}, varying=True)."
+        )
+
+
 def _keeps_positions(stage: Stage) -> bool:
     """Whether the n-th output of `stage`, over all consumers, comes from its n-th input."""
     stays = {Behaviour.KEEPS_POSITIONS, Role.SHARD}
@@ -225,7 +237,8 @@ class Stride(_Positional):
         return "skip" if self.step == 1 else "round_robin_demux"
 
     def own_traits(self) -> Traits:
-        return {Behaviour.KEEPS_COUNT, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
+        traits = {Behaviour.KEEPS_COUNT, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
+        return traits | {Behaviour.SKIPS} if self.step == 1 else traits
 
     @property
     def holds_out(self) -> bool:
@@ -237,6 +250,7 @@ class Stride(_Positional):
 
     def check(self) -> None:
         if self.holds_out:
+            _refuse_overlapping(self, self.start)
             _refuse_reordered(self, self.start)
 
     def keeps_ranks_even(self, ranks: int) -> bool:

@@ -17,12 +17,13 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Trait, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, Trait, Traits
 from shardpipes.core.view import View
 from shardpipes.stages.columns.columnar import (
     flow_to,
     gathered_view,
     has_no_joins,
+    holds_arrow,
     referenced_cursor,
 )
 from shardpipes.stages.columns.records import (
@@ -97,12 +98,12 @@ class Collate(Map):
         # A source without typed columns collates its batches as `collate_rows` does.
         if not (self._gathers or (self.fn is collate_rows and has_no_joins(self.parent))):
             return batches.transformed(self.transform)
-        return gathered_view(
-            batches, self._of_block if SourceTrait.HOLDS_ARROW in self.upstream else None
-        )
+        if Behaviour.OVERLAPS in self.upstream:
+            return gathered_view(batches, self._of_fields)
+        return gathered_view(batches, self._of_block if holds_arrow(self) else None)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        if SourceTrait.HOLDS_ARROW in self.upstream and self._gathers and not run.needs.plain:
+        if holds_arrow(self) and self._gathers and not run.needs.plain:
             return referenced_cursor(self.parent, run, state, self._of_block)
         return super().open_cursor(run, state)
 
@@ -112,12 +113,22 @@ class Collate(Map):
         columns = map(self._of_column, table.column_names, table.columns)
         return dict(zip(table.column_names, columns, strict=True))
 
+    def _of_fields(self, fields: Any) -> dict[str, Any]:
+        """Collate the `Fields` of some windows, with the same result as `fn` gives for the rows."""
+        return {
+            name: self._of_values(name, values) if isinstance(values, list) else values
+            for name, values in fields.columns().items()
+        }
+
+    def _of_values(self, name: str, values: list[Any]) -> Any:
+        return self.fn([{name: one} for one in values])[name]
+
     def _of_column(self, name: str, column: Any) -> Any:
         type_name = "" if column.null_count else str(column.type)
         if type_name in _COLLATED_TYPES:
             return torch.from_numpy(column.to_numpy().astype(_COLLATED_TYPES[type_name]))
         values = values_of(name, column)
-        return values if type_name in _TEXTS else self.fn([{name: one} for one in values])[name]
+        return values if type_name in _TEXTS else self._of_values(name, values)
 
 
 def makes_packs(stage: Stage) -> bool:

@@ -8,7 +8,7 @@ pipe, and `referenced_cursor` those of an uncounted one.
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -51,6 +51,8 @@ def _flow_through(stage: Stage, inputs: list[ColumnFlow]) -> ColumnFlow:
         return ColumnFlow(types, row_maker=None if types else stage)
     first = next((flow for flow in inputs if flow.row_maker), inputs[0])
     batches = first.batches + (stage.effect is Effect.GROUP)
+    if Behaviour.OVERLAPS in stage.traits and (types := cast(Source, stage).column_types()):
+        return ColumnFlow(types)
     if Behaviour.PASSES_ON not in stage.traits or batches > 1:
         return ColumnFlow(None, batches, first.row_maker or stage, first.cause)
     if cause := next(filter(None, (_difference(inputs[0], flow) for flow in inputs[1:])), ""):
@@ -61,7 +63,7 @@ def _flow_through(stage: Stage, inputs: list[ColumnFlow]) -> ColumnFlow:
         )
     # References can't pass a shuffle buffer: each buffered row would keep its block in memory, and
     # one batch would touch hundreds of blocks.
-    takes_references = SourceTrait.HOLDS_ARROW in stage.upstream and not stage.traits & ANY_SHUFFLE
+    takes_references = holds_arrow(stage) and not stage.traits & ANY_SHUFFLE
     if not (first.row_maker or stage.counted or takes_references):
         return ColumnFlow(first.types, batches, stage, "the pipe is uncounted there")
     return first._replace(batches=batches)
@@ -79,6 +81,11 @@ def _difference(first: ColumnFlow, second: ColumnFlow) -> str:
         if type(first_type) is not type(second_type) or first_type != second_type:
             return f"{name!r} is {first_type} in one input and {second_type} in another"
     return ""
+
+
+def holds_arrow(root: Stage) -> bool:
+    """Whether the batches that are gathered at `root` are Arrow blocks. Windows give `Fields`."""
+    return SourceTrait.HOLDS_ARROW in root.upstream and Behaviour.OVERLAPS not in root.upstream
 
 
 def has_no_joins(root: Stage) -> bool:

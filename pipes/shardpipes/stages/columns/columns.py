@@ -15,11 +15,17 @@ from shardpipes.core.block import Columnar
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
+from shardpipes.core.traits import Behaviour, Role, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.stages.columns.column_arrays import ColumnConverter, zero_copy_array
-from shardpipes.stages.columns.columnar import ColumnFlow, flow_to, gathered_view, referenced_cursor
+from shardpipes.stages.columns.columnar import (
+    ColumnFlow,
+    flow_to,
+    gathered_view,
+    holds_arrow,
+    referenced_cursor,
+)
 from shardpipes.stages.columns.records import rows_to_columns
 from shardpipes.stages.elementwise import OneToOne
 from shardpipes.stages.padding import Padded, Padding, PaddingError, with_lengths
@@ -69,11 +75,13 @@ class Columns(OneToOne):
 
     @property
     def _from_arrow(self) -> bool:
-        return SourceTrait.HOLDS_ARROW in self.upstream
+        return holds_arrow(self)
 
     def open_view(self, run: Run) -> View:
         batches, named = self.parent.view(run), isinstance(next(iter(self._flow.types or [0])), str)
         if self._flow.gathers and named and batches.shortcuts.gathered and not run.needs.plain:
+            if Behaviour.OVERLAPS in self.upstream:
+                return gathered_view(batches, lambda fields: self._of_columns(fields.columns()))
             return gathered_view(batches, self._of_block if self._from_arrow else self._of_columns)
         return batches.transformed(self.transform)
 
