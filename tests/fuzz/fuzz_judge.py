@@ -6,14 +6,17 @@ import warnings
 from dataclasses import dataclass, field
 from unittest import mock
 
-from fuzz_checks import CHECKS, Broken
+import fuzz_checks
+from fuzz_checks import Broken
 from fuzz_loaders import Hang, promised, run
 from fuzz_model import Unfit
+from fuzz_steps import steps_have_one_input
 from fuzz_workers import loader_workers
 
 import shardpipes as sp
 from shardpipes import settings
 
+CHECKS = [*fuzz_checks.CHECKS, steps_have_one_input]
 # A deliberate refusal goes on to say what to write instead.
 _REMEDY = re.compile(r"[.;] (and )?(use|omit|leave|give|run|call|pass|write)\b", re.IGNORECASE)
 

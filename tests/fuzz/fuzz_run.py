@@ -13,11 +13,10 @@ from functools import partial
 from itertools import count, islice
 
 import torch
-from fuzz_checks import CHECKS
 from fuzz_data import scratch_folder
 from fuzz_generate import generate
 from fuzz_groups import kept_groups
-from fuzz_judge import judge
+from fuzz_judge import CHECKS, judge
 from fuzz_ranks import RANK_CHECKS, generate_for_ranks
 from fuzz_shrink import shrink
 from fuzz_table import ROWS

@@ -129,6 +129,18 @@ def batched_by(pipe, budget, max_size):
     return pipe.batch_by([1 + place * place % 5 / 2 for place in range(size)], budget, max_size)
 
 
+def clashing(item):
+    """The two keys of an item for `batch(unique=)`."""
+    key = key_of(tidy(item))
+    return {key % 11, key // 3}
+
+
+def checked_distinct(batch):
+    keys = [key for item in batch for key in clashing(item)]
+    assert len(keys) == len(set(keys)), batch
+    return batch
+
+
 def with_number(pair):
     return noted(pair[1], pair[0])
 

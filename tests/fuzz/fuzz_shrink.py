@@ -3,8 +3,7 @@
 import time
 from dataclasses import replace
 
-from fuzz_checks import CHECKS
-from fuzz_judge import judge
+from fuzz_judge import CHECKS, judge
 from fuzz_model import Unfit
 from fuzz_table import ROWS
 

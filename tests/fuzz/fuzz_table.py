@@ -201,6 +201,11 @@ STAGES = {
         size=[2, 5],
     ),
     "batch": Row("{0}.batch({size}, {drop_last})", rules.batched, weight=3, **BATCH),
+    "unique_batch": Row(
+        "sp.Pipe.batch({0}, {size}, unique=clashing).map(checked_distinct)",
+        rules.sorted_into_lists,
+        size=[2, 1, 3, 7],
+    ),
     "collate": Row(
         "{0}.batch({size}, {drop_last}).collate().map(tidy)",
         lambda model, **batch: rules.need(model.plain) or rules.batched(model, **batch),
@@ -430,4 +435,5 @@ CYCLES = ("cycle", "cycle_for_ever", "cycle_until")
 HOLDERS = (
     *("local_shuffle", "buffer_shuffle", "flatmap", "shuffled_flatmap", "map_batches", "prefetch"),
     *("bucketbatch", "max_token_bucketize", "groupby", "pack", "best_fit", "apply", "own_datapipe"),
+    "unique_batch",
 )

@@ -9,20 +9,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import run_ranks, simulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
+from helpers import run_ranks, simulate
 
 
 def key(number):
     return number % 9
 
 
+def lengths_of(rows):
+    return [1 + place % 7 for place in range(len(rows.unsharded()))]
+
+
 KINDS = {
     "batch": lambda rows, size: rows.batch(size),
     "buckets": lambda rows, size: rows.bucketbatch(size, batch_num=2, sort_key=sorted),
+    "lengths": lambda rows, size: rows.batch_by(lengths_of(rows), 4 * size),
     "unique": lambda rows, size: rows.batch(size, unique=key),
 }
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -154,7 +159,7 @@ def test_the_audit_explain_and_writing(kind, tmp_path):
         assert (report.lost, report.duplicated, len(set(report.steps_per_rank))) == (0, 0, 1)
         assert bool(report.repeated) == (counts[1] < 3)
     assert "No rank waits: yes\n" in pipe.explain() and "Elastic resume: yes" in pipe.explain()
-    assert ("Own share only: yes" in pipe.explain()) == (kind == "batch")
+    assert ("Own share only: yes" in pipe.explain()) == (kind in ("batch", "lengths"))
     sp.write(mixed(kind).map(lambda batch: {"batch": batch}), tmp_path / "{}.jsonl")
     assert sorted(chain(*(row["batch"] for row in sp.read_jsonl(tmp_path)))) == everything()
 

@@ -6,11 +6,11 @@ from itertools import chain, islice
 import numpy as np
 import pytest
 import torch
-from helpers import run_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
+from helpers import run_ranks
 
 
 def pair(number):

@@ -26,4 +26,5 @@ Other stages:
 
 - `by_length.py` makes the batches and steps of `batch_by`.
 - `mixing.py` is for `mix`, `splitting.py` for `random_split`, and `weighted.py` for `sample`.
+- `step_mixing.py` is for `mix(per="step")`.
 """

@@ -18,6 +18,7 @@ from shardpipes.stages.columns.records import rows_to_columns
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.expand import FlatMap, unbatched
 from shardpipes.stages.packing.pack import pack_stage
+from shardpipes.stages.unique_batch import UniqueBatch
 
 if TYPE_CHECKING:
     from shardpipes.pipe import Pipe
@@ -29,7 +30,13 @@ U = TypeVar("U")
 class BatchMethods(Chaining[T_co]):
     """The methods of `Pipe` that make, convert and undo batches."""
 
-    def batch(self, batch_size: int, drop_last: bool = False) -> "Pipe[list[T_co]]":
+    def batch(
+        self,
+        batch_size: int,
+        drop_last: bool = False,
+        *,
+        unique: Callable[[T_co], Any] | None = None,
+    ) -> "Pipe[list[T_co]]":
         """Group items into lists.
 
         After `sharding_filter`, all ranks get equally many lists if the pipe has a `len()`.
@@ -37,13 +44,22 @@ class BatchMethods(Chaining[T_co]):
         Args:
             batch_size: The items in a list, on one rank.
             drop_last: Leave out a last step that is not full.
+            unique: A function that gives an item's key, or a set of several keys. No key then comes
+                twice in a list: an item that clashes waits for a later one. The pipe has no
+                `len()`. If too many items wait, lists are shorter, or `drop_last=True` raises.
 
         Examples:
             >>> list(sp.source(range(5)).batch(2))
             [[0, 1], [2, 3], [4]]
+            >>> list(sp.source(["ab", "bc", "de", "fg"]).batch(2, unique=set))
+            [['ab', 'de'], ['bc', 'fg']]
         """
         size = checks.integer("batch_size", batch_size)
-        return self._then(Batch((self._graph,), size, checks.flag("drop_last", drop_last)))
+        drop_last = checks.flag("drop_last", drop_last)
+        if unique is None:
+            return self._then(Batch((self._graph,), size, drop_last))
+        unique = checks.function("unique", unique)
+        return self._then(UniqueBatch((self._graph,), size, drop_last, unique))
 
     def batch_by(
         self, lengths: ArrayLike | str, budget: float, max_size: int | None = None

@@ -86,6 +86,9 @@ def _exactly_once(plan: Plan, world: World, run: Run) -> str:
         return f"no, {dropping[0].name} has drop_last=True"
     if plan.root.endless:
         return "no, the pipe repeats for ever"
+    if plan.step_mix:
+        repeats = ", except that batches are repeated if an input can't fill its last step"
+        return "yes" + repeats * (plan.graph.sharded and plan.may_pad)
     if plan.graph.sharded and plan.may_pad and (condition := _when_a_rank_lacks_a_batch(plan, run)):
         return f"yes, except that {condition}, an item is repeated for each rank with no last batch"
     if plan.counted and plan.may_pad and not (plan.elastic or plan.splits_batches):
@@ -118,7 +121,7 @@ def _when_a_rank_lacks_a_batch(plan: Plan, run: Run) -> str | None:
 
 
 def _equal_steps(plan: Plan, run: Run) -> str:
-    if plan.root.endless and not stopping(plan.root):
+    if plan.step_mix or (plan.root.endless and not stopping(plan.root)):
         return "yes"
     is_levelled = run.remainder != "keep" and not plan.root.endless
     if is_levelled and not counting.stage_undoing_remainder(plan.root, run.consumer.ranks):
@@ -135,6 +138,13 @@ def _equal_steps(plan: Plan, run: Run) -> str:
 
 def _reads_others(plan: Plan, run: Run) -> str | None:
     """Return why "Own share only" does not hold."""
+    if plan.deals:
+        return (
+            f"{counting.why_uncounted(plan.root)}, so with per='step' every rank runs the stages "
+            "up to the batching on the samples of all ranks"
+        )
+    if plan.step_mix and plan.root.upstream & READ_IN_BULK:
+        return "with per='step', each worker reads all the parts of its rank"
     for stage in plan.stages:
         if is_shard(stage) and not stage.counted:
             if is_source(stage.parent) and stage.parent.split_already == "all":
@@ -182,11 +192,15 @@ def _elastic_resume(plan: Plan, world: World) -> str:
         return f"yes, with the same batch sizes{'' if plan.splits_batches else uncut}"
     if cause := _why_layout_is_fixed(plan, world):
         return f"no, {cause}"
+    if plan.deals:
+        return "yes, with the same batch sizes"
     return "yes, from any one rank's state under a process group, else from the states of all ranks"
 
 
 def _same_batches(plan: Plan, world: World, run: Run) -> str:
-    if not plan.counted:
+    if plan.step_mix:
+        cause, lanes_help = "a step of mix(per='step') takes a batch for each rank", False
+    elif not plan.counted:
         cause, lanes_help = counting.why_uncounted(plan.root), not _why_layout_is_fixed(plan, world)
     elif copies := _all_to_every_rank(plan, world):
         cause, lanes_help = copies, False

@@ -16,6 +16,7 @@ from shardpipes.errors import PipeOrderError
 from shardpipes.order.steps import Remainder
 from shardpipes.plan.roles import is_buckets, is_shard
 from shardpipes.plan.switching import before_tail
+from shardpipes.stages.batch_by import with_cycled_batches
 from shardpipes.stages.mixing.dealing import Deal
 from shardpipes.stages.mixing.named_mix import NamedMix
 from shardpipes.stages.mixing.step_mix import StepMix
@@ -67,9 +68,7 @@ def with_whole_steps(root: Stage, remainder: Remainder) -> Stage:
         plain = NamedMix(mix.parents, mix.seed, mix.stop, mix.names, mix.phases, None)
         return rewrite(root, stop=lambda stage: plain if stage is mix else None)
     if mix.counted:
-        inputs = [
-            parent if parent.endless else rewrite(parent, stop=_marked) for parent in mix.parents
-        ]
+        inputs = [rewrite(parent, stop=_marked) for parent in mix.parents]
     else:
         inputs = [
             _below_maps(parent, lambda batches, name=name: _dealt(batches, name, remainder))  # type: ignore[misc]
@@ -88,9 +87,11 @@ def was_repeat(state: State, rank: int) -> bool:
 
 
 def _marked(stage: Any) -> Any:
-    """Set `is_last` on a batching stage that only maps follow."""
+    """Set `is_last` on a batching stage that only maps follow, so that it adapts to a resize."""
     if stage.effect is Effect.ONE_TO_ONE:
         return None
+    if stage.endless:
+        return with_cycled_batches(stage) if Behaviour.REPEATS in stage.traits else stage
     return replace(stage, is_last=True) if stage.sharded and hasattr(stage, "is_last") else stage
 
 

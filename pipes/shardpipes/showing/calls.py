@@ -50,9 +50,10 @@ def _stage_call(stage: Stage) -> str:
         bound = function.args if isinstance(function, partial) else ()
         user_functions = [_name_of(arg) for arg in bound if callable(arg) and not _is_internal(arg)]
         positional += user_functions or [_name_of(function)] * (name in ("map", "filter"))
-    if callable(size := getattr(stage, "size", None)):
-        positional.append(f"size={_name_of(size)}")
-        arguments.pop("size", None)
+    for keyword in ("size", "unique"):
+        if callable(function := getattr(stage, keyword, None)):
+            positional.append(f"{keyword}={_name_of(function)}")
+            arguments.pop(keyword, None)
     arguments.pop("sort_key", None)  # It only says that there is one, and the function is shown.
     if Behaviour.RESAMPLES in stage.traits:
         arguments.pop("weights", None)  # the stage's arguments hold only their hash

@@ -41,7 +41,7 @@ class UniqueBatch(Stage):
 
     size: int
     drop_last: bool
-    fn: Callable[[Any], Any]
+    unique: Callable[[Any], Any]
 
     name = "batch"
 
@@ -58,13 +58,13 @@ class UniqueBatch(Stage):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # "read" items have followed the state "input", and those at the offsets "waiting" are left.
         upstream, read_before, offsets = unpack(state, input=None, read=0, waiting=())
-        parent, stage = self.parent.cursor(run, upstream), label("batch's unique", self.fn)
+        parent, stage = self.parent.cursor(run, upstream), label("batch's unique", self.unique)
         mark, read, identity = (upstream, 0), 0, NO_SAMPLE
 
         def entries() -> Iterator[_Entry]:
             nonlocal read
             for item in parent.items:
-                keys = _keys(stage, call(stage, self.fn, item))
+                keys = _keys(stage, call(stage, self.unique, item))
                 sample = parent.sample() if run.needs.samples else NO_SAMPLE
                 read += 1
                 yield _Entry(item, keys, read - 1, sample, mark)
