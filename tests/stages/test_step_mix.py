@@ -57,7 +57,8 @@ def checked(by_rank):
     """The steps of these ranks, which must be equally many, and each of one input."""
     steps = [list(step) for step in zip(*by_rank, strict=True)]
     for step in steps:
-        assert all(step) and len({sample // 1000 for sample in chain(*step)}) == 1
+        assert all(step)
+        assert len({sample // 1000 for sample in chain(*step)}) == 1
     return steps
 
 
@@ -113,7 +114,8 @@ def test_weights_count_steps_and_stats_count_batches(kind):
     ranks = loaders(kind, 2, counts=(900, 300), weights=(3, 1), stop="first")
     steps = steps_of(ranks)
     taken = Counter("ab"[step[0][0] // 1000] for step in steps)
-    assert abs(taken["a"] - 3 * taken["b"]) <= 4 and len(set(samples(steps))) > 1100
+    assert abs(taken["a"] - 3 * taken["b"]) <= 4
+    assert len(set(samples(steps))) > 1100
     assert {name: used["items"] for name, used in ranks[1].stats()["sources"].items()} == taken
     assert ranks[1].batch_at(5) == steps_of(ranks)[5][1]
 
@@ -158,7 +160,8 @@ def test_the_audit_explain_and_writing(kind, tmp_path):
         report = sp.audit(pipe, world_size=3, num_workers=2, lanes=lanes, epochs=1)
         assert (report.lost, report.duplicated, len(set(report.steps_per_rank))) == (0, 0, 1)
         assert bool(report.repeated) == (counts[1] < 3)
-    assert "No rank waits: yes\n" in pipe.explain() and "Elastic resume: yes" in pipe.explain()
+    assert "No rank waits: yes\n" in pipe.explain()
+    assert "Elastic resume: yes" in pipe.explain()
     assert ("Own share only: yes" in pipe.explain()) == (kind in ("batch", "lengths"))
     sp.write(mixed(kind).map(lambda batch: {"batch": batch}), tmp_path / "{}.jsonl")
     assert sorted(chain(*(row["batch"] for row in sp.read_jsonl(tmp_path)))) == everything()
@@ -216,7 +219,8 @@ def test_real_ranks_with_workers_under_both_loaders():
         return results
 
     runs = [checked(by_rank) for by_rank in zip(*run_ranks(2, body), strict=True)]
-    assert runs[0] == runs[1] and runs[2] == runs[3]
+    assert runs[0] == runs[1]
+    assert runs[2] == runs[3]
     assert all(samples(steps) == everything() for steps in runs)
 
 

@@ -92,17 +92,20 @@ def test_batches_stay_unique_when_ranks_are_levelled_and_resized():
             return *zip(*steps, strict=True), loader.stats()["repeated"]
 
         batches, states, repeated = zip(*run_ranks(ranks, body), strict=True)
-        assert len(set(map(len, batches))) == 1 and all(map(is_unique, chain(*batches)))
+        assert len(set(map(len, batches))) == 1
+        assert all(map(is_unique, chain(*batches)))
         return batches, states[0], sum(repeated)
 
     wanted = [n for n in range(150) if n % 7]
     batches, states, repeated = passes(3, 2)
     got = list(chain(*chain(*batches)))
-    assert sorted(set(got)) == wanted and len(got) == len(wanted) + repeated
+    assert sorted(set(got)) == wanted
+    assert len(got) == len(wanted) + repeated
     for done in (3, len(states) - 2):
         rest, _, repeated = passes(2, 0, states[done - 1])
         got = list(chain(*chain(*(own[:done] for own in batches), *rest)))
-        assert sorted(set(got)) == wanted and len(got) == len(wanted) + repeated
+        assert sorted(set(got)) == wanted
+        assert len(got) == len(wanted) + repeated
 
 
 def test_the_audit_follows_items_that_wait():
