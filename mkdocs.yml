@@ -42,6 +42,7 @@ nav:
       - Write shards: writing.md
   - Shape it:
       - Transform, batch and split: stages.md
+      - Batch by length, cut clips: batching.md
       - Choose a shuffle: shuffling.md
       - Mix corpora: mixing.md
       - Pack documents: packing.md
