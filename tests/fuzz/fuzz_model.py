@@ -10,7 +10,7 @@ from itertools import chain, compress, cycle, islice
 from math import inf, lcm
 from typing import Any, NamedTuple
 
-from fuzz_samples import paired, weight_at
+from fuzz_samples import count_at, paired, weight_at
 
 # With this many samples, two shuffles agree by chance less than once in 10**9.
 ENOUGH_TO_STIR = 36
@@ -179,6 +179,18 @@ def expanded(model, fn):
     return uncounted(model).but(keys=keys, sure=sure, items=size, samples=size, stirred=stirred)
 
 
+def expanded_by_counts(model):
+    names = {part.name for part in model.recipe.walk() if part.inputs}
+    passing = {"shard", "map", "random_map", "prefetch", "in_memory_cache"}
+    need(model.counted and all(name.endswith("shuffle") for name in names - passing))
+    need("local_shuffle" not in names and model.remainder == "keep")
+    counts = {key: count_at(place) for place, key in enumerate(model.keys)}
+    keys = tuple(key * 10 + k for key, count in counts.items() for k in range(count))
+    # Each new item reads its record again.
+    changes = {"ordered": model.ordered, "reads": len(keys), "stirred": False, "blocks": False}
+    return exactly(model, keys).but(**changes)
+
+
 def filtered(model, fn):
     return (
         any_subset(uncounted(model))
@@ -200,6 +212,9 @@ def any_subset(model):
 
 def _splittable(model, key):
     need(not (model.regrouped or model.endless))
+    if model.recipe.has("expand"):  # The split must be able to move to before it.
+        later = (part.name for part in model.recipe.walk() if part.has("expand"))
+        need(all(name in {"expand", "shard", "map", "filter", "shuffle"} for name in later))
     if key == "record":
         parts = list(model.recipe.walk())
         need(all(part.name in _NAME_THEIR_RECORDS for part in parts if not part.inputs))

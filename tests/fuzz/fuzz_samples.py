@@ -141,6 +141,19 @@ def checked_distinct(batch):
     return batch
 
 
+def count_at(place):
+    return (place + 2) % 4
+
+
+def piece(item, k):
+    return sample(key_of(item) * 10 + k, notes_of(tidy(item)))
+
+
+def expanded_by_counts(pipe):
+    size = sources(pipe._graph)[0].view(Run()).length
+    return pipe.expand(list(map(count_at, range(size))), piece)
+
+
 def with_number(pair):
     return noted(pair[1], pair[0])
 

@@ -194,6 +194,7 @@ STAGES = {
         lambda model, into: rules.expanded(model, getattr(fn, into)).but(blocks=False),
         into=["pieces", "pieces_or_none"],
     ),
+    "expand": Row("expanded_by_counts({0})", rules.expanded_by_counts, weight=3, drawn=True),
     "map_batches": Row(
         "{0}.map_batches(shifted_list, {size})",
         lambda model, size: rules.own_stage(shifted(model)),
