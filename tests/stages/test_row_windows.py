@@ -186,6 +186,13 @@ def test_nulls_ragged_lists_and_structs(tmp_path, memory_limit):
     assert batch["ragged"].tolist()[5:] == [[5, 0], [6, 6]]
 
 
+def test_arrays_that_torch_does_not_take():
+    rows = sp.from_arrays(back=np.arange(3, dtype=">i4")[::-1], word=np.array(["a", "b", "c"]))
+    [batch] = rows.windows({"back": [0, 1], "word": [0, 1]}).batch(3).collate()
+    assert batch["back"].tolist() == [[2, 1], [1, 0], [0, 0]]
+    assert batch["word"] == [["a", "b"], ["b", "c"], ["c", "c"]]
+
+
 def test_changing_a_window_changes_no_other(tmp_path):
     def doubled(window):
         window["state"] *= 2
@@ -258,6 +265,11 @@ def test_rows_that_are_not_neighbours_raise_and_show_the_chain(before, after):
     chain = rf"Write\n.*source\(\).windows\(offsets=.*\)\]?\.{after}"
     with pytest.raises(sp.PipeOrderError, match=chain):
         before(sp.source(frames([9]))).windows(AHEAD)
+
+
+def test_the_error_blames_a_filter_and_not_the_shuffle_of_a_prebuilt_data_set():
+    with pytest.raises(sp.PipeOrderError, match="after filter a row has other neighbours"):
+        prebuilt(sp.source(frames([9]))).filter(bool).windows(AHEAD)
 
 
 def test_bad_arguments_and_rows():

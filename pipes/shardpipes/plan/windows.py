@@ -39,12 +39,14 @@ def add_windows(graph: Stage, offsets: Any, within: Any) -> Stage:
             f"windows reads a row's neighbours by position, which {written(source)} can't do, "
             f"because {why_uncounted(source)}."
         )
-    if obstacle := next((one for one in walk(rows) if not _keeps_neighbours(one)), None):
+    if obstacles := [stage for stage in walk(rows) if not _keeps_neighbours(stage)]:
+        obstacle = obstacles[0]
+        cause = next((stage for stage in obstacles if not stage.traits & _MOVED), obstacle)
         parents = [_without_shuffles_and_shard(parent) for parent in obstacle.parents]
         earlier = obstacle.on(*(_chained(windows(parent), after) for parent, after in parents))
         corrected = rewrite(rows, stop=lambda stage: earlier if stage is obstacle else None)
         raise PipeOrderError(
-            f"windows needs consecutive rows in source order, and after {obstacle.name} a row has "
+            f"windows needs consecutive rows in source order, and after {cause.name} a row has "
             f"other neighbours. Write\n    {written(_chained(corrected, moved))}"
         )
     return _chained(windows(rows), moved)

@@ -53,6 +53,8 @@ def taken(column: Any, rows: Positions) -> Any:
     # `take` is faster than indexing, but it first copies a whole array that is not contiguous.
     if type(column) is np.ndarray and column.flags.c_contiguous and column.dtype in _PLAIN:
         return column.take(rows, 0)
+    if isinstance(column, np.ndarray) and column.dtype.kind in "SUT":
+        return column[rows].tolist()  # The default collate keeps only Python's strings together.
     if not is_numeric(column):
         if rows.ndim == 1:
             return [column[row] for row in rows.tolist()]
