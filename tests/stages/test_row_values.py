@@ -105,6 +105,8 @@ def test_other_mistakes():
     for changed in (pipe.filter(bool), pipe.batch(2), pipe.concat(pipe), sp.source(pipe.__iter__)):
         with pytest.raises(sp.PipeOrderError, match="a value for each row of one source"):
             values_of("a", changed)
+    with pytest.raises(sp.PipeOrderError, match="Go on with flatmap or max_token_bucketize"):
+        values_of("a", pipe.expand([1, 1, 1], max))
 
 
 def test_source_rows_follow_splits_shuffles_and_cycles():

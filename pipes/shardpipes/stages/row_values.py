@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardpipes.core.graph import sources, walk
+from shardpipes.core.graph import expands_by_count, sources, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Effect
@@ -161,6 +161,8 @@ def _check_rows_of_source(argument: str, parent: Stage) -> None:
             problem = f"{stage.name} is not counted. Use a list, or give files counts= or index="
         elif isinstance(stage, Join):
             problem = f"{stage.name} joins several. Put this step on each input of {stage.name}"
+        elif expands_by_count(stage):
+            problem = f"{stage.name} makes new items. Go on with flatmap or max_token_bucketize"
         elif not stage.counted or stage.effect in _REGROUPING:
             problem = f"{stage.name} changes which items there are. Put this step before it"
         else:
