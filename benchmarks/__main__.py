@@ -12,6 +12,7 @@ SUITES = (
     "index",
     "loaders",
     "tables",
+    "windows",
     "images",
     "transport",
     "gpu",

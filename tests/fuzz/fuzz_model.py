@@ -210,7 +210,14 @@ def any_subset(model):
     return some_of(model, Span(0, model.items.most))
 
 
+def disjoint(model):
+    """Rule out windows, which share rows, and so refuse most splits."""
+    need(not model.recipe.has("array_windows", "parquet_windows", "line_windows"))
+    return model
+
+
 def _splittable(model, key):
+    disjoint(model)
     need(not (model.regrouped or model.endless))
     if model.recipe.has("expand"):  # The split must be able to move to before it.
         later = (part.name for part in model.recipe.walk() if part.has("expand"))
@@ -336,6 +343,7 @@ def header(model, limit):
 
 def skipped(model, count, varying):
     if count and not varying:  # The same items must come first in every epoch and on any layout.
+        disjoint(model)
         need(not (model.varies or (model.loader_shuffle and model.sharding)))
         need(model.counted or not (model.sharding or model.presharded != "none"))
     return _strided(model, count, 1)

@@ -8,12 +8,15 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
+
 import shardpipes as sp
 from shardpipes.core.graph import sources
 from shardpipes.core.run import Run
 from shardpipes.datapipes.iter import IterableWrapper, IterDataPipe
 
 CALLS = Counter()
+NEAR = [0, -2, 1]
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,28 @@ def tidy(item):
         assert (ids[..., 0] == ids[..., 1]).all()
         assert (places[..., 1] == 1).all()
         return ids[..., 0].tolist()
+    if isinstance(item, dict) and "near" in item:
+        assert (
+            own_row({"id": item["near"], "id_is_pad": item["near_is_pad"]}) == item["id"].tolist()
+        )
     if isinstance(item, dict):
         return tidy(item["id"] if "id" in item else item["cls"])
     if isinstance(item, tuple):
         partners = [tidy(inner) for inner in item]
         return sample(paired(*map(key_of, partners)), sum(map(notes_of, partners), ()))
     return int(item) if isinstance(item, str | bytes) else item.tolist()
+
+
+def in_episodes(keys):
+    ids = np.array(keys, dtype=int)
+    return {"id": ids, "near": ids, "episode": ids // 5}
+
+
+def own_row(window):
+    """Check a window over `NEAR` of consecutive keys, or a batch of them, and return its key."""
+    ids, is_pad = np.asarray(window["id"]), np.asarray(window["id_is_pad"])
+    assert ((ids != ids[..., :1] + NEAR) == is_pad).all()
+    return ids[..., 0].tolist()
 
 
 def first_token(window):

@@ -88,6 +88,18 @@ SOURCES = {
     "overlapping_tokens": windows(
         "sp.read_tokens(token_files({part}), 3, overlap=1).map(first_token)"
     ),
+    "array_windows": source(
+        "sp.from_arrays(**in_episodes({keys})).windows(dict(near=NEAR), within='episode')"
+    ),
+    "parquet_windows": source(
+        "sp.read_parquet(files('parquet', {part})).windows(dict(id=NEAR)).map(own_row)", **FILES
+    ),
+    "line_windows": source(
+        "sp.read_lines(files('txt', {part})).map(tidy).map(as_row).windows(dict(id=NEAR))"
+        ".map(own_row)",
+        0.5,
+        **FILES,
+    ),
     "in_runs": source("as_if_large(files('txt', {part}))", 2, **FILES),
     "gz": source("sp.read_jsonl(files('jsonl.gz', {part}))", 3, **UNCOUNTED_FILES),
     "tar_gz": source("sp.read_tar(files('tar.gz', {part}))", **UNCOUNTED_FILES),
@@ -359,7 +371,7 @@ STAGES = {
     ),
     "split_by_key": Row(
         "{0}.random_split([3, 1], seed=2, key=key_of)[{which}]",
-        lambda model, which: rules.any_subset(rules.uncounted(model)),
+        lambda model, which: rules.any_subset(rules.uncounted(rules.disjoint(model))),
         weight=0.5,
         which=[0, 1],
     ),
