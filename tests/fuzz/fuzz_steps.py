@@ -25,7 +25,7 @@ def _steps(case, unique, state=None, limit=None):
     for rank in range(case.ranks):
         with as_rank(case, rank):
             inputs = {
-                name: sp.Pipe.batch(build(case), size, unique=key).map(partial(_named, name))
+                name: build(case).batch(size, unique=key).map(partial(_named, name))
                 for name, size, key in [("a", 4, unique), ("b", 7, None)]
             }
             pipe = sp.mix(inputs, [1, 2], stop="all", per="step")

@@ -51,8 +51,8 @@ def _stage_call(stage: Stage) -> str:
         user_functions = [_name_of(arg) for arg in bound if callable(arg) and not _is_internal(arg)]
         positional += user_functions or [_name_of(function)] * (name in ("map", "filter"))
     for keyword in ("size", "unique"):
-        if callable(function := getattr(stage, keyword, None)):
-            positional.append(f"{keyword}={_name_of(function)}")
+        if callable(given := getattr(stage, keyword, None)):
+            positional.append(f"{keyword}={_name_of(given)}")
             arguments.pop(keyword, None)
     arguments.pop("sort_key", None)  # It only says that there is one, and the function is shown.
     if Behaviour.RESAMPLES in stage.traits:

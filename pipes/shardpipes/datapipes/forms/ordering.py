@@ -73,20 +73,28 @@ class OrderForms(Forms[T_co]):
         """
         return self.sharding_filter(sharding_group_filter)
 
-    def batch(self, batch_size: int, drop_last: bool = False, wrapper_class: Any = list) -> Next:
+    def batch(
+        self,
+        batch_size: int,
+        drop_last: bool = False,
+        wrapper_class: Any = list,
+        *,
+        unique: Callable[[T_co], Any] | None = None,
+    ) -> Next:
         """Yield lists of items.
 
         Args:
             batch_size: The items in each.
             drop_last: Leave out a last one that is not full.
             wrapper_class: Is called on each list.
+            unique: As for `Pipe.batch`: gives the keys that must not come twice in a list.
 
         Examples:
             >>> from shardpipes.datapipes.iter import IterableWrapper
             >>> list(IterableWrapper(range(3)).batch(2, wrapper_class=tuple))
             [(0, 1), (2,)]
         """
-        batches = super().batch(batch_size, drop_last)
+        batches = super().batch(batch_size, drop_last, unique=unique)
         return typed(batches if wrapper_class is list else batches.map(wrapper_class))
 
     def header(self, limit: int | None = 10) -> Next:
