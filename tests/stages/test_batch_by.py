@@ -300,7 +300,7 @@ def test_what_cannot_work_shows_what_to_write(chain_on, remedy):
         chain_on(sp.source(range(4), part_sizes=[2, 2]), lambda pipe: pipe.batch_by([1] * 4, 2))
 
 
-@pytest.mark.parametrize("stop", ["all"])
+@pytest.mark.parametrize("stop", ["all", "never"])
 def test_a_mix_by_steps_keeps_like_lengths_after_a_resize(stop):
     def make(**shard):
         parts = {"a": range(3000), "b": range(3000, 5000)}

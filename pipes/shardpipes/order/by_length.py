@@ -137,7 +137,8 @@ def in_steps(batches: Ranges, ranks: int, key: int | None, lead: int = 0) -> Ran
     firsts[longest_first] = edges_of(sizes[longest_first])[:-1]
     turns = below(derive(key, "ranks"), span(0, sizes.size), ranks)
     offsets = (_offsets(sizes) + np.repeat(turns, sizes)) % np.repeat(sizes, sizes)
-    return batches.take(np.repeat(firsts, sizes) + offsets, axis=0)
+    order: Positions = np.repeat(firsts, sizes) + offsets
+    return batches[order]
 
 
 def regrouped(batches: Ranges, resize: Resize, key: int | None, *, split: bool) -> Ranges:
