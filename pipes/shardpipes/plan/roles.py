@@ -13,6 +13,7 @@ marked * with `dataclasses.replace`.
     BUCKETS         Rebucket       is_last*
     BY_LENGTH       BatchBy        is_last*, is_cycled*, with_own_shuffle()
     NAMED_MIX       NamedMix       names, phases, per_consumer*
+    STEP_MIX        StepMix        names, phases, remainder*
 
 The other roles require no members. A stage whose effect is `SOURCE` must be a `Source`.
 """
@@ -25,6 +26,7 @@ from shardpipes.stages.batch import Batch
 from shardpipes.stages.batch_by import BatchBy
 from shardpipes.stages.buckets import Rebucket
 from shardpipes.stages.mixing.named_mix import NamedMix
+from shardpipes.stages.mixing.step_mix import StepMix
 from shardpipes.stages.shard import Shard
 from shardpipes.stages.shuffle import AnyShuffle, Shuffle
 
@@ -64,3 +66,7 @@ def is_batch_by(stage: Stage) -> TypeGuard[BatchBy]:
 
 def is_named_mix(stage: Stage) -> TypeGuard[NamedMix]:
     return Role.NAMED_MIX in stage.traits
+
+
+def is_step_mix(stage: Stage) -> TypeGuard[StepMix]:
+    return Role.STEP_MIX in stage.traits

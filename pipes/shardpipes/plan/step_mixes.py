@@ -14,7 +14,7 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.steps import Remainder
-from shardpipes.plan.roles import is_buckets, is_shard
+from shardpipes.plan.roles import is_buckets, is_shard, is_step_mix
 from shardpipes.plan.switching import before_tail
 from shardpipes.stages.batch_by import with_cycled_batches
 from shardpipes.stages.mixing.dealing import Deal
@@ -29,7 +29,7 @@ def step_mix(root: Stage) -> StepMix | None:
     while _is_map(root) or root.traits & {Role.SHARD, Role.SINK}:
         root = root.parent
     is_nested = any(Role.STEP_MIX in parent.upstream for parent in root.parents)
-    if isinstance(root, StepMix) and not is_nested:
+    if is_step_mix(root) and not is_nested:
         return root
     remedy = {
         "batch": "Batch each input of the mix, and give the loader batch_size=None.",
