@@ -592,6 +592,8 @@ def mixed_by_name(*inputs, phases, size, stop):
         model = some_of(model, Span(least if model.consumers == 1 else 0, model.items.most))
         model = model.but(lap_if_counted=least)
     last_weights = phases[-1][1][: len(inputs)]
+    if stop == "never" and not all(last_weights):  # It ends if only empty inputs have a weight.
+        need(any(branch.items.least for branch in compress(inputs, last_weights)))
     if stop != "never" and not all(last_weights):
         # An input that ends without a weight keeps whatever it has not given by then.
         need(not model.endless)
