@@ -178,6 +178,54 @@ def test_a_step_that_an_input_cannot_fill_follows_remainder(kind):
     assert samples(checked(simulate(pipe, 3))) == list(range(12))
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_many_last_batches_of_one_sample_repeat_nothing(ranks):
+    def loader(rank):  # The samples from 10 on have one key, so each needs its own batch.
+        rows = sp.source(range(22)).sharding_filter(rank=rank, world_size=ranks)
+        pipe = sp.mix([rows.batch(4, unique=lambda n: min(n, 10))], [1], per="step")
+        return sp.DataLoader(pipe, batch_size=None)
+
+    steps = steps_of(map(loader, range(ranks)))
+    assert samples(steps) == list(range(22))
+    for done in range(1, len(steps)):
+        (saver := loader(0)).skip(done)
+        (resumed := loader(1)).load_state_dict(saver.state_dict())
+        assert list(resumed) == [step[1] for step in steps[done:]]
+
+
+@pytest.mark.parametrize("stop", ["all", "never"])
+@every_kind
+def test_a_loader_shuffles_the_samples_of_inputs_that_have_no_shard(kind, stop):
+    def batches(after_rows=lambda rows: rows, after_mix=lambda pipe: pipe, shuffle=None):
+        inputs = [KINDS[kind](after_rows(sp.source(range(n, n + 30))), 4) for n in (0, 1000)]
+        pipe = after_mix(sp.mix(inputs, [1, 1], stop=stop, per="step").map(list))
+        return list(islice(sp.DataLoader(pipe, batch_size=None, shuffle=shuffle), 20))
+
+    shuffled = batches(after_rows=sp.Pipe.shuffle)
+    assert batches(shuffle=True) == shuffled != batches()
+    if kind != "lengths":  # `batch_by` refuses a later shard.
+        assert batches(after_mix=sp.Pipe.sharding_filter, shuffle=True) == shuffled
+
+
+def test_slow_work_before_the_batching_warns_if_other_ranks_repeat_it(monkeypatch):
+    spent = []
+    monkeypatch.setattr("shardpipes.stages.repeated_work.perf_counter", lambda: sum(spent))
+
+    def decode(item):
+        spent.append(0.1)
+        return item
+
+    def run(batching, ranks=2):
+        rows = sp.source(range(200)).sharding_filter(rank=0, world_size=ranks)
+        return list(sp.mix([batching(rows)], [1], per="step"))
+
+    with pytest.warns(sp.ShardpipesWarning, match=r"every rank runs all of .*decode .* afterwards"):
+        early = run(lambda rows: rows.map(decode).batch(4, unique=key))
+    assert run(lambda rows: rows.batch(4, unique=key).map(decode)) == early
+    assert len(run(lambda rows: rows.map(decode).batch(4, unique=key), ranks=1)) == 50
+    assert len(run(lambda rows: rows.map(decode).batch(4))) == 25
+
+
 def test_what_would_undo_the_steps_is_refused():
     pipe = mixed("batch")
     for chained, remedy in [
@@ -190,6 +238,8 @@ def test_what_would_undo_the_steps_is_refused():
             chained()
     with pytest.raises(ValueError, match="Omit size="):
         sp.mix([pipe], [1], size=len, per="step")
+    with pytest.raises(ValueError, match="distribution='shard'"):
+        list(mixed("batch", rank=0, world_size=2, distribution="random_seed_offset"))
     own = sp.source(lambda: iter(range(9)), presharded="all").sharding_filter().batch(2)
     with pytest.raises(sp.PipeOrderError, match="presharded='none'"):
         sp.mix([own], [1], per="step")

@@ -90,6 +90,12 @@ class Plan:
         rank, ranks = self.options.ranks.resolve(world)
         offset = 0
         if self.distribution(world) == "random_seed_offset":
+            if self.step_mix and ranks > 1:
+                raise ValueError(
+                    "with distribution 'random_seed_offset' each rank has its own order, so the "
+                    "ranks can't take the same input of mix(per='step'). Write "
+                    "sharding_filter(distribution='shard'), or leave out per='step'."
+                )
             rank, ranks, offset = 0, 1, rank
         dealt = (rank, ranks) if self.deals else None
         if dealt:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardpipes.core.graph import expands_by_count, rewrite
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Effect, Role, SourceTrait
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait
 from shardpipes.plan.roles import is_shard, is_source, is_switched
 from shardpipes.stages.shard import WORKERS_ONLY, Shard, Unsharded
 from shardpipes.stages.shuffle import Shuffle
@@ -32,7 +32,7 @@ def with_shuffle(graph: Stage, enabled: bool) -> Stage:
     """Switch every shuffle on or off. Switching on adds a shuffle before each shard without one."""
 
     def ensured(stage: Stage) -> Stage:
-        return stage if Role.SHUFFLE in stage.upstream or not enabled else Shuffle((stage,))
+        return stage if Role.SHUFFLE in stage.upstream or not enabled else _shuffled(stage)
 
     def switch(stage: Stage) -> Stage:
         if is_switched(stage):
@@ -41,6 +41,19 @@ def with_shuffle(graph: Stage, enabled: bool) -> Stage:
 
     graph = rewrite(graph, switch)
     return graph if graph.sharded else before_tail(graph, ensured)
+
+
+def _shuffled(stage: Stage) -> Stage:
+    """Add a shuffle after `stage`, or, for a mix with `per="step"`, to its inputs' samples."""
+    if Role.STEP_MIX not in stage.upstream:
+        return Shuffle((stage,))
+
+    def at_input(below: Stage) -> Stage | None:
+        if Role.STEP_MIX in below.upstream or Behaviour.REPEATS in below.traits:
+            return None
+        return before_tail(below, _shuffled)
+
+    return rewrite(stage, stop=at_input)
 
 
 def with_seed(graph: Stage, seed: int) -> Stage:

@@ -1,10 +1,11 @@
 """The warning about slow stages before a shard, which every worker runs on all the data.
 
 The shard stays after stages such as `flatmap` and `filter` unless they read files, as that gives
-all ranks equally many items. This costs little if the stages are fast, so they are timed.
+all ranks equally many items. This costs little if the stages are fast, so they are timed. So
+are the inputs of an uncounted mix with `per="step"`, which every rank runs up to their batching.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from time import perf_counter
@@ -35,18 +36,24 @@ def opens_paths(shard: Stage) -> bool:
 def advice(shard: Stage) -> Iterator[str]:
     """Yield the warning at once, with no timing, if every worker would read every file."""
     if opens_paths(shard):
-        yield _message(shard)
+        yield _message(shard.parent, _earlier_shard(shard))
 
 
-def _message(shard: Stage) -> str:
-    """The text of the warning, with a chain in which each worker runs only its own share."""
+def _message(work: Stage, remedy: str) -> str:
+    return (
+        f"every worker of every rank runs all of {written(work)}, only to keep its own items. To "
+        f"divide that work, {remedy}"
+    )
+
+
+def _earlier_shard(shard: Stage) -> str:
+    """The remedy that shows a chain in which each worker runs only its own share."""
     movable = _movable(shard)
     better = rewrite(
         shard.parent, _localised, lambda stage: None if stage in movable else shard.on(stage)
     )
     return (
-        f"every worker of every rank runs all of {written(shard.parent)}, only to keep its own "
-        f"items. To divide that work, shard earlier:\n    {written(better)}\n"
+        f"shard earlier:\n    {written(better)}\n"
         "The ranks may then get unequal numbers of items, which sp.DataLoader evens out. To keep "
         "the chain as it is, write sharding_filter(by='sample')."
     )
@@ -61,23 +68,48 @@ def _localised(stage: Stage) -> Stage:
 
 def timed_input(shard: Stage, run: Run, state: State) -> Cursor:
     """Open the input of `shard`, and warn if an earlier shard would save much time."""
-    if run.watcher or not any(map(_calls_user_code, _movable(shard))):
+    if not any(map(_calls_user_code, _movable(shard))):
         return shard.parent.cursor(run, state)
+    return _timed(shard.parent, run, state, lambda _: 1, lambda: _earlier_shard(shard))
+
+
+def timed_batches(batches: Stage, run: Run, state: State, size: Callable[[Any], int]) -> Cursor:
+    """Open an input of an uncounted mix with `per="step"`, and warn if its stages are slow."""
+    may_be_slow = any(
+        stage.effect is Effect.ONE_TO_ONE or _calls_user_code(stage) for stage in walk(batches)
+    )
+    if run.rank_of_ranks[1] == 1 or run.seeds.lap or not may_be_slow:
+        return batches.cursor(run, state)
+    remedy = (
+        "batch light rows, and decode or tokenise them afterwards, as in rows.batch(64)"
+        ".map(decode_batch). In a mix with per='step' and no len(), each rank makes the batches of "
+        "all ranks, and only the maps after the batching are divided."
+    )
+    return _timed(batches, run, state, size, lambda: remedy)
+
+
+def _timed(
+    work: Stage, run: Run, state: State, size: Callable[[Any], int], remedy: Callable[[], str]
+) -> Cursor:
+    """Open `work`, and warn once if it is slow. `size` gives the number of samples in an item."""
+    if run.watcher:
+        return work.cursor(run, state)
     # Every worker reads all of a stream wherever the shard is, so the stream's time is left out.
     in_streams = _Stopwatch()
     graph = rewrite(
-        shard.parent,
+        work,
         lambda stage: _Timed((stage,), in_streams) if SourceTrait.STREAM in stage.traits else stage,
     )
     cursor = graph.cursor(run, state)
 
     def first_items() -> Iterator[Any]:
-        in_all, before, slowest = _Stopwatch(), 0.0, 0.0
-        for count, item in enumerate(islice(in_all.timing(cursor.items), _TIMED_ITEMS), 1):
+        in_all, before, slowest, count = _Stopwatch(), 0.0, 0.0, 0
+        for item in islice(in_all.timing(cursor.items), _TIMED_ITEMS):
+            count += size(item)
             seconds = in_all.seconds - in_streams.seconds
             before, slowest = seconds, max(slowest, seconds - before)
             if is_slow := seconds - slowest > max(_SLOW_SECONDS, count * _SLOW_SECONDS_PER_ITEM):
-                warn(_message(shard))
+                warn(_message(work, remedy()))
             yield item
             if is_slow:
                 break

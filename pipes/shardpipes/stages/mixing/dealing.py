@@ -7,6 +7,7 @@ every rank makes all the batches of a step, and keeps one. All ranks then have t
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, unpack
@@ -18,7 +19,11 @@ from shardpipes.errors import DataError, PipeOrderError
 from shardpipes.order.keys import derive
 from shardpipes.order.levelling import split_largest
 from shardpipes.order.steps import Remainder
+from shardpipes.stages.repeated_work import timed_batches
 
+# How many batches are read ahead, besides two steps, to find some that can be split. Changing it
+# changes orders.
+_SEARCHED_BATCHES = 1024
 _END = object()
 
 
@@ -28,7 +33,8 @@ def incomplete_step_error(name: str, batches: int, ranks: int) -> DataError:
         f"with per='step', each of the {ranks} ranks needs a batch of the mix's input {name!r}, "
         f"but its last step can be cut into only {batches}. To repeat batches there, shuffle the "
         "inputs and give sharding_filter no remainder=. To leave that step out, give the input's "
-        "batch drop_last=True."
+        "batch drop_last=True. If the mix has no len(), fewer workers may help too, as each has "
+        "its own last step."
     )
 
 
@@ -73,28 +79,31 @@ class Deal(Stage):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         # "used" samples of the batch after "input" are gone. The last step had "dealt" batches.
         upstream, used, dealt = unpack(state, input=None, used=0, dealt=0)
-        parent, (rank, ranks) = self.parent.cursor(run, upstream), run.rank_of_ranks
+        rank, ranks = run.rank_of_ranks
         held: deque[_Held] = deque()
         identity, read = NO_SAMPLE, 0
 
         def size(batch: Any) -> int:
             return len(batch) if self.splits else 1
 
-        def has_batches() -> bool:
-            """Read up to two steps ahead, so that there are enough samples to cut the last one."""
+        parent = timed_batches(self.parent, run, upstream, size)
+
+        def sizes_ahead() -> Iterator[int]:
+            """Yield the number of samples left in each batch, and read on if that is needed."""
             nonlocal read
-            while len(held) < 2 * ranks and (batch := next(parent.items, _END)) is not _END:
-                sample = parent.sample() if run.needs.samples else NO_SAMPLE
-                held.append(_Held(batch, sample, run.needs.states and parent.state(), read))
-                read += size(batch)
-            return bool(held)
+            for index in count():
+                if index == len(held):
+                    if (batch := next(parent.items, _END)) is _END:
+                        return
+                    sample = parent.sample() if run.needs.samples else NO_SAMPLE
+                    held.append(_Held(batch, sample, run.needs.states and parent.state(), read))
+                    read += size(batch)
+                yield size(held[index].batch) - (0 if index else used)
 
         def batches() -> Iterator[Any]:
             nonlocal upstream, used, dealt, identity
-            while has_batches():
-                sizes = [size(entry.batch) for entry in held]
-                sizes[0] -= used
-                pieces = self._step(sizes, ranks)
+            while sizes := _deciding(sizes_ahead(), ranks):
+                pieces = _step(sizes, ranks)
                 if len(pieces) < ranks and self.remainder == "drop":
                     return
                 if len(pieces) < ranks and self.remainder != "pad":
@@ -116,10 +125,28 @@ class Deal(Stage):
             batches(), lambda: {"input": upstream, "used": used, "dealt": dealt}, lambda: identity
         )
 
-    def _step(self, sizes: list[int], ranks: int) -> list[tuple[int, int, int]]:
-        """The next step, as an index into `sizes` for each rank, with a start and a stop in it."""
-        more, possible = -len(sizes) % ranks, sum(sizes) - len(sizes)
-        if not more or (more > possible and len(sizes) > ranks):
-            return [(index, 0, size) for index, size in enumerate(sizes[:ranks])]
-        pieces = split_largest([sizes], min(more, possible))[:ranks]
-        return [(index, start, stop or sizes[index]) for [(_, index, start, stop)] in pieces]
+
+def _deciding(sizes_ahead: Iterator[int], ranks: int) -> list[int]:
+    """The sizes of the next step's batches, or of all that are left if some may have to be split.
+
+    A step stays whole if later batches have enough samples to fill any last step. That usually
+    shows within two steps, but `batch(unique=)` may end in many batches of one sample.
+    """
+    sizes, spare = list(islice(sizes_ahead, ranks)), 0
+    has_spare = sum(sizes) > len(sizes)
+    for later, size in enumerate(sizes_ahead, 1):
+        sizes.append(size)
+        spare += size - 1
+        is_safe = spare >= ranks - 1 or not has_spare
+        if later >= ranks and (is_safe or later == ranks + _SEARCHED_BATCHES):
+            return sizes[:ranks]
+    return sizes
+
+
+def _step(sizes: list[int], ranks: int) -> list[tuple[int, int, int]]:
+    """The next step, as an index into `sizes` for each rank, with a start and a stop in it."""
+    more, possible = -len(sizes) % ranks, sum(sizes) - len(sizes)
+    if not more or (more > possible and len(sizes) > ranks):
+        return [(index, 0, size) for index, size in enumerate(sizes[:ranks])]
+    pieces = split_largest([sizes], min(more, possible))[:ranks]
+    return [(index, start, stop or sizes[index]) for [(_, index, start, stop)] in pieces]
