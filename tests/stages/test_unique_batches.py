@@ -27,7 +27,7 @@ def test_an_item_that_clashes_comes_first_in_a_later_batch():
     batches = letters.batch(2, unique=str)
     assert list(map("".join, batches)) == ["ab", "ac", "ab", "d"]
     assert list(map("".join, letters.batch(2, True, unique=str))) == ["ab", "ac", "ab"]
-    with pytest.raises(TypeError, match="batch makes the count depend on the data"):
+    with pytest.raises(TypeError, match=r"batch\(unique=\) makes the count depend on the data"):
         len(batches)
 
 

@@ -11,10 +11,10 @@ def why_uncounted(planned: Stage) -> str:
     if SourceTrait.STREAM in planned.upstream:
         return "its source is a stream"
     if (stage := _uncountable(planned)) is not None:
-        return f"{stage.name} makes the count depend on the data"
+        return f"{_named(stage)} makes the count depend on the data"
     first = next(stage for stage in walk(planned) if not stage.counted)
     if not is_source(first):
-        return f"{first.name} makes the count depend on the data"
+        return f"{_named(first)} makes the count depend on the data"
     return f"the files of {first.name} are not counted ({how_to_count(planned)})"
 
 
@@ -36,6 +36,11 @@ def how_to_count(planned: Stage) -> str:
             "and not for key='record'"
         )
     return advice
+
+
+def _named(stage: Stage) -> str:
+    """The stage's name, with the argument that makes a `batch` uncounted."""
+    return "batch(unique=)" if stage.arguments().get("unique") else stage.name
 
 
 def _uncountable(planned: Stage) -> Stage | None:
@@ -60,7 +65,7 @@ def why_remainder_fails(planned: Stage) -> str | None:
             remedy = f" ({how_to_count(planned)})" if counts_would_help(planned) else ""
             return f"the files are not counted{remedy}"
         if Behaviour.KEEPS_COUNT not in stage.traits:
-            return f"{stage.name} runs after the split and changes the count"
+            return f"{_named(stage)} runs after the split and changes the count"
         return None
 
     def first(stage: Stage, causes: list[str]) -> str:
