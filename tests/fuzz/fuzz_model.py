@@ -344,6 +344,7 @@ def header(model, limit):
 def skipped(model, count, varying):
     if count and not varying:  # The same items must come first in every epoch and on any layout.
         disjoint(model)
+        need(not model.recipe.has("expand"))
         need(not (model.varies or (model.loader_shuffle and model.sharding)))
         need(model.counted or not (model.sharding or model.presharded != "none"))
     return _strided(model, count, 1)

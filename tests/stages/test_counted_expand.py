@@ -16,6 +16,7 @@ from helpers import consumer, flat, run_ranks, simulate
 from servers import http_server
 from shardpipes.formats import parquet
 from shardpipes.sources.files import forward
+from shardpipes.stages import expand
 
 COUNTS = [(row * 7) % 5 for row in range(40)]
 ROWS = [{"id": row, "n": count} for row, count in enumerate(COUNTS)]
@@ -140,6 +141,21 @@ def test_stored_states_and_their_items_stay_as_they_are(kind):
 
 
 @pytest.mark.parametrize(
+    ("counts", "block_size"), [([2, 3] * 200, 17), ([0, 1] * 200, 7), ([9] * 400, 30)]
+)
+def test_the_default_block_stays_as_it_is(counts, block_size, tmp_path, monkeypatch):
+    """Stored orders depend on it: the source's block times a mean count over 1, up to a limit."""
+    monkeypatch.setattr(forward, "DEFAULT_BLOCK_SIZE", 7)
+    monkeypatch.setattr(expand, "DEFAULT_BLOCK_SIZE", 30)
+    pq.write_table(pa.table({"id": range(400)}), tmp_path / "a.parquet", row_group_size=200)
+    pipe = sp.read_parquet(tmp_path).expand(counts, clip)
+    default, same, larger = (
+        consumer(pipe.shuffle(block_size=size)) for size in (None, block_size, block_size + 1)
+    )
+    assert default == same != larger
+
+
+@pytest.mark.parametrize(
     ("counts", "message"),
     [
         ([1, -1, 1], "has -1 for index 1 of source, which is negative"),
@@ -183,6 +199,14 @@ def test_random_split_keeps_the_items_of_a_record_together(source):
     )
     with pytest.raises(sp.PipeOrderError, match="Call random_split before header"):
         clips(source).header(9).random_split([3, 1], 0, key="place")
+
+
+def test_skip_does_not_divide_the_items_of_a_record_unless_asked_to():
+    for pipe in (clips(), clips().shuffle(), clips().map(abs).concat(sp.source([0]))):
+        with pytest.raises(sp.PipeOrderError, match="put take and skip before expand"):
+            pipe.skip(3)
+    assert list(clips().skip(3, varying=True)) == ITEMS[3:]
+    assert list(clips().skip(0)) == ITEMS
 
 
 def test_each_item_has_its_own_draws_and_its_own_place_in_a_cache():

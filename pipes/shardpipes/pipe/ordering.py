@@ -153,7 +153,8 @@ class OrderMethods(Chaining[T_co]):
             n: The number of items, over all ranks and workers. A counted pipe (see `explain`) does
                 not read the skipped items.
             varying: Allow the skipped items to change with the epoch, as after a shuffle, or with
-                the ranks and workers. Otherwise that raises, as they would not be held out.
+                the ranks and workers, or to share rows with the rest, as after `expand` or
+                `windows`. Otherwise that raises, as they would not be held out.
 
         Examples:
             >>> list(sp.source(range(10)).skip(7))

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State, tally, unpack
-from shardpipes.core.graph import having, share_number, splits_itself, walk
+from shardpipes.core.graph import expands_by_count, having, share_number, splits_itself, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
@@ -61,13 +61,21 @@ def _refuse_reordered(stage: Stage, n: int) -> None:
 
 def _refuse_overlapping(stage: Stage, n: int) -> None:
     """Raise if the first `n` items of the input of `stage` may share rows with the others."""
-    if n and not stage.parent.endless and (windows := having(stage, {Behaviour.OVERLAPS})):
+    if not n or stage.parent.endless:
+        return
+    if windows := having(stage, {Behaviour.OVERLAPS}):
         call = windows[0].call()
         raise PipeOrderError(
             f"neighbouring windows share rows, so after take({n}) and skip({n}) held-out rows "
             f"would be in training windows. Split the rows first:\n    rows.take({n}).{call}\n"
             f"    rows.skip({n}).{call}\n"
             f"If the skipped windows are not held out, write skip({n}, varying=True)."
+        )
+    if any(map(expands_by_count, having(stage, {Behaviour.PLANS_FROM_VALUES}))):
+        raise PipeOrderError(
+            f"take({n}) and skip({n}) may divide the items that expand makes of one record, so a "
+            "held-out record would be trained on. Use random_split, or put take and skip before "
+            f"expand. If the skipped items are not held out, write skip({n}, varying=True)."
         )
 
 

@@ -134,10 +134,8 @@ class Requests:
         claims = [request.claim(starts, edges) for request in self.waiting if request.missing.size]
         if not (claims := [claim for claim in claims if claim.rows.size]):
             return 0 * starts
-        rows, is_wanted = (
-            np.concatenate([claim.rows for claim in claims]),
-            np.zeros(edges[-1], bool),
-        )
+        rows = np.concatenate([claim.rows for claim in claims])
+        is_wanted = np.zeros(edges[-1], bool)
         is_wanted[rows] = True
         if np.count_nonzero(is_wanted) < rows.size:
             # A record that is requested several times, as after `expand`, is kept once.
