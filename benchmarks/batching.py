@@ -101,7 +101,7 @@ def kept_together(first: list[list[int]], second: list[list[int]]) -> tuple[floa
 
 
 def quality() -> None:
-    seconds, rows = durations(SAMPLES), [["target", "≥ 95%", "≥ 90%", "≤ 1.1", *[""] * 4]]
+    seconds, rows = durations(SAMPLES), [["target", "≥ 95%", "≥ 90%", "≤ 1.1", *[""] * 5]]
     for name, contender in CONTENDERS.items():
         epoch_of(contender, seconds[:1000], 0)  # a warm-up
         start = time.process_time()
@@ -112,20 +112,22 @@ def quality() -> None:
         steps = np.array(
             [[seconds[batch].max() for batch in step] for step in zip(*ranks, strict=False)]
         )
+        imbalance = steps.max(1) / steps.mean(1)
         fewest, most = min(map(len, ranks)), max(map(len, ranks))
         rows.append(
             [
                 name,
                 f"{sum(seconds[batch].sum() for batch in batches) / padded.sum():.1%}",
                 f"{padded.mean() / BUDGET:.1%}",
-                f"{(steps.max(1) / steps.mean(1)).mean():.3f}",
+                f"{imbalance.mean():.3f}",
+                f"{imbalance.max():.2f}",
                 *(f"{share:.1%}" for share in kept_together(batches, list(chain(*later)))),
                 f"{most}" if fewest == most else f"{fewest} to {most}",
                 f"{taken:.3f}",
             ]
         )
-    header = ["", "not padding", "of the budget", "longest / mean of a step", "same neighbours"]
-    header += ["same batches", "steps", "CPU s of a rank's epoch"]
+    header = ["", "not padding", "of the budget", "longest / mean of a step", "in the worst step"]
+    header += ["same neighbours", "same batches", "steps", "CPU s of a rank's epoch"]
     table(f"Batches on {RANKS} ranks", header, rows)
 
 

@@ -4,6 +4,7 @@ import json
 import pickle
 from itertools import chain, islice
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,8 @@ from hypothesis import strategies as st
 
 import shardpipes as sp
 from helpers import flat, run_ranks, simulate
+from shardpipes.order import by_length
+from shardpipes.sources.files import parquet
 from shardpipes.testing import assert_resumable
 
 SECONDS = np.random.default_rng(0).lognormal(1.7, 0.6, 20_000).clip(0.3, 35)
@@ -266,6 +269,29 @@ def test_parquet_stays_in_columns_and_is_read_once(tmp_path):
     assert sp.audit(columns, world_size=1, num_workers=0).read_amplification == {(0, 0): 1}
     sp.write(columns, tmp_path / "out/{}.jsonl")
     assert sorted(sp.read_jsonl(tmp_path / "out"), key=lambda row: row["id"])[5]["n"] == TOKENS[5]
+
+
+def test_a_cycle_over_parquet_reads_each_lap_once_and_plans_few_ahead(tmp_path):
+    table = pa.table({"n": np.tile(SECONDS, 10)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=20_000)
+    rows = sp.read_parquet(tmp_path).shuffle().sharding_filter(rank=1, world_size=16)
+    steps = len(batches := rows.batch_by("n", 200))
+    parts = parquet._RowGroupParts
+    with (
+        mock.patch.object(by_length, "in_steps", side_effect=by_length.in_steps) as planned,
+        mock.patch.object(parts, "blocks", autospec=True, side_effect=parts.blocks) as scanned,
+    ):
+        assert len(list(islice(batches.cycle(), 2 * steps))) == 2 * steps
+    assert scanned.call_count == 2 * 10
+    assert planned.call_count <= 6
+
+
+def test_a_loader_refuses_to_wrap_each_batch_in_another():
+    for pipe in (tokens(), tokens().collate(), tokens().cycle().take(9)):
+        with pytest.raises(sp.PipeOrderError, match="Give the loader batch_size=None"):
+            sp.DataLoader(pipe, collate_fn=sp.pad_collate)
+    assert len(list(sp.DataLoader(tokens().unbatch()))) == 300
+    assert next(iter(sp.DataLoader(tokens(), 2, collate_fn=list))) == list(tokens())[:2]
 
 
 @pytest.mark.parametrize("lanes", [None, 4])

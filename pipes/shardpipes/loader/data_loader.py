@@ -17,6 +17,7 @@ from shardpipes.loader.device import on_device
 from shardpipes.loader.epoch_iterator import PassSetup
 from shardpipes.loader.epoch_loop import EpochLoop
 from shardpipes.loader.epoch_sampler import EpochSampler
+from shardpipes.plan.rules import check_batches_of_one
 from shardpipes.plan.switching import with_own_sources, with_shuffle
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
@@ -431,6 +432,8 @@ def _as_pipe(dataset: Any) -> BasePipe[Any]:
 
 def _batched(graph: Stage, batch_size: int | None, drop_last: bool, collate_fn: Any) -> Stage:
     """Append the loader's batching and collation to the pipe, as stages."""
+    if batch_size == 1:
+        check_batches_of_one(graph)
     if batch_size is not None:
         graph = Batch((graph,), checks.integer("batch_size", batch_size), drop_last)
     return Collate.checked(graph, collate_fn)

@@ -117,6 +117,16 @@ def check_counted_for_batch_by(planned: Stage) -> None:
         )
 
 
+def check_batches_of_one(graph: Stage) -> None:
+    """Raise if a loader with its default `batch_size=1` would get the batches of `batch_by`."""
+    stages = walk(graph, lambda stage: stage.effect not in (Effect.EXPAND, Effect.PACK))
+    if any(Role.BY_LENGTH in stage.traits for stage in stages):
+        raise PipeOrderError(
+            "batch_by makes the batches, and the loader's default batch_size=1 would wrap each "
+            "of them in another. Give the loader batch_size=None."
+        )
+
+
 def check_join(name: str, inputs: Sequence[Stage]) -> None:
     """Raise unless the inputs of the join `name` are all unsharded, or all sharded alike."""
     options = [sharding(graph) for graph in inputs]

@@ -118,15 +118,15 @@ class BatchBy(Stage):
         samples, classes = self.parent.view(run), self._sorted()[0]
         key = run.key(self.seed, self.name) if self.shuffled else None
         batches, members = self._batches(run, key), classes.members(key)
+        usual_size = max(classes.samples // max(len(classes.batches), 1), 1)
         view = batched(
-            samples,
-            len(batches),
-            lambda positions: members(batches[positions]),
-            max(classes.samples // max(len(classes.batches), 1), 1),
+            samples, len(batches), lambda positions: members(batches[positions]), usual_size
         )
         order = (key, self.values_fingerprint(), self.budget, self.max_size)
-        # A source that only reads forward must know of all requests, to read each part just once.
-        lookahead = samples.pacing.lookahead and min(samples.length, MOST_LOOKAHEAD)
+        # A source that only reads forward must know a consumer's whole share, to read each part
+        # just once. To look further ahead would make a later cycle plan many laps at its start.
+        share = -(-len(batches) // run.consumer.count) * view.arrangement.samples_per_item
+        lookahead = samples.pacing.lookahead and min(share, MOST_LOOKAHEAD)
         return view.arranged(lanes=None, permutations=(order,)).paced(lookahead=lookahead)
 
     def _batches(self, run: Run, key: int | None) -> Ranges:
