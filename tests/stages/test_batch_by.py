@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import shardpipes as sp
 from helpers import flat, run_ranks, simulate
 from shardpipes.order import by_length
-from shardpipes.sources.files import parquet
+from shardpipes.sources.files import forward, parquet
 from shardpipes.testing import assert_resumable
 
 SECONDS = np.random.default_rng(0).lognormal(1.7, 0.6, 20_000).clip(0.3, 35)
@@ -271,19 +271,22 @@ def test_parquet_stays_in_columns_and_is_read_once(tmp_path):
     assert sorted(sp.read_jsonl(tmp_path / "out"), key=lambda row: row["id"])[5]["n"] == TOKENS[5]
 
 
-def test_a_cycle_over_parquet_reads_each_lap_once_and_plans_few_ahead(tmp_path):
+@pytest.mark.parametrize("is_cycled", [False, True])
+def test_two_passes_over_parquet_scan_it_twice_and_plan_few_laps(is_cycled, tmp_path, monkeypatch):
+    monkeypatch.setattr(forward, "_BYTES_OF_ENDED_PARTS", 0)  # as if the row groups were large
     table = pa.table({"n": np.tile(SECONDS, 10)})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=20_000)
-    rows = sp.read_parquet(tmp_path).shuffle().sharding_filter(rank=1, world_size=16)
-    steps = len(batches := rows.batch_by("n", 200))
-    parts = parquet._RowGroupParts
+    rows = sp.read_parquet(tmp_path).shuffle().sharding_filter(rank=1, world_size=8)
+    small, large = rows.batch_by("n", 100), rows.batch_by("n", 1000)
+    pipe = small.cycle() if is_cycled else small.concat(large)
+    steps, parts = len(small) + len(large), parquet._RowGroupParts
     with (
         mock.patch.object(by_length, "in_steps", side_effect=by_length.in_steps) as planned,
         mock.patch.object(parts, "blocks", autospec=True, side_effect=parts.blocks) as scanned,
     ):
-        assert len(list(islice(batches.cycle(), 2 * steps))) == 2 * steps
+        assert len(list(islice(pipe, steps))) == steps
     assert scanned.call_count == 2 * 10
-    assert planned.call_count <= 6
+    assert planned.call_count <= 5
 
 
 def test_a_loader_refuses_to_wrap_each_batch_in_another():

@@ -67,6 +67,8 @@ class Pacing:
     # the requested records that it passes, and so need not read a part again.
     lookahead: int = 0
     request_size: int = REQUEST_SIZE  # the samples in one call of `take`
+    # Whether each request draws on all parts, so that too short a lookahead reads them all again.
+    scattered: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class View:
         """Return a copy with these fields of `arrangement` changed."""
         return replace(self, arrangement=replace(self.arrangement, **changes))
 
-    def paced(self, **changes: int) -> "View":
+    def paced(self, **changes: Any) -> "View":
         """Return a copy with these fields of `pacing` changed."""
         return replace(self, pacing=replace(self.pacing, **changes))
 

@@ -127,7 +127,8 @@ class BatchBy(Stage):
         # just once. To look further ahead would make a later cycle plan many laps at its start.
         share = -(-len(batches) // run.consumer.count) * view.arrangement.samples_per_item
         lookahead = samples.pacing.lookahead and min(share, MOST_LOOKAHEAD)
-        return view.arranged(lanes=None, permutations=(order,)).paced(lookahead=lookahead)
+        view = view.arranged(lanes=None, permutations=(order,))
+        return view.paced(lookahead=lookahead, scattered=bool(lookahead))
 
     def _batches(self, run: Run, key: int | None) -> Ranges:
         """Return the batches of all ranks, in the order in which they are delivered."""

@@ -185,7 +185,14 @@ def common_arrangement(views: Sequence[View]) -> Arrangement:
 
 def common_pacing(views: Sequence[View], spread: float) -> Pacing:
     """The pacing of a view that joins `views`. See `merged` for `spread`."""
-    sizes = (view.length * view.arrangement.samples_per_item for view in views)
-    lookahead = max(map(min, (view.pacing.lookahead for view in views), sizes)) * spread
+    largest = max(view.arrangement.samples_per_item for view in views)
+
+    def needed(view: View) -> int:
+        """The join counts all items as its largest, which shortens the reach of smaller ones."""
+        size = view.arrangement.samples_per_item
+        own = min(view.pacing.lookahead, view.length * size)
+        return own * largest // size if view.pacing.scattered else own
+
+    lookahead, scattered = max(map(needed, views)), any(view.pacing.scattered for view in views)
     request_size = min(view.pacing.request_size for view in views)
-    return Pacing(int(min(lookahead, MOST_LOOKAHEAD)), request_size)
+    return Pacing(int(min(lookahead * spread, MOST_LOOKAHEAD)), request_size, scattered)
