@@ -32,6 +32,8 @@ def generate(seed, processes=False):
             grower = mix_grower or _Grower(rng, case.blank)
             case = case.but(recipe=grower.whole().recipe)
             need(not case.slow or rng.random() < 0.3)
+            if case.batch_size == 1 and case.recipe.has("batch_by"):  # A loader would refuse that.
+                case = case.but(batch_size=None, drop_last=False)
             return _said_to_be_whole(case)
 
 
