@@ -205,6 +205,16 @@ def test_changing_a_window_changes_no_other(tmp_path):
     assert plain(list(pipe)) == model(twice, AHEAD)
 
 
+def test_changing_a_ragged_value_changes_no_other_window(tmp_path):
+    rows = [{"id": n, "action": [n] * (1 + n % 2), "state": [n] * (1 + n % 2)} for n in range(9)]
+    windows = []
+    for window in as_parquet(rows, tmp_path).windows(AHEAD):
+        windows.append(plain(window))
+        for value in (*window["action"], window["state"]):
+            value[:] = -1
+    assert windows == model(rows, AHEAD)
+
+
 def test_a_rank_decodes_only_the_row_groups_of_its_windows(tmp_path, monkeypatch):
     decoded, tables = Counter(), parquet.Decoder.tables
 

@@ -45,6 +45,7 @@ class ColumnConverter:
     fills_objects: bool  # whether `fill` applies to non-numbers; a plain `fill_null=0` does not
     gives_lengths: bool  # whether a column of lists becomes a `Padded`
     flattened: bool = False  # whether the values are the rows' lists, concatenated
+    writable: bool = True  # if not, an array may be a read-only view of Arrow's memory
 
     @classmethod
     def named(
@@ -111,7 +112,7 @@ class ColumnConverter:
 
     def _of_arrow(self, column: Any) -> Any:
         if column.type.id in _number_ids() and not (column.null_count or hasattr(column, "chunks")):
-            return column.to_numpy(zero_copy_only=False, writable=True)
+            return column.to_numpy(zero_copy_only=False, writable=self.writable)
         column, category = _one_chunk(column), _category_of(column.type)
         if category == "objects":
             return self._of_list(values_of(self.name, column), objects=str(column.type) != "null")
@@ -130,7 +131,7 @@ class ColumnConverter:
             present = column.is_valid().to_numpy(zero_copy_only=False)
             return self._with_nulls(self._of_arrow(column.drop_null()), present)
         if category == "numbers":
-            return column.to_numpy(zero_copy_only=False, writable=True)
+            return column.to_numpy(zero_copy_only=False, writable=self.writable)
         flat = self._inner()._of_arrow(column.flatten())
         if hasattr(column.type, "list_size"):  # a fixed size is known even if all rows were null
             return self._full(flat.reshape(len(column), column.type.list_size, *flat.shape[1:]))

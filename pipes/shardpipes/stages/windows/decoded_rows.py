@@ -5,6 +5,7 @@ pages that no waiting request has asked for. They are freed when the last such r
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -149,7 +150,7 @@ def _values(name: str, column: Any) -> Any:
     if types.is_struct(column.type) or column.null_count == len(column):
         return values_of(name, column)
     try:
-        return ColumnConverter.named(name, None, None, False).array(column)
+        return replace(ColumnConverter.named(name, None, None, False), writable=False).array(column)
     except DataError:  # It has nulls, or lists of several lengths.
         if len(column) == 1:
             return values_of(name, column)

@@ -57,12 +57,19 @@ def taken(column: Any, rows: Positions) -> Any:
         return column[rows].tolist()  # The default collate keeps only Python's strings together.
     if not is_numeric(column):
         if rows.ndim == 1:
-            return [column[row] for row in rows.tolist()]
-        return [stacked([column[row] for row in window]) for window in rows.tolist()]
+            return _unshared([column[row] for row in rows.tolist()])
+        return [_unshared(stacked([column[row] for row in window])) for window in rows.tolist()]
     if isinstance(column, torch.Tensor):
         indices = torch.from_numpy(rows.ravel()).to(column.device)
         return column.index_select(0, indices).view(*rows.shape, *column.shape[1:])
     return in_native_order(np.asarray(column)[rows])
+
+
+def _unshared(values: Any) -> Any:
+    """Copy the arrays in a list, as other windows have them too, and they may be read-only."""
+    if not isinstance(values, list):
+        return values
+    return [value.copy() if type(value) is np.ndarray else value for value in values]
 
 
 @dataclass(frozen=True)
