@@ -399,3 +399,11 @@ def test_a_table_beside_data_that_worker_init_fn_splits_is_whole():
     dataset = Plain(Labelled(numbers(10).unsharded(), None))
     pairs = DataLoader(dataset, None, num_workers=2, worker_init_fn=initialise)
     assert list(pairs) == [[name, name] for name in range(10)]
+
+
+def test_a_pass_does_not_count_for_a_global_that_has_an_attributes_name(monkeypatch):
+    training, expected = sharded(), sharded()
+    monkeypatch.setitem(globals(), "pipe", training)
+    for _ in range(2):
+        assert flat(list(DataLoader(Plain(training), 50, num_workers=1))) == list(expected)
+        list(DataLoader(Plain(sharded()), 50, num_workers=1))

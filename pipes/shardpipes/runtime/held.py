@@ -1,5 +1,6 @@
 """Finding the objects, such as pipes, that a user's data set holds."""
 
+import dis
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -44,9 +45,11 @@ def named_by(kind: type) -> list[Any]:
     method = getattr(kind, "__iter__", None)
     if type(method) is not FunctionType or is_library_module(str(method.__module__)):
         return []
-    scopes = [method.__globals__, *map(vars, kind.__mro__)]
-    names = method.__code__.co_names
-    return [method, *(scope[name] for scope in scopes for name in names if name in scope)]
+    # `self.pipe` does not name a global `pipe`, which may be the data of another loader.
+    read = [op.argval for op in dis.get_instructions(method) if op.opname == "LOAD_GLOBAL"]
+    scopes: list[tuple[Any, Iterable[str]]] = [(method.__globals__, read)]
+    scopes += [(vars(base), method.__code__.co_names) for base in kind.__mro__]
+    return [method, *(scope[name] for scope, names in scopes for name in names if name in scope)]
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
