@@ -140,6 +140,12 @@ def calling_module() -> str:
     return module_of(sys._getframe(2))
 
 
+def callers_in(module: str) -> list[str]:
+    """The classes and functions of `module` through which this function's caller was called."""
+    frames = takewhile(lambda frame: module_of(frame) == module, _frames_from(sys._getframe(2)))
+    return [frame.f_code.co_qualname.partition(".")[0] for frame in frames]
+
+
 def is_library_module(name: str) -> bool:
     """Whether a module belongs to shardpipes or torch, and so not to the user."""
     return name.startswith(("shardpipes.", "torch."))

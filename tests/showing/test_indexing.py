@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, random_split
+from torch.utils.data import ChainDataset, DataLoader, StackDataset, Subset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardpipes as sp
@@ -83,6 +83,19 @@ def test_torchs_subsets_of_a_shuffled_pipe_do_not_leak_in_a_later_epoch():
     assert list(subsets[0]) == members[0]
     with pytest.raises(sp.PipeOrderError, match=r"pipe.random_split"):
         subsets[1][0]
+
+
+def test_torchs_other_data_sets_are_not_taken_for_subsets():
+    pipe = sp.source(range(20)).shuffle()
+    stack = StackDataset(pipe)
+    assert len(ChainDataset([pipe])) == 20
+    for _ in range(2):
+        assert [stack[index][0] for index in range(20)] == list(pipe)
+    subset = Subset(stack, [0])
+    assert subset[0] == (pipe[0],)
+    list(pipe)
+    with pytest.raises(sp.PipeOrderError, match=r"pipe.random_split"):
+        subset[0]
 
 
 def test_a_sharded_pipe_is_not_split_again_through_its_indices():

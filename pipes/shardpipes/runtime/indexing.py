@@ -4,8 +4,6 @@ import operator
 import reprlib
 from typing import Any
 
-from torch.utils.data import Subset
-
 from shardpipes.core.user_code import calling_stage
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.keys import span
@@ -41,12 +39,12 @@ def item_at(runtime: PipeRuntime, index: Any) -> Any:
     return item
 
 
-def check_torch_subset(runtime: PipeRuntime, caller: str, *, is_new: bool) -> None:
-    """Raise if torch's `Subset` is the caller, and its indices have come to mean other samples.
+def check_torch_subset(runtime: PipeRuntime, callers: list[str], *, is_new: bool) -> None:
+    """Raise if torch's `Subset` is a caller, and its indices have come to mean other samples.
 
     `is_new` says that the caller is measuring the pipe, as torch's `random_split` does first.
     """
-    if caller != Subset.__module__ or not runtime.plan.shuffled:
+    if {"Subset", "random_split"}.isdisjoint(callers) or not runtime.plan.shuffled:
         return
     if is_new or runtime.epoch_of_indices is None:
         runtime.epoch_of_indices = runtime.clock.upcoming

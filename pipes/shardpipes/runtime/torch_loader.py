@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, SupportsIndex, TypeVar
 
 import torch.distributed as dist
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import Subset, default_collate, get_worker_info
 
-from shardpipes.callstack import calling_module
+from shardpipes.callstack import callers_in
 from shardpipes.core.ranks import has_process_group
 from shardpipes.core.stage import Stage
 from shardpipes.errors import PipeOrderError, StateError
@@ -36,7 +36,7 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
         super().__init__(_TorchLoaderListener(self._runtime), sharded=graph.sharded)
 
     def __len__(self) -> int:
-        check_torch_subset(self._runtime, calling_module(), is_new=True)
+        check_torch_subset(self._runtime, callers_in(Subset.__module__), is_new=True)
         return loader_plan.length(self._runtime)
 
     def __getitem__(self, index: SupportsIndex) -> T_co:
@@ -52,7 +52,7 @@ class BasePipe(torch_datapipe.DataPipe[T_co]):
             >>> pipe[0], pipe[-1], list(pipe)
             (5, 4, [5, 2, 3, 1, 0, 4])
         """
-        check_torch_subset(self._runtime, calling_module(), is_new=False)
+        check_torch_subset(self._runtime, callers_in(Subset.__module__), is_new=False)
         item: T_co = item_at(self._runtime, index)
         return item
 
