@@ -393,6 +393,13 @@ def test_an_argument_that_contradicts_the_loader_raises(loader, name, agrees, co
         sp.prepare(loader, **{name: contradicts})
 
 
+@pytest.mark.parametrize("remainder", ["keep", "pad"])
+@pytest.mark.parametrize("pipe", [sp.source(DATA).sharding_filter(), sp.source(DATA).unsharded()])
+def test_a_remainder_does_not_contradict_a_pipe_that_names_none(pipe, remainder):
+    with pytest.warns(sp.ShardpipesWarning, match="ignores remainder="):
+        assert flat(list(sp.prepare(DataLoader(pipe), remainder=remainder))) == DATA
+
+
 def test_a_group_that_the_pipe_is_not_split_over_raises():
     def body(rank):
         alone = [torch.distributed.new_group([number]) for number in range(2)][rank]

@@ -196,7 +196,8 @@ def _prepared_pipe(
     graph, plan = pipe._runtime.graph, pipe._runtime.plan
     if graph.sharded or is_meant_whole(graph):
         own = {
-            "remainder": plan.options.remainder,
+            # "auto" may come to the same as the argument, so it contradicts none.
+            "remainder": None if plan.options.remainder == "auto" else plan.options.remainder,
             "group": plan.options.ranks.resolve(World.current()),
         }
         _check_overruled("the pipe's sharding_filter", None, 0, sharding, own)
