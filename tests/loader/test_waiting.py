@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import time
+import warnings
 import weakref
 from datetime import timedelta
 from itertools import count, islice
@@ -282,6 +283,24 @@ def test_all_ranks_may_load_a_state_while_one_holds_the_iterator_of_a_peek(steps
         return before + in_lockstep(loader)
 
     assert_level(run_ranks(2, body, timeout=20), lopsided())
+
+
+@pytest.mark.parametrize(("most", "by"), [(8, "load"), (None, "load"), (8, "set_epoch")])
+def test_ranks_that_stopped_at_different_steps_may_begin_the_epoch_again(most, by, short_graces):
+    def body(rank):
+        loader = make()
+        state = loader.state_dict()
+        dist.barrier()
+        with warnings.catch_warnings(action="ignore"):  # Rank 0 may end the pass alone.
+            list(islice(loader, 3 if rank else most))  # Batches change hands in the first three.
+        dist.barrier()
+        if by == "load":
+            loader.load_state_dict(state)
+        else:
+            loader.set_epoch(0)
+        return in_lockstep(loader)
+
+    assert_level(run_ranks(2, body, timeout=5), lopsided())
 
 
 @pytest.mark.parametrize(

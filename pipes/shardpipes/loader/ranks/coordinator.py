@@ -142,7 +142,9 @@ class Coordinator:
             return
         self._was_in_lockstep = shared.in_lockstep
         is_look = outcome is Activity.LEFT and shared.status.delivered < STEPS_OF_A_PEEK
-        if outcome is Activity.PAUSED or is_look:
+        # A rank that only looked makes its levelled steps again, so one that went on must too.
+        is_cut_short = outcome is Activity.LEFT or shared.ended_unevenly
+        if outcome is Activity.PAUSED or is_look or (is_cut_short and shared.peeked_steps):
             self._interruption = name, shared.interruption()
         if outcome is Activity.PAUSED and shared.last_levelled < 0:
             peeks = shared.store.local(_Peeks)
