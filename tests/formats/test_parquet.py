@@ -374,6 +374,7 @@ def times(*texts, unit="us"):
 
 
 def test_int96_timestamps_keep_far_years_and_nanoseconds(tmp_path):
+    # Some versions of pyarrow write a negative time of day before 1970, which has its own test.
     far = times("9999-12-31T01:02:03.000004", "0001-01-01", "1960-01-01", "NaT").repeat(50)
     fine = times("2024-01-01T00:00:00.000000001", unit="ns") + np.arange(200).astype("m8[ns]")
     nested = [{"at": [moment], "by": [("k", moment)]} for moment in far.tolist()]

@@ -285,6 +285,22 @@ def test_all_ranks_may_load_a_state_while_one_holds_the_iterator_of_a_peek(steps
     assert_level(run_ranks(2, body, timeout=20), lopsided())
 
 
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize("looks", [(6, 0), (0, 6), (8, 3), (1, 5)])
+def test_ranks_may_look_at_different_numbers_of_batches_before_all_load(looks, late, short_graces):
+    def body(rank):
+        loader = make()
+        state = loader.state_dict()
+        dist.barrier()
+        time.sleep(0.1 * (rank == late))
+        with warnings.catch_warnings(action="ignore"):  # A rank may be alone in its look.
+            list(islice(loader, looks[rank]))
+        loader.load_state_dict(state)
+        return in_lockstep(loader)
+
+    assert_level(run_ranks(2, body, timeout=10), lopsided())
+
+
 @pytest.mark.parametrize(("most", "by"), [(8, "load"), (None, "load"), (8, "set_epoch")])
 def test_ranks_that_stopped_at_different_steps_may_begin_the_epoch_again(most, by, short_graces):
     def body(rank):

@@ -250,14 +250,15 @@ def _is_default(sampler: Any, dataset: Any) -> bool:
 
 
 def _overridden(kind: type) -> list[str]:
-    """The methods of a loader that a user's subclass replaces, apart from its constructor."""
+    """The methods of a loader that a user's subclass replaces, if they could matter."""
     return [
         f"{base.__name__}.{name}"
         for base in kind.__mro__
         if base is not object
         and not base.__module__.startswith(("torch.", "torchdata.", "shardpipes.", "typing"))
         for name, member in vars(base).items()
-        if isroutine(member) and name != "__init__" and hasattr(pipe_loader.DataLoader, name)
+        if isroutine(member) and hasattr(pipe_loader.DataLoader, name)
+        if name not in ("__init__", "__repr__", "__str__")
     ]
 
 

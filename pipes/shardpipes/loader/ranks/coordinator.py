@@ -98,6 +98,14 @@ class Coordinator:
                 store = Store.current()
                 earlier, peeked_steps = self._interrupted(name, progress, store)
                 member = _member(plan, world, self._site, workers.options["timeout"])
+                member = member._replace(is_loaded=progress.loaded)
+                if earlier and progress.loaded and not is_mid_epoch:
+                    was_loaded = earlier.peers.member.is_loaded
+                    if was_loaded is None or not (was_loaded or earlier.step):
+                        # Its first batch has failed, and the others may or may not load too.
+                        member = member._replace(is_loaded=None)
+                    elif not was_loaded:  # The ranks that are still looking must not follow it.
+                        earlier, peeked_steps = None, {}
                 own = _place(store, member, name, progress, earlier)
                 rules = Rules.of(plan, run, member.ranks, must_be_level=levelled == "always")
                 shared = SharedPass(

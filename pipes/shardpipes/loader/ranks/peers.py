@@ -73,13 +73,18 @@ class Member(NamedTuple):
     strides: Sequence[int]  # The distances at which the global ranks of the others may lie.
     site: str  # Where the loader was made.
     timeout: float  # The loader's `timeout=`.
+    # Whether its pass follows a load. None fits a pass of either kind.
+    is_loaded: bool | None = False
 
     def label(self) -> list[Any]:
         """What a pass says of the rank that began it."""
-        return [self.site, list(known_sites), self.rank, self.global_rank, self.strides]
+        sites = list(known_sites)
+        return [self.site, sites, self.rank, self.global_rank, self.strides, self.is_loaded]
 
     def is_counterpart(self, label: list[Any]) -> bool:
-        site, their_sites, rank, global_rank, strides = label
+        site, their_sites, rank, global_rank, strides, is_loaded = label
+        if {is_loaded, self.is_loaded} == {False, True}:  # One is only looking, before its load.
+            return False
         # Two loaders may look alike, as those of a training and a validation stream do. They are
         # not counterparts if either process has made another loader where the other was made.
         if site != self.site and (site in known_sites or self.site in their_sites):
