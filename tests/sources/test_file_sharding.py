@@ -308,7 +308,8 @@ def test_more_files_than_descriptors(tmp_path, monkeypatch, mode, most_maps):
     pipe = shards(tmp_path, [2] * 1200, "txt", mode).shuffle().sharding_filter()
 
     def body(rank):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        limit = len(os.listdir("/proc/self/fd")) + 200  # It inherits those of earlier tests.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         return sorted(map(int, pipe))
 
     assert run_ranks(1, body) == [list(range(2400))]
