@@ -301,6 +301,16 @@ def test_ranks_may_look_at_different_numbers_of_batches_before_all_load(looks, l
     assert_level(run_ranks(2, body, timeout=10), lopsided())
 
 
+def test_one_rank_may_reload_its_own_state_between_epochs():
+    def body(rank):
+        in_lockstep(loader := make())
+        if rank == 0:
+            loader.load_state_dict(loader.state_dict())
+        return in_lockstep(loader)
+
+    assert_level(run_ranks(2, body, timeout=10), lopsided())
+
+
 @pytest.mark.parametrize(("most", "by"), [(8, "load"), (None, "load"), (8, "set_epoch")])
 def test_ranks_that_stopped_at_different_steps_may_begin_the_epoch_again(most, by, short_graces):
     def body(rank):

@@ -112,11 +112,11 @@ class EpochLoop:
             allow_changes=allow_changes,
         )
         is_in_place = (progress.epoch, progress.steps) == (self.progress.epoch, self.progress.steps)
-        if is_in_place and not self._is_unused:
+        if is_reload := is_in_place and not self._is_unused:
             self._rank_check.note_retry()
         self._order_format = order_format
         self._loads, self._is_unused = self._loads + 1, True
-        self._coordinator.note_load()
+        self._coordinator.note_load(is_reload=is_reload)
         self._status.record(Event.LOAD)
         if (unstarted := self._running()) is not None:
             self._set_progress(progress)

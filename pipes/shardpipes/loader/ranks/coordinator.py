@@ -67,7 +67,7 @@ class Coordinator:
         known_sites.add(self._site)
         self._latest_name = ""
         self._interruption: tuple[str, Interruption] | None = None  # with the name of its pass
-        self._was_in_lockstep = False
+        self._was_in_lockstep = self._is_reload = False
         may_need_others = splits_unasked or not is_counted
         if may_need_others and has_process_group() and dist.get_world_size() > 1:
             start_reporting()
@@ -98,14 +98,11 @@ class Coordinator:
                 store = Store.current()
                 earlier, peeked_steps = self._interrupted(name, progress, store)
                 member = _member(plan, world, self._site, workers.options["timeout"])
-                member = member._replace(is_loaded=progress.loaded)
-                if earlier and progress.loaded and not is_mid_epoch:
-                    was_loaded = earlier.peers.member.is_loaded
-                    if was_loaded is None or not (was_loaded or earlier.step):
-                        # Its first batch has failed, and the others may or may not load too.
-                        member = member._replace(is_loaded=None)
-                    elif not was_loaded:  # The ranks that are still looking must not follow it.
-                        earlier, peeked_steps = None, {}
+                if progress.loaded:
+                    member = member._replace(is_loaded=None if self._is_reload else True)
+                was_a_look = earlier and earlier.peers.member.is_loaded is False
+                if was_a_look and member.is_loaded and not is_mid_epoch:
+                    earlier, peeked_steps = None, {}  # Ranks that still look must not follow it.
                 own = _place(store, member, name, progress, earlier)
                 rules = Rules.of(plan, run, member.ranks, must_be_level=levelled == "always")
                 shared = SharedPass(
@@ -137,8 +134,12 @@ class Coordinator:
         if lone_rank_check is not None:
             lone_rank_check.end()
 
-    def note_load(self) -> None:
-        """Forget the latest pass, whose positions no longer apply."""
+    def note_load(self, *, is_reload: bool) -> None:
+        """Forget the latest pass, whose positions no longer apply.
+
+        A reload is of the position that this rank was at, so the others may or may not load too.
+        """
+        self._is_reload = is_reload
         latest, self.latest = self.latest, None
         if latest is not None:
             self._stop(latest, self._latest_name, Activity.PAUSED)  # Its iterator may be held.
