@@ -611,7 +611,7 @@ def test_a_wait_for_a_killed_rank_raises_and_names_it(
     if not same_machine:
         monkeypatch.setattr(waiting, "_WARNING_SECONDS", 0.3)
         monkeypatch.setattr(waiting, "group_timeout_seconds", lambda: 1.5)
-        monkeypatch.setattr(signs_of_life, "_machine", lambda: str(os.getpid()))
+        monkeypatch.setattr(signs_of_life, "_pid_namespace", lambda: str(os.getpid()))
 
     def body(rank):
         steps = 0

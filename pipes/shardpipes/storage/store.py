@@ -152,22 +152,14 @@ class Store:
             warn(f"{cause}, but it was evicted and is downloaded again; increase cache_limit")
 
 
-def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
-    """Do what `os.pread` does, which Windows lacks, on a descriptor that no other thread uses."""
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    return os.read(descriptor, size)
-
-
 def _local_range(file: File, start: int, stop: int) -> bytes:
-    read = getattr(os, "pread", _seek_and_read)
     try:
         descriptor = os.open(file.url, READ_BINARY)
         try:
-            data = read(descriptor, stop - start, start)
+            os.lseek(descriptor, start, os.SEEK_SET)
+            data = os.read(descriptor, stop - start)
             # One call gives at most 2 GiB.
-            while (offset := start + len(data)) < stop and (
-                more := read(descriptor, stop - offset, offset)
-            ):
+            while (left := stop - start - len(data)) and (more := os.read(descriptor, left)):
                 data += more
             status = os.fstat(descriptor)
         finally:

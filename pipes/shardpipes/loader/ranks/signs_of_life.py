@@ -13,6 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from shardpipes.loader.ranks.store import Store, StoreGone
+from shardpipes.storage.cache import machine
 from shardpipes.torch_compat.torch_internals import collectives_begun
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -136,17 +137,16 @@ def _is_one_machine() -> bool:
 
 
 @cache
-def _machine() -> str:
+def _pid_namespace() -> str:
     """A text that is the same where process ids mean the same, or "" if that is unknown."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:13]
-        return f"{boot}-{Path('/proc/self/ns/pid').stat().st_ino}"
+        return f"{machine()}-{Path('/proc/self/ns/pid').stat().st_ino}"
     except OSError:
         return ""
 
 
 def _process_id() -> str:
-    return f"{_machine()}/{os.getpid()}"
+    return f"{_pid_namespace()}/{os.getpid()}"
 
 
 def _has_ended(process: str) -> bool:
@@ -154,8 +154,8 @@ def _has_ended(process: str) -> bool:
 
     Only a rank on the same machine can tell. That is enough, as it then leaves the pass.
     """
-    machine, _, pid = process.partition("/")
-    if not machine or machine != _machine():
+    namespace, _, pid = process.partition("/")
+    if not namespace or namespace != _pid_namespace():
         return False
     try:
         os.kill(int(pid), 0)
