@@ -216,6 +216,12 @@ def disjoint(model):
     return model
 
 
+def own_records(model):
+    """Rule out `expand` too, whose items of one record may not differ in their key."""
+    need(not model.recipe.has("expand"))
+    return disjoint(model)
+
+
 def _splittable(model, key):
     disjoint(model)
     need(not (model.regrouped or model.endless))

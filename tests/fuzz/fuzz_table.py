@@ -371,13 +371,13 @@ STAGES = {
     ),
     "split_by_key": Row(
         "{0}.random_split([3, 1], seed=2, key=key_of)[{which}]",
-        lambda model, which: rules.any_subset(rules.uncounted(rules.disjoint(model))),
+        lambda model, which: rules.any_subset(rules.uncounted(rules.own_records(model))),
         weight=0.5,
         which=[0, 1],
     ),
     "rejoined_split_by_key": Row(
         "rejoined({0}.random_split((1, 2), seed=2, key=key_of))",
-        lambda model: rules.all_subsets(rules.uncounted(model), (1, 2), "place"),
+        lambda model: rules.all_subsets(rules.uncounted(rules.own_records(model)), (1, 2), "place"),
         weight=0.5,
     ),
     "rejoined_split": Row(

@@ -14,6 +14,7 @@ import torch
 import shardpipes as sp
 from helpers import consumer, flat, run_ranks, simulate
 from servers import http_server
+from shardpipes.datapipes.iter import IterableWrapper
 from shardpipes.formats import parquet
 from shardpipes.sources.files import forward
 from shardpipes.stages import expand
@@ -199,6 +200,44 @@ def test_random_split_keeps_the_items_of_a_record_together(source):
     )
     with pytest.raises(sp.PipeOrderError, match="Call random_split before header"):
         clips(source).header(9).random_split([3, 1], 0, key="place")
+
+
+def test_a_key_function_must_give_the_items_of_a_record_one_key(source):
+    pipe = clips(source).shuffle().filter(bool).sharding_filter().local_shuffle(9).cycle(2)
+    train, test = map(list, pipe.random_split([3, 1], 0, key=lambda item: item // 100))
+    assert sorted(train + test) == sorted(2 * ITEMS)
+    assert test
+    assert not {item // 100 for item in train} & {item // 100 for item in test}
+    for subset in pipe.random_split([3, 1], 0, key=int):
+        with pytest.raises(sp.DataError, match=r"differs between the items that expand makes of"):
+            list(subset)
+
+
+@pytest.mark.parametrize("shard_first", [False, True])
+def test_a_key_that_divides_records_is_found_if_each_rank_has_one_item_of_each(source, shard_first):
+    def subset(key):
+        pairs, shard = source.expand([2] * 40, clip), {"rank": 0, "world_size": 2}
+        if shard_first:
+            return pairs.sharding_filter(**shard).random_split([3, 1], 0, key=key)[0]
+        return pairs.random_split([3, 1], 0, key=key)[0].sharding_filter(**shard)
+
+    assert list(subset(lambda item: item // 100))
+    with pytest.raises(sp.DataError, match=r"makes of (index|record|row) 0"):
+        list(subset(int))
+
+
+def test_splits_that_cannot_tell_the_records_of_items_are_refused():
+    later = {"batch": 2, "concat": clips(), "flatmap": str}
+    for name, argument in later.items():
+        with pytest.raises(sp.PipeOrderError, match=f"Call random_split before {name}"):
+            getattr(clips(), name)(argument).random_split([3, 1], 0, key=str)
+    for pipe in (clips(), sp.source(ROWS).windows({"n": [0, 1]})):
+        with pytest.raises(sp.PipeOrderError, match="torch's random_split would put in several"):
+            torch.utils.data.random_split(pipe, [0.5, 0.5])
+    kept = clips(IterableWrapper(ROWS)).filter(bool)
+    train, test = kept.random_split([3, 1], 0, total_length=len(ITEMS))
+    assert not {item // 100 for item in train} & {item // 100 for item in test}
+    assert list(torch.utils.data.Subset(clips(), [0, 1])) == ITEMS[:2]
 
 
 def test_skip_does_not_divide_the_items_of_a_record_unless_asked_to():

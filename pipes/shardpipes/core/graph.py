@@ -63,6 +63,16 @@ def expands_by_count(stage: Stage) -> bool:
     return stage.effect is Effect.EXPAND and Behaviour.KEEPS_COUNT in stage.traits
 
 
+def counted_expands(root: Stage) -> list[Stage]:
+    """Return the stages up to `root` for which `expands_by_count` holds."""
+    return list(filter(expands_by_count, having(root, {Behaviour.PLANS_FROM_VALUES})))
+
+
+def sharing_rows(root: Stage) -> list[Stage]:
+    """Return the stages up to `root` whose outputs share source rows: `expand` and `windows`."""
+    return counted_expands(root) + having(root, {Behaviour.OVERLAPS})
+
+
 def splits_itself(root: Stage) -> bool:
     """Whether a source is a stream whose own code gives each worker different items."""
     return any(source.split_already in ("workers", "all") for source in sources(root))

@@ -139,7 +139,7 @@ class ItemMethods(Chaining[T_co]):
 
         Unlike after `flatmap`, the pipe keeps its `len()`, a later shuffle permutes the new items,
         and each rank makes only its own. Maps before this step run once for each new item. A later
-        `random_split` keeps the items of one record together, unless its `key` is a function.
+        `random_split` keeps the items of one record together, or raises if its `key` does not.
 
         Args:
             counts: How many items each row of the source gives, which may be 0. It is the name of a

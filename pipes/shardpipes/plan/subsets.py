@@ -2,14 +2,28 @@
 
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, TypeGuard
+from typing import Any, Literal, TypeAlias, TypeGuard, cast
 
-from shardpipes.core.graph import expands_by_count, having, rewrite, sources, splits_itself, walk
+from shardpipes.core.graph import (
+    counted_expands,
+    expands_by_count,
+    having,
+    rewrite,
+    sources,
+    splits_itself,
+    walk,
+)
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
 from shardpipes.plan.windows import split_windows
-from shardpipes.stages.random_split import SubsetByKey, SubsetByPosition, SubsetByRecord
+from shardpipes.stages.expand import Expand
+from shardpipes.stages.random_split import (
+    SubsetByKey,
+    SubsetByPosition,
+    SubsetByRecord,
+    SubsetOfRecordsByKey,
+)
 
 SplitKey: TypeAlias = Literal["record", "place"] | Callable[[Any], Any] | None
 
@@ -37,12 +51,25 @@ def add_split(
     if Behaviour.OVERLAPS in graph.upstream:
         return split_windows(graph, weights, subset, seed, key)
     if callable(key):
-        return SubsetByKey((graph,), weights, subset, seed, key)
+        return _split_by_key(graph, weights, subset, seed, key)
     if key == "record":
         return _split_by_record(graph, weights, subset, seed)
     if key is None:
         _refuse_unstable_places(graph)
     return _split_by_place(graph, weights, subset, seed)
+
+
+def _split_by_key(
+    graph: Stage, weights: Sequence[float], subset: int, seed: int, key: Callable[[Any], Any]
+) -> Stage:
+    if not (expands := counted_expands(graph)):
+        return SubsetByKey((graph,), weights, subset, seed, key)
+    for stage in walk(graph, counted_expands):
+        # A join and a flatmap give their items new identities, which don't show the record.
+        if len(stage.parents) > 1 or not _reaches_records(stage):
+            raise _divides_records(stage)
+    counts = cast(Expand, expands[0]).counts
+    return SubsetOfRecordsByKey((graph,), weights, subset, seed, key, counts)
 
 
 def _refuse_unstable_places(graph: Stage) -> None:
@@ -127,7 +154,7 @@ def check_pairing(pairing: Stage) -> None:
 
 def _split_by_place(graph: Stage, weights: Sequence[float], subset: int, seed: int) -> Stage:
     def split(stage: Stage) -> Stage | None:
-        if any(map(expands_by_count, having(stage, {Behaviour.PLANS_FROM_VALUES}))):
+        if counted_expands(stage):
             _check_reaches_expand(stage)
             return None
         if stage.counted and has_fixed_positions(stage):
@@ -144,11 +171,15 @@ def _check_reaches_expand(stage: Stage) -> None:
     """Raise unless a split can move back across `stage`, to divide the records before `expand`."""
     expands = stage.effect is Effect.EXPAND and Behaviour.REGROUPS not in stage.traits
     if not (expands or _reaches_records(stage)):
-        raise PipeOrderError(
-            "the items that expand makes of one record must stay in one subset, or held-out "
-            f"records would be trained on, and random_split can't do that after {stage.name}. "
-            f"Call random_split before {stage.name}."
-        )
+        raise _divides_records(stage)
+
+
+def _divides_records(stage: Stage) -> PipeOrderError:
+    return PipeOrderError(
+        "the items that expand makes of one record must stay in one subset, or held-out records "
+        f"would be trained on, and random_split can't do that after {stage.name}. Call "
+        f"random_split before {stage.name}."
+    )
 
 
 def _refuse_regrouped(graph: Stage) -> None:

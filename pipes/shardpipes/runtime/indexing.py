@@ -4,6 +4,7 @@ import operator
 import reprlib
 from typing import Any
 
+from shardpipes.core.graph import sharing_rows
 from shardpipes.core.user_code import calling_stage
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.keys import span
@@ -40,10 +41,15 @@ def item_at(runtime: PipeRuntime, index: Any) -> Any:
 
 
 def check_torch_subset(runtime: PipeRuntime, callers: list[str], *, is_new: bool) -> None:
-    """Raise if torch's `Subset` is a caller, and its indices have come to mean other samples.
+    """Raise if torch's `Subset` is a caller, and its subsets would leak into each other.
 
     `is_new` says that the caller is measuring the pipe, as torch's `random_split` does first.
     """
+    if "random_split" in callers and (sharing := sharing_rows(runtime.graph)):
+        raise PipeOrderError(
+            f"the items of {sharing[0].name} share rows, which torch's random_split would put in "
+            "several subsets. Write pipe.random_split([0.9, 0.1], seed=0), which keeps them apart."
+        )
     if {"Subset", "random_split"}.isdisjoint(callers) or not runtime.plan.shuffled:
         return
     if is_new or runtime.epoch_of_indices is None:

@@ -22,7 +22,6 @@ from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.user_code import calls_user_code, label, reraise_in_stage
 from shardpipes.core.view import DEFAULT_BLOCK_SIZE, Samples, View
 from shardpipes.errors import PipeOrderError
-from shardpipes.order import keys
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.stages.replay import Replay
@@ -31,6 +30,8 @@ from shardpipes.stages.row_values import RowValues, source_rows
 # Libraries whose tables give columns, not rows, when they are iterated.
 _TABLES = ("pandas", "polars", "pyarrow")
 _ROWS_AT_ONCE = 1 << 18
+# `Expand` identifies item k of a source's row as `row * ITEMS_PER_ROW + k`.
+ITEMS_PER_ROW = 1 << 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +130,8 @@ class Expand(Stage):
     def _whole_counts(self) -> NDArray[Any]:
         if (counts := self.counts.numbers).dtype.kind == "f":
             self.counts.refuse(counts != np.floor(counts), "is not a whole number")
+        if counts.dtype.itemsize > 4:
+            self.counts.refuse(counts >= ITEMS_PER_ROW, "is too large")
         return counts
 
     def _edges(self, source: View, run: Run) -> Positions:
@@ -158,7 +161,7 @@ class Expand(Stage):
         def identify(positions: Positions) -> Samples:
             inputs, numbers = located(positions)
             samples = source.identify(inputs)
-            samples[:, 0] = keys.draws(1, keys.draws(0, samples[:, 0]) + numbers.astype(np.uint64))
+            samples[:, 0] = samples[:, 0] * np.uint64(ITEMS_PER_ROW) + numbers.astype(np.uint64)
             return samples
 
         # A block's size is limited by the bytes of its records, and each serves this many outputs.

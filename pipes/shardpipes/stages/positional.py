@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, State, tally, unpack
-from shardpipes.core.graph import expands_by_count, having, share_number, splits_itself, walk
+from shardpipes.core.graph import counted_expands, having, share_number, splits_itself, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
@@ -71,7 +71,7 @@ def _refuse_overlapping(stage: Stage, n: int) -> None:
             f"    rows.skip({n}).{call}\n"
             f"If the skipped windows are not held out, write skip({n}, varying=True)."
         )
-    if any(map(expands_by_count, having(stage, {Behaviour.PLANS_FROM_VALUES}))):
+    if counted_expands(stage):
         raise PipeOrderError(
             f"take({n}) and skip({n}) may divide the items that expand makes of one record, so a "
             "held-out record would be trained on. Use random_split, or put take and skip before "

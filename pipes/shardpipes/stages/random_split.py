@@ -9,7 +9,7 @@ import reprlib
 import unicodedata
 import uuid
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -27,6 +27,8 @@ from shardpipes.errors import DataError
 from shardpipes.order import splitting
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.routing import edges_of, segment_of
+from shardpipes.stages.expand import ITEMS_PER_ROW
+from shardpipes.stages.row_values import RowValues
 from shardpipes.storage.compression import strip_compression
 
 # Of uncounted files, the subsets of this many records in a row are computed together.
@@ -36,6 +38,8 @@ _BLOCKS_KEPT = 4096
 # this, and each then decides for more than `_MOST_RECORDS_PER_CHOICE` records.
 _FEWEST_CHOICES = 100
 _MOST_RECORDS_PER_CHOICE = 10
+# To find a key that divides groups, this many pairs among the first items of all ranks are read.
+_PROBED_PAIRS, _SEARCHED_ITEMS = 4, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,14 +258,88 @@ class SubsetByKey(_Subset):
         return "by key; the same however the data is stored"
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
+        return self._filtered(self.parent.cursor(run, state), self._hasher())
+
+    def _hasher(self) -> Callable[[Any], int]:
         # A subset that is split again, with the same seed and key, needs hashes of its own.
         depth: int = fold(
             self, lambda earlier, depths: max([0, *depths]) + isinstance(earlier, SubsetByKey)
         )
         key, stage = derive(self.name, "key", self.split_seed, depth), label(self.name, self.key_fn)
-        return self._filtered(
-            self.parent.cursor(run, state),
-            lambda item: derive(key, _key_text(call(stage, self.key_fn, item))),
+        return lambda item: derive(key, _key_text(call(stage, self.key_fn, item)))
+
+
+@dataclass(frozen=True, eq=False)
+class SubsetOfGroupsByKey(SubsetByKey):
+    """The base class of the splits by key that raise if two items of one group differ in key.
+
+    Each worker compares the items that it reads. A shard before the split may give it only one of
+    each group, so the first worker also compares a few pairs from the shares of all.
+    """
+
+    values: RowValues  # those of the stage that made the items
+
+    def own_traits(self) -> Traits:
+        return {Behaviour.NEEDS_SAMPLES}
+
+    def _groups(self) -> int:
+        """Return the number of groups."""
+        raise NotImplementedError
+
+    def _group_of(self, identity: int) -> int:
+        raise NotImplementedError
+
+    def _division(self, identity: int) -> str:
+        """Return the message for an item whose key is not that of its group."""
+        raise NotImplementedError
+
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        hashed, seen = self._hasher(), np.zeros(self._groups(), np.uint32).data
+
+        def checked(item: Any, identity: int) -> int:
+            value, group = hashed(item), self._group_of(identity)
+            short = value >> 32 or 1  # 0 marks a group of which no item has come.
+            if seen[group] not in (0, short):
+                raise DataError(self._division(identity))
+            seen[group] = short
+            return value
+
+        for item, identity in self._probes(run) if state is None else ():
+            checked(item, identity)
+        parent = self.parent.cursor(run, state)
+        return self._filtered(parent, lambda item: checked(item, parent.sample()[0]))
+
+    def _probes(self, run: Run) -> Iterable[tuple[Any, int]]:
+        """Return the first neighbours that share a group, with their identities."""
+        is_first_of_several = run.consumer.count > 1 and not run.consumer.number
+        if run.watcher or not (is_first_of_several and self.sharded and self.parent.counted):
+            return ()
+        view = self.parent.view(run)
+        identities = view.identify(span(0, min(view.length, _SEARCHED_ITEMS)))[:, 0]
+        groups = np.array(list(map(self._group_of, identities.tolist())))
+        firsts = np.flatnonzero(groups[1:] == groups[:-1])[:_PROBED_PAIRS]
+        if not (positions := np.union1d(firsts, firsts + 1)).size:
+            return ()
+        return zip(view.take(positions), identities[positions].tolist(), strict=True)
+
+
+@dataclass(frozen=True, eq=False)
+class SubsetOfRecordsByKey(SubsetOfGroupsByKey):
+    """Implements `.random_split(key=fn)` after `expand`, and raises if that divides a record."""
+
+    def _groups(self) -> int:
+        return self.values.numbers.size
+
+    def _group_of(self, identity: int) -> int:
+        return identity // ITEMS_PER_ROW
+
+    def _division(self, identity: int) -> str:
+        return (
+            "random_split's key differs between the items that expand makes of "
+            f"{self.values.place(self._group_of(identity))}, so held-out records would be trained "
+            "on. Have expand's function keep the record's id, and write key=lambda item: "
+            "item['id']; or write key='place', which divides the records by position. If a "
+            "record may be in several subsets, make its items with flatmap instead of expand."
         )
 
 

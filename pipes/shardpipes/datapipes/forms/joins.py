@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from shardpipes import checks
+from shardpipes.core.graph import sharing_rows
 from shardpipes.core.stage import Stage
 from shardpipes.datapipes.forms.shared import Forms, Next, graph_of, pipes_of, typed
 from shardpipes.datapipes.joins import KeyedZip, MuxLongest, ZipLongest, rejoined
@@ -300,7 +301,7 @@ def _subset(
     graph: Stage, shares: Sequence[float], index: int, total: int | None, key: SplitKey, seed: int
 ) -> Stage:
     """Make one subset's stage, with an exact size if `total` is needed and usable for that."""
-    by_place = key in (None, "place")
+    by_place = key in (None, "place") and not sharing_rows(graph)
     if total is None or not by_place or graph.counted or not has_fixed_positions(graph):
         return add_split(graph, shares, index, seed, key)
     add_split(graph, shares, index, seed, "place")  # It raises if the subsets would overlap.

@@ -4,22 +4,18 @@ Neighbouring windows share rows, so a subset must hold whole runs of `within`. W
 which subset must never change between releases.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
-from shardpipes.core.cursor import Cursor
 from shardpipes.core.run import Run
-from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.order import splitting
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, segment_of
-from shardpipes.stages.random_split import SubsetByKey, SubsetByPosition
-from shardpipes.stages.row_values import RowValues
+from shardpipes.stages.random_split import SubsetByPosition, SubsetOfGroupsByKey
 from shardpipes.stages.windows.windows import RowWindows
 
 
@@ -68,29 +64,19 @@ class SubsetOfRuns(SubsetByPosition):
 
 
 @dataclass(frozen=True, eq=False)
-class SubsetOfRunsByKey(SubsetByKey):
-    """Implements `.random_split(key=fn)` after `windows`, and raises if that divides a run.
+class SubsetOfRunsByKey(SubsetOfGroupsByKey):
+    """Implements `.random_split(key=fn)` after `windows`, and raises if that divides a run."""
 
-    Each worker can compare only the windows that it reads.
-    """
+    def _groups(self) -> int:
+        return self.values.run_edges.size - 1
 
-    within: RowValues
+    def _group_of(self, identity: int) -> int:
+        return int(self.values.run_edges.searchsorted(identity, "right")) - 1
 
-    def own_traits(self) -> Traits:
-        return {Behaviour.NEEDS_SAMPLES}
-
-    def _filtered(self, parent: Cursor, hashed: Callable[[Any], int]) -> Cursor:
-        edges, hashes = self.within.run_edges, dict[int, int]()
-
-        def checked(item: Any) -> int:
-            row, value = parent.sample()[0], hashed(item)
-            if hashes.setdefault(int(edges.searchsorted(row, "right")), value) != value:
-                field = self.within.field
-                raise DataError(
-                    f"random_split's key differs between the window at {self.within.place(row)} "
-                    f"and another with the same {field!r}, so held-out rows would be in training "
-                    f"windows. Write key=lambda row: row[{field!r}]."
-                )
-            return value
-
-        return super()._filtered(parent, checked)
+    def _division(self, identity: int) -> str:
+        field = self.values.field
+        return (
+            f"random_split's key differs between the window at {self.values.place(identity)} and "
+            f"another with the same {field!r}, so held-out rows would be in training windows. "
+            f"Write key=lambda row: row[{field!r}]."
+        )
