@@ -212,6 +212,28 @@ def test_a_resume_on_other_ranks_covers_that_epoch_and_the_later_ones(
         assert covers(whole[:done] + rest) == [SAMPLES] * 3, name
 
 
+def by_length():
+    pipe = sp.source(SAMPLES).shuffle().sharding_filter()
+    return sp.DataLoader(pipe.batch_by([1 + x % 7 for x in SAMPLES], 20).collate(), None)
+
+
+def clips():
+    pipe = sp.source(range(0, 61, 4)).expand([4] * 15 + [1], lambda first, k: first + k)
+    return sp.DataLoader(pipe.shuffle().sharding_filter(), 4)
+
+
+def windows():
+    pipe = sp.from_arrays(x=torch.arange(61)).windows({"x": [-1, 0]}).shuffle().sharding_filter()
+    return sp.DataLoader(pipe.map(lambda window: int(window["x"][1])), 4)
+
+
+@pytest.mark.parametrize("make", [by_length, clips, windows])
+def test_batches_by_length_clips_and_windows_resume_on_other_ranks(make, tmp_path):
+    (whole,) = fit(2, make, save=tmp_path, max_epochs=2)
+    (rest,) = fit(1, make, resume=[tmp_path / "step3"], max_epochs=2)
+    assert covers(whole) == covers(whole[:3] + rest) == [SAMPLES] * 2
+
+
 @pytest.mark.parametrize("make", [counted, uncounted])
 def test_an_epoch_that_max_steps_cut_short_is_finished(make, tmp_path):
     (whole,) = fit(1, make, max_epochs=2)

@@ -193,6 +193,51 @@ def test_other_processes_finish_the_epochs_of_a_counted_pipe(tmp_path):
     assert_epochs(first + second + third, range(14), 2)
 
 
+def clips():
+    return sp.source(range(7)).expand([0, 1, 2, 3, 4, 2, 2], lambda first, k: row(4 * first + k))
+
+
+def windows():
+    frames = sp.from_arrays(number=np.arange(14), episode=np.arange(14) // 5)
+    stacked = frames.windows({"number": [0, 1]}, within="episode")
+    return stacked.map(lambda window: row(int(window["number"][0])))
+
+
+def by_length():
+    pipe = counted().batch_by([1 + number % 4 for number in range(14)], budget=6)
+    return sp.DataLoader(pipe.collate(_tensors), batch_size=None)
+
+
+def _tensors(rows):
+    return {name: torch.tensor([one[name] for one in rows]) for name in ("input_ids", "labels")}
+
+
+def test_clips_windows_and_batches_by_length_resume_on_other_processes(tmp_path):
+    """The Trainer adds the shuffle and the shard to the first two."""
+    makers = [clips, windows, by_length]
+
+    def leg(checkpoint):
+        runs = []
+        for maker in makers:
+            folder = tmp_path / maker.__name__
+            saves = "no" if checkpoint else "steps"
+            trainer = make(folder, maker(), num_train_epochs=2, save_strategy=saves, save_steps=2)
+            runs.append(trained(trainer, checkpoint and folder / f"checkpoint-{checkpoint}"))
+            assert (trainer.state.epoch, trainer.lr_scheduler.get_last_lr()[0]) == (2, 0)
+            assert trainer.predict(maker()).predictions.shape[0] == 14
+        for batches in (counted().batch_by([1] * 14, 2), counted().batch_by([1] * 14, 2).collate()):
+            with pytest.raises(TypeError, match=r"sp.DataLoader\(pipe, batch_size=None\)"):
+                make(tmp_path, batches).train()
+        return runs
+
+    firsts = zip(*on(2, partial(leg, None)), strict=True)
+    rests = zip(*on(1, partial(leg, 2)), strict=True)
+    expected = [[one["input_ids"][0] for one in clips()], range(14), range(14)]
+    for first, rest, rows in zip(firsts, rests, expected, strict=True):
+        assert_epochs(together(first), rows, 2)
+        assert_epochs(together(first)[:2] + together(rest), rows, 2)
+
+
 def test_a_resume_with_fewer_rows_left_than_processes_trains_on_them(tmp_path):
     new = partial(make, tmp_path, counted(5), num_train_epochs=2)
 
