@@ -198,9 +198,8 @@ def clips():
 
 
 def windows():
-    frames = sp.from_arrays(number=np.arange(14), episode=np.arange(14) // 5)
-    stacked = frames.windows({"number": [0, 1]}, within="episode")
-    return stacked.map(lambda window: row(int(window["number"][0])))
+    frames = sp.from_arrays(input_ids=np.arange(14), labels=np.arange(14), run=np.arange(14) // 5)
+    return frames.windows({"input_ids": range(5), "labels": range(5)}, within="run")
 
 
 def by_length():

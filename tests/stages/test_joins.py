@@ -206,7 +206,7 @@ def test_zip_refuses_a_stream_that_each_consumer_cycles_by_itself_and_shows_what
     assert list(pipe) == right
     with pytest.raises(sp.PipeOrderError) as error:
         list(sp.DataLoader(pipe, None, num_workers=2, worker_type="thread"))
-    assert "source().cycle().zip(source()).sharding_filter()" in str(error.value)
+    assert "sp.source(...).cycle().zip(sp.source(...)).sharding_filter()" in str(error.value)
     mended = numbers(3, True).cycle().zip(numbers(6, True)).sharding_filter()
     assert sorted(first_pairs(mended, 2, 2)) == sorted(right)
 

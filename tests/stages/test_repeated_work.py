@@ -36,7 +36,9 @@ def test_expanding_paths_before_the_shard_warns_at_once_and_the_better_chain_div
         decoded.append(video)
         return video.read_bytes()
 
-    with pytest.warns(sp.ShardpipesWarning, match=r"source\(\).sharding_filter\(\).flatmap\(\)"):
+    with pytest.warns(
+        sp.ShardpipesWarning, match=r"source\(...\).sharding_filter\(...\).flatmap\("
+    ):
         list(sp.source(videos).flatmap(decode).sharding_filter(**RANK))
     list(sp.source(videos).sharding_filter(**RANK).flatmap(decode))
     assert decoded == videos + videos[3::8]
@@ -46,11 +48,14 @@ def test_expanding_paths_before_the_shard_warns_at_once_and_the_better_chain_div
 @pytest.mark.parametrize(
     ("chain", "better"),
     [
-        (lambda pipe, fn: pipe.flatmap(fn), "source().sharding_filter().flatmap()"),
-        (lambda pipe, fn: pipe.apply(lambda items: map(fn, items)), ".sharding_filter().apply("),
-        (lambda pipe, fn: pipe.filter(fn), "source().sharding_filter().filter()"),
-        (lambda pipe, fn: pipe.flatmap(fn).shuffle(buffer_size=2), ".flatmap().local_shuffle("),
-        (lambda pipe, fn: pipe.flatmap(fn).batch(2), ".sharding_filter().flatmap().batch("),
+        (lambda pipe, fn: pipe.flatmap(fn), "sp.source(...).sharding_filter(...).flatmap(...)"),
+        (lambda pipe, fn: pipe.apply(lambda items: map(fn, items)), ".sharding_filter(...).apply("),
+        (lambda pipe, fn: pipe.filter(fn), "sp.source(...).sharding_filter(...).filter("),
+        (
+            lambda pipe, fn: pipe.flatmap(fn).shuffle(buffer_size=2),
+            ".flatmap(...).local_shuffle(2)",
+        ),
+        (lambda pipe, fn: pipe.flatmap(fn).batch(2), ".sharding_filter(...).flatmap(...).batch("),
     ],
 )
 def test_slow_stages_warn_once_and_keep_their_items(chain, better, stream, spend):

@@ -136,12 +136,17 @@ def chained(inputs: list[str], call: str) -> str:
 
 
 def written(root: Stage) -> str:
-    """Return the pipe up to `root` as a user would write it, for messages."""
+    """Return an outline of the pipe up to `root`, which names it in messages."""
 
     def text(stage: Stage, inputs: list[str]) -> str:
         return inputs[0] if Role.UNWRITTEN in stage.traits else chained(inputs, stage.call())
 
     return fold(root, text)
+
+
+def suggested(root: Stage) -> str:
+    """Return the pipe up to `root` as code, for a message that tells the user what to write."""
+    return fold(root, lambda stage, inputs: stage.code_on(inputs))
 
 
 def stopping(root: Stage) -> list[Stage]:

@@ -183,6 +183,18 @@ class Stage:
         )
         return f"{self.name}({', '.join(arguments)})"
 
+    def code(self) -> str:
+        """Return the call that a user types for this stage, or "" if they type none.
+
+        `...` stands for the arguments that they gave. Override this only to spell out all of them.
+        """
+        return "" if Role.UNWRITTEN in self.traits else f"{self.name}(...)"
+
+    def code_on(self, inputs: list[str]) -> str:
+        """Return `code` chained on the code of the parents."""
+        call = f"{self.name}({', '.join(inputs[1:])})" if len(inputs) > 1 else self.code()
+        return ".".join(filter(None, [*inputs[:1], call]))
+
 
 @dataclass(frozen=True, eq=False)
 class Source(Stage):
@@ -199,6 +211,10 @@ class Source(Stage):
 
     def own_traits(self) -> Traits:
         return {Behaviour.KEEPS_COUNT}
+
+    def code(self) -> str:
+        is_factory = self.name in ("source", "from_arrays") or self.name.startswith("read_")
+        return "sp." * is_factory + super().code()
 
     @property
     def split_already(self) -> str:

@@ -103,6 +103,15 @@ def label(stage: str, function: Any) -> str:
     return f"{stage}({getattr(function, '__name__', type(function).__name__)})"
 
 
+def code_of(function: Any) -> str:
+    """Return the name by which a user passed `function`, or "..." if it has none."""
+    if not (inspect.isfunction(function) or inspect.isbuiltin(function) or type(function) is type):
+        return "..."
+    is_internal = str(function.__module__).startswith("shardpipes.")
+    # The qualified name of a lambda, a method or an inner function is not an identifier.
+    return function.__name__ if function.__qualname__.isidentifier() and not is_internal else "..."
+
+
 def reraise_in_stage(error: Exception, stage: str) -> NoReturn:
     """Raise `error` again, with a note that names the stage, and the sample if that is known.
 

@@ -131,6 +131,9 @@ class KeyedZip(ReadsInputs):
 
     name = "zip_with_iter"
 
+    def code_on(self, inputs: list[str]) -> str:
+        return f"{inputs[0]}.{self.name}({inputs[1]}, ...)"
+
     def never_ends(self) -> bool:
         return self.parent.endless
 

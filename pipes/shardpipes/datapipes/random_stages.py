@@ -180,6 +180,9 @@ class SubsetOfTotal(Stage):
         split = {"weights": list(self.weights), "split_seed": self.split_seed}
         return split | {"subset": self.subset_index, "total_length": self.total}
 
+    def code(self) -> str:
+        return f"{super().code()}[{self.subset_index}]"
+
     def stability(self) -> str:
         return "by place; it changes with total_length"
 

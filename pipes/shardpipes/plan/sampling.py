@@ -6,7 +6,7 @@ so that they run anew on each draw.
 
 from collections.abc import Callable
 
-from shardpipes.core.graph import having, rewrite, written
+from shardpipes.core.graph import having, rewrite, suggested, written
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role
 from shardpipes.errors import PipeOrderError
@@ -36,7 +36,7 @@ def add_sample(graph: Stage, weights: Weights, count: int) -> Stage:
     if any(is_shard(stage) and not stage.prebuilt for stage in having(graph, {Role.SHARD})):
         raise PipeOrderError(
             ".sample() draws from the whole data set, so it belongs before .sharding_filter(). "
-            f"Write\n    {written(placed)}"
+            f"Write\n    {suggested(placed)}"
         )
     return placed
 

@@ -53,6 +53,9 @@ class Batch(Stage):
     def arguments(self) -> dict[str, Any]:
         return {"batch_size": self.size, "drop_last": self.drop_last or None}
 
+    def code(self) -> str:
+        return self.call()
+
     def steps(self, run: Run, total: int) -> Steps:
         """Return how `total` input positions are cut into batches, and which rank gets each."""
         if not self.sharded:

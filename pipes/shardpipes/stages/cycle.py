@@ -64,6 +64,9 @@ class Cycle(Stage):
     def arguments(self) -> dict[str, Any]:
         return {"count": self.laps}
 
+    def code(self) -> str:
+        return self.call()
+
     def advice(self, run: Run) -> Iterator[str]:
         if self.laps is None and any(source.has_unequal_shares(run) for source in sources(self)):
             yield (

@@ -10,7 +10,7 @@ from shardpipes.core.draws import Draws
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
-from shardpipes.core.user_code import calls_user_code, label, reraise_in_stage
+from shardpipes.core.user_code import calls_user_code, code_of, label, reraise_in_stage
 from shardpipes.core.view import View
 from shardpipes.stages.skipping import Failed
 
@@ -49,6 +49,10 @@ class Map(OneToOne):
     skips: bool = False
 
     name = "map"
+
+    def code(self) -> str:
+        is_plain = type(self) is Map and not self.skips
+        return f"{self.name}({code_of(self.fn)})" if is_plain else super().code()
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         return each_item(self, run, state, self.transform)
@@ -89,6 +93,9 @@ class Filter(Stage):
 
     def arguments(self) -> dict[str, Any]:
         return dict(self.options)
+
+    def code(self) -> str:
+        return f"{self.name}({code_of(self.fn)})"
 
     @property
     def effect(self) -> Effect:

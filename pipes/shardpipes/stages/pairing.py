@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardpipes.core.cursor import Cursor
-from shardpipes.core.graph import fold, having, rewrite, sources, walk, written
+from shardpipes.core.graph import fold, having, rewrite, sources, suggested, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role
@@ -134,7 +134,9 @@ def _moves(root: Stage, run: Run, *, before_shard: bool = False) -> Any:
 def _refuse(join: Stage, run: Run, why: str, remedy: str = "") -> None:
     """Raise. A run that resumed from an older format must go on as it was, and only warns."""
     first, *others = (
-        written(rewrite(parent, lambda stage: stage.parent if isinstance(stage, Shard) else stage))
+        suggested(
+            rewrite(parent, lambda stage: stage.parent if isinstance(stage, Shard) else stage)
+        )
         for parent in join.parents
     )
     chain = f"{first}.{join.name}({', '.join(others)}).sharding_filter()"

@@ -211,6 +211,9 @@ class Header(_Positional):
     def arguments(self) -> dict[str, Any]:
         return {"limit": self.limit}
 
+    def code(self) -> str:
+        return self.call()
+
     def open_view(self, run: Run) -> View:
         source = self._input_view(cut_at((*run.cuts, self.limit), self.parent, run))
         length = min(source.length, self.limit)

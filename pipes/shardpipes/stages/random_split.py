@@ -21,7 +21,7 @@ from shardpipes.core.graph import fold, sources, splits_itself, walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import RECORDS_PER_FILE, Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
-from shardpipes.core.user_code import call, label
+from shardpipes.core.user_code import call, code_of, label
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.order import splitting
@@ -58,6 +58,13 @@ class _Subset(Stage):
 
     def arguments(self) -> dict[str, Any]:
         return {"weights": list(self.weights), "split_seed": self.split_seed, "subset": self.subset}
+
+    def code(self) -> str:
+        arguments = f"{list(self.weights)}, seed={self.split_seed}, key={self._key_code()}"
+        return f"{self.name}({arguments})[{self.subset}]"
+
+    def _key_code(self) -> str:
+        return "'record'" if Behaviour.SELECTS_BY_RECORD in self.traits else "'place'"
 
     def _filtered(self, parent: Cursor, hashed: Callable[[Any], int]) -> Cursor:
         """Keep the items whose 64-bit hash falls into this subset's range."""
@@ -253,6 +260,9 @@ class SubsetByKey(_Subset):
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"by": "key"}
+
+    def _key_code(self) -> str:
+        return code_of(self.key_fn)
 
     def stability(self) -> str:
         return "by key; the same however the data is stored"

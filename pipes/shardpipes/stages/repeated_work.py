@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from shardpipes.core.cursor import Cursor, State
-from shardpipes.core.graph import rewrite, sources, walk, written
+from shardpipes.core.graph import rewrite, sources, suggested, walk, written
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
@@ -53,7 +53,7 @@ def _earlier_shard(shard: Stage) -> str:
         shard.parent, _localised, lambda stage: None if stage in movable else shard.on(stage)
     )
     return (
-        f"shard earlier:\n    {written(better)}\n"
+        f"shard earlier:\n    {suggested(better)}\n"
         "The ranks may then get unequal numbers of items, which sp.DataLoader evens out. To keep "
         "the chain as it is, write sharding_filter(by='sample')."
     )

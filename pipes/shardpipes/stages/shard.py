@@ -73,6 +73,9 @@ class Shard(Stage):
             "by": None if by == "auto" else by,
         }
 
+    def code(self) -> str:
+        return f"{self.name}()" if self.options == Sharding() else super().code()
+
     def advice(self, run: Run) -> Iterator[str]:
         files = having(self, {SourceTrait.READS_FILES})
         if self.counted:

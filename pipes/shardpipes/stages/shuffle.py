@@ -118,6 +118,9 @@ class Shuffle(AnyShuffle):
         names = ("algo", "buffer_size", "block_size", "lanes", "seed")
         return {name: getattr(self, name) for name in names}
 
+    def code(self) -> str:
+        return self.call()
+
     @property
     def chosen(self) -> Algorithm | None:
         """The algorithm that the user's arguments select, or None if they leave it open."""
@@ -206,6 +209,9 @@ class LocalShuffle(AnyShuffle):
 
     def arguments(self) -> dict[str, Any]:
         return {"buffer_size": self.capacity, "seed": self.seed}
+
+    def code(self) -> str:
+        return f"{self.name}({self.capacity})"
 
     def open_view(self, run: Run) -> View:
         source = self.parent.view(run).interleaved(run)

@@ -58,6 +58,9 @@ class SkipErrors(Stage):
 
     name = "skip_errors"
 
+    def code(self) -> str:
+        return ""  # It is the `on_error=` of the stage before it.
+
     @property
     def effect(self) -> Effect:
         return Effect.FILTER

@@ -72,6 +72,9 @@ class UncountedFiles(Files):
         shuffling = self.shuffle.arguments() if self.shuffle else {}
         return super().arguments() | shuffling | {"by": "file" if self.split else None}
 
+    def code(self) -> str:
+        return super().code() + (f".{self.shuffle.code()}" if self.shuffle else "")
+
     def absorb(self, stage: Stage) -> Stage | None:
         if isinstance(stage, Shard):
             return replace(self, split=True)

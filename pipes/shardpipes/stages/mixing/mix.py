@@ -33,6 +33,9 @@ class AnyMix(Join):
 
     name = "mix"
 
+    def code_on(self, inputs: list[str]) -> str:
+        return f"sp.mix([{', '.join(inputs)}], ...)"
+
     def own_traits(self) -> Traits:
         traits = {Behaviour.VARIES, Behaviour.CUTS_SHORT, Behaviour.PASSES_ON}
         # An endless order can't be cut into lanes, so each consumer mixes its own files instead.

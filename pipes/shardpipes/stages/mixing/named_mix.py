@@ -79,6 +79,10 @@ class NamedMix(AnyMix):
             "seed": self.seed,
         }
 
+    def code_on(self, inputs: list[str]) -> str:
+        named = (f"{name!r}: {code}" for name, code in zip(self.names, inputs, strict=True))
+        return f"sp.mix({{{', '.join(named)}}}, ...)"
+
     def order(self, run: Run) -> tuple[list[View], Phased]:
         """The inputs' views, and the map from the mix's positions to positions in those."""
         input_run = replace(run.of_input(1), lane_bytes=run.lane_bytes)
