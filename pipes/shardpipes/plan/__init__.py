@@ -5,6 +5,7 @@ While a pipe is built:
 - `rules.py` refuses stages in a wrong order, such as a shuffle after the shard.
 - `sampling.py` and `subsets.py` insert `sample` and `random_split` at the right point.
 - `windows.py` inserts `windows` before shuffles and the shard, and splits a pipe that has them.
+- `window_cuts.py` refuses a `take` of windows that reach the rows of another pipe's `skip`.
 - `switching.py` switches shuffles on and off, and adds or removes the shard.
 
 Before it runs:

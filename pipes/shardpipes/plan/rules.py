@@ -10,6 +10,7 @@ from shardpipes.errors import PipeOrderError
 from shardpipes.plan.counting import why_remainder_fails, why_uncounted
 from shardpipes.plan.roles import is_shard, is_shuffle
 from shardpipes.plan.subsets import check_pairing
+from shardpipes.plan.window_cuts import check_cut
 from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.stages.shuffle import LocalShuffle, Shuffle
 
@@ -146,6 +147,7 @@ def check_plan(planned: Stage, options: Sharding) -> None:
     """Raise if a stage or an option can't work in the graph as it was rewritten."""
     for stage in walk(planned):
         stage.check()
+        check_cut(stage)
         if Behaviour.PAIRS in stage.traits and Behaviour.SELECTS_BY_RECORD in stage.upstream:
             check_pairing(stage)
         if is_shuffle(stage):
