@@ -1,6 +1,7 @@
 """Taking the values of a field for windows, and `Fields`, a batch of them."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -19,6 +20,7 @@ from shardpipes.stages.columns.values import (
 )
 
 _PLAIN = frozenset(map(np.dtype, "?bBhHiIlLefd"))
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def is_numeric(column: Any) -> bool:
@@ -29,23 +31,23 @@ def is_numeric(column: Any) -> bool:
 
 
 def stacked(values: list[Any]) -> Any:
-    """Return one array of numbers, lists or arrays that have one shape, and else `values`.
+    """Return one array of numbers, lists or arrays that have one shape, and else a list.
 
-    Tensors give a tensor.
+    Tensors give a tensor. The result shares nothing with `values`.
     """
     if all(map(is_numeric, values)):
         if len({tuple(value.shape) for value in values}) > 1:
-            return values
+            return _unshared(values)
         if any(isinstance(value, torch.Tensor) for value in values):
             return torch.stack(list(tensors_of(values)))
         return np.stack(values)
     numbers, types, lengths = flattened(values)
     if not all_of(types, NUMBERS) or any(sizes.min() != sizes.max() for sizes in lengths):
-        return values
+        return _unshared(values)
     try:
         return array_of_numbers(numbers, types).reshape(len(values), *(one[0] for one in lengths))
     except ValueError:  # No dtype holds them exactly.
-        return values
+        return _unshared(values)
 
 
 def taken(column: Any, rows: Positions) -> Any:
@@ -58,18 +60,30 @@ def taken(column: Any, rows: Positions) -> Any:
     if not is_numeric(column):
         if rows.ndim == 1:
             return _unshared([column[row] for row in rows.tolist()])
-        return [_unshared(stacked([column[row] for row in window])) for window in rows.tolist()]
+        return [stacked([column[row] for row in window]) for window in rows.tolist()]
     if isinstance(column, torch.Tensor):
         indices = torch.from_numpy(rows.ravel()).to(column.device)
         return column.index_select(0, indices).view(*rows.shape, *column.shape[1:])
     return in_native_order(np.asarray(column)[rows])
 
 
-def _unshared(values: Any) -> Any:
-    """Copy the arrays in a list, as other windows have them too, and they may be read-only."""
-    if not isinstance(values, list):
-        return values
-    return [value.copy() if type(value) is np.ndarray else value for value in values]
+def _unshared(values: list[Any]) -> list[Any]:
+    """Copy each value apart, as other windows have it too, and so may other steps of this one."""
+    return [value if type(value) in _IMMUTABLE else _copied(value) for value in values]
+
+
+def _copied(value: Any) -> Any:
+    """Return a deep copy. The usual types take a faster way than `deepcopy`."""
+    if type(value) is list:
+        return _unshared(value)
+    if type(value) is dict:
+        return dict(zip(value, _unshared(list(value.values())), strict=True))
+    if is_numeric(value):
+        return value.clone() if isinstance(value, torch.Tensor) else np.array(value)
+    try:
+        return deepcopy(value)
+    except TypeError:  # It holds a handle, such as an open file, which can only be shared.
+        return value
 
 
 @dataclass(frozen=True)
