@@ -87,15 +87,19 @@ def ratios(columns: dict[str, Any], paths: list[Path], offsets: Any) -> list[str
         pipe = rows.windows(offsets, within="episode").shuffle().sharding_filter()
         return partial(counted, sp.DataLoader(pipe, BATCH))
 
+    files = sp.read_parquet(paths)
     contenders = {
         "memory": lambda: counted(by_hand(columns, offsets)),
         "arrays": loader(sp.from_arrays(**columns)),
         "parquet": loader(sp.read_parquet(paths)),
+        # A new pipe has kept no rows, as in a first epoch, or with workers that are not persistent.
+        "first": lambda: loader(files)(),
         "decoding": lambda: counted(by_hand(decoded(paths), offsets)),
     }
     with one_core():
-        memory, arrays, parquet, decoding = race(contenders, ROWS, 5, time.process_time).values()
-    shares = memory / arrays, memory / parquet, decoding / parquet
+        times = race(contenders, ROWS, 5, time.process_time)
+    memory, arrays, later, first, decoding = times.values()
+    shares = memory / arrays, memory / later, memory / first, decoding / first
     return [f"{ROWS / memory:,.0f}", *(f"{share:.2f}" for share in shares)]
 
 
@@ -108,8 +112,9 @@ def run(folder: Path) -> None:
             "window",
             "the loop, per CPU second",
             "`from_arrays`",
-            "`read_parquet`",
-            "`read_parquet`, if the loop decodes the files too",
+            "`read_parquet`, later epochs",
+            "`read_parquet`, first epoch",
+            "first epoch, if the loop decodes the files too",
         ],
         ([name, *ratios(columns, paths, offsets)] for name, offsets in SHAPES.items()),
     )

@@ -2,10 +2,12 @@
 
 import csv
 import json
+import pickle
 import tempfile
 from collections import Counter
 from itertools import chain, groupby, islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +19,7 @@ from hypothesis import strategies as st
 
 import shardpipes as sp
 from helpers import consumer, run_ranks, simulate
+from servers import http_server
 from shardpipes.datasets.prebuilt import prebuilt
 from shardpipes.formats import parquet
 from shardpipes.sources.files import forward
@@ -33,6 +36,10 @@ def frames(lengths):
         {"id": n, "episode": episode, "action": [n + 0.5, -n - 0.5], "task": f"task {n}"}
         for n, episode in enumerate(episodes)
     ]
+
+
+def numeric(rows):
+    return [{name: value for name, value in row.items() if name != "task"} for row in rows]
 
 
 def model(rows, offsets, within=None):
@@ -122,6 +129,8 @@ STEPS = st.lists(st.integers(-3, 3) | st.integers(-40, 40), min_size=1, max_size
 )
 def test_windows_equal_the_model(kind, lengths, offsets, within, skipped, layout, block_bytes):
     rows = frames(lengths)
+    if kind == "parquet" and "task" not in offsets:  # Only a table of numbers is kept.
+        rows = numeric(rows)
     expected = model(rows[skipped:50], offsets, within)
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(forward, "BLOCK_BYTES", block_bytes)
@@ -215,17 +224,87 @@ def test_changing_a_ragged_value_changes_no_other_window(tmp_path):
     assert windows == model(rows, AHEAD)
 
 
-def test_a_rank_decodes_only_the_row_groups_of_its_windows(tmp_path, monkeypatch):
-    decoded, tables = Counter(), parquet.Decoder.tables
+@pytest.mark.parametrize("kind", ["parquet", "dicts", "lists"])
+def test_changing_a_struct_changes_no_other_window_or_step(kind, tmp_path):
+    def rows(shift):
+        return [{"id": n, "pose": {"at": [{"x": n + shift}], "tags": ["a"]}} for n in range(9)]
+
+    def moved(window):
+        for pose in window["pose"]:
+            pose["at"][0]["x"] += 100
+        return window
+
+    given, offsets = rows(0), {"pose": [-2, -1, 0, 0, 1]}
+    if kind == "lists":
+        source = sp.from_arrays(id=column(given, "id"), pose=column(given, "pose"))
+    else:
+        source = SOURCES[kind](given, tmp_path)
+    assert plain(list(source.windows(offsets).map(moved))) == model(rows(100), offsets)
+    assert given == rows(0)
+
+
+def test_objects_and_ragged_tensors_are_copied_and_open_files_are_shared(tmp_path):
+    with (tmp_path / "log").open("w") as file:
+        rows = [
+            {"box": SimpleNamespace(seen=[]), "wave": torch.zeros(1 + n), "file": file}
+            for n in range(4)
+        ]
+        for window in sp.source(rows).windows(dict.fromkeys(rows[0], (0, 1))):
+            assert window["file"] == [file, file]
+            for box, wave in zip(window["box"], window["wave"], strict=True):
+                assert not box.seen
+                assert not wave.any()
+                box.seen.append(wave.add_(1))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """How often each row group was decoded, by file name and number."""
+    counts, tables = Counter(), parquet.Decoder.tables
 
     def counting(self, opened, file, number, constants):
-        decoded[file.name, number] += 1
+        counts[file.name, number] += 1
         return tables(self, opened, file, number, constants)
 
+    monkeypatch.setattr(parquet.Decoder, "tables", counting)
+    return counts
+
+
+# The 400 rows take 13,200 bytes, and may have half of the limit.
+@pytest.mark.parametrize(("memory_limit", "is_kept"), [(1 << 30, True), (26_000, False)])
+def test_a_small_table_is_decoded_only_in_the_first_epoch(
+    tmp_path, monkeypatch, decoded, memory_limit, is_kept
+):
+    monkeypatch.setattr(forward, "BLOCK_BYTES", 20_000)
+    sp.configure(memory_limit=memory_limit)
+    source = as_parquet(rows := numeric(frames([50] * 8)), tmp_path, 200, 50)
+    pipe = source.windows(AHEAD, within="episode").shuffle()
+    loader, size = sp.DataLoader(pipe, 10), len(pickle.dumps(pipe))
+    for epoch in range(3):
+        decoded.clear()
+        batches = list(loader)
+        assert by_id(unbatched(batches)) == model(rows, AHEAD, "episode")
+        assert len(decoded) == (0 if epoch and is_kept else 8)
+        for batch in batches:
+            batch["action"].zero_()
+    assert len(pickle.dumps(pipe)) < size + 10_000
+
+
+def test_kept_rows_mix_with_rows_of_another_shape(tmp_path, monkeypatch):
+    monkeypatch.setattr(forward, "BLOCK_BYTES", 1500)
+    rows = [
+        {"id": n, "action": [n] * (1 + n // 40), "gap": None if n == 20 else n} for n in range(60)
+    ]
+    pipe = as_parquet(rows, tmp_path).windows(AHEAD)
+    for order in (pipe, pipe.shuffle(), pipe.shuffle(seed=1), pipe):
+        assert by_id(order) == model(rows, AHEAD)
+
+
+def test_a_rank_decodes_only_the_row_groups_of_its_windows(tmp_path, decoded):
     rows = as_parquet(frames([50] * 16), tmp_path, file_rows=200, group_rows=50)
     pipe = rows.windows({"action": range(-8, 9)}, within="episode").shuffle().sharding_filter()
     assert len(pipe) == 800
-    monkeypatch.setattr(parquet.Decoder, "tables", counting)
+    decoded.clear()
     assert len(consumer(pipe.batch(10).collate(), 1, 4)) == 20
     assert list(decoded.values()) == [1] * 4
 
@@ -342,6 +421,54 @@ def test_splits_that_would_leak_raise(tmp_path):
     assert windows.skip(5, varying=True)[0]["id"] == 5
 
 
+def from_files(folder):
+    return sp.read_parquet(f"{folder}/*.parquet")
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        (lambda rows: rows.windows(AHEAD).take(20), lambda rows: rows.skip(20).windows(AHEAD)),
+        (lambda rows: rows.windows(AHEAD).header(20), lambda rows: rows.map(dict).skip(21)),
+        (lambda rows: rows.windows(AHEAD, "episode").take(9), lambda rows: rows.skip(9)),
+        (lambda rows: rows.map(dict).windows(AHEAD).batch(5).take(4), lambda rows: rows.skip(20)),
+        (lambda rows: rows.windows(AHEAD).shuffle().take(20), lambda rows: rows.skip(20)),
+        (lambda rows: rows.windows(AHEAD).filter(bool).take(20), lambda rows: rows.skip(20)),
+        (lambda rows: rows.skip(5).windows(AHEAD).take(15), lambda rows: rows.skip(9).skip(11)),
+        (
+            lambda rows: prebuilt(rows).windows(AHEAD).take(20).map(dict),
+            lambda rows: prebuilt(rows).skip(20).windows(AHEAD),
+        ),
+    ],
+)
+def test_a_take_of_windows_that_reach_skipped_rows_raises(training, held_out, tmp_path):
+    rows = as_parquet(frames([10, 30]), tmp_path)
+    for first, second in [(training, held_out), (held_out, training)]:
+        pipe = first(rows)
+        for same in (rows, from_files(tmp_path)):
+            with pytest.raises(sp.PipeOrderError, match=r"rows.take\(\d+\).windows\(offsets="):
+                second(same)
+        assert list(pipe)
+        del pipe
+
+
+def test_takes_of_windows_that_leak_nothing_work(tmp_path):
+    rows = as_parquet(frames([10, 30]), tmp_path)
+    held_out = [rows.skip(10), rows.skip(20).windows(AHEAD), rows.skip(30, varying=True)]
+    for pipe, length in [
+        (rows.take(20).windows(AHEAD).shuffle().take(20), 20),
+        (rows.windows(AHEAD).shuffle().take(19), 19),
+        (rows.windows(AHEAD, within="episode").take(10), 10),
+        (rows.windows({"action": [-2, 0]}).take(20), 20),
+        (rows.windows(AHEAD).take(18), 18),
+        (rows.windows(AHEAD).take(30), 30),
+        (rows.windows({"action": range(30)}).take(2), 2),
+        (held_out[1].take(5), 5),
+        (as_arrays(frames([40])).windows(AHEAD).take(20), 20),
+    ]:
+        assert len(list(pipe)) == length
+
+
 def loader_of(source, rank=None, ranks=None, **options):
     pipe = source.windows(AHEAD, within="episode").shuffle(seed=5)
     return sp.DataLoader(pipe.sharding_filter(rank=rank, world_size=ranks), 4, **options)
@@ -384,6 +511,27 @@ def test_real_ranks_and_workers_resume_on_another_layout(tmp_path, lanes):
         loader.load_state_dict(state)
         second += unbatched(loader)
     assert by_id(first + second) == model(rows, AHEAD, "episode")
+
+
+def test_remote_parquet(tmp_path):
+    as_parquet(rows := episodes(), tmp_path, file_rows=27)
+    with http_server(tmp_path) as server:
+        source = sp.read_parquet([f"{server.url}/{start:06}.parquet" for start in (0, 27)])
+        first = unbatched(islice(iter(begun := loader_of(source)), 5))
+        (loader := loader_of(source, num_workers=2)).load_state_dict(begun.state_dict())
+        assert by_id(first + unbatched(loader)) == model(rows, AHEAD, "episode")
+        assert server.count()
+
+
+def test_spawned_workers(tmp_path):
+    source = as_parquet(rows := numeric(episodes()), tmp_path)
+    pipe = source.windows(AHEAD, within="episode").shuffle().sharding_filter()
+    assert by_id(pipe) == (expected := model(rows, AHEAD, "episode"))
+    spawned = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
+    loader = sp.DataLoader(pipe, 4, **spawned)
+    first, second = unbatched(loader), unbatched(loader)
+    assert first != second
+    assert by_id(first) == by_id(second) == expected
 
 
 def test_seeking_and_writing(tmp_path):

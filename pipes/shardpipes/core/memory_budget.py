@@ -8,7 +8,7 @@ import os
 import tempfile
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import IO, Any
 
 from shardpipes import settings
@@ -54,13 +54,19 @@ class _Budget:
 _budget = _Budget()
 
 
-def fits(owner: Any, size: int, *, regardless: bool = False) -> bool:
+def lock() -> AbstractContextManager[Any]:
+    """Return the lock that makes a call of `fits` and the allocation one step among threads."""
+    return _budget.lock
+
+
+def fits(owner: Any, size: int, *, share: float = 1, regardless: bool = False) -> bool:
     """Count `size` bytes against the limit while `owner` lives, and return True.
 
-    If they would exceed the limit, count nothing and return False, unless `regardless` is set.
+    If the total would exceed this `share` of the limit, count nothing and return False, unless
+    `regardless` is set.
     """
     with _budget.lock:
-        if not regardless and _budget.used + size > settings.current.memory_limit:
+        if not regardless and _budget.used + size > share * settings.current.memory_limit:
             return False
         _budget.used += size
     weakref.finalize(owner, _budget.release, size).atexit = False

@@ -1,7 +1,8 @@
 """Keeping the rows of an Arrow table as arrays, for all the windows that share them.
 
 Rows are read in pages, which are ranges of one part. A request for windows asks the source for the
-pages that no waiting request has asked for. They are freed when the last such request is served.
+pages that no waiting request has asked for. They are freed when the last such request is served,
+unless the table is small enough for `KeptRows`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, groups, segment_of
 from shardpipes.stages.columns.column_arrays import ColumnConverter
 from shardpipes.stages.windows.fields import is_numeric, joined
+from shardpipes.stages.windows.kept_rows import KeptRows
 from shardpipes.stages.windows.offsets import Offsets
 
 # Both are in blocks of the source's shuffle, whose size is bounded in bytes.
@@ -89,8 +91,8 @@ class _Read:
 class DecodedRows:
     """Reads the rows that windows need from `source`, whose `gather` gives Arrow blocks."""
 
-    def __init__(self, source: View, offsets: Offsets) -> None:
-        self._source, self._offsets = source, offsets
+    def __init__(self, source: View, offsets: Offsets, kept: KeptRows) -> None:
+        self._source, self._offsets, self._kept = source, offsets, kept
         block, parts = source.arrangement.block_size, edges_of(source.files_of_parts()[0])
         self._edges = np.union1d(parts, np.arange(0, source.length, block // _PAGES_IN_A_BLOCK + 1))
         self._most_rows = _MOST_BLOCKS * block
@@ -102,6 +104,8 @@ class DecodedRows:
     def request(self, positions: Positions) -> Callable[[], Rows]:
         """Register a request for windows. Calling the result reads their rows."""
         pages = self._pages_of(positions)
+        if self._kept.has(self._edges[pages], self._edges[pages + 1]):
+            return lambda: Rows.whole(self._kept.columns, 0, self._source.length)
         reads = dict(self._reads.items())
         if (new := pages[~np.isin(self._read_of[pages], list(reads))]).size:
             starts, stops = self._edges[new], self._edges[new + 1]
@@ -129,8 +133,15 @@ class DecodedRows:
     def _rows_of(self, reads: list[_Read]) -> Rows:
         if self._latest is None or not set(reads) <= set(self._latest[0]):
             self._latest = None  # This frees the memory first.
-            self._latest = reads, Rows.joined([read.rows for read in reads])
+            self._latest = reads, self._joined([read.rows for read in reads])
         return self._latest[1]
+
+    def _joined(self, all_rows: list[Rows]) -> Rows:
+        """Join the rows among the kept ones if they fit there, and else in new arrays."""
+        kept, length = self._kept, self._source.length
+        if all(kept.add(rows.columns, rows.starts, rows.stops, length) for rows in all_rows):
+            return Rows.whole(kept.columns, 0, length)
+        return Rows.joined(all_rows)
 
 
 def _held(column: Any) -> Any:

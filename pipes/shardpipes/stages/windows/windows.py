@@ -19,6 +19,7 @@ from shardpipes.order.keys import Positions, span
 from shardpipes.stages.row_values import RowValues, source_rows
 from shardpipes.stages.windows.decoded_rows import DecodedRows, Rows
 from shardpipes.stages.windows.fields import Fields, stacked, taken
+from shardpipes.stages.windows.kept_rows import KeptRows
 from shardpipes.stages.windows.offsets import Offsets
 
 # The rows of windows are worked out about this many at a time, which keeps them in the CPU's cache.
@@ -68,6 +69,10 @@ class RowWindows(Stage):
         unchanged = all(Behaviour.PASSES_ON in stage.traits for stage in others)
         return source if has_columns and unchanged else None
 
+    @cached_property
+    def _kept(self) -> KeptRows:
+        return KeptRows()
+
     def column_types(self) -> dict[Any, Any] | None:
         """Return what `Source.column_types` does. They never equal those of a source."""
         if not (types := self._table and self._table.column_types()):
@@ -84,7 +89,9 @@ class RowWindows(Stage):
             return self._by_rows(source, offsets)
         if (arrays := self._table.named_arrays()) is None:
             self._check_fields(self._table.column_types())
-            return self._by_columns(source, offsets, DecodedRows(source, offsets).request)
+            # An audit counts the rows that a first epoch reads.
+            decoded = DecodedRows(source, offsets, KeptRows() if run.watcher else self._kept)
+            return self._by_columns(source, offsets, decoded.request)
         self._check_fields(arrays)
         rows = Rows.whole(arrays, _first_row(source), source.length)
         return self._by_columns(source, offsets, lambda positions: lambda: rows)
