@@ -114,7 +114,7 @@ class ForwardReader:
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._edges = parts, edges_of(parts.sizes)
-        self._requests = Requests()
+        self._requests = Requests(self._edges)
         self._open: dict[int, _OpenPart] = {}
 
     def take(
@@ -122,7 +122,7 @@ class ForwardReader:
     ) -> Iterator[Any]:
         """Register a request. On the first `next`, read its records and yield `items(request)`."""
         if (prefetcher := self._parts.prefetcher) is not None:
-            prefetcher.expect(np.unique(segment_of(self._edges, positions)).tolist())
+            prefetcher.expect(self._requests.parts_of(positions))
 
         def serve(request: Request) -> Iterator[Any]:
             if request.missing.size:
@@ -146,6 +146,9 @@ class ForwardReader:
                 if self._parts.prefetcher is not None:
                     self._parts.prefetcher.opening(part)
                 current = self._next_block(part, self._parts.blocks(part, earliest))
+            if len(self._open) >= _MOST_OPEN_PARTS and current.rest is not None:
+                # It can't stay open, so read on for the later requests, which would start it anew.
+                high = max(high, self._requests.latest(edge, int(self._edges[part + 1])) - edge)
             yield edge + current.first, current.block
             while current.rest is not None and current.first + len(current.block) <= high:
                 current = self._next_block(part, current.rest)

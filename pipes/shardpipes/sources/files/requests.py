@@ -13,7 +13,7 @@ import numpy as np
 
 from shardpipes.core.block import Block
 from shardpipes.order.keys import Positions, span
-from shardpipes.order.routing import edges_of, inverse
+from shardpipes.order.routing import edges_of, inverse, segment_of
 
 # Blocks are joined into slabs of about this size, as each slab costs a call for every request.
 _SLAB_BYTES = 16 << 20
@@ -86,8 +86,24 @@ class Request:
 class Requests:
     """The requests that a reader has received and not yet served, oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, edges: Positions | None = None) -> None:
+        """`edges` are those of the data's parts. Without them, all of it counts as one part."""
         self.waiting: list[Request] = []
+        self._edges = edges
+        # The waiting requests by part. If thousands wait, few of them need any one slab.
+        self._by_part: dict[int, list[Request]] = {}
+
+    def parts_of(self, positions: Positions) -> list[int]:
+        """Return the parts that hold these positions, in ascending order."""
+        if self._edges is None:
+            return [0]
+        parts: list[int] = np.unique(segment_of(self._edges, positions)).tolist()
+        return parts
+
+    def _needing(self, positions: Positions) -> list[Request]:
+        """Return the waiting requests that may lack a record in the parts of these positions."""
+        lists = (self._by_part.get(part, ()) for part in self.parts_of(positions))
+        return [request for request in dict.fromkeys(chain(*lists)) if request.missing.size]
 
     def add(self, positions: Positions, serve: Callable[[Request], Iterator[Any]]) -> Iterator[Any]:
         """Register a request, and return an iterator over the items of `serve(request)`.
@@ -95,10 +111,14 @@ class Requests:
         `serve` is called on the first `next`, while the request is still in `waiting`.
         """
         self.waiting.append(request := Request(positions))
+        for part in self.parts_of(positions):
+            self._by_part.setdefault(part, []).append(request)
 
         def served(request: Request) -> Iterator[Iterator[Any]]:
             items = serve(request)
             self.waiting.remove(request)
+            for part in self.parts_of(positions):
+                self._by_part[part].remove(request)
             yield items
 
         return chain.from_iterable(served(request))
@@ -106,11 +126,18 @@ class Requests:
     def earliest(self, starts: Positions) -> Positions:
         """Return, for each of `starts`, the first position from there on that a request needs."""
         earliest = np.full(starts.size, np.iinfo(np.int64).max)
-        for missing in (request.missing for request in self.waiting):
+        for missing in (request.missing for request in self._needing(starts)):
             indices = np.searchsorted(missing, starts)
             exists = indices < missing.size
             earliest[exists] = np.minimum(earliest[exists], missing[indices[exists]])
         return earliest
+
+    def latest(self, start: int, stop: int) -> int:
+        """Return the last position of the part from `start` to `stop` that a request needs."""
+        missing = (request.missing for request in self._needing(np.array([start])))
+        return max(
+            (int(own[at - 1]) for own in missing if (at := own.searchsorted(stop))), default=0
+        )
 
     def hand_out(self, blocks_read: Iterable[BlockWithStart], served: Request) -> dict[int, int]:
         """Give every waiting request its records from these blocks. `served` is being served.
@@ -131,7 +158,7 @@ class Requests:
         """
         slab, edges = blocks[0].joined(blocks), edges_of(np.array(list(map(len, blocks))))
         blocks.clear()
-        claims = [request.claim(starts, edges) for request in self.waiting if request.missing.size]
+        claims = [request.claim(starts, edges) for request in self._needing(starts)]
         if not (claims := [claim for claim in claims if claim.rows.size]):
             return 0 * starts
         rows = np.concatenate([claim.rows for claim in claims])
