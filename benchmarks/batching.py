@@ -131,6 +131,20 @@ def quality() -> None:
     table(f"Batches on {RANKS} ranks", header, rows)
 
 
+def short_epochs() -> None:
+    rows = []
+    for count, ranks in ((300_000, 64), (30_000, 16), (30_000, 64), (3_000, 16)):
+        seconds = durations(count)
+        shares = [list(CONTENDERS["batch_by"](seconds, rank, ranks, 0)) for rank in range(ranks)]
+        longest = np.array([[seconds[batch].max() for batch in share] for share in shares])
+        padded = longest * [list(map(len, share)) for share in shares]
+        used = (f"{seconds.sum() / padded.sum():.1%}", f"{padded.mean() / BUDGET:.1%}")
+        worst = (longest.max(0) / longest.mean(0)).max()
+        rows.append([f"{count:,}", ranks, len(shares[0]), *used, f"{worst:.2f}"])
+    header = ["samples", "ranks", "steps", "not padding", "of the budget", "in the worst step"]
+    table("batch_by on more ranks, in fewer steps", header, rows)
+
+
 def mean_places(contender: Contender, seconds: Seconds, ranks: int, epochs: int) -> Seconds:
     """Each sample's mean step over the epochs, from 0 at an epoch's start to 1 at its end."""
     places = np.zeros(seconds.size)
@@ -214,6 +228,7 @@ def picture() -> None:
 
 def run(folder: Path) -> None:
     quality()
+    short_epochs()
     fairness()
     first_batch()
     picture()

@@ -307,6 +307,7 @@ def _has_fixed_members(recipe, may_shuffle=True):
     if name in ("header", "skip", "random_split"):
         return _has_fixed_members(recipe.inputs[0], False)
     passes = name in ("map", "threaded_map", "random_map", "prefetch", "in_memory_cache")
+    passes = passes or name == "expand"
     passes = passes or (may_shuffle and (name in ("shard", "concat") or name.endswith("shuffle")))
     return all(passes and _has_fixed_members(part, may_shuffle) for part in recipe.inputs)
 

@@ -11,7 +11,7 @@ from functools import reduce
 import numpy as np
 
 import shardpipes as sp
-from shardpipes.core.graph import sources
+from shardpipes.core.graph import expands_by_count, sources, walk
 from shardpipes.core.run import Run
 from shardpipes.datapipes.iter import IterableWrapper, IterDataPipe
 
@@ -145,6 +145,8 @@ def sampled(pipe, count):
 def batched_by(pipe, budget, max_size):
     """The lengths are made up, as the model only follows which samples come."""
     size = sum(source.view(Run()).length for source in sources(pipe._graph))
+    for expand in filter(expands_by_count, walk(pipe._graph)):
+        size += int(expand.counts.numbers.sum()) - expand.counts.size
     return pipe.batch_by([1 + place * place % 5 / 2 for place in range(size)], budget, max_size)
 
 

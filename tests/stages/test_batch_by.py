@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import shardpipes as sp
 from helpers import flat, run_ranks, simulate
+from shardpipes.formats.arrow_block import Table
 from shardpipes.order import by_length
 from shardpipes.sources.files import forward, parquet
 from shardpipes.testing import assert_resumable
@@ -34,9 +35,9 @@ def steps_of(pipe, ranks, epoch=0):
     return list(zip(*simulate(pipe, ranks, epoch=epoch), strict=True))
 
 
-def imbalance(steps):
+def imbalance(steps, seconds=SECONDS):
     """For each step, its longest item over the mean of each rank's longest."""
-    longest = np.array([[SECONDS[batch].max() for batch in step] for step in steps])
+    longest = np.array([[seconds[batch].max() for batch in step] for step in steps])
     return longest.max(axis=1) / longest.mean(axis=1)
 
 
@@ -68,7 +69,25 @@ def test_batches_are_full_with_little_padding_and_ranks_get_like_lengths(ranks, 
     assert padded.max() <= budget
     assert (real / padded).mean() >= 0.95
     assert padded.mean() >= 0.9 * budget
-    assert imbalance(steps).mean() <= 1.06
+    assert imbalance(steps).max() <= 1.1
+
+
+@pytest.mark.parametrize(("size", "ranks"), [(3000, 16), (1000, 4), (20_000, 64)])
+@pytest.mark.parametrize("crop", [15, 35])
+def test_every_step_of_a_short_epoch_is_balanced_if_the_lengths_allow_it(size, ranks, crop):
+    seconds = SECONDS[:size].clip(max=crop)
+    steps = steps_of(batches_of(seconds, 200), ranks)
+    *others, worst = np.sort(imbalance(steps, seconds))
+    longest = np.sort(seconds)[-ranks:]
+    assert max(others) <= 1.1
+    assert worst <= max(1.1, 1.02 * longest.max() / longest.mean())
+    assert sorted(flat(list(chain(*steps)))) == list(range(size))
+
+
+def test_lengths_that_allow_no_balance_are_dealt_as_evenly_as_they_can_be():
+    lengths = [10, 4, 4, *[1] * 30]
+    step = steps_of(batches_of(lengths, 10, shuffle=False), 3)[0]
+    assert [[lengths[sample] for sample in batch] for batch in step] == [[10], [4, 1], [4, 1]]
 
 
 def test_each_epoch_has_as_many_batches_with_other_members():
@@ -154,6 +173,7 @@ def test_ranks_get_like_lengths_after_resizes(laps):
     third, _ = run(loaders(make, 3, state), None if laps else 300)
     steps = list(zip(*third, strict=False))
     assert imbalance(steps).mean() < 1.03
+    assert laps != 1 or imbalance(steps).max() <= 1.1
     seen = flat([first, second, *(map(list, steps) if laps is None else third)])
     assert np.bincount(seen[: size * 2] if laps is None else seen).tolist() == [laps or 2] * size
     later = 50 if laps == 1 else 150  # in a cycle, a step of the second lap
@@ -255,6 +275,85 @@ def test_subsets_and_concat_keep_each_sample_with_its_length(lengths):
 
 def test_a_sample_outside_the_subset_may_be_over_the_budget():
     assert list(sp.source(list("abc")).skip(1).batch_by([99, 2, 1], 4)) == [["b", "c"]]
+
+
+COUNTS = [number % 4 for number in range(200)]
+CLIPS = [(record, k) for record, count in enumerate(COUNTS) for k in range(count)]
+CLIP_TOKENS = dict(zip(CLIPS, TOKENS, strict=True))
+
+
+def clips(records=None):
+    return (sp.source(range(200)) if records is None else records).expand(COUNTS, clip)
+
+
+def clip(record, k):
+    return record, k
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        lambda: clips().shuffle(),
+        lambda: clips(sp.source(range(200)).shuffle()).map(tuple),
+        lambda: clips(sp.source(range(200)).skip(50)).take(100).shuffle(),
+        lambda: clips().shuffle().random_split([3, 1], seed=0)[0],
+    ],
+)
+def test_clips_are_batched_by_their_own_lengths(samples):
+    def make(**shard):
+        return samples().sharding_filter(**shard).batch_by(TOKENS, 120)
+
+    first, state = run(loaders(make, 2), 3)
+    batches = [*chain(*first), *chain(*run(loaders(make, 3, state, num_workers=2))[0])]
+    assert sorted(map(tuple, chain(*batches))) == sorted(samples())
+    padded = [len(batch) * max(CLIP_TOKENS[tuple(one)] for one in batch) for batch in batches]
+    assert max(padded) <= 120
+    report = sp.audit(make(), world_size=3, num_workers=2)
+    assert (report.lost, report.duplicated, report.epochs_differ) == (0, 0, True)
+
+
+def test_a_rank_makes_only_its_own_clips():
+    made = []
+    records = sp.source(range(200)).shuffle().sharding_filter(rank=1, world_size=3)
+    pipe = records.expand(COUNTS, lambda *one: made.append(one) or one).batch_by(TOKENS, 120)
+    assert list(chain(*pipe)) == made
+    assert "Own share only: yes" in pipe.explain()
+
+
+def test_clips_and_whole_records_share_batches_after_concat():
+    pipe = clips().concat(sp.source(["long", "short"])).batch_by([*TOKENS, 100, 1], 120)
+    assert pipe[0] == ["long"]
+    assert pipe[-1][-1] == "short"
+
+
+def test_lengths_that_do_not_describe_the_clips_raise():
+    with pytest.raises(sp.PipeOrderError, match="a number for each item of expand"):
+        clips().batch_by("seconds", 120)
+    with pytest.raises(sp.DataError, match=r"200 values, .* add up to 300, so .* k=1 of index 134"):
+        len(clips().batch_by(TOKENS[:200], 120))
+    with pytest.raises(sp.DataError, match=r"121.* k=1 of index 2 .*budget=120"):
+        len(clips().batch_by([1, 1, 121, *TOKENS[3:]], 120))
+    with pytest.raises(sp.PipeOrderError, match=r"flatmap makes .* write .max_token_bucketize"):
+        clips().flatmap(list).batch_by(TOKENS, 120)
+
+
+def test_many_row_groups_are_scanned_once_and_only_own_rows_are_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(forward, "_MOST_OPEN_PARTS", 2)
+    monkeypatch.setattr(forward, "BLOCK_BYTES", 1 << 15)  # as if the rows were large
+    monkeypatch.setattr(parquet.parquet, "_BLOCK_BYTES", 400)
+    table = pa.table({"id": range(2000), "n": SECONDS[:2000]})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=100)
+    rows = sp.read_parquet(tmp_path).shuffle().sharding_filter(rank=1, world_size=4)
+    pipe, parts = rows.batch_by("n", 100), parquet._RowGroupParts
+    wanted = list(batches_of(SECONDS[:2000], 100, rank=1, world_size=4))
+    assert len(pipe) == len(wanted)
+    with (
+        mock.patch.object(parts, "blocks", autospec=True, side_effect=parts.blocks) as scanned,
+        mock.patch.object(Table, "rows", autospec=True, side_effect=Table.rows) as made,
+    ):
+        assert [[row["id"] for row in batch] for batch in pipe] == wanted
+    assert scanned.call_count <= 20 + 2
+    assert sum(len(call.args[0]) for call in made.call_args_list) == len(flat(wanted))
 
 
 def test_parquet_stays_in_columns_and_is_read_once(tmp_path):

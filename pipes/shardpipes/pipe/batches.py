@@ -71,13 +71,14 @@ class BatchMethods(Chaining[T_co]):
         epoch has other batches, and its steps come in random order. If not, the longest come first.
 
         Put it after `shuffle` and `sharding_filter`, and give the loader `batch_size=None`. Only
-        one-to-one stages such as `map`, fixed subsets and `concat` may come before it. A batch
-        draws on all the files, so each worker reads all of a Parquet or compressed source.
+        one-to-one stages such as `map`, fixed subsets, `expand` and `concat` may come before it. A
+        batch draws on all the files, so each worker reads all of a Parquet or compressed source.
 
         Args:
             lengths: The name of a field of the source's rows, or a number for each row of the whole
                 source, in source order, even after a shuffle or a split. After `concat`, those of
-                one source follow those of the other.
+                one source follow those of the other. After `expand`, a number for each item that it
+                would make of the whole source, record by record.
             budget: The limit for a batch on one rank, padding included, in the unit of `lengths`.
             max_size: The most items in a batch.
 

@@ -27,6 +27,7 @@ Helpers:
 
 - `joins`: the base class and the views of stages with several inputs.
 - `row_values`: a length, a count or an id for each row of a source, read without decoding.
+- `clip_values`: such a value for each item that `expand` makes.
 - `pairing`: checks that the shares of a zip's inputs belong together.
 - `repeated_work`: warns of slow stages before the shard, which every worker runs on all the data.
 - `padding`: chooses the padding of each field, for `pack`, `sp.pad_collate` and `columns`.

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardpipes.core.graph import having, rewrite, sources, walk
+from shardpipes.core.graph import expands_by_count, having, rewrite, walk
 from shardpipes.core.reading import MOST_LOOKAHEAD
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, Trait, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError, PipeOrderError
-from shardpipes.order import by_length
-from shardpipes.order.by_length import LengthClasses, Ranges
-from shardpipes.order.keys import span
+from shardpipes.order.by_length import Epoch, LengthClasses
+from shardpipes.order.keys import Positions, span
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
 from shardpipes.stages.batch import batched, resizes_of
-from shardpipes.stages.row_values import RowValues, source_rows
+from shardpipes.stages.clip_values import values_for
+from shardpipes.stages.row_values import RowValues
 from shardpipes.stages.shuffle import AnyShuffle
 
 _AT_ONCE = 1 << 18  # the lengths that are converted and sorted at a time
@@ -33,7 +33,7 @@ class _Memo:
 
     lengths: Any  # the user's argument, until it has been sorted
     sorted: tuple[LengthClasses, str] | None = None  # the classes, and the lengths' fingerprint
-    epoch: tuple[Any, Ranges] | None = None  # the latest order of batches, and what decided it
+    epoch: tuple[Any, Epoch] | None = None  # the latest order of batches, and what decided it
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class BatchBy(Stage):
         """Return the stage, or raise if `lengths` can't describe the items of `parent`."""
         for stage in _inputs(parent):
             _check_members(stage)
-            RowValues("lengths", lengths, stage)
+            values_for("lengths", lengths, stage)
         field_name = lengths if isinstance(lengths, str) else None
         return cls((parent,), _Memo(lengths), field_name, budget, max_size)
 
@@ -91,13 +91,13 @@ class BatchBy(Stage):
 
     def with_own_shuffle(self) -> "BatchBy":
         """Return a copy that does the work of the shuffles before it, which it leaves out."""
-        shuffles = [one for one in walk(self.parent, _keeps_members) if isinstance(one, AnyShuffle)]
+        shuffles = [one for one in walk(self.parent, _ignores_order) if isinstance(one, AnyShuffle)]
         if not shuffles:
             return self
         parent = rewrite(
             self.parent,
             lambda stage: stage.parent if isinstance(stage, AnyShuffle) else stage,
-            stop=lambda stage: None if _keeps_members(stage) else stage,
+            stop=lambda stage: None if _ignores_order(stage) else stage,
         )
         seed = next((shuffle.seed for shuffle in shuffles if shuffle.seed is not None), None)
         return replace(self, parents=(parent,), shuffled=True, seed=seed)
@@ -117,20 +117,23 @@ class BatchBy(Stage):
     def open_view(self, run: Run) -> View:
         samples, classes = self.parent.view(run), self._sorted()[0]
         key = run.key(self.seed, self.name) if self.shuffled else None
-        batches, members = self._batches(run, key), classes.members(key)
-        usual_size = max(classes.samples // max(len(classes.batches), 1), 1)
-        view = batched(
-            samples, len(batches), lambda positions: members(batches[positions]), usual_size
-        )
+        epoch, samples_at = self._epoch(run, key), classes.members(key)
+
+        def members(positions: Positions) -> tuple[Positions, Positions]:
+            places, sizes = epoch.places(positions)
+            return samples_at(places), sizes
+
+        length = len(epoch.batches)
+        view = batched(samples, length, members, max(classes.samples // max(length, 1), 1))
         order = (key, self.values_fingerprint(), self.budget, self.max_size)
         # A source that only reads forward must know a consumer's whole share, to read each part
         # just once. To look further ahead would make a later cycle plan many laps at its start.
-        share = -(-len(batches) // run.consumer.count) * view.arrangement.samples_per_item
+        share = -(-length // run.consumer.count) * view.arrangement.samples_per_item
         lookahead = samples.pacing.lookahead and min(share, MOST_LOOKAHEAD)
         view = view.arranged(lanes=None, permutations=(order,))
         return view.paced(lookahead=lookahead, scattered=bool(lookahead))
 
-    def _batches(self, run: Run, key: int | None) -> Ranges:
+    def _epoch(self, run: Run, key: int | None) -> Epoch:
         """Return the batches of all ranks, in the order in which they are delivered."""
         lanes = Lanes(run.lanes.ranks, fixed=run.lanes.fixed) if self.sharded else Lanes()
         resizes: tuple[Resize, ...] = ()
@@ -139,15 +142,14 @@ class BatchBy(Stage):
         memo, decided_by = self.memo.epoch, (key, lanes, resizes, self.is_last)
         if memo is not None and memo[0] == decided_by:
             return memo[1]
-        batches = by_length.levelled(self._sorted()[0].batches, lanes.ranks)
-        batches = by_length.in_steps(batches, lanes.ranks, key)
+        epoch = self._sorted()[0].epoch(lanes.ranks, key)
         if lanes.fixed:
-            batches = by_length.with_last_steps_split(batches, lanes, resizes)
+            epoch = epoch.with_last_steps_split(lanes, resizes)
         else:
             for resize in resizes:
-                batches = by_length.regrouped(batches, resize, key, split=self.is_last)
-        self.memo.epoch = decided_by, batches
-        return batches
+                epoch = (epoch.cut_again if self.is_last else epoch.regrouped)(resize, key)
+        self.memo.epoch = decided_by, epoch
+        return epoch
 
     def _sorted(self) -> tuple[LengthClasses, str]:
         """Read and sort the lengths, once. Only their classes and their fingerprint are kept."""
@@ -167,7 +169,7 @@ class BatchBy(Stage):
         numbers, view = values.numbers, stage.view(Run())
         for start in range(0, view.length, _AT_ONCE):
             rows = span(start, min(start + _AT_ONCE, view.length))
-            rows = source_rows(view, rows) if stage.parents else rows
+            rows = values.indices(view, rows) if stage.parents else rows
             lengths = numbers[rows].astype(np.float64)
             if (over := lengths > self.budget).any():
                 bad = np.zeros(numbers.size, bool)
@@ -197,8 +199,13 @@ def _keeps_members(stage: Stage) -> bool:
     return stage.effect is Effect.ONE_TO_ONE or bool(stage.traits & passes)
 
 
+def _ignores_order(stage: Stage) -> bool:
+    """Whether a stage yields the same items, whatever the order of its inputs."""
+    return _keeps_members(stage) or expands_by_count(stage)
+
+
 def _inputs(root: Stage) -> list[Stage]:
-    """Return the sources, or subsets of sources, whose samples `root` yields, in source order."""
+    """Return the sources, or their subsets or clips, whose samples `root` yields, in order."""
     inputs, waiting = [], [root]
     while waiting:
         if _keeps_members(stage := waiting.pop()):
@@ -211,15 +218,15 @@ def _inputs(root: Stage) -> list[Stage]:
 def _values_of(lengths: Any, inputs: list[Stage]) -> list[RowValues]:
     """Return the lengths for each input. A sequence covers their sources one after another."""
     if isinstance(lengths, str) or len(inputs) == 1:
-        return [RowValues("lengths", lengths, stage) for stage in inputs]
-    sizes = [sources(stage)[0].view(Run()).length for stage in inputs]
+        return [values_for("lengths", lengths, stage) for stage in inputs]
+    sizes = [values_for("lengths", lengths, stage).size for stage in inputs]
     if len(lengths) != sum(sizes):
         raise DataError(
             f"lengths has {len(lengths)} values, but the sources of concat have {sizes} samples. "
             "Give those of each whole source, one source after another."
         )
     return [
-        RowValues(f"lengths[{start}:{stop}]", lengths[start:stop], stage)
+        values_for(f"lengths[{start}:{stop}]", lengths[start:stop], stage)
         for stage, (start, stop) in zip(inputs, pairwise([0, *accumulate(sizes)]), strict=True)
     ]
 

@@ -43,6 +43,11 @@ class RowValues:
         [self._source] = sources(parent)
         self._fingerprint: str | None = None
 
+    @property
+    def size(self) -> int:
+        """How many values there must be."""
+        return self._source.view(Run()).length
+
     @cached_property
     def numbers(self) -> NDArray[Any]:
         """The values, which are finite and not negative, in the smallest type that is exact.
@@ -54,7 +59,7 @@ class RowValues:
             types = [self._as_numbers(chunk, first).dtype for first, chunk in self._chunks()]
             if np.float64 in types:  # No smaller type is exact, so a copy would only take memory.
                 return np.ascontiguousarray(given)
-        numbers, needs_doubles = np.zeros(self._rows, np.uint8), False
+        numbers, needs_doubles = np.zeros(self.size, np.uint8), False
         for first, chunk in self._chunks():
             compact = self._as_numbers(chunk, first)
             needs_doubles |= compact.dtype == np.float64
@@ -88,6 +93,10 @@ class RowValues:
         """Name a row of the source, for a message."""
         return self._source.row_place(row)
 
+    def indices(self, view: View, positions: Positions) -> Positions:
+        """Return which of `numbers` belongs to the item at each position of the input's `view`."""
+        return source_rows(view, positions)
+
     def refuse(self, bad: NDArray[np.bool_], problem: str) -> None:
         """Raise for the first of `numbers` that is `bad`. `problem` follows the word "which"."""
         self._refuse_in(self.numbers, 0, bad, problem)
@@ -112,12 +121,8 @@ class RowValues:
                 yield first + start, _as_array(values[start : start + _AT_ONCE])
             first += len(values)
 
-    @property
-    def _rows(self) -> int:
-        return self._source.view(Run()).length
-
     def _check_length(self, given: int) -> None:
-        if given != (rows := self._rows):
+        if given != (rows := self.size):
             lacking = f", so {self.place(given)} has none" if given < rows else ""
             raise DataError(
                 f"{self.argument} has {given} values, but {self._source.name} has {rows} samples"
