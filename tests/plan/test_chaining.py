@@ -19,9 +19,8 @@ TEN = sp.source(range(10))
 def test_shuffle_after_shard_shows_the_right_chain():
     with pytest.raises(sp.PipeOrderError) as caught:
         TEN.sharding_filter().map(str).batch(2).shuffle(seed=3)
-    assert "source().shuffle(seed=3).sharding_filter().map().batch(batch_size=2)" in str(
-        caught.value
-    )
+    chain = "sp.source(...).shuffle(seed=3).sharding_filter().map(str).batch(batch_size=2)"
+    assert chain in str(caught.value)
 
 
 def test_a_second_shard_raises():

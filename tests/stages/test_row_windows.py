@@ -340,10 +340,9 @@ def test_an_earlier_shuffle_or_shard_acts_on_the_windows(kind, tmp_path):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        (lambda rows: rows.filter(bool), r"filter\(\)"),
-        (lambda rows: rows.shuffle().sharding_filter().filter(bool), r"shuffle.*filter\(\)"),
+        (lambda rows: rows.filter(bool), r"filter\(bool\)"),
+        (lambda rows: rows.shuffle().sharding_filter().filter(bool), r"shuffle.*filter\(bool\)"),
         (lambda rows: rows.shuffle().take(4), r"shuffle\(\).header\(limit=4\)"),
-        (lambda rows: rows.random_split([1, 1], seed=0)[0], "random_split"),
         (lambda rows: rows.sample([1] * 9, 5), "sample"),
         (lambda rows: rows.cycle(2), "cycle"),
         (lambda rows: rows.batch(2), "batch"),
@@ -351,7 +350,7 @@ def test_an_earlier_shuffle_or_shard_acts_on_the_windows(kind, tmp_path):
     ],
 )
 def test_rows_that_are_not_neighbours_raise_and_show_the_chain(before, after):
-    chain = rf"Write\n.*source\(\).windows\(offsets=.*\)\]?\.{after}"
+    chain = rf"Write\n.*source\(\.\.\.\).windows\(\.\.\.\)\.{after}"
     with pytest.raises(sp.PipeOrderError, match=chain):
         before(sp.source(frames([9]))).windows(AHEAD)
 

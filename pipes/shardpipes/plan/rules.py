@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardpipes.core.graph import all_sources_have, having, rewrite, walk, written
+from shardpipes.core.graph import all_sources_have, having, rewrite, suggested, walk, written
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
@@ -54,7 +54,7 @@ def add_shuffle(shuffle: Shuffle) -> Stage:
 
     raise PipeOrderError(
         ".shuffle() after .sharding_filter() would mix only this rank's shard, and give each "
-        f"rank the same samples in every epoch. Write\n    {written(rewrite(graph, corrected))}\n"
+        f"rank the same samples in every epoch. Write\n    {suggested(rewrite(graph, corrected))}\n"
         "or use .local_shuffle(buffer_size) if a shuffle inside the shard is what you want."
     )
 

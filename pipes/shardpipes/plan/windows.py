@@ -7,12 +7,13 @@ neighbouring windows share rows, a split must keep the runs of `within` whole.
 from collections.abc import Sequence
 from typing import Any, cast
 
-from shardpipes.core.graph import having, rewrite, walk, written
+from shardpipes.core.graph import having, rewrite, suggested, walk, written
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
 from shardpipes.plan.counting import why_uncounted
 from shardpipes.plan.roles import is_any_shuffle, is_shard
+from shardpipes.stages.positional import Stride
 from shardpipes.stages.row_values import RowValues
 from shardpipes.stages.windows.offsets import checked_offsets
 from shardpipes.stages.windows.subsets import SubsetOfRuns, SubsetOfRunsByKey
@@ -47,9 +48,23 @@ def add_windows(graph: Stage, offsets: Any, within: Any) -> Stage:
         corrected = rewrite(rows, stop=lambda stage: earlier if stage is obstacle else None)
         raise PipeOrderError(
             f"windows needs consecutive rows in source order, and after {cause.name} a row has "
-            f"other neighbours. Write\n    {written(_chained(corrected, moved))}"
+            f"other neighbours. {_remedy(_chained(corrected, moved), cause)}"
         )
     return _chained(windows(rows), moved)
+
+
+def _remedy(corrected: Stage, cause: Stage) -> str:
+    """Say what to write. That is `corrected`, unless it holds out windows, which share rows."""
+    later = list(walk(corrected, lambda stage: Behaviour.OVERLAPS in stage.upstream))
+    windows = cast(RowWindows, having(corrected, {Behaviour.OVERLAPS})[-1])
+    call = windows.call()
+    if any(isinstance(stage, Stride) and stage.holds_out and stage.start for stage in later):
+        return f"Call skip first, then windows, and then {cause.name}."
+    if not any(stage.name == "random_split" for stage in later):
+        return f"Write\n    {suggested(corrected)}"
+    if windows.within is None:
+        return f"To hold out rows, write\n    rows.take(n).{call}\n    rows.skip(n).{call}"
+    return f"Write\n    rows.{call}.random_split([0.9, 0.1], seed=0, key='place')"
 
 
 def _keeps_neighbours(stage: Stage) -> bool:
