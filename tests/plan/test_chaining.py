@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 import traceback
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 import shardpipes as sp
-from helpers import run
 
 TEN = sp.source(range(10))
 
@@ -167,16 +165,4 @@ def test_explain_names_what_costs_a_promise():
     assert (
         "no, filter makes the count depend on the data; it holds under sp.DataLoader(lanes=)"
         in text
-    )
-
-
-def test_types_flow_through_a_chain(tmp_path):
-    (tmp_path / "user.py").write_text(
-        "import shardpipes as sp\n"
-        "def half(x: int) -> float: return x / 2\n"
-        "pipe = sp.source([1]).shuffle().sharding_filter().map(half).filter(bool).batch(2)\n"
-        "reveal_type(next(iter(pipe)))\n"
-    )
-    assert "list[float]" in run([sys.executable, "-m", "mypy", tmp_path / "user.py"]).replace(
-        "builtins.", ""
     )

@@ -66,3 +66,4 @@ def from_source_to_item() -> None:
     pipe = sp.source(["a"]).shuffle().sharding_filter().map(len).skip(1, varying=True).take(2)
     assert_type(pipe[0], int)
     pipe[:2]  # type: ignore[index]
+    assert_type(next(iter(pipe.filter(bool).batch(2))), list[int])
