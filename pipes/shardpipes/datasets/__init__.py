@@ -7,6 +7,7 @@ The data sets:
     cc100         CC-100, which is streamed from its download
     digits        a small data set that ships with the package
     image_folder  a user's images, in one folder for each class
+    hub           `load`, for any data set of the Hugging Face Hub, or a folder in its layout
 
 How they are made:
     catalogue     each data set's URLs, checksums and layout, from catalogue.toml
@@ -23,6 +24,7 @@ How they are made:
 from shardpipes.datasets.catalogue import class_names
 from shardpipes.datasets.cc100 import CC100
 from shardpipes.datasets.digits import Digits
+from shardpipes.datasets.hub.load import load
 from shardpipes.datasets.image_folder import ImageFolder
 from shardpipes.datasets.media import (
     CIFAR10,
@@ -106,4 +108,5 @@ __all__ = [
     "YelpReviewFull",
     "YelpReviewPolarity",
     "class_names",
+    "load",
 ]
