@@ -191,6 +191,7 @@ def _holds_nothing(stage: Stage) -> bool:
         or (Role.SHUFFLE in earlier.traits and not earlier.counted)
         or (Behaviour.REGROUPS in earlier.traits and earlier.effect is not Effect.MERGE)
         or earlier.name == "prefetch"
+        or (earlier.name == "tokenize" and earlier is not stage)
         or getattr(earlier, "threads", 0)
         for earlier in walk(stage)
     )

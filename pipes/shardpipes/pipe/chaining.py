@@ -10,6 +10,7 @@ from shardpipes.stages.elementwise import Map
 from shardpipes.stages.expand import FlatMap
 from shardpipes.stages.random_map import RandomMap
 from shardpipes.stages.skipping import SkipErrors
+from shardpipes.stages.tokenizing.tokenize import Tokenize
 
 if TYPE_CHECKING:
     from shardpipes.pipe import Pipe
@@ -35,7 +36,7 @@ class Chaining(BasePipe[T_co]):
         _ = pipe._runtime.plan  # plan at once, so that an error points to the user's call
         return pipe
 
-    def _then_map(self, stage: Map | RandomMap) -> "Pipe[Any]":
+    def _then_map(self, stage: Map | RandomMap | Tokenize) -> "Pipe[Any]":
         """As `_then`, but add the stage that drops failed items under `on_error="skip"`."""
         return self._then(SkipErrors((stage,)) if stage.skips else stage)
 

@@ -23,6 +23,7 @@ from shardpipes.stages.random_map import RandomMap
 from shardpipes.stages.row_values import RowValues
 from shardpipes.stages.skipping import OnError, skips
 from shardpipes.stages.threads import Prefetch, ThreadedMap
+from shardpipes.stages.tokenizing.tokenize import tokenize_stage
 
 if TYPE_CHECKING:
     from shardpipes.pipe import Pipe
@@ -240,6 +241,39 @@ class ItemMethods(Chaining[T_co]):
         options = ImageOptions.checked(image_mode, exif, image_size, crop)
         decoder = Decoder.checked(options, root, image=image, mask=mask, audio=audio)
         return self._then_map(decoder.after(self._graph, skips(on_error)))
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        field: str = "text",
+        max_length: int | None = None,
+        *,
+        keep: str | Sequence[str] = (),
+        on_error: OnError = "raise",
+    ) -> "Pipe[dict[str, Any]]":
+        """Turn each text or chat into a dict of token ids. The pipe keeps its `len()`.
+
+        A text gives "input_ids", which end in one end token. A list of messages goes through the
+        chat template, with the row's "tools" and "chat_template_kwargs" if it has them. It also
+        gives "labels", which are -100 outside the assistant's turns.
+
+        Args:
+            tokenizer: One of transformers or of `tokenizers`, as it is at this call. A state that
+                was saved with another is refused.
+            field: Where a dict has its text or its messages. An item may also be just that.
+            max_length: Cut longer samples to this many tokens. A text keeps its end token.
+            keep: The fields to keep beside the tokens.
+            on_error: "skip" leaves out the samples that can't be tokenized, or that have nothing to
+                learn, with a warning.
+
+        Examples:
+            >>> from tokenizers import Tokenizer, models
+            >>> tokenizer = Tokenizer(models.BPE({"<eos>": 0, "a": 1, "b": 2}, []))
+            >>> list(sp.source([{"text": "abba", "id": 7}]).tokenize(tokenizer, keep="id"))
+            [{'input_ids': [1, 2, 2, 1, 0], 'id': 7}]
+        """
+        stage = tokenize_stage(self._graph, tokenizer, field, max_length, keep, skips(on_error))
+        return self._then_map(stage)
 
     def windows(
         self, offsets: Mapping[str, Iterable[int]], within: str | None = None

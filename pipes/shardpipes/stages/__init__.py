@@ -21,6 +21,7 @@ Stages, by the chain methods that they implement:
 - `columns/`: `collate` and `columns`.
 - `mixing/`: `sp.mix`.
 - `packing/`: `pack`.
+- `tokenizing/`: `tokenize`.
 - `windows/`: `windows`.
 
 Helpers:

@@ -35,29 +35,31 @@ def prefetched(size: int, items: Iterator[Any]) -> Iterator[Any]:
         results.close()
 
 
-def _read_ahead_cursor(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
+def read_ahead_cursor(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
     """A cursor over the stage's input, passed through a `transform` that reads ahead.
 
-    The cursor must report the state, the sample and a mix's totals for the last item delivered, not
-    the last item read. So they are recorded as each item is read, and queued.
+    The cursor must report the state, the sample, a mix's totals and a cycle's lap for the last item
+    delivered, not the last item read. So they are recorded as each item is read, and queued.
     """
     if not (run.needs.states or run.needs.samples):
         return stage.parent.cursor(run, state).through(transform)
-    mix_totals = run.mix_totals and replace(run.mix_totals)
-    parent = stage.parent.cursor(replace(run, mix_totals=mix_totals), state)
+    mix_totals, laps = run.mix_totals and replace(run.mix_totals), run.laps and replace(run.laps)
+    parent = stage.parent.cursor(replace(run, mix_totals=mix_totals, laps=laps), state)
 
-    def account() -> Account:
-        return mix_totals.read() if mix_totals else {}
+    def totals() -> tuple[Account, int]:
+        return mix_totals.read() if mix_totals else {}, laps.read() if laps else 0
 
-    snapshots: deque[tuple[State, Sample, Account]] = deque()
-    current = (state, (0, 0), account())
+    snapshots: deque[tuple[State, Sample, tuple[Account, int]]] = deque()
+    current = (state, (0, 0), totals())
     if run.mix_totals:
-        run.mix_totals.read = lambda: current[2]
+        run.mix_totals.read = lambda: current[2][0]
+    if run.laps:
+        run.laps.read = lambda: current[2][1]
 
     def recorded() -> Iterator[Any]:
         for item in parent.items:
             position = parent.state() if run.needs.states else None
-            snapshots.append((position, parent.sample(), account()))
+            snapshots.append((position, parent.sample(), totals()))
             yield item
 
     def delivered() -> Iterator[Any]:
@@ -65,7 +67,7 @@ def _read_ahead_cursor(stage: Stage, run: Run, state: State, transform: Transfor
         for item in transform(recorded()):
             current = snapshots.popleft()
             yield item
-        current = (current[0], current[1], account())
+        current = (current[0], current[1], totals())
 
     return Cursor(delivered(), lambda: current[0], lambda: current[1])
 
@@ -87,7 +89,7 @@ class ThreadedMap(Map):
     def open_cursor(self, run: Run, state: State) -> Cursor:
         if self._needs_seeds(run):
             return each_item(self, run, state, super().transform)
-        return _read_ahead_cursor(self, run, state, self.transform)
+        return read_ahead_cursor(self, run, state, self.transform)
 
     def _needs_seeds(self, run: Run) -> bool:
         """Whether draws in threads could change the samples, by themselves or through a stream."""
@@ -123,4 +125,4 @@ class Prefetch(OneToOne):
             return self.parent.cursor(run, state)
         if threads_would_disagree(self, run):
             return self.parent.cursor(run, state)
-        return _read_ahead_cursor(self, run, state, self.transform)
+        return read_ahead_cursor(self, run, state, self.transform)
