@@ -154,6 +154,15 @@ class EpochLoop:
         deliver = partial(self._deliveries, workers=workers)
         return seeking.batch_at(self.plan, self._run(), known, step, deliver)
 
+    def rehearsed(self, progress: Progress, workers: Workers) -> Iterator[Any]:
+        """The epoch's batches after `progress`, levelled with all ranks. The loader stays put."""
+        progress = progress.copy()
+        with copy.copy(self)._joined(progress, workers, "skip") as joined:
+            for batch, changes in joined.deliveries:
+                progress.record(changes)
+                progress.steps += 1
+                yield batch
+
     def first_run(self) -> Run:
         """The `Run` of this rank's first lane, from the start of the epoch."""
         run = self._run().seeded(epoch=self.progress.epoch)

@@ -4,6 +4,7 @@
 - `loaders.py` builds loaders from pipes, and checks the loaders that users pass.
 - `shuffling.py` shuffles a training pipe as the Trainer's arguments ask.
 - `epochs.py` gives the training loop its batches, and its counts of steps and epochs.
+- `counting.py` counts the epochs of a pipe with no length, and `ending.py` ends a run over them.
 - `evaluation.py` makes the evaluation loop count each row once.
 - `gathering.py` gathers tensors that have unequal numbers of rows.
 - `labels.py` recognises the models that never predict a row's first label.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardpipes.errors import StateError
+from shardpipes.integrations.transformers.counting import Counts
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.state.header import saved_fields
 
@@ -15,11 +16,12 @@ _RESTART_ADVICE = (
 )
 
 
-def write(folder: Path, state: dict[str, Any]) -> None:
+def write(folder: Path, state: dict[str, Any], counts: Counts | None = None) -> None:
+    saved = {"format": FORMAT, "loader": state} | ({"counts": counts.saved()} if counts else {})
     folder.mkdir(parents=True, exist_ok=True)
     # Replace the file atomically: the Trainer saves into a folder twice if a step ends an epoch.
     partial = folder / f"{NAME}.partial"
-    partial.write_text(json.dumps({"format": FORMAT, "loader": state}, indent=2) + "\n")
+    partial.write_text(json.dumps(saved, indent=2) + "\n")
     partial.replace(folder / NAME)
 
 
@@ -34,6 +36,11 @@ def restore(folder: Path, loader: DataLoader[Any], *, allow_changes: bool) -> No
             "load_state_dict(state, ", "train(resume_from_checkpoint=..., "
         )
         raise StateError(f"{path}: {message.rstrip('.')}. {_RESTART_ADVICE}") from None
+
+
+def saved_counts(folder: Path) -> Any:
+    """The counts of batches in a file that `restore` has loaded, or None if it has none."""
+    return json.loads((folder / NAME).read_bytes()).get("counts")
 
 
 def predates_shuffling(folder: Path) -> bool:

@@ -1,7 +1,10 @@
 """The subclass of transformers' `Trainer`, which lets a loader track the position in the data."""
 
 import inspect
+import math
+import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from shardpipes import checks
 from shardpipes.callstack import Library
 from shardpipes.errors import warn
 from shardpipes.integrations.transformers import checkpoints, gathering, labels, loaders, packed
+from shardpipes.integrations.transformers.ending import Ending
 from shardpipes.integrations.transformers.epochs import Epochs, too_few_rows
 from shardpipes.integrations.transformers.evaluation import Evaluation
 from shardpipes.loader.data_loader import DataLoader
@@ -23,6 +27,7 @@ TRANSFORMERS = Library("transformers", "5.27", ("transformers",))
 # The overridden methods, each with the arguments that the override reads or changes. They are
 # checked, as an override that transformers no longer calls would fail silently.
 _OVERRIDDEN = {
+    "_validate_args": (),
     "set_initial_training_values": (),
     "get_resumed_dataloader": (),
     "get_batch_samples": (),
@@ -78,6 +83,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         TRANSFORMERS.require(self, "_loss_shifts_labels")
         self._loss_shifts_labels: bool = self._loss_shifts_labels or labels.is_causal(self.model)
+
+    def _validate_args(self) -> None:
+        """Hide a pipe from the check that asks for `max_steps`, as `train` can count its steps."""
+        is_ours = isinstance(self.train_dataset, BasePipe | DataLoader)
+        with gathering.replaced(self, "train_dataset", None if is_ours else self.train_dataset):
+            super()._validate_args()
 
     def train(
         self,
@@ -178,6 +189,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return output._replace(num_samples=evaluation.rows)
 
     def num_examples(self, dataloader: Any) -> Any:
+        if isinstance(dataloader, Epochs) and dataloader.counts is not None:
+            batch = self.get_total_train_batch_size(self.args)
+            return len(dataloader) * batch // self.args.gradient_accumulation_steps
         if isinstance(dataloader, Epochs | Evaluation):
             return dataloader.examples
         return super().num_examples(dataloader)
@@ -192,13 +206,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._epochs = epochs = Epochs(dataloader, args.gradient_accumulation_steps)
         self._separator = packed.Separator(self, dataloader)
         done = self._position_loader(epochs)
+        if not epochs.sized and args.max_steps <= 0:
+            resumed = None if args.ignore_data_skip else self._checkpoint
+            epochs.count(args.num_train_epochs, resumed and checkpoints.saved_counts(resumed))
         values = super().set_initial_training_values(args, epochs)
         if not epochs.sized:
             return values
         _, updates, examples, samples, batch, batches, planned = values
-        left = planned - done if args.max_steps > 0 else epochs.steps_until(args.num_train_epochs)
-        samples *= (done + left) / max(planned, 1)
-        return epochs.epochs_after(left), updates, examples, samples, batch, batches, done + left
+        if args.max_steps > 0:
+            last, steps = epochs.epochs_after(planned - done), planned
+        else:
+            last = math.ceil(args.num_train_epochs)
+            steps = epochs.schedule_steps(args.num_train_epochs, done)
+        return last, updates, examples, samples * steps / max(planned, 1), batch, batches, steps
 
     def _position_loader(self, epochs: Epochs) -> int:
         """Move the loader to where training starts, and return the optimizer steps done so far."""
@@ -225,6 +245,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if (epochs := self._epochs) is None:
             return default
         state = self.state
+        if epochs.counts is not None:
+            state.max_steps = state.global_step + epochs.steps_until(self.args.num_train_epochs)
         if state.global_step >= state.max_steps:
             return state.num_train_epochs, 0
         done = epochs.updates_done(state.global_step)
@@ -238,8 +260,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._epoch, accumulation = options["epoch"], self.args.gradient_accumulation_steps
         options["train_dataloader"] = epochs
         first = self._epoch == options["epochs_trained"]
+        ending = nullcontext() if epochs.counts is None else Ending(epochs).installed(self)
         if epochs.sized:
             batches = first * options["steps_trained_in_current_epoch"] + epochs.batches_left
+            if epochs.counts is not None:  # Only the loader knows where the epoch really ends.
+                batches = sys.maxsize
             options["steps_in_epoch"] = batches
             options["num_update_steps_per_epoch"] = -(-batches // accumulation)
         try:
@@ -248,7 +273,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 # draw random numbers.
                 self._load_rng_state(options["resume_from_checkpoint"])
                 self._has_random_state = True
-            with gathering.of_unequal_rows(self.accelerator):
+            with ending, gathering.of_unequal_rows(self.accelerator):
                 super()._run_epoch(**options)
         finally:
             self._has_random_state = False
@@ -287,8 +312,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 epochs.leave(self._epoch)
             # Write this first, so that any folder or upload with the Trainer's state has it too.
             if self.args.should_save:
-                name = f"{PREFIX_CHECKPOINT_DIR}-{step}"
-                checkpoints.write(Path(self._get_output_dir(trial), name), epochs.state(step))
+                folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+                checkpoints.write(folder, epochs.state(step), epochs.counts)
         super()._save_checkpoint(model, trial)
 
     def _check(self, loader: DataLoader[Any]) -> None:
