@@ -23,6 +23,7 @@ Render = Callable[..., str]
 # Texts that no chat holds, and that can therefore be found again in what a template makes of them.
 _ANSWER, _QUESTION, _EDGE = (f"x{secrets.token_hex(12)}x" for _ in range(3))
 _AN_ANSWER = {"role": "assistant", "content": _ANSWER}
+_A_REASONED_ANSWER = {"role": "assistant", "content": "", "reasoning_content": _ANSWER}
 _A_QUESTION = {"role": "user", "content": _QUESTION}
 
 _MARK = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
@@ -137,7 +138,7 @@ class _Turns:
         for index, message in enumerate(self._messages):
             if message["role"] == "assistant":
                 start = self._first_match(self._before(index), stop, index)
-                stop = self._first_match(self._through(index), start + 1, index)
+                stop = self._first_match(self._through(index, start), start + 1, index)
                 spans.append((start, stop))
         return spans
 
@@ -157,29 +158,38 @@ class _Turns:
         earlier = self._messages[:index]
         if self._prompts:
             yield self._tried(earlier, add_generation_prompt=True)
-        yield _up_to(_ANSWER, self._tried([*earlier, _AN_ANSWER, _A_QUESTION]))
+        yield (header := _up_to(_ANSWER, self._tried([*earlier, _AN_ANSWER, _A_QUESTION])))
         yield _up_to(_ANSWER, self._tried([*earlier, _AN_ANSWER]))
+        yield _up_to(_ANSWER, self._tried([*earlier, _A_REASONED_ANSWER]))
+        yield header and header.rstrip()  # A tool call may follow without the space.
 
-    def _through(self, index: int) -> Iterator[str | None]:
+    def _through(self, index: int, start: int) -> Iterator[str | None]:
         """Yield what the text up to the end of the turn at `index` may be."""
         messages = self._messages[: index + 1]
-        yield self.text if len(messages) == len(self._messages) else self._tried(messages)
+        if len(messages) == len(self._messages):
+            # A template that can't be asked for a prompt may end every chat with one.
+            yield self.text if self._prompts else self.text.removesuffix(self._between_turns[2])
+        yield (alone := self._tried(messages))
         if text := _up_to(_QUESTION, self._tried([*messages, _A_QUESTION])):
-            closing, opening = self._between_turns
+            closing, opening, _ = self._between_turns
             yield _up_to(opening, text)
             if (answered := _up_to(closing, text)) is not None:
                 yield answered + closing
+        if alone:  # The turn may have lost only its beginning, as a tool call loses its reasoning.
+            ends = [token.end() for token in self._template.added_token.finditer(self.text, start)]
+            yield from (self.text[:n] for n in ends[::-1] if alone.endswith(self.text[start:n]))
 
     @cached_property
-    def _between_turns(self) -> tuple[str, str]:
-        """The text that closes an answer, and the text that opens the question after it."""
+    def _between_turns(self) -> tuple[str, str, str]:
+        """The texts that close an answer, that open the next question, and that end a chat."""
         chat = [{"role": "user", "content": "?"}, _AN_ANSWER]
         last = (self._tried(chat) or "").partition(_ANSWER)[2]
         between = (self._tried([*chat, _A_QUESTION]) or "").partition(_ANSWER)[2]
         between = between.partition(_QUESTION)[0]
         token = None if between.startswith(last) else self._template.added_token.search(between)
-        length = token.end() if token else sum(takewhile(bool, map(eq, last, between)))
-        return between[:length], between[length:]
+        closing = between[: token.end() if token else sum(takewhile(bool, map(eq, last, between)))]
+        ending = last[len(closing) :] if closing and last.startswith(closing) else ""
+        return closing, between[len(closing) :], ending
 
     def _tried(self, messages: list[Any], **options: bool) -> str | None:
         """Render a chat that is not the user's own, or return None if the template refuses it."""
