@@ -1,5 +1,6 @@
 """`Run`, which holds all that a stage may know about the pass that it is opened for."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
@@ -140,6 +141,8 @@ class Run:
     mix_totals: MixTotals | None = field(default=None, compare=False)
     # Where an endless cycle publishes its lap, if it is an input of a named mix.
     laps: Laps | None = field(default=None, compare=False)
+    # Where `pack(too_long=)` adds up the "documents" that it cuts, and the "tokens" that they lose.
+    too_long: Counter[str] | None = field(default=None, compare=False)
     needs: Needs = field(default_factory=Needs)
     watcher: Watcher | None = field(default=None, compare=False)
 

@@ -377,6 +377,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         input of a mix, over all epochs and resumes. `"wait_seconds"` is how long this loader has
         kept its caller waiting for batches. `"repeated"` counts the items that it has delivered a
         second time, so that this rank had a last step; see `remainder=` of `sharding_filter`.
+        `"too_long"` has the `"documents"` that `pack(too_long=)` cut or dropped for this loader's
+        batches, and the `"tokens"` that they lost.
 
         Examples:
             >>> loader = sp.DataLoader(sp.mix({"a": sp.source(["xyz"])}, {"a": 1}, size=len))
@@ -388,6 +390,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             "sources": self._epoch_loop.sources(),
             "wait_seconds": self._epoch_loop.stopwatch.waited,
             "repeated": self._epoch_loop.repeated,
+            "too_long": dict(self._epoch_loop.too_long),
         }
 
     def __len__(self) -> int:

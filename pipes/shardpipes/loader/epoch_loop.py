@@ -33,6 +33,7 @@ from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import RankCheck, channel
 from shardpipes.state.clock import EpochClock
 from shardpipes.state.header import saved_fields
+from shardpipes.state.lanes import Cut
 from shardpipes.state.progress import Progress, Repeat
 from shardpipes.state.usage import Usage, by_step, has_usage
 from shardpipes.torch_compat import distributed_checkpoint, hooks
@@ -66,6 +67,7 @@ class EpochLoop:
         )
         self.levelled: Levelled = "auto"
         self.repeated = 0  # The items that this rank has delivered as padding.
+        self.too_long = dict.fromkeys(Cut._fields, 0)  # The sum of the delivered `Cut`s.
         self._loads, self._is_unused = 0, True  # It is unused until a pass, and again after a load.
         self._first_pass: FirstPass | None = None  # Set while the latest iterator is the first.
 
@@ -263,6 +265,10 @@ class EpochLoop:
                 if changes:
                     progress.record(changes, delivered=True)
                     self.repeated += isinstance(changes[-1], Repeat)
+                    for cut in changes:
+                        if isinstance(cut, Cut):
+                            self.too_long["documents"] += cut.documents
+                            self.too_long["tokens"] += cut.tokens
                 progress.steps += 1
                 if post:
                     post()

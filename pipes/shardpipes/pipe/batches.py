@@ -17,6 +17,7 @@ from shardpipes.stages.columns.columns import ColumnFormat, Columns
 from shardpipes.stages.columns.records import rows_to_columns
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.expand import FlatMap, unbatched
+from shardpipes.stages.packing.best_fit import TooLong
 from shardpipes.stages.packing.pack import pack_stage
 from shardpipes.stages.unique_batch import UniqueBatch
 
@@ -290,6 +291,7 @@ class BatchMethods(Chaining[T_co]):
         overlap: int = 0,
         *,
         drop_last: bool = False,
+        too_long: TooLong = "error",
     ) -> "Pipe[Any]":
         """Lay documents end to end in rows of `length` tokens.
 
@@ -306,6 +308,8 @@ class BatchMethods(Chaining[T_co]):
                 tokenizer's "attention_mask" is left out.
             overlap: Begin each row with this many of the last row's tokens.
             drop_last: Leave out a last row that is short.
+            too_long: With `split=False`, "truncate" or "drop" a document that is longer than a row.
+                The loader's `stats()` counts those.
 
         Examples:
             >>> list(sp.source([[1, 2], [3, 4, 5]]).pack(3))
@@ -321,5 +325,6 @@ class BatchMethods(Chaining[T_co]):
             positions=positions,
             overlap=overlap,
             drop_last=drop_last,
+            too_long=too_long,
         )
         return self._then(stage)

@@ -105,6 +105,13 @@ class HandOver(NamedTuple):
     """The change of a step in which ranks gave each other samples, so that none can replay it."""
 
 
+class Cut(NamedTuple):
+    """The change of delivering a batch for which `pack(too_long=)` cut or dropped documents."""
+
+    documents: int
+    tokens: int
+
+
 @dataclass
 class LaneProgress:
     """One rank's next turn, and its position in each of the lanes that it reads."""
@@ -149,7 +156,7 @@ class LaneProgress:
         run: Run,
         serve: Serve,
         reserve: int = 0,
-    ) -> Iterator[tuple[Any, Sequence[Advance | Usage]]]:
+    ) -> Iterator[tuple[Any, Sequence[Advance | Usage | Cut]]]:
         """Yield this rank's remaining batches, each with the changes to record on its delivery.
 
         For `reserve`, see `Opening`.
@@ -170,9 +177,10 @@ class LaneProgress:
             else:
                 moved[request.lane] = LanePosition(request.number + 1, reply[1])
                 used = (Usage.loaded(reply[2]),) if reply[2] else ()
+                cut = (Cut(**reply[3]),) if reply[3] else ()
                 yield (
                     reply[0],
-                    (Advance(request.turn + 1, moved, request.lane, request.number), *used),
+                    (Advance(request.turn + 1, moved, request.lane, request.number), *used, *cut),
                 )
                 moved = {}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from shardpipes.core.run import Run
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
-from shardpipes.state.lanes import Advance, HandOver, LaneProgress, Take
+from shardpipes.state.lanes import Advance, Cut, HandOver, LaneProgress, Take
 from shardpipes.state.usage import Usage
 
 
@@ -15,7 +15,7 @@ class Repeat(NamedTuple):
     """The change of delivering a batch that repeats an item, so that its rank has a last step."""
 
 
-Change: TypeAlias = Advance | Take | HandOver | Repeat | Usage
+Change: TypeAlias = Advance | Take | HandOver | Repeat | Cut | Usage
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Progress:
             if isinstance(change, Usage):
                 if delivered:
                     self.usage = (self.usage or Usage()) + change
-            elif self.by_lane is not None and not isinstance(change, Repeat):
+            elif self.by_lane is not None and not isinstance(change, Repeat | Cut):
                 self.by_lane.record(change)
 
     def copy(self) -> "Progress":

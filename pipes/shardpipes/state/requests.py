@@ -55,8 +55,8 @@ class Request(NamedTuple):
     samples: Samples | None = None
 
 
-# The batch, if one was requested; the lane's state after it; and what the batch took from the
-# inputs of a named mix. The whole reply is None once the lane has ended.
-Reply: TypeAlias = tuple[Any, State, dict[str, Any] | None] | None
+# The batch, if one was requested; the lane's state after it; what the batch took from the inputs of
+# a named mix; and its `Run.too_long`. The whole reply is None once the lane has ended.
+Reply: TypeAlias = tuple[Any, State, dict[str, Any] | None, dict[str, int] | None] | None
 # Has workers answer requests, and yields each with its reply. It may read ahead in the requests.
 Serve: TypeAlias = Callable[[Iterator[Request]], Iterator[tuple[Request, Reply]]]

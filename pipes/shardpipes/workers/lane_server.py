@@ -4,7 +4,8 @@ Every reply has the lane's state beside the batch, so the loader can save a chec
 asking its workers.
 """
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -31,6 +32,7 @@ class _OpenLane:
     run: Run
     state: State  # the cursor's state before that batch
     has_usage: bool  # whether replies say what a named mix took from each input
+    too_long: Counter[str]  # the run's
 
 
 class LaneServer:
@@ -57,16 +59,18 @@ class LaneServer:
             self._pass, self._lanes = pass_number, {}
         _, lane_id, number, turn, opening, samples = request
         if opening is not None:
+            too_long = Counter[str]()
+            opening = opening._replace(run=replace(opening.run, too_long=too_long))
             run, position, plan = opening.run, opening.position, self.runtime.plan
             if samples is not None:
-                return last_batches.finish(plan.root, run, samples), None, None
+                return last_batches.finish(plan.root, run, samples), None, None, None
             if opening.reserve or opening.taken:
                 root = with_own_sources(plan.root) if opening.isolated else plan.root
                 cursor = last_batches.open_lane(root, opening)
             else:
                 cursor = (plan.open_lane if opening.isolated else plan.open)(run, position.state)
             self._lanes[lane_id] = _OpenLane(
-                cursor, position.number, run, position.state, usage.has_usage(plan)
+                cursor, position.number, run, position.state, usage.has_usage(plan), too_long
             )
         if (lane := self._lanes.get(lane_id)) is None:
             return None
@@ -74,14 +78,16 @@ class LaneServer:
         if lane.number < number:
             lane.number += sum(1 for _ in islice(cursor.items, number - lane.number))
             lane.state = cursor.state() if has_states else None
+        lane.too_long.clear()  # What was cut so far belongs to batches that are not delivered here.
         batch = None if turn is None else next(cursor.items, _END)
         if lane.number < number or batch is _END:
             del self._lanes[lane_id]
             return None
         if turn is None:
-            return None, lane.state, None
+            return None, lane.state, None, None
         lane.number += 1
         earlier, lane.state = lane.state, cursor.state() if has_states else None
-        if not (lane.has_usage and lane.state):
-            return batch, lane.state, None
-        return batch, lane.state, usage.gained(self.runtime.plan, lane.run, earlier, lane.state)
+        used = None
+        if lane.has_usage and lane.state:
+            used = usage.gained(self.runtime.plan, lane.run, earlier, lane.state)
+        return batch, lane.state, used, dict(lane.too_long) if lane.too_long else None

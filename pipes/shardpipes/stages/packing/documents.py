@@ -39,6 +39,11 @@ class Document:
         kept = range(self.size)[span]
         return Document(arrays, len(kept), () if kept.start else self.targets)
 
+    def head(self, size: int) -> "Document":
+        """Return a copy of the first `size` tokens, which does not keep the rest in memory."""
+        arrays = {name: array[:size].copy() for name, array in self.arrays.items()}
+        return Document(arrays, size, self.targets)
+
 
 def as_document(document: Any) -> Document:
     if not isinstance(document, Mapping):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Traits
 from shardpipes.order.keys import derive
-from shardpipes.stages.packing.best_fit import BestFit
+from shardpipes.stages.packing.best_fit import BestFit, TooLong
 from shardpipes.stages.packing.documents import size_of
 from shardpipes.stages.packing.packed_rows import RowBuilder
 from shardpipes.stages.padding import Pad, checked_pad
@@ -33,6 +33,7 @@ def pack_stage(
     positions: bool,
     overlap: int,
     drop_last: bool,
+    too_long: TooLong,
 ) -> Stage:
     """Validate the arguments of `.pack()`, and return its stage."""
     length, overlap = checks.integer("length", length), checks.integer("overlap", overlap, 0)
@@ -41,14 +42,20 @@ def pack_stage(
     positions = checks.flag("positions", positions)
     if overlap >= length:
         raise ValueError(f"overlap must be less than the length, {length}, not {overlap}")
+    too_long = checks.choice("too_long", too_long, get_args(TooLong))
     if checks.flag("split", split):
+        if too_long != "error":
+            raise ValueError(
+                f"too_long={too_long!r} needs split=False; otherwise a long document goes on in "
+                "the next row, and loses nothing"
+            )
         return Pack((parent,), length, pad, positions, overlap, drop_last)
     if overlap or drop_last:
         raise ValueError(
             "with split=False each row holds whole documents and is padded, so "
             f"{'overlap' if overlap else 'drop_last'}= has no meaning; leave it out"
         )
-    return BestFit((parent,), length, pad, positions)
+    return BestFit((parent,), length, pad, positions, too_long)
 
 
 @dataclass(frozen=True, eq=False)

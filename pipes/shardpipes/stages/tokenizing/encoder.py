@@ -55,8 +55,6 @@ class Encoder:
         self.start, self.end = self._added_around(texts, probes)
         self.end = self.end or [_end_token(tokenizer, is_rust)]
         self.cuts_left = getattr(tokenizer, "truncation_side", "right") == "left"
-        # What a person knows it by. Only the last part of a path is kept.
-        self.name = os.path.basename(str(getattr(tokenizer, "name_or_path", "")).rstrip("/"))
         self.size = vocabulary[-1][0] + 1
         # This is a hash of what it does, as its saved form changes with the libraries' versions.
         self.fingerprint = digest([vocabulary, probes, self.start, self.end])
