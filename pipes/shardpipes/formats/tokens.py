@@ -25,6 +25,9 @@ HEAD_BYTES = 4096  # enough for any header here
 MAGIC, VERSION = b"\x93SPTOKEN", 1
 # The magic, the version, NumPy's code for the type, the tokens, the documents, and a CRC-32.
 HEADER = struct.Struct("<8sI4sQQI28x")
+# The header's last bytes may record the tokenizer: the record's version, and a `TokenizerRecord`.
+# They are zeros if they don't. A reader that knows nothing of them can still read the shard.
+_RECORD, _RECORD_OFFSET, _RECORD_VERSION = struct.Struct("<I8sII8x"), 36, 1
 _TYPES = {np.dtype(f"<{kind}{size}").str.encode() for kind in "ui" for size in (1, 2, 4, 8)}
 
 # llm.c's shards begin with 256 int32: a magic number, a version, and the count of tokens.
@@ -41,6 +44,22 @@ class Boundaries(Protocol):
         """For each token from `first` up to `stop`, whether a document starts there."""
 
 
+class TokenizerRecord(NamedTuple):
+    """What a shard stores of the tokenizer that made its tokens."""
+
+    fingerprint: str  # 16 hexadecimal digits, as `tokenize` shows them in a pipe's repr
+    vocabulary: int  # one more than the largest id
+    end_token: int
+
+    def __str__(self) -> str:
+        return f"{self.fingerprint} ({self.vocabulary:,} tokens, end token {self.end_token})"
+
+    def in_header(self, header: bytes) -> bytes:
+        """Return a shard's header with this record in it."""
+        record = _RECORD.pack(_RECORD_VERSION, bytes.fromhex(self.fingerprint), *self[1:])
+        return header[:_RECORD_OFFSET] + record
+
+
 class TokenFile(NamedTuple):
     """One file of tokens: their type, their offset and number, and any document boundaries."""
 
@@ -51,6 +70,7 @@ class TokenFile(NamedTuple):
     boundaries: Boundaries | None = None
     row: int = 0  # the tokens in a row of an array, which may all but one be padding
     starts_with_zeros: bool = False
+    tokenizer: TokenizerRecord | None = None
 
 
 class Bitmap(NamedTuple):
@@ -165,7 +185,15 @@ def _written(file: File, head: bytes) -> TokenFile:
     dtype = np.dtype(code.decode())
     end = HEADER.size + tokens * dtype.itemsize
     check_size(file, end + bitmap_bytes(tokens))
-    return TokenFile(file, dtype, HEADER.size, tokens, Bitmap(file, end, documents, crc))
+    bitmap = Bitmap(file, end, documents, crc)
+    return TokenFile(file, dtype, HEADER.size, tokens, bitmap, tokenizer=_tokenizer(file, head))
+
+
+def _tokenizer(file: File, head: bytes) -> TokenizerRecord | None:
+    version, fingerprint, *numbers = _RECORD.unpack_from(head, _RECORD_OFFSET)
+    if version > _RECORD_VERSION:
+        raise DataError(f"{file} has tokenizer record {version}; upgrade shardpipes to read it")
+    return TokenizerRecord(fingerprint.hex(), *numbers) if version else None
 
 
 def _array(file: File, head: bytes) -> TokenFile:

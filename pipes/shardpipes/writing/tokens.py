@@ -11,7 +11,10 @@ from typing import Any, BinaryIO, ClassVar
 import numpy as np
 import torch
 
-from shardpipes.formats.tokens import HEADER, MAGIC, VERSION, bitmap_bytes
+from shardpipes.core.stage import Stage
+from shardpipes.formats.tokens import HEADER, MAGIC, VERSION, TokenizerRecord, bitmap_bytes
+from shardpipes.sources.files.tokens import Tokens
+from shardpipes.stages.tokenizing.tokenize import Tokenize
 from shardpipes.writing.shards import ShardWriter, WriterSettings
 from shardpipes.writing.values import UnwritableSample, as_array
 
@@ -77,7 +80,9 @@ class TokenWriter(ShardWriter):
         self._file.seek(0)
         code, crc = self._dtype.str.encode(), zlib.crc32(self._bitmap, self._crc)
         tokens = self._record_bytes // self._dtype.itemsize
-        self._file.write(HEADER.pack(MAGIC, VERSION, code, tokens, self._records, crc))
+        header = HEADER.pack(MAGIC, VERSION, code, tokens, self._records, crc)
+        tokenizer = self.settings.options.get("tokenizer")
+        self._file.write(tokenizer.in_header(header) if tokenizer else header)
 
     def _encoded(self, document: Any) -> bytes:
         is_integers = type(document) is np.ndarray and document.dtype.kind in "iu"
@@ -103,6 +108,29 @@ class TokenWriter(ShardWriter):
                     f"{self._least} to {self._most}. Write all the shards anew with a {needed} one"
                 )
         return tokens.astype(self._dtype).tobytes()
+
+
+def options_from(pipe: Stage) -> dict[str, Any]:
+    """Return the "tokenizer" that made a pipe's tokens and a "dtype" for them, if it is known."""
+    found, waiting = set[TokenizerRecord](), [pipe]
+    while waiting:
+        if isinstance(stage := waiting.pop(), Tokenize):
+            encoder = stage.encoder
+            found.add(TokenizerRecord(encoder.fingerprint, encoder.size, encoder.end[-1]))
+        elif isinstance(stage, Tokens):
+            found.update(part.tokenizer for part in stage.data.parts if part.tokenizer)
+        else:
+            waiting += stage.parents
+    if len(found) > 1:
+        listed = " and ".join(map(str, sorted(found)))
+        raise ValueError(
+            f"the pipe has tokens of several tokenizers: {listed}. Write each to its own folder."
+        )
+    if not found:
+        return {}
+    [tokenizer] = found
+    dtype = "uint16" if tokenizer.vocabulary <= 1 << 16 else "uint32"
+    return {"dtype": dtype, "tokenizer": tokenizer}
 
 
 def _integers(document: Any) -> np.ndarray[Any, Any]:

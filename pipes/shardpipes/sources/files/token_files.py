@@ -94,6 +94,14 @@ def _check_alike(parts: tuple[TokenFile, ...]) -> None:
             f"{raw[0]} is cut off, or of another kind: unlike other files, it has no header and no "
             f".idx. {_READ_SEPARATELY}"
         )
+    tokenizers = {part.tokenizer: part.file for part in reversed(parts) if part.tokenizer}
+    if len(tokenizers) > 1:
+        (other, other_file), (one, one_file) = list(tokenizers.items())[:2]
+        raise DataError(
+            f"{one_file} was written with the tokenizer {one}, but {other_file} with {other}, so "
+            "one id could stand for two tokens. Read only one tokenizer's shards, or write the "
+            "others anew."
+        )
     for part in parts:
         if part.dtype != first.dtype:
             raise DataError(
