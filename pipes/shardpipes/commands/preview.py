@@ -44,6 +44,7 @@ class Preview:
     amount: str  # the number of records in words, such as "62 rows"
     records: list[Any]
     fields: dict[str, str] | None = None  # each field's type, if the files have a schema
+    heading: Sequence[str] = ()  # the lines to show in place of the reader's call
 
 
 def preview_of(arguments: argparse.Namespace) -> Preview:
@@ -55,6 +56,14 @@ def preview_of(arguments: argparse.Namespace) -> Preview:
     if name == "parquet":
         return _preview_parquet(arguments)
     return _preview_tokens(arguments) if name == "tokens" else _preview_records(name, arguments)
+
+
+def source_preview(source: Source, n: int) -> Preview:
+    """Preview the first `n` records of a source over record files or tables."""
+    if isinstance(source, Files):
+        return _records_preview(source, n)
+    assert isinstance(source, Parquet)
+    return _parquet_preview(source, n)
 
 
 def _format_of(arguments: argparse.Namespace) -> str:
@@ -79,11 +88,13 @@ def _preview_records(name: str, arguments: argparse.Namespace) -> Preview:
     )
     [source] = sources(source_of(arguments.paths, configured(name, vars(arguments)), options))
     assert isinstance(source, Files)
+    return _records_preview(source, arguments.n)
+
+
+def _records_preview(source: Files, n: int) -> Preview:
     data = source.data
-    records = list(
-        islice(chain.from_iterable(map(data.items, range(len(data.files)))), arguments.n)
-    )
-    count = len(records) if len(records) < arguments.n else quick_count(source)
+    records = list(islice(chain.from_iterable(map(data.items, range(len(data.files)))), n))
+    count = len(records) if len(records) < n else quick_count(source)
     amount = _estimate(data) if count is None else with_noun(count, "record")
     return Preview(source, data.files, amount, records)
 
@@ -107,11 +118,17 @@ def _preview_parquet(arguments: argparse.Namespace) -> Preview:
     remote = arguments.storage_options, arguments.cache_limit
     source = parquet_source(arguments.paths, None, None, "hive", *remote)
     assert isinstance(source, Parquet)
+    return _parquet_preview(source, arguments.n)
+
+
+def _parquet_preview(source: Parquet, n: int) -> Preview:
     files, rows, seen, count = source.files, list[Any](), 0, 0
-    while seen < len(files) and len(rows) < arguments.n:
+    while seen < len(files) and len(rows) < n:
         next_files = files[seen : (seen := seen + _FOOTERS_AT_ONCE)]
-        groups = RowGroups(next_files, source.store, None, None, source.keys_above)
-        rows += islice(_rows(groups, source.store), arguments.n - len(rows))
+        groups = RowGroups(
+            next_files, source.store, source.columns, source.filter, source.keys_above
+        )
+        rows += islice(_rows(groups, source.store), n - len(rows))
         count += int(groups.sizes.sum())
     if (exact := count if seen >= len(files) else quick_count(source)) is None:
         amount = _about(count, sum(file.size for file in files[:seen]), files, "rows")
