@@ -16,6 +16,7 @@ from shardpipes.loader.fullsync import fullsync
 from shardpipes.loader.prepare import prepare
 from shardpipes.pipe import Pipe
 from shardpipes.readers import (
+    read_arrow,
     read_csv,
     read_files,
     read_json,
@@ -56,6 +57,7 @@ __all__ = [
     "pad_collate",
     "prepare",
     "profile",
+    "read_arrow",
     "read_csv",
     "read_files",
     "read_json",

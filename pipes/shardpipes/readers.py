@@ -1,5 +1,6 @@
 """The `sp.read_*` functions, which make pipes over local or remote files."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
@@ -12,6 +13,7 @@ from shardpipes.formats.jsonl import JsonLines
 from shardpipes.formats.lines import Lines
 from shardpipes.formats.tar import Tar
 from shardpipes.pipe import Pipe
+from shardpipes.sources.files.arrow import arrow_source
 from shardpipes.sources.files.opening import ReaderOptions, source_of
 from shardpipes.sources.files.parquet import parquet_source
 from shardpipes.sources.files.tokens import Tokens
@@ -222,6 +224,34 @@ def read_parquet(
         [{'id': 2}]
     """
     return Pipe(parquet_source(paths, columns, filters, partitioning, storage_options, cache_limit))
+
+
+def read_arrow(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    index: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_limit: int | None = None,
+) -> Pipe[dict[str, Any]]:
+    """Read each row of Arrow IPC or Feather files as a dict, as `read_parquet` does.
+
+    Args:
+        paths: A path, folder, glob, brace range or URL, or a list of them. A folder from Hugging
+            Face's `save_to_disk` gives the files that it lists.
+        columns: The columns to read, in this order.
+        index: A folder from `shardpipes index`, which saves counting the rows on each machine.
+        storage_options: For fsspec, such as credentials.
+        cache_limit: The most bytes that downloads may take on disk.
+
+    Examples:
+        >>> import tempfile, pyarrow.feather
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     pyarrow.feather.write_feather(pyarrow.table({"id": [1, 2]}), folder + "/a.arrow")
+        ...     list(sp.read_arrow(folder))
+        [{'id': 1}, {'id': 2}]
+    """
+    return Pipe(arrow_source(paths, columns, index, Store(storage_options, cache_limit)))
 
 
 def read_tokens(

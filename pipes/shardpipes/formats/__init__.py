@@ -14,6 +14,7 @@ The formats:
 - TFRecord: `tfrecord.py`, with `crc32c.py`.
 - Parquet: `parquet.py`, with `arrow_block.py`, `arrow_types.py`, `hive.py`, `int96.py` and
   `row_filter.py`.
+- Arrow IPC: `arrow_ipc.py`, which shares `arrow_block.py` and `arrow_types.py`.
 - Tokens: `tokens.py`, with `megatron.py` and `zeroed_tokens.py`.
 """
 

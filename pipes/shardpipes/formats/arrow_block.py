@@ -1,4 +1,4 @@
-"""`Table`, the block of Arrow rows that Parquet sources shuffle and buffer.
+"""`Table`, the block of Arrow rows that Parquet and Arrow sources shuffle and buffer.
 
 Joining and permuting blocks only changes row positions. The rows are copied once, when they are
 needed.

@@ -1,5 +1,6 @@
-"""Finding one schema for Parquet files whose writers chose different types."""
+"""Finding one schema for Parquet or Arrow files whose writers chose different types."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,9 +33,61 @@ def _unwrapped(leaf: Any) -> Any:
     return storage if str(storage) in ("string_view", "binary_view") else leaf
 
 
+def storable(arrow_type: Any) -> Any:
+    """Return the `plain` type, with other libraries' extension types replaced by their storage.
+
+    pyarrow knows such a type, as `Array2D` of `datasets`, only while its library is imported.
+    """
+
+    def stored(leaf: Any) -> Any:
+        is_foreign = not getattr(leaf, "extension_name", "arrow.").startswith("arrow.")
+        return storable(leaf.storage_type) if is_foreign else leaf
+
+    if arrow_module().types.is_run_end_encoded(arrow_type):
+        return storable(arrow_type.value_type)
+    return plain(retyped(arrow_type, stored))
+
+
 def with_large_offsets(arrow_type: Any) -> Any:
     """Return the type with 64-bit string and binary offsets, for columns of 2 GiB or more."""
     return _replacing(arrow_type, {"string": "large_string", "binary": "large_binary"})
+
+
+def same_names(schemas: Sequence[tuple[Any, Any]], keys: Sequence[str] = ()) -> list[str]:
+    """Return the column names and partition `keys`, or raise if the files' columns differ.
+
+    `schemas` pairs each distinct schema with a file that has it.
+    """
+    names: list[str] = schemas[0][0].names
+    for schema, file in schemas:
+        if {*schema.names, *keys} != {*names, *keys}:
+            raise _columns_error(file, schema.names, names)
+    return names + [key for key in keys if key not in names]
+
+
+def _columns_error(file: Any, has: Sequence[str], wanted: Sequence[str]) -> DataError:
+    return DataError(
+        f"{file} has the columns {has}, not {list(wanted)}; "
+        "pass columns= with names that all the files have"
+    )
+
+
+def common_schema(fields_of: Sequence[tuple[list[Any], Any]], names: Sequence[str]) -> Any:
+    """Return a schema of the columns `names`, with types that fit every file.
+
+    `fields_of` pairs lists of fields, whose types are `plain`, with a file that has them.
+    """
+    types: dict[str, list[tuple[Any, Any]]] = {name: [] for name in names}
+    for fields, file in fields_of:
+        file_types = {field.name: field.type for field in fields}
+        if not file_types.keys() >= types.keys():
+            raise _columns_error(file, list(file_types), names)
+        counts = Counter(field.name for field in fields)
+        if twice := [name for name in names if counts[name] > 1]:
+            raise DataError(f"{file} has the column {twice[0]!r} twice; omit it with columns=")
+        for name, seen in types.items():
+            seen.append((file_types[name], file))
+    return arrow_module().schema([(name, common_type(name, types[name])) for name in names])
 
 
 def common_type(name: str, types: Sequence[tuple[Any, Any]]) -> Any:

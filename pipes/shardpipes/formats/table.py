@@ -40,6 +40,7 @@ FORMATS: dict[str, Format] = {
 # These have sources of their own, and `shardpipes count` and `index` refuse their files.
 SELF_COUNTING = {
     "parquet": SelfCountingFormat("read_parquet", (".parquet", ".parq", ".pq")),
+    "arrow": SelfCountingFormat("read_arrow", (".arrow", ".arrows", ".feather", ".ipc")),
     "tokens": SelfCountingFormat("read_tokens", (".bin", ".npy")),
 }
 

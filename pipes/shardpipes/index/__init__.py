@@ -14,6 +14,8 @@ Counts only:
     counts      the count file that `counts=` names
     written     the counts that `sp.write` leaves next to its shards
     row_groups  the schema and row counts of Parquet files, from their footers
+    record_batches
+                the same of Arrow IPC files, from their headers; their cache and their index
 
 `naming` matches the names in an index or a count file with the listed files.
 """

@@ -47,6 +47,24 @@ def is_index_file(file: File) -> bool:
     )
 
 
+def manifest_file(location: Any, store: Store) -> File:
+    """Return the manifest of the folder that `index=` names."""
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(
+            f"index must be the path or URL of a folder from `shardpipes index`, not {location!r}"
+        )
+    location = os.fsdecode(location)
+    folder = without_query(location) if is_url(location) else location
+    url = f"{folder.rstrip('/')}/{MANIFEST}{location[len(folder) :]}"
+    try:
+        return expand(url, storage_options=store.storage_options)[0]
+    except DataError as error:
+        raise DataError(
+            f"the index {redacted(location)} can't be opened ({error}). `shardpipes index PATHS "
+            "-o DIR` makes one, or finishes it"
+        ) from None
+
+
 def _parsed(text: bytes) -> _Versioned:
     """Parse and validate a manifest. For an unknown format, return only the format's number."""
     try:
@@ -70,13 +88,8 @@ class StoredOffsets(Offsets):
     """
 
     def __init__(self, location: Any, data: RecordFiles) -> None:
-        if not isinstance(location, str | os.PathLike):
-            raise TypeError(
-                f"index must be the path or URL of a folder from `shardpipes index`, "
-                f"not {location!r}"
-            )
+        source = manifest_file(location, data.store)
         self._location = os.fsdecode(location)
-        source = self._manifest_file(data.store)
         manifest = self._read(source, data.store)
         naming.check_format(self, manifest.reader, manifest.options, data.format, "index")
         before, _, after = source.url.rpartition(MANIFEST)
@@ -182,17 +195,6 @@ class StoredOffsets(Offsets):
         if content.size != file.size:
             raise self.damaged(pack)
         return packs.rows_of(content)
-
-    def _manifest_file(self, store: Store) -> File:
-        folder = without_query(self._location) if is_url(self._location) else self._location
-        url = f"{folder.rstrip('/')}/{MANIFEST}{self._location[len(folder) :]}"
-        try:
-            return expand(url, storage_options=store.storage_options)[0]
-        except DataError as error:
-            raise DataError(
-                f"{self} can't be opened ({error}). `shardpipes index PATHS -o DIR` makes one, or "
-                "finishes it"
-            ) from None
 
     def _read(self, source: File, store: Store) -> Manifest:
         with store.open(source) as stream:

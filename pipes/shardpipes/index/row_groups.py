@@ -13,7 +13,7 @@ import numpy as np
 from shardpipes.core.arrow import arrow_module
 from shardpipes.errors import DataError, warn
 from shardpipes.formats import parquet, row_filter
-from shardpipes.formats.arrow_types import common_type, plain
+from shardpipes.formats.arrow_types import common_schema, plain, same_names
 from shardpipes.formats.hive import Partitions
 from shardpipes.formats.row_filter import RowFilter
 from shardpipes.storage.daemon_pool import in_threads
@@ -73,7 +73,7 @@ class RowGroups:
             schemas[0] = _with_exact_times(*schemas[0], store, columns, str(expression))
         self._from_folders = [self._keys_missing_from(footer.schema) for footer in footers]
         self.schema = self._common_schema(
-            schemas, columns or _same_names(schemas, partitions.implied)
+            schemas, columns or same_names(schemas, partitions.implied)
         )
         self.filter, self.decoded = None, self.schema
         if expression is not None:
@@ -129,17 +129,10 @@ class RowGroups:
 
     def _common_schema(self, schemas: list[tuple[Any, File]], names: Sequence[str]) -> Any:
         """Return a schema of the columns `names`, with types that fit every file."""
-        types: dict[str, list[tuple[Any, File]]] = {name: [] for name in names}
         for schema, file in schemas:
-            file_types = {field.name: field.type for field in self._with_keys(schema)}
-            if not file_types.keys() >= types.keys():
-                _check_not_an_index(file, schema, types.keys() - file_types.keys())
-                raise _columns_error(file, list(file_types), names)
-            if twice := [name for name in names if len(schema.get_all_field_indices(name)) > 1]:
-                raise DataError(f"{file} has the column {twice[0]!r} twice; omit it with columns=")
-            for name, seen in types.items():
-                seen.append((file_types[name], file))
-        return arrow_module().schema([(name, common_type(name, types[name])) for name in names])
+            if missing := {*names} - {*schema.names, *self._keys}:
+                _check_not_an_index(file, schema, missing)
+        return common_schema([(self._with_keys(schema), file) for schema, file in schemas], names)
 
     def _filter_schema(self, schemas: list[tuple[Any, File]], expression: Any) -> Any:
         """Return the schema of the columns that the filter reads."""
@@ -267,15 +260,6 @@ def _distinct(files: Sequence[File], footers: Sequence[_Footer]) -> list[tuple[A
     return distinct
 
 
-def _same_names(schemas: list[tuple[Any, File]], keys: list[str]) -> list[str]:
-    """Return the column names and partition keys, or raise if the files' columns differ."""
-    names: list[str] = schemas[0][0].names
-    for schema, file in schemas:
-        if {*schema.names, *keys} != {*names, *keys}:
-            raise _columns_error(file, schema.names, names)
-    return names + [key for key in keys if key not in names]
-
-
 def _check_not_an_index(file: File, schema: Any, missing: set[str]) -> None:
     """Raise if a `missing` column is a pandas index that the file stores only as a range."""
     with suppress(json.JSONDecodeError, KeyError, TypeError):  # a writer may put anything there
@@ -290,10 +274,3 @@ def _check_not_an_index(file: File, schema: Any, missing: set[str]) -> None:
                 f"{index['step']}). Write the file with to_parquet(index=True) to store it as a "
                 "column, or leave it out of columns="
             )
-
-
-def _columns_error(file: File, has: Sequence[str], wanted: Sequence[str]) -> DataError:
-    return DataError(
-        f"{file} has the columns {has}, not {list(wanted)}; "
-        "pass columns= with names that all the files have"
-    )

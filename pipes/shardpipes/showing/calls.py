@@ -11,6 +11,7 @@ from shardpipes.core.user_code import label
 from shardpipes.showing.text import Brief, clipped, printable
 from shardpipes.sources.files.parquet import Parquet
 from shardpipes.sources.files.source import Files
+from shardpipes.sources.files.tables import Tables
 from shardpipes.sources.files.tokens import Tokens
 from shardpipes.sources.memory import Arrays, Indexed
 from shardpipes.sources.stream import Stream
@@ -67,8 +68,9 @@ def _source_call(source: Source) -> str:
     if isinstance(source, Files):
         arguments.pop("options", None)  # the options of a user's format may hold a secret
         positional = [_paths(source.data.files)]
-    elif isinstance(source, Parquet):
-        positional = [_paths(source.files)] + ["filters=..."] * (source.filter is not None)
+    elif isinstance(source, Tables):
+        filters = isinstance(source, Parquet) and source.filter is not None
+        positional = [_paths(source.files)] + ["filters=..."] * filters
         arguments["columns"] = source.columns and list(source.columns)
     elif isinstance(source, Tokens):
         positional = [_paths([part.file for part in source.data.parts])]

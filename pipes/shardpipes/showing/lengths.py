@@ -8,9 +8,11 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import View
-from shardpipes.formats import parquet
+from shardpipes.formats import arrow_ipc, parquet
 from shardpipes.index import counts
+from shardpipes.index.record_batches import ArrowFiles
 from shardpipes.plan.plan import Plan
+from shardpipes.sources.files.arrow import Arrow
 from shardpipes.sources.files.parquet import Parquet
 from shardpipes.sources.files.source import Files
 from shardpipes.sources.files.tokens import Tokens
@@ -18,6 +20,7 @@ from shardpipes.sources.memory import Arrays, Indexed
 
 # Local files are read only up to these limits, which take no noticeable time.
 _MOST_FILES, _MOST_BYTES = 64, 4 << 20
+_MOST_ARROW_BYTES = 1 << 30  # of which only the batches' headers are read
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +63,8 @@ def quick_count(source: Source, effort: float = 1) -> int | None:
         return _records(source, effort)
     if isinstance(source, Parquet):
         return _rows(source, effort)
+    if isinstance(source, Arrow):
+        return _arrow_rows(source.data, effort)
     if isinstance(source, Indexed | Arrays | Tokens):
         return source.open_view(Run()).length
     return None
@@ -75,6 +80,17 @@ def _records(source: Files, effort: float) -> int | None:
         return None
     data = replace(source.data)  # use a copy, as the object caches what it reads
     return sum(counts.count(data, index).records for index in range(len(files)))
+
+
+def _arrow_rows(data: ArrowFiles, effort: float) -> int | None:
+    if data.indexed or "batches" in vars(data):
+        return int(data.batches.sizes.sum())
+    if len(data.files) > _MOST_FILES * effort or any(file.remote for file in data.files):
+        return None
+    if sum(file.size for file in data.files) > _MOST_ARROW_BYTES * effort:
+        return None
+    layouts = (arrow_ipc.layout_of(file, data.store) for file in data.files)
+    return sum(part.rows for layout in layouts for part in layout.parts)
 
 
 def _rows(source: Parquet, effort: float) -> int | None:

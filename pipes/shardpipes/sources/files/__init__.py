@@ -3,7 +3,8 @@
 Which files a reader takes:
 
 - `choosing.py` lists them, and checks that a folder is one whole data set.
-- `descriptions.py`, `lake_tables.py` and `splits.py` each recognise one thing in a folder.
+- `descriptions.py`, `lake_tables.py`, `saved_datasets.py` and `splits.py` each recognise one thing
+  in a folder.
 
 Files of records, such as text, JSONL, CSV and tar:
 
@@ -19,7 +20,7 @@ Readers for counted sources:
 
 Other formats:
 
-- `parquet.py` is the source of `read_parquet`.
+- `parquet.py` and `arrow.py` are the sources of `read_parquet` and `read_arrow`, on `tables.py`.
 - `tokens.py` is the source of `read_tokens`. `token_files.py` examines its files, and `windows.py`
   reads them.
 

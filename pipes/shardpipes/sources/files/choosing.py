@@ -8,12 +8,12 @@ import os
 import re
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from shardpipes.errors import DataError
 from shardpipes.index import written
-from shardpipes.sources.files import lake_tables, splits
+from shardpipes.sources.files import lake_tables, saved_datasets, splits
 from shardpipes.sources.files.descriptions import without_descriptions, without_notes
 from shardpipes.storage.compression import strip_compression
 from shardpipes.storage.files import File, Folder, hidden, is_companion, is_scratch
@@ -26,6 +26,13 @@ _HADOOP_PART = re.compile(r"(part-[\w-]*\d[\w-]*|\d{6}_\d+)(\.(gz|bz2|zst|snappy
 _SUFFIXES = re.compile(r"(?:\.[a-zA-Z]\w*)+\0")
 _DIGIT = re.compile(r"\d")
 _ZEROS = str.maketrans("123456789", "0" * 9)
+
+
+def column_names(columns: Sequence[str] | None) -> tuple[str, ...] | None:
+    """Check a reader's `columns=`."""
+    if columns is not None and (isinstance(columns, str) or len({*columns}) < max(len(columns), 1)):
+        raise ValueError(f"columns must be a list of distinct names, or None, not {columns!r}")
+    return None if columns is None else tuple(columns)
 
 
 def files_to_read(
@@ -41,6 +48,8 @@ def files_to_read(
         written.check_whole(folder, store)
         _check_no_strays(folder, suffixes, store)
         folder = folder._replace(data=without_descriptions(folder, store))
+        if ".arrow" in suffixes:
+            folder = folder._replace(data=saved_datasets.data_of(folder, store, all_splits))
         if not suffixes:
             folder = folder._replace(data=without_notes(folder))
         if not all_splits:
