@@ -9,8 +9,9 @@ from typing import Any
 from tqdm import tqdm
 
 from shardpipes import checks
+from shardpipes.commands import preview_dataset
 from shardpipes.commands.file_arguments import add_file_arguments
-from shardpipes.commands.preview import Preview, preview_of
+from shardpipes.commands.preview import Preview
 from shardpipes.core.stage import Source
 from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.pipe import Pipe
@@ -24,12 +25,14 @@ _BATCH_SIZE, _SKETCHED_LENGTH = 32, 1 << 16
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("peek", help="show files' first records, fields, size, promises")
+    parser = commands.add_parser("peek", help="show the first records of files or a Hub data set")
     add_file_arguments(parser, more_formats=SELF_COUNTING)
     parser.add_argument("-n", type=int, default=5, help="records to show; default: 5")
     parser.add_argument("--counts", metavar="FILE", help="as the reader's counts=")
     parser.add_argument("--index", metavar="DIR", help="as the reader's index=")
     parser.add_argument("--dtype", help="of raw tokens, as read_tokens(dtype=)")
+    for name in ("config", "split", "revision"):
+        parser.add_argument(f"--{name}", help=f"of a data set, as sp.datasets.load({name}=)")
     parser.set_defaults(run=_peek)
 
 
@@ -37,7 +40,7 @@ def _peek(arguments: argparse.Namespace) -> int:
     checks.integer("-n", arguments.n)
     with warnings.catch_warnings(record=True) as caught:  # warnings may quote the data too
         warnings.simplefilter("always", UserWarning)
-        lines = list(_report(preview_of(arguments)))
+        lines = list(_report(preview_dataset.dataset_or_files(arguments)))
     notes = dict.fromkeys(str(warning.message).removeprefix("shardpipes: ") for warning in caught)
     lines += [line for note in notes for line in ("", f"note: {note}")]
     text = "\n".join(printable(clipped(line, _LONGEST_LINE)) for line in lines)
@@ -48,7 +51,7 @@ def _peek(arguments: argparse.Namespace) -> int:
 
 def _report(preview: Preview) -> Iterator[str]:
     size = tqdm.format_sizeof(sum(file.size for file in preview.files), "B")
-    yield call_of(preview.source)
+    yield from preview.heading or [call_of(preview.source)]
     yield f"size: {size} in {with_noun(len(preview.files), 'file')}; {preview.amount}"
     yield from ("", "first records:")
     yield from (f"  {_RECORDS.repr(record)}" for record in preview.records)

@@ -21,6 +21,7 @@ from shardpipes.media.crops import Crop
 from shardpipes.media.decode import RandomDecode
 from shardpipes.media.images import ImageOptions, decode_image
 from shardpipes.pipe import Pipe
+from shardpipes.sources.files.splits import SPLIT_WORDS
 from shardpipes.sources.memory import Indexed
 from shardpipes.stages.skipping import Failed, OnError, SkipErrors, skips, warn_skipped
 from shardpipes.storage.files import File, data_files, hidden
@@ -30,10 +31,7 @@ from shardpipes.storage.urls import redacted
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _UNREAD_SUFFIXES = (".gif", ".jfif", ".jpe", ".pbm", ".avif", ".heic", ".heif", ".jp2", ".jxl")
 # The names of splits' folders, such as "val", "train2017" and "seg_test".
-_SPLIT = re.compile(
-    r"(?<![a-z])(train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?)(set)?(?![a-z])",
-    re.IGNORECASE,
-)
+_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)})(set)?(?![a-z])", re.IGNORECASE)
 
 
 class _Images:

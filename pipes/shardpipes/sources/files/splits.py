@@ -13,7 +13,7 @@ from shardpipes.storage.compression import strip_compression
 from shardpipes.storage.files import File, Folder, shared_suffix
 
 # The words for each split, in the order in which an error prefers to show them.
-_SPLITS = {
+SPLIT_WORDS = {
     "train": "train",
     "training": "train",
     "trainval": "trainval",
@@ -41,6 +41,10 @@ class _Mention(NamedTuple):
     start: str  # the name up to the word's end
 
 
+class SeveralSplits(DataError):
+    """A folder that a reader was given holds more than one split."""
+
+
 def check_one_split(folder: Folder) -> None:
     """Raise if two names at one depth below `folder` differ only in their split and their numbers.
 
@@ -62,7 +66,7 @@ def check_one_split(folder: Folder) -> None:
                 groups[depth, mention.before].setdefault(mention, []).append(file)
     for (depth, _), files in sorted(groups.items()):
         if pair := _two_splits(list(files)):
-            one, other = sorted(pair, key=lambda mention: list(_SPLITS).index(mention.split))
+            one, other = sorted(pair, key=lambda mention: list(SPLIT_WORDS).index(mention.split))
             raise _error(folder, depth, one.start, files[one], files[other][0])
 
 
@@ -81,7 +85,7 @@ def _two_splits(mentions: list[_Mention]) -> tuple[_Mention, _Mention] | None:
 def _mentions(name: str, is_file: bool) -> Iterator[_Mention]:
     if is_file:
         stem, suffix = os.path.splitext(name := strip_compression(name))
-        name = name if suffix[1:].lower() in _SPLITS else stem  # as in `reviews.train`
+        name = name if suffix[1:].lower() in SPLIT_WORDS else stem  # as in `reviews.train`
     matches = [
         match
         for match in _WORD.finditer(name)
@@ -89,8 +93,10 @@ def _mentions(name: str, is_file: bool) -> Iterator[_Mention]:
     ]
     words = tuple(match[0].lower() for match in matches)
     for index, (word, match) in enumerate(zip(words, matches, strict=True)):
-        if word in _SPLITS:
-            yield _Mention(_SPLITS[word], words[:index], words[index + 1 :], name[: match.end()])
+        if word in SPLIT_WORDS:
+            yield _Mention(
+                SPLIT_WORDS[word], words[:index], words[index + 1 :], name[: match.end()]
+            )
 
 
 def _error(folder: Folder, depth: int, start: str, files: list[File], other: File) -> DataError:
@@ -107,9 +113,10 @@ def _error(folder: Folder, depth: int, start: str, files: list[File], other: Fil
     else:
         parts.append(glob.escape(min(levels[-1])) if len(levels[-1]) == 1 else f"{start}*")
         parts.append(folder.pattern_of(files, depth + 1))
-    return DataError(
+    return SeveralSplits(
         f"the folder {folder} holds several splits, as in {folder.path_of(files[0])} and "
         f"{folder.path_of(other)}, so held-out samples could be trained on. Read one with a glob "
         f"such as {folder.glob('/'.join(parts))}, or all as one with "
-        f"{folder.glob(folder.pattern_of(folder.data))}."
+        f"{folder.glob(folder.pattern_of(folder.data))}. For a folder in the layout of the Hugging "
+        "Face Hub, sp.datasets.load(folder, split=...) finds the files of a split."
     )

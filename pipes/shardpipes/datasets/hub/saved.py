@@ -1,0 +1,50 @@
+"""Describing a folder that `save_to_disk` wrote, which `load_dataset` itself refuses."""
+
+import json
+import os
+import re
+from typing import Any
+
+from shardpipes.datasets.hub.description import Description
+from shardpipes.datasets.hub.errors import unknown_config
+from shardpipes.datasets.hub.features import holds
+from shardpipes.errors import DataError
+from shardpipes.sources.files.arrow import arrow_files
+from shardpipes.storage.store import Store
+
+_SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
+
+
+def is_saved(folder: str) -> bool:
+    """Whether `folder` holds a saved `DatasetDict` or `Dataset`."""
+    names = set(os.listdir(folder))
+    return _SPLITS in names or {_STATE, _INFO} <= names
+
+
+def describe_saved(folder: str, config: str | None) -> Description:
+    """Describe a saved folder. Its states list the files, so stray cache files are left out."""
+    if config not in (None, "default"):
+        raise unknown_config(folder, config, ["default"])
+    try:
+        if os.path.exists(os.path.join(folder, _SPLITS)):
+            places = {split: f"{split}/" for split in _read(folder, _SPLITS)["splits"]}
+        else:  # the stored name may be a selection, such as "train[:10%]"
+            name = re.match(r"[\w.]+", _read(folder, _STATE).get("_split") or "train")
+            places = {name[0] if name else "train": ""}
+        features = _read(folder, next(iter(places.values()), "") + _INFO).get("features") or {}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DataError(
+            f"{folder} is not a whole folder from save_to_disk ({type(error).__name__}: {error}); "
+            "save or copy it again"
+        ) from None
+    splits = {
+        split: [place + file.name for file in arrow_files(f"{folder}/{place}", Store())]
+        for split, place in places.items()
+    }
+    casts = [name for name, feature in features.items() if holds(feature, "Json")]
+    return Description(folder, None, "default", ["default"], "arrow", {}, features, splits, casts)
+
+
+def _read(folder: str, path: str) -> Any:
+    with open(os.path.join(folder, path), "rb") as file:
+        return json.load(file)
