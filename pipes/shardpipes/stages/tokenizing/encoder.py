@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -35,6 +36,8 @@ class Encoder:
     """
 
     def __init__(self, tokenizer: Any) -> None:
+        if hasattr(tokenizer, "compile") and hasattr(tokenizer, "post_processor"):
+            tokenizer = tokenizer.compile()  # From tokenizers 1.0 on, only the result encodes.
         is_rust = hasattr(tokenizer, "encode_batch") and hasattr(tokenizer, "get_vocab")
         if not (is_rust or (callable(tokenizer) and hasattr(tokenizer, "get_vocab"))):
             raise TypeError(_not_a_tokenizer(tokenizer))
@@ -46,7 +49,7 @@ class Encoder:
         probes = list(self._probed(texts))
         if not is_rust:
             self._bypass_transformers(texts, probes)
-        self._splits_special = self._rust is not None and self._rust.encode_special_tokens
+        self._splits_special = getattr(self._rust, "encode_special_tokens", False)
         if probes != list(self._probed(texts)):
             raise ValueError(
                 "the tokenizer gives other ids in each call, as with BPE dropout, so a run could "
@@ -61,8 +64,8 @@ class Encoder:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if self._rust is not None:  # A pickle leaves this setting out.
-            self._rust.encode_special_tokens = self._splits_special
+        if self._rust is not None and self._splits_special:  # A pickle leaves this setting out.
+            self._rust.encode_special_tokens = True
 
     def prepare_process(self) -> None:
         """Keep the tokenizer's threads off in a worker process.
@@ -73,12 +76,14 @@ class Encoder:
         is_worker = get_worker_info() is not None and multiprocessing.parent_process() is not None
         if is_worker or os.getpid() != self._process:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
+            if limit := getattr(sys.modules.get("tokenizers"), "set_max_threads", None):
+                limit(1)
 
     def ids(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
         """Return the ids of each text, with the tokens that the tokenizer adds if `special`."""
         if self._rust is None:
             return self._call(texts, add_special_tokens=special)["input_ids"]  # type: ignore[no-any-return]
-        return [row.ids for row in self._rust.encode_batch_fast(texts, add_special_tokens=special)]
+        return [encoding.ids for encoding in self._encodings(texts, special)]
 
     def with_offsets(self, texts: list[str]) -> list[Any]:
         """Return a `tokenizers.Encoding` of each text, with its `ids` and their `offsets`."""
@@ -108,6 +113,14 @@ class Encoder:
         if len(values) <= length:
             return values
         return values[len(values) - length :] if self.cuts_left else values[:length]
+
+    def _encodings(self, texts: list[str], special: bool) -> Any:
+        assert self._rust is not None
+        if _is_compiled(self._rust):
+            return self._rust.encode_batch(
+                texts, add_special_tokens=special, padding=None, truncation=None
+            )
+        return self._rust.encode_batch_fast(texts, add_special_tokens=special)
 
     def _call(self, texts: list[str], **options: bool) -> Any:
         assert self._called is not None
@@ -149,7 +162,14 @@ def digest(value: Any) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
+def _is_compiled(tokenizer: Any) -> bool:
+    """Whether it is of tokenizers 1.0 or later, which can't change, and takes options in a call."""
+    return not hasattr(tokenizer, "no_padding")
+
+
 def _plain_copy(tokenizer: Any) -> Any:
+    if _is_compiled(tokenizer):
+        return tokenizer
     copy = deepcopy(tokenizer)
     copy.no_padding()
     copy.no_truncation()
@@ -173,7 +193,10 @@ def _end_token(tokenizer: Any, is_rust: bool) -> int:
             )
         return int(tokenizer.eos_token_id)
     names = [token for token in tokenizer.get_vocab() if _END_NAMES.fullmatch(token)]
-    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    by_id = (
+        tokenizer.added_tokens if _is_compiled(tokenizer) else tokenizer.get_added_tokens_decoder()
+    )
+    added = {token.content for token in by_id.values()}
     names = sorted(added.intersection(names) or names)
     if len(names) != 1:
         found = f"it could be any of {names}" if names else "it has none with a usual name"
