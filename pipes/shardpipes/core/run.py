@@ -74,6 +74,7 @@ class Needs:
     plain: bool = False  # use no cache, gather or fused stage; the audit compares with this
     runs: bool = False  # requests are for short runs of neighbouring records, and are made ahead
     references: bool = False  # yield each row of an Arrow table as (block, row number)
+    token_arrays: bool = False  # `tokenize` may give arrays, as none of the user's code sees them
     origins: bool = False  # a named mix must identify a sample by its input and lap alone
     whole: bool = False  # every consumer reads all of this view, ahead of a later shard
     unfused: bool = False  # each stage must run by itself, so that it can be timed

@@ -20,6 +20,7 @@ from shardpipes.stages.packing.documents import Document
 from shardpipes.stages.packing.packed_rows import RowBuilder
 from shardpipes.stages.padding import Pad
 from shardpipes.stages.replay import Replay
+from shardpipes.stages.tokenizing.tokenize import asking_for_arrays
 
 TooLong: TypeAlias = Literal["error", "truncate", "drop"]
 # The tokens that each document lost, by its index in the pool.
@@ -53,7 +54,7 @@ class BestFit(Stage):
         return {"length": self.length, "split": False, "too_long": too_long}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        replay = Replay(self.parent.cursor, run, state)
+        replay = Replay(self.parent.cursor, asking_for_arrays(self.parent, run), state)
         pad = 0 if self.pad is None else self.pad
         builder = RowBuilder(self.length, pad, self.positions)
         totals = run.too_long if self._reports_cuts(run) else None

@@ -4,7 +4,9 @@ A document is a sequence of tokens ("bare tokens"), or a dict of equally long se
 """
 
 import reprlib
+import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import length_hint
 from typing import Any
@@ -20,6 +22,7 @@ TOKENS = "input_ids"
 
 _SEQUENCES = (list, np.ndarray, torch.Tensor, Sequence)
 _FIELDS_LOOKED_AT = 3
+_INT64 = np.dtype(np.int64)
 
 
 @dataclass(slots=True)
@@ -46,6 +49,10 @@ class Document:
 
 
 def as_document(document: Any) -> Document:
+    if type(document) is dict and len(document) == 1:  # This is what `tokenize` gives for a text.
+        [(name, values)] = document.items()
+        is_ready = type(values) is np.ndarray and values.ndim == 1 and values.dtype is _INT64
+        return Document({name: (array := values if is_ready else _array(name, values))}, len(array))
     if not isinstance(document, Mapping):
         return Document({TOKENS: _array(None, document)}, len(document))
     arrays = {name: _array(name, values) for name, values in document.items()}
@@ -59,6 +66,10 @@ def as_document(document: Any) -> Document:
 
 def _array(name: Any, values: Any) -> NDArray[Any]:
     """One field as an array with an entry for each token. `name` is None for bare tokens."""
+    if type(values) is list and values and type(values[0]) is int:
+        # struct is four times as fast as NumPy here, and refuses anything but whole numbers.
+        with suppress(struct.error, TypeError):
+            return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), np.int64)
     if name is None and getattr(values, "ndim", None) != 0:
         size_of(values)  # raises unless these are tokens
     try:

@@ -19,6 +19,7 @@ from shardpipes.stages.packing.best_fit import BestFit, TooLong
 from shardpipes.stages.packing.documents import size_of
 from shardpipes.stages.packing.packed_rows import RowBuilder
 from shardpipes.stages.padding import Pad, checked_pad
+from shardpipes.stages.tokenizing.tokenize import asking_for_arrays
 
 # Joins slices of documents into one row.
 JoinParts = Callable[[list[Any]], Any]
@@ -93,7 +94,7 @@ class Pack(Stage):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         before, number, used = unpack(state, input=None, document=0, used=0)
-        parent = self.parent.cursor(run, before)
+        parent = self.parent.cursor(asking_for_arrays(self.parent, run), before)
         # The input's state, number and size for each document that an overlap may reach back to.
         earlier: deque[tuple[State, int, int]] = deque(maxlen=self.overlap)
 

@@ -29,7 +29,7 @@ class RowBuilder:
 
     def document(self, item: Any) -> Document:
         """Convert an item to a `Document`, and check that it has the form of the first."""
-        document, bare = as_document(item), not isinstance(item, Mapping)
+        document, bare = as_document(item), not (type(item) is dict or isinstance(item, Mapping))
         if not self._names:
             self._bare, self._names = bare, set(document.arrays)
             if self._positions:

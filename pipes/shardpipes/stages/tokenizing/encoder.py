@@ -14,6 +14,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 from torch.utils.data import get_worker_info
 
 # Texts on which tokenizers with one vocabulary differ, if they normalise or split in other ways.
@@ -96,7 +97,23 @@ class Encoder:
             "does not give. Load the model's fast tokenizer."
         )
 
-    def document(self, ids: list[int], max_length: int | None) -> list[int]:
+    def documents(self, texts: list[str], max_length: int | None, arrays: bool) -> list[Any]:
+        """Return each text's ids with their start and end tokens. They may be `arrays`."""
+        if not (arrays and self._rust is not None and _is_compiled(self._rust)):
+            return [self._document(ids, max_length) for ids in self.ids(texts)]
+        start, end = np.array(self.start, np.int64), np.array(self.end, np.int64)
+        around = {*self.start, *self.end}
+        most = sys.maxsize if max_length is None else max_length - len(start) - len(end)
+        return [
+            np.concatenate((start, ids, end))
+            if 0 < len(ids := np.from_dlpack(encoding.ids_dlpack)) <= most
+            and ids.item(0) not in around
+            and ids.item(-1) not in around
+            else self._document(encoding.ids, max_length)
+            for encoding in self._encodings(texts, special=False)
+        ]
+
+    def _document(self, ids: list[int], max_length: int | None) -> list[int]:
         """Put the start and end tokens around a text's `ids`, in place of any that it had."""
         start, end = self.start, self.end
         while ids and ids[-1] in end:

@@ -11,8 +11,10 @@ import numpy as np
 from shardpipes import checks
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.draws import Draws
+from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Behaviour
 from shardpipes.core.user_code import calls_user_code, reraise_in_stage
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
@@ -92,12 +94,16 @@ class Tokenize(OneToOne):
         # A counted pipe is seeded for each output. Earlier code that may draw must therefore run
         # when its own item is asked for, or it would draw other numbers after a resume.
         most = 1 if Draws.of(self.parent, run) else _MOST_TEXTS
-        return self.parent.view(run).transformed(partial(self.transform, most=most))
+        transform = partial(self.transform, most=most, arrays=run.needs.token_arrays)
+        return self.parent.view(run.needing(token_arrays=False)).transformed(transform)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        return read_ahead_cursor(self, run, state, self.transform)
+        transform = partial(self.transform, arrays=run.needs.token_arrays)
+        return read_ahead_cursor(self, run.needing(token_arrays=False), state, transform)
 
-    def transform(self, items: Iterator[Any], most: int = _MOST_TEXTS) -> Iterator[Any]:
+    def transform(
+        self, items: Iterator[Any], most: int = _MOST_TEXTS, arrays: bool = False
+    ) -> Iterator[Any]:
         self.encoder.prepare_process()
         size = 1  # It doubles, so that a reader who wants few items does not wait for many.
         while True:
@@ -105,11 +111,11 @@ class Tokenize(OneToOne):
             try:
                 self._read(items, batch, size)
             except Exception:
-                yield from self._encoded(batch)
+                yield from self._encoded(batch, arrays)
                 raise
             if not batch:
                 return
-            yield from self._encoded(batch)
+            yield from self._encoded(batch, arrays)
             size = min(2 * size, most)
 
     @calls_user_code
@@ -167,11 +173,11 @@ class Tokenize(OneToOne):
             message += f" Name the text or the chat, as in tokenize(tokenizer, field={other!r})."
         return DataError(message)
 
-    def _encoded(self, batch: list[Any]) -> Iterator[Any]:
+    def _encoded(self, batch: list[Any], arrays: bool) -> Iterator[Any]:
         """Return the output of each entry of `batch`."""
         texts = [entry for entry in batch if type(entry) is _Text]
         try:
-            outputs = iter(self._outputs(texts))
+            outputs = iter(self._outputs(texts, arrays))
         except Exception:  # The tokenizer does not say which text it failed on.
             outputs = map(self._output_alone, texts)
         if len(texts) == len(batch):
@@ -188,14 +194,14 @@ class Tokenize(OneToOne):
                 f"the tokenizer failed on the text {_BRIEF.repr(entry.text)}: {error}"
             ) from error
 
-    def _outputs(self, entries: list[_Text]) -> list[dict[str, Any]]:
+    def _outputs(self, entries: list[_Text], arrays: bool = False) -> list[dict[str, Any]]:
         encoder, max_length = self.encoder, self.max_length
         texts = [entry.text for entry in entries if entry.turns is None]
         chats = [entry.text for entry in entries if entry.turns is not None]
-        ids = iter(encoder.ids(texts) if texts else ())
+        ids = iter(encoder.documents(texts, max_length, arrays) if texts else ())
         encodings = iter(encoder.with_offsets(chats) if chats else ())
         return [
-            {"input_ids": encoder.document(next(ids), max_length), **kept}
+            {"input_ids": next(ids), **kept}
             if turns is None
             else {**self._chat(next(encodings), turns), **kept}
             for _, turns, kept in entries
@@ -215,6 +221,23 @@ class Tokenize(OneToOne):
             )
             raise DataError(f"the chat has nothing to learn: {cause}")
         return {"input_ids": self.encoder.truncated(whole, length), "labels": labels}
+
+
+def asking_for_arrays(stage: Stage, run: Run) -> Run:
+    """Return the run with which to open `stage`, for a reader to whom arrays and lists are alike.
+
+    Making lists takes longer than a fast tokenizer does. `tokenize` leaves that out only if no
+    stage after it looks at the items.
+    """
+    found, waiting = False, [stage]
+    while waiting:
+        if isinstance(stage := waiting.pop(), Tokenize):
+            found = True
+        elif stage.traits & {Behaviour.PASSES_ON, Behaviour.DROPS_FAILURES}:
+            waiting += stage.parents
+        elif any(isinstance(earlier, Tokenize) for earlier in walk(stage)):
+            return run
+    return run.needing(token_arrays=True) if found else run
 
 
 def _check_unicode(text: str) -> None:
