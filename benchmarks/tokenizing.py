@@ -1,0 +1,120 @@
+"""From JSONL to packed rows with `tokenize`, beside a hand-written loop and `datasets`.
+
+It downloads GPT-2's tokenizer, and runs with tokenizers before 1.0 too.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import tokenizers
+import torch
+
+import shardpipes as sp
+from benchmarks import data
+from benchmarks.harness import batches, one_core, race, rates, total
+
+LENGTH, ROWS, END = 2048, 8, 50256
+TEXTS_PER_CALL = 1000  # the default of `datasets`
+IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
+
+
+def gpt2() -> Any:
+    loaded = tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")
+    return loaded.compile() if IS_COMPILED else loaded
+
+
+def fastest(tokenizer: Any, texts: list[str]) -> np.ndarray:
+    """The texts' tokens end to end, by the fastest calls that the installed version has."""
+    if not IS_COMPILED:
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return np.fromiter(chain.from_iterable([*one.ids, END] for one in encodings), np.int64)
+    encodings, end = tokenizer.encode_batch(texts, add_special_tokens=False), np.array([END])
+    arrays = (np.from_dlpack(one.ids_dlpack) for one in encodings)
+    return np.concatenate([part for array in arrays for part in (array, end)])
+
+
+def in_rows(pieces: Iterable[np.ndarray]) -> Iterator[torch.Tensor]:
+    """Cut tokens into batches. The last is flat and short."""
+    rest = np.empty(0, np.int64)
+    for piece in pieces:
+        tokens = np.concatenate([rest, piece])
+        whole = len(tokens) - len(tokens) % (ROWS * LENGTH)
+        yield from torch.from_numpy(tokens[:whole].reshape(-1, ROWS, LENGTH))
+        rest = tokens[whole:]
+    yield torch.from_numpy(rest)
+
+
+def by_hand(paths: list[str], tokenizer: Any) -> int:
+    def texts() -> Iterator[str]:
+        for path in paths:
+            with Path(path).open() as file:
+                yield from (json.loads(line)["text"] for line in file)
+
+    pieces = map(partial(fastest, tokenizer), batches(texts(), TEXTS_PER_CALL))
+    return total(in_rows(pieces), torch.numel)
+
+
+def rows_as_lists(tokenizer: Any, texts: list[str]) -> list[Any]:
+    """The usual map: the call that transformers makes, and lists. The last row ends in -1s."""
+    encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
+    tokens = list(chain.from_iterable([*one.ids, END] for one in encodings))
+    tokens += [-1] * (-len(tokens) % LENGTH)
+    return [tokens[start : start + LENGTH] for start in range(0, len(tokens), LENGTH)]
+
+
+def rows_as_arrays(tokenizer: Any, texts: list[str]) -> list[Any]:
+    tokens = fastest(tokenizer, texts)
+    return list(np.pad(tokens, (0, -len(tokens) % LENGTH), constant_values=-1).reshape(-1, LENGTH))
+
+
+def with_datasets(paths: list[str], tokenizer: Any, rows_of: Callable[..., list[Any]]) -> int:
+    def packed(batch: dict[str, list[str]]) -> dict[str, Any]:
+        return {"input_ids": rows_of(tokenizer, batch["text"])}
+
+    def collated(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        return {"input_ids": torch.from_numpy(np.array([row["input_ids"] for row in rows]))}
+
+    stream = datasets.load_dataset("json", data_files=paths, split="train", streaming=True)
+    rows = stream.map(packed, batched=True, batch_size=TEXTS_PER_CALL, remove_columns=["text"])
+    return real_tokens(torch.utils.data.DataLoader(rows, ROWS, collate_fn=collated))
+
+
+def real_tokens(loader: Iterable[dict[str, torch.Tensor]]) -> int:
+    return sum(int(np.count_nonzero(batch["input_ids"].numpy() >= 0)) for batch in loader)
+
+
+def ours(paths: list[str], tokenizer: Any, workers: int = 0) -> Callable[[], int]:
+    pipe = sp.read_jsonl(paths).sharding_filter().tokenize(tokenizer).pack(LENGTH, pad=-1)
+    return lambda: real_tokens(sp.DataLoader(pipe, ROWS, num_workers=workers))
+
+
+def compare(paths: list[str], rounds: int = 7) -> int:
+    """Print the rates on one core, and return the number of tokens."""
+    tokenizer = gpt2()
+    with one_core():
+        contenders = {
+            "a hand-written loop": partial(by_hand, paths, tokenizer),
+            "shardpipes": ours(paths, tokenizer),
+            "datasets, the usual map": partial(with_datasets, paths, tokenizer, rows_as_lists),
+            "datasets, mapping that loop": partial(with_datasets, paths, tokenizer, rows_as_arrays),
+        }
+        count = by_hand(paths, tokenizer)
+        seconds = race(contenders, count, rounds, time.process_time)
+    version = tokenizers.__version__
+    rates(f"JSONL to packed rows with tokenizers {version}, tokens per CPU second", seconds, count)
+    return count
+
+
+def run(folder: Path) -> None:
+    datasets.disable_progress_bars()
+    paths = data.documents(folder)
+    count, tokenizer = compare(paths), gpt2()
+    contenders = {"1 worker": ours(paths, tokenizer, 1), "2 workers": ours(paths, tokenizer, 2)}
+    rates("The same in workers, tokens per second", race(contenders, count, 5), count)
