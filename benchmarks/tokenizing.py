@@ -11,11 +11,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 import tokenizers
 import torch
 
+import datasets
 import shardpipes as sp
 from benchmarks import data
 from benchmarks.harness import batches, one_core, race, rates, total

@@ -227,7 +227,7 @@ def test_wrong_arguments_raise_when_chained(options, error, message):
 @pytest.mark.parametrize(
     ("items", "options", "error", "message"),
     [
-        ([[7] * 5], {"split": False}, sp.DataError, "5 tokens.*length.*truncate.*filter.*split=T"),
+        ([[7] * 5], {"split": False}, sp.DataError, "5 tokens.*length.*truncate.*drop.*split=T"),
         ([{"a": [1, 2], "b": [1]}], {}, sp.DataError, "'a': 2, 'b': 1"),
         ([{"a": [1]}, {"b": [1]}], {}, sp.DataError, r"\['b'\] after a dict of \['a'\]"),
         ([{"input_ids": [1]}, [1]], {}, sp.DataError, "bare tokens after a dict"),

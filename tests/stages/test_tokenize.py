@@ -122,7 +122,7 @@ def test_reading_ahead_does_not_show_in_the_totals_of_a_mix():
 
 
 def test_code_between_tokenize_and_pack_gets_lists():
-    pipe = sp.source(["ab"]).tokenize(TOKENIZER).map(lambda row: [0] + row["input_ids"])  # noqa: RUF005
+    pipe = sp.source(["ab"]).tokenize(TOKENIZER).map(lambda row: [0] + row["input_ids"])
     assert list(pipe.pack(4)) == [[0, 97, 98, END]]
 
 
