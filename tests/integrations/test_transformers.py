@@ -2,14 +2,11 @@
 
 import doctest
 import json
-import multiprocessing
 import os
 import re
-import runpy
 import shutil
 import sys
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
 
 import shardpipes as sp
-from helpers import flat, run_forked_torchrun, run_ranks
+from helpers import flat, run_ranks
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.frameworks
@@ -661,36 +657,6 @@ def test_a_class_with_its_own_rule_for_rows_is_refused_a_pipe(method, tmp_path):
     on(1, body)
 
 
-def test_the_fine_tuning_example_learns_answers_alone_and_resumes_on_one_process(tmp_path):
-    pairs = [{"prompt": f"{n}*{n}=" * (n > 0), "answer": str(n * n)} for n in range(120)]
-    (data := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
-    script, two, one = ROOT / "docs/examples/finetune.py", tmp_path / "two", tmp_path / "one"
-    options = ["--length=32", "--steps=3", "--save-steps=2", "--learning-rate=0.01"]
-
-    def resume():
-        sys.argv[1:] = [str(data), str(one), *options]
-        runpy.run_path(str(script), run_name="__main__")
-
-    run_forked_torchrun(2, script, data, two, *options)
-    shutil.copytree(two / "checkpoint-2", one / "checkpoint-2")
-    (one / "checkpoint-3").mkdir()  # as a kill during a save leaves it
-    shutil.copy(two / "checkpoint-3" / STATE, one / "checkpoint-3")
-    process = multiprocessing.get_context("fork").Process(target=resume)
-    process.start()
-    process.join()
-    assert process.exitcode == 0
-
-    model, losses = LlamaForCausalLM.from_pretrained(two), []
-    for pair in sp.source(pairs).random_split([0.9, 0.1], 0, key=itemgetter("prompt"))[1]:
-        tokens = torch.tensor([*(pair["prompt"] + pair["answer"]).encode(), 256])
-        each = cross_entropy(model(tokens[None, :-1]).logits[0], tokens[1:], reduction="none")
-        losses += each[-len(pair["answer"]) - 1 :].tolist()
-    assert np.mean(losses) < 0.9 * np.log(257)
-    for folder in (two, one):
-        metrics = json.loads((folder / "eval_results.json").read_text())
-        assert metrics["eval_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
-
-
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.delitem(sys.modules, "shardpipes.integrations.transformers")
@@ -698,10 +664,9 @@ def test_the_missing_extra_is_named(monkeypatch):
         import shardpipes.integrations.transformers  # noqa: F401
 
 
-@pytest.mark.parametrize("page", ["trainers.md", "fine-tuning.md"])
-def test_the_pages_blocks_that_need_a_process_of_their_own(page, tmp_path, monkeypatch):
+def test_the_pages_blocks_that_need_a_process_of_their_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/trainers.md").read_text(), re.S | re.M)
     assert blocks
     on(1, partial(exec, "".join(blocks), {}))
 

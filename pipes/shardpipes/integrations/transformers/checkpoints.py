@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from shardpipes.errors import StateError
-from shardpipes.integrations.transformers.counting import Counts
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.state.header import saved_fields
 
@@ -16,8 +15,8 @@ _RESTART_ADVICE = (
 )
 
 
-def write(folder: Path, state: dict[str, Any], counts: Counts | None = None) -> None:
-    saved = {"format": FORMAT, "loader": state} | ({"counts": counts.saved()} if counts else {})
+def write(folder: Path, state: dict[str, Any], entries: dict[str, Any]) -> None:
+    saved = {"format": FORMAT, "loader": state, **entries}
     folder.mkdir(parents=True, exist_ok=True)
     # Replace the file atomically: the Trainer saves into a folder twice if a step ends an epoch.
     partial = folder / f"{NAME}.partial"
@@ -38,9 +37,9 @@ def restore(folder: Path, loader: DataLoader[Any], *, allow_changes: bool) -> No
         raise StateError(f"{path}: {message.rstrip('.')}. {_RESTART_ADVICE}") from None
 
 
-def saved_counts(folder: Path) -> Any:
-    """The counts of batches in a file that `restore` has loaded, or None if it has none."""
-    return json.loads((folder / NAME).read_bytes()).get("counts")
+def saved_entry(folder: Path, name: str) -> Any:
+    """Another entry of a file that `restore` has loaded, or None if it has no such entry."""
+    return json.loads((folder / NAME).read_bytes()).get(name)
 
 
 def predates_shuffling(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -24,13 +24,26 @@ FORMAT = 1
 EXACT_STEPS = 1000
 
 
+class Ratio(NamedTuple):
+    """Every `steps` steps of a loader give the Trainer `batches` batches. GRPO's differ from 1."""
+
+    steps: int = 1
+    batches: int = 1
+
+    def batches_in(self, steps: int) -> int:
+        return steps // self.steps * self.batches
+
+
+ONE_TO_ONE = Ratio()
+
+
 @dataclass
 class Counts:
     """The batches that each rank has in some epochs. Other epochs are taken to have their mean."""
 
     first_epoch: int
     batches: list[int]  # for each whole epoch from `first_epoch` on
-    # The loader's step at which `first_epoch` ends. It differs from the epoch's length if that
+    # The batch at which `first_epoch` ends. It differs from the epoch's length if that
     # began on other ranks.
     first_end: int
     loader: str = ""  # a hash of the pipe, the batch size and the number of ranks
@@ -43,9 +56,8 @@ class Counts:
             return self.batches[index]
         return math.ceil(sum(self.batches) / len(self.batches))
 
-    def left_after(self, progress: Progress) -> int:
-        is_first = progress.epoch == self.first_epoch
-        return (self.first_end if is_first else self.of_epoch(progress.epoch)) - progress.steps
+    def end_of(self, epoch: int) -> int:
+        return self.first_end if epoch == self.first_epoch else self.of_epoch(epoch)
 
     def updates_before(self, epoch: int, accumulation: int) -> int:
         """The optimizer steps of the whole epochs from `first_epoch` until `epoch` begins."""
@@ -59,7 +71,9 @@ class Counts:
         return {"format": FORMAT, **asdict(self)}
 
 
-def counts_of(loader: DataLoader[Any], epochs: float, accumulation: int, saved: Any) -> Counts:
+def counts_of(
+    loader: DataLoader[Any], epochs: float, accumulation: int, saved: Any, ratio: Ratio = ONE_TO_ONE
+) -> Counts:
     """Count from the loader's position on, except what `saved` has. All ranks must call this."""
     loop = loader._epoch_loop
     if loop.plan.root.endless:
@@ -68,7 +82,8 @@ def counts_of(loader: DataLoader[Any], epochs: float, accumulation: int, saved: 
             "max_steps, or make the pipe end: remove its cycle, or chain .header(n)."
         )
     world = loop.runtime.world()
-    key = f"{derive(ascii(identity(loop.plan, world, batches=True)), world.size):016x}"
+    layout = world.size, *(() if ratio == ONE_TO_ONE else ratio)
+    key = f"{derive(ascii(identity(loop.plan, world, batches=True)), *layout):016x}"
     workers = _workers(loader)
 
     def count(progress: Progress) -> int:
@@ -76,15 +91,14 @@ def counts_of(loader: DataLoader[Any], epochs: float, accumulation: int, saved: 
         description = f"Counting epoch {progress.epoch}, as max_steps is not set"
         batches = loop.rehearsed(progress, workers)
         bar = tqdm(batches, description, unit="batch", delay=1, leave=False, disable=world.rank > 0)
-        return _most_of_any_rank(sum(1 for _ in bar))
+        return ratio.batches_in(_most_of_any_rank(sum(1 for _ in bar)))
 
     counts = _loaded(saved)
     if counts is None or counts.loader != key or counts.first_epoch > loader.epoch:
         start, whole = loop.progress, count(Progress(loader.epoch))
         has_begun = start.steps or start.others_have_begun
-        counts = Counts(
-            start.epoch, [whole], start.steps + count(start) if has_begun else whole, key
-        )
+        end = ratio.batches_in(start.steps) + count(start) if has_begun else whole
+        counts = Counts(start.epoch, [whole], end, key)
     while (epoch := counts.first_epoch + len(counts.batches)) < epochs:
         if not counts.batches[-1] or counts.updates_before(epoch, accumulation) >= EXACT_STEPS:
             break

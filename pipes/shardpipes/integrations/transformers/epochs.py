@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from shardpipes.errors import DataError
-from shardpipes.integrations.transformers.counting import Counts, counts_of
+from shardpipes.integrations.transformers.counting import ONE_TO_ONE, Counts, counts_of
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.state.progress import Progress
 
@@ -34,6 +34,9 @@ class Epochs:
         self.loader, self._epoch_loop, self._accumulation = loader, loader._epoch_loop, accumulation
         self._epoch_loop.levelled = "always"  # The Trainer would hang in a short last step.
         self.counts: Counts | None = None  # It is set by `count`.
+        # A subclass may make several batches from some steps of the loader. `_part_done` of those
+        # have then been given to the Trainer, while `_progress` is still before these steps.
+        self._ratio, self._part_done = ONE_TO_ONE, 0
         self._running: Generator[Any] | None = None
         # The optimizer step that was last begun, and the loader's progress before its batches.
         self._before_update: tuple[int, Progress] | None = None
@@ -47,11 +50,13 @@ class Epochs:
 
     def count(self, epochs: float, saved: Any) -> None:
         """Give a length to an uncounted pipe. `saved` is None, or the counts of a checkpoint."""
-        self.counts = counts = counts_of(self.loader, epochs, self._accumulation, saved)
+        self.counts = counts = counts_of(
+            self.loader, epochs, self._accumulation, saved, self._ratio
+        )
         if not all(counts.batches):
             raise too_few_rows()
         # Saved counts can't tell that the epoch is over, as it may be longer than they say.
-        if counts.schedule is None and not counts.left_after(self._progress):
+        if counts.schedule is None and counts.end_of(self.loader.epoch) == self._batches_done:
             self.skip_loaded_epoch()
 
     def schedule_steps(self, epochs: float, global_step: int) -> int:
@@ -80,11 +85,10 @@ class Epochs:
 
     @property
     def batches_left(self) -> int:
-        if (
-            self.counts is not None
-        ):  # Whatever was counted, an epoch lasts until the loader ends it.
-            return max(self.counts.left_after(self._progress), 1)
-        return self._batches_after(self._progress)
+        if self.counts is None:
+            return self._batches_after(self._progress) - self._part_done
+        # Whatever was counted, an epoch lasts until the loader ends it.
+        return max(self.counts.end_of(self._progress.epoch) - self._batches_done, 1)
 
     @property
     def done(self) -> float:
@@ -99,7 +103,7 @@ class Epochs:
         """The optimizer steps that this layout would have made in this epoch so far."""
         if self.sized:
             return self._updates(max(len(self) - self.batches_left, 0))
-        return min(self._updates(self._epoch_loop.progress.steps), global_step)
+        return min(self._updates(self._batches_done), global_step)
 
     def steps_until(self, epochs: float) -> int:
         """The optimizer steps that are left until `epochs` epochs are done. Needs a length."""
@@ -161,6 +165,15 @@ class Epochs:
         earlier = earlier if step == global_step else self._before_held
         return self._epoch_loop.save(gather=False, earlier=earlier)
 
+    def entries(self, global_step: int) -> dict[str, Any]:
+        """What a checkpoint's file holds beside `state`."""
+        return {"counts": self.counts.saved()} if self.counts else {}
+
+    @property
+    def _batches_done(self) -> int:
+        """The batches of this epoch that the Trainer has been given."""
+        return self._ratio.batches_in(self._progress.steps) + self._part_done
+
     @property
     def _progress(self) -> Progress:
         """The position after the batches that the Trainer has been given."""
@@ -169,7 +182,7 @@ class Epochs:
     def _batches_after(self, progress: Progress) -> int:
         """The batches that every rank has left in the epoch after `progress`."""
         steps = self._epoch_loop.steps(progress)
-        return steps.count - progress.steps_since_resume
+        return self._ratio.batches_in(steps.count - progress.steps_since_resume)
 
     def _updates(self, batches: int) -> int:
         return math.ceil(batches / self._accumulation)

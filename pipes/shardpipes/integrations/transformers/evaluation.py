@@ -95,7 +95,7 @@ class Evaluation:
         batches = iter(self._loader)
         while True:
             fetched = list(islice(batches, 1))  # empty once this rank has run out
-            rows = (find_batch_size(fetched[0]) or 1) if fetched else 0
+            rows = self._rows_in(fetched[0]) if fetched else 0
             counts = from_each_rank(rows, None) if self._ranks > 1 else [rows]
             if not any(counts):
                 return
@@ -104,6 +104,9 @@ class Evaluation:
                 dist.broadcast_object_list(shared, src=counts.index(max(counts)))
                 fetched = fetched or shared
             yield fetched[0], counts
+
+    def _rows_in(self, batch: Any) -> int:
+        return int(find_batch_size(batch) or 1)
 
     def _recording_loss(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def recording(model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:

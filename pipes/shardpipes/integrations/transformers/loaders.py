@@ -27,7 +27,7 @@ def for_training(
     keep_order: bool,
 ) -> DataLoader[Any]:
     """The training loader for a pipe of rows. With `keep_order`, `args` don't shuffle or seed."""
-    graph = _sharded_rows(pipe)
+    graph = sharded_rows(pipe)
     return _loader(
         graph if keep_order else shuffling.as_asked(graph, args),
         args,
@@ -41,7 +41,7 @@ def for_training(
 
 def for_evaluation(pipe: BasePipe[Any], args: Any, collate_fn: Any) -> DataLoader[Any]:
     """A loader whose steps hold each row once, in the order of one process with no workers."""
-    plan = Plan(graph := rewrite(_sharded_rows(pipe), _giving_each_row_once))
+    plan = Plan(graph := rewrite(sharded_rows(pipe), _giving_each_row_once))
     if plan.counted and plan.order_follows_layout(plan.run(pipe._runtime.world())):
         graph = Filter((graph,), _always)  # only an uncounted pipe runs in lanes
     lanes = None if graph.counted or plan.follows_real_ranks else 1
@@ -73,7 +73,7 @@ def check_evaluable(loader: DataLoader[Any]) -> None:
         )
 
 
-def _sharded_rows(pipe: BasePipe[Any]) -> Stage:
+def sharded_rows(pipe: BasePipe[Any]) -> Stage:
     """The pipe's graph, with a `sharding_filter` added if it has none. It must give rows."""
     graph = pipe._runtime.graph
     if _ends_in_batches(graph):
@@ -101,12 +101,10 @@ def _always(row: Any) -> bool:
 
 
 def _loader(graph: Stage, args: Any, **options: Any) -> DataLoader[Any]:
-    return DataLoader(
-        BasePipe(graph),
-        num_workers=args.dataloader_num_workers,
-        pin_memory=args.dataloader_pin_memory,
-        prefetch_factor=args.dataloader_prefetch_factor,
-        multiprocessing_context=args.dataloader_multiprocessing_context,
-        in_order=args.dataloader_in_order,
-        **options,
-    )
+    return DataLoader(BasePipe(graph), **worker_options(args), **options)
+
+
+def worker_options(args: Any) -> dict[str, Any]:
+    """The Trainer's `dataloader_*` arguments that apply to every loader."""
+    names = "num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context", "in_order"
+    return {name: getattr(args, f"dataloader_{name}") for name in names}

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
@@ -69,6 +69,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     >>> _ = trainer.train()  # or train(resume_from_checkpoint=True), after a kill
     >>> loss = trainer.evaluate()["eval_loss"]
     """
+
+    # The class whose ways of choosing rows this one reproduces for pipes.
+    _base: ClassVar[Any] = transformers.Trainer
 
     def __init__(self, *arguments: Any, lanes: int | None = None, **options: Any) -> None:
         _check_version()
@@ -152,7 +155,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Raise if another class chooses the rows of `method`, as a pipe would bypass its rule."""
         for owner, name in ((super(), method), (self, sampler), (self, "_get_dataloader")):
             function = getattr(getattr(owner, name), "__func__", None)
-            if function is not getattr(transformers.Trainer, name):
+            if function is not getattr(self._base, name):
                 raise TypeError(
                     f"{type(self).__name__} chooses its rows with its own {name}, which a pipe "
                     f"would bypass. Give it the data set that it expects, or override {method} "
@@ -181,12 +184,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 "position in the epoch. Evaluate its pipe, or another loader over that pipe."
             )
         loaders.check_evaluable(dataloader)
-        evaluation = Evaluation(self, dataloader)
+        evaluation = self._evaluation_of(dataloader)
         with evaluation.installed():
             output = super().evaluation_loop(evaluation, *arguments)
         if (loss := evaluation.loss()) is not None:
             output.metrics[f"{metric_key_prefix}_loss"] = loss
         return output._replace(num_samples=evaluation.rows)
+
+    def _evaluation_of(self, loader: DataLoader[Any]) -> Evaluation:
+        return Evaluation(self, loader)
+
+    def _epochs_of(self, loader: DataLoader[Any]) -> Epochs:
+        return Epochs(loader, self.args.gradient_accumulation_steps)
 
     def num_examples(self, dataloader: Any) -> Any:
         if isinstance(dataloader, Epochs) and dataloader.counts is not None:
@@ -203,12 +212,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().set_initial_training_values(args, dataloader)
         self._check(dataloader)
         self.train_loader = dataloader
-        self._epochs = epochs = Epochs(dataloader, args.gradient_accumulation_steps)
+        self._epochs = epochs = self._epochs_of(dataloader)
         self._separator = packed.Separator(self, dataloader)
         done = self._position_loader(epochs)
         if not epochs.sized and args.max_steps <= 0:
             resumed = None if args.ignore_data_skip else self._checkpoint
-            epochs.count(args.num_train_epochs, resumed and checkpoints.saved_counts(resumed))
+            saved = resumed and checkpoints.saved_entry(resumed, "counts")
+            epochs.count(args.num_train_epochs, saved)
         values = super().set_initial_training_values(args, epochs)
         if not epochs.sized:
             return values
@@ -313,7 +323,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             # Write this first, so that any folder or upload with the Trainer's state has it too.
             if self.args.should_save:
                 folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
-                checkpoints.write(folder, epochs.state(step), epochs.counts)
+                checkpoints.write(folder, epochs.state(step), epochs.entries(step))
         super()._save_checkpoint(model, trial)
 
     def _check(self, loader: DataLoader[Any]) -> None:
