@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.base
 	$(BIN)/shardpipes demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.torchtitan
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 quick: $(VENV)/.dev
@@ -68,6 +68,15 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/uv pip install --quiet --python $(BIN)/python $(VENV)/wheels/*.whl -e '.[dev]' \
 		|| $(INSTALL) $(TORCH) -e '.[dev]'
 	rm -r $(VENV)/wheels
+	touch $@
+
+# Its pins conflict with ours, so it gets a folder of its own, with just what its data loader and
+# its checkpointer import. Only tests/integrations/test_torchtitan.py looks there.
+$(VENV)/.torchtitan: Makefile | $(VENV)/.dev
+	rm -rf $(VENV)/torchtitan
+	$(INSTALL) --no-deps --target $(VENV)/torchtitan torchtitan==0.4.0 attn-gym==0.0.17 \
+		spmd_types==0.3.1 torch_remat==0.2.2 grain==0.2.18 absl-py array-record cloudpickle etils \
+		portpicker
 	touch $@
 
 $(VENV)/.bench: pyproject.toml | $(BIN)/python
