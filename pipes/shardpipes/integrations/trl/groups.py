@@ -83,8 +83,8 @@ class GroupEvaluation(MetricsEvaluation):
         super().__init__(trainer, loader)
         self._generations: int = trainer.num_generations_eval
         size: int = trainer.args.eval_batch_size * self._ranks
-        self._prompts, rest = divmod(size, self._generations)
-        if rest:
+        self._prompts: int = size // self._generations
+        if size % self._generations:
             raise ValueError(
                 f"per_device_eval_batch_size={trainer.args.eval_batch_size} on {self._ranks} "
                 f"processes does not hold whole groups of num_generations_eval={self._generations}"
