@@ -27,6 +27,7 @@ from shardpipes.formats.table import FORMATS
 from shardpipes.index.building import IndexBuilder
 from shardpipes.sources.files import opening
 from shardpipes.storage.paths import expand
+from shardpipes.storage.remote_output import output_at
 from shardpipes.storage.store import Store
 
 WANTED = [("split", "=", "train"), ("id", ">=", 0)]
@@ -206,7 +207,9 @@ def counts(suffix, first, sizes):
 def as_if_large(folder):
     """Read these small files through an index, in the way that very large files are read."""
     if not os.path.exists(index := f"{folder}-index"):
-        building = IndexBuilder(RecordFiles(expand(folder), FORMATS["lines"], Store()), Path(index))
+        building = IndexBuilder(
+            RecordFiles(expand(folder), FORMATS["lines"], Store()), output_at(str(index))
+        )
         # The index is built here, because the `index` command would start processes.
         building.write(list(range(len(os.listdir(folder)))), int)
         building.finish()

@@ -222,8 +222,8 @@ def test_a_wrong_or_damaged_index_is_named(tmp_path, capsys):
         list(sp.read_csv(data, max_record_bytes=7, index=folder))
     with pytest.raises(ValueError, match="without counts="):
         sp.read_csv(data, index=folder, counts=count(data, tmp_path / "counts.json"))
-    assert main(["index", str(data), "-o", "s3://bucket/index"]) == 2
-    assert "local folder" in capsys.readouterr().err
+    assert main(["index", str(data), "-o", "http://127.0.0.1:1/index"]) == 2
+    assert "HTTP is read-only" in capsys.readouterr().err
     [pack] = filter(lambda path: packs.PACK_NAME.fullmatch(path.name), folder.iterdir())
     for content in (bytes(pack.stat().st_size), pack.read_bytes()[:-1], b""):
         pack.write_bytes(content)

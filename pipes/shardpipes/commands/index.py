@@ -1,8 +1,8 @@
 """`shardpipes index`, which writes the folder of record offsets for a reader's `index=`."""
 
 import argparse
+import json
 import os
-from pathlib import Path
 from typing import Any
 
 from shardpipes import checks
@@ -10,24 +10,37 @@ from shardpipes.commands.file_arguments import add_file_arguments, named_files
 from shardpipes.core.ranks import World
 from shardpipes.errors import explaining_full_disk
 from shardpipes.index.building import IndexBuilder
-from shardpipes.storage.urls import is_url
+from shardpipes.storage.remote_output import output_at
+from shardpipes.storage.urls import redacted
 
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("index", help="find the records of files, for index=")
     add_file_arguments(parser)
-    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="a local folder")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="DIR", help="a folder's path or URL"
+    )
+    parser.add_argument(
+        "--output-storage-options",
+        type=json.loads,
+        metavar="JSON",
+        help="for the output; default: --storage-options",
+    )
     parser.add_argument("--jobs", type=int, help="processes; default: this rank's share of cores")
     parser.set_defaults(run=_index, cache_limit=0)  # each file is read only once
 
 
 def _index(arguments: argparse.Namespace) -> int:
-    if is_url(arguments.output):
-        raise ValueError("--output must be a local folder; copy that to the server afterwards")
+    options = arguments.output_storage_options
+    if options is None:
+        options = arguments.storage_options
+    output = output_at(arguments.output, options)
+    if arguments.output.startswith("memory://"):
+        raise ValueError("--output can't be a memory:// URL, which only one process sees")
     jobs = checks.optional_integer("--jobs", arguments.jobs) or _cores()
     data, world = named_files(arguments), World.current()
-    with explaining_full_disk(arguments.output, "Make room, and run the command again."):
-        builder = IndexBuilder(data, Path(arguments.output).expanduser())
+    with explaining_full_disk(output.scratch, "Make room, and run the command again."):
+        builder = IndexBuilder(data, output)
         scanned = builder.run(world.rank, world.size, jobs)
         entries = [entry for entry in builder.finish() if entry is not None]
     if left := len(data.files) - len(entries):
@@ -35,7 +48,7 @@ def _index(arguments: argparse.Namespace) -> int:
     else:
         print(
             f"{sum(entry.records for entry in entries)} records in {len(entries)} files, of which "
-            f"{scanned} were scanned here; pass index={arguments.output!r}"
+            f"{scanned} were scanned here; pass index={redacted(arguments.output)!r}"
         )
     return 0
 

@@ -7,12 +7,11 @@ import multiprocessing
 import os
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 from tqdm import tqdm
@@ -20,7 +19,8 @@ from tqdm import tqdm
 from shardpipes.formats.files import RecordFiles
 from shardpipes.index import naming, packs
 from shardpipes.index.folder import MANIFEST, Manifest
-from shardpipes.index.packs import Entry
+from shardpipes.index.packs import Directory, Entry
+from shardpipes.storage.outputs import Output
 
 _PACKS = 64
 _SECONDS_BETWEEN_REPORTS = 0.2
@@ -40,10 +40,10 @@ class _Pack(NamedTuple):
 class IndexBuilder:
     """The job of indexing the files of `data` into `folder`."""
 
-    def __init__(self, data: RecordFiles, folder: Path) -> None:
+    def __init__(self, data: RecordFiles, folder: Output) -> None:
         self._data, self._folder = data, folder
         self._names = naming.short_names(data.files)
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.make_folder()
 
     def run(self, rank: int, ranks: int, jobs: int) -> int:
         """Scan this rank's share of the new and changed files, and return how many those were."""
@@ -91,19 +91,28 @@ class IndexBuilder:
                 files,
                 min(pack.scan_version for pack in listed),
             )
-            unfinished = self._folder / f".{uuid.uuid4().hex}.part"
-            unfinished.write_bytes(packs.dumps(manifest))
-            unfinished.replace(self._folder / MANIFEST)
+
+            def write(out: BinaryIO) -> str:
+                out.write(packs.dumps(manifest))
+                return MANIFEST
+
+            self._folder.put(write)
         return by_file
 
     def _existing_entries(self) -> tuple[list[Entry | None], list[_Pack]]:
         """Return each file's latest entry or None, and the packs."""
         entries, listed = {}, list[_Pack]()
-        all_packs = packs.packs_in(self._folder, set())
-        for name, pack, directory in sorted(
-            all_packs, key=lambda item: os.path.getmtime(self._folder / item[0])
-        ):
-            if naming.same_records(directory.reader, directory.options, self._data.format):
+        folder = self._folder
+        found = folder.files(filter(packs.PACK_NAME.fullmatch, folder.names()))
+
+        def directory_of(name: str) -> Directory | None:
+            return packs.read_directory(found[name].size, partial(folder.read_range, name))
+
+        directories = folder.map(directory_of, found)
+        for (name, pack), directory in zip(found.items(), directories, strict=True):
+            if directory and naming.same_records(
+                directory.reader, directory.options, self._data.format
+            ):
                 for entry in directory.files:
                     entry.pack = len(listed)
                     entries[entry.size, entry.version] = entry

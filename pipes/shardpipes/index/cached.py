@@ -20,6 +20,7 @@ from shardpipes.index.packs import Entry, Rows
 from shardpipes.order.keys import derive
 from shardpipes.storage.cache import BeingWritten, cache_root, writer_slot
 from shardpipes.storage.files import File
+from shardpipes.storage.outputs import LocalOutput
 
 _PACKS = 8  # enough for a machine's ranks to share the work; each is mapped at every start
 _KEPT_UNUSED_SECONDS = 30 * 24 * 3600
@@ -119,7 +120,8 @@ class _CacheBuilder:
             subset = replace(self._data, files=tuple(self._data.files[index] for index in missing))
             named = [self._keys[index] for index in missing]
             try:
-                packs.write_pack(self.folder, subset, named, machine=self._machine, checksums=False)
+                folder = LocalOutput(self.folder, syncs=False)
+                packs.write_pack(folder, subset, named, machine=self._machine, checksums=False)
             except FileNotFoundError:  # the cache was cleared meanwhile
                 return False
             self._load_new_packs()

@@ -8,9 +8,9 @@ import json
 import os
 import re
 import struct
-import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -24,6 +24,7 @@ from shardpipes.index.maps import mapped
 from shardpipes.order.keys import derive
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.files import File
+from shardpipes.storage.outputs import Output
 
 FORMAT = 1
 ROW = np.dtype([("start", "<i8"), ("size", "<u4"), ("crc", "<u4")])
@@ -79,7 +80,7 @@ def file_groups(files: Sequence[File], count: int) -> Iterator[range]:
 
 
 def write_pack(
-    folder: Path,
+    folder: Output,
     data: RecordFiles,
     named: Sequence[tuple[str, str]],
     *,
@@ -88,21 +89,20 @@ def write_pack(
     report: Callable[[int], object] = lambda size: None,
 ) -> None:
     """Scan the files of `data` into a pack in `folder`. `named` has their names and versions."""
-    unfinished = folder / f".{uuid.uuid4().hex}.part"
-    try:
-        with unfinished.open("wb") as out:
-            entries = [
-                Entry(name, file.size, version, *_write_rows(data, index, out, checksums, report))
-                for index, (file, (name, version)) in enumerate(zip(data.files, named, strict=True))
-            ]
-            format = data.format
-            directory = dumps(
-                Directory(format.reader, format.options(), machine, entries, format.scan_version)
-            )
-            out.write(directory + _TRAILER.pack(len(directory), _MAGIC))
-        unfinished.replace(folder / f"shardpipes-{derive(directory.decode()):016x}.idx")
-    finally:
-        unfinished.unlink(missing_ok=True)
+
+    def write(out: IO[bytes]) -> str:
+        entries = [
+            Entry(name, file.size, version, *_write_rows(data, index, out, checksums, report))
+            for index, (file, (name, version)) in enumerate(zip(data.files, named, strict=True))
+        ]
+        format = data.format
+        directory = dumps(
+            Directory(format.reader, format.options(), machine, entries, format.scan_version)
+        )
+        out.write(directory + _TRAILER.pack(len(directory), _MAGIC))
+        return f"shardpipes-{derive(directory.decode()):016x}.idx"
+
+    folder.put(write)
 
 
 def _write_rows(
@@ -130,15 +130,20 @@ def _write_rows(
     return records, record_bytes, row
 
 
-def read_directory(pack: NDArray[np.uint8]) -> Directory | None:
-    """Return the pack's directory, or None if the pack is truncated or damaged."""
-    if pack.size < _TRAILER.size:
+def read_directory(pack_size: int, read: Callable[[int, int], bytes]) -> Directory | None:
+    """Return a pack's directory, or None if the pack is truncated or damaged.
+
+    `read` gives the pack's bytes from a start up to a stop.
+    """
+    if (end := pack_size - _TRAILER.size) < 0 or len(
+        trailer := read(end, pack_size)
+    ) < _TRAILER.size:
         return None
-    size, magic = _TRAILER.unpack(pack[-_TRAILER.size :].data)
-    if magic != _MAGIC or (start := pack.size - _TRAILER.size - size) < 0:
+    size, magic = _TRAILER.unpack(trailer)
+    if magic != _MAGIC or (start := end - size) < 0:
         return None
     try:
-        directory: Directory = loads(pack[start : start + size].tobytes(), Directory)
+        directory: Directory = loads(read(start, end), Directory)
     except ValueError:
         return None
     rows = sum(entry.records for entry in directory.files if entry.row != NO_ROWS)
@@ -149,7 +154,8 @@ def packs_in(folder: Path, seen: set[str]) -> Iterator[tuple[str, NDArray[np.uin
     """Yield (name, content, directory) of each intact pack not in `seen`, and add it there."""
     for name in sorted(filter(PACK_NAME.fullmatch, set(os.listdir(folder)) - seen)):
         try:
-            directory = read_directory(pack := mapped(folder / name))
+            pack = mapped(folder / name)
+            directory = read_directory(pack.size, partial(_bytes_of, pack))
         except (OSError, RuntimeError):
             if (folder / name).exists():  # otherwise it has just been evicted
                 raise
@@ -157,6 +163,10 @@ def packs_in(folder: Path, seen: set[str]) -> Iterator[tuple[str, NDArray[np.uin
         if directory is not None:
             seen.add(name)
             yield name, pack, directory
+
+
+def _bytes_of(pack: NDArray[np.uint8], start: int, stop: int) -> bytes:
+    return pack[start:stop].tobytes()
 
 
 def rows_of(pack: NDArray[np.uint8]) -> Rows:

@@ -9,8 +9,9 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from shardpipes.errors import DataError
@@ -18,8 +19,10 @@ from shardpipes.formats.files import RecordFiles
 from shardpipes.index import counts, naming
 from shardpipes.storage.compression import strip_compression
 from shardpipes.storage.files import JOBS_FOLDER, File, Folder
-from shardpipes.storage.listing import with_sizes
+from shardpipes.storage.listing import files_below, with_sizes
+from shardpipes.storage.retries import Outage
 from shardpipes.storage.store import Store
+from shardpipes.storage.urls import is_web
 
 JOB = "job.json"
 COUNTS = "counts.json"  # written last, so it marks a finished job
@@ -29,9 +32,9 @@ _JOB_PATH = re.compile(rf"(|.*/){re.escape(JOBS_FOLDER)}/{_JOB_NAME.pattern}/{re
 _ENDING_BYTES = 4096
 
 
-def job_folder(folder: Path, prefix: str, suffix: str) -> Path:
-    """Return the job folder for the shards in `folder` that have this prefix and suffix."""
-    return folder / JOBS_FOLDER / f"{prefix}{{}}{suffix}.job"
+def job_folder(prefix: str, suffix: str) -> str:
+    """Return the job folder for shards with this prefix and suffix, as a path from their folder."""
+    return f"{JOBS_FOLDER}/{prefix}{{}}{suffix}.job"
 
 
 def shard_names(prefix: str, suffix: str) -> re.Pattern[str]:
@@ -39,11 +42,12 @@ def shard_names(prefix: str, suffix: str) -> re.Pattern[str]:
     return re.compile(f"{re.escape(prefix)}([0-9]+){re.escape(suffix)}")
 
 
-def ending_of(path: str | Path) -> str:
-    """Return a hash of a file's last bytes, where a compressed shard has its checksum."""
-    with open(path, "rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _ENDING_BYTES, 0))
-        return hashlib.blake2b(file.read(), digest_size=8).hexdigest()
+def ending_of(size: int, read: Callable[[int, int], bytes]) -> str:
+    """Return a hash of a file's last bytes, where a compressed shard has its checksum.
+
+    `read` gives the bytes from a start up to a stop.
+    """
+    return hashlib.blake2b(read(max(size - _ENDING_BYTES, 0), size), digest_size=8).hexdigest()
 
 
 def check_whole(folder: Folder, store: Store) -> None:
@@ -87,23 +91,34 @@ def check_whole(folder: Folder, store: Store) -> None:
 def counts_of(data: RecordFiles) -> counts.Counts | None:
     """Return the counts that jobs stored, if they wrote every file and none has changed."""
     known: dict[str, counts.FileCount] = {}
-    for job in _jobs(data.files):
+    folders: dict[str, list[File]] = defaultdict(list)
+    for file in data.files:
+        folders[file.url[: file.url.rfind("/" if file.remote else os.sep) + 1]].append(file)
+    for folder, files in folders.items():
         try:
-            document = counts.read(File(str(job / COUNTS), 0, ""), data.store)
-        except DataError:  # the job is unfinished, or its count file is damaged
+            for source in _count_files(folder, files, data.store):
+                document = counts.read(source, data.store)
+                if naming.same_records(document.reader, document.options, data.format):
+                    known |= {folder + name: entry for name, entry in document.files.items()}
+        except Outage:  # one rank alone must not go on without the counts
+            raise
+        except DataError:  # a count file is missing or damaged, or the folder can't be listed
             return None
-        if naming.same_records(document.reader, document.options, data.format):
-            folder = os.path.join(job.parents[1], "")
-            known |= {folder + name: entry for name, entry in document.files.items()}
-    if not all(file.url in known for file in data.files):
-        return None
-    if not all(is_as_written(file, known[file.url]) for file in data.files):
+        if not all(file.url in known for file in files):
+            return None
+    # Remote shards count only where a job wrote them. Stored states have read copies uncounted.
+    if not all(
+        file.version and file.version == known[file.url].modified
+        if file.remote
+        else is_as_written(file, known[file.url], data.store)
+        for file in data.files
+    ):
         return None
     entries = [known[file.url] for file in data.files]
     return counts.Counts(data.files, entries, f"the count file in {JOBS_FOLDER}")
 
 
-def is_as_written(file: File, entry: counts.FileCount) -> bool:
+def is_as_written(file: File, entry: counts.FileCount, store: Store) -> bool:
     """Whether `file` is the shard that `entry` describes, or a copy of it.
 
     A copy has another modification time but must be read in the same order, so its last bytes are
@@ -111,20 +126,25 @@ def is_as_written(file: File, entry: counts.FileCount) -> bool:
     """
     if file.size != entry.size:
         return False
-    return file.version == entry.modified or ending_of(file.url) == entry.ending
+    if file.version and file.version == entry.modified:
+        return True
+    return ending_of(file.size, partial(store.fetch, file)) == entry.ending
 
 
-def _jobs(files: Sequence[File]) -> Iterator[Path]:
-    """Yield the folders of the jobs whose shard names match any of the local `files`."""
-    names = defaultdict(list)
-    for file in files:
-        if not file.remote:
-            folder, separator, name = file.url.rpartition(os.sep)
-            names[folder + separator + JOBS_FOLDER].append(name)
-    for home, listed in names.items():
+def _count_files(folder: str, files: Sequence[File], store: Store) -> Iterator[File]:
+    """Yield the count file of each job in `folder` whose shard names match any of its `files`."""
+    home, names = folder + JOBS_FOLDER, [file.name for file in files]
+
+    def is_read(job: str) -> bool:
+        parts = _JOB_NAME.fullmatch(job)
+        return bool(parts and any(map(shard_names(*parts.groups()).fullmatch, names)))
+
+    if not files[0].remote:
         with suppress(OSError):  # most folders have none
-            for job in sorted(os.listdir(home)):
-                parts = _JOB_NAME.fullmatch(job)
-                is_read = parts and any(map(shard_names(*parts.groups()).fullmatch, listed))
-                if is_read and Path(home, job, JOB).exists():
-                    yield Path(home, job)
+            for job in filter(is_read, sorted(os.listdir(home))):
+                if Path(home, job, JOB).exists():
+                    yield File(str(Path(home, job, COUNTS)), 0, "")
+    elif not (is_web(folder) or folder.startswith("hf://")):  # no job writes there
+        for record in files_below(home, store.storage_options or {}):
+            if record.name == COUNTS and is_read(record.url.split("/")[-2]):
+                yield record

@@ -18,6 +18,10 @@ Reading:
     uncached_reader  reads a byte range with `cache_limit=0`, or on a full disk
     compression      gzip, bzip2, xz and zstd
 
+Writing:
+    outputs          the contract of a folder that is written to, and the local one
+    remote_output    such a folder at an fsspec URL; picks the output for a path or URL
+
 The cache:
     cache            its folder, its locks, and building a file once across processes
     eviction         deletes downloads, for `cache_limit` or for room on the disk

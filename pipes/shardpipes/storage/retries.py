@@ -46,14 +46,20 @@ class Retrier:
     """The retry state of one request: its consecutive failures, and when they began.
 
     `listed` says that the file was listed, so its host is known to exist. `seconds` can shorten
-    `retry_seconds`.
+    `retry_seconds`. `verb` says in messages what the request does.
     """
 
     def __init__(
-        self, url: str, options: Mapping[str, Any], *, listed: bool = False, seconds: float = inf
+        self,
+        url: str,
+        options: Mapping[str, Any],
+        *,
+        listed: bool = False,
+        seconds: float = inf,
+        verb: str = "read",
     ) -> None:
         self._url, self._options, self._listed = url, options, listed
-        self._origin = origin(url)
+        self._origin, self._verb = origin(url), verb
         timeout = HttpOptions.of(options).timeout if is_web(url) else None
         self._seconds = min(seconds, settings.current.retry_seconds, timeout or inf)
         self._failures, self._since = 0, 0.0
@@ -84,7 +90,7 @@ class Retrier:
             _answered.add(self._origin)
         retry_for = self._seconds_to_retry(causes, status)
         cause = describe(error, self._url, dict(self._options))
-        message = f"can't read {redacted(self._url)}: {cause}"
+        message = f"can't {self._verb} {redacted(self._url)}: {cause}"
         if status == 416 and self._listed:
             message += f"; {CHANGED}"
         now = time.monotonic()
@@ -127,9 +133,15 @@ class Retrier:
         return 0 if isinstance(causes[0], _PERMANENT_ERRORS) else _BRIEF_RETRY_SECONDS
 
 
-def retried(attempt: Callable[[], T], url: str, options: Mapping[str, Any]) -> T:
+def retried(
+    attempt: Callable[[], T],
+    url: str,
+    options: Mapping[str, Any],
+    verb: str = "read",
+    seconds: float = inf,
+) -> T:
     """Return the result of `attempt`, which is retried after transient failures."""
-    retrier = Retrier(url, options)
+    retrier = Retrier(url, options, seconds=seconds, verb=verb)
     while True:
         try:
             result = attempt()

@@ -1,27 +1,27 @@
 """The files that a job keeps beside its shards, so that a rerun can continue (docs/writing.md).
 
 A job keeps the numbers of ranks and workers that it started with. Each of those ranks has a share
-of the work, with a lane for each worker. Only the process that holds a share's lock changes its
+of the work, with a lane for each worker. Only the process that holds a share's claim changes its
 record or names its shards. The Structs here are stored as JSON, so their fields can't be renamed.
+
+In a remote folder, the claim of a killed process looks like that of a running one. A rerun takes it
+over and deletes the share's drafts, after which the earlier process can't publish any of them.
 """
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
-from filelock import Timeout
 
 from shardpipes.errors import DataError
 from shardpipes.index import counts, written
 from shardpipes.state.identity import differences
-from shardpipes.storage.cache import lock_for, partial_for
-from shardpipes.storage.files import File
-from shardpipes.storage.local import local_files
+from shardpipes.storage.outputs import Claimed
+from shardpipes.writing.parquet import SCHEMA
 from shardpipes.writing.pattern import Pattern
-from shardpipes.writing.shards import Draft, drafts_of, store
+from shardpipes.writing.shards import Draft, drafts_of
 from shardpipes.writing.table import OutputFormat
 
 T = TypeVar("T")
@@ -67,11 +67,12 @@ class _RankRecord(msgspec.Struct):
 class RankShare:
     """The work of one of the job's ranks. Its k-th shard has the number `k * ranks + rank`."""
 
-    def __init__(self, pattern: Pattern, job: Description, rank: int) -> None:
-        self._pattern, self._ranks, self.rank = pattern, job.ranks, rank
-        self.path = _record_path(pattern, rank)
-        self._blank = _RankRecord(FORMAT, [LaneRecord()] * job.workers)
-        self._record = _load(self.path, _RankRecord) or self._blank
+    def __init__(
+        self, pattern: Pattern, job: Description, rank: int, is_claimed: Callable[[], bool]
+    ) -> None:
+        self._pattern, self._folder, self._job, self.rank = pattern, pattern.folder, job, rank
+        self._is_claimed = is_claimed
+        self._record = self._blank = _RankRecord(FORMAT, [LaneRecord()] * job.workers)
 
     @property
     def lanes(self) -> list[LaneRecord]:
@@ -83,112 +84,160 @@ class RankShare:
 
     @property
     def shards(self) -> dict[str, counts.FileCount]:
-        return {self._name(index): count for index, count in enumerate(self._record.shards)}
+        return _shards_of(self._pattern, self._job, self.rank, self._record)
 
-    def resume(self, present: dict[str, int]) -> None:
-        """Prepare to continue, and check the `present` files that have this rank's numbers.
+    def load(self) -> None:
+        """Read the record, and complete or undo what the share's last writer was doing."""
+        self._check_claim()
+        self._folder.repair(self._pattern.in_job(_record_name(self.rank)))
+        record = self.clean_up_drafts()
+        # With no shards, start again, since no stored sample could reveal a changed pipe.
+        self._record = record if record.shards else self._blank
+
+    def check_shards(self, present: dict[str, int]) -> list[str]:
+        """Check the `present` files that have this rank's numbers, and return their versions.
 
         They must be exactly the shards that the record lists, unchanged.
         """
-        self.clean_up_drafts()
-        shards = self.shards
+        shards, folder = self.shards, self._folder
         for name, number in present.items():
-            if number % self._ranks == self.rank and name not in shards:
+            if number % self._job.ranks == self.rank and name not in shards:
                 raise _foreign_file_error(self._pattern, name)
-        for name, count in shards.items():
-            path = self._pattern.folder / name
-            if not (path.is_file() and written.is_as_written(_listed(path), count)):
-                raise DataError(
-                    f"sp.write made {path}, which is now missing or changed. Put it back, or "
-                    "delete all the shards to start again."
-                )
-        if not shards:  # start again, since no stored sample could reveal a changed pipe
-            self._record = self._blank
+        files = folder.files(shards) if shards else {}
+
+        def version_of(name: str) -> str:
+            if name in files and written.is_as_written(files[name], shards[name], folder.store):
+                return files[name].version
+            raise DataError(
+                f"sp.write made {folder.location(name)}, which is now missing or changed. Put it "
+                "back, or delete all the shards to start again."
+            )
+
+        return folder.map(version_of, shards)
 
     def publish(self, worker: int, draft: Draft, lane: LaneRecord) -> None:
         """Record a finished draft, and then rename it to the next shard's name.
 
         If the process is killed in between, `clean_up_drafts` finds the draft in the record.
         """
-        record = self._record
-        if (target := self._pattern.folder / self._name(len(record.shards))).exists():
-            raise _foreign_file_error(self._pattern, target.name)
-        if not record.shards:
-            (self._pattern.job_folder / written.COUNTS).unlink(missing_ok=True)
-        lanes = [lane if index == worker else other for index, other in enumerate(record.lanes)]
-        self._save(_RankRecord(FORMAT, lanes, [*record.shards, draft.counted], draft.name))
-        (self._pattern.job_folder / draft.name).rename(target)
+        record, in_job = self._record, self._pattern.in_job
+        target = self._name(len(record.shards))
+        with self._explaining_takeover():
+            if self._folder.stat(target):
+                raise _foreign_file_error(self._pattern, target)
+            if not record.shards:
+                self._folder.delete(in_job(written.COUNTS))
+            lanes = [lane if index == worker else other for index, other in enumerate(record.lanes)]
+            self._save(_RankRecord(FORMAT, lanes, [*record.shards, draft.counted], draft.name))
+            self._folder.move(in_job(draft.name), target)
 
     def end_lane(self, worker: int) -> None:
         self.lanes[worker] = msgspec.structs.replace(self.lanes[worker], ended=True)
 
     def finish(self, functions: str) -> None:
-        record = msgspec.structs.replace(
-            self._record, last_draft="", finished=True, functions=functions
-        )
+        replace = msgspec.structs.replace
+        record = replace(self._record, last_draft="", finished=True, functions=functions)
+        if self._folder.is_remote and not self.finished:
+            # A move that an earlier writer had begun may have ended late, and replaced a shard.
+            with self._explaining_takeover():
+                versions = self.check_shards(self._pattern.present())
+            record.shards = [
+                replace(count, modified=version)
+                for count, version in zip(record.shards, versions, strict=True)
+            ]
         if record != self._record:
             self._save(record)
 
-    def clean_up_drafts(self) -> None:
-        """Rename the draft that the stored record lists as a shard, and delete the other drafts."""
-        record = _load(self.path, _RankRecord) or self._blank
-        for path in drafts_of(self._pattern.job_folder, self.rank):
-            if path.name == record.last_draft:
-                path.rename(self._pattern.folder / self._name(len(record.shards) - 1))
+    def clean_up_drafts(self) -> _RankRecord:
+        """Rename the draft that the stored record lists as a shard, and delete the other drafts.
+
+        Return that record.
+        """
+        drafts = drafts_of(self._pattern, self.rank)
+        record = _load_record(self._pattern, self.rank) or self._blank
+        # The claim is checked after the listing, which then has none of a later writer's drafts.
+        for name in drafts if drafts and self._is_claimed() else ():
+            if name == record.last_draft:
+                self._folder.move(self._pattern.in_job(name), self._name(len(record.shards) - 1))
             else:
-                path.unlink(missing_ok=True)
+                self._folder.delete(self._pattern.in_job(name))
+        return record
+
+    def close(self) -> None:
+        with suppress(DataError):  # such as an outage, which has been raised; a rerun cleans up
+            self.clean_up_drafts()
 
     def _name(self, index: int) -> str:
-        return self._pattern.name(index * self._ranks + self.rank)
+        return self._pattern.name(index * self._job.ranks + self.rank)
 
     def _save(self, record: _RankRecord) -> None:
-        _replace(self.path, msgspec.json.encode(record))
+        name = self._pattern.in_job(_record_name(self.rank))
+        self._folder.replace(name, msgspec.json.encode(record), self._check_claim)
         self._record = record
+
+    def _check_claim(self) -> None:
+        """Raise if another process has taken the share over, or has replaced the job."""
+        if self._folder.is_remote and not (
+            self._is_claimed() and _load_job(self._pattern) == self._job
+        ):
+            raise DataError(
+                f"another process has begun to write {self._pattern} as rank {self.rank}, so this "
+                "one stops. Give each process its own rank or its own pattern."
+            ) from None
+
+    @contextmanager
+    def _explaining_takeover(self) -> Iterator[None]:
+        """Report a takeover in place of the error that it has caused."""
+        try:
+            yield
+        except DataError:
+            self._check_claim()
+            raise
 
 
 @contextmanager
 def open_job(
     pattern: Pattern, wanted: Description, rank: int, output: OutputFormat
 ) -> Iterator[tuple[Description, list[RankShare]]]:
-    """Open the job in the folder, or start one. Yield it, and the locked shares that `rank` runs.
+    """Open the job in the folder, or start one. Yield it, and the claimed shares that `rank` runs.
 
     On a normal exit, write the count file if all the job's ranks have finished.
     """
-    pattern.folder.mkdir(parents=True, exist_ok=True)
-    path = pattern.job_folder / written.JOB
-    if (present := pattern.present()) and not path.exists():
-        raise _foreign_file_error(pattern, min(present))
-    pattern.job_folder.mkdir(parents=True, exist_ok=True)
+    folder = pattern.folder
+    folder.make_folder()
+    _check_no_foreign_shards(pattern)
+    folder.make_folder(pattern.job_folder)
     with ExitStack() as cleanup:
-        with lock_for(path):
-            job = _load_or_create_job(pattern, wanted)
-            ranks = range(rank, job.ranks, wanted.ranks)
-            for job_rank in ranks:
+        with folder.lock(pattern.in_job(written.JOB), lambda: _is_void(pattern, wanted)) as is_void:
+            if is_void:
+                _start_job(pattern, wanted)
+            job, shares = _load_job(pattern) or wanted, []
+            if different := differences(wanted.identity, job.identity, "there"):
+                raise another_job_error(pattern, different)
+            for job_rank in range(rank, job.ranks, wanted.ranks):
                 try:
-                    cleanup.enter_context(lock_for(_record_path(pattern, job_rank), wait=False))
-                except Timeout:
+                    claim = folder.claim(pattern.in_job(_record_name(job_rank)))
+                    shares.append(RankShare(pattern, job, job_rank, cleanup.enter_context(claim)))
+                except Claimed:
                     raise DataError(
                         f"another process is writing {pattern} as rank {job_rank} of {job.ranks}. "
                         "Wait for it, or give each process its own rank or its own pattern."
                     ) from None
-        shares, present = (
-            [RankShare(pattern, job, job_rank) for job_rank in ranks],
-            pattern.present(),
-        )
         for share in shares:
-            share.resume(present)
-            cleanup.callback(share.clean_up_drafts)
+            share.load()
+        present = pattern.present()
+        for share in shares:
+            share.check_shards(present)
+            cleanup.callback(share.close)
         yield job, shares
-        with lock_for(path):
-            _count_if_finished(pattern, job, output)
+        _count_if_finished(pattern, job, output)
 
 
 def finished_with(pattern: Pattern, job: Description) -> list[str]:
     """Return the hash of the functions with which each rank finished, or none if any has not."""
-    records = [_load(_record_path(pattern, rank), _RankRecord) for rank in range(job.ranks)]
-    finished = [record for record in records if record and record.finished]
-    is_whole = len(finished) == job.ranks and any(record.shards for record in finished)
-    return [record.functions for record in finished] if is_whole else []
+    records = _finished_records(pattern, job)
+    has_shards = any(record.shards for record in records)
+    return [record.functions for record in records] if has_shards else []
 
 
 def another_job_error(pattern: Pattern, cause: str) -> DataError:
@@ -203,74 +252,124 @@ def _foreign_file_error(pattern: Pattern, name: str) -> DataError:
     return another_job_error(pattern, f"this job did not write {name}")
 
 
-def _load_or_create_job(pattern: Pattern, wanted: Description) -> Description:
-    """Return the stored job, which must match `wanted`. Store `wanted` if there are no shards."""
-    path = pattern.job_folder / written.JOB
-    job = _load(path, Description)
-    if job is not None and not pattern.present() and _is_idle(pattern, job):
-        # The stored job has no shards, so replace it.
-        # A rank that had no samples must still count as finished.
-        shares = [RankShare(pattern, job, rank) for rank in range(job.ranks)]
-        kept = {share.path for share in shares if job == wanted and not share.shards}
-        for leftover in set(pattern.job_folder.iterdir()) - kept - {path}:
-            if leftover.suffix != ".lock":
-                leftover.unlink(missing_ok=True)
-        job = None
-    if job is None:
-        _replace(path, msgspec.json.encode(job := wanted))
-    if different := differences(wanted.identity, job.identity, "there"):
-        raise another_job_error(pattern, different)
-    return job
+def _check_no_foreign_shards(pattern: Pattern) -> None:
+    if (present := pattern.present()) and not pattern.folder.stat(pattern.in_job(written.JOB)):
+        raise _foreign_file_error(pattern, min(present))
 
 
-def _is_idle(pattern: Pattern, job: Description) -> bool:
-    """Whether no process is running the job, and it has no shards."""
-    try:
-        for rank in range(job.ranks):
-            with lock_for(_record_path(pattern, rank), wait=False):
-                pass
-    except Timeout:
+def _is_void(pattern: Pattern, wanted: Description) -> bool:
+    """Whether there is no job to continue: none is stored, or it has no shards and no writer."""
+    if (job := _load_job(pattern)) is None:
+        return True
+    if pattern.present():
         return False
-    # A rank may have published its shards and left since the caller looked.
-    return not pattern.present()
+    is_void = not pattern.folder.has_claims(pattern.job_folder, map(_record_name, range(job.ranks)))
+    if pattern.folder.is_remote and not is_void:
+        # The claims may be left from a kill, so they count only for another rank of this very job.
+        is_other = bool(differences(wanted.identity, job.identity, "there"))
+        is_void = is_other or bool(_records_of_deleted_shards(pattern, job))
+    # A rank may have published its shards since the first listing.
+    return is_void and not pattern.present()
+
+
+def _records_of_deleted_shards(pattern: Pattern, job: Description) -> list[str]:
+    """Return the names of the records that list published shards, for a job that has none."""
+    names, found = set(pattern.folder.names(pattern.job_folder)), []
+    for rank in range(job.ranks):
+        record = _load_record(pattern, rank) if _record_name(rank) in names else None
+        if record and record.shards:
+            is_pending = len(record.shards) == 1 and record.last_draft
+            if not (is_pending and pattern.folder.stat(pattern.in_job(record.last_draft))):
+                found.append(_record_name(rank))
+    return found
+
+
+def _start_job(pattern: Pattern, wanted: Description) -> None:
+    """Store `wanted`, and delete what a void job has left."""
+    folder, in_job = pattern.folder, pattern.in_job
+    stored = _load_job(pattern)
+    if stored == wanted:
+        # Other ranks may be starting, and one that had no samples must still count as finished.
+        # The records go last, as they show after a kill that there is more to delete.
+        leftovers = [SCHEMA, written.COUNTS, *_records_of_deleted_shards(pattern, wanted)]
+    else:
+        # A writer that is still running needs this file and a draft to publish a shard.
+        folder.delete(in_job(written.JOB))
+        for name in folder.names(pattern.job_folder):
+            if name.endswith((".claim", ".draft")):
+                folder.delete(in_job(name))
+        leftovers = [
+            name for name in folder.names(pattern.job_folder) if not name.endswith(".lock")
+        ]
+    if present := pattern.present():  # it has just published one, so its job stays
+        if stored is None:
+            raise _foreign_file_error(pattern, min(present))
+        leftovers, wanted = [], stored
+    for name in leftovers:
+        folder.delete(in_job(name))
+    folder.replace(in_job(written.JOB), msgspec.json.encode(wanted))
 
 
 def _count_if_finished(pattern: Pattern, job: Description, output: OutputFormat) -> None:
     """Write the job's count file, if every rank has finished."""
+    if not (records := _finished_records(pattern, job)):
+        return
     files: dict[str, counts.FileCount] = {}
-    for rank in range(job.ranks):
-        if not (share := RankShare(pattern, job, rank)).finished:
-            return
-        files |= share.shards
+    for rank, record in enumerate(records):
+        files |= _shards_of(pattern, job, rank, record)
     files = dict(sorted(files.items()))
     content = counts.CountFile(counts.FORMAT, output.reader, output.reader_options, files).dumps()
-    path = pattern.job_folder / written.COUNTS
-    if not path.exists() or path.read_bytes() != content:
-        _replace(path, content)
+    folder, name = pattern.folder, pattern.in_job(written.COUNTS)
+
+    def is_outdated() -> bool:
+        stored = folder.stat(name)
+        is_current = stored and stored.size == len(content) and folder.read(name) == content
+        return not is_current and _load_job(pattern) == job
+
+    with folder.lock(pattern.in_job(written.JOB), is_outdated) as is_due:
+        if is_due:
+            folder.replace(name, content)
 
 
-def _listed(path: Path) -> File:
-    return local_files(str(path), ())[0]
+def _finished_records(pattern: Pattern, job: Description) -> list[_RankRecord]:
+    """Return the record of each rank, or none if any rank has not finished."""
+    records = []
+    for rank in range(job.ranks):
+        if not ((record := _load_record(pattern, rank)) and record.finished):
+            return []
+        records.append(record)
+    return records
 
 
-def _record_path(pattern: Pattern, rank: int) -> Path:
-    return pattern.job_folder / f"rank-{rank}.json"
+def _shards_of(
+    pattern: Pattern, job: Description, rank: int, record: _RankRecord
+) -> dict[str, counts.FileCount]:
+    return {
+        pattern.name(index * job.ranks + rank): count for index, count in enumerate(record.shards)
+    }
 
 
-def _replace(path: Path, content: bytes) -> None:
-    """Replace the file's content atomically."""
-    store(partial := partial_for(path), content)
-    partial.replace(path)
+def _record_name(rank: int) -> str:
+    return f"rank-{rank}.json"
 
 
-def _load(path: Path, struct_type: type[T]) -> T | None:
+def _load_job(pattern: Pattern) -> Description | None:
+    return _load(pattern, written.JOB, Description)
+
+
+def _load_record(pattern: Pattern, rank: int) -> _RankRecord | None:
+    return _load(pattern, _record_name(rank), _RankRecord)
+
+
+def _load(pattern: Pattern, name: str, struct_type: type[T]) -> T | None:
     """Read one of the job's JSON files, or return None if it does not exist."""
+    if (content := pattern.folder.read(pattern.in_job(name))) is None:
+        return None
+    path = pattern.folder.location(pattern.in_job(name))
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(content)
         if fields["format"] == FORMAT:
             return msgspec.convert(fields, struct_type)
-    except FileNotFoundError:
-        return None
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         raise DataError(
             f"{path} is damaged ({error}); delete its folder and the shards to start again"

@@ -9,10 +9,9 @@ import math
 from typing import Any, NamedTuple
 
 from shardpipes.core.arrow import arrow_module
-from shardpipes.storage.cache import build_once
 from shardpipes.writing import columns
 from shardpipes.writing.batches import Batch
-from shardpipes.writing.shards import ShardWriter, WriterSettings, store
+from shardpipes.writing.shards import ShardWriter, WriterSettings
 from shardpipes.writing.values import UnwritableSample, fields_of
 
 SCHEMA = "schema.arrow"
@@ -134,9 +133,12 @@ class ParquetWriter(ShardWriter):
 
     def _shared_schema(self, proposed: Any) -> Any:
         """Return the job's schema, which is the one that any of its lanes proposed first."""
-        path = self.settings.job_folder / SCHEMA
-        build_once(path, lambda partial: store(partial, proposed.serialize().to_pybytes()))
-        return arrow_module().ipc.read_schema(arrow_module().py_buffer(path.read_bytes()))
+        folder, name = self.settings.pattern.folder, self.settings.pattern.in_job(SCHEMA)
+        while (stored := folder.read(name)) is None:
+            with folder.lock(name, lambda: folder.stat(name) is None) as is_first:
+                if is_first:
+                    folder.replace(name, proposed.serialize().to_pybytes())
+        return arrow_module().ipc.read_schema(arrow_module().py_buffer(stored))
 
     def _is_full_with(self, group: _Group) -> bool:
         return self._room - group.size <= self.settings.max_bytes * _FULL

@@ -1,16 +1,19 @@
 """`ShardWriter`, the contract of a format that can be written: samples go in, drafts come out."""
 
+import fnmatch
+import io
 import os
 import uuid
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from shardpipes.index import written
 from shardpipes.index.counts import FileCount
 from shardpipes.storage.compression import compressed, compressing
 from shardpipes.writing.batches import Batch
+from shardpipes.writing.pattern import Pattern
 
 # To incompressible data, gzip and zstd add less than size / _GROWTH + _ENDING_BYTES bytes.
 _GROWTH, _ENDING_BYTES = 256, 64
@@ -19,9 +22,8 @@ _GROWTH, _ENDING_BYTES = 256, 64
 class WriterSettings(NamedTuple):
     """The arguments of one lane's `ShardWriter`."""
 
-    job_folder: Path
+    pattern: Pattern
     rank: int
-    suffix: str
     max_bytes: int
     options: Mapping[str, Any]  # the arguments of `sp.write` that only some formats take
     numbers: range  # a number for each sample to come, unique among all lanes
@@ -34,8 +36,8 @@ class Draft(NamedTuple):
     counted: FileCount
 
 
-def drafts_of(job_folder: Path, rank: int) -> list[Path]:
-    return list(job_folder.glob(f"rank-{rank}.*.draft"))
+def drafts_of(pattern: Pattern, rank: int) -> list[str]:
+    return fnmatch.filter(pattern.folder.names(pattern.job_folder), f"rank-{rank}.*.draft")
 
 
 class ShardWriter:
@@ -54,7 +56,8 @@ class ShardWriter:
     def __init__(self, settings: WriterSettings) -> None:
         self.settings = settings
         self.drafts: list[Draft] = []  # finished drafts, which the caller removes
-        self._open = ExitStack()
+        self._open = ExitStack()  # what writes to the current draft, and ends before it
+        self._draft: BinaryIO = io.BytesIO()
         self._records = self._record_bytes = 0
 
     def add(self, sample: Any) -> None:
@@ -72,23 +75,26 @@ class ShardWriter:
 
     def close(self) -> None:
         """Close any open file, without making a draft of it."""
-        with suppress(OSError):  # such as a full disk, which has been raised already
+        # The error, such as a full disk, has been raised already.
+        with suppress(OSError), closing(self._draft):
             self._open.close()
 
     def _begin_draft(self) -> BinaryIO:
         # A new name each time, as a killed job's workers may write on for a moment.
-        name = f"rank-{self.settings.rank}.{uuid.uuid4().hex}.draft"
-        self._path = self.settings.job_folder / name
-        file = self._open.enter_context(self._path.open("xb"))
-        self._open.callback(flush_to_disk, file)
-        return file
+        self._name = f"rank-{self.settings.rank}.{uuid.uuid4().hex}.draft"
+        pattern = self.settings.pattern
+        self._draft = pattern.folder.create(pattern.in_job(self._name))
+        return self._draft
 
     def _end_draft(self) -> None:
+        """Store the draft. A remote one is uploaded first, so a lane has one on disk at most."""
         self._open.close()
-        status, ending = self._path.stat(), written.ending_of(self._path)
-        sizes = status.st_size, self._records, self._record_bytes
-        count = FileCount(*sizes, modified=str(status.st_mtime_ns), ending=ending)
-        self.drafts.append(Draft(self._path.name, count))
+        with self._draft as file:
+            size, pattern = file.seek(0, os.SEEK_END), self.settings.pattern
+            ending = written.ending_of(size, partial(_read, file))
+            version = pattern.folder.commit(pattern.in_job(self._name), file)
+        count = FileCount(size, self._records, self._record_bytes, modified=version, ending=ending)
+        self.drafts.append(Draft(self._name, count))
         self._records = self._record_bytes = 0
 
 
@@ -122,7 +128,7 @@ class RecordWriter(ShardWriter):
                 return
             self._end_draft()
         self._stream = self._file = self._begin_draft()
-        if compressed(name := f"shard{self.settings.suffix}"):
+        if compressed(name := f"shard{self.settings.pattern.suffix}"):
             self._stream = self._open.enter_context(compressing(self._file, name))
         self._open.callback(self._stream.write, self.trailer)
         self._room = self._room_left()
@@ -132,13 +138,6 @@ class RecordWriter(ShardWriter):
         return room if self._stream is self._file else room - room // _GROWTH - _ENDING_BYTES
 
 
-def flush_to_disk(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
-def store(path: Path, content: bytes) -> None:
-    """Write a file, and wait until it is on disk."""
-    with path.open("wb") as file:
-        file.write(content)
-        flush_to_disk(file)
+def _read(file: BinaryIO, start: int, stop: int) -> bytes:
+    file.seek(start)
+    return file.read(stop - start)

@@ -88,12 +88,11 @@ class Write(Stage):
         if not task.lane.ended:
             consumer = run.consumer
             numbers = range(consumer.number, maxsize, consumer.count)[task.lane.samples :]
-            folder, suffix = self.pattern.job_folder, self.pattern.suffix
             settings = WriterSettings(
-                folder, consumer.rank, suffix, self.max_bytes, self.options, numbers
+                self.pattern, consumer.rank, self.max_bytes, self.options, numbers
             )
             with (
-                explaining_full_disk(self.pattern.folder, FULL_DISK_REMEDY),
+                explaining_full_disk(self.pattern.folder.scratch, FULL_DISK_REMEDY),
                 closing(self.writer(settings)) as writer,
             ):
                 yield from _LaneWriter(self, run, task, writer).reports()

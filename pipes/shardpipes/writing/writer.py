@@ -1,6 +1,7 @@
 """The function `sp.write`: it checks its arguments, splits the pipe, and runs the job."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -41,8 +42,9 @@ def write(
     schema: "pyarrow.Schema | None" = None,
     dtype: Any = None,
     allow_changes: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """Write a pipe's samples to shards, and return the paths of this rank's.
+    """Write a pipe's samples to shards, and return the paths or URLs of this rank's.
 
     A shard appears only when it is whole. After a kill or an error, the same call finishes the
     job. On several ranks, call it on each; none waits for another.
@@ -51,8 +53,9 @@ def write(
         pipe: Each item is a sample, or a batch of them: an Arrow `RecordBatch` or `Table`, or a
             dict after `.columns()`. Without a `sharding_filter` the pipe is split over the ranks
             too, unless it is `.unsharded()`.
-        pattern: A local path with `{}` for the shard's number. It ends in `.jsonl`, `.jsonl.gz`,
-            `.jsonl.zst`, `.parquet`, `.tar`, or `.bin` for tokens.
+        pattern: A path, or a URL such as `s3://bucket/train-{:05}.tar`, with `{}` for the shard's
+            number. It ends in `.jsonl`, `.jsonl.gz`, `.jsonl.zst`, `.parquet`, `.tar`, or `.bin`
+            for tokens.
         max_bytes: The most that a shard of more than one sample takes on disk.
         num_workers: The processes that run the pipe and encode. With 0 or 1, on one rank, the
             shards hold the samples in the pipe's order.
@@ -60,6 +63,7 @@ def write(
         dtype: The integer type of the tokens in `.bin` shards, where a sample is a document.
         allow_changes: Continue a job, or keep a finished one, even if its samples or its
             functions have changed.
+        storage_options: The settings of a URL's fsspec file system, such as its credentials.
 
     Examples:
         >>> import os, tempfile
@@ -71,8 +75,11 @@ def write(
     """
     if not isinstance(pipe, BasePipe):
         raise TypeError(f"write takes a pipe, not a {type(pipe).__name__}; wrap it in sp.source")
-    names, max_bytes = Pattern.checked(pattern), checks.integer("max_bytes", max_bytes)
+    names = Pattern.checked(pattern, storage_options)
+    max_bytes = checks.integer("max_bytes", max_bytes)
     num_workers = checks.integer("num_workers", num_workers, 0)
+    if num_workers and names.given_folder.startswith("memory://"):
+        raise ValueError("each process has its own memory:// files, so pass num_workers=0")
     compares = not checks.flag("allow_changes", allow_changes)
     options: dict[str, Any] = {} if schema is None else {"schema": schema}
     if dtype is not None:
@@ -98,7 +105,7 @@ def write(
     }
     wanted = Description(FORMAT, facts, run.consumer.ranks, run.consumer.workers, run.order_format)
     with (
-        explaining_full_disk(names.folder, FULL_DISK_REMEDY),
+        explaining_full_disk(names.folder.scratch, FULL_DISK_REMEDY),
         open_job(names, wanted, run.consumer.rank, output) as (job, shares),
     ):
         # An unfinished job may go on with other functions, as an edit is how a crash is mended.
