@@ -315,7 +315,7 @@ def test_a_second_job_at_any_moment_leaves_one_whole_output_or_an_error(
         except sp.DataError:
             samples = None
         if samples is None:  # the first one stood still in the middle of a move
-            assert not (first or is_same), point
+            assert (first, is_same) == (False, False), point
         else:
             assert sorted(samples) == list(expected), point
     assert stopped

@@ -159,7 +159,7 @@ class LocalOutput(Output):
             return file.read(stop - start)
 
     def create(self, name: str) -> BinaryIO:
-        return (self._folder / name).open("x+b")
+        return (self._folder / name).open("w+b")
 
     def commit(self, name: str, file: BinaryIO) -> str:
         self._flush(file)
