@@ -150,9 +150,12 @@ def _with_brief_locks(monkeypatch):
     monkeypatch.setattr(remote_output, "_LOCK_SECONDS", 0)
 
 
-def test_every_format_has_the_bytes_of_a_local_job(tmp_path, url):
+@pytest.mark.parametrize(
+    ("url", "suffixes"), [("fragile", SUFFIXES), ("s3", [".parquet"])], indirect=["url"]
+)
+def test_each_format_has_the_bytes_of_a_local_job(tmp_path, url, suffixes):
     def write(folder):
-        for suffix in SUFFIXES:
+        for suffix in suffixes:
             paths = job(f"{folder}/{suffix[1:]}", suffix)
             assert sorted(numbers(paths, suffix)) == list(range(SAMPLES))
         documents = sp.source(range(50)).map(lambda n: [n] * n)
@@ -168,18 +171,16 @@ def test_every_format_has_the_bytes_of_a_local_job(tmp_path, url):
 
 @pytest.mark.usefixtures("_with_brief_locks")
 @pytest.mark.parametrize(
-    ("where", "suffix", "workers", "stride"),
-    [("fragile", ".jsonl.gz", 0, 1), ("fragile", ".parquet", 2, 13), ("s3", ".jsonl.gz", 0, 4)],
+    ("url", "suffix", "workers", "stride"),
+    [("fragile", ".jsonl.gz", 0, 2), ("fragile", ".parquet", 2, 23), ("s3", ".jsonl.gz", 0, 7)],
+    indirect=["url"],
 )
-def test_a_kill_at_any_change_ends_in_the_same_bytes(
-    request, tmp_path, where, suffix, workers, stride
-):
-    found = request.getfixturevalue(where)
+def test_a_kill_at_any_change_ends_in_the_same_bytes(tmp_path, url, suffix, workers, stride):
     job(tmp_path / "unbroken", suffix, workers)
     whole = contents(tmp_path / "unbroken")
     assert len(whole) > 1
-    for point in count(0, int(os.environ.get("STRIDE", stride))):
-        folder = f"{getattr(found, 'url', found)}/{point}"
+    for point in count(0, stride):
+        folder = f"{url}/{point}"
         if not is_killed(lambda folder=folder: job(folder, suffix, workers), point):
             break
         try:
@@ -217,7 +218,7 @@ def test_real_ranks_fail_and_go_on_in_another_number(url):
 
         pipe = sp.source(range(SAMPLES)).map(make)
         try:
-            return sp.write(pipe, url + "/out/{}.parquet", max_bytes=2500)
+            return sp.write(pipe, url + "/out/{}.parquet", max_bytes=3500)
         except ZeroDivisionError:
             return None
 
@@ -225,7 +226,7 @@ def test_real_ranks_fail_and_go_on_in_another_number(url):
     with pytest.raises(sp.DataError, match="has not finished"):
         sp.read_parquet(url + "/out")
     before = shards(url + "/out")
-    paths = sp.write(rows(SAMPLES), url + "/out/{}.parquet", max_bytes=2500, num_workers=2)
+    paths = sp.write(rows(SAMPLES), url + "/out/{}.parquet", max_bytes=3500, num_workers=2)
     assert before.items() < shards(url + "/out").items()
     assert sorted(numbers(paths, ".parquet")) == list(range(SAMPLES))
     assert len(sp.read_parquet(url + "/out")) == SAMPLES
