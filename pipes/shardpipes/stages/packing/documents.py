@@ -22,7 +22,6 @@ TOKENS = "input_ids"
 
 _SEQUENCES = (list, np.ndarray, torch.Tensor, Sequence)
 _FIELDS_LOOKED_AT = 3
-_INT64 = np.dtype(np.int64)
 
 
 @dataclass(slots=True)
@@ -49,10 +48,6 @@ class Document:
 
 
 def as_document(document: Any) -> Document:
-    if type(document) is dict and len(document) == 1:  # This is what `tokenize` gives for a text.
-        [(name, values)] = document.items()
-        is_ready = type(values) is np.ndarray and values.ndim == 1 and values.dtype is _INT64
-        return Document({name: (array := values if is_ready else _array(name, values))}, len(array))
     if not isinstance(document, Mapping):
         return Document({TOKENS: _array(None, document)}, len(document))
     arrays = {name: _array(name, values) for name, values in document.items()}

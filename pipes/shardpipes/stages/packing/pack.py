@@ -158,7 +158,10 @@ class Pack(Stage):
         if not (needs_arrays or (first and isinstance(first[0], Mapping))):
             return documents, _joined
         builder = RowBuilder(self.length, self.pad, self.positions)
-        return map(builder.document, documents), builder.joined
+        has_fields = first and isinstance(first[0], Mapping) and len(first[0]) != 1
+        if self.positions or has_fields:
+            return map(builder.document, documents), builder.joined
+        return builder.only_field(documents), builder.joined_arrays
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -1,6 +1,6 @@
 """Builds the rows of `pack` from documents, with their dtypes, padding and positions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from shardpipes.stages.padding import IGNORED, Pad, Padding, PaddingError, is_la
 
 _POSITIONS = "position_ids"
 _MASK = "attention_mask"
+_INT64 = np.dtype(np.int64)
 
 
 class RowBuilder:
@@ -29,7 +30,7 @@ class RowBuilder:
 
     def document(self, item: Any) -> Document:
         """Convert an item to a `Document`, and check that it has the form of the first."""
-        document, bare = as_document(item), not (type(item) is dict or isinstance(item, Mapping))
+        document, bare = as_document(item), not isinstance(item, Mapping)
         if not self._names:
             self._bare, self._names = bare, set(document.arrays)
             if self._positions:
@@ -46,6 +47,26 @@ class RowBuilder:
             _drop_mask(document)
             document.targets = [name for name in self._ignored if self._predicts(document, name)]
         return document
+
+    def only_field(self, items: Iterator[Any]) -> Iterator[NDArray[Any]]:
+        """Like `document` for each item, but yield just the array of a document's only field.
+
+        It is for rows without positions. Arrays are sliced much faster than a `Document`.
+        """
+        name, is_checked = None, False
+        for item in items:
+            array = item.get(name) if is_checked and type(item) is dict and len(item) == 1 else None
+            if not (type(array) is np.ndarray and array.dtype is _INT64 and array.ndim == 1):
+                [(name, array)] = self.document(item).arrays.items()
+                is_checked = not self._bare and (self._pad is None or bool(self._paddings))
+            yield array
+
+    def joined_arrays(self, parts: list[NDArray[Any]]) -> Any:
+        """Like `joined`, for slices of the arrays from `only_field`."""
+        [name], column = self._names, np.concatenate(parts)
+        if len(column) < self._length or column.dtype is not _INT64:
+            return self.joined([Document({name: column}, len(column))])
+        return column if self._bare else {name: column}
 
     def _prepare_positions(self, names: list[Any]) -> None:
         if _POSITIONS in names:
