@@ -60,7 +60,8 @@ def write(
         num_workers: The processes that run the pipe and encode. With 0 or 1, on one rank, the
             shards hold the samples in the pipe's order.
         schema: The columns of Parquet shards. By default they follow from the first samples.
-        dtype: The integer type of the tokens in `.bin` shards, where a sample is a document.
+        dtype: The integer type of the tokens in `.bin` shards, where a sample is a document. After
+            `tokenize` it follows from the vocabulary, and the shards record the tokenizer.
         allow_changes: Continue a job, or keep a finished one, even if its samples or its
             functions have changed.
         storage_options: The settings of a URL's fsspec file system, such as its credentials.
@@ -84,7 +85,8 @@ def write(
     options: dict[str, Any] = {} if schema is None else {"schema": schema}
     if dtype is not None:
         options["dtype"] = token_type(dtype).name
-    output, world = output_format(names.suffix, options), World.current()
+    output, options = output_format(names.suffix, options, pipe._runtime.graph)
+    world = World.current()
 
     functions = hash_of_functions(pipe._runtime.graph)
     graph = _split(pipe._runtime.graph, world)
