@@ -3,6 +3,7 @@
 import shardpipes as sp
 from shardpipes.datapipes.iter import IterableWrapper as dialect
 from shardpipes.datapipes.iter import IterDataPipe
+from tokenizer_helpers import characters
 
 
 def numbers(size, stream=False):
@@ -69,6 +70,7 @@ STAGES = {
     "pack": lambda pipe: pipe.map(lambda x: [x] * (x % 7)).pack(5),
     "pack, overlap": lambda pipe: pipe.map(lambda x: [x] * (x % 4)).pack(5, pad=0, overlap=3),
     "best fit": lambda pipe: pipe.map(lambda x: {"ids": [x] * (x % 7)}).pack(9, split=False),
+    "tokenize": lambda pipe: pipe.map(str).tokenize(characters()).random_map(draw).batch(3),
     "apply": lambda pipe: pipe.apply(pairs).random_map(draw),
     "resumable": lambda pipe: pipe.apply(Windows()),
     "random_split": lambda pipe: pipe.random_split([2, 1], 0)[0],

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
+from tokenizers import Tokenizer, models
 
 import shardpipes as sp
 from shardpipes.core.graph import expands_by_count, sources, walk
@@ -17,6 +18,7 @@ from shardpipes.datapipes.iter import IterableWrapper, IterDataPipe
 
 CALLS = Counter()
 NEAR = [0, -2, 1]
+TOKENIZER = Tokenizer(models.BPE({chr(code): code for code in range(128)} | {"<eos>": 128}, []))
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,19 @@ def piece(item, k):
 def expanded_by_counts(pipe):
     size = sources(pipe._graph)[0].view(Run()).length
     return pipe.expand(list(map(count_at, range(size))), piece)
+
+
+def as_text(item):
+    return {"text": str(key_of(item)), "id": shifted(item)}
+
+
+def as_text_or_none(item):
+    return {"text": str(key_of(item)) if most(item) else None, "id": item}
+
+
+def checked_tokens(row, shift=100):
+    assert row["input_ids"] == [*str(key_of(row["id"]) - shift).encode(), 128]
+    return row["id"]
 
 
 def with_number(pair):

@@ -6,7 +6,10 @@ import os
 import pickle
 import random
 from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -121,9 +124,28 @@ def test_reading_ahead_does_not_show_in_the_totals_of_a_mix():
     assert usage(lambda pipe: pipe.tokenize(TOKENIZER)) == usage(lambda pipe: pipe.map(len))
 
 
-def test_code_between_tokenize_and_pack_gets_lists():
-    pipe = sp.source(["ab"]).tokenize(TOKENIZER).map(lambda row: [0] + row["input_ids"])
-    assert list(pipe.pack(4)) == [[0, 97, 98, END]]
+class Compiled:
+    """The interface of tokenizers 1.0, which can't be installed beside transformers."""
+
+    def __init__(self, tokenizer):
+        self.get_vocab, self.token_to_id = tokenizer.get_vocab, tokenizer.token_to_id
+        self.added_tokens, self._tokenizer = tokenizer.get_added_tokens_decoder(), tokenizer
+
+    def encode_batch(self, texts, *, add_special_tokens, padding, truncation):
+        rows = self._tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens)
+        return [SimpleNamespace(ids=row.ids, ids_dlpack=np.array(row.ids, int)) for row in rows]
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_pack_gets_the_same_tokens_as_arrays_and_other_code_gets_lists(split):
+    texts = sp.source(["ab", "", "<s>a", "a</s>", "abc", "abcd"])
+    documents = texts.tokenize(Compiled(with_start()), max_length=5)
+    lists = documents.map(lambda row: {"input_ids": [] + row["input_ids"]})
+    uncompiled = texts.tokenize(with_start(), max_length=5)
+    rows = [
+        [r["input_ids"].tolist() for r in p.pack(6, split)] for p in (documents, lists, uncompiled)
+    ]
+    assert rows[0] == rows[1] == rows[2]
 
 
 def test_forked_workers_neither_hang_nor_warn_after_the_tokenizers_threads_ran(monkeypatch, capfd):
@@ -194,6 +216,25 @@ def test_a_state_is_refused_with_another_tokenizer(changed):
     loader(tokenizer=Tokenizer.from_str(TOKENIZER.to_str())).load_state_dict(first.state_dict())
     with pytest.raises(sp.StateError, match=r"tokenize\(tokenizer="):
         loader(**changed).load_state_dict(first.state_dict())
+
+
+def test_a_saved_state_resumes():
+    """It pins the fingerprint, and the order of `too_long`."""
+    saved = json.loads((Path(__file__).parents[1] / "fixtures/state_tokenize.json").read_text())
+    for too_long, case in saved.items():
+        documents = sp.source(TEXTS[:24]).shuffle().sharding_filter().tokenize(TOKENIZER)
+        loader = sp.DataLoader(documents.pack(11, split=False, too_long=too_long), None)
+        loader.load_state_dict(case["state"])
+        assert [row["input_ids"].tolist() for row in loader] == case["rest"]
+
+
+def test_pipes_share_one_copy_of_a_tokenizer_until_it_changes():
+    tokenizer = characters()
+    first, second = (sp.source(["<new>"]).tokenize(tokenizer) for _ in range(2))
+    assert first._graph.encoder is second._graph.encoder
+    tokenizer.add_tokens(["<new>"])
+    assert tokenized(["<new>"], tokenizer) == [[END + 1, END]]
+    assert list(first) == [{"input_ids": ids_of("<new>")}]
 
 
 def test_other_merges_of_one_vocabulary_are_another_tokenizer():

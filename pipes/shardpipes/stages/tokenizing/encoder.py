@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from torch.utils.data import get_worker_info
@@ -25,6 +26,8 @@ _PROBES = (
     "Caf\xe9 cafe\u0301 \ufb01n \uff21 \u4e2d\u6587 \u0416\u0443\u043a \U0001f642",
 )
 _PROBED_ENTRIES = 256  # of the vocabulary, each joined to the next
+# The settings that change the ids, and that a Rust tokenizer's saved form leaves out.
+_SETTINGS = "eos_token_id", "truncation_side", "split_special_tokens", "encode_special_tokens"
 # The usual names of the token that ends a document. A `tokenizers.Tokenizer` does not record it.
 _END_NAMES = re.compile(r"</s>|\W+(eos|end.?of.?(text|sentence))\W+", re.IGNORECASE)
 
@@ -172,6 +175,20 @@ class Encoder:
                 if len(starts) == 1:
                     return whole[: starts[0]], whole[starts[0] + len(bare) :]
         raise ValueError("the tokenizer gives no ids for any text. Train it, or load its files.")
+
+
+_encoders: WeakValueDictionary[tuple[Any, ...], Encoder] = WeakValueDictionary()
+
+
+def encoder_of(tokenizer: Any) -> Encoder:
+    """Return an `Encoder`. Equal tokenizers share one, as a mix may have very many inputs."""
+    rust = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    try:
+        saved = hashlib.blake2b(rust.to_str().encode()).digest()
+    except Exception:  # It is of another kind, or has parts that are written in Python.
+        return Encoder(tokenizer)
+    key = (type(tokenizer), os.getpid(), saved, *(getattr(tokenizer, n, None) for n in _SETTINGS))
+    return _encoders.get(key) or _encoders.setdefault(key, Encoder(tokenizer))
 
 
 def digest(value: Any) -> str:

@@ -23,7 +23,7 @@ from shardpipes.stages.padding import IGNORED
 from shardpipes.stages.skipping import Failed
 from shardpipes.stages.threads import read_ahead_cursor
 from shardpipes.stages.tokenizing.chats import ChatTemplate, Span, labels_of
-from shardpipes.stages.tokenizing.encoder import Encoder, digest
+from shardpipes.stages.tokenizing.encoder import Encoder, digest, encoder_of
 
 # The limits of one call of the tokenizer. They change only the speed and the memory.
 _MOST_TEXTS, _MOST_CHARACTERS = 1024, 1 << 18
@@ -57,7 +57,7 @@ def tokenize_stage(
     names = (keep,) if isinstance(keep, str) else tuple(keep)
     if "input_ids" in names:
         raise ValueError("keep names 'input_ids', which tokenize replaces; leave it out")
-    encoder = Encoder(tokenizer)
+    encoder = encoder_of(tokenizer)
     least = len(encoder.start) + len(encoder.end) + 1
     max_length = checks.optional_integer("max_length", max_length, least)
     return Tokenize((parent,), encoder, ChatTemplate(tokenizer), field, max_length, names, skips)
@@ -121,7 +121,7 @@ class Tokenize(OneToOne):
     @calls_user_code
     def _read(self, items: Iterator[Any], batch: list[Any], size: int) -> None:
         """Add up to `size` items to `batch`, each as a `_Text` or as its finished output."""
-        room = _MOST_CHARACTERS
+        stage, room = self.name, _MOST_CHARACTERS
         for item in items:
             try:
                 entry: Any = self._text_of(item)
@@ -130,7 +130,7 @@ class Tokenize(OneToOne):
                     [entry] = self._outputs([entry])  # It fails if the cut leaves no labels.
             except Exception as error:
                 if not self.skips:
-                    reraise_in_stage(_with_remedy(error), self.name)
+                    reraise_in_stage(_with_remedy(error), stage)
                 entry = _failed(error, item)
             batch.append(entry)
             if room <= 0 or len(batch) == size:
