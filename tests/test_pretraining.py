@@ -2,7 +2,7 @@
 
 import json
 import os
-import runpy
+import random
 import time
 from pathlib import Path
 
@@ -10,8 +10,13 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
+from transformers import GPT2Config, GPT2LMHeadModel, TokenizersBackend
 
+import shardpipes as sp
 from helpers import forked_torchrun, kill_with_children, run_forked_torchrun
+from tokenizer_helpers import characters
+
+pytestmark = pytest.mark.frameworks
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/pretrain.py"
 STALL = Path(__file__).parent / "scripts/stall_at_step.py"
@@ -36,18 +41,29 @@ def steps_in(folder, ranks):
     return [sorted(row for line in step for row in json.loads(line)) for step in steps]
 
 
-def test_the_resumed_run_is_the_unbroken_one(tmp_path):
-    example, data = runpy.run_path(str(EXAMPLE)), tmp_path / "data"
-    example["prepare"](data, example["load_tokenizer"](None))
-    checkpoint = data / "checkpoint.pt"
+def loss_of(checkpoint, rows):
+    config = GPT2Config(vocab_size=129, n_positions=32, n_embd=32, n_layer=2, n_head=2)
+    model, ids = GPT2LMHeadModel(config).eval(), torch.tensor(rows)
+    model.load_state_dict({k.removeprefix("module."): v for k, v in checkpoint["model"].items()})
+    return model(ids, labels=ids).loss.item()
+
+
+def test_the_resumed_run_is_the_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    rng, words = random.Random(0), ["call", "me", "captain", "said", "the", "old", "whale"]
+    texts = [{"text": " ".join(rng.choices(words, k=rng.randint(3, 12)))} for _ in range(2000)]
+    sp.write(sp.source(texts), tmp_path / "data/{}.jsonl.gz", max_bytes=2000)
+    tokenizer = TokenizersBackend(tokenizer_object=characters(), eos_token="<eos>")
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    command = EXAMPLE, tmp_path / "tokenizer", tmp_path / "data/*.jsonl.gz", tmp_path / "run"
+    checkpoint = tmp_path / "run/checkpoint.pt"
 
     with logging_to(tmp_path / "unbroken"):
-        run_forked_torchrun(1, EXAMPLE, "train", data, "--workers=0")
+        run_forked_torchrun(1, *command, "--workers=0")
     unbroken = torch.load(checkpoint)
     checkpoint.unlink()
 
-    # Two steps after a checkpoint, and before the weights change.
-    stalling = STALL, 6, tmp_path, EXAMPLE, "train", data
+    stalling = STALL, 6, tmp_path, *command  # two steps after a checkpoint
     with logging_to(tmp_path / "killed"), forked_torchrun(2, *stalling) as launcher:
         while len(list(tmp_path.glob("stalled*"))) < 2:
             assert launcher.is_alive()
@@ -55,20 +71,13 @@ def test_the_resumed_run_is_the_unbroken_one(tmp_path):
         kill_with_children(launcher.pid)
     early = torch.load(checkpoint)
     with logging_to(tmp_path / "resumed"):
-        run_forked_torchrun(3, EXAMPLE, "train", data)
+        run_forked_torchrun(3, *command)
     resumed = torch.load(checkpoint)
 
     steps = steps_in(tmp_path / "unbroken", 1)
     assert len({tuple(row) for step in steps for row in step}) == 20 * 12
     assert steps_in(tmp_path / "killed", 2) == steps[:6]
     assert steps_in(tmp_path / "resumed", 3) == steps[4:]
-    assert resumed["tokens"] == unbroken["tokens"]
-    assert resumed["loss"] == pytest.approx(unbroken["loss"], rel=1e-4)
-    assert resumed["loss"] < early["loss"] - 1
-
-    # Half of the steps have each set of weights.
-    total = sum(resumed["tokens"].values())
-    shares = {name: size / total for name, size in resumed["tokens"].items()}
-    assert shares == pytest.approx({"web": 0.45, "books": 0.275, "maths": 0.275}, abs=0.02)
-    digits = [sum(chr(token).isdigit() for row in step for token in row) for step in steps]
-    assert sum(digits[10:]) > 5 * sum(digits[:10]) > 0
+    loss = loss_of(resumed, steps[0])
+    assert loss == pytest.approx(loss_of(unbroken, steps[0]), rel=1e-4)
+    assert loss < loss_of(early, steps[0]) - 1
