@@ -13,6 +13,7 @@ SUITES = (
     "loaders",
     "tables",
     "windows",
+    "arrays",
     "images",
     "transport",
     "gpu",

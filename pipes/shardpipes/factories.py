@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar, get_args
 
 from shardpipes import checks
 from shardpipes.pipe import Pipe, inputs_of
-from shardpipes.sources.memory import Arrays
+from shardpipes.sources.arrays.source import arrays_source
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.cycle import Cycle
 from shardpipes.stages.mixing.mix import Mix, Stop
@@ -35,8 +35,8 @@ def source(
     """A pipe over data that is in memory, or that can be iterated.
 
     Args:
-        data: A sequence, an array, a data set, a re-iterable or a generator function. Given a pipe,
-            this returns a copy of it.
+        data: A sequence, an array (also of h5py or Zarr), a data set, a re-iterable or a generator
+            function. Given a pipe, this returns a copy of it.
         part_sizes: The sizes of consecutive parts of indexed data, for the shuffles that read a few
             parts at a time.
         presharded: What a stream already splits its samples over by itself: "none", "workers", or
@@ -57,9 +57,10 @@ def source(
 
 
 def from_arrays(*arrays: Any, **named: Any) -> Pipe[Any]:
-    """A pipe over the rows of equally long tensors, NumPy arrays or lists.
+    """A pipe over the rows of equally long tensors, lists, or NumPy, h5py or Zarr arrays.
 
     `.batch().collate()` then indexes each array once for a batch, and builds no single rows.
+    h5py and Zarr arrays stay in their files, and are shuffled by blocks of chunks.
 
     Args:
         *arrays: Arrays whose rows the pipe gives as tuples.
@@ -74,7 +75,7 @@ def from_arrays(*arrays: Any, **named: Any) -> Pipe[Any]:
             f"from_arrays got {len(arrays)} arrays by position and {len(named)} by name; "
             "give at least one, and all in the same way"
         )
-    return Pipe(Arrays((), arrays or tuple(named.values()), tuple(named) or None))
+    return Pipe(arrays_source(arrays or tuple(named.values()), tuple(named) or None))
 
 
 def mix(

@@ -183,8 +183,8 @@ def test_gathers_run_and_give_labels(tmp_path, kind):
 
 
 def test_a_faulty_gather_is_seen(monkeypatch):
-    gathered = memory._gathered
-    monkeypatch.setattr(memory, "_gathered", lambda data, at, *rest: gathered(data, at // 2, *rest))
+    gathered = memory.gathered
+    monkeypatch.setattr(memory, "gathered", lambda data, at, *rest: gathered(data, at // 2, *rest))
     assert audit(arrays().batch(4)).ok
     assert audit(arrays().batch(4).collate()).lost == 80
 

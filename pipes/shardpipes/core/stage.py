@@ -240,6 +240,10 @@ class Source(Stage):
         """
         return self.outline()
 
+    def chunks_fingerprint(self, *, sampled: bool) -> str:
+        """Return what checkpoints add to `fingerprint` from format 3 on, for arrays in files."""
+        return ""
+
     def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store] | None:
         """Return the files whose content decides the samples, for a state to check.
 

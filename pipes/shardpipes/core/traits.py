@@ -197,6 +197,9 @@ class SourceTrait(Trait):
     FORWARD_ONLY = auto()
     # It can be read anywhere, but one record costs about as much as a run of neighbours.
     PREFERS_RUNS = auto()
+    # Its rows are decoded a chunk at a time, and its view's parts are ranges of chunks. The planner
+    # treats it as indexed, as states of formats 1 and 2 require; see `Shuffle.running`.
+    CHUNKED = auto()
     # It has absorbed a shuffle (see `Source.absorb`).
     SHUFFLES_ITSELF = auto()
     # It can give batches as `Columnar` blocks, and obeys `Needs.references`.

@@ -36,7 +36,7 @@ def explain(plan: Plan, world: World) -> str:
         f"rank {rank} of {ranks}, distribution {plan.distribution(world)!r}",
     ]
     lines += [
-        f"shuffle algorithm: {stage.algorithm(run.by).name}"
+        f"shuffle algorithm: {stage.running(run).name}"
         for stage in plan.stages
         if is_shuffle(stage)
     ]
@@ -174,7 +174,26 @@ def _reads_others(plan: Plan, run: Run) -> str | None:
         for shuffle in filter(is_shuffle, plan.stages):
             if not (algorithm := shuffle.algorithm(run.by)).in_lanes:
                 return f"algo={algorithm.name!r} makes every worker read every file"
+    if cause := _why_chunks_are_shared(plan, run):
+        return f"{cause}, each worker reads most chunks, though it transforms only its share"
     return None
+
+
+def _why_chunks_are_shared(plan: Plan, run: Run) -> str | None:
+    """Return when the workers don't divide the chunks of an h5py or Zarr array between them."""
+    if SourceTrait.CHUNKED not in plan.root.upstream:
+        return None
+    stages = [stage for stage in plan.stages if SourceTrait.CHUNKED in stage.upstream]
+    if Role.BY_LENGTH in plan.root.upstream:
+        return "with batch_by"
+    if run.by == "sample" or plan.step_mix:
+        return "with per='step'" if plan.step_mix else "with by='sample'"
+    if any(stage.counted and stage.endless and len(stage.parents) > 1 for stage in stages):
+        return "in an endless mix"
+    algorithms = [stage.running(run) for stage in stages if is_shuffle(stage)]
+    if whole := next((algorithm for algorithm in algorithms if algorithm.whole), None):
+        return f"with the shuffle algorithm {whole.name}"
+    return None if algorithms else "without a shuffle"
 
 
 def _why_layout_is_fixed(plan: Plan, world: World) -> str | None:

@@ -29,7 +29,14 @@ _RESHAPING = (Effect.EXPAND, Effect.PACK, Effect.MERGE)
 
 def move_work(graph: Stage) -> Stage:
     """Return the graph as it runs: without disabled shuffles, and with work moved to the source."""
-    return _with_equal_shares(rewrite(graph, _move))
+    return _with_equal_shares(rewrite(rewrite(graph, _move), _with_like_shuffles))
+
+
+def _with_like_shuffles(stage: Stage) -> Stage:
+    """Keep the shuffles before a `zip` from following chunks, which differ between its inputs."""
+    if not (Behaviour.PAIRS in stage.traits and SourceTrait.CHUNKED in stage.upstream):
+        return stage
+    return rewrite(stage, lambda one: replace(one, follows_chunks=False) if is_shuffle(one) else one)
 
 
 def _with_equal_shares(root: Stage) -> Stage:

@@ -5,5 +5,6 @@
 - `fetching.py` gets rows from a map-style data set, and `probing.py` fingerprints data in memory.
 - `stream.py` has the source for iterables and generator functions.
 - `huggingface.py` has the special cases for Hugging Face's data sets.
+- `arrays/` has the sources over h5py and Zarr arrays.
 - `files/` has the sources of the `read_*` functions.
 """

@@ -73,7 +73,7 @@ class Indexed(Source):
             return None
 
     def column_types(self) -> dict[Any, Any] | None:
-        return _types_of({None: self.data})
+        return types_of({None: self.data})
 
     def field_chunks(self, name: str) -> Iterator[Any]:
         if huggingface.is_table(self.data) and name in self.data.column_names:
@@ -86,7 +86,7 @@ class Indexed(Source):
             raise ValueError(
                 f"part_sizes add up to {sum(sizes)}, but the data has {length} samples"
             )
-        take: Take = partial(_rows, self.data)
+        take: Take = partial(rows_of, self.data)
         draws = Draws.of(self, run)
         # Rows that draw are fetched together only by whole batches, which a resume does not split.
         if fetches_batches(self.data) and not (draws and draws.is_certain and run.lanes.batch == 1):
@@ -102,7 +102,7 @@ class Indexed(Source):
         return view.arranged(parts=np.array(sizes, dtype=np.int64), lanes=lanes)
 
     def _gather(self, positions: Positions, sizes: list[int]) -> Iterator[Any]:
-        return _gathered(self.data, positions, sizes, None)
+        return gathered(self.data, positions, sizes, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +124,7 @@ class Arrays(Source):
             ):
                 raise TypeError(
                     f"array {label!r} is a {type(array).__name__} without rows; "
-                    "pass a tensor, a NumPy array or a list"
+                    "pass a tensor, a list, or an array of NumPy, h5py or Zarr"
                 )
         lengths = dict(zip(labels, map(len, self.arrays), strict=True))
         if len(set(lengths.values())) > 1:
@@ -140,7 +140,7 @@ class Arrays(Source):
         return f"{self.outline()} {self.probe.of(*self.arrays)}" if sampled else self.outline()
 
     def column_types(self) -> dict[Any, Any] | None:
-        return _types_of(dict(zip(self.names or count(), self.arrays, strict=False)))
+        return types_of(dict(zip(self.names or count(), self.arrays, strict=False)))
 
     def named_arrays(self) -> dict[str, Any] | None:
         return None if self.names is None else dict(zip(self.names, self.arrays, strict=True))
@@ -156,12 +156,12 @@ class Arrays(Source):
         return View(len(self.arrays[0]), take, pacing=_FOR_ARRAYS, shortcuts=Shortcuts(gather))
 
     def _take(self, positions: Positions) -> Iterator[Any]:
-        rows = zip(*(_rows(array, positions) for array in self.arrays), strict=True)
+        rows = zip(*(rows_of(array, positions) for array in self.arrays), strict=True)
         return rows if self.names is None else self._named(rows)
 
     def _gather(self, positions: Positions, sizes: list[int]) -> Iterator[Any]:
         named = zip(self.names or range(len(self.arrays)), self.arrays, strict=True)
-        columns = (_gathered(array, positions, sizes, name) for name, array in named)
+        columns = (gathered(array, positions, sizes, name) for name, array in named)
         batches = zip(*columns, strict=True)
         return map(list, batches) if self.names is None else self._named(batches)
 
@@ -175,7 +175,7 @@ def _is_numeric_array(data: Any) -> bool:
     return type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biufc"
 
 
-def _types_of(arrays: dict[Any, Any]) -> dict[Any, Any] | None:
+def types_of(arrays: dict[Any, Any]) -> dict[Any, Any] | None:
     """Return `Source.column_types` for these arrays, or None unless all are numeric."""
     if not all(map(_is_numeric_array, arrays.values())):
         return None
@@ -185,7 +185,7 @@ def _types_of(arrays: dict[Any, Any]) -> dict[Any, Any] | None:
     }
 
 
-def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> Iterator[Any]:
+def gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> Iterator[Any]:
     """Return what the default collate would make of these rows, in batches of `sizes`."""
     numeric = _is_numeric_array(array)
     large = numeric and array[:1].nbytes * max(sizes, default=0) >= buffers.LARGE
@@ -198,7 +198,7 @@ def _gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> 
     if numeric:
         convert = torch.from_numpy if array.dtype.isnative else tensor_of
         return map(convert, map(array.__getitem__, batches))
-    return (collate_field(name, list(_rows(array, batch))) for batch in batches)
+    return (collate_field(name, list(rows_of(array, batch))) for batch in batches)
 
 
 def _gathered_in_pool(array: Any, positions: Positions) -> torch.Tensor:
@@ -217,7 +217,8 @@ def _gathered_in_pool(array: Any, positions: Positions) -> torch.Tensor:
     return out
 
 
-def _rows(data: Any, positions: Positions) -> Iterator[Any]:
+def rows_of(data: Any, positions: Positions) -> Iterator[Any]:
+    """Return the items of `data` at these positions."""
     place = partial(index_in, data, positions)
     if type(data) is range and max(abs(data.start), abs(data.stop), abs(data.step)) < 1 << 62:
         is_plain_count = (data.start, data.step) == (0, 1)

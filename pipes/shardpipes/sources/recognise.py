@@ -9,6 +9,8 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from shardpipes import checks
 from shardpipes.core.stage import Source
+from shardpipes.sources.arrays.array import StoredArray
+from shardpipes.sources.arrays.source import StoredIndexed, as_stored
 from shardpipes.sources.memory import Arrays, Indexed
 from shardpipes.sources.stream import Stream
 
@@ -30,7 +32,8 @@ def recognise(
     checks.choice("presharded", presharded, ("none", "workers", "all", None))
     if not isinstance(fingerprint, str | None):
         raise TypeError(f"fingerprint must be a str, not {reprlib.repr(fingerprint)}")
-    _refuse_unsafe(data)
+    _refuse_unsafe(data := as_stored(data))
+    indexed = StoredIndexed if isinstance(data, StoredArray) else Indexed
     if isinstance(data, IterableDataset) or not (
         isinstance(data, Sized) and hasattr(data, "__getitem__")
     ):
@@ -47,11 +50,11 @@ def recognise(
     if part_sizes is None:
         if type(data) is TensorDataset:
             return Arrays((), data.tensors, None, fingerprint)
-        return Indexed((), data, None, fingerprint)
+        return indexed((), data, None, fingerprint)
     sizes = tuple(checks.integer("each of part_sizes", size, 0) for size in part_sizes)
     if sum(sizes) != len(data):
         raise ValueError(f"part_sizes add up to {sum(sizes)}, but the data has {len(data)} samples")
-    return Indexed((), data, sizes, fingerprint)
+    return indexed((), data, sizes, fingerprint)
 
 
 def _refuse_unsafe(data: Any) -> None:

@@ -16,7 +16,7 @@ from shardpipes.core.graph import depth
 from shardpipes.core.reading import MOST_LOOKAHEAD
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait, Traits
+from shardpipes.core.traits import ANY_SHUFFLE, READ_IN_BULK, Behaviour, Effect, Role, SourceTrait, Traits
 from shardpipes.core.view import LaneCount, View, lanes_for
 from shardpipes.order import buffer
 from shardpipes.order.algorithms import (
@@ -31,11 +31,13 @@ from shardpipes.order.algorithms import (
 )
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.parts import PartOrder
-from shardpipes.order.routing import by_segment
+from shardpipes.order.routing import by_segment, edges_of
 from shardpipes.order.runs import Runs
 from shardpipes.stages.buffer_shuffle import buffer_shuffled
 
 DEFAULT_BUFFER_SIZE = 10_000
+# See `_in_pieces`. It decides orders.
+_PIECES_IN_A_BLOCK = 32
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,6 +86,8 @@ class Shuffle(AnyShuffle):
     block_size: int | None = None
     lanes: int | None = None
     implied: bool = False  # whether `algo` was inferred from `buffer_size` or `block_size`
+    # Whether a default shuffle may follow an array's chunks. The planner clears it before a `zip`.
+    follows_chunks: bool = True
 
     name = "shuffle"
 
@@ -138,6 +142,23 @@ class Shuffle(AnyShuffle):
             return BUFFER
         return BLOCKS if by == "file" or SourceTrait.FORWARD_ONLY in self.upstream else NAIVE
 
+    def running(self, run: Run, source: View | None = None) -> Algorithm:
+        """The algorithm that runs in `run`, on the input's view `source` if that is open already.
+
+        Arrays in chunks are shuffled by blocks, unless one block would hold all their rows.
+        """
+        algorithm = self.algorithm(run.by)
+        if not (self._is_by_chunks(run) and algorithm is NAIVE):
+            return algorithm
+        source = source or self.parent.view(run)
+        return BLOCKS if source.length > _default_block(source) else NAIVE
+
+    def _is_by_chunks(self, run: Run) -> bool:
+        is_default = self.chosen is None or (self.implied and self.chosen is BLOCKS)
+        has_chunks = SourceTrait.CHUNKED in self.upstream and run.order_format >= 3
+        keeps_files = run.by == "file" or bool(self.upstream & READ_IN_BULK)
+        return has_chunks and is_default and self.follows_chunks and not keeps_files
+
     def lanes_order(self, by: str) -> InLanes | None:
         """How the algorithm shuffles within lanes, or None if it uses no lanes on this input."""
         algorithm = self.algorithm(by)
@@ -145,8 +166,10 @@ class Shuffle(AnyShuffle):
         return algorithm.in_lanes if self.counted and (by_part or not algorithm.whole) else None
 
     def open_view(self, run: Run) -> View:
-        algorithm, in_lanes, key = self.algorithm(run.by), self.lanes_order(run.by), self.key(run)
+        in_lanes, key = self.lanes_order(run.by), self.key(run)
         source = self.parent.view(run.needing(runs=True) if in_lanes and in_lanes.in_runs else run)
+        if (algorithm := self.running(run, source)) is BLOCKS and self._is_by_chunks(run):
+            source, in_lanes = _in_pieces(source), BLOCKS.in_lanes
         if in_lanes is not None:
             return self._in_lanes(source, run, algorithm, in_lanes, key)
         assert algorithm.whole is not None
@@ -169,7 +192,7 @@ class Shuffle(AnyShuffle):
         lanes: LaneCount = self.lanes or (1 if run.by == "sample" else "per consumer")
         # One consumer may have to hold a block of every fixed lane.
         held = lanes_for(lanes, run).count if self.lanes or run.lanes.fixed else 1
-        default_block = max(before.block_size // before.samples_per_item // held, 1)
+        default_block = max(_default_block(source) // held, 1)
         block = self.capacity if algorithm.buffers else self.block_size or default_block
         cuts = lanes_for(lanes, run).cuts(source.length)
         permutation = (key, algorithm.name, block, lanes, sizes.tobytes(), files.tobytes())
@@ -196,6 +219,24 @@ class Shuffle(AnyShuffle):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         return buffer_shuffled(self.parent.cursor, run, state, self.key(run), self.capacity)
+
+
+def _default_block(source: View) -> int:
+    """Return how many items of `source` are shuffled together by default."""
+    return source.arrangement.block_size // source.arrangement.samples_per_item
+
+
+def _in_pieces(source: View) -> View:
+    """Cut the parts that are too long to be mixed with others, as a list beside an array is."""
+    (sizes, files), block = source.files_of_parts(), _default_block(source)
+    counts = np.where(sizes > block // 2, -(-sizes // (block // _PIECES_IN_A_BLOCK + 1)), 1)
+    if (counts == 1).all():
+        return source
+    numbers = span(0, int(counts.sum())) - edges_of(counts)[:-1].repeat(counts)
+    sizes = (sizes.repeat(counts) + numbers) // counts.repeat(counts)
+    # Each piece counts as a file, since a shuffle keeps the parts of a file together.
+    starts_file = (np.diff(files.repeat(counts), prepend=-1) != 0) | (numbers > 0)
+    return source.arranged(parts=sizes, files=np.cumsum(starts_file) - 1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

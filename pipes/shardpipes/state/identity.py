@@ -32,7 +32,7 @@ def identity(
     a hash of some of the data's content.
     """
     outlines = (source.outline() for source in sources(plan.root))
-    data = outlines if format == 1 else _data_of(plan.root, sampled)
+    data = outlines if format == 1 else _data_of(plan.root, sampled, format)
     return {
         "seed": plan.seed or 0,
         "distribution": plan.distribution(world),
@@ -53,7 +53,7 @@ def mix_identity(
     mix, seed = plan.mix.stage, plan.seed or 0
 
     def of_input(parent: Stage) -> str:
-        data = _data_of(parent, sampled)
+        data = _data_of(parent, sampled, format)
         return f"{derive(ascii((*data, _describe(parent, seed, batches, format)))):016x}"
 
     bare = {name: value for name, value in mix.arguments().items() if name != "weights"}
@@ -65,10 +65,14 @@ def mix_identity(
     }
 
 
-def _data_of(root: Stage, sampled: bool) -> list[str]:
+def _data_of(root: Stage, sampled: bool, format: int) -> list[str]:
     """The fingerprints of the sources, and if `sampled`, of the values that stages plan from."""
     planners = having(root, {Behaviour.PLANS_FROM_VALUES}) if sampled else ()
-    data = [source.fingerprint(sampled=sampled) for source in sources(root)]
+    data = [
+        source.fingerprint(sampled=sampled)
+        + (source.chunks_fingerprint(sampled=sampled) if format >= 3 else "")
+        for source in sources(root)
+    ]
     return data + [stage.values_fingerprint() for stage in planners]
 
 

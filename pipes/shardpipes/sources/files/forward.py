@@ -36,11 +36,17 @@ _UNCOUNTED_BYTES = 16 << 20
 _FILES_AHEAD = 4
 
 
-def blockwise_view(run: Run, take: Take, sizes: Positions, data_bytes: int) -> View:
-    """Return a source's view that is requested ahead, with a shuffle block bounded in bytes."""
+def blockwise_view(
+    run: Run, take: Take, sizes: Positions, data_bytes: int, least_block: int = 1
+) -> View:
+    """Return a source's view that is requested ahead, with a shuffle block bounded in bytes.
+
+    The block has `least_block` records in any case, unless the loader's `lanes=` bounds it.
+    """
     length = int(sizes.sum())
     per_record = data_bytes // max(length, 1) + RECORD_OVERHEAD
-    block_size = max(min((run.lane_bytes or BLOCK_BYTES) // per_record, DEFAULT_BLOCK_SIZE), 1)
+    block_size = min((run.lane_bytes or BLOCK_BYTES) // per_record, DEFAULT_BLOCK_SIZE)
+    block_size = max(block_size, 1 if run.lane_bytes else least_block, 1)
     lanes = source_lanes(run, sizes.size, forward_only=True)
     return View(
         length,

@@ -214,6 +214,9 @@ class _Collation(NamedTuple):
         try:
             if isinstance(first, self.customised):
                 return default_collate(rows)
+            if isinstance(first, np.void) and (names := first.dtype.names):
+                rows = [{name: row[name] for name in names} for row in rows]
+                return self.collated(rows, path, in_dict=in_dict)
             is_dict = isinstance(first, Mapping)
             if not (is_dict or type(first) in (list, tuple) or _is_named_tuple(first)):
                 return stacked(rows)

@@ -1,4 +1,4 @@
-"""Keeping the rows of an Arrow table as arrays, for all the windows that share them.
+"""Keeping the rows of a table in files as arrays, for all the windows that share them.
 
 Rows are read in pages, which are ranges of one part. A request for windows asks the source for the
 pages that no waiting request has asked for. They are freed when the last such request is served,
@@ -83,13 +83,16 @@ class _Read:
     @cached_property
     def rows(self) -> Rows:
         [block] = self._blocks
-        table = block.arrow()
-        columns = {name: _held(_values(name, table[name])) for name in table.column_names}
+        if isinstance(block, dict):
+            columns = {name: _held(tensor.numpy()) for name, tensor in block.items()}
+        else:
+            table = block.arrow()
+            columns = {name: _held(_values(name, table[name])) for name in table.column_names}
         return Rows(columns, self._starts, self._stops, self._shifts)
 
 
 class DecodedRows:
-    """Reads the rows that windows need from `source`, whose `gather` gives Arrow blocks."""
+    """Reads the rows that windows need from `source`, which gathers Arrow blocks or tensors."""
 
     def __init__(self, source: View, offsets: Offsets, kept: KeptRows) -> None:
         self._source, self._offsets, self._kept = source, offsets, kept

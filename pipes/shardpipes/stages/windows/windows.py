@@ -8,6 +8,7 @@ from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 from shardpipes.core.graph import walk
 from shardpipes.core.run import Run
@@ -64,8 +65,12 @@ class RowWindows(Stage):
         """The source, if it has named columns and its rows arrive here unchanged."""
         [source, *others] = walk(self.parent)
         assert isinstance(source, Source)
-        is_arrow = SourceTrait.HOLDS_ARROW in source.traits
-        has_columns = source.column_types() if is_arrow else source.named_arrays()
+        arrays = source.named_arrays()
+        if SourceTrait.CHUNKED in source.traits:  # Its batches don't show which were tensors.
+            is_numpy = arrays and not any(map(torch.is_tensor, arrays.values()))
+            has_columns = is_numpy and source.column_types()
+        else:
+            has_columns = source.column_types() if SourceTrait.HOLDS_ARROW in source.traits else arrays
         unchanged = all(Behaviour.PASSES_ON in stage.traits for stage in others)
         return source if has_columns and unchanged else None
 
@@ -87,10 +92,12 @@ class RowWindows(Stage):
         offsets = Offsets(self.offsets, self.run_edges(source))
         if self._table is None:
             return self._by_rows(source, offsets)
-        if (arrays := self._table.named_arrays()) is None:
+        arrays = self._table.named_arrays()
+        if arrays is None or SourceTrait.CHUNKED in self._table.traits:
             self._check_fields(self._table.column_types())
-            # An audit counts the rows that a first epoch reads.
-            decoded = DecodedRows(source, offsets, KeptRows() if run.watcher else self._kept)
+            # An audit counts the rows that a first epoch reads, and arrays may be written to.
+            is_fresh = run.watcher or arrays is not None
+            decoded = DecodedRows(source, offsets, KeptRows() if is_fresh else self._kept)
             return self._by_columns(source, offsets, decoded.request)
         self._check_fields(arrays)
         rows = Rows.whole(arrays, _first_row(source), source.length)
