@@ -1,4 +1,4 @@
-"""Shuffled batches of h5py and Zarr arrays, against a loop that shuffles blocks of chunks by hand."""
+"""Shuffled batches of h5py and Zarr arrays, against a loop over blocks of chunks."""
 
 import time
 from collections.abc import Iterator, Mapping

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import islice
 
+import fuzz_arrays
 import fuzz_data
 import fuzz_samples
 import numpy as np
@@ -29,7 +30,7 @@ PROMISES = {
     7: "elastic resume",
     8: "same global batches",
 }
-_NAMES = vars(fuzz_samples) | vars(fuzz_data) | {"np": np, "torch": torch}
+_NAMES = vars(fuzz_samples) | vars(fuzz_data) | vars(fuzz_arrays) | {"np": np, "torch": torch}
 
 
 class Hang(BaseException):

@@ -1,8 +1,8 @@
 """This table has a row for every source, stage and join that random pipes are made of.
 
 A row holds the library call as code, its model, and the choices for its arguments, simplest first.
-The code may use the names in `fuzz_samples` and `fuzz_data`, and is both run and printed. The model
-takes the models of the inputs, and the arguments by name.
+The code may use the names in `fuzz_samples`, `fuzz_data` and `fuzz_arrays`, and is both run and
+printed. The model takes the models of the inputs, and the arguments by name.
 """
 
 from functools import partial
@@ -62,6 +62,9 @@ SOURCES = {
     "array": source("sp.source(np.array({keys}, dtype=int))"),
     "tensor": source("sp.source(torch.tensor({keys}, dtype=int))"),
     "arrays": source("sp.from_arrays(id=np.array({keys}, dtype=int), other=list({keys}))"),
+    "hdf5": source("sp.source(in_hdf5({keys}))", 0.5),
+    "hdf5_in_blocks": source("in_small_blocks(in_hdf5({keys}), {keys})"),
+    "zarr_in_blocks": source("in_small_blocks(in_zarr({keys}), {keys})", 0.1),
     "map_style": source("sp.source(MapStyle({keys}, on_read))", 2),
     "batched_map_style": source("sp.source(BatchedMapStyle({keys}, on_read), fingerprint='v1')"),
     "parts": source("sp.source({keys}, part_sizes={sizes})", 3, parts=True),

@@ -268,6 +268,19 @@ def test_a_state_knows_an_array_by_its_content_and_chunks(tmp_path, store):
     assert named[0] == named[1]
 
 
+def test_a_writing_job_notices_other_content(tmp_path):
+    def write():
+        rows = sp.from_arrays(n=array).shuffle().map(lambda row: {"n": int(row["n"])})
+        sp.write(rows, str(tmp_path / "out/{}.jsonl"))
+
+    array = zarr.create_array({}, data=np.arange(9))
+    write()
+    assert sorted(row["n"] for row in sp.read_jsonl(tmp_path / "out")) == list(range(9))
+    array[0] = 7
+    with pytest.raises(sp.DataError, match="the output of another job"):
+        write()
+
+
 @pytest.mark.parametrize("name", STATES)
 def test_stored_states_resume_in_their_order(tmp_path, name):
     case = STATES[name]

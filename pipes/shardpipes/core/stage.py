@@ -240,8 +240,8 @@ class Source(Stage):
         """
         return self.outline()
 
-    def chunks_fingerprint(self, *, sampled: bool) -> str:
-        """Return what checkpoints add to `fingerprint` from format 3 on, for arrays in files."""
+    def chunks_fingerprint(self, *, sampled: bool, format: int) -> str:
+        """Return what a checkpoint of this `format` adds to `fingerprint` for arrays in files."""
         return ""
 
     def files_read(self, *, expanded: bool) -> tuple[Sequence[File], Store] | None:

@@ -36,7 +36,9 @@ def _with_like_shuffles(stage: Stage) -> Stage:
     """Keep the shuffles before a `zip` from following chunks, which differ between its inputs."""
     if not (Behaviour.PAIRS in stage.traits and SourceTrait.CHUNKED in stage.upstream):
         return stage
-    return rewrite(stage, lambda one: replace(one, follows_chunks=False) if is_shuffle(one) else one)
+    return rewrite(
+        stage, lambda one: replace(one, follows_chunks=False) if is_shuffle(one) else one
+    )
 
 
 def _with_equal_shares(root: Stage) -> Stage:

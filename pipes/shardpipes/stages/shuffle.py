@@ -16,7 +16,15 @@ from shardpipes.core.graph import depth
 from shardpipes.core.reading import MOST_LOOKAHEAD
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import ANY_SHUFFLE, READ_IN_BULK, Behaviour, Effect, Role, SourceTrait, Traits
+from shardpipes.core.traits import (
+    ANY_SHUFFLE,
+    READ_IN_BULK,
+    Behaviour,
+    Effect,
+    Role,
+    SourceTrait,
+    Traits,
+)
 from shardpipes.core.view import LaneCount, View, lanes_for
 from shardpipes.order import buffer
 from shardpipes.order.algorithms import (

@@ -70,7 +70,7 @@ def _data_of(root: Stage, sampled: bool, format: int) -> list[str]:
     planners = having(root, {Behaviour.PLANS_FROM_VALUES}) if sampled else ()
     data = [
         source.fingerprint(sampled=sampled)
-        + (source.chunks_fingerprint(sampled=sampled) if format >= 3 else "")
+        + source.chunks_fingerprint(sampled=sampled, format=format)
         for source in sources(root)
     ]
     return data + [stage.values_fingerprint() for stage in planners]

@@ -101,7 +101,7 @@ class ArrayBlock:
         return ArrayBlock(self.stored, self.start + start, self.start + stop)
 
     def held(self) -> "ArrayBlock":
-        """Return the same rows for buffering. They are copied unless they are all that is stored."""
+        """Return the same rows for buffering. They are copied unless they are all stored rows."""
         kept = self
         if self.positions is not None or len(self) < self.stored.length:
             columns, indices = self.selection()

@@ -89,7 +89,7 @@ class _ByChunks(Source):
     def own_traits(self) -> Traits:
         return super().own_traits() | ({SourceTrait.CHUNKED} if self._part_rows > 1 else set())
 
-    def chunks_fingerprint(self, *, sampled: bool) -> str:
+    def chunks_fingerprint(self, *, sampled: bool, format: int) -> str:
         text = f" in chunks of {self._part_rows} rows of {self._row_bytes} bytes"
         if not sampled or self.user_fingerprint is not None:
             return text
@@ -169,6 +169,11 @@ class StoredIndexed(_ByChunks, Indexed):
 
     def _assembled(self, columns: list[Iterator[Any]], *, as_batches: bool) -> Iterator[Any]:
         return columns[0]
+
+    def chunks_fingerprint(self, *, sampled: bool, format: int) -> str:
+        if format < 3 and isinstance(self.data, hdf5.Hdf5Array):  # They knew only its length.
+            return ""
+        return super().chunks_fingerprint(sampled=sampled, format=format)
 
     def field_chunks(self, name: str) -> Iterator[Any]:
         if name not in (self.data.no_rows.dtype.names or ()):

@@ -70,7 +70,9 @@ class RowWindows(Stage):
             is_numpy = arrays and not any(map(torch.is_tensor, arrays.values()))
             has_columns = is_numpy and source.column_types()
         else:
-            has_columns = source.column_types() if SourceTrait.HOLDS_ARROW in source.traits else arrays
+            has_columns = (
+                source.column_types() if SourceTrait.HOLDS_ARROW in source.traits else arrays
+            )
         unchanged = all(Behaviour.PASSES_ON in stage.traits for stage in others)
         return source if has_columns and unchanged else None
 
