@@ -11,6 +11,7 @@ from math import ceil
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipes.core.block import Block
 from shardpipes.core.places import in_files
@@ -23,7 +24,7 @@ from shardpipes.order.keys import Positions, derive
 from shardpipes.sources.arrays import hdf5, zarr_array
 from shardpipes.sources.arrays.array import StoredArray
 from shardpipes.sources.arrays.block import ArrayBlock
-from shardpipes.sources.files.forward import ForwardReader, blockwise_view
+from shardpipes.sources.files.forward import ForwardReader, Prefetcher, blockwise_view
 from shardpipes.sources.files.requests import Request
 from shardpipes.sources.memory import Arrays, Indexed, gathered, rows_of, types_of
 from shardpipes.sources.probing import Probe
@@ -200,7 +201,7 @@ class StoredArrays(_ByChunks, Arrays):
 class _ChunkParts:
     """The stored arrays as a `ForwardReader`'s parts, each of `rows` rows but the last."""
 
-    prefetcher = None
+    prefetcher: Prefetcher | None = None
 
     def __init__(self, arrays: list[StoredArray], length: int, rows: int) -> None:
         self._arrays, self._length, self.rows = arrays, length, rows
@@ -212,7 +213,7 @@ class _ChunkParts:
         return iter([(0, ArrayBlock.of([array.read(start, stop) for array in self._arrays]))])
 
 
-def _own_rows(column: Any, indices: Positions) -> Iterator[Any]:
+def _own_rows(column: NDArray[Any], indices: Positions) -> Iterator[Any]:
     """Return these rows as copies, so that one which is kept does not keep the others in memory."""
     if column.ndim == 1:
         return iter(column.take(indices))
