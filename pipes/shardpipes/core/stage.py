@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.draws import narrowed
@@ -16,6 +16,9 @@ from shardpipes.order.keys import span
 from shardpipes.order.steps import Steps
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
+
+if TYPE_CHECKING:
+    from shardpipes.datasets.hub.description import Description
 
 # More than any file holds. See `Source.file_names`.
 RECORDS_PER_FILE = 1 << 40
@@ -204,6 +207,9 @@ class Source(Stage):
     leaves `KEEPS_COUNT` out of `own_traits`, and implements `open_cursor`. Every source implements
     `outline`, by which a checkpoint recognises its data. The other methods are optional.
     """
+
+    # Of a data set from `sp.datasets.load`. It says which columns hold media, and which classes.
+    description: "Description | None" = field(default=None, kw_only=True, repr=False)
 
     @property
     def effect(self) -> Effect:
