@@ -7,6 +7,8 @@ TORCH := torch==2.13.0
 CONSTRAINTS_newest := echo
 CONSTRAINTS_oldest := sed -n '/^dependencies/,/^all =/p' pyproject.toml \
 	| grep -oE '[[:alnum:]._-]+>=[0-9.]+' | sed 's/>=/==/'
+# TRL needs newer versions than the lower bounds, and no quick test uses it.
+EXCLUDED_oldest := trl
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick versions newest oldest fuzz lint docs bench run-bench
@@ -28,8 +30,9 @@ newest oldest:
 	$(PYTHON) -m venv --clear $(VENV)-$@
 	$(VENV)-$@/bin/pip install --quiet uv
 	$(CONSTRAINTS_$@) > $(VENV)-$@/constraints.txt
+	echo $(EXCLUDED_$@) > $(VENV)-$@/excluded.txt
 	$(VENV)-$@/bin/uv pip install --quiet --python $(VENV)-$@/bin/python \
-		--constraints $(VENV)-$@/constraints.txt -e '.[dev]'
+		--constraints $(VENV)-$@/constraints.txt --excludes $(VENV)-$@/excluded.txt -e '.[dev]'
 	$(VENV)-$@/bin/pytest -n 2 --dist worksteal --quick -q $(ARGS)
 
 fuzz: $(VENV)/.dev
