@@ -39,7 +39,8 @@ _PREFETCH_RETRY_SECONDS = 2
 def cache_path(byte_range: ByteRange) -> Path:
     """Return the path of a range's complete cache file. Eviction reads the size from its name."""
     file = byte_range.file
-    key = (file.url, file.version, *(() if byte_range.whole else (file.size, byte_range.start)))
+    part = () if byte_range.whole else (file.size, byte_range.start)
+    key = (file.cache_url, file.version, *part)
     identity = hashlib.sha256(ascii(key).encode()).hexdigest()
     return cache_root() / "remote" / f"{identity[:40]}-{byte_range.size}"
 

@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import repeat
 from operator import attrgetter
@@ -55,6 +55,11 @@ class File:
         name = os.path.basename(redacted(self.url))
         return unquote(name) if is_web(self.url) else name
 
+    @property
+    def cache_url(self) -> str:
+        """The URL by which the cache knows the file."""
+        return self.url
+
     def matches(self, status: os.stat_result) -> bool:
         """Whether a local file is still as it was listed."""
         return status.st_size == self.size and self.version in (str(status.st_mtime_ns), "")
@@ -75,6 +80,19 @@ class ContentEncodedFile(File):
     @property
     def name(self) -> str:
         return File(self.url, self.size, self.version).name + self.suffix
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class HubFile(File):
+    """A file of one commit on the Hugging Face Hub. Its version is a hash of its content."""
+
+    commit: str = field(compare=False)
+    is_large: bool  # whether the Hub sends requests for it on to another host
+
+    @property
+    def cache_url(self) -> str:
+        """The URL without a commit, as a file that a new commit leaves alone is still cached."""
+        return self.url.replace(f"@{self.commit}/", "/", 1)
 
 
 class ByteRange(NamedTuple):
@@ -146,8 +164,8 @@ Chooser = Callable[[Folder], list[File]]
 def many_files(urls: list[str], sizes: list[int], versions: list[str]) -> list[File]:
     """Build a `File` for each URL, one field at a time, as a frozen class's `__init__` is slow."""
     files: list[File] = list(map(object.__new__, repeat(File, len(urls))))
-    for field, values in (("url", urls), ("size", sizes), ("version", versions)):
-        deque(map(getattr(File, field).__set__, files, values), maxlen=0)
+    for name, values in (("url", urls), ("size", sizes), ("version", versions)):
+        deque(map(getattr(File, name).__set__, files, values), maxlen=0)
     return files
 
 

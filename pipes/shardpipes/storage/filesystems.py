@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Generator, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
@@ -78,6 +79,11 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=lambda: _connecting.release(),
         after_in_child=_after_fork,
     )
+
+
+def importing() -> AbstractContextManager[Any]:
+    """Return the lock under which a thread may import a storage library."""
+    return _connecting
 
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:

@@ -8,10 +8,14 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from shardpipes.errors import DataError
-from shardpipes.storage import filesystems
+from shardpipes.storage import filesystems, progress
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import Chooser, ContentEncodedFile, File, Folder, hidden, is_scratch
+from shardpipes.storage.hub.addresses import address_of
+from shardpipes.storage.hub.api import Client
+from shardpipes.storage.hub.commits import has_moved
+from shardpipes.storage.hub.trees import Tree
 from shardpipes.storage.index_pages import linked_urls
 from shardpipes.storage.retries import retried
 from shardpipes.storage.transfer import backend_for
@@ -44,7 +48,17 @@ def remote_files(
     def resolve(url: str) -> list[File]:
         return [known[url]] if url in known else _list_url(url, options, in_folder)
 
-    return dict(zip(urls, _in_parallel(resolve, urls), strict=True))
+    # The Hub's files are looked up in a few listings, which threads would only wait for.
+    on_hub = {url: address for url in urls if (address := address_of(url))}
+    others = [url for url in urls if url not in on_hub]
+    files = dict(zip(others, _in_parallel(resolve, others), strict=True))
+    try:
+        return files | {url: resolve(url) for url in on_hub}
+    except DataError:
+        names = {(address.repo, address.revision) for address in on_hub.values()}
+        if not [name for name in names if has_moved(Client(options), *name)]:
+            raise
+    return files | {url: resolve(url) for url in on_hub}
 
 
 def _in_parallel(function: Callable[[str], T], urls: list[str]) -> list[T]:
@@ -52,10 +66,10 @@ def _in_parallel(function: Callable[[str], T], urls: list[str]) -> list[T]:
 
 
 def _listed_together(urls: list[str], options: Mapping[str, Any]) -> dict[str, File]:
-    """Look up URLs that share an S3 or Hub folder with one listing, not one request each."""
+    """Look up URLs that share an folder of a bucket with one listing, not one request each."""
     folders: dict[str, list[str]] = {}
     for url in urls:
-        if re.fullmatch(r"(s3|hf)://[^*?\[]+/[^*?\[/]+", url):
+        if re.fullmatch(r"(s3|hf)://[^*?\[]+/[^*?\[/]+", url) and not address_of(url):
             folders.setdefault(url.rpartition("/")[0], []).append(url)
     known: dict[str, File] = {}
     for folder, members in folders.items():
@@ -109,7 +123,10 @@ def with_sizes(files: list[File], options: Mapping[str, Any]) -> list[File]:
 
 def stat_file(url: str, options: Mapping[str, Any]) -> File:
     """Ask the server for the size and version of the file at `url`, without retrying."""
+    if address_of(url):
+        return Tree(url, options).file()
     size, version, encoding = backend_for(url, options).stat()
+    progress.advance()
     file = File(url, size, version)
     if encoding and size and not compressed(file.name):
         return ContentEncodedFile(url, size, version, ".gz" if encoding == "gzip" else ".zst")
@@ -153,6 +170,10 @@ def _listing(url: str, options: Mapping[str, Any], method: str, **arguments: str
     """Call the file system's `ls`, `find` or `glob`. A folder's URL in the result ends in "/"."""
     if is_web(url):
         return [File(link, 0, "") for link in _web_listing(url, options, method)]
+    if address_of(url):
+        return {"ls": Tree.children, "find": Tree.below, "glob": Tree.matches}[method](
+            Tree(url, options)
+        )
     system, path = filesystems.connect(url, options)
     asked = path
     if method == "glob" and _S3_EXPRESS.match(url):

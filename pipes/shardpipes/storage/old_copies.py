@@ -51,7 +51,7 @@ def delete_old_copies(file: File, target: Path) -> None:
 
 def _digests(file: File) -> list[str]:
     """Return hashes of the file's URL, which may hold credentials, and of its version."""
-    values = file.url, (file.size, file.version.strip('"'))
+    values = file.cache_url, (file.size, file.version.strip('"'))
     return [sha256(ascii(value).encode()).hexdigest()[:16] for value in values]
 
 

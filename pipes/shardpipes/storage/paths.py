@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from braceexpand import braceexpand
 
 from shardpipes.errors import DataError
+from shardpipes.storage import progress
 from shardpipes.storage.files import Chooser, File, without_scratch
 from shardpipes.storage.listing import remote_files
 from shardpipes.storage.local import local_files
@@ -38,11 +39,12 @@ def expand(
     """
     options, wanted = storage_options or {}, tuple(suffix.lower() for suffix in suffixes)
     names = [name for location in locations_of(paths) for name in expand_braces(location)]
-    remote = remote_files([name for name in names if is_url(name)], options, wanted, choose)
     files: list[File] = []
-    for name in names:
-        listed = remote[name] if name in remote else local_files(name, wanted, choose)
-        files += without_scratch(listed, name if name in remote else os.path.abspath(name))
+    with progress.showing("listing", "file"):
+        remote = remote_files([name for name in names if is_url(name)], options, wanted, choose)
+        for name in names:
+            listed = remote[name] if name in remote else local_files(name, wanted, choose)
+            files += without_scratch(listed, name if name in remote else os.path.abspath(name))
     if len({file.url for file in files}) < len(files):
         seen = set()
         for file in files:

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from shardpipes.storage.files import File
+from shardpipes.storage.files import File, HubFile
+from shardpipes.storage.hub.trees import Tree
 from shardpipes.storage.local import local_files
 from shardpipes.storage.retries import is_absence, retried
 from shardpipes.storage.transfer import backend_for
@@ -21,6 +22,8 @@ def find_sidecar(file: File, suffix: str, options: Mapping[str, Any]) -> File | 
 
     def attempt() -> File | None:
         try:
+            if isinstance(file, HubFile):
+                return Tree(url, options, file.commit).file()
             size, version, _ = backend_for(url, options).stat()
         except Exception as error:
             if is_absence(error):

@@ -19,13 +19,16 @@ from shardpipes.storage.cached_reader import (
     is_finished,
     open_finished,
 )
-from shardpipes.storage.files import ByteRange, File
+from shardpipes.storage.files import ByteRange, File, HubFile
 from shardpipes.storage.responses import CHANGED, RangeIgnoredError
 from shardpipes.storage.streams import DownloadingStream, PartialStream, RangeReader, RemoteStream
 from shardpipes.storage.transfer import stream_range
 from shardpipes.storage.uncached_reader import UncachedReader
 
 READ_BINARY = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would convert line ends
+
+_MOST_CACHED_FETCH_BYTES = 1 << 20
+_MOST_PLAIN_HUB_BYTES = 10 << 20  # The Hub keeps larger files on another host.
 
 # The files that this process has downloaded whole, because their servers ignore range requests.
 _downloaded_whole: set[File] = set()
@@ -77,8 +80,8 @@ class Store:
     def fetch(self, file: File, start: int, stop: int, *, may_download: bool = True) -> bytes:
         """Return the bytes from `start` up to `stop`.
 
-        Nothing is cached, unless the server ignores range requests. Then the whole file is
-        downloaded, or without `may_download` this raises `DataError`.
+        If the server ignores range requests, the whole file is downloaded, or without
+        `may_download` this raises `DataError`. Otherwise only some reads of the Hub are cached.
         """
         if not 0 <= start <= stop <= file.size:
             raise DataError(
@@ -92,19 +95,15 @@ class Store:
                 if len(data := cached.read(stop - start)) == stop - start:
                     return data
         with suppress(RangeIgnoredError):
+            if self.cache_limit != 0 and (kept := _kept_of_hub(file, start, stop, may_download)):
+                return self._through_cache(kept, start, stop)
             return b"".join(stream_range(ByteRange(file, start, stop), self._options))
         if not may_download:
             raise DataError(f"the server of {file} ignores range requests")
         self._check_fallback(file)
-        parts = []
-        with closing(self._reader(ByteRange.of(file))) as whole:
-            # Wait for the last byte, as an interrupted download would have to start over.
-            whole.read(file.size - 1, 1)
-            while start < stop:
-                parts.append(whole.read(start, stop - start))
-                start += len(parts[-1])
+        data = self._through_cache(ByteRange.of(file), start, stop)
         _downloaded_whole.add(file)
-        return b"".join(parts)
+        return data
 
     def prefetch(self, wanted: Iterable[File | ByteRange]) -> None:
         """Queue downloads of these files or ranges, in order, as far as they fit in the cache."""
@@ -140,6 +139,17 @@ class Store:
             return UncachedReader(byte_range, self._options, skip=False)
         return CachedReader(byte_range, self._options, self.cache_limit)
 
+    def _through_cache(self, byte_range: ByteRange, start: int, stop: int) -> bytes:
+        """Download `byte_range` to the cache, and return its bytes from `start` up to `stop`."""
+        parts = []
+        with closing(self._reader(byte_range)) as reader:
+            # Wait for the last byte, as an interrupted download would have to start over.
+            reader.read(byte_range.stop - 1, 1)
+            while start < stop:
+                parts.append(reader.read(start, stop - start))
+                start += len(parts[-1])
+        return b"".join(parts)
+
     def _check_fallback(self, file: File) -> None:
         """Check that the whole file may be downloaded, as its server ignores range requests.
 
@@ -150,6 +160,20 @@ class Store:
             raise DataError(f"{cause}, which cache_limit=0 forbids") from None
         if self.cache_limit and file in _downloaded_whole and not cached_bytes(ByteRange.of(file)):
             warn(f"{cause}, but it was evicted and is downloaded again; increase cache_limit")
+
+
+def _kept_of_hub(file: File, start: int, stop: int, may_download: bool) -> ByteRange | None:
+    """Return the range to cache for a `fetch` from the Hub, or None to cache nothing.
+
+    A small file is taken whole, as each of its ranges would count against the quota. Of a large
+    one, the head and a state's samples are kept, which a second run needs again.
+    """
+    if not isinstance(file, HubFile) or start == stop:
+        return None
+    if not file.is_large and file.size <= _MOST_PLAIN_HUB_BYTES:
+        return ByteRange.of(file)
+    is_needed_again = (start == 0 or not may_download) and stop - start <= _MOST_CACHED_FETCH_BYTES
+    return ByteRange(file, start, stop) if is_needed_again else None
 
 
 def _local_range(file: File, start: int, stop: int) -> bytes:

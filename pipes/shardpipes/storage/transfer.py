@@ -5,11 +5,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardpipes.errors import DataError
-from shardpipes.storage.files import ByteRange
+from shardpipes.storage.files import ByteRange, File
 from shardpipes.storage.filesystems import FsspecFile
+from shardpipes.storage.hub.addresses import address_of
+from shardpipes.storage.hub.reading import HubObject
 from shardpipes.storage.responses import FileChangedError
 from shardpipes.storage.retries import Retrier
 from shardpipes.storage.s3 import S3Object
@@ -17,10 +19,14 @@ from shardpipes.storage.urls import is_web
 from shardpipes.storage.web import HttpFile
 
 
-def backend_for(
-    url: str, options: Mapping[str, Any], size: int | None = None, version: str = "", name: str = ""
-) -> HttpFile | FsspecFile:
-    """Return the object that reads `url`, by its protocol."""
+Backend: TypeAlias = HttpFile | HubObject | FsspecFile
+
+
+def backend_for(url: str, options: Mapping[str, Any], listed: File | None = None) -> Backend:
+    """Return the object that reads `url`, by its protocol. `listed` is what is known of it."""
+    if address_of(url):
+        return HubObject(url, options, listed)
+    size, version, name = (listed.size, listed.version, listed.name) if listed else (None, "", "")
     if is_web(url):
         return HttpFile(url, options, size, version, name)
     return (S3Object if url.startswith("s3://") else FsspecFile)(url, options, size, version)
@@ -36,13 +42,7 @@ def stream_range(
     """
     file, start, stop = byte_range
     retrier = Retrier(file.url, options, listed=True, seconds=seconds)
-    return _resumed(
-        backend_for(file.url, options, file.size, file.version, file.name),
-        start,
-        stop,
-        skip,
-        retrier,
-    )
+    return _resumed(backend_for(file.url, options, file), start, stop, skip, retrier)
 
 
 def read_url(url: str, options: Mapping[str, Any]) -> bytes:
@@ -69,7 +69,7 @@ def download(url: str, partial: Path, report: Callable[[int], object], seconds: 
 
 
 def _resumed(
-    source: HttpFile | FsspecFile, start: int, stop: int | None, skip: bool, retrier: Retrier
+    source: Backend, start: int, stop: int | None, skip: bool, retrier: Retrier
 ) -> Generator[bytes, None, None]:
     """Yield the bytes from `start` up to `stop`, and request the rest again after a failure.
 

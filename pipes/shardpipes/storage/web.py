@@ -9,6 +9,7 @@ from urllib.parse import quote, urljoin
 import urllib3
 from urllib3 import BaseHTTPResponse
 
+from shardpipes.storage import rate_limits
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.connections import basic_auth, pool_for
 from shardpipes.storage.http_options import HttpOptions
@@ -62,6 +63,11 @@ class HttpFile:
             if response.length_remaining:
                 raise ConnectionError("the page was cut off")
             return content.decode(errors="replace"), url
+
+    def redirect(self) -> str:
+        """Return the URL on another origin that the server sends requests on to, or else ""."""
+        with self._request("HEAD", stay=True) as (response, url):
+            return url if response.get_redirect_location() else ""
 
     def stat(self) -> Stat:
         size = None
@@ -141,12 +147,18 @@ class HttpFile:
 
     @contextmanager
     def _request(
-        self, method: str, range_header: str | None = None, allowed_status: int = 200
+        self,
+        method: str,
+        range_header: str | None = None,
+        allowed_status: int = 200,
+        *,
+        stay: bool = False,
     ) -> Iterator[tuple[BaseHTTPResponse, str]]:
         """Send a request, and yield the response and its final URL.
 
         Redirects are followed here, as each hop may have another proxy, and the user's credentials
-        must not be sent once a redirect has left the origin.
+        must not be sent once a redirect has left the origin. With `stay`, such a redirect is itself
+        yielded, with its target.
         """
         url = quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", self._url), safe=_UNQUOTED)
         first_origin, left_origin = _origin(url), False
@@ -160,6 +172,7 @@ class HttpFile:
             if range_header:
                 headers["Range"] = range_header
             context = None if left_origin else self._options.ssl
+            rate_limits.check(hop_origin)
             response = pool_for(hop_origin, self._proxy_authorization, context).urlopen(
                 method,
                 url,
@@ -171,17 +184,21 @@ class HttpFile:
                 decode_content=False,
                 enforce_content_length=False,
             )
+            rate_limits.note(hop_origin, response.headers)
             try:
                 if not (location := response.get_redirect_location()):
                     if response.status >= 300 and response.status != allowed_status:
                         raise HttpStatusError(response.status, response.reason, response.headers)
                     yield response, url
                     return
+                url = urljoin(url, quote(location, safe=_UNQUOTED, encoding="latin-1"))
+                if not is_web(url):
+                    raise ReadError("it redirects to a URL that is not HTTP")
+                if stay and _origin(url) != first_origin:
+                    yield response, url
+                    return
             finally:
                 _release(response)
-            url = urljoin(url, quote(location, safe=_UNQUOTED, encoding="latin-1"))
-            if not is_web(url):
-                raise ReadError("it redirects to a URL that is not HTTP")
         raise ReadError(f"it redirects more than {_REDIRECTS} times")
 
 
