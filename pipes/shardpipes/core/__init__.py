@@ -10,6 +10,7 @@ The other files support these.
 
 - `reading.py` reads one worker's share of a view, as a cursor.
 - `graph.py` walks and rewrites the graph of stages.
+- `recipes.py` builds a source that reads from the Hub again, for another commit.
 - `ranks.py` finds out which rank this process is.
 - `user_code.py` calls users' functions, and adds the stage's name to their errors.
 - `places.py` finds out which sample of its source a stage is working on, for those errors.

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
@@ -10,6 +11,7 @@ import torch
 
 from shardpipes import checks
 from shardpipes.callstack import calling_module
+from shardpipes.core.recipes import commits_of
 from shardpipes.core.stage import Stage
 from shardpipes.errors import warn
 from shardpipes.loader.deliveries import Delivery
@@ -19,13 +21,16 @@ from shardpipes.loader.epoch_loop import EpochLoop
 from shardpipes.loader.epoch_sampler import EpochSampler
 from shardpipes.plan.rules import check_batches_of_one
 from shardpipes.plan.switching import with_own_sources, with_shuffle
-from shardpipes.runtime.pipe_runtime import PipeRuntime
+from shardpipes.runtime.job import job
+from shardpipes.runtime.pipe_runtime import PipeRuntime, replacing
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.columns.collate import Collate, collate_rows, convert_item
 from shardpipes.stages.shard import Shard, Sharding
+from shardpipes.state import commits
 from shardpipes.state.clock import EpochClock
+from shardpipes.state.header import saved_fields
 from shardpipes.torch_compat import hooks
 from shardpipes.torch_compat.torch_internals import force_attributes
 from shardpipes.workers.pool import OPTIONS, Workers
@@ -227,6 +232,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             runtime, clock, self.num_workers, lanes, splits_unasked=original is not dataset
         )
         self._workers: Workers | None = None
+        self._commits_may_differ = bool(commits_of(graph))  # from those of the other ranks
         force_attributes(self, dataset=pipe, sampler=EpochSampler(self, self._epoch_loop))
         hooks.mark_prepared(self)
 
@@ -318,6 +324,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
     ) -> None:
         """Make the next iterator continue where `state` was saved, or raise `sp.StateError`.
 
+        Data on the Hugging Face Hub is then read at the commit that `state` was saved at.
+
         Args:
             state: From `state_dict`. Without a process group, a list of the states of all ranks.
             allow_changes: Continue although a mix with names has other weights or inputs, or, at
@@ -331,9 +339,11 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             >>> list(resumed)
             [tensor([2, 3])]
         """
-        self._updated_epoch_loop().load(
-            state, allow_changes=checks.flag("allow_changes", allow_changes)
-        )
+        allow_changes = checks.flag("allow_changes", allow_changes)
+        first = state[0] if isinstance(state, list | tuple) and state else state
+        epoch_loop, saved = self._updated_epoch_loop(), saved_fields(first)["commits"]
+        with self._replacing(partial(commits.as_saved, saved=saved, allow_changes=allow_changes)):
+            epoch_loop.load(state, allow_changes=allow_changes)
 
     def skip(self, n: int) -> None:
         """Skip the next `n` batches, into later epochs if necessary.
@@ -422,8 +432,21 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             runtime = PipeRuntime(with_own_sources(runtime.graph))
         return Workers(runtime, self._options() | {"persistent_workers": False, "generator": None})
 
+    @contextmanager
+    def _replacing(self, change: Callable[[list[Stage]], list[Stage]]) -> Iterator[None]:
+        """Settle the commits at which the pipe reads the Hub, unless the block raises."""
+        dataset: Any = self.dataset
+        with replacing([self._epoch_loop.runtime, dataset._runtime], change) as has_changed:
+            yield
+        self._commits_may_differ = False
+        if has_changed:
+            self._workers = None
+
     def _updated_epoch_loop(self) -> EpochLoop:
-        """The epoch loop, after applying any `set_epoch` that was called on the pipe."""
+        """The epoch loop, with the job's commits, and any `set_epoch` that the pipe was given."""
+        if self._commits_may_differ and job.is_shared():
+            with self._replacing(commits.as_agreed):
+                pass
         for epoch in self._epoch_loop.clock.poll_followed():
             self.set_epoch(epoch)
         return self._epoch_loop

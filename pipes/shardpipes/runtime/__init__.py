@@ -12,5 +12,6 @@
 - `indexing.py` is `pipe[i]`.
 - `error_guard.py` keeps an iterator that has failed from looking finished.
 - `pickling.py` sends a pipe's stages to another process.
+- `job.py` lets one rank ask the Hub for all of them.
 - `rank_check.py` checks that all ranks iterate the same pipe in the same epoch.
 """

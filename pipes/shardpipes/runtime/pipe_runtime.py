@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -175,6 +177,25 @@ class PipeRuntime:
         if loader_pass.calling_loader() is not None:
             clone.epoch_channel = self.epoch_channel.for_copy()
         return clone
+
+
+@contextmanager
+def replacing(
+    runtimes: list[PipeRuntime], change: Callable[[list[Stage]], list[Stage]]
+) -> Iterator[bool]:
+    """Change the stages of pipes, and yield whether any differ. An error in the block undoes it."""
+    before = [runtime.graph for runtime in runtimes]
+    if (after := change(before)) == before:
+        yield False
+        return
+    try:
+        for runtime, graph in zip(runtimes, after, strict=True):
+            runtime.replace(graph)
+        yield True
+    except BaseException:
+        for runtime, graph in zip(runtimes, before, strict=True):
+            runtime.replace(graph)
+        raise
 
 
 def runtime_of(dataset: Any) -> PipeRuntime | None:

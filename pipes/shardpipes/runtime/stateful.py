@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -12,9 +12,9 @@ from shardpipes.core.run import FORMAT
 from shardpipes.errors import StateError
 from shardpipes.runtime import loader_plan
 from shardpipes.runtime.error_guard import guarded
-from shardpipes.runtime.pipe_runtime import PipeRuntime
+from shardpipes.runtime.pipe_runtime import PipeRuntime, replacing
 from shardpipes.runtime.starting import start
-from shardpipes.state import format1, header
+from shardpipes.state import commits, format1, header
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
 from shardpipes.state.validation import reporting_damage
 
@@ -78,6 +78,11 @@ class PipeDataset(IterableDataset[T_co]):
         return state | {"place": with_checksum(position | self._common_fields, state)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = header.saved_fields(state)["commits"]
+        with replacing([self._runtime], partial(commits.as_saved, saved=saved)):
+            self._load(state)
+
+    def _load(self, state: dict[str, Any]) -> None:
         plan = self._runtime.plan
         expected = header.checked_header(state, plan, self._runtime.world(), batches=True)
         header.check_entries(state, self._consumer())
@@ -87,7 +92,8 @@ class PipeDataset(IterableDataset[T_co]):
             else:
                 self._loaded = format1.dataset_fields(state["place"], plan)
         self._order_format = header.saved_fields(state)["order_format"]
-        vars(self).pop("_common_fields", None)
+        for cached in ("_header", "_common_fields"):
+            vars(self).pop(cached, None)
         self._is_loaded_in_worker = get_worker_info() is not None
         if self._is_loaded_in_worker:  # It may end with this pass, and new ones begin the next.
             self._runtime.epoch_channel.report_load(self._loaded["epoch"])

@@ -25,6 +25,7 @@ Checking that a state belongs to a pipe:
 - `header.py` writes and checks the entries that describe the pipe.
 - `identity.py` makes the texts in those entries, and `content.py` the hashes of the files,
   from the bytes that `file_samples.py` reads.
+- `commits.py` takes a pipe back to the commits on the Hub that a state was saved at.
 - `validation.py` has the errors for a state that can't be loaded.
 - `changes.py` and `lane_changes.py` implement `allow_changes=True`.
 """

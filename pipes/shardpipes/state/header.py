@@ -14,7 +14,7 @@ from shardpipes.core.ranks import World
 from shardpipes.core.run import FORMAT, Run
 from shardpipes.errors import StateError
 from shardpipes.plan.plan import Plan
-from shardpipes.state import content
+from shardpipes.state import commits, content
 from shardpipes.state.checksummed_json import parse
 from shardpipes.state.identity import differences, identity
 from shardpipes.state.validation import PipeMismatch, checked_int, reporting_damage
@@ -42,6 +42,7 @@ def common_fields(plan: Plan, world: World, run: Run) -> dict[str, Any]:
     """What every kind of state adds to its checksummed JSON."""
     fields = {
         "files": is_sampled(plan, world) and content.digests(plan),
+        "commits": commits.field_of(plan.root),
         "order_format": run.order_format < FORMAT and run.order_format,
     }
     return {name: value for name, value in fields.items() if value}
@@ -50,12 +51,13 @@ def common_fields(plan: Plan, world: World, run: Run) -> dict[str, Any]:
 def saved_fields(state: Any) -> dict[str, Any]:
     """The `common_fields` of a saved state. Its checksum is verified later, with the rest of it."""
     if (format := _format_of(state)) < 3:
-        return {"files": {}, "order_format": format}
+        return {"files": {}, "commits": [], "order_format": format}
     records = (value for key, value in state.items() if key.startswith(("lanes", "rank_", "place")))
     fields = parse(next((text for text in records if text and isinstance(text, str)), "{}"))
     with reporting_damage():
         return {
             "files": dict(fields.get("files", {})),
+            "commits": commits.checked(fields.get("commits", ())),
             "order_format": checked_int(fields.get("order_format", format)),
         }
 

@@ -3,11 +3,13 @@
 import os
 from typing import Any, Unpack, overload
 
-from shardpipes import checks
+from shardpipes.core.recipes import with_recipe
+from shardpipes.core.stage import Stage
 from shardpipes.datasets.hub.describe import describe, local_folder
 from shardpipes.datasets.hub.description import Description
-from shardpipes.datasets.hub.splits import split_pipe
-from shardpipes.datasets.prebuilt import Options
+from shardpipes.datasets.hub.pinning import described, list_files
+from shardpipes.datasets.hub.splits import split_rows
+from shardpipes.datasets.prebuilt import Options, prebuilt
 from shardpipes.pipe import Pipe
 
 
@@ -49,7 +51,8 @@ def load(
         name: "owner/name" on the Hub, or a local folder.
         config: One of the data set's configs. It may be left out if there is a default.
         split: Such as "train". Without it, the result is a dict with a pipe for each split.
-        revision: A branch, tag or commit on the Hub.
+        revision: A branch, tag or commit on the Hub. All ranks get one commit for it, and a
+            loader that resumes goes back to the commit of its state.
         **options: `shuffle` (off by default), `seed`, and the arguments of `sharding_filter`.
 
     Examples:
@@ -59,20 +62,39 @@ def load(
         ...     list(sp.datasets.load(folder, split="train"))
         [{'text': 'good', 'stars': 5}]
     """
-    description = description_of(name, config, revision)
-    if split is not None:
-        return split_pipe(description, split, **options)
-    return {split: split_pipe(description, split, **options) for split in description.splits}
+    if (folder := _folder(name, revision)) is not None:
+        description = describe(folder, config, None)
+        splits = description.splits if split is None else [split]
+        rows = {split: split_rows(description, split) for split in splits}
+    else:
+        splits = description_of(name, config, revision).splits if split is None else [split]
+        rows = {
+            split: Pipe(with_recipe(_rows_on_hub, os.fspath(name), config, split, revision))
+            for split in splits
+        }
+    pipes = {split: prebuilt(pipe, **options) for split, pipe in rows.items()}
+    return pipes if split is None else pipes[split]
 
 
 def description_of(
     name: str | os.PathLike[str], config: str | None, revision: str | None
 ) -> Description:
     """Describe a config of a folder, or of a repository at the commit that `revision` names."""
-    if (folder := local_folder(name)) is not None:
-        if revision is not None:
-            raise ValueError(f"revision= is for a data set on the Hub, but {folder} is a folder")
+    if (folder := _folder(name, revision)) is not None:
         return describe(folder, config, None)
-    hub = checks.optional_module("huggingface_hub", "hub")
-    commit = hub.HfApi().dataset_info(os.fspath(name), revision=revision).sha
-    return describe(os.fspath(name), config, commit)
+    return described(os.fspath(name), config, revision)
+
+
+def _folder(name: str | os.PathLike[str], revision: str | None) -> str | None:
+    """Check `revision`, and return the absolute path of `name` if that is a folder."""
+    if revision is not None and not (revision and isinstance(revision, str)):
+        raise TypeError(f"revision must be the name of a branch, tag or commit, not {revision!r}")
+    if (folder := local_folder(name)) is not None and revision is not None:
+        raise ValueError(f"revision= is for a data set on the Hub, but {folder} is a folder")
+    return folder
+
+
+def _rows_on_hub(name: str, config: str | None, split: str, revision: str | None) -> Stage:
+    description = described(name, config, revision)
+    list_files(description, split)
+    return split_rows(description, split)._graph

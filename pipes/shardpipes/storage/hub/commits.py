@@ -16,7 +16,8 @@ from shardpipes.storage.hub.api import Client, RefusedError
 
 # How long to try a Hub that does not answer, if the cache knows an earlier commit.
 _BRIEF_SECONDS = 5
-# Ranks that can't reach each other trust an answer from this long before they started.
+# Another process's answer counts for this long, if it came after this process started. For ranks
+# that can't reach each other it may also have come before.
 _START_UP_SECONDS = 60
 _TIMEOUT_SECONDS = 20
 
@@ -119,8 +120,9 @@ def _has_ranks() -> bool:
 def _recent(path: Path) -> str | None:
     """Return the commit that another process has just got from the Hub, if there is one."""
     slack = _START_UP_SECONDS if _has_ranks() and not records.job.is_shared() else 0
+    since = max(_started - slack, time.time() - _START_UP_SECONDS)
     try:
-        return records.read(path, str) if path.stat().st_mtime > _started - slack else None
+        return records.read(path, str) if path.stat().st_mtime > since else None
     except OSError:
         return None
 

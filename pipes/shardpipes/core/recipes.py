@@ -1,0 +1,82 @@
+"""Building a source that reads from the Hub a second time, for another commit.
+
+A state records the commits that a pipe reads. If a branch has moved on when the state is loaded,
+the call that made the source is repeated with the old commit, and its stages are swapped in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+from shardpipes.core.graph import rewrite, sources, walk
+from shardpipes.storage.hub import commits
+from shardpipes.storage.hub.commits import Name
+
+if TYPE_CHECKING:
+    from shardpipes.core.stage import Stage
+
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """The call that made a source, and the commit that it read for each name."""
+
+    build: Callable[[], Stage] = field(repr=False)  # Its arguments may hold a token.
+    commits: dict[Name, str]
+    depth: int  # how many stages the call put after the source
+
+
+def with_recipe(build: Callable[P, Stage], /, *arguments: P.args, **options: P.kwargs) -> Stage:
+    """Call `build`, which lists files and returns a new source, or a chain of stages on one.
+
+    If it reads from the Hub, the source gets the recipe, so `build` must be one that pickles.
+    """
+    if commits.is_recording():  # An outer call has the recipe.
+        return build(*arguments, **options)
+    kept = {name: _kept(value) for name, value in options.items()}
+    return _built(partial(build, *map(_kept, arguments), **kept), {})
+
+
+def commits_of(root: Stage) -> list[tuple[Name, str]]:
+    """Return the names that the pipe reads from the Hub, each with its commit."""
+    recipes = (source.recipe for source in sources(root) if source.recipe)
+    return list(dict.fromkeys(pin for recipe in recipes for pin in recipe.commits.items()))
+
+
+def at_commits(roots: list[Stage], wanted: Mapping[tuple[Name, str], str]) -> list[Stage]:
+    """Return the pipes at other commits. `wanted` has them by the entries of `commits_of`."""
+    rebuilt: dict[Recipe, Stage] = {}
+    for recipe in {source.recipe: None for root in roots for source in sources(root)}:
+        if recipe and any(pin in wanted for pin in recipe.commits.items()):
+            given = {pin[0]: wanted.get(pin, pin[1]) for pin in recipe.commits.items()}
+            rebuilt[recipe] = _built(recipe.build, given)
+    deepest = max((recipe.depth for recipe in rebuilt), default=0)
+
+    def replacement(stage: Stage) -> Stage | None:
+        depth = 0
+        while depth < deepest and len(stage.parents) == 1:
+            stage, depth = stage.parent, depth + 1
+        recipe: Any = None if stage.parents else vars(stage)["recipe"]
+        return rebuilt[recipe] if recipe in rebuilt and recipe.depth == depth else None
+
+    return [rewrite(root, stop=replacement) for root in roots]
+
+
+def _built(build: Callable[[], Stage], given: Mapping[Name, str]) -> Stage:
+    with commits.recording(given) as used:
+        root = build()
+    # The files of a branch are often read by URLs with its commit, which add nothing to it.
+    named = {commit for name, commit in used.items() if not name.is_commit}
+    if pins := {name: commit for name, commit in used.items() if name.revision not in named}:
+        source, *rest = walk(root)
+        vars(source)["recipe"] = Recipe(build, pins, len(rest))  # Nothing else has it yet.
+    return root
+
+
+def _kept(argument: Any) -> Any:
+    """Return an argument in a form that can be used again, whatever the caller does with it."""
+    return list(argument) if isinstance(argument, Iterator) or type(argument) is list else argument
