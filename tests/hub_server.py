@@ -29,6 +29,8 @@ from typing import NamedTuple
 from unittest import mock
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
+from shardpipes.storage.hub import commits, trees
+
 TOKEN = "hf_dummyTokenOfAReaderWithAccess"  # it may read gated and private repositories
 STRANGER = "hf_dummyTokenOfAReaderWithout"  # it is valid, and may not
 
@@ -124,6 +126,9 @@ class Hub:
     def reset(self):
         """Forget the requests so far, and start the quotas again."""
         self.calls.clear()
+        self.restart_quotas()
+
+    def restart_quotas(self):
         self._window_start = -math.inf
 
     def expire(self):
@@ -400,6 +405,24 @@ def _clients_at(url, home):
             yield
         finally:
             HfFileSystem.clear_instance_cache()
+
+
+def next_run():
+    """Make this process forget what it has learnt from the Hub, as a new job would. The cache stays."""
+    commits._commits.clear()
+    trees._listings.clear()
+    commits._started = time.time()
+
+
+@contextmanager
+def offline(is_set=True):
+    """Inside `hub_server`, act as if HF_HUB_OFFLINE was set."""
+    with (
+        mock.patch.dict(os.environ, HF_HUB_OFFLINE=str(int(is_set))),
+        mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", is_set),
+        mock.patch("datasets.config.HF_HUB_OFFLINE", is_set),
+    ):
+        yield
 
 
 @contextmanager

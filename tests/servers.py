@@ -181,65 +181,6 @@ def http_server(folder, handler=_Handler, **faults):
                     connection.shutdown(socket.SHUT_RDWR)
 
 
-class _HubHandler(_Handler):
-    """The Hugging Face Hub's routes for one data set, `me/data`."""
-
-    def do_POST(self):
-        self.form = self.rfile.read(int(self.headers["Content-Length"])).decode()
-        self.do_GET()
-
-    def _serve(self, served, path):
-        root, (where, _, query) = Path(self.directory), self.path.partition("?")
-        if found := re.fullmatch(r"/datasets/me/data/resolve/[^/]+/(.*)", where):
-            return super()._serve(served, root / unquote(found[1]))
-        found = re.fullmatch(r"/api/datasets/me/data(?:/([\w-]+)/[^/]+/?(.*))?", where)
-        if not found:
-            return self._start(404, {"Content-Length": 0, "X-Error-Code": "RepoNotFound"})
-        if found[1] == "tree":
-            if not (folder := root / unquote(found[2])).is_dir():
-                return self._start(404, {"Content-Length": 0, "X-Error-Code": "EntryNotFound"})
-            paths = folder.glob("**/*" if "recursive=true" in query.lower() else "*")
-            reply = [self._entry(path) for path in sorted(paths)]
-        elif found[1] == "paths-info":
-            form = json.loads(self.form) if self.form.startswith("{") else parse_qs(self.form)
-            names = [form["paths"]] if isinstance(form["paths"], str) else form["paths"]
-            reply = [self._entry(root / name) for name in names if (root / name).exists()]
-        else:
-            reply = {"id": "me/data"}
-        body = json.dumps(reply).encode()
-        self._start(200, {"Content-Length": len(body), "Content-Type": "application/json"})
-        return self.wfile.write(body)
-
-    def _entry(self, path):
-        content = path.read_bytes() if path.is_file() else b""
-        return {
-            "type": "file" if path.is_file() else "directory",
-            "path": path.relative_to(self.directory).as_posix(),
-            "size": len(content),
-            "oid": hashlib.sha1(content).hexdigest(),
-        }
-
-
-@contextmanager
-def hub_server(folder):
-    """`folder` as `hf://datasets/me/data`, which is `.url`; pass `.options` as storage_options."""
-    from huggingface_hub import constants
-
-    with (
-        http_server(folder, _HubHandler) as served,
-        mock.patch.multiple(
-            constants,
-            ENDPOINT=served.url,
-            HUGGINGFACE_CO_URL_TEMPLATE=served.url + "/{repo_id}/resolve/{revision}/{filename}",
-            HF_HUB_OFFLINE=False,
-            HF_HUB_DISABLE_TELEMETRY=True,
-        ),
-    ):
-        served.options = {"endpoint": served.url, "token": "dummy-token"}
-        served.url = "hf://datasets/me/data"
-        yield served
-
-
 def closed_url():
     """A loopback address where nothing listens."""
     from helpers import free_port  # it needs pytest, which the benchmarks lack

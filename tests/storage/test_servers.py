@@ -13,7 +13,7 @@ from storage_helpers import (
 )
 
 import shardpipes as sp
-from servers import closed_url, http_server, hub_server, s3_server
+from servers import closed_url, http_server, s3_server
 from shardpipes import DataError
 from shardpipes.storage import retries
 from shardpipes.storage.paths import expand
@@ -205,33 +205,6 @@ def test_a_listing_that_fails_in_part(tmp_path, pauses, monkeypatch, serve, stat
         else:
             server.failures = 3
             assert len(expand(f"{server.url}/train/*/*.txt", storage_options=server.options)) == 6
-
-
-def test_the_hub(tmp_path):
-    write(tmp_path, *(f"train/{number}.txt" for number in range(100)), "test/a b.txt", "README.md")
-    with hub_server(tmp_path) as hub:
-
-        def listed(path):
-            return expand(hub.url + path, storage_options=hub.options)
-
-        files, store = listed("/train/{0..99}.txt"), Store(hub.options)
-        assert sum("/tree/" in where for _, where in hub.requests) == 1
-        assert set(listed("/train")) == set(listed("/train/*.txt")) == set(files)
-        assert listed("/train/7.txt") == files[7:8]
-        lines = sp.read_lines(hub.url + "@v1/test/*.txt", storage_options=hub.options)
-        assert list(lines) == ["test/a b.txt"]
-        assert (read(files[7], store), store.fetch(files[8], 6, 9)) == (b"train/7.txt", b"8.t")
-        for name in ("7.txt", "9.txt"):
-            (tmp_path / "train" / name).write_text("of one size")
-        assert read(*listed("/train/7.txt"), store) == b"of one size"
-        with pytest.raises(DataError, match="changed"):
-            read(files[9], store)
-        for path in ("/train/none.txt", "set/a.txt", "/train/{98..101}.txt"):
-            with pytest.raises(DataError, match="FileNotFound"):
-                listed(path)
-        hub.failures = 2
-        assert listed("/train/8.txt") == files[8:9]
-        assert {sent["authorization"] for sent in hub.headers} == {"Bearer dummy-token"}
 
 
 def test_a_pattern_that_reaches_a_file_twice_is_an_error(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from storage_helpers import check, kill, started, wait_until
 
 import shardpipes as sp
-from servers import hub_server
+from hub_server import hub_server
 from shardpipes.order.permutation import Permutation
 from shardpipes.sources.files.requests import Request
 from shardpipes.storage import filesystems
@@ -67,12 +67,14 @@ def test_a_child_reads_from_the_hub_though_a_thread_of_its_parent_was_in_a_reque
         monkeypatch.setattr(
             filesystems, "_hub", lambda: (os.getpid() != parent and close_session()) or own()
         )
-    with hub_server(folder) as hub:
-        (file,) = expand(f"{hub.url}/0.bin", storage_options=hub.options)
+    with hub_server() as hub:
+        hub.commit("me/data", folder)
+        hub.commit("me/other", folder)
+        expand("hf://datasets/me/data/0.bin")
         client = get_session()
         locks = client._transport._pool._optional_thread_lock, filesystems._hub()["_CLIENT_LOCK"]
         with held_by_a_thread(*locks):
-            child = started(check, file, Store(hub.options))
+            child = started(lambda: check(*expand("hf://datasets/me/other/0.bin"), Store()))
         assert exit_code(child) == 0
     close_session()
     assert client.is_closed

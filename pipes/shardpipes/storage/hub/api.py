@@ -8,7 +8,7 @@ from shardpipes import checks
 from shardpipes.errors import DataError
 from shardpipes.storage.filesystems import importing
 from shardpipes.storage.hub.addresses import Repo
-from shardpipes.storage.retries import retried
+from shardpipes.storage.retries import retried, within_quota
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Client:
 
         def attempt() -> T:
             try:
-                return function(api)
+                return within_quota(lambda: function(api), url)
             except Exception as error:
                 response = getattr(error, "response", None)
                 if response is None:
@@ -74,7 +74,7 @@ def refusal(status: int, headers: Mapping[str, str], repo: Repo, rev: str) -> Re
         remedy = "ask for access on its page on the Hub" + f", and {_LOG_IN}" * (status == 401)
         return RefusedError(f"{repo.name} is gated; {remedy}")
     if code == "RevisionNotFound":
-        return RefusedError(f"{repo.name} has no branch, tag or commit {rev!r}")
+        return RefusedError(f"{repo.name} has no revision {rev!r}; name a branch, a tag or a commit")
     if headers.get("X-Error-Message", "").startswith("Invalid credentials"):
         return RefusedError(f"the Hub does not accept the token for {repo.name}; {_LOG_IN} anew")
     if code == "RepoNotFound" or status == 401:

@@ -7,6 +7,7 @@ that data in many folders does not cost a call for each.
 
 import glob
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,9 +21,25 @@ from shardpipes.storage.hub.api import Client
 from shardpipes.storage.hub.commits import commit_of
 
 # Each file's size, Git hash and whether it is in large-file storage, by its path in the repository.
-_Listing: TypeAlias = dict[str, tuple[int, str, bool]]
+_Entries: TypeAlias = dict[str, tuple[int, str, bool]]
 
 _NARROW_LISTINGS = 3
+
+
+class _Listing:
+    """All the files below one folder."""
+
+    def __init__(self, entries: _Entries) -> None:
+        self.entries, self._paths = entries, sorted(entries)
+
+    def below(self, folder: str) -> list[str]:
+        if not folder:
+            return self._paths
+        # "0" is the character after "/".
+        start, stop = (bisect_left(self._paths, folder + end) for end in "/0")
+        return self._paths[start:stop]
+
+
 _listings: dict[Path, dict[str, _Listing]] = {}  # for each commit's folder in the cache, by folder
 
 
@@ -44,7 +61,7 @@ class Tree:
         # A name with no suffix is likely a folder, whose parent may be far larger.
         if not name or ("." not in name and self._cached(folder) is None and self.below()):
             raise IsADirectoryError
-        if entry := self._listing(folder).get(self._path):
+        if entry := self._listing(folder).entries.get(self._path):
             return self._file(self._path, entry)
         if self.below():
             raise IsADirectoryError
@@ -83,8 +100,8 @@ class Tree:
         return HubFile(f"{self._address.root}/{path}", entry[0], entry[1], self._commit, entry[2])
 
     def _files_below(self, folder: str) -> list[File]:
-        prefix, entries = folder and f"{folder}/", self._listing(folder).items()
-        return [self._file(path, entry) for path, entry in entries if path.startswith(prefix)]
+        listing = self._listing(folder)
+        return [self._file(path, listing.entries[path]) for path in listing.below(folder)]
 
     def _listing(self, folder: str) -> _Listing:
         """Return a listing of `folder`, or of a folder above it."""
@@ -96,9 +113,9 @@ class Tree:
                 folders = _upwards(folder)
                 folder = folders[min(max(made + 1 - _NARROW_LISTINGS, 0), len(folders) - 1)]
                 path = self._home / records.digest(folder)
-                listing = records.from_job(path, _Listing, lambda: self._fetch(folder))
-                records.write(path, listing)
-                self._known[folder] = listing
+                entries = records.from_job(path, _Entries, lambda: self._fetch(folder))
+                records.write(path, entries)
+                self._known[folder] = listing = _Listing(entries)
         return listing
 
     def _in_memory(self, folder: str) -> _Listing | None:
@@ -106,14 +123,14 @@ class Tree:
 
     def _cached(self, folder: str) -> _Listing | None:
         for top in _upwards(folder) if self._in_memory(folder) is None else ():
-            if (listing := records.read(self._home / records.digest(top), _Listing)) is not None:
-                self._known[top] = listing
+            if (entries := records.read(self._home / records.digest(top), _Entries)) is not None:
+                self._known[top] = _Listing(entries)
         return self._in_memory(folder)
 
-    def _fetch(self, folder: str) -> _Listing:
+    def _fetch(self, folder: str) -> _Entries:
         repo = self._address.repo
 
-        def fetch(api: Any) -> _Listing:
+        def fetch(api: Any) -> _Entries:
             from huggingface_hub.errors import EntryNotFoundError
 
             listing, where = {}, {"revision": self._commit, "repo_type": repo.kind}
