@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
+from shardpipes.core.recipes import with_recipe
 from shardpipes.formats.base import MAX_RECORD_BYTES
 from shardpipes.formats.csv import Csv
 from shardpipes.formats.csv_columns import Selection
@@ -45,7 +46,7 @@ def read_lines(
         ...     list(sp.read_lines(folder))
         ['one', 'two']
     """
-    return Pipe(source_of(paths, Lines(max_record_bytes, encoding), options))
+    return Pipe(with_recipe(source_of, paths, Lines(max_record_bytes, encoding), options))
 
 
 def read_jsonl(
@@ -70,7 +71,7 @@ def read_jsonl(
         ...     list(sp.read_jsonl(folder))
         [{'id': 1}, {'id': 2}]
     """
-    return Pipe(source_of(paths, JsonLines(max_record_bytes, encoding), options))
+    return Pipe(with_recipe(source_of, paths, JsonLines(max_record_bytes, encoding), options))
 
 
 def read_json(
@@ -98,7 +99,9 @@ def read_json(
         ...     list(sp.read_json(folder, field="data"))
         ['red', 'green']
     """
-    return Pipe(source_of(paths, JsonArray(max_record_bytes, encoding, field), options))
+    return Pipe(
+        with_recipe(source_of, paths, JsonArray(max_record_bytes, encoding, field), options)
+    )
 
 
 def read_csv(
@@ -142,7 +145,7 @@ def read_csv(
     """
     selection = Selection.of(columns, dtypes, decimal, header)
     format = Csv(max_record_bytes, encoding, header, delimiter, quoting, skip_lines, selection)
-    return Pipe(source_of(paths, format, options))
+    return Pipe(with_recipe(source_of, paths, format, options))
 
 
 def read_tar(
@@ -162,7 +165,7 @@ def read_tar(
         ...     list(sp.read_tar(folder))
         [{'__key__': 'a', 'txt': b'cat'}]
     """
-    return Pipe(source_of(paths, Tar(max_record_bytes), options))
+    return Pipe(with_recipe(source_of, paths, Tar(max_record_bytes), options))
 
 
 def read_files(
@@ -193,7 +196,7 @@ def read_files(
         ...     list(sp.read_files(folder, Pairs()))
         [(1, 2), (3, 4)]
     """
-    return Pipe(source_of(paths, Custom.of(format, max_record_bytes), options))
+    return Pipe(with_recipe(source_of, paths, Custom.of(format, max_record_bytes), options))
 
 
 def read_parquet(
@@ -223,7 +226,8 @@ def read_parquet(
         ...     list(sp.read_parquet(folder, filters=[("id", ">", 1)]))
         [{'id': 2}]
     """
-    return Pipe(parquet_source(paths, columns, filters, partitioning, storage_options, cache_limit))
+    options = columns, filters, partitioning, storage_options, cache_limit
+    return Pipe(with_recipe(parquet_source, paths, *options))
 
 
 def read_arrow(
@@ -251,7 +255,9 @@ def read_arrow(
         ...     list(sp.read_arrow(folder))
         [{'id': 1}, {'id': 2}]
     """
-    return Pipe(arrow_source(paths, columns, index, Store(storage_options, cache_limit)))
+    return Pipe(
+        with_recipe(arrow_source, paths, columns, index, Store(storage_options, cache_limit))
+    )
 
 
 def read_tokens(
@@ -286,4 +292,4 @@ def read_tokens(
         [[1, 2, 3], [3, 4, 5]]
     """
     store = Store(storage_options, cache_limit)
-    return Pipe(Tokens.checked(paths, length, dtype, overlap, positions, store))
+    return Pipe(with_recipe(Tokens.checked, paths, length, dtype, overlap, positions, store))

@@ -16,6 +16,7 @@ from shardpipes.formats import parquet, row_filter
 from shardpipes.formats.arrow_types import common_schema, plain, same_names
 from shardpipes.formats.hive import Partitions
 from shardpipes.formats.row_filter import RowFilter
+from shardpipes.storage import progress
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
@@ -96,9 +97,10 @@ class RowGroups:
 
     def _map(self, work: Callable[[int], T], indices: Sequence[int], busy: bool = False) -> list[T]:
         """Map `work` over `indices`, in threads if it is `busy` or the files are remote."""
-        if not (busy or (self.read and self.read[0].remote)):
-            return list(map(work, indices))
-        return list(in_threads(work, indices, _THREADS, len(indices)))
+        with progress.showing("counting", "file", len(indices)):
+            if not (busy or (self.read and self.read[0].remote)):
+                return list(map(progress.counted(work), indices))
+            return list(in_threads(progress.counted(work), indices, _THREADS, len(indices)))
 
     def _with_keys(self, schema: Any) -> list[Any]:
         """Return the fields of `schema`, followed by those of the partition keys."""
