@@ -8,6 +8,8 @@ import tempfile
 import threading
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch.distributed as dist
 
@@ -86,8 +88,10 @@ def test_2000_files_and_16_consumers_take_at_most_20_api_calls(hub):
 
 
 def test_machines_share_the_link_of_each_parquet_file(hub, tmp_path):
-    sp.write(sp.source([{"id": id} for id in range(90_000)]), tmp_path / "{}.parquet", max_items=30_000)
-    hub.commit("me/data", {path.name: path.read_bytes() for path in tmp_path.glob("*.parquet")})
+    for name in "abc":
+        table = pa.table({"id": range(30_000)})
+        pq.write_table(table, tmp_path / f"{name}.parquet", row_group_size=5000)
+    hub.commit("me/data", tmp_path)
 
     def body(rank):
         own_machine()
