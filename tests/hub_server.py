@@ -408,7 +408,10 @@ def _clients_at(url, home):
 
 
 def next_run():
-    """Make this process forget what it has learnt from the Hub, as a new job would. The cache stays."""
+    """Make this process forget what the Hub has told it, as a new job would. The caches stay."""
+    from huggingface_hub import HfFileSystem
+
+    HfFileSystem.clear_instance_cache()
     commits._commits.clear()
     trees._listings.clear()
     commits._started = time.time()
