@@ -1,7 +1,5 @@
 """Loopback HTTP and S3 servers that count what they are asked for."""
 
-import hashlib
-import json
 import logging
 import os
 import re

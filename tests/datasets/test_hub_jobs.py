@@ -70,6 +70,7 @@ def saved_midway(pipe):
     return json.loads(json.dumps(loader.state_dict())), ids(batches)
 
 
+@pytest.mark.exhaustive
 def test_2000_files_and_16_consumers_take_at_most_20_api_calls(hub):
     hub.lfs_from = 0
     hub.commit("me/data", shards(2000, 1))
@@ -81,16 +82,15 @@ def test_2000_files_and_16_consumers_take_at_most_20_api_calls(hub):
 
     read = run_ranks(4, body, timeout=300)
     assert sorted(number for own in read for number in own) == list(range(2000))
-    print("CALLS", hub.count("api"), hub.count("resolve"), hub.count("cdn"))
     assert hub.count("api") <= 20
     assert hub.count("resolve") <= 2050
     assert not hub.count(status=429)
 
 
 def test_machines_share_the_link_of_each_parquet_file(hub, tmp_path):
-    for name in "abc":
-        table = pa.table({"id": range(30_000)})
-        pq.write_table(table, tmp_path / f"{name}.parquet", row_group_size=5000)
+    for first in range(3):
+        table = pa.table({"id": range(first, first + 30_000)})
+        pq.write_table(table, tmp_path / f"{first}.parquet", row_group_size=5000)
     hub.commit("me/data", tmp_path)
 
     def body(rank):
@@ -197,6 +197,23 @@ def test_a_resume_on_other_ranks_with_persistent_workers(hub):
         return ids(loader)
 
     assert sorted(number for own in run_ranks(2, body) for number in own) == sorted(rest)
+
+
+def test_ranks_at_different_commits_are_an_error(hub):
+    hub.commit("me/data", shards(4, 8, 100))
+    state = loader_of(PIPES["load"]()).state_dict()
+    hub.commit("me/data", shards(4, 8, 200))  # The files have the same names and sizes.
+    next_run()
+
+    def body(rank):
+        loader = loader_of(PIPES["load"]())
+        loader.load_state_dict(state if rank else loader.state_dict())
+        try:
+            return ids(loader)
+        except sp.StateError as error:
+            return str(error)
+
+    assert "the commit on the Hub is" in str(run_ranks(2, body))
 
 
 def test_as_dataset_resumes_at_its_commit(hub):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from shardpipes.callstack import user_location
 from shardpipes.core.ranks import World, has_process_group
+from shardpipes.core.recipes import commits_of
 from shardpipes.core.run import Run
 from shardpipes.errors import StateError
 from shardpipes.order.keys import derive
@@ -30,7 +31,7 @@ _REMEDY = (
     f"{_REMEDY_FOR_TORCH} Call load_state_dict and skip on all of them too. If the ranks saved at "
     "different steps, give each the list of all their states."
 )
-_CONTENT = "the content"
+_CONTENT, _COMMITS = "the content", "the commit on the Hub"
 _LOADED = " after a load or skip"  # This ends the label of such a pass.
 _made_at: Counter[str] = Counter()  # How many checks each line of the user's code has made.
 
@@ -49,7 +50,7 @@ class RankCheck:
         self._passes = 0
         self._history: list[tuple[int, str]] = []  # The number and label of recent passes.
         self._unconfirmed: str | None = None  # The label of a pass that is not yet in the history.
-        self._has_retried = False
+        self._has_retried = self._can_load = False
         self._epoch_check = EpochCheck()
 
     def note_retry(self) -> None:
@@ -66,6 +67,7 @@ class RankCheck:
         rank, ranks = run.rank_of_ranks
         if ranks == 1 or not has_process_group():
             return
+        self._can_load = True
         facts, varies = _facts(plan, world, run, lanes), plan.varies or start
         label = f"epoch {run.seeds.epoch} from position {start}" if varies else "any epoch"
         if not plan.counted:
@@ -123,6 +125,9 @@ class RankCheck:
     def _compare(
         self, rank: int, facts: Any, history: Any, unconfirmed: str | None, has_retried: bool
     ) -> None:
+        is_same_pass = not (unconfirmed or self._unconfirmed) and history[-1][0] == self._passes
+        if self._can_load and self._facts[_COMMITS] != facts[_COMMITS] and not is_same_pass:
+            return  # A state brings its own commits, and the other rank may be about to load it.
         must_match = {
             name: value for name, value in self._facts.items() if name != _CONTENT and name in facts
         }
@@ -229,6 +234,7 @@ def _facts(plan: Plan, world: World, run: Run, lanes: int | None) -> dict[str, A
     if not lanes:
         facts["the number of workers"] = run.consumer.workers if needs_equal_workers else None
     facts |= {
+        _COMMITS: " and ".join(commit for _, commit in commits_of(plan.root)),
         "the number of lanes": lanes,
         "data": identity(plan, world, batches=False, format=1)["data"],
         _CONTENT: facts["data"],

@@ -18,7 +18,6 @@ from shardpipes.storage.s3 import S3Object
 from shardpipes.storage.urls import is_web
 from shardpipes.storage.web import HttpFile
 
-
 Backend: TypeAlias = HttpFile | HubObject | FsspecFile
 
 

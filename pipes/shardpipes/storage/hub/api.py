@@ -74,7 +74,9 @@ def refusal(status: int, headers: Mapping[str, str], repo: Repo, rev: str) -> Re
         remedy = "ask for access on its page on the Hub" + f", and {_LOG_IN}" * (status == 401)
         return RefusedError(f"{repo.name} is gated; {remedy}")
     if code == "RevisionNotFound":
-        return RefusedError(f"{repo.name} has no revision {rev!r}; name a branch, a tag or a commit")
+        return RefusedError(
+            f"{repo.name} has no revision {rev!r}; name a branch, a tag or a commit"
+        )
     if headers.get("X-Error-Message", "").startswith("Invalid credentials"):
         return RefusedError(f"the Hub does not accept the token for {repo.name}; {_LOG_IN} anew")
     if code == "RepoNotFound" or status == 401:

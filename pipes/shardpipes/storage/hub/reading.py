@@ -74,6 +74,8 @@ class HubObject:
         file, repo = self._file(), self._address.repo
         url = f"{self._client.endpoint}/{repo}/resolve/{file.commit}/{quote(self._address.path)}"
         try:
-            yield HttpFile(url, {"headers": self._client.authorization()}, file.size, name=file.name)
+            yield HttpFile(
+                url, {"headers": self._client.authorization()}, file.size, name=file.name
+            )
         except HttpStatusError as error:
             raise refusal(error.status, error.headers, repo, file.commit) or error from None
