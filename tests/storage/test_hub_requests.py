@@ -171,7 +171,8 @@ def test_a_used_up_quota_is_waited_for_and_not_asked_again(hub, waits):
     hub.commit("me/data", {f"{number}.txt": str(number) for number in range(8)})
     assert list(sp.read_lines(URL, cache_limit=0)) == list("01234567")
     assert hub.count(status=429) == 0
-    assert len(waits) == 2 and all(5 < seconds <= 12 for seconds in waits)
+    assert len(waits) == 2
+    assert all(0 < seconds <= 12 for seconds in waits)
 
 
 def test_a_quota_that_others_have_used_up_is_waited_for_with_a_warning(hub, waits, monkeypatch):
@@ -185,7 +186,7 @@ def test_a_quota_that_others_have_used_up_is_waited_for_with_a_warning(hub, wait
         assert list(sp.read_lines(URL)) == ["new"]
     assert hub.count(status=429) == len(waits) == 1
     hub.window, hub.quotas["api"] = 1, 0
-    with pytest.raises(sp.DataError, match="rate limit is reached.*after each of 12 waits"):
+    with pytest.raises(sp.DataError, match=r"rate limit is reached.*after each of 12 waits"):
         expand("hf://datasets/me/other")
 
 

@@ -13,6 +13,7 @@ from operator import attrgetter, itemgetter
 from pathlib import Path
 
 from shardpipes.errors import DataError
+from shardpipes.storage import progress
 from shardpipes.storage.files import (
     HUDI_PREFIX,
     JOBS_FOLDER,
@@ -72,6 +73,7 @@ def walk(
     except OSError as error:
         raise DataError(f"can't read {folder}: {error.strerror}") from None
     for entry in _entries(os.path.join(folder, ""), names):
+        progress.advance(len(entry) if isinstance(entry, list) else 0)
         yield from entry if isinstance(entry, list) else walk(entry, wanted, ancestors | {real})
 
 
