@@ -1,5 +1,6 @@
 """Many ranks on one data set of a loopback Hub: its quotas, one commit for all, and resuming."""
 
+import gzip
 import json
 import os
 import pickle
@@ -72,8 +73,8 @@ def saved_midway(pipe):
 
 @pytest.mark.exhaustive
 def test_2000_files_and_16_consumers_take_at_most_20_api_calls(hub):
-    hub.lfs_from = 0
-    hub.commit("me/data", shards(2000, 1))
+    files = shards(2000, 1).items()
+    hub.commit("me/data", {f"{path}.gz": gzip.compress(text.encode()) for path, text in files})
 
     def body(rank):
         own_machine()
@@ -101,6 +102,19 @@ def test_machines_share_the_link_of_each_parquet_file(hub, tmp_path):
     assert sum(run_ranks(2, body)) == 90_000
     assert (hub.count("api"), hub.count("resolve")) == (2, 3)
     assert hub.count("cdn") > 6
+
+
+def test_files_that_every_machine_copies_are_resolved_once(hub):
+    hub.lfs_from = 11  # The files from id 10 on go to the CDN.
+    hub.commit("me/data", shards(24, 1))
+
+    def body(rank):
+        own_machine()
+        return ids(loader_of(PIPES["load"]()))
+
+    assert sorted(number for own in run_ranks(3, body) for number in own) == list(range(24))
+    resolved = [call.path for call in hub.calls if call.kind == "resolve" and "/train-" in call.path]
+    assert len(resolved) == 24 + 1  # `load` also looks into the first file.
 
 
 @pytest.mark.parametrize("make", PIPES.values(), ids=PIPES)

@@ -10,4 +10,5 @@ commits    the commit that a branch or tag stands for in this job
 trees      the files of a commit
 links      the signed URLs from which large files are downloaded
 reading    the backend that reads a file
+copies     opens the files that all machines copy whole
 """

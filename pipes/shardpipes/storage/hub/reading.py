@@ -11,6 +11,7 @@ from shardpipes.storage.hub.addresses import address_of
 from shardpipes.storage.hub.api import Client, refusal
 from shardpipes.storage.hub.trees import Tree
 from shardpipes.storage.responses import FileChangedError, HttpStatusError, Stat
+from shardpipes.storage.retries import retried
 from shardpipes.storage.web import HttpFile
 
 _EXPIRED = (400, 401, 403, 404, 410)  # what servers answer to a signature that is too old
@@ -35,7 +36,7 @@ class HubObject:
         """Yield the bytes from `start` up to `stop`, or to the end if that is None."""
         file = self._file()
         self._client.check_online(self._url)
-        key = self._client.endpoint, str(self._address.repo), file.version
+        key = self._link_key()
         # A whole file takes one request either way, and so is worth no record of its link.
         is_part = file.is_large and (start > 0 or stop not in (None, file.size))
         link = links.known_link(key) if file.is_large else None
@@ -55,6 +56,14 @@ class HubObject:
                 expired = link
         with self._on_hub() as source:
             yield from source.chunks(start, stop, skip)
+
+    def share_link(self) -> None:
+        """Get the job's link of a large file, which later reads use even for the whole file."""
+        self._client.check_online(self._url)
+        retried(lambda: links.shared_link(self._link_key(), None, self._resolve), self._url, {})
+
+    def _link_key(self) -> tuple[str, ...]:
+        return self._client.endpoint, str(self._address.repo), self._file().version
 
     def _file(self) -> HubFile:
         if not isinstance(listed := self._listed, HubFile):
