@@ -7,6 +7,7 @@ import pickle
 import shutil
 import tempfile
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -113,8 +114,9 @@ def test_files_that_every_machine_copies_are_resolved_once(hub):
         return ids(loader_of(PIPES["load"]()))
 
     assert sorted(number for own in run_ranks(3, body) for number in own) == list(range(24))
-    resolved = [call.path for call in hub.calls if call.kind == "resolve" and "/train-" in call.path]
-    assert len(resolved) == 24 + 1  # `load` also looks into the first file.
+    resolves = Counter(call.path for call in hub.calls if call.kind == "resolve")
+    # `load` also looks into the first file.
+    assert [resolves[path] for path in sorted(resolves) if "/train-" in path][1:] == [1] * 23
 
 
 @pytest.mark.parametrize("make", PIPES.values(), ids=PIPES)

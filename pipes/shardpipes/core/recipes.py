@@ -60,7 +60,7 @@ def at_commits(roots: list[Stage], wanted: Mapping[tuple[Name, str], str]) -> li
         depth = 0
         while depth < deepest and len(stage.parents) == 1:
             stage, depth = stage.parent, depth + 1
-        recipe: Any = None if stage.parents else vars(stage)["recipe"]
+        recipe: Any = getattr(stage, "recipe", None)
         return rebuilt[recipe] if recipe in rebuilt and recipe.depth == depth else None
 
     return [rewrite(root, stop=replacement) for root in roots]

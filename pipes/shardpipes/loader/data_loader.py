@@ -22,7 +22,7 @@ from shardpipes.loader.epoch_sampler import EpochSampler
 from shardpipes.plan.rules import check_batches_of_one
 from shardpipes.plan.switching import with_own_sources, with_shuffle
 from shardpipes.runtime.job import job
-from shardpipes.runtime.pipe_runtime import PipeRuntime, replacing
+from shardpipes.runtime.pipe_runtime import PipeRuntime, replacing, runtime_of
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.batch import Batch
@@ -341,7 +341,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         """
         allow_changes = checks.flag("allow_changes", allow_changes)
         first = state[0] if isinstance(state, list | tuple) and state else state
-        epoch_loop, saved = self._updated_epoch_loop(), saved_fields(first)["commits"]
+        epoch_loop = self._updated_epoch_loop()
+        saved = saved_fields(first)["commits"] if commits_of(epoch_loop.runtime.graph) else []
         with self._replacing(partial(commits.as_saved, saved=saved, allow_changes=allow_changes)):
             epoch_loop.load(state, allow_changes=allow_changes)
 
@@ -435,8 +436,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
     @contextmanager
     def _replacing(self, change: Callable[[list[Stage]], list[Stage]]) -> Iterator[None]:
         """Settle the commits at which the pipe reads the Hub, unless the block raises."""
-        dataset: Any = self.dataset
-        with replacing([self._epoch_loop.runtime, dataset._runtime], change) as has_changed:
+        runtimes = [self._epoch_loop.runtime, *filter(None, [runtime_of(self.dataset)])]
+        with replacing(runtimes, change) as has_changed:
             yield
         self._commits_may_differ = False
         if has_changed:

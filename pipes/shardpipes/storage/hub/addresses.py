@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
-# Buckets have no commits, and are left to fsspec.
+# Buckets have no commits. They and other kinds of URL are left to fsspec.
 _URL = re.compile(
-    r"(hf://(?:(dataset|space|model)s/)?(?!(?:buckets|datasets|spaces|models)/)([\w.-]+/[\w.-]+)"
+    r"(hf://(?:(dataset|space|model)s/)?(?!(?:buckets|kernels|datasets|spaces|models)/)([\w.-]+/[\w.-]+)"
     r"(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?)(?:/(.*))?",
     re.DOTALL,
 )
