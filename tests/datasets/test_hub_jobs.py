@@ -1,6 +1,7 @@
 """Many ranks on one data set of a loopback Hub: its quotas, one commit for all, and resuming."""
 
 import gzip
+import io
 import json
 import os
 import pickle
@@ -197,6 +198,34 @@ def test_a_resume_reads_the_commit_of_its_state(hub, make):
     (again := loader_of(pipe)).load_state_dict(loader.state_dict())
     assert sorted(ids(again)) == list(range(24))
     assert min(row["id"] for row in make()) == 1000
+
+
+CHAINS = {
+    "cache": lambda pipe: pipe.map(dict).in_memory_cache().shuffle().batch(3),
+    "expand": lambda pipe: pipe.expand("size", lambda row, k: row).shuffle().batch(3),
+    "batch_by": lambda pipe: pipe.shuffle().batch_by("size", 6),
+    "windows": lambda pipe: pipe.windows({"id": [0, 1]}, within="size").shuffle().batch(3),
+    "split": lambda pipe: pipe.random_split([0.8, 0.2], seed=1, key="place")[0].batch(3),
+    "filter": lambda pipe: pipe.shuffle().filter(lambda row: row["size"] > 1).batch(3),
+}
+
+
+@pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+def test_stages_forget_what_they_have_read_of_the_later_commit(hub, chain):
+    def loader_at(rows):
+        table = pa.table({"id": rows, "size": [1 + number // 7 % 3 for number in rows]})
+        pq.write_table(table, file := io.BytesIO())
+        hub.commit("me/data", {"a.parquet": file.getvalue()})
+        next_run()
+        pipe = chain(sp.read_parquet("hf://datasets/me/data"))
+        return sp.DataLoader(pipe, batch_size=None, collate_fn=repr)
+
+    next(batches := iter(loader := loader_at(range(30))))
+    state, rest = loader.state_dict(), list(batches)
+    assert list(resumed := loader_at(range(100, 140))) != rest
+    resumed.load_state_dict(state)
+    assert list(resumed) == rest
+    assert list(resumed) == list(loader)
 
 
 def test_a_resume_on_other_ranks_with_persistent_workers(hub):

@@ -7,16 +7,16 @@ the call that made the source is repeated with the old commit, and its stages ar
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec
 
-from shardpipes.core.graph import rewrite, sources, walk
+from shardpipes.core.graph import fold, sources, walk
 from shardpipes.storage.hub import commits
 from shardpipes.storage.hub.commits import Name
 
 if TYPE_CHECKING:
-    from shardpipes.core.stage import Stage
+    from shardpipes.core.stage import Source, Stage
 
 P = ParamSpec("P")
 
@@ -28,6 +28,14 @@ class Recipe:
     build: Callable[[], Stage] = field(repr=False)  # Its arguments may hold a token.
     commits: dict[Name, str]
     depth: int  # how many stages the call put after the source
+
+
+class Memo:
+    """A value in a stage's field that keeps what was read of the data. The stage's copies share it."""
+
+    def renewed(self, new: Mapping[Source, Source]) -> Memo:
+        """Return one that has read nothing yet, for a pipe in which these sources are replaced."""
+        raise NotImplementedError
 
 
 def with_recipe(build: Callable[P, Stage], /, *arguments: P.args, **options: P.kwargs) -> Stage:
@@ -50,10 +58,13 @@ def commits_of(root: Stage) -> list[tuple[Name, str]]:
 def at_commits(roots: list[Stage], wanted: Mapping[tuple[Name, str], str]) -> list[Stage]:
     """Return the pipes at other commits. `wanted` has them by the entries of `commits_of`."""
     rebuilt: dict[Recipe, Stage] = {}
-    for recipe in {source.recipe: None for root in roots for source in sources(root)}:
-        if recipe and any(pin in wanted for pin in recipe.commits.items()):
-            given = {pin[0]: wanted.get(pin, pin[1]) for pin in recipe.commits.items()}
-            rebuilt[recipe] = _built(recipe.build, given)
+    new: dict[Source, Source] = {}
+    for source in (source for root in roots for source in sources(root)):
+        if (recipe := source.recipe) and any(pin in wanted for pin in recipe.commits.items()):
+            if recipe not in rebuilt:
+                given = {pin[0]: wanted.get(pin, pin[1]) for pin in recipe.commits.items()}
+                rebuilt[recipe] = _built(recipe.build, given)
+            [new[source]] = sources(rebuilt[recipe])
     deepest = max((recipe.depth for recipe in rebuilt), default=0)
 
     def replacement(stage: Stage) -> Stage | None:
@@ -63,7 +74,14 @@ def at_commits(roots: list[Stage], wanted: Mapping[tuple[Name, str], str]) -> li
         recipe: Any = getattr(stage, "recipe", None)
         return rebuilt[recipe] if recipe in rebuilt and recipe.depth == depth else None
 
-    return [rewrite(root, stop=replacement) for root in roots]
+    def on_new_data(stage: Stage, parents: list[Stage]) -> Stage:
+        if tuple(parents) == stage.parents:
+            return stage
+        values = {one.name: getattr(stage, one.name) for one in fields(stage)}
+        memos = {name: one.renewed(new) for name, one in values.items() if isinstance(one, Memo)}
+        return replace(stage, **memos).on(*parents)  # type: ignore[arg-type]
+
+    return [fold(root, on_new_data, replacement) for root in roots]
 
 
 def _built(build: Callable[[], Stage], given: Mapping[Name, str]) -> Stage:

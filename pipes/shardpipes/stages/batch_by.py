@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardpipes.core.graph import expands_by_count, having, rewrite, walk
 from shardpipes.core.reading import MOST_LOOKAHEAD
+from shardpipes.core.recipes import Memo
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, Trait, Traits
@@ -28,12 +29,17 @@ _AT_ONCE = 1 << 18  # the lengths that are converted and sorted at a time
 
 
 @dataclass(eq=False)
-class _Memo:
+class _Memo(Memo):
     """What the planner's copies of one `BatchBy` share."""
 
     lengths: Any  # the user's argument, until it has been sorted
     sorted: tuple[LengthClasses, str] | None = None  # the classes, and the lengths' fingerprint
     epoch: tuple[Any, Epoch] | None = None  # the latest order of batches, and what decided it
+    field_name: str | None = None
+
+    def renewed(self, new: Any) -> "_Memo":
+        # A sequence does not depend on the data, and a state has its fingerprint.
+        return _Memo(self.field_name, field_name=self.field_name) if self.field_name else self
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +70,7 @@ class BatchBy(Stage):
             _check_members(stage)
             values_for("lengths", lengths, stage)
         field_name = lengths if isinstance(lengths, str) else None
-        return cls((parent,), _Memo(lengths), field_name, budget, max_size)
+        return cls((parent,), _Memo(lengths, field_name=field_name), field_name, budget, max_size)
 
     @property
     def effect(self) -> Effect:

@@ -12,6 +12,7 @@ from typing import Any
 
 from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.graph import all_sources_have, having, splits_itself, walk, written
+from shardpipes.core.recipes import Memo
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait, Traits
@@ -26,6 +27,13 @@ class _End:
     """Marks the end of a cached pass. It is a class so that pickling preserves its identity."""
 
 
+class _Held(dict[Any, Any], Memo):
+    """The items in a cache."""
+
+    def renewed(self, new: Any) -> "_Held":
+        return _Held()
+
+
 @dataclass(frozen=True, eq=False)
 class Cache(OneToOne):
     """Implements `.in_memory_cache()`: keeps the items of its input for later epochs.
@@ -36,7 +44,7 @@ class Cache(OneToOne):
     """
 
     # The cached items. All pipes in this process that are chained on this stage share them.
-    held: dict[Any, Any] = field(default_factory=dict, repr=False)
+    held: dict[Any, Any] = field(default_factory=_Held, repr=False)
 
     name = "in_memory_cache"
 

@@ -5,7 +5,7 @@
 
 import hashlib
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -15,8 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 from shardpipes.core.graph import expands_by_count, sources, walk
+from shardpipes.core.recipes import Memo
 from shardpipes.core.run import Run
-from shardpipes.core.stage import Stage
+from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Effect
 from shardpipes.core.view import View
 from shardpipes.errors import DataError, PipeOrderError
@@ -28,7 +29,7 @@ _AT_ONCE = 1 << 18
 _REGROUPING = (Effect.EXPAND, Effect.PACK, Effect.GROUP)
 
 
-class RowValues:
+class RowValues(Memo):
     """The values that a user gave as `argument`: a sequence in source order, or a field's name.
 
     They are read when first needed, and kept. A stage holds this object in a field, so that the
@@ -42,6 +43,10 @@ class RowValues:
         _check_rows_of_source(argument, parent)
         [self._source] = sources(parent)
         self._fingerprint: str | None = None
+
+    def renewed(self, new: Mapping[Source, Source]) -> "RowValues":
+        given = self._given if self.field is None else self.field
+        return RowValues(self.argument, given, new.get(self._source, self._source))
 
     @property
     def size(self) -> int:
