@@ -222,7 +222,8 @@ def test_stages_forget_what_they_have_read_of_the_later_commit(hub, chain):
 
     next(batches := iter(loader := loader_at(range(30))))
     state, rest = loader.state_dict(), list(batches)
-    assert list(resumed := loader_at(range(100, 140))) != rest
+    resumed = loader_at(range(100, 140))
+    assert list(resumed) != rest
     resumed.load_state_dict(state)
     assert list(resumed) == rest
     assert list(resumed) == list(loader)

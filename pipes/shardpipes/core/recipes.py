@@ -31,7 +31,7 @@ class Recipe:
 
 
 class Memo:
-    """A value in a stage's field that keeps what was read of the data. The stage's copies share it."""
+    """A stage's field that keeps what was read of the data, and that its copies share."""
 
     def renewed(self, new: Mapping[Source, Source]) -> Memo:
         """Return one that has read nothing yet, for a pipe in which these sources are replaced."""

@@ -18,6 +18,7 @@ from shardpipes.index import packs
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import Entry, Rows
 from shardpipes.order.keys import derive
+from shardpipes.storage import progress
 from shardpipes.storage.cache import BeingWritten, cache_root, writer_slot
 from shardpipes.storage.files import File
 from shardpipes.storage.outputs import LocalOutput
@@ -87,7 +88,7 @@ class _CacheBuilder:
     def run(self) -> tuple[list[Entry], dict[int, tuple[str, Rows]]]:
         """Return each file's entry, and the name and rows of each pack that is needed."""
         remedy = "Make room for the files' index there, or move the cache with SHARDPIPES_CACHE."
-        with explaining_full_disk(cache_root(), remedy):
+        with explaining_full_disk(cache_root(), remedy), progress.showing("counting", "B"):
             built = self._complete()
         entries = list(map(self._entries.__getitem__, self._keys))
         used = {entry.pack for entry in entries}
@@ -121,7 +122,14 @@ class _CacheBuilder:
             named = [self._keys[index] for index in missing]
             try:
                 folder = LocalOutput(self.folder, syncs=False)
-                packs.write_pack(folder, subset, named, machine=self._machine, checksums=False)
+                packs.write_pack(
+                    folder,
+                    subset,
+                    named,
+                    machine=self._machine,
+                    checksums=False,
+                    report=progress.advance,
+                )
             except FileNotFoundError:  # the cache was cleared meanwhile
                 return False
             self._load_new_packs()

@@ -30,13 +30,16 @@ The cache:
 The network:
     transfer         downloads that resume after a failure; picks the backend for a URL
     web, s3          the HTTP and S3 backends
+    hub              the backend and the listings for the Hugging Face Hub
     filesystems      the backend for any other fsspec protocol
     http_options     checks the options for HTTP URLs
     connections      HTTP connection pools and proxies
     responses        the metadata and the errors that all backends share
+    rate_limits      the RateLimit header
     retries          which failures to retry, and for how long
 
 Threads:
+    progress         the progress bar for listing and counting
     background       the prefetch queue
     daemon_pool      a pool of daemon threads
 """

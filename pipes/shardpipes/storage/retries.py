@@ -16,6 +16,7 @@ import urllib3
 
 from shardpipes import settings
 from shardpipes.errors import DataError, warn
+from shardpipes.storage import rate_limits
 from shardpipes.storage.http_options import HttpOptions
 from shardpipes.storage.responses import CHANGED, RangeIgnoredError, ReadError
 from shardpipes.storage.urls import describe, is_web, origin, redacted
@@ -26,6 +27,7 @@ T = TypeVar("T")
 _BRIEF_RETRY_SECONDS = 8
 _WARN_SECONDS = 15
 _LONGEST_PAUSE = 15
+_MOST_QUOTA_WAITS = 12  # in a row, for one request
 _PERMANENT_ERRORS = (
     *(ReadError, FileNotFoundError, PermissionError, IsADirectoryError),
     *(ValueError, TypeError, NotImplementedError),
@@ -63,6 +65,8 @@ class Retrier:
         timeout = HttpOptions.of(options).timeout if is_web(url) else None
         self._seconds = min(seconds, settings.current.retry_seconds, timeout or inf)
         self._failures, self._since = 0, 0.0
+        # A request with a limit of its own, such as a prefetch, does not wait for a quota.
+        self._is_patient, self._quota_waits = seconds == inf and timeout is None, 0
         self.invalidates = False  # whether the last failure invalidates the bytes received so far
 
     @property
@@ -72,7 +76,7 @@ class Retrier:
 
     def record_success(self) -> None:
         """Record a success, which restarts the time for retries."""
-        self._failures = 0
+        self._failures = self._quota_waits = 0
         _answered.add(self._origin)
 
     def wait(self, error: Exception) -> Exception | None:
@@ -83,8 +87,11 @@ class Retrier:
         """
         if isinstance(error, ImportError | MemoryError | DataError | RangeIgnoredError):
             return error
+        if self.waited_for_quota(error):
+            return None
         causes = _causes(error)
-        status, retry_after = _status_and_retry_after(causes)
+        status, headers = _status_and_headers(causes)
+        retry_after = _retry_after(headers)
         self.invalidates = isinstance(error, ReadError) or status == 416
         if status or not any(map(_is_unreachable, causes)):
             _answered.add(self._origin)
@@ -108,12 +115,37 @@ class Retrier:
         pause = max(
             min(max(retry_after, backoff * random.SystemRandom().uniform(0.75, 1.25)), left), 0
         )
-        if waited + pause >= _WARN_SECONDS and now - _warned.get(self._origin, -inf) > 300:
-            _warned[self._origin] = now
+        if self._warns(waited + pause):
             warn(f"{message}; trying for up to {left:.0f} s more, as retry_seconds allows")
         time.sleep(pause)
         self._failures += 1
         return None
+
+    def waited_for_quota(self, error: Exception) -> bool:
+        """If `error` says that a quota is used up, sleep until it starts again, and return True.
+
+        That is no outage, so it does not count towards `retry_seconds`.
+        """
+        status, headers = _status_and_headers(_causes(error))
+        seconds = rate_limits.seconds_to_reset(headers) if status == 429 else None
+        if seconds is None or not self._is_patient:
+            return False
+        failed = f"can't {self._verb} {redacted(self._url)}"
+        if self._quota_waits == _MOST_QUOTA_WAITS:
+            cause = f"the server's rate limit is reached, after each of {_MOST_QUOTA_WAITS} waits"
+            raise Outage(f"{failed}: {cause}") from None
+        if self._warns(seconds):
+            warn(f"{failed}: the server's rate limit is reached; trying again in {seconds} s")
+        time.sleep(seconds + random.SystemRandom().uniform(0, 1))
+        self._failures, self._quota_waits = 0, self._quota_waits + 1
+        return True
+
+    def _warns(self, seconds: float) -> bool:
+        """Whether to warn of a wait of `seconds`. That is done once in a while for each host."""
+        now = time.monotonic()
+        if is_due := seconds >= _WARN_SECONDS and now - _warned.get(self._origin, -inf) > 300:
+            _warned[self._origin] = now
+        return is_due
 
     def _seconds_to_retry(self, causes: list[BaseException], status: int | None) -> float:
         """Return for how many seconds a failure with these causes is worth retrying."""
@@ -154,10 +186,21 @@ def retried(
             raise failure
 
 
+def within_quota(call: Callable[[], T], url: str) -> T:
+    """Return the result of `call`, which is repeated only after a rate limit has stopped it."""
+    retrier = Retrier(url, {})
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if not retrier.waited_for_quota(error):
+                raise
+
+
 def is_absence(error: Exception) -> bool:
     """Whether `error` means that the file does not exist. Some stores answer 401 or 403 then."""
     causes = _causes(error)
-    if status := _status_and_retry_after(causes)[0]:
+    if status := _status_and_headers(causes)[0]:
         return status in (401, 403, 404, 410)
     # Some file systems report a network error as a missing file too.
     missing = isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError)
@@ -203,11 +246,18 @@ def _is_unreachable(error: BaseException) -> bool:
     )
 
 
-def _status_and_retry_after(causes: list[BaseException]) -> tuple[int | None, float]:
-    """Return the HTTP status, or None, and `Retry-After` in seconds, from any library's error."""
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """Return the seconds for which a response asks to be left alone."""
+    with suppress(urllib3.exceptions.InvalidHeader):
+        return urllib3.Retry().parse_retry_after(headers.get("retry-after", "0"))
+    return 0
+
+
+def _status_and_headers(causes: list[BaseException]) -> tuple[int | None, Mapping[str, str]]:
+    """Return the HTTP status, or None, and the response's headers, from any library's error."""
     for cause in causes:
         if tunnel := re.match(r"Tunnel connection failed: (\d{3})", str(cause)):
-            return int(tunnel[1]), 0
+            return int(tunnel[1]), {}
     # Under s3fs, aiohttp reports a truncated response as status 400.
     for cause in takewhile(lambda cause: not _is_network_error(cause), causes):
         response = getattr(cause, "response", None)
@@ -219,8 +269,5 @@ def _status_and_retry_after(causes: list[BaseException]) -> tuple[int | None, fl
             codes = (getattr(holder, name, None) for name in ("status", "status_code", "code"))
             status, headers = next(filter(None, codes), None), getattr(holder, "headers", None)
         if isinstance(status, int) and 300 <= status < 600:
-            with suppress(urllib3.exceptions.InvalidHeader):
-                retry_after = (headers or {}).get("retry-after", "0")
-                return status, urllib3.Retry().parse_retry_after(retry_after)
-            return status, 0
-    return None, 0
+            return status, headers or {}
+    return None, {}
