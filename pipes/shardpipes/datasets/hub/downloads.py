@@ -1,21 +1,21 @@
 """Remote record files that are small enough to be downloaded whole, and indexed as local ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
+from typing import Any, BinaryIO
 
 from shardpipes.errors import explaining_full_disk
 from shardpipes.index.cached import CachedOffsets
 from shardpipes.index.offsets import Offsets
 from shardpipes.order.keys import derive
 from shardpipes.sources.files.source import Files
+from shardpipes.storage import progress
 from shardpipes.storage.cache import build_once, cache_root
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
-from shardpipes.storage.store import Store
+from shardpipes.storage.hub.copies import opener
 
 _THREADS = 8
 
@@ -29,14 +29,13 @@ class DownloadedFiles(Files):
 
     @cached_property
     def _offsets(self) -> Offsets:
-        files, copies = self.data.files, list[File]()
-        total = sum(file.size for file in files)
-        bar = tqdm(
-            desc="downloading", total=total, unit="B", unit_scale=True, disable=None, delay=1
-        )
-        with bar, explaining_full_disk(cache_root(), "Move the cache with SHARDPIPES_CACHE."):
-            for path in in_threads(lambda file: _copy(file, bar), files, _THREADS, len(files)):
-                copies.append(File.from_status(str(path), path.stat()))
+        files, remedy = self.data.files, "Move the cache with SHARDPIPES_CACHE."
+        with (
+            progress.showing("downloading", "B", sum(file.size for file in files)),
+            explaining_full_disk(cache_root(), remedy),
+        ):
+            paths = in_threads(partial(_copy, opener(files)), files, _THREADS, len(files))
+            copies = [File.from_status(str(path), path.stat()) for path in paths]
         return CachedOffsets.of(replace(self.data, files=tuple(copies)))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,14 +43,14 @@ class DownloadedFiles(Files):
         return {name: value for name, value in vars(self).items() if name != "_offsets"}
 
 
-def _copy(file: File, bar: Any) -> Path:
+def _copy(open_remote: Callable[[File], BinaryIO], file: File) -> Path:
     """Return the path of a file's copy. It is the same in all commits that leave the file alone."""
     repository = file.url.partition("@")[0]
     folder = f"{derive(ascii((repository, file.version or file.url, file.size))):016x}"
 
-    def download(partial: Path) -> None:
-        with Store(cache_limit=0).open(file) as remote, partial.open("wb") as out:
+    def download(target: Path) -> None:
+        with open_remote(file) as remote, target.open("wb") as out:
             while data := remote.read(1 << 20):
-                bar.update(out.write(data))
+                progress.advance(out.write(data))
 
     return build_once(cache_root() / "datasets" / "hub" / folder / file.name, download)

@@ -13,6 +13,7 @@ from shardpipes.formats.files import fingerprint
 from shardpipes.formats.table import SELF_COUNTING
 from shardpipes.formats.tokens import TokenFile
 from shardpipes.sources.files.choosing import files_to_read
+from shardpipes.storage import progress
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
 from shardpipes.storage.paths import Paths
@@ -48,10 +49,11 @@ def token_files(paths: Paths, dtype: np.dtype[Any] | None, store: Store) -> Toke
     if not files:
         raise DataError("the paths name only .idx files, and no tokens")
 
-    examine = partial(_examine, indexes, dtype, store)
+    examine = progress.counted(partial(_examine, indexes, dtype, store))
     remote = any(file.remote for file in files)
     results = in_threads(examine, files, REMOTE_THREADS, 4096) if remote else map(examine, files)
-    parts, digests = zip(*results, strict=True)
+    with progress.showing("counting", "file", len(files)):
+        parts, digests = zip(*results, strict=True)
     _check_alike(parts)
     heads = hashlib.blake2b(b"".join(digests), digest_size=8).hexdigest()
     return TokenFiles(parts, store, f"{fingerprint(files)}, {parts[0].dtype.name} #{heads}")
