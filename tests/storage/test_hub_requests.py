@@ -1,6 +1,7 @@
 """`hf://` URLs against a loopback Hub: what they cost in requests, and what they keep secret."""
 
 import io
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -141,6 +142,23 @@ def test_a_second_run_needs_no_hub(hub, cause, waits):
     hub.down = True
     with offline(cause == "offline"):
         assert list(run(state)[:2]) == first
+
+
+@pytest.mark.exhaustive
+def test_a_new_interpreter_with_a_spawned_worker_reads_offline_too(hub, tmp_path, monkeypatch):
+    hub.commit("me/data", {"a.txt": "a", "b.log": "b"})
+    hub.repos["me/data"].private = True
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    (script := tmp_path / "train.py").write_text(
+        "import shardpipes as sp\n"
+        "if __name__ == '__main__':\n"
+        f"    pipe = sp.read_lines('{URL}/*').sharding_filter()\n"
+        "    print(*sp.DataLoader(pipe, None, num_workers=1, multiprocessing_context='spawn'))\n"
+    )
+    for is_offline in (False, True):
+        with offline(is_offline):
+            assert subprocess.check_output([sys.executable, script], text=True) == "a b\n"
+        assert (hub.count("api"), hub.count("resolve")) == (2, 2)
 
 
 def test_offline_says_what_the_cache_lacks(hub):

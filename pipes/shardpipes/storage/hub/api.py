@@ -27,16 +27,13 @@ class Client:
     """The Hub, as a reader's `storage_options` and the environment describe it."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        with importing():
-            self._hub = checks.optional_module("huggingface_hub", "hub")
-            constants = self._hub.constants
+        constants = _imported("huggingface_hub.constants")
         self.options, self.is_offline = options, bool(constants.HF_HUB_OFFLINE)
         self.endpoint: str = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
 
     def authorization(self) -> dict[str, str]:
         """Return the header with the user's token, if there is one."""
-        with importing():
-            build = self._hub.utils.build_hf_headers
+        build = _imported("huggingface_hub.utils").build_hf_headers
         token = build(token=self.options.get("token")).get("authorization")
         return {"Authorization": token} if token else {}
 
@@ -50,8 +47,8 @@ class Client:
     def call(self, function: Callable[[Any], T], repo: Repo, rev: str, seconds: float = inf) -> T:
         """Return `function` of an `HfApi`, for a question about `repo` at the revision `rev`."""
         self.check_online(url := f"hf://{repo}@{rev}")
-        with importing():
-            api = self._hub.HfApi(endpoint=self.endpoint, token=self.options.get("token"))
+        token = self.options.get("token")
+        api = _imported("huggingface_hub.hf_api").HfApi(endpoint=self.endpoint, token=token)
 
         def attempt() -> T:
             try:
@@ -65,6 +62,11 @@ class Client:
             raise refused
 
         return retried(attempt, url, self.options, seconds=seconds)
+
+
+def _imported(module: str) -> Any:
+    with importing():
+        return checks.optional_module(module, "hub")
 
 
 def refusal(status: int, headers: Mapping[str, str], repo: Repo, rev: str) -> RefusedError | None:
