@@ -327,6 +327,13 @@ def test_a_state_that_fails_to_load_leaves_the_loader_as_it_was(hub):
     assert sorted(ids(loader)) == list(range(1000, 1035))
 
 
+def test_explain_names_the_commit_and_the_audit_passes(hub):
+    commit = hub.commit("me/data", shards(6, 4))
+    pipe = sp.datasets.load("me/data", split="train", shuffle=True)
+    assert f"reads hf://datasets/me/data at {commit}" in pipe.explain()
+    assert sp.audit(pipe).ok
+
+
 def test_a_stored_state_resumes(hub):
     stored = json.loads(FIXTURE.read_text())
     hub.commit("me/data", shards(6, 4))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.draws import narrowed
 from shardpipes.core.reading import read_share
+from shardpipes.core.recipes import Recipe
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.view import View
@@ -208,6 +209,8 @@ class Source(Stage):
     `outline`, by which a checkpoint recognises its data. The other methods are optional.
     """
 
+    # How to build it again, if it reads from the Hugging Face Hub.
+    recipe: Recipe | None = field(default=None, kw_only=True, repr=False)
     # Of a data set from `sp.datasets.load`. It says which columns hold media, and which classes.
     description: "Description | None" = field(default=None, kw_only=True, repr=False)
 

@@ -5,6 +5,7 @@ A "yes" must be true for any number of workers, and names the loader if it needs
 
 from shardpipes.core.graph import before_maps, having, sources, stopping, walk, written
 from shardpipes.core.ranks import World
+from shardpipes.core.recipes import commits_of
 from shardpipes.core.run import Run
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, Role, SourceTrait
 from shardpipes.plan import counting
@@ -40,6 +41,7 @@ def explain(plan: Plan, world: World) -> str:
         for stage in plan.stages
         if is_shuffle(stage)
     ]
+    lines += [f"reads hf://{name.repo} at {commit}" for name, commit in commits_of(plan.root)]
     lines += _columns(plan) + _subsets(plan)
     for number, (promise, answer) in enumerate(promises.items(), 1):
         lines.append(f"{number}. {promise}: {answer}")
