@@ -331,7 +331,7 @@ def test_explain_names_the_commit_and_the_audit_passes(hub):
     commit = hub.commit("me/data", shards(6, 4))
     pipe = sp.datasets.load("me/data", split="train", shuffle=True)
     assert f"reads hf://datasets/me/data at {commit}" in pipe.explain()
-    assert sp.audit(pipe).ok
+    assert sp.audit(pipe, world_size=2, num_workers=0).ok
 
 
 def test_a_stored_state_resumes(hub):
