@@ -71,8 +71,9 @@ job = records.job = RanksJob()
 def _torchrun_store(host: str, port: str, run: str, pid: int) -> Any:
     """Connect this process to the store that torchrun hosts, or return None if it has gone."""
     with suppress(dist.DistError):
+        stores: Any = dist  # Its types don't name them.
         timeout = timedelta(seconds=_SILENT_SECONDS)
-        return dist.PrefixStore(run, dist.TCPStore(host, int(port), timeout=timeout))
+        return stores.PrefixStore(run, stores.TCPStore(host, int(port), timeout=timeout))
     return None
 
 
