@@ -158,6 +158,8 @@ class Role(Trait):
     LOCAL_SHUFFLE = auto()
     # It is not a shuffle, but it is switched on and off and seeded together with the shuffles.
     SWITCHED = auto()
+    # It is `take`, which is also called `header`.
+    TAKE = auto()
     # It is `batch`.
     BATCH = auto()
     # It is the stage of `bucketbatch` that sorts a pool of samples.

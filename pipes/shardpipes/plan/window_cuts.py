@@ -15,9 +15,8 @@ from shardpipes.core.run import Run
 from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
-from shardpipes.plan.roles import is_batch, is_source
+from shardpipes.plan.roles import holds_out, is_batch, is_skip, is_source, is_take, is_windows
 from shardpipes.stages.positional import Header, Stride
-from shardpipes.stages.windows.windows import RowWindows
 
 _TAKES: WeakKeyDictionary[Stage, None] = WeakKeyDictionary()
 _SKIPS: WeakKeyDictionary[Stage, None] = WeakKeyDictionary()
@@ -35,9 +34,9 @@ class _Cut(NamedTuple):
 
 def check_cut(stage: Stage) -> None:
     """Note a `take` or a `skip`, or raise if it and a noted one make a split that shares rows."""
-    if isinstance(stage, Header) and stage.limit and Behaviour.OVERLAPS in stage.upstream:
+    if is_take(stage) and stage.limit and Behaviour.OVERLAPS in stage.upstream:
         noted = _TAKES
-    elif isinstance(stage, Stride) and stage.start and stage.holds_out:
+    elif holds_out(stage):
         noted = _SKIPS
     else:
         return
@@ -52,11 +51,11 @@ def check_cut(stage: Stage) -> None:
 
 def _overlap(stage: Stage) -> str | None:
     """Return the error's text if `stage` shares rows with a noted cut of the other kind."""
-    is_take = isinstance(stage, Header)
-    for reference in (_SKIPS if is_take else _TAKES).keyrefs():
+    takes = is_take(stage)
+    for reference in (_SKIPS if takes else _TAKES).keyrefs():
         if (other := reference()) is None:
             continue
-        take, skip = cast(tuple[Header, Stride], (stage, other) if is_take else (other, stage))
+        take, skip = cast(tuple[Header, Stride], (stage, other) if takes else (other, stage))
         # The runs of `within` may have to be read from files, so they are consulted last.
         if all(_shares_rows(take, skip, in_runs=in_runs) for in_runs in (False, True)):
             call = having(take, {Behaviour.OVERLAPS})[0].call()
@@ -86,15 +85,15 @@ def _at_sources(root: Stage, n: int, *, in_runs: bool) -> Iterator[_Cut]:
         stage, position, reach, gap = cut = waiting.pop()
         if is_source(stage):
             yield cut
-        elif isinstance(stage, RowWindows):
+        elif is_windows(stage):
             last = sys.maxsize
             if in_runs:
                 edges = stage.run_edges(stage.parent.view(Run()))
                 last = int(edges[edges[:-1].searchsorted(min(reach, sys.maxsize))])
             reach = min(reach + max(0, *map(max, stage.offsets.values())), last)
-        elif isinstance(stage, Header):
+        elif is_take(stage):
             position, reach = min(position, stage.limit), min(reach, stage.limit)
-        elif isinstance(stage, Stride) and stage.step == 1:
+        elif is_skip(stage):
             position, reach = position + stage.start, reach + stage.start
         elif is_batch(stage):
             position, reach, gap = position * stage.size, reach * stage.size, gap * stage.size
@@ -109,7 +108,7 @@ def _same_rows(first: Source, second: Source) -> bool:
     """Whether these are one source, or two that read the same rows of the same files."""
     if first is second:
         return True
-    if first.name != second.name or SourceTrait.READS_FILES not in first.traits:
+    if SourceTrait.READS_FILES not in first.traits & second.traits:
         return False
     own, other = (source.files_read(expanded=False) for source in (first, second))
     return bool(own and other and own[0] == other[0]) and first.outline() == second.outline()

@@ -12,8 +12,7 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
 from shardpipes.plan.counting import why_uncounted
-from shardpipes.plan.roles import is_any_shuffle, is_shard
-from shardpipes.stages.positional import Stride
+from shardpipes.plan.roles import holds_out, is_any_shuffle, is_shard, is_skip, is_windows
 from shardpipes.stages.row_values import RowValues
 from shardpipes.stages.windows.offsets import checked_offsets
 from shardpipes.stages.windows.subsets import SubsetOfRuns, SubsetOfRunsByKey
@@ -58,9 +57,10 @@ def _remedy(corrected: Stage, cause: Stage) -> str:
     later = list(walk(corrected, lambda stage: Behaviour.OVERLAPS in stage.upstream))
     windows = cast(RowWindows, having(corrected, {Behaviour.OVERLAPS})[-1])
     call = windows.call()
-    if any(isinstance(stage, Stride) and stage.holds_out and stage.start for stage in later):
+    if any(map(holds_out, later)):
         return f"Call skip first, then windows, and then {cause.name}."
-    if not any(stage.name == "random_split" for stage in later):
+    is_split = any(stage.stability() and not is_skip(stage) for stage in later)
+    if not is_split:
         return f"Write\n    {suggested(corrected)}"
     if windows.within is None:
         return f"To hold out rows, write\n    rows.take(n).{call}\n    rows.skip(n).{call}"
@@ -142,4 +142,4 @@ def _has_whole_runs(stage: Stage) -> bool:
     """Whether `stage` is `windows`, or a subset of its runs."""
     while Behaviour.SELECTS_BY_POSITION in stage.traits:
         stage = stage.parent
-    return Behaviour.OVERLAPS in stage.traits
+    return is_windows(stage)

@@ -200,6 +200,7 @@ class Header(_Positional):
             Behaviour.CUTS_SHORT,
             Behaviour.PASSES_ON,
             Behaviour.KEEPS_POSITIONS,
+            Role.TAKE,
         }
 
     def never_ends(self) -> bool:
