@@ -1,5 +1,6 @@
-"""Finding the cuts and the failed checksums that Pillow and libsndfile pass over in silence."""
+"""Finding the cuts and the failed checksums that the decoders pass over in silence."""
 
+import io
 import re
 import struct
 import zlib
@@ -32,10 +33,59 @@ _STATES_FRAMES, _STATES_BYTES = 1, 2
 # Encoders differ on whether a lossy file's first and last blocks count towards its length.
 _MISCOUNTED_FRAMES = 2 * 1152
 
+_HEAD_BYTES, _TS_PACKET_BYTES = 1024, 188
+_MP4_BOX = struct.Struct(">I4sQ")  # the length, the name, and the length again if the first is 1
+_MP4_BOXES = b"ftyp styp moov moof mdat sidx meta free skip wide uuid".split()
+_MATROSKA, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
-def preview(data: bytes) -> str:
-    """Describe the size and first bytes of `data`, for an error message."""
-    return f"({len(data)} bytes, starting {data[:16]!r})"
+
+def preview(data: bytes, size: int | None = None) -> str:
+    """Describe a file for an error message. Give its `size` if `data` is only its start."""
+    return f"({size or len(data)} bytes, starting {data[:16]!r})"
+
+
+def check_length(file: io.BytesIO | io.FileIO) -> None:
+    """Raise if an MP4, Matroska, AVI or MPEG-TS file is shorter than its structure says."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    head = file.read(_HEAD_BYTES)
+    stated = 0
+    if head[4:8] in _MP4_BOXES:
+        stated = _mp4_length(file, size)
+    elif head.startswith(_MATROSKA):
+        stated = _matroska_length(head)
+    elif head[8:12] == b"AVI " and head[4:8] != b"\xff" * 4:
+        stated = int.from_bytes(head[4:8], "little") + _CHUNK_HEADER_BYTES
+    elif head[::_TS_PACKET_BYTES] == b"GGGGGG":
+        stated = size + -size % _TS_PACKET_BYTES
+    if stated > size:
+        raise ValueError(f"it is cut short: it has {size:,} of at least {stated:,} bytes")
+    file.seek(0)
+
+
+def _mp4_length(file: io.BytesIO | io.FileIO, size: int) -> int:
+    """Return where the last of the known boxes ends. Phones append data that is not a box."""
+    end = 0
+    while end < size:
+        file.seek(end)
+        length, name, long_length = _MP4_BOX.unpack(file.read(_MP4_BOX.size).ljust(_MP4_BOX.size))
+        length = long_length if length == 1 else length
+        if name not in _MP4_BOXES or length < _CHUNK_HEADER_BYTES:
+            break
+        end += length
+    return end
+
+
+def _matroska_length(head: bytes) -> int:
+    """Return where the segment ends, or 0 if its writer could not know."""
+    at = head.find(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT)
+    if not len(_MATROSKA_SEGMENT) <= at < len(head):
+        return 0
+    # The zeros that lead a number say how many bytes it has. All ones stand for "unknown".
+    width = 9 - head[at].bit_length()
+    unknown = (1 << 7 * width) - 1
+    length = int.from_bytes(head[at : at + width]) & unknown
+    return 0 if length == unknown else at + width + length
 
 
 def check_png(data: bytes) -> None:
