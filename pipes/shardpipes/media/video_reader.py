@@ -29,6 +29,7 @@ _REGULAR_CODECS = ("h264", "hevc", "vp9", "av1")
 _MAX_REORDER = 16  # how many frames may be stored before one that is shown before them
 _MAX_KEPT_PIXELS = 2**25  # of an irregular stream's frames, which saves decoding them twice
 _MAX_TICKS = 2**62
+_INTRA = 1  # FFmpeg's AV_PICTURE_TYPE_I
 _HEVC_LAYERS_AT = 21  # the byte of an MP4's hvcC record that counts the temporal layers
 
 
@@ -101,19 +102,18 @@ class VideoReader:
 
     def _decode_from(self, keyframe: int, wanted: set[int], clip: Clip) -> None:
         """Decode from the keyframe at this time, until the frames at the `wanted` times are out."""
-        previous = None
+        previous, has_keyframe = None, False
         for frame in self._decoded(self._needed_packets(keyframe, {*wanted})):
             # An interlaced frame may be stored as two packets.
             if frame.is_corrupt or frame.interlaced_frame or frame.pts is None:
                 raise _Irregular
-            if previous is None and frame.pts == keyframe and not frame.key_frame:
-                raise _Irregular
+            has_keyframe = has_keyframe or (frame.pts == keyframe and _stands_alone(frame))
             if previous is not None and frame.pts <= previous:
                 raise _Irregular
             if (previous := frame.pts) in wanted:
                 wanted.remove(frame.pts)
                 clip.put(frame.pts, frame)
-        if wanted:
+        if wanted or not has_keyframe:
             raise _Irregular
 
     def _needed_packets(self, keyframe: int, wanted: set[int]) -> Iterator[Any]:
@@ -165,7 +165,8 @@ class VideoReader:
         """Return a time to seek to that loses no frame from `time` on, or None for the start."""
         margin = self._second
         while time - margin > (self._origin or 0):
-            if next((frame.pts < time for frame in self._frames(time - margin)), False):
+            frame = next(self._decoded(self._packets(time - margin)), None)
+            if frame and _stands_alone(frame) and frame.pts is not None and frame.pts < time:
                 return time - margin
             margin *= 2
         return None
@@ -266,6 +267,11 @@ def _up_to(end: int, items: Iterable[Timed]) -> Iterator[Timed]:
         beyond = beyond + 1 if item.pts >= end else 0
         if beyond > _MAX_REORDER:
             return
+
+
+def _stands_alone(frame: "VideoFrame") -> bool:
+    """Whether a frame depends on no other. With intra refresh, even a keyframe does."""
+    return frame.pict_type == _INTRA
 
 
 def _is_rising(times: list[int]) -> bool:
