@@ -290,6 +290,19 @@ def test_a_small_table_is_decoded_only_in_the_first_epoch(
     assert len(pickle.dumps(pipe)) < size + 10_000
 
 
+def test_kept_rows_never_mix_with_those_of_a_changed_file(tmp_path):
+    rows = numeric(frames([20, 20]))
+    source = as_parquet(rows, tmp_path, file_rows=20)
+    whole, begun = (source.windows(AHEAD, within="episode") for _ in range(2))
+    assert plain(list(whole)) == (expected := model(rows, AHEAD, "episode"))
+    assert plain(begun[0]) == expected[0]
+    as_parquet(numeric(frames([50])), tmp_path, file_rows=25)
+    (tmp_path / "000025.parquet").replace(tmp_path / "000020.parquet")
+    assert plain(list(whole)) == expected
+    with pytest.raises(sp.DataError, match="has changed"):
+        list(begun)
+
+
 def test_kept_rows_mix_with_rows_of_another_shape(tmp_path, monkeypatch):
     monkeypatch.setattr(forward, "BLOCK_BYTES", 1500)
     rows = [
@@ -466,6 +479,25 @@ def test_takes_of_windows_that_leak_nothing_work(tmp_path):
         (as_arrays(frames([40])).windows(AHEAD).take(20), 20),
     ]:
         assert len(list(pipe)) == length
+
+
+def test_a_look_at_a_few_windows_is_no_split():
+    rows, ahead = as_arrays(frames([40])), {"action": range(16)}
+    kept = [rows.zip(rows.skip(1)), rows.skip(8).windows(ahead)]
+    for n in (1, 5):
+        assert len(rows.windows(ahead).take(n)) == len(rows.windows(ahead).shuffle().take(n)) == n
+    with pytest.raises(sp.PipeOrderError, match="earlier attempt"):
+        rows.windows(ahead).take(8)
+    assert list(map(len, kept)) == [39, 32]
+
+
+def test_a_dropped_pipe_is_freed_and_refuses_nothing():
+    rows = as_arrays(frames([40]))
+    loader = sp.DataLoader(rows.windows(AHEAD).take(20), 4)
+    loader.cycle = loader  # Only the garbage collector can free it.
+    assert len(list(loader)) == 5
+    del loader
+    assert len(rows.skip(20)) == 20
 
 
 def loader_of(source, rank=None, ranks=None, **options):

@@ -64,7 +64,8 @@ def _overlap(stage: Stage) -> str | None:
                 f"skip({skip.start}) on the same rows. The windows reach past that cut, so "
                 "held-out rows would be in training windows. Split the rows first:\n"
                 f"    rows.take({skip.start}).{call}\n    rows.skip({skip.start}).{call}\n"
-                f"If the two pipes are not a split, write skip({skip.start}, varying=True)."
+                f"If the two pipes are not a split, write skip({skip.start}, varying=True). "
+                "If one is from an earlier attempt, as in a notebook, delete it and its loader."
             )
     return None
 
@@ -86,11 +87,15 @@ def _at_sources(root: Stage, n: int, *, in_runs: bool) -> Iterator[_Cut]:
         if is_source(stage):
             yield cut
         elif is_windows(stage):
-            last = sys.maxsize
+            # A single window is a look at the data. So are a few, unless the `skip` is as long.
+            if position == 1:
+                continue
+            ahead, last = max(0, *map(max, stage.offsets.values())), sys.maxsize
+            gap = gap if position > ahead else 1
             if in_runs:
                 edges = stage.run_edges(stage.parent.view(Run()))
                 last = int(edges[edges[:-1].searchsorted(min(reach, sys.maxsize))])
-            reach = min(reach + max(0, *map(max, stage.offsets.values())), last)
+            reach = min(reach + ahead, last)
         elif is_take(stage):
             position, reach = min(position, stage.limit), min(reach, stage.limit)
         elif is_skip(stage):
