@@ -46,6 +46,16 @@ def source(request, tmp_path):
     return sp.read_parquet(tmp_path)
 
 
+def test_a_function_may_set_fields_in_its_row(source):
+    def numbered(row, k):
+        row["id"] = 100 * row["id"] + k
+        return row
+
+    loader = sp.DataLoader(source.expand("n", numbered), 16)
+    for _ in range(2):
+        assert flat([batch["id"] for batch in loader]) == ITEMS
+
+
 def test_each_item_comes_once_on_any_layout(source):
     assert list(clips(source)) == ITEMS
     after, before = clips(source).shuffle(), clips(source.shuffle())

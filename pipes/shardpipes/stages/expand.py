@@ -178,7 +178,8 @@ class Expand(Stage):
         fn = self.fn
         for item, k in zip(items, numbers, strict=True):
             try:
-                result = fn(item, k)
+                # A list gives the same dict for each k, and `fn` may set fields in it.
+                result = fn(item.copy() if type(item) is dict else item, k)
             except Exception as error:
                 reraise_in_stage(error, f"{label(self.name, fn)} with k={k}")
             yield result
