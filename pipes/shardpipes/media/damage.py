@@ -6,6 +6,8 @@ import struct
 import zlib
 from collections.abc import Iterator
 
+from shardpipes.media import matroska
+
 _PNG_SIGNATURE_BYTES = 8
 
 # By a file's first bytes: the byte order of its sizes, and the chunk that holds the samples.
@@ -36,7 +38,6 @@ _MISCOUNTED_FRAMES = 2 * 1152
 _HEAD_BYTES, _TS_PACKET_BYTES = 1024, 188
 _MP4_BOX = struct.Struct(">I4sQ")  # the length, the name, and the length again if the first is 1
 _MP4_BOXES = b"ftyp styp moov moof mdat sidx meta free skip wide uuid".split()
-_MATROSKA, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
 def preview(data: bytes, size: int | None = None) -> str:
@@ -52,8 +53,8 @@ def check_length(file: io.BytesIO | io.FileIO) -> None:
     stated = 0
     if head[4:8] in _MP4_BOXES:
         stated = _mp4_length(file, size)
-    elif head.startswith(_MATROSKA):
-        stated = _matroska_length(head)
+    elif head.startswith(matroska.SIGNATURE):
+        stated = matroska.stated_length(head)
     elif head[8:12] == b"AVI " and head[4:8] != b"\xff" * 4:
         stated = int.from_bytes(head[4:8], "little") + _CHUNK_HEADER_BYTES
     elif head[::_TS_PACKET_BYTES] == b"GGGGGG":
@@ -74,18 +75,6 @@ def _mp4_length(file: io.BytesIO | io.FileIO, size: int) -> int:
             break
         end += length
     return end
-
-
-def _matroska_length(head: bytes) -> int:
-    """Return where the segment ends, or 0 if its writer could not know."""
-    at = head.find(_MATROSKA_SEGMENT) + len(_MATROSKA_SEGMENT)
-    if not len(_MATROSKA_SEGMENT) <= at < len(head):
-        return 0
-    # The zeros that lead a number say how many bytes it has. All ones stand for "unknown".
-    width = 9 - head[at].bit_length()
-    unknown = (1 << 7 * width) - 1
-    length = int.from_bytes(head[at : at + width]) & unknown
-    return 0 if length == unknown else at + width + length
 
 
 def check_png(data: bytes) -> None:

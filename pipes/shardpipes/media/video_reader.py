@@ -13,6 +13,7 @@ from itertools import chain, groupby, islice, pairwise
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from shardpipes import checks
+from shardpipes.media import matroska
 from shardpipes.media.clips import MAX_PIXELS, Clip, check_frame_size
 from shardpipes.media.containers import opened
 from shardpipes.media.segments import Segment
@@ -86,11 +87,11 @@ class VideoReader:
         """Open the file, and return the time of its first frame if it starts as a regular one."""
         self._open()
         codec = self._codec.codec
-        if self._container.format.name.split(",")[0] not in _REGULAR_FORMATS or not (
+        if self._format not in _REGULAR_FORMATS or not (
             codec.canonical_name in _REGULAR_CODECS or codec.intra_only
         ):
             raise _Irregular
-        packets = _with_times(self._demuxed())
+        packets = _with_times(self._demuxed(from_start=True))
         if (keyframe := next(packets, None)) is None:
             raise _Irregular
         shown = (packet.pts for packet in chain([keyframe], packets) if not packet.is_discard)
@@ -124,10 +125,19 @@ class VideoReader:
             if has_begun:
                 if skips:
                     self._codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-                yield packet
+                is_hidden_keyframe = packet.is_discard and packet.pts == keyframe
+                yield self._shown(packet) if is_hidden_keyframe else packet
                 wanted.discard(packet.pts)
                 if not wanted:
                     return
+
+    def _shown(self, packet: Any) -> Any:
+        """Copy a packet that an edit list hides, so that its frame comes out to be checked."""
+        copy = self._av.Packet(bytes(packet))
+        copy.pts, copy.dts, copy.is_keyframe = packet.pts, packet.dts, packet.is_keyframe
+        for side_data in packet.iter_sidedata():
+            copy.set_sidedata(side_data)
+        return copy
 
     def _can_skip(self) -> bool:
         """Whether the frames that the stream marks as no reference are of no use to any other.
@@ -200,23 +210,28 @@ class VideoReader:
         while time is not None and time - margin >= (self._origin or 0):
             with suppress(self._av.FFmpegError):
                 self._container.seek(time - margin, stream=self._stream)
-                packets = self._demuxed()
+                packets = self._demuxed(from_start=False)
                 keyframe = next(packets, None)
                 if keyframe is not None and keyframe.pts is not None and keyframe.pts <= time:
                     return chain([keyframe], packets)
             margin = 2 * margin or self._second
         self._open()
-        return self._demuxed()
+        return self._demuxed(from_start=True)
 
-    def _demuxed(self) -> Iterator[Any]:
+    def _demuxed(self, from_start: bool) -> Iterator[Any]:
         """Yield the packets from the next keyframe on."""
+        walk = self._matroska and matroska.Walk(self._matroska, from_start)
         has_begun = False
         for packet in self._container.demux(self._stream):
             has_begun = has_begun or packet.is_keyframe
             if has_begun and packet.size:
                 if packet.is_corrupt:
                     raise ValueError("it is cut short or damaged: part of a frame is missing")
+                if walk and packet.pos:
+                    walk.past(packet.pos)
                 yield packet
+        if walk:
+            walk.finish()
 
     def _open(self) -> None:
         """Open the file at its start."""
@@ -225,6 +240,10 @@ class VideoReader:
         # FFmpeg decodes some frames to learn about a stream, unless it is allowed no decoder.
         probing = {"codec_whitelist": "none"} if self._is_regular else options
         self._container = self._files.enter_context(opened(self._segment, "video", **probing))
+        self._format = self._container.format.name.split(",")[0]
+        self._matroska = None
+        if self._format == "matroska":
+            self._matroska = self._files.enter_context(self._segment.open())
         cover = self._av.stream.Disposition.attached_pic
         videos = [each for each in self._container.streams.video if not each.disposition & cover]
         if not videos:

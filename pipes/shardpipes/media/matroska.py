@@ -1,0 +1,80 @@
+"""Finding damage to the structure of a Matroska or WebM file.
+
+FFmpeg skips from such a place to the next cluster of frames, and so loses seconds in silence.
+"""
+
+import io
+from typing import BinaryIO
+
+SIGNATURE = b"\x1a\x45\xdf\xa3"
+_SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
+_BLOCKS = (0xA1, 0xA3)
+# The other elements that a file, a segment, a cluster or a block group can hold.
+_SKIPPED = {
+    *(0x1A45DFA3, 0x114D9B74, 0x1549A966, 0x1654AE6B, 0x1C53BB6B, 0x1941A469, 0x1043A770),
+    *(0x1254C367, 0xE7, 0xA7, 0xAB, 0xAF, 0x5854, 0xEC, 0xBF, 0xA0, *_BLOCKS),
+    *(0x75A1, 0x9B, 0xFA, 0xFB, 0xFD, 0xA2, 0xA4, 0x75A2, 0x8E, 0xC8),
+}
+_MAX_HEADER_BYTES = 12
+
+
+def stated_length(head: bytes) -> int:
+    """Return the length of the file that starts with `head`, or 0 if its writer could not know."""
+    _, body, size = _element(head, 0)
+    name, body, size = _element(head, body + (size or 0))
+    return body + size if name == _SEGMENT and size is not None else 0
+
+
+def _element(data: bytes, at: int) -> tuple[int, int, int | None]:
+    """Return the ID of the element at `at`, where its body starts, and its size if it has one."""
+    size_at = at + _width(data[at : at + 1])
+    body = size_at + (width := _width(data[size_at : size_at + 1]))
+    unknown = (1 << 7 * width) - 1
+    size = int.from_bytes(data[size_at:body]) & unknown
+    return int.from_bytes(data[at:size_at]), body, None if size == unknown else size
+
+
+def _width(first_byte: bytes) -> int:
+    """The zeros that lead a number say how many bytes it has."""
+    return 9 - int.from_bytes(first_byte).bit_length()
+
+
+class Walk:
+    """Follows the chain of elements beside FFmpeg, and raises where it breaks."""
+
+    def __init__(self, file: BinaryIO, from_start: bool) -> None:
+        self._file = file
+        self._end = stated_length(self._read(0, 1024)) or file.seek(0, io.SEEK_END)
+        self._at = 0 if from_start else None
+
+    def past(self, body: int) -> None:
+        """Go on past the block whose body starts at this byte. After a seek, begin with it."""
+        if self._at is None:
+            self._at = self._block_start(body)
+        while self._at is not None and self._at < min(body, self._end):
+            name, header, size = _element(self._read(self._at, _MAX_HEADER_BYTES), 0)
+            if name in (_SEGMENT, _CLUSTER):
+                self._at += header
+            elif name in _SKIPPED and size is not None and self._at + header + size <= self._end:
+                self._at += header + size
+            else:
+                raise ValueError(f"it is cut short or damaged, near byte {self._at:,}")
+
+    def finish(self) -> None:
+        """Go on to the end of the file."""
+        if self._at is not None:
+            self.past(self._end)
+
+    def _block_start(self, body: int) -> int | None:
+        """Return where the block with this body starts, or None if its header is ambiguous."""
+        before = self._read(body - _MAX_HEADER_BYTES, _MAX_HEADER_BYTES)
+        starts = [
+            body - len(before) + at
+            for at, byte in enumerate(before)
+            if byte in _BLOCKS and _element(before, at)[1] == len(before)
+        ]
+        return starts[0] if len(starts) == 1 else None
+
+    def _read(self, at: int, size: int) -> bytes:
+        self._file.seek(at)
+        return self._file.read(size)
