@@ -39,6 +39,7 @@ nav:
       - Read other formats: formats.md
       - Decode images and audio: media.md
       - Use a prebuilt data set: datasets.md
+      - Load a Hub data set: hub.md
       - Write shards: writing.md
   - Shape it:
       - Transform, batch and split: stages.md

@@ -18,7 +18,7 @@ from shardpipes.datasets.hub.features import item_of, kind_of
 from shardpipes.datasets.hub.load import description_of
 from shardpipes.datasets.hub.splits import split_source, table_cast
 from shardpipes.errors import DataError
-from shardpipes.formats.table import format_of
+from shardpipes.formats.table import FLAGS, format_of
 from shardpipes.showing.text import with_noun
 from shardpipes.sources.files.choosing import files_to_read
 from shardpipes.sources.files.source import Files
@@ -29,28 +29,31 @@ from shardpipes.storage.store import Store
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _CARD = re.compile(r"\s*---\s(?:(?!\n---).)*?^(configs|dataset_info):", re.DOTALL | re.MULTILINE)
+_FLAGS_OF_FILES = ("format", "counts", "index", "dtype", *FLAGS)
 _FILES_EXAMINED, _NAMES_SHOWN = 1000, 10
 
 
 def dataset_or_files(arguments: argparse.Namespace) -> Preview:
     """Preview a data set if the paths name one, and otherwise their files."""
     [path, *more] = arguments.paths
-    as_files = more or arguments.format or arguments.counts or arguments.index or arguments.dtype
+    as_files = more or any(vars(arguments)[flag] is not None for flag in _FLAGS_OF_FILES)
     if arguments.config or arguments.split or arguments.revision:
         if as_files:
             raise ValueError(
-                "--config, --split and --revision go with one name or folder, and no --format, "
-                "--counts, --index or --dtype"
+                "--config, --split and --revision go with one name or folder, and with no flag "
+                "that is about files, such as --format"
             )
         return _preview(arguments)
-    if not as_files and (_is_dataset(path) if os.path.isdir(path) else _is_hub_name(path)):
-        return _preview(arguments)
+    if as_files or not os.path.isdir(path):
+        return (_preview if not as_files and _is_hub_name(path) else preview_of)(arguments)
+    is_dataset = _is_dataset(path)
+    first, second = (_preview, preview_of) if is_dataset else (preview_of, _preview)
     try:
-        return preview_of(arguments)
-    except SeveralSplits:
-        if not as_files and os.path.isdir(path):
-            with suppress(DataError, ImportError):  # the first error shows a glob that works
-                return _preview(arguments)
+        return first(arguments)
+    except (DataError, ImportError) as error:
+        if is_dataset or isinstance(error, SeveralSplits):
+            with suppress(ValueError, ImportError):  # the first error fits the folder better
+                return second(arguments)
         raise
 
 

@@ -1,10 +1,14 @@
 """The description of each published data set, read from catalogue.toml."""
 
 from importlib.resources import files
+from typing import Any
 
 import msgspec
 
 from shardpipes import checks
+from shardpipes.core.graph import sources
+from shardpipes.datasets.hub.features import class_names_in
+from shardpipes.pipe import Pipe
 
 
 class Download(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -67,16 +71,31 @@ CATALOGUE = msgspec.toml.decode(
 )
 
 
-def class_names(name: str) -> dict[int, str]:
+def class_names(name: str | Pipe[Any], column: str | None = None) -> dict[int, str]:
     """The name of each label of a data set.
 
     Args:
-        name: The data set's name, such as "IMDB".
+        name: The data set's name, such as "IMDB", or a pipe that starts at `load`.
+        column: For a pipe with several columns of classes, one such as "objects.category".
 
     Examples:
         >>> sp.datasets.class_names("IMDB")
         {1: 'negative', 2: 'positive'}
     """
+    if isinstance(name, Pipe):
+        return dict(enumerate(_loaded_classes(name, column)))
+    if column is not None:
+        raise ValueError("column= is for a pipe from sp.datasets.load, and not for a name")
     named = [known for known, entry in CATALOGUE.items() if entry.classes]
     entry = CATALOGUE[checks.choice("name", name, named)]
     return dict(enumerate(entry.classes, entry.first_label))
+
+
+def _loaded_classes(pipe: Pipe[Any], column: str | None) -> list[str]:
+    descriptions = [source.description for source in sources(pipe._graph)]
+    if not all(descriptions):
+        raise ValueError("class_names takes a data set's name, or a pipe from sp.datasets.load")
+    first, *others = (class_names_in(one.features, column) for one in descriptions if one)
+    if any(names != first for names in others):
+        raise ValueError("the pipe joins data sets with different classes; pass one of them")
+    return first

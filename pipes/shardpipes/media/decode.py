@@ -6,7 +6,7 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import combinations
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardpipes import checks
+from shardpipes.core.graph import sources
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role
 from shardpipes.errors import DataError
@@ -69,6 +70,8 @@ class Decoder:
     named: dict[str, tuple[str, ...]]  # the fields that image=, mask= and audio= name
     root: Path
     options: ImageOptions
+    # The columns of `sp.datasets.load` that hold media, each with the kind: "Image" or "Audio".
+    declared: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def checked(
@@ -94,7 +97,14 @@ class Decoder:
         if self.named["audio"]:
             checks.optional_module("soundfile", "audio")
         stage = RandomDecode if self.options.is_random else Decode
-        return stage((_with_file_names(graph),), self.sample, skips)
+        declared = {
+            column: kind
+            for source in sources(graph)
+            if source.description is not None
+            for kind in ("Image", "Audio")
+            for column in source.description.columns_of(kind)
+        }
+        return stage((_with_file_names(graph),), replace(self, declared=declared).sample, skips)
 
     def sample(
         self, sample: Mapping[str, Any], rng: np.random.Generator | None = None
@@ -140,6 +150,8 @@ class Decoder:
         if not argument:
             return
         left = [name for name in sample if decoded[name] is sample[name]]
+        if any(self.declared.get(name) == "Image" and _is_encoded(sample[name]) for name in sample):
+            return
         if any(sample[name] is None and _extension(name) in _IMAGES for name in left):
             return
         images = [name for name in left if _holds_image(sample[name])]
@@ -155,6 +167,9 @@ class Decoder:
             if name in names:
                 codec = decode_audio if argument == "audio" else image
                 return _decode_named(name, value, codec, self.root)
+        if name in self.declared and _is_encoded(value):
+            codec = decode_audio if self.declared[name] == "Audio" else image
+            return _decode_named(name, value, codec, self.root)
         if not isinstance(value, bytes):
             return value
         extension = _extension(name)
@@ -165,6 +180,13 @@ class Decoder:
 @lru_cache(maxsize=256)
 def _extension(name: str) -> str:
     return strip_compression(f".{name}").rpartition(".")[2].lower()
+
+
+def _is_encoded(value: Any) -> bool:
+    """Whether a column of media still holds `{"bytes", "path"}` dicts, or nothing."""
+    if isinstance(value, list):
+        return all(map(_is_encoded, value))
+    return value is None or (isinstance(value, dict) and value.keys() == {"bytes", "path"})
 
 
 def _holds_image(value: Any) -> bool:

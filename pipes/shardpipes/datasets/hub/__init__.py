@@ -6,6 +6,7 @@ From a name to a description:
     load            the public function
     description     what is known of one config, as plain data
     describe        makes a description from a name or a folder
+    pinning         makes it once for a job, and keeps it for later runs
     inference       the features that the files themselves show
     saved           folders from `save_to_disk`
     conversions     the Hub's automatic copies in Parquet

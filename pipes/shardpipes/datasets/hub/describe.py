@@ -45,7 +45,7 @@ def describe(name: str, config: str | None, commit: str | None) -> Description:
         return saved.describe_saved(name, config)
     datasets = checks.optional_module("datasets", "hub")
     # With an empty cache, `datasets` can't answer a failure with a copy that it made earlier.
-    with explained(name, commit), tempfile.TemporaryDirectory() as cache:
+    with explained(name), tempfile.TemporaryDirectory() as cache:
         builder, description = _listed(_Builders(datasets, name, commit, cache), config)
         if description.format in TABLES:
             return inference.with_stored_types(datasets, description)

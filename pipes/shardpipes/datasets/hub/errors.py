@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from shardpipes import checks
 from shardpipes.errors import DataError
@@ -11,44 +10,30 @@ from shardpipes.errors import DataError
 CONVERSION = "refs/convert/parquet"  # the revision that holds the Hub's copy in Parquet
 # What `datasets` raises for a bad card or file. An error of the network is none of these.
 _OF_CONTENT = (ValueError, TypeError, LookupError, OverflowError, FileNotFoundError)
-_LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 @contextmanager
-def explained(name: str, revision: str | None) -> Iterator[None]:
-    """Turn the errors of `huggingface_hub` and `datasets` about `name` into a `DataError`."""
+def explained(name: str) -> Iterator[None]:
+    """Turn the errors of `datasets` about `name` into a `DataError`."""
     try:
         yield
     except (DataError, ConfigError):
         raise
     except Exception as error:
-        # `datasets` raises its own errors from those of `huggingface_hub`.
-        message = _of_hub(error.__cause__ or error, name, revision) or _of_datasets(error, name)
-        if message is None:
+        hub = checks.optional_module("huggingface_hub.errors", "hub")
+        is_network = isinstance(error, hub.LocalEntryNotFoundError)
+        if is_network or (message := _message(error, name)) is None:
             raise
         raise DataError(message) from error
 
 
-def _of_hub(error: Any, name: str, revision: str | None) -> str | None:
-    hub = checks.optional_module("huggingface_hub.errors", "hub")
-    if isinstance(error, hub.GatedRepoError):
-        if error.response.status_code == 401:
-            return f"{name} is gated. Accept its terms on its page on the Hub, and {_LOG_IN}"
+def _message(error: Exception, name: str) -> str | None:
+    # `datasets` keeps no cause for these errors, so only their text tells them apart.
+    if "is a gated dataset" in str(error) or type(error).__name__ == "GatedRepoError":
         return (
-            f"{name} is gated, and your token has no access. Ask for access on its page on the "
-            "Hub, and check that the token may read gated repositories"
+            f"{name} is gated. Ask for access on its page on the Hub. Then run `hf auth login` or "
+            "set HF_TOKEN, with a token that may read gated repositories"
         )
-    if isinstance(error, hub.RepositoryNotFoundError):
-        return (
-            f"{name} is neither a folder nor a data set that you can see on the Hub. Check the "
-            f"spelling; if it is private, {_LOG_IN}"
-        )
-    if isinstance(error, hub.RevisionNotFoundError):
-        return f"{name} has no revision {revision!r}; pass revision= a branch, a tag or a commit"
-    return None
-
-
-def _of_datasets(error: Exception, name: str) -> str | None:
     if isinstance(error, RuntimeError) and "scripts are no longer supported" in str(error):
         other = (
             "Move the script away, or read the data files with a reader such as sp.read_jsonl"

@@ -1,5 +1,6 @@
 """Making the pipe of one split from a description."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -44,7 +45,7 @@ def split_source(description: Description, split: str) -> Source:
         source = MediaFolder((), MediaRows(description, split))
     else:
         source = file_source(description, locations)
-    return source
+    return replace(source, description=description)
 
 
 def table_cast(description: Description) -> Cast:
