@@ -36,6 +36,7 @@ nav:
       - Read remote files: remote.md
       - Read Parquet: tables.md
       - Read CSV: csv.md
+      - Read HDF5 and Zarr: arrays.md
       - Read other formats: formats.md
       - Decode images and audio: media.md
       - Use a prebuilt data set: datasets.md
