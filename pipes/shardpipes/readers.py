@@ -12,9 +12,11 @@ from shardpipes.formats.custom import Custom, RecordFormat
 from shardpipes.formats.json_array import JsonArray
 from shardpipes.formats.jsonl import JsonLines
 from shardpipes.formats.lines import Lines
+from shardpipes.formats.mds import Mds
 from shardpipes.formats.tar import Tar
 from shardpipes.pipe import Pipe
 from shardpipes.sources.files.arrow import arrow_source
+from shardpipes.sources.files.choosing import column_names
 from shardpipes.sources.files.opening import ReaderOptions, source_of
 from shardpipes.sources.files.parquet import parquet_source
 from shardpipes.sources.files.tokens import Tokens
@@ -166,6 +168,36 @@ def read_tar(
         [{'__key__': 'a', 'txt': b'cat'}]
     """
     return Pipe(with_recipe(source_of, paths, Tar(max_record_bytes), options))
+
+
+def read_mds(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    **options: Unpack[ReaderOptions],
+) -> Pipe[dict[str, Any]]:
+    """Read each sample of MosaicML's MDS shards as a dict. Images stay bytes; see `Pipe.decode`.
+
+    Args:
+        paths: The folder or URL that has `index.json`, or one whose subfolders each have one. Also
+            a glob or a list of such folders, or of single shards.
+        columns: The columns to decode, in this order. Any of the encoding `pkl` must be left out.
+        max_record_bytes: A longer sample is an error.
+        **options: As for `read_lines`. The pipe has a `len()` without `counts` or `index`.
+
+    Examples:
+        >>> import json, pathlib, struct, tempfile
+        >>> shard = {"format": "mds", "samples": 1, "raw_data": {"basename": "a.mds", "bytes": 20}}
+        >>> shard |= {"column_names": ["id"], "column_encodings": ["int"], "column_sizes": [8]}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = pathlib.Path(folder, "a.mds").write_bytes(struct.pack("<3Iq", 1, 12, 20, 7))
+        ...     index = json.dumps({"version": 2, "shards": [shard]})
+        ...     _ = pathlib.Path(folder, "index.json").write_text(index)
+        ...     list(sp.read_mds(folder))
+        [{'id': 7}]
+    """
+    return Pipe(source_of(paths, Mds(max_record_bytes, column_names(columns)), options))
 
 
 def read_files(

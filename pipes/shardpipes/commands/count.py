@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from shardpipes.commands.file_arguments import add_file_arguments, named_files
 from shardpipes.index import counts
+from shardpipes.index.record_batches import ArrowFiles
 from shardpipes.storage.paths import File
 
 
@@ -30,6 +31,11 @@ def _count(arguments: argparse.Namespace) -> int:
         return file.url != output
 
     data = named_files(arguments, is_data)
+    if isinstance(data, ArrowFiles):
+        raise ValueError(
+            "read_arrow takes no counts=. It counts its files itself, or takes index= from "
+            "`shardpipes index`"
+        )
     files, store = data.files, data.store
     file_counts = []
     for index in tqdm(range(len(files)), "counting", unit="file", disable=None):

@@ -11,24 +11,28 @@ from typing import Any
 
 import numpy as np
 
+from shardpipes.commands.file_arguments import formats_in
 from shardpipes.core.graph import sources
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.formats import parquet
+from shardpipes.formats import arrow_ipc, parquet
 from shardpipes.formats.arrow_block import Table
 from shardpipes.formats.files import RecordFiles
-from shardpipes.formats.table import SELF_COUNTING, configured, format_of, only_format
-from shardpipes.index.folder import is_index_file
+from shardpipes.formats.mds import Mds
+from shardpipes.formats.table import SELF_COUNTING, configured, only_format
+from shardpipes.index.record_batches import ArrowFiles
 from shardpipes.index.row_groups import RowGroups
 from shardpipes.order.keys import span
 from shardpipes.showing.lengths import quick_count
 from shardpipes.showing.text import with_noun
+from shardpipes.sources.files.arrow import Arrow, arrow_source
+from shardpipes.sources.files.mds_shards import find_shards
 from shardpipes.sources.files.opening import ReaderOptions, source_of
 from shardpipes.sources.files.parquet import Parquet, parquet_source
 from shardpipes.sources.files.source import Files
 from shardpipes.sources.files.tokens import Tokens
-from shardpipes.storage.compression import compressed, strip_compression
-from shardpipes.storage.paths import File, expand
+from shardpipes.storage.compression import compressed
+from shardpipes.storage.paths import File
 from shardpipes.storage.store import Store
 
 _FOOTERS_AT_ONCE = 16
@@ -48,7 +52,11 @@ class Preview:
 
 
 def preview_of(arguments: argparse.Namespace) -> Preview:
-    name = arguments.format or _format_of(arguments)
+    name = arguments.format or only_format(formats_in(arguments) or {"lines"})
+    if name == "arrow" and not (arguments.counts or arguments.dtype):
+        store = Store(arguments.storage_options, arguments.cache_limit)
+        source = arrow_source(arguments.paths, None, arguments.index, store)
+        return _arrow_preview(source, arguments.n)
     if name in SELF_COUNTING and (arguments.counts or arguments.index):
         raise ValueError(f"files of {name} hold their own counts, and need no --counts or --index")
     if name != "tokens" and arguments.dtype:
@@ -62,21 +70,10 @@ def source_preview(source: Source, n: int) -> Preview:
     """Preview the first `n` records of a source over record files or tables."""
     if isinstance(source, Files):
         return _records_preview(source, n)
+    if isinstance(source, Arrow):
+        return _arrow_preview(source, n)
     assert isinstance(source, Parquet)
     return _parquet_preview(source, n)
-
-
-def _format_of(arguments: argparse.Namespace) -> str:
-    """Guess the format from the known suffixes, or return "lines" if no file has one."""
-    store = Store(arguments.storage_options)
-    listed = expand(arguments.paths, storage_options=store.storage_options)
-    names = [file.name for file in listed if not is_index_file(file)]
-    # Beside other data, a .json file is a count file or a description.
-    data_names = [name for name in names if not strip_compression(name).lower().endswith(".json")]
-    for candidates in (data_names, names):
-        if formats := set(filter(None, map(format_of, candidates))):
-            return only_format(formats)
-    return "lines"
 
 
 def _preview_records(name: str, arguments: argparse.Namespace) -> Preview:
@@ -86,9 +83,22 @@ def _preview_records(name: str, arguments: argparse.Namespace) -> Preview:
         storage_options=arguments.storage_options,
         cache_limit=arguments.cache_limit or 0,  # the cache would fetch files to their end
     )
-    [source] = sources(source_of(arguments.paths, configured(name, vars(arguments)), options))
+    format, fields = configured(name, vars(arguments)), None
+    if isinstance(format, Mds):
+        format, fields = _without_pickles(format, arguments)
+    [source] = sources(source_of(arguments.paths, format, options))
     assert isinstance(source, Files)
-    return _records_preview(source, arguments.n)
+    return replace(_records_preview(source, arguments.n), fields=fields)
+
+
+def _without_pickles(format: Mds, arguments: argparse.Namespace) -> tuple[Mds, dict[str, str]]:
+    """Return `format` for the columns that can be read, and the first shard's encodings."""
+    store = Store(arguments.storage_options, arguments.cache_limit)
+    files, found = find_shards(arguments.paths, format, store, decodes=False)
+    fields = {column.name: column.encoding for column in found.shards[files[0].url].columns}
+    if pickled := [name for name, encoding in fields.items() if encoding == "pkl"]:
+        format = replace(format, columns=tuple(name for name in fields if name not in pickled))
+    return format, fields | dict.fromkeys(pickled, "pkl, which columns= must leave out")
 
 
 def _records_preview(source: Files, n: int) -> Preview:
@@ -148,6 +158,32 @@ def _rows(groups: RowGroups, store: Store) -> Iterator[Any]:
             parquet.opened(file, store), file, number, groups.constants(file_index)
         ):
             yield from Table.of(table).rows()
+
+
+def _arrow_preview(source: Arrow, n: int) -> Preview:
+    """Read only the first parts, as counting a remote file takes a request for each batch."""
+    rows: list[Any] = []
+    count = seen = 0
+    for file in source.files:
+        layout = arrow_ipc.layout_of(file, source.store, most_rows=n - len(rows))
+        if rows and not layout.parts:
+            continue
+        schema = ArrowFiles((file,), source.store, [layout]).schema(source.columns)
+        opened = arrow_ipc.OpenFile(file, source.store, layout, schema)
+        for part in layout.parts:
+            tables = (table.slice(0, n) for _, table in opened.tables(part))
+            found = chain.from_iterable(Table.of(table).rows() for table in tables)
+            rows += islice(found, n - len(rows))
+            count, seen = count + part.rows, seen + part.stop - part.start
+        if len(rows) == n:
+            break
+    if (exact := len(rows) if len(rows) < n else quick_count(source)) is None:
+        amount = _about(count, seen, source.files, "rows")
+    else:
+        amount = with_noun(exact, "row")
+    return Preview(
+        source, source.files, amount, rows, {field.name: str(field.type) for field in schema}
+    )
 
 
 def _preview_tokens(arguments: argparse.Namespace) -> Preview:

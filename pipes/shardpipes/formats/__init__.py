@@ -11,6 +11,7 @@ The formats:
   `csv_reader.py`.
 - JSON: `jsonl.py` and `json_array.py`, with `json_values.py` and `json_outline.py`.
 - Tar: `tar.py`, with `tar_headers.py`.
+- MDS: `mds.py`, with `mds_values.py`.
 - TFRecord: `tfrecord.py`, with `crc32c.py`.
 - Parquet: `parquet.py`, with `arrow_block.py`, `arrow_types.py`, `hive.py`, `int96.py` and
   `row_filter.py`.

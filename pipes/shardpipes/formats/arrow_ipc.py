@@ -5,6 +5,7 @@ where a message lies, so `layout_of` reads their headers. `OpenFile` then gives 
 only the messages that one part needs.
 """
 
+import math
 import os
 import struct
 from collections import deque
@@ -172,8 +173,8 @@ def _errors_naming(file: File) -> Iterator[None]:
         raise DataError(f"{file} is cut off, damaged or not Arrow IPC: {error}") from error
 
 
-def layout_of(file: File, store: Store) -> Layout:
-    """Find the messages of a file, with one small read for each."""
+def layout_of(file: File, store: Store, most_rows: float = math.inf) -> Layout:
+    """Find the messages of a file with one small read for each, until they hold `most_rows`."""
     headers, dictionaries, parts = _Headers(file, store), list[Dictionary](), list[Part]()
     with _errors_naming(file):
         head = headers.read(0, min(file.size, 10))
@@ -193,6 +194,8 @@ def layout_of(file: File, store: Store) -> Layout:
                     raise ValueError(f"the batch at byte {start} and its columns differ in length")
                 data_bytes = (stop - start) * (_PRESUMED_RATIO if header.place(3) else 1)
                 _add_batch(parts, Part(start, stop, rows, data_bytes, len(dictionaries)))
+                if (most_rows := most_rows - rows) <= 0:
+                    break
             else:
                 raise ValueError(f"the message at byte {start} is no record batch")
     return Layout(file.size, schema, has_footer, dictionaries, [one for one in parts if one.rows])

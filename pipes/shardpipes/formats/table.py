@@ -13,6 +13,7 @@ from shardpipes.formats.custom import Custom, RecordFormat
 from shardpipes.formats.json_array import JsonArray
 from shardpipes.formats.jsonl import JsonLines
 from shardpipes.formats.lines import Lines
+from shardpipes.formats.mds import Mds
 from shardpipes.formats.tar import Tar
 from shardpipes.storage.compression import strip_compression
 
@@ -36,8 +37,9 @@ FORMATS: dict[str, Format] = {
     "json": JsonArray(MAX_RECORD_BYTES, "utf-8", field=None),
     "csv": Csv(MAX_RECORD_BYTES, "utf-8", header=True, delimiter=None, quoting=True, skip_lines=0),
     "tar": Tar(MAX_RECORD_BYTES),
+    "mds": Mds(MAX_RECORD_BYTES),
 }
-# These have sources of their own, and `shardpipes count` and `index` refuse their files.
+# These have sources of their own. `shardpipes count` refuses them, and `index` all but Arrow.
 SELF_COUNTING = {
     "parquet": SelfCountingFormat("read_parquet", (".parquet", ".parq", ".pq")),
     "arrow": SelfCountingFormat("read_arrow", (".arrow", ".arrows", ".feather", ".ipc")),

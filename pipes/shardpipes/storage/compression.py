@@ -121,6 +121,9 @@ _FORMATS = {
     ".zst": ("zstd", ""),
     ".zstd": ("zstd", ""),
     ".tzst": ("zstd", ".tar"),
+    # Only MDS shards are known to use these. Other `.snappy` files have one of several framings.
+    ".mds.br": ("brotli", ".mds"),
+    ".mds.snappy": ("snappy", ".mds"),
 }
 _ANY_MAGIC = re.compile(
     b"|".join(b"(?P<%b>%b)" % (name.encode(), magic) for name, magic in _MAGIC.items())
@@ -140,7 +143,8 @@ _SUFFIXES = tuple(_FORMATS)  # a quick first test, as a listing may be long
 
 
 def _suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
+    stem, suffix = os.path.splitext(name.lower())
+    return suffix if suffix in _FORMATS else os.path.splitext(stem)[1] + suffix
 
 
 def compressed(name: str) -> bool:
@@ -154,7 +158,9 @@ def strip_compression(name: str) -> str:
     >>> strip_compression("a.tsv.gz"), strip_compression("a.tgz"), strip_compression("a.txt")
     ('a.tsv', 'a.tar', 'a.txt')
     """
-    return os.path.splitext(name)[0] + _FORMATS[_suffix(name)][1] if compressed(name) else name
+    if not compressed(name):
+        return name
+    return name[: -len(suffix := _suffix(name))] + _FORMATS[suffix][1]
 
 
 def decompressed(stream: BinaryIO, name: str) -> BinaryIO:
@@ -176,6 +182,8 @@ def unpacked(stream: BinaryIO, presumed: str | None = None) -> BinaryIO:
 
     If they show none, `presumed` is used. Without that, `stream` itself is returned.
     """
+    if presumed in ("brotli", "snappy"):  # these have no magic number
+        return _unpacked_at_once(stream, presumed)
     start = stream.tell()
     head = stream.read(10)
     stream.seek(start)
@@ -195,6 +203,16 @@ def unpacked(stream: BinaryIO, presumed: str | None = None) -> BinaryIO:
         _MultiStreamReader(stream, _DECOMPRESSORS[compression], allow_gaps=compression == "xz"),
         _READ_BYTES,
     )
+
+
+def _unpacked_at_once(stream: BinaryIO, compression: str) -> BinaryIO:
+    """Decompress all of `stream` into memory. Raw Snappy can't be read in any other way."""
+    cramjam = checks.optional_module("cramjam", "mds")
+    unpack = cramjam.brotli.decompress if compression == "brotli" else cramjam.snappy.decompress_raw
+    try:
+        return io.BytesIO(unpack(stream.read()))
+    except cramjam.DecompressionError as error:
+        raise OSError(error) from None
 
 
 def compressing(stream: BinaryIO, name: str) -> BinaryIO:

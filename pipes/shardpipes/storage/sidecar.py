@@ -9,16 +9,19 @@ from shardpipes.storage.hub.trees import Tree
 from shardpipes.storage.local import local_files
 from shardpipes.storage.retries import is_absence, retried
 from shardpipes.storage.transfer import backend_for
-from shardpipes.storage.urls import without_query
+from shardpipes.storage.urls import is_url, without_query
 
 
 def find_sidecar(file: File, suffix: str, options: Mapping[str, Any]) -> File | None:
     """Return the file at the same path as `file` but with `suffix`, or None if there is none."""
-    if not file.remote:
-        path = os.path.splitext(file.url)[0] + suffix
-        return local_files(path, ())[0] if os.path.isfile(path) else None
-    plain = without_query(file.url)
-    url = os.path.splitext(plain)[0] + suffix + file.url[len(plain) :]
+    plain = without_query(file.url) if file.remote else file.url
+    return find_file(os.path.splitext(plain)[0] + suffix + file.url[len(plain) :], options)
+
+
+def find_file(url: str, options: Mapping[str, Any]) -> File | None:
+    """Return the file at a URL or an absolute path, or None if there is none."""
+    if not is_url(url):
+        return local_files(url, ())[0] if os.path.isfile(url) else None
 
     def attempt() -> File | None:
         try:

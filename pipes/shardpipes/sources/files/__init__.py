@@ -5,6 +5,7 @@ Which files a reader takes:
 - `choosing.py` lists them, and checks that a folder is one whole data set.
 - `descriptions.py`, `lake_tables.py`, `saved_datasets.py` and `splits.py` each recognise one thing
   in a folder.
+- `mds_shards.py` finds MDS shards through their `index.json`.
 
 Files of records, such as text, JSONL, CSV and tar:
 

@@ -14,9 +14,9 @@ _HEAD_BYTES = 1 << 16
 # How the descriptions of known writers begin, and what to say if a folder has no other data.
 _KNOWN = {
     rb'{\s*"format":\s*\d+,\s*"reader":': "a count file",
-    rb'{\s*("version":\s*2,\s*)?"shards":': "the index of MosaicML's MDS shards",
+    rb'{\s*("version":\s*2,\s*)?"shards":': "the index of MosaicML's MDS shards, for sp.read_mds",
     rb'{\s*"chunks":': "the index of LitData's chunks",
-    rb'{\s*"_data_files":': "the state of a Hugging Face data set from save_to_disk",
+    rb'{\s*"_data_files":': "the state of Hugging Face's save_to_disk, for sp.read_arrow",
 }
 # The shards of those writers, which a reader that takes any suffix must not take for lines.
 _DESCRIBED = re.compile(r"\.mds(\.\w+)?$|^chunk-\d+-\d+.*\.bin$|^data-\d+-of-\d+\.arrow$")

@@ -11,10 +11,12 @@ from shardpipes.errors import DataError, warn
 from shardpipes.formats.base import Format
 from shardpipes.formats.custom import Custom
 from shardpipes.formats.files import RecordFiles
+from shardpipes.formats.mds import Mds
 from shardpipes.formats.table import flags_of
 from shardpipes.index import counts, written
 from shardpipes.index.folder import StoredOffsets, is_index_file
 from shardpipes.sources.files.choosing import files_to_read
+from shardpipes.sources.files.mds_shards import find_shards, stated_counts
 from shardpipes.sources.files.source import Access, Files
 from shardpipes.sources.files.uncounted import UncountedFiles
 from shardpipes.stages.skipping import OnError, SkipErrors, skips
@@ -42,7 +44,10 @@ def source_of(paths: Paths, format: Format, options: ReaderOptions) -> Stage:
     for name in options:
         checks.choice(f"an option of {format.reader}", name, ReaderOptions.__annotations__)
     store = Store(options.get("storage_options"), options.get("cache_limit"))
-    files = files_to_read(paths, format.suffixes, store)
+    if isinstance(format, Mds):
+        files, format = find_shards(paths, format, store)
+    else:
+        files = files_to_read(paths, format.suffixes, store)
     count_file = counts.locate(options.get("counts"), store)
     # The count file or the index may be in the same folder as the data.
     files = tuple(file for file in files if file != count_file and not is_index_file(file))
@@ -56,6 +61,8 @@ def source_of(paths: Paths, format: Format, options: ReaderOptions) -> Stage:
         known = StoredOffsets(index, data)
     elif count_file is not None:
         known = counts.Counts.given(count_file, data)
+    elif isinstance(format, Mds):
+        known = stated_counts(files, format)
     elif not _is_indexed_automatically(data):
         known = written.counts_of(data)
     access = _choose_access(data, known, paths)
