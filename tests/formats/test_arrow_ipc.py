@@ -14,9 +14,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardpipes as sp
+from file_helpers import index
 from helpers import consumer, flat, simulate
 from servers import http_server
-from shardpipes.formats import arrow_ipc
+from shardpipes.cli import main
+from shardpipes.formats import arrow_block, arrow_ipc
 
 FORMS = {"stream": pa.ipc.new_stream, "file": pa.ipc.new_file}
 
@@ -286,3 +288,53 @@ def test_a_saved_data_set_that_lacks_a_shard_is_refused(saved, tmp_path):
     (folder / "state.json").write_text(state.read_text()[:50])
     with pytest.raises(sp.DataError, match=r"state\.json is cut off or damaged"):
         sp.read_arrow(folder)
+
+
+@pytest.mark.parametrize("list_type", [pa.list_(pa.int16()), pa.large_list(pa.float64())])
+@pytest.mark.parametrize("odd", [[], None, [None]])
+def test_long_lists_keep_their_values_and_type(tmp_path, monkeypatch, small_parts, list_type, odd):
+    monkeypatch.setattr(arrow_block, "_MANY_VALUES", 1)
+    lists = [odd if n == 33 else list(range(n, 2 * n)) for n in range(70)]
+    table = pa.table({"id": range(70), "tokens": pa.array(lists, list_type)})
+    pipe = sp.read_arrow(write(tmp_path / "a.arrow", table)).shuffle(block_size=30)
+    taken = pa.Table.from_batches(pipe.batch(16).columns("arrow"))
+    taken.validate(full=True)
+    assert taken.sort_by("id").equals(table)
+    sliced = arrow_block.Table.of(table).slice(35, 60).take(np.array([7, 0, 7]))
+    assert sliced.arrow().equals(table.take([42, 35, 42]))
+
+
+def test_an_index_saves_the_counting_and_keeps_the_order(folder, tmp_path, monkeypatch):
+    order, made = ids(sp.read_arrow(folder).shuffle()), index(folder, tmp_path / "index")
+    monkeypatch.delattr(arrow_ipc, "layout_of")
+    with http_server(tmp_path) as served:
+        pipe = sp.read_arrow(f"{served.url}/data/", index=f"{served.url}/index")
+        assert ids(pipe.shuffle()) == order
+    assert len(sp.read_arrow(folder / "1.arrow", index=made)) == 200
+    with pytest.raises(sp.DataError, match="made for read_arrow"):
+        sp.read_lines(folder, index=made)
+    write(folder / "1.arrow", numbered(0, 3))
+    with pytest.raises(sp.DataError, match=r"1\.arrow has changed since .*`shardpipes index` again"):
+        sp.read_arrow(folder, index=made)
+    with pytest.raises(sp.DataError, match=r"lacks .*new\.arrow"):
+        sp.read_arrow(write(folder / "new.arrow", numbered(0, 3)), index=made)
+
+
+def test_the_commands_take_a_saved_data_set(saved, tmp_path, capsys):
+    root, rows = saved
+    made = index(root, tmp_path / "index")
+    assert "30 rows in 4 files" in capsys.readouterr().out
+    assert list(sp.read_arrow(root / "fit", index=made)) == rows
+    assert main(["peek", str(root / "fit"), "-n", "8"]) == 0
+    text = capsys.readouterr().out
+    assert ("3 files; 20 rows" in text, text.count("  {'id': ")) == (True, 8)
+    assert "  label: int64\n" in text
+    assert main(["count", str(root), "-o", str(tmp_path / "counts.json")]) == 2
+    assert "read_arrow takes no counts=" in capsys.readouterr().err
+
+
+def test_peek_does_not_count_remote_files(folder, capsys):
+    with http_server(folder) as served:
+        assert main(["peek", served.url + "/{0..2}.arrow"]) == 0
+        assert served.count(path="/1.arrow") == 0
+    assert "rows, estimated from the first" in capsys.readouterr().out

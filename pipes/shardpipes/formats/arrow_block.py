@@ -20,6 +20,8 @@ from shardpipes.order.routing import edges_of, groups, segment_of
 
 _MOST_BYTES_AT_ONCE = 32 << 20
 _LARGE_OFFSET_BYTES = 1 << 31
+# Lists of numbers are copied as bytes if each chunk of their column has about this many values.
+_MANY_VALUES = 1 << 14
 
 
 @dataclass(eq=False)
@@ -165,7 +167,7 @@ class Table:
                     [(field.name, with_large_offsets(field.type)) for field in table.schema]
                 )
             )
-        return table.take(positions)
+        return _taken(table, positions)
 
     def _used(self, positions: Positions) -> tuple[list[Any], Positions]:
         """Take only the rows at `positions` from each slice.
@@ -175,7 +177,7 @@ class Table:
         edges = edges_of(np.array([table_slice.length for table_slice in self.slices]))
         tables, new_positions, start = [], np.empty_like(positions), 0
         for number, indexes in groups(segment_of(edges, positions)):
-            tables.append(self.slices[number].arrow().take(positions[indexes] - edges[number]))
+            tables.append(_taken(self.slices[number].arrow(), positions[indexes] - edges[number]))
             new_positions[indexes] = span(start, start := start + indexes.size)
         return tables, new_positions
 
@@ -183,6 +185,57 @@ class Table:
         table = self.arrow()
         names = table.column_names
         return map(_row_maker(len(names))(*names), *map(values_of, names, table.columns))
+
+
+def _taken(table: Any, positions: Positions) -> Any:
+    """Return `table.take(positions)`.
+
+    Arrow copies the numbers in lists one by one, but bytes a whole row at a time. So long lists,
+    such as of tokens, are taken as bytes, which is several times as fast.
+    """
+    fields = {
+        number: table.field(number)
+        for number, column_type in enumerate(table.schema.types)
+        if column_type.num_fields == 1 and _has_long_lists(table[number], positions.size)
+    }
+    arrow = arrow_module()
+    for number, field in fields.items():
+        chunks = arrow.chunked_array(map(_as_bytes, table[number].chunks))
+        table = table.set_column(number, field.name, chunks)
+    table = table.take(positions)
+    for number, field in fields.items():
+        lists = [_as_lists(chunk, field.type) for chunk in table[number].chunks]
+        table = table.set_column(number, field, arrow.chunked_array(lists, field.type))
+    return table
+
+
+def _has_long_lists(column: Any, rows: int) -> bool:
+    """Whether a column has lists of numbers and no null, and `rows` of them have many values."""
+    types = arrow_module().types
+    if column.null_count or not (types.is_list(column.type) or types.is_large_list(column.type)):
+        return False
+    if not (types.is_integer(inner := column.type.value_type) or types.is_floating(inner)):
+        return False
+    values = [chunk.flatten() for chunk in column.chunks]
+    many = sum(map(len, values)) * rows > _MANY_VALUES * len(values) * len(column)
+    return many and all(len(chunk) and not chunk.null_count for chunk in values)
+
+
+def _as_bytes(lists: Any) -> Any:
+    arrow, values = arrow_module(), lists.values
+    offsets = (lists.offsets.to_numpy().astype(np.int64) + values.offset) * values.type.byte_width
+    buffers = [None, arrow.py_buffer(offsets), values.buffers()[1]]
+    return arrow.Array.from_buffers(arrow.large_binary(), len(lists), buffers)
+
+
+def _as_lists(strings: Any, list_type: Any) -> Any:
+    """Undo `_as_bytes`, for the result of a `take`."""
+    arrow, inner = arrow_module(), list_type.value_type
+    _, edges, data = strings.buffers()
+    offsets = np.frombuffer(edges, np.int64, len(strings) + 1) // inner.byte_width
+    values = arrow.Array.from_buffers(inner, int(offsets[-1]), [None, data])
+    kind = arrow.ListArray if arrow.types.is_list(list_type) else arrow.LargeListArray
+    return kind.from_arrays(offsets, values, list_type)
 
 
 @cache

@@ -11,7 +11,7 @@ import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -20,7 +20,7 @@ from shardpipes.core.arrow import arrow_module, retyped
 from shardpipes.errors import DataError
 from shardpipes.formats.arrow_types import conformed
 from shardpipes.formats.files import changed_error, check_unchanged
-from shardpipes.formats.parquet import Span
+from shardpipes.formats.parquet import Span, stream_of
 from shardpipes.storage.compression import compression_of
 from shardpipes.storage.files import File
 from shardpipes.storage.store import Store
@@ -259,7 +259,8 @@ def _from_footer(headers: _Headers, size: int) -> tuple[Span, Iterator[_Message]
 def schema_message(file: File, store: Store, layout: Layout) -> bytes:
     """Return the message with which a stream of this file's batches starts."""
     with _errors_naming(file), store.open_ranges(file, [layout.schema]) as stream:
-        data = _read(stream, file, layout.schema)
+        stream.seek(layout.schema[0])
+        data = stream.read(layout.schema[1] - layout.schema[0])
         if not layout.has_footer:
             return data
         # Some writers put no valid message at the start of a file. So this makes a `Message` table,
@@ -279,13 +280,6 @@ def schema_of(file: File, message: bytes) -> Any:
         for field in schema:  # These raise if a name in the field is not UTF-8.
             str(field.name), retyped(field.type, lambda leaf: leaf)
         return schema
-
-
-def _read(stream: BinaryIO, file: File, span: Span) -> bytes:
-    stream.seek(span[0])
-    if len(data := stream.read(span[1] - span[0])) != span[1] - span[0]:
-        raise changed_error(file)
-    return data
 
 
 def _without_runs(table: Any) -> Any:
@@ -353,9 +347,15 @@ class OpenFile:
 
     def _buffers(self, spans: list[Span], mapped: bool) -> list[Any]:
         """Return the bytes of each span. Only the pages that are used are read of a map."""
-        if not mapped:
-            with self._store.open_ranges(self._file, spans) as stream:
-                return [_read(stream, self._file, span) for span in spans]
-        with arrow_module().memory_map(os.fsencode(self._file.url)) as content:
-            whole = content.read_buffer()
-        return [whole[start:stop] for start, stop in spans]
+        if mapped:
+            with arrow_module().memory_map(os.fsencode(self._file.url)) as content:
+                whole = content.read_buffer()
+            return [whole[start:stop] for start, stop in spans]
+        # Arrow's own buffers are reused, which saves page faults.
+        with stream_of(self._file, self._store, spans) as stream:
+            read = stream.read if self._file.remote else stream.read_buffer
+            buffers = []
+            for start, stop in spans:
+                stream.seek(start)
+                buffers.append(read(stop - start))
+        return buffers
