@@ -314,7 +314,9 @@ def test_an_index_saves_the_counting_and_keeps_the_order(folder, tmp_path, monke
     with pytest.raises(sp.DataError, match="made for read_arrow"):
         sp.read_lines(folder, index=made)
     write(folder / "1.arrow", numbered(0, 3))
-    with pytest.raises(sp.DataError, match=r"1\.arrow has changed since .*`shardpipes index` again"):
+    with pytest.raises(
+        sp.DataError, match=r"1\.arrow has changed since .*`shardpipes index` again"
+    ):
         sp.read_arrow(folder, index=made)
     with pytest.raises(sp.DataError, match=r"lacks .*new\.arrow"):
         sp.read_arrow(write(folder / "new.arrow", numbered(0, 3)), index=made)
@@ -325,7 +327,7 @@ def test_the_commands_take_a_saved_data_set(saved, tmp_path, capsys):
     made = index(root, tmp_path / "index")
     assert "30 rows in 4 files" in capsys.readouterr().out
     assert list(sp.read_arrow(root / "fit", index=made)) == rows
-    assert main(["peek", str(root / "fit"), "-n", "8"]) == 0
+    assert main(["peek", str(root / "fit"), "-n", "8", "--format", "arrow"]) == 0
     text = capsys.readouterr().out
     assert ("3 files; 20 rows" in text, text.count("  {'id': ")) == (True, 8)
     assert "  label: int64\n" in text

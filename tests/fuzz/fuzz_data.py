@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 import zlib
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 import shardpipes as sp
+from mds_helpers import write_mds
 from shardpipes.cli import main
 from shardpipes.formats import RecordFormat
 from shardpipes.formats.files import RecordFiles
@@ -196,6 +197,13 @@ def token_files(first, sizes):
     return str(folder)
 
 
+def mds(first, sizes, gz=False):
+    folder = _folder(f"mds-{gz}", first, sizes)
+    if not folder.exists():
+        write_mds(folder, starmap(range, pairwise(accumulate(sizes, initial=first))), gz=gz)
+    return str(folder)
+
+
 def counts(suffix, first, sizes):
     folder = files(suffix, first, sizes)
     if not os.path.exists(path := f"{folder}.json"):
@@ -243,6 +251,16 @@ def _parquet(keys):
     return content.getvalue()
 
 
+def _arrow(keys):
+    """Each batch has a dictionary of its own, which makes it a part of its own."""
+    schema = pa.schema({"id": pa.dictionary(pa.int32(), pa.int64())})
+    with pa.ipc.new_stream(content := io.BytesIO(), schema) as writer:
+        for start in range(0, len(keys), 7):
+            ids = pa.array(keys[start : start + 7], pa.int64()).dictionary_encode()
+            writer.write(pa.record_batch([ids], schema))
+    return content.getvalue()
+
+
 _WRITERS = {
     "txt": _lines,
     "jsonl": _lines,
@@ -251,4 +269,5 @@ _WRITERS = {
     "csv": lambda keys: b"id\n" + _lines(keys),
     "tar": _tar,
     "parquet": _parquet,
+    "arrow": _arrow,
 }

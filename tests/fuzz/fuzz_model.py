@@ -14,7 +14,7 @@ from fuzz_samples import count_at, paired, weight_at
 
 # With this many samples, two shuffles agree by chance less than once in 10**9.
 ENOUGH_TO_STIR = 36
-TABLES = ("parquet", "filtered_parquet")
+TABLES = ("parquet", "filtered_parquet", "arrow")
 _PASS_ROWS_ON = {
     *("shard", "sample", "filter", "header", "prefetch", "random_split", "rejoined_split"),
     *("cycle", "cycle_for_ever", "cycle_until", "concat", "mux", "mix", "mix_for_ever"),
@@ -23,6 +23,7 @@ _PASS_ROWS_ON = {
 # These sources, and stages after them, can be split with key="record".
 _NAME_THEIR_RECORDS = {
     *("lines", "csv", "tar", "json", "own_format", "counted_gz", "in_runs", "parquet"),
+    *("arrow", "mds", "mds_gz"),
     *("gz", "tar_gz", "json_gz", "own_format_gz", "skipping_reader"),
 }
 _KEEP_RECORDS = {"shard", "map", "random_map", "filter", "skipping_map", "concat", "cycle"}

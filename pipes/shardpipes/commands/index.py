@@ -3,13 +3,16 @@
 import argparse
 import json
 import os
-from typing import Any
+from typing import Any, BinaryIO
 
 from shardpipes import checks
 from shardpipes.commands.file_arguments import add_file_arguments, named_files
 from shardpipes.core.ranks import World
 from shardpipes.errors import explaining_full_disk
 from shardpipes.index.building import IndexBuilder
+from shardpipes.index.folder import MANIFEST
+from shardpipes.index.record_batches import ArrowFiles
+from shardpipes.storage.outputs import Output
 from shardpipes.storage.remote_output import output_at
 from shardpipes.storage.urls import redacted
 
@@ -39,6 +42,9 @@ def _index(arguments: argparse.Namespace) -> int:
         raise ValueError("--output can't be a memory:// URL, which only one process sees")
     jobs = checks.optional_integer("--jobs", arguments.jobs) or _cores()
     data, world = named_files(arguments), World.current()
+    if isinstance(data, ArrowFiles):
+        _index_arrow(data, output, world.rank, redacted(arguments.output))
+        return 0
     with explaining_full_disk(output.scratch, "Make room, and run the command again."):
         builder = IndexBuilder(data, output)
         scanned = builder.run(world.rank, world.size, jobs)
@@ -51,6 +57,23 @@ def _index(arguments: argparse.Namespace) -> int:
             f"{scanned} were scanned here; pass index={redacted(arguments.output)!r}"
         )
     return 0
+
+
+def _index_arrow(data: ArrowFiles, output: Output, rank: int, shown: str) -> None:
+    """Write the index of Arrow files. Only their headers are read, so one rank does it all."""
+    if rank:
+        print(f"rank {rank} scanned 0 files; Arrow files are left to rank 0")
+        return
+    manifest = data.manifest()
+
+    def write(out: BinaryIO) -> str:
+        out.write(manifest)
+        return MANIFEST
+
+    with explaining_full_disk(output.scratch, "Make room, and run the command again."):
+        output.make_folder()
+        output.put(write)
+    print(f"{data.batches.sizes.sum()} rows in {len(data.files)} files; pass index={shown!r}")
 
 
 def _cores() -> int:

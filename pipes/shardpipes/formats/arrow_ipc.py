@@ -297,7 +297,7 @@ class _Joined:
     closed = False
 
     def __init__(self, buffers: Sequence[Any]) -> None:
-        self._left = deque(map(memoryview, buffers))
+        self._left = deque(memoryview(buffer) for buffer in buffers)
 
     def read(self, size: int) -> memoryview:
         if not self._left:

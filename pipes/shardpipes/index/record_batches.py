@@ -20,7 +20,7 @@ from shardpipes.formats import arrow_ipc
 from shardpipes.formats.arrow_ipc import Layout, Part
 from shardpipes.formats.arrow_types import common_schema, same_names, storable
 from shardpipes.index import naming, packs
-from shardpipes.index.folder import manifest_file
+from shardpipes.index.folder import Manifest, manifest_file
 from shardpipes.order.keys import derive
 from shardpipes.storage.cache import build_once, cache_root
 from shardpipes.storage.daemon_pool import in_threads
@@ -43,10 +43,10 @@ class _Header(msgspec.Struct):
     reader: str
 
 
-class _Manifest(_Header):
-    """The one file of an index of Arrow files. `layouts` is keyed by `naming.short_names`."""
+class _Manifest(Manifest, kw_only=True):
+    """The one file of an index of Arrow files. It has no packs, and other readers can refuse it."""
 
-    layouts: dict[str, Layout]
+    layouts: dict[str, Layout]  # by `naming.short_names`
 
 
 class RecordBatches:
@@ -101,6 +101,11 @@ class ArrowFiles:
         ]
         return common_schema(fields, names)
 
+    def manifest(self) -> bytes:
+        """Return the content of the files' index."""
+        named = dict(zip(naming.short_names(self.files), self.batches.layouts, strict=True))
+        return packs.dumps(_Manifest(FORMAT, READER, {}, [], [], layouts=named))
+
 
 def _mapped(
     work: Callable[[Any], T], arguments: Sequence[Any], files: Sequence[File]
@@ -133,12 +138,6 @@ def _cached_layout(file: File, store: Store) -> Layout:
             except msgspec.DecodeError:
                 path.unlink()
     return arrow_ipc.layout_of(file, store)
-
-
-def manifest_of(files: Sequence[File], layouts: Sequence[Layout]) -> bytes:
-    """Return the content of an index folder's manifest."""
-    named = dict(zip(naming.short_names(files), layouts, strict=True))
-    return packs.dumps(_Manifest(FORMAT, READER, named))
 
 
 def stored_layouts(location: Any, files: Sequence[File], store: Store) -> list[Layout]:

@@ -63,10 +63,10 @@ class _Index(msgspec.Struct):
 
 
 class _Listed(NamedTuple):
-    """A shard, its index, and the size of each file that may hold it, by URL and by preference."""
+    """A shard, the index that lists it, and the sizes of its possible files, the preferred first."""
 
     shard: Shard
-    index: File
+    origin: File
     forms: dict[str, int]
 
     @property
@@ -117,7 +117,7 @@ def find_shards(
         try:
             sample_decoder(one.shard.columns, format.columns)
         except ValueError as error:
-            raise DataError(f"{one.index}: {error}") from None
+            raise DataError(f"{one.origin}: {error}") from None
     files = _files_of(list(listed.values()), store)
     store.keep_copies(files)
     shards = {file.url: one.shard for file, one in zip(files, listed.values(), strict=True)}
@@ -224,7 +224,7 @@ def _read(index: File, store: Store) -> Iterator[_Listed]:
                 "sp.read_jsonl or sp.read_csv a glob of those shards"
             )
         lists = entry.column_names, entry.column_encodings, entry.column_sizes
-        if len(set(map(len, lists))) > 1 or not entry.column_names:
+        if {len(one) for one in lists} != {len(entry.column_names)} or not entry.column_names:
             raise DataError(
                 f"{index} is damaged: the columns of {entry.raw_data.basename} don't fit"
             )
@@ -246,7 +246,9 @@ def _files_of(listed: list[_Listed], store: Store) -> tuple[File, ...]:
     options = store.storage_options or {}
     remote = [url for url in (next(iter(one.forms)) for one in listed) if is_url(url)]
     try:  # This lists a bucket's folder once, in place of a request for each shard.
-        known = {file.url: file for file in remote and expand(remote, storage_options=options)}
+        known = (
+            {file.url: file for file in expand(remote, storage_options=options)} if remote else {}
+        )
     except DataError:
         known = {}
 
@@ -256,11 +258,11 @@ def _files_of(listed: list[_Listed], store: Store) -> tuple[File, ...]:
                 if file.size != size:
                     raise DataError(
                         f"{file} is cut off or has changed: it has {file.size} bytes, but "
-                        f"{one.index} says {size}"
+                        f"{one.origin} says {size}"
                     )
                 return file
         raise DataError(
-            f"{one.index} lists the shard {redacted(next(iter(one.forms)))}, which is missing"
+            f"{one.origin} lists the shard {redacted(next(iter(one.forms)))}, which is missing"
         )
 
     return tuple(_mapped(file_of, listed, remote=len(known) < len(remote)))
