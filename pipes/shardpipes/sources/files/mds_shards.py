@@ -63,7 +63,7 @@ class _Index(msgspec.Struct):
 
 
 class _Listed(NamedTuple):
-    """A shard, the index that lists it, and the sizes of its possible files, the preferred first."""
+    """A shard, the index that lists it, and the size of each form, the preferred first."""
 
     shard: Shard
     origin: File
