@@ -12,6 +12,7 @@ SUITES = (
     "index",
     "loaders",
     "tables",
+    "arrow_mds",
     "windows",
     "arrays",
     "images",

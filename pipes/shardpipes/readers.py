@@ -197,7 +197,9 @@ def read_mds(
         ...     list(sp.read_mds(folder))
         [{'id': 7}]
     """
-    return Pipe(source_of(paths, Mds(max_record_bytes, column_names(columns)), options))
+    return Pipe(
+        with_recipe(source_of, paths, Mds(max_record_bytes, column_names(columns)), options)
+    )
 
 
 def read_files(

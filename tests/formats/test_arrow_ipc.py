@@ -340,3 +340,26 @@ def test_peek_does_not_count_remote_files(folder, capsys):
         assert main(["peek", served.url + "/{0..2}.arrow"]) == 0
         assert served.count(path="/1.arrow") == 0
     assert "rows, estimated from the first" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("lists", "list_type"),
+    [
+        ([[1, 2], [3, 4]], pa.list_(pa.int32())),
+        ([[[0.1], [2]], [[3], [4]]], pa.large_list(pa.list_(pa.float32(), 1))),
+        ([[True], [False]], pa.list_(pa.bool_())),
+        ([[], []], pa.list_(pa.float32())),
+        ([[1], [2, 3]], pa.list_(pa.int8())),
+        ([[1], [None]], pa.list_(pa.int8())),
+        ([[1], None], pa.list_(pa.int8())),
+    ],
+)
+def test_lists_are_collated_as_their_rows_are(tmp_path, lists, list_type):
+    def collated(data):
+        try:
+            return [(batch["x"].dtype, batch["x"].tolist()) for batch in sp.DataLoader(data, 2)]
+        except sp.DataError as error:
+            return str(error)
+
+    pipe = sp.read_arrow(write(tmp_path / "a.arrow", {"x": pa.array(lists * 2, list_type)}))
+    assert collated(pipe) == collated(list(pipe))

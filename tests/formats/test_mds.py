@@ -13,6 +13,7 @@ from PIL import Image
 import shardpipes as sp
 from file_helpers import count, index
 from helpers import flat, simulate
+from hub_server import hub_server, next_run
 from mds_helpers import write_mds
 from mds_samples import FOLDER, PARTS, picture, sample
 from servers import http_server, s3_server
@@ -226,3 +227,19 @@ def test_peek(tmp_path, capsys):
     assert "  {'id': 1, 'text': 'x'}\n\nfields:\n  id: int\n  text: str\n" in text
     assert main(["peek", str(FOLDER)]) == 0
     assert "  pkl: pkl, which columns= must leave out\n" in capsys.readouterr().out
+
+
+def test_a_state_resumes_at_its_commit_of_the_hub(tmp_path):
+    def loader():
+        return sp.DataLoader(sp.read_mds("hf://datasets/me/data/train").shuffle(), 10)
+
+    with hub_server() as hub:
+        hub.commit("me/data", write_mds(tmp_path / "a/train", SHARDS, gz=True).parent)
+        next(batches := iter(first := loader()))
+        state, rest = first.state_dict(), [batch["id"].tolist() for batch in batches]
+        assert hub.count("api") <= 3
+        hub.commit("me/data", write_mds(tmp_path / "b/train", [[7, 8]], gz=True).parent)
+        next_run()
+        assert len(second := loader()) == 1
+        second.load_state_dict(state)
+        assert [batch["id"].tolist() for batch in second] == rest

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-from tqdm import tqdm
 
 from shardpipes.errors import DataError
 from shardpipes.formats import arrow_ipc
@@ -22,6 +21,7 @@ from shardpipes.formats.arrow_types import common_schema, same_names, storable
 from shardpipes.index import naming, packs
 from shardpipes.index.folder import Manifest, manifest_file
 from shardpipes.order.keys import derive
+from shardpipes.storage import progress
 from shardpipes.storage.cache import build_once, cache_root
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File
@@ -33,7 +33,6 @@ FORMAT = 1
 READER = "read_arrow"
 _THREADS = 32
 _CACHED_BYTES = 64 << 20  # a smaller local file is walked as fast as its layout is loaded
-_QUIET_SECONDS = 2
 
 
 class _Header(msgspec.Struct):
@@ -111,12 +110,11 @@ def _mapped(
     work: Callable[[Any], T], arguments: Sequence[Any], files: Sequence[File]
 ) -> Iterator[T]:
     """Map `work` over `arguments`, in threads if the files are remote, and show slow progress."""
-    remote = any(file.remote for file in files)
-    results = (
-        in_threads(work, arguments, _THREADS, 4 * _THREADS) if remote else map(work, arguments)
-    )
-    total = len(arguments)
-    yield from tqdm(results, "counting", total, unit="file", disable=None, delay=_QUIET_SECONDS)
+    with progress.showing("counting", "file", len(arguments)):
+        if any(file.remote for file in files):
+            yield from in_threads(progress.counted(work), arguments, _THREADS, 4 * _THREADS)
+        else:
+            yield from map(progress.counted(work), arguments)
 
 
 def layouts_of(files: Sequence[File], store: Store) -> list[Layout]:

@@ -6,7 +6,7 @@ them all. So an index stands for its whole folder, and those below it are ignore
 
 import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -23,6 +23,7 @@ from shardpipes.sources.files import splits
 from shardpipes.storage.compression import strip_compression
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File, Folder, is_companion
+from shardpipes.storage.hub.addresses import address_of
 from shardpipes.storage.paths import Paths, expand, expand_braces, locations_of
 from shardpipes.storage.sidecar import find_file
 from shardpipes.storage.store import Store
@@ -106,7 +107,7 @@ def find_shards(
 
     locations = [name for given in locations_of(paths) for name in expand_braces(given)]
     listed: dict[str, _Listed] = {}
-    for found in _mapped(distinct, locations, remote=any(map(is_url, locations))):
+    for found in _mapped(distinct, locations, locations):
         for key in sorted(found.keys() & listed.keys()):
             raise DataError(f"{redacted(key)} is listed twice, which would repeat its samples")
         listed |= found
@@ -130,8 +131,12 @@ def stated_counts(files: tuple[File, ...], format: Mds) -> Counts:
     return Counts(files, [FileCount(one.size, one.samples, one.size) for one in shards], _INDEX)
 
 
-def _mapped(work: Callable[[Any], T], arguments: list[Any], *, remote: bool) -> Iterator[T]:
-    return in_threads(work, arguments, _THREADS, _THREADS) if remote else map(work, arguments)
+def _mapped(work: Callable[[Any], T], arguments: list[Any], urls: Iterable[str]) -> Iterator[T]:
+    """Map `work`, in threads if it asks for `urls` one by one. The Hub's come from one listing."""
+    remote = list(filter(is_url, urls))
+    if not remote or any(map(address_of, remote)):
+        return map(work, arguments)
+    return in_threads(work, arguments, _THREADS, _THREADS)
 
 
 def _in_location(
@@ -265,4 +270,4 @@ def _files_of(listed: list[_Listed], store: Store) -> tuple[File, ...]:
             f"{one.origin} lists the shard {redacted(next(iter(one.forms)))}, which is missing"
         )
 
-    return tuple(_mapped(file_of, listed, remote=len(known) < len(remote)))
+    return tuple(_mapped(file_of, listed, {*remote} - known.keys()))

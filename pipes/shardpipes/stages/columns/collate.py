@@ -11,7 +11,7 @@ from torch.utils.data import default_collate as torch_default_collate
 from torch.utils.data import default_convert
 
 from shardpipes import checks
-from shardpipes.core.arrow import values_of
+from shardpipes.core.arrow import arrow_module, values_of
 from shardpipes.core.block import Columnar
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import walk
@@ -127,8 +127,29 @@ class Collate(Map):
         type_name = "" if column.null_count else str(column.type)
         if type_name in _COLLATED_TYPES:
             return torch.from_numpy(column.to_numpy().astype(_COLLATED_TYPES[type_name]))
+        if self.fn is collate_rows and (array := _equally_long_lists(column)) is not None:
+            return torch.from_numpy(array)
         values = values_of(name, column)
         return values if type_name in _TEXTS else self._of_values(name, values)
+
+
+def _equally_long_lists(column: Any) -> Any:
+    """Return an Arrow column of lists of numbers as one array, or None if they don't make one."""
+    shape, compute = [len(column)], arrow_module("compute")
+    while isinstance(column.type, _list_types()) and len(column) and not column.null_count:
+        lengths = compute.list_value_length(column).to_numpy()
+        if lengths.min() != lengths.max():
+            return None
+        shape.append(int(lengths[0]))
+        column = compute.list_flatten(column)
+    if column.null_count or not len(column) or str(column.type) not in _COLLATED_TYPES:
+        return None
+    return column.to_numpy().astype(_COLLATED_TYPES[str(column.type)]).reshape(shape)
+
+
+def _list_types() -> tuple[type, ...]:
+    arrow = arrow_module()
+    return arrow.ListType, arrow.LargeListType, arrow.FixedSizeListType
 
 
 def makes_packs(stage: Stage) -> bool:
