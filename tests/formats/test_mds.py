@@ -240,6 +240,7 @@ def test_a_state_resumes_at_its_commit_of_the_hub(tmp_path):
         assert hub.count("api") <= 3
         hub.commit("me/data", write_mds(tmp_path / "b/train", [[7, 8]], gz=True).parent)
         next_run()
-        assert len(second := loader()) == 1
+        second = loader()
+        assert len(second) == 1
         second.load_state_dict(state)
         assert [batch["id"].tolist() for batch in second] == rest

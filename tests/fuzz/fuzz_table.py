@@ -84,6 +84,9 @@ SOURCES = {
     "own_format": source("sp.read_files(files('rec', {part}), Terminated())", 0.5, **FILES),
     "parquet": source("sp.read_parquet(files('parquet', {part}))", 2, **FILES),
     "filtered_parquet": source("sp.read_parquet(partitioned({part}), filters=WANTED)", 2, **FILES),
+    "arrow": source("sp.read_arrow(files('arrow', {part}))", **FILES),
+    "mds": source("sp.read_mds(mds({part}), columns=['id'])", 0.5, **FILES),
+    "mds_gz": source("sp.read_mds(mds({part}, gz=True), columns=['id'])", 0.5, **FILES),
     "counted_gz": source(
         "sp.read_lines(files('txt.gz', {part}), counts=counts('txt.gz', {part}))", 2, **FILES
     ),
