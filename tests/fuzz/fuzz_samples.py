@@ -177,16 +177,24 @@ def expanded_by_counts(pipe):
     return pipe.expand(list(map(count_at, range(size))), piece)
 
 
+def first_two_pieces(item):
+    return pieces(item)[:2]
+
+
+def at_most_two_pieces(item):
+    return pieces(item) if length(item) <= 2 else []
+
+
 def as_text(item):
-    return {"text": str(key_of(item)), "id": shifted(item)}
+    return {"text": str(key_of(item)), "id": item}
 
 
 def as_text_or_none(item):
     return {"text": str(key_of(item)) if most(item) else None, "id": item}
 
 
-def checked_tokens(row, shift=100):
-    assert row["input_ids"] == [*str(key_of(row["id"]) - shift).encode(), 128]
+def checked_tokens(row):
+    assert row["input_ids"] == [*str(key_of(row["id"])).encode(), 128]
     return row["id"]
 
 
