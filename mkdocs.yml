@@ -47,8 +47,9 @@ nav:
       - Batch by length, cut clips: batching.md
       - Choose a shuffle: shuffling.md
       - Mix corpora: mixing.md
+      - Tokenize texts and chats: tokenizing.md
       - Pack documents: packing.md
-      - Tokenise once: tokens.md
+      - Tokenize once: tokens.md
   - Train:
       - Use a trainer: trainers.md
       - Train on several ranks: ranks.md

@@ -142,7 +142,7 @@ def own_share_only(case, epochs, promises):
         return False
     if model.reads == float("inf") or model.endless or model.remainder == "pad":
         return False
-    if model.recipe.has("skipping_map"):
+    if model.recipe.has("skipping_map", "skipping_tokenize"):
         return False  # A consumer whose samples all fail tries some of the others'.
     if "own share only" not in promised(case, meter):
         return False

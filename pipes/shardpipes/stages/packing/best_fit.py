@@ -65,7 +65,7 @@ class BestFit(Stage):
                 first = replay.carry or 0
                 rows = best_fit([document.size for document in pool], self.length)
                 if cuts and not (rows or first):
-                    self._check_some_are_left(run, len(pool), len(cuts))
+                    self._check_some_are_left(run, len(pool))
                 dropped = [cuts[index] for index in cuts if not pool[index].size]
                 for indices in rows:
                     lost = [cuts[index] for index in indices if index in cuts] if cuts else []
@@ -117,12 +117,12 @@ class BestFit(Stage):
         if pool:
             yield pool, cuts
 
-    def _check_some_are_left(self, run: Run, read: int, dropped: int) -> None:
+    def _check_some_are_left(self, run: Run, read: int) -> None:
         """Raise for a first pool with no row, unless it is only one worker's small share."""
         if read == _MOST_DOCUMENTS or run.consumer.count == 1:
             raise DataError(
-                f"too_long='drop' leaves nothing: the first {dropped:,} documents all have more "
-                f"than {self.length} tokens. Raise the length, or pass too_long='truncate'."
+                "too_long='drop' leaves nothing: every document so far has more than "
+                f"{self.length} tokens. Raise the length, or pass too_long='truncate'."
             )
 
     def _too_long(self, document: Document) -> DataError:
