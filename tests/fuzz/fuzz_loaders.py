@@ -14,6 +14,7 @@ import fuzz_data
 import fuzz_samples
 import numpy as np
 import torch
+from fuzz_model import need
 from fuzz_samples import metered, same, tidy
 
 import shardpipes as sp
@@ -127,6 +128,8 @@ def promised(case, meter=None):
 
 
 def make_loader(case, meter=None):
+    # A check may try another batch size, and `sp.DataLoader` refuses 1 after `batch_by`.
+    need(case.batch_size != 1 or case.torch_loader or not case.recipe.has("batch_by"))
     return (torch.utils.data.DataLoader if case.torch_loader else sp.DataLoader)(
         build(case, meter),
         batch_size=case.batch_size,
