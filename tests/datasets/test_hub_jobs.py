@@ -91,9 +91,9 @@ def test_2000_files_and_16_consumers_take_at_most_20_api_calls(hub):
 
 
 def test_machines_share_the_link_of_each_parquet_file(hub, tmp_path):
-    for first in range(3):
-        table = pa.table({"id": range(first, first + 30_000)})
-        pq.write_table(table, tmp_path / f"{first}.parquet", row_group_size=5000)
+    for rows in (10, 29_990, 60_000):  # The footer of the first is read with all of it.
+        table = pa.table({"id": range(rows)})
+        pq.write_table(table, tmp_path / f"{rows}.parquet", row_group_size=5000)
     hub.commit("me/data", tmp_path)
 
     def body(rank):

@@ -20,6 +20,7 @@ from shardpipes.storage.cached_reader import (
     open_finished,
 )
 from shardpipes.storage.files import ByteRange, File, HubFile
+from shardpipes.storage.hub.reading import HubObject
 from shardpipes.storage.responses import CHANGED, RangeIgnoredError
 from shardpipes.storage.streams import DownloadingStream, PartialStream, RangeReader, RemoteStream
 from shardpipes.storage.transfer import stream_range
@@ -27,6 +28,7 @@ from shardpipes.storage.uncached_reader import UncachedReader
 
 READ_BINARY = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would convert line ends
 
+_FOOTER_BYTES = 1 << 16  # as much as readers take of a file's head or end
 _MOST_CACHED_FETCH_BYTES = 1 << 20
 _MOST_PLAIN_HUB_BYTES = 10 << 20  # The Hub keeps larger files on another host.
 
@@ -73,7 +75,10 @@ class Store:
         """Like `open`, but download only what is read. Each of `spans` is one request."""
         if not file.remote:
             return self.open(file)
-        return self._open_cached(file) or cast(
+        if cached := self._open_cached(file):
+            return cached
+        self._share_link(file)
+        return cast(
             BinaryIO, PartialStream(file, self._reader, spans, partial(self._check_fallback, file))
         )
 
@@ -94,6 +99,8 @@ class Store:
                 cached.seek(start)
                 if len(data := cached.read(stop - start)) == stop - start:
                     return data
+        if stop - start == file.size:
+            self._share_link(file)
         with suppress(RangeIgnoredError):
             if self.cache_limit != 0 and (kept := _kept_of_hub(file, start, stop, may_download)):
                 return self._through_cache(kept, start, stop)
@@ -138,6 +145,14 @@ class Store:
         if self.cache_limit == 0:
             return UncachedReader(byte_range, self._options, skip=False)
         return CachedReader(byte_range, self._options, self.cache_limit)
+
+    def _share_link(self, file: File) -> None:
+        """Get the job's link for a file of the Hub so small that its head or footer is all of it.
+
+        Every machine reads those. A request for a part of a file shares its link by itself.
+        """
+        if isinstance(file, HubFile) and file.is_large and 0 < file.size <= _FOOTER_BYTES:
+            HubObject(file.url, self._options, file).share_link()
 
     def _through_cache(self, byte_range: ByteRange, start: int, stop: int) -> bytes:
         """Download `byte_range` to the cache, and return its bytes from `start` up to `stop`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -60,7 +61,8 @@ class HubObject:
     def share_link(self) -> None:
         """Get the job's link of a large file, which later reads use even for the whole file."""
         self._client.check_online(self._url)
-        retried(lambda: links.shared_link(self._link_key(), None, self._resolve), self._url, {})
+        share = partial(links.shared_link, self._link_key(), None, self._resolve)
+        retried(share, self._url, self._client.options)
 
     def _link_key(self) -> tuple[str, ...]:
         return self._client.endpoint, str(self._address.repo), self._file().version
