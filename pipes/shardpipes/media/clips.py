@@ -38,30 +38,41 @@ class Clip:
         self._region_of = region_of
         self._scaler = self._av.video.reformatter.VideoReformatter()
 
-    def expect(self, keys: Sequence[int], pixel_aspect: Fraction | None) -> None:
+    def expect(self, keys: Sequence[int]) -> None:
         """Start a clip of the frames that `keys` name, in that order. A key may be repeated."""
         self._slots: dict[int, list[int]] = {}
         for slot, key in enumerate(keys):
             self._slots.setdefault(key, []).append(slot)
-        self._length, self._pixel_aspect = len(keys), pixel_aspect
+        self._length = len(keys)
         self._pixels: Any = None
 
-    def put(self, key: int, frame: "VideoFrame") -> None:
-        """Convert a frame, by the colour range and matrix that it states."""
+    def put(self, key: int, frame: "VideoFrame", pixel_aspect: Fraction | None) -> None:
+        """Store a frame in each of the places of its key."""
         if self._pixels is None:
-            self._lay_out(frame)
+            self._lay_out(frame, pixel_aspect)
         swapped, down, across = self._turn
-        width, height = self._scaled[::-1] if swapped else self._scaled
-        rgb = self._scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
-        upright = rgb.transpose((2, 1, 0) if swapped else (2, 0, 1))[:, ::down, ::across]
-        for slot in self._slots[key]:
-            self._pixels[slot] = upright[:, self._rows, self._columns]
+        planes = self._planes(frame, self._scaled[::-1] if swapped else self._scaled)
+        for channel, plane in enumerate(planes):
+            upright = (plane.T if swapped else plane)[::down, ::across]
+            self._pixels[self._slots[key], channel] = upright[self._rows, self._columns]
 
     def tensor(self) -> torch.Tensor:
         """Return the clip, as uint8 of frames x channels x height x width."""
         return torch.from_numpy(self._pixels)
 
-    def _lay_out(self, frame: "VideoFrame") -> None:
+    def _planes(self, frame: "VideoFrame", size: Size) -> Sequence[Any]:
+        """Return red, green and blue at `size`, by the range and matrix that the frame states."""
+        if size == (frame.width, frame.height):
+            pixels = self._scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            return [pixels[..., channel] for channel in range(3)]
+        # Scaling to "rgb24" is slower, and gives each pair of pixels one colour.
+        green, blue, red = (
+            np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+            for plane in self._scaler.reformat(frame, *size, "gbrp", threads=1).planes
+        )
+        return red, green, blue
+
+    def _lay_out(self, frame: "VideoFrame", pixel_aspect: Fraction | None) -> None:
         """Fix the turn, the crop and the size for all frames, by the first.
 
         FFmpeg scales only whole frames. So a frame is scaled until the box has the wanted size,
@@ -69,7 +80,7 @@ class Clip:
         """
         swapped, _, _ = self._turn = self._turn_of(frame)
         stored = frame.width, frame.height
-        shown = max(round(frame.width * (self._pixel_aspect or 1)), 1), frame.height
+        shown = max(round(frame.width * (pixel_aspect or 1)), 1), frame.height
         if swapped:
             stored, shown = stored[::-1], shown[::-1]
         if (region := self._region_of(shown)) is None:

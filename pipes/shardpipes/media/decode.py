@@ -23,13 +23,15 @@ from shardpipes.formats.base import read_record
 from shardpipes.formats.tar import FILE_KEY, Tar
 from shardpipes.media.audio import decode_audio
 from shardpipes.media.images import ImageOptions, decode_image
+from shardpipes.media.segments import Segment
+from shardpipes.media.video import VideoOptions, decode_video
 from shardpipes.sources.files.source import Files
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.random_map import RandomMap
 from shardpipes.storage.compression import compressed, decompressed, strip_compression
 from shardpipes.storage.urls import is_url, redacted
 
-Codec = Callable[[bytes], Any]
+Codec = Callable[[Segment], Any]
 
 _IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "tif", "tiff")
 # How a JPEG, PNG, GIF, TIFF, WebP, AVIF or HEIC file starts.
@@ -37,7 +39,7 @@ _IMAGE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(avif|heic)", re.DOTALL
 )
 # Pickles (pkl, pyd, pt, pth) are absent on purpose: loading one runs code.
-_DECODERS: dict[str, Codec] = {
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
     "json": json.loads,
     "npy": lambda data: np.load(io.BytesIO(data), allow_pickle=False),
     "cls": int,
@@ -55,56 +57,76 @@ class Decode(Map):
 
 @dataclass(frozen=True, eq=False)
 class RandomDecode(RandomMap):
-    """The `decode` stage with `crop="random"`, which gets a generator for each sample."""
+    """The `decode` stage with a random crop or clip, which gets a generator for each sample."""
+
+    random: tuple[str, ...] = ("crop",)  # the arguments that are "random"
 
     name = "decode"
 
     def arguments(self) -> dict[str, Any]:
-        return {"crop": "random"}
+        return dict.fromkeys(self.random, "random")
 
 
 @dataclass(frozen=True)
 class Decoder:
     """The options of `decode`, and the function that decodes a sample with them."""
 
-    named: dict[str, tuple[str, ...]]  # the fields that image=, mask= and audio= name
+    named: dict[str, tuple[str, ...]]  # the fields that image=, mask=, audio= and video= name
     root: Path
     options: ImageOptions
-    # The columns of `sp.datasets.load` that hold media, each with the kind: "Image" or "Audio".
+    sampling: VideoOptions
+    # The columns of `sp.datasets.load` that hold media, each with the argument for its kind.
     declared: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def checked(
-        cls, options: ImageOptions, root: str | os.PathLike[str] | None, **fields: Any
+        cls,
+        options: ImageOptions,
+        sampling: VideoOptions,
+        root: str | os.PathLike[str] | None,
+        **fields: Any,
     ) -> "Decoder":
-        """Validate the arguments of `decode`. `fields` are `image`, `mask` and `audio`."""
+        """Validate the arguments of `decode`. `fields` are `image`, `mask`, `audio` and `video`."""
         named = {argument: _names(argument, value) for argument, value in fields.items()}
         for one, other in combinations(named, 2):
             if both := sorted({*named[one]} & {*named[other]}):
                 raise ValueError(f"{one}= and {other}= both name {both[0]!r}; name it only once")
         if root is None:
-            return cls(named, Path(), options)
+            return cls(named, Path(), options, sampling)
         if is_url(os.fspath(root)):
             raise ValueError(f"root must be a local folder, not {redacted(os.fspath(root))}")
         if not any(named.values()):
-            raise ValueError("root= is for fields of paths; name them in image=, mask= or audio=")
-        return cls(named, Path(root).expanduser().absolute(), options)
+            raise ValueError(
+                "root= is for fields of paths; name them in image=, mask=, audio= or video="
+            )
+        return cls(named, Path(root).expanduser().absolute(), options, sampling)
 
     def after(self, graph: Stage, skips: bool) -> Decode | RandomDecode:
         """Return the stage that decodes the samples of `graph`."""
-        if self.named["image"] or self.named["mask"] or self.options.framing:
+        declared = {
+            column: kind.lower()
+            for source in sources(graph)
+            if source.description is not None
+            for kind in ("Image", "Audio", "Video")
+            for column in source.description.columns_of(kind)
+        }
+        has_video = bool(self.named["video"]) or "video" in declared.values()
+        if self.named["image"] or self.named["mask"] or (self.options.framing and not has_video):
             self.options.require_libraries()
         if self.named["audio"]:
             checks.optional_module("soundfile", "audio")
-        stage = RandomDecode if self.options.is_random else Decode
-        declared = {
-            column: kind
-            for source in sources(graph)
-            if source.description is not None
-            for kind in ("Image", "Audio")
-            for column in source.description.columns_of(kind)
-        }
-        return stage((_with_file_names(graph),), replace(self, declared=declared).sample, skips)
+        if has_video:
+            checks.optional_module("av", "video")
+        elif self.sampling.frames or self.sampling.frame_step:
+            raise ValueError(
+                "frames= and frame_step= are for videos; name the field, as in "
+                "decode(video='mp4', ...)"
+            )
+        parents, sample = (_with_file_names(graph),), replace(self, declared=declared).sample
+        draws = {"crop": self.options.is_random, "clip": self.sampling.is_random}
+        if random := tuple(filter(draws.get, draws)):
+            return RandomDecode(parents, sample, skips, random)
+        return Decode(parents, sample, skips)
 
     def sample(
         self, sample: Mapping[str, Any], rng: np.random.Generator | None = None
@@ -112,22 +134,25 @@ class Decoder:
         """Return a copy of `sample` with its fields decoded."""
         self._check_fields(sample)
         options, masks = self.options, self.named["mask"]
-        crops, decoded = options.crops(rng), dict(sample)
+        place, crops, decoded = self.sampling.place(rng), options.crops(rng), dict(sample)
         decode = partial(decode_image, exif=options.exif)
-        photo = partial(decode, mode=options.mode, region_of=crops.of_photo)
-        mask = partial(decode, mode="raw", region_of=crops.of_mask, nearest=True)
+        codecs: dict[str, Codec] = {
+            "image": lambda file: decode(file.read(), options.mode, region_of=crops.of_photo),
+            "mask": lambda file: decode(file.read(), "raw", region_of=crops.of_mask, nearest=True),
+            "audio": lambda file: decode_audio(file.read()),
+            "video": lambda segment: decode_video(segment, self.sampling, place, crops.of_photo),
+        }
         # Masks come last, as they follow their photos.
         for name in sorted(sample, key=masks.__contains__) if masks else sample:
             try:
-                image = mask if name in masks else photo
-                decoded[name] = self._decode_field(name, sample[name], image)
+                decoded[name] = self._decode_field(name, sample[name], codecs)
             except ImportError:
                 raise
             except Exception as error:  # each codec has error types of its own
                 raise DataError(
                     f"{_describe_field(sample, name)} can't be decoded: {error}"
                 ) from error
-        if not (crops.has_photo or self.named["image"] or masks):
+        if not (crops.has_photo or self.named["image"] or masks or self.named["video"]):
             self._check_without_images(sample, decoded)
         decoded.pop(FILE_KEY, None)
         return decoded
@@ -150,7 +175,8 @@ class Decoder:
         if not argument:
             return
         left = [name for name in sample if decoded[name] is sample[name]]
-        if any(self.declared.get(name) == "Image" and _is_encoded(sample[name]) for name in sample):
+        pictures = (name for name in sample if self.declared.get(name) in ("image", "video"))
+        if any(_is_encoded(sample[name]) for name in pictures):
             return
         if any(sample[name] is None and _extension(name) in _IMAGES for name in left):
             return
@@ -161,20 +187,32 @@ class Decoder:
                 f"decode(image={images[0] if images else '...'!r}, {argument}=...)"
             )
 
-    def _decode_field(self, name: str, value: Any, image: Codec) -> Any:
+    def _decode_field(self, name: str, value: Any, codecs: Mapping[str, Codec]) -> Any:
         """Decode one field. A field that is not named and has no known extension is unchanged."""
         for argument, names in self.named.items():
             if name in names:
-                codec = decode_audio if argument == "audio" else image
-                return _decode_named(name, value, codec, self.root)
+                return self._decode_named(name, value, argument, codecs)
         if name in self.declared and _is_encoded(value):
-            codec = decode_audio if self.declared[name] == "Audio" else image
-            return _decode_named(name, value, codec, self.root)
+            return self._decode_named(name, value, self.declared[name], codecs)
         if not isinstance(value, bytes):
             return value
-        extension = _extension(name)
-        implied = image if extension in _IMAGES else _DECODERS.get(extension)
+        if (extension := _extension(name)) in _IMAGES:
+            return codecs["image"](Segment(_decompress(name, value)))
+        implied = _DECODERS.get(extension)
         return value if implied is None else implied(_decompress(name, value))
+
+    def _decode_named(
+        self, name: str, value: Any, argument: str, codecs: Mapping[str, Codec]
+    ) -> Any:
+        """Decode a field that `argument` names: bytes, a path, a dict or a list."""
+        if isinstance(value, list):
+            return [self._decode_named(name, item, argument, codecs) for item in value]
+        segment = Segment.of(value, self.root, timed=argument == "video")
+        if segment is None:
+            return None
+        if isinstance(segment.file, bytes):
+            segment = Segment(_decompress(name, segment.file), segment.offset, segment.duration)
+        return codecs[argument](segment)
 
 
 @lru_cache(maxsize=256)
@@ -202,7 +240,7 @@ def _contents(sample: Mapping[str, Any]) -> str:
 
 
 def _names(argument: str, value: Any) -> tuple[str, ...]:
-    """Normalise the `image=`, `mask=` or `audio=` argument to a tuple of field names."""
+    """Normalise an argument such as `image=` to a tuple of field names."""
     names = () if value is None else value if isinstance(value, list | tuple) else (value,)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(
@@ -222,36 +260,6 @@ def _with_file_names(graph: Stage) -> Stage:
     if graph.traits & ({Role.SHARD, Behaviour.DROPS_FAILURES, Behaviour.RESAMPLES} | ANY_SHUFFLE):
         return graph.on(_with_file_names(graph.parent))
     return graph
-
-
-def _decode_named(name: str, value: Any, codec: Codec, root: Path) -> Any:
-    """Decode a field that an argument names: bytes, a path, a dict or a list."""
-    if isinstance(value, list):
-        return [_decode_named(name, item, codec, root) for item in value]
-    if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:
-        value = _bytes_or_path(value)
-    if value is None:
-        return None
-    if isinstance(value, bytes | bytearray | memoryview):
-        return codec(_decompress(name, bytes(value)))
-    if not isinstance(value, str | os.PathLike):
-        raise TypeError(
-            f"it holds a {type(value).__name__}, and not bytes, a path, or a dict of them. If "
-            "Hugging Face datasets has decoded it, cast the column to a type with decode=False"
-        )
-    if is_url(os.fspath(value)):
-        raise ValueError("it is a URL, and decode opens only local files; fetch it in a map")
-    return codec((root / Path(value).expanduser()).read_bytes())
-
-
-def _bytes_or_path(cell: Mapping[str, Any]) -> Any:
-    """Return the bytes, or else the path, from a Hugging Face `{"bytes", "path"}` dict."""
-    data, path = cell.get("bytes"), cell.get("path")
-    if isinstance(data, list) or isinstance(path, list):
-        raise TypeError("it is a column of a batch; call decode before batch")
-    if data is None and "array" in cell:
-        raise TypeError("it is decoded already, and has its values under 'array'")
-    return path if data is None else data
 
 
 def _decompress(name: str, data: bytes) -> bytes:

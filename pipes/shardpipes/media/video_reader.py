@@ -79,7 +79,7 @@ class VideoReader:
         if not (_is_rising(times) and _is_rising(keyframes)) or (times and times[0] < keyframes[0]):
             raise _Irregular
         chosen = [times[position] for position in choose(self._seconds(times))]
-        clip.expect(chosen, self._stream.sample_aspect_ratio)
+        clip.expect(chosen)
         for after, wanted in groupby(sorted({*chosen}), lambda at: bisect_right(keyframes, at)):
             self._decode_from(keyframes[after - 1], {*wanted}, clip)
 
@@ -113,7 +113,7 @@ class VideoReader:
                 raise _Irregular
             if (previous := frame.pts) in wanted:
                 wanted.remove(frame.pts)
-                clip.put(frame.pts, frame)
+                clip.put(frame.pts, frame, self._pixel_aspect)
         if wanted or not has_keyframe:
             raise _Irregular
 
@@ -165,11 +165,11 @@ class VideoReader:
         times.sort()
         inside = range(bisect_right(times, first - 1), bisect_right(times, last - 1))
         chosen = [inside[at] for at in choose(self._seconds(times[inside.start : inside.stop]))]
-        clip.expect(chosen, self._stream.sample_aspect_ratio)
+        clip.expect(chosen)
         wanted = {*chosen}
         for position, frame in enumerate(islice(frames, max(wanted) + 1)):
             if position in wanted:
-                clip.put(position, frame)
+                clip.put(position, frame, self._pixel_aspect)
 
     def _early_enough(self, time: int) -> int | None:
         """Return a time to seek to that loses no frame from `time` on, or None for the start."""
@@ -225,7 +225,8 @@ class VideoReader:
         for packet in self._container.demux(self._stream):
             has_begun = has_begun or packet.is_keyframe
             if has_begun and packet.size:
-                if packet.is_corrupt:
+                # MPEG-TS also marks where two whole files were joined, such as a stream's parts.
+                if packet.is_corrupt and self._format != "mpegts":
                     raise ValueError("it is cut short or damaged: part of a frame is missing")
                 if walk and packet.pos:
                     walk.past(packet.pos)
@@ -261,6 +262,11 @@ class VideoReader:
         self._codec.options, self._codec.thread_count = options | strictness, 1
         self._tick = float(self._stream.time_base)
         self._second = math.ceil(1 / self._tick)
+
+    @property
+    def _pixel_aspect(self) -> Any:
+        """The container's word holds over the codec's, which is known once a frame is decoded."""
+        return self._stream.sample_aspect_ratio or self._codec.sample_aspect_ratio
 
     def _ticks(self, seconds: float) -> int:
         ticks = min(max(seconds / self._tick, -_MAX_TICKS), _MAX_TICKS)

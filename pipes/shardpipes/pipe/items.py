@@ -11,6 +11,7 @@ from shardpipes import checks
 from shardpipes.media.crops import Crop
 from shardpipes.media.decode import Decoder
 from shardpipes.media.images import ImageOptions
+from shardpipes.media.video import Place, VideoOptions
 from shardpipes.pipe.chaining import Chaining
 from shardpipes.plan.windows import add_windows
 from shardpipes.stages import fields
@@ -205,14 +206,18 @@ class ItemMethods(Chaining[T_co]):
         image: str | Sequence[str] | None = None,
         mask: str | Sequence[str] | None = None,
         audio: str | Sequence[str] | None = None,
+        video: str | Sequence[str] | None = None,
         root: str | os.PathLike[str] | None = None,
         image_mode: str | None = None,
         exif: bool | None = None,
         image_size: int | tuple[int, int] | None = None,
         crop: Crop | None = None,
+        frames: int | None = None,
+        frame_step: int | None = None,
+        clip: Place = "center",
         on_error: OnError = "raise",
     ) -> "Pipe[dict[str, Any]]":
-        """Decode the fields of dicts. Images become CHW tensors, and audio (waveform, sample rate).
+        """Decode the fields of dicts. Images become CHW, video TCHW, and audio (waveform, rate).
 
         A field of bytes is decoded if its name is a known extension, as in `read_tar`'s samples:
         images, `wav`, `flac`, `json`, `txt`, `cls` and `npy`. Others, pickles too, stay bytes.
@@ -222,6 +227,8 @@ class ItemMethods(Chaining[T_co]):
             mask: Fields with an image of class ids or depths, in the same forms. They keep their
                 stored values, are resized by the nearest pixel, and get their photo's crop.
             audio: Further fields with a clip, in the same forms.
+            video: Fields with a video, in the same forms, which becomes uint8 of frames x channels
+                x height x width. A dict may add an "offset" and a "duration", in seconds.
             root: The folder that relative paths start at. By default, the working directory.
             image_mode: "RGB", "RGBA" or "L" for uint8 with those channels, and not the file's;
                 "raw" for the stored values and dtype.
@@ -229,7 +236,12 @@ class ItemMethods(Chaining[T_co]):
                 are turned, except under `image_mode="raw"`.
             image_size: Decode straight to this (height, width), or to a square.
             crop: With `image_size`, keep the "center", or a "random" resized crop that is seeded as
-                in `random_map`. By default the whole image is stretched.
+                in `random_map`. By default the whole image is stretched. A clip has one box.
+            frames: How many frames of a video to decode: the middles of equal stretches, unless
+                `frame_step` is given. By default, all.
+            frame_step: Take frames that are this far apart.
+            clip: With `frames` and `frame_step`, take them from the "center", or from a "random"
+                place that is seeded as a crop is.
             on_error: "skip" leaves out the samples that can't be decoded, with a warning.
 
         Examples:
@@ -239,7 +251,9 @@ class ItemMethods(Chaining[T_co]):
             (torch.Size([3, 2, 2]), 7)
         """
         options = ImageOptions.checked(image_mode, exif, image_size, crop)
-        decoder = Decoder.checked(options, root, image=image, mask=mask, audio=audio)
+        sampling = VideoOptions.checked(frames, frame_step, clip)
+        fields = {"image": image, "mask": mask, "audio": audio, "video": video}
+        decoder = Decoder.checked(options, sampling, root, **fields)
         return self._then_map(decoder.after(self._graph, skips(on_error)))
 
     def tokenize(
