@@ -24,6 +24,7 @@ SUITES = (
     "ranks",
     "seeding",
     "tokens",
+    "tokenizing",
     "batching",
     "growth",
     "orders",
