@@ -39,6 +39,7 @@ nav:
       - Read HDF5 and Zarr: arrays.md
       - Read other formats: formats.md
       - Decode images and audio: media.md
+      - Decode video: video.md
       - Use a prebuilt data set: datasets.md
       - Load a Hub data set: hub.md
       - Write shards: writing.md

@@ -131,7 +131,8 @@ def test_all_frames_get_the_box_of_the_samples_photo(crop):
     still = encoded([GREY] * 3, options={"qp": "0"})
     rows = sp.source([{"clip": still, "png": png.getvalue()}] * 5)
     for row in rows.decode(video="clip", image_size=(30, 20), crop=crop):
-        assert distance(row["clip"].numpy(), np.stack([row["png"]] * 3)) < 8  # a pixel is 10 or more
+        # The pattern changes by up to 14 levels from one pixel to the next.
+        assert distance(row["clip"].numpy(), np.stack([row["png"]] * 3)) < 8
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
