@@ -16,6 +16,7 @@ SUITES = (
     "windows",
     "arrays",
     "images",
+    "video",
     "transport",
     "gpu",
     "remote",

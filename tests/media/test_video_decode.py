@@ -114,6 +114,10 @@ def test_a_random_clip_goes_by_the_sample_and_the_epoch():
     assert "decode(clip='random')" in pipe.explain()
 
 
+def test_an_audit_finds_nothing_wrong_with_random_clips():
+    assert sp.audit(random_clips(8), ranks=2, workers=2).ok
+
+
 def test_forked_workers_resume_to_the_same_clips():
     def loader(workers):
         return sp.DataLoader(random_clips(8), batch_size=None, num_workers=workers)

@@ -36,12 +36,20 @@ def other(codec, format, **options):
     return encoded(PICTURES, codec, format, options={"g": "12"} | options)
 
 
+def stored_as(pixels):
+    return lambda stream: setattr(stream, "pix_fmt", pixels)
+
+
 REGULAR = {
+    "Motion JPEG": lambda: encoded(PICTURES, "mjpeg", "mov", prepare=stored_as("yuvj420p")),
     "H.264": h264,
     "H.264 with open GOPs": lambda: h264(params="open-gop=1"),
     "H.264 with open GOPs in Matroska": lambda: h264("matroska", "open-gop=1"),
     "H.264 with open GOPs in MPEG-TS": lambda: h264("mpegts", "open-gop=1"),
     "H.264 in FLV": lambda: h264("flv"),
+    "with sound": lambda: h264(sound="aac"),
+    "with sound in Matroska": lambda: h264("matroska", sound="aac"),
+    "with sound in MPEG-TS": lambda: h264("mpegts", sound="aac"),
     "one keyframe": lambda: h264(params="keyint=999"),
     "a variable rate": lambda: h264(times=UNEVEN),
     "a variable rate in Matroska": lambda: h264("matroska", times=UNEVEN),
@@ -57,6 +65,7 @@ REGULAR = {
     "HEVC with temporal layers": lambda: hevc(params="temporal-layers=3"),
     "VP9": lambda: other("libvpx-vp9", "webm"),
     "VP9 with hidden frames": lambda: other("libvpx-vp9", "mp4", deadline="good", g="40"),
+    "VP9 in IVF": lambda: other("libvpx-vp9", "ivf"),
     "AV1": lambda: other("libsvtav1", "mp4"),
     "AV1 with a keyframe every 2 frames": lambda: other("libsvtav1", "mp4", g="2"),
 }
@@ -68,6 +77,9 @@ IRREGULAR = {
     "MPEG-4 in AVI": lambda: other("mpeg4", "avi", bf="2"),
     "MPEG-2": lambda: other("mpeg2video", "mpeg", bf="2"),
     "VP8": lambda: other("libvpx", "webm"),
+    "VP8 in Ogg": lambda: other("libvpx", "ogg"),
+    "WMV": lambda: other("wmv2", "asf"),
+    "GIF": lambda: encoded(PICTURES, "gif", "gif", prepare=stored_as("rgb8")),
 }
 
 

@@ -26,8 +26,8 @@ def moving(count, width=64, height=64):
 def encoded(pictures, codec="libx264", format="mp4", *, options=(), times=None, **settings):
     """Return a video of 30 frames a second, or with these `times` in thirtieths of a second.
 
-    `settings` are `muxing`, the muxer's options; `file`; `prepare`, which is given the stream; and
-    `convert`, which is given each frame.
+    `settings` are `muxing`, the muxer's options; `file`; `prepare`, which is given the stream;
+    `convert`, which is given each frame; and `sound`, the codec of a silent track.
     """
     file = settings.get("file") or io.BytesIO()
     with av.open(file, "w", format, container_options=settings.get("muxing", {})) as container:
@@ -39,11 +39,16 @@ def encoded(pictures, codec="libx264", format="mp4", *, options=(), times=None, 
         stream.height, stream.width = pictures[0].shape[:2]
         stream.codec_context.thread_count = 1
         settings.get("prepare", id)(stream)
+        sound = "sound" in settings and container.add_stream(settings["sound"], 48000)
         for picture, time in zip(pictures, times or range(len(pictures)), strict=True):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
             frame = settings.get("convert", lambda frame: frame)(frame)
             frame.pts, frame.time_base = time, Fraction(1, 30)
             container.mux(stream.encode(frame))
+            if sound:
+                silence = av.AudioFrame.from_ndarray(np.zeros((2, 1600), np.float32), "fltp")
+                silence.sample_rate, silence.pts = 48000, time * 1600
+                container.mux(sound.encode(silence))
         container.mux(stream.encode())
     return file.getvalue() if isinstance(file, io.BytesIO) else file.read_bytes()
 

@@ -166,8 +166,8 @@ class VideoReader:
         inside = range(bisect_right(times, first - 1), bisect_right(times, last - 1))
         chosen = [inside[at] for at in choose(self._seconds(times[inside.start : inside.stop]))]
         clip.expect(chosen)
-        wanted = {*chosen}
-        for position, frame in enumerate(islice(frames, max(wanted) + 1)):
+        wanted, count = {*chosen}, max(chosen) + 1
+        for position, frame in zip(range(count), islice(frames, count), strict=True):
             if position in wanted:
                 clip.put(position, frame, self._pixel_aspect)
 
