@@ -71,7 +71,10 @@ def test_a_loaded_data_sets_video_columns_need_no_name(tmp_path):
     features = {"info": {"features": {"film": {"_type": "Video"}}}}
     table = table.replace_schema_metadata({"huggingface": json.dumps(features)})
     pq.write_table(table, tmp_path / "train.parquet")
-    [row] = sp.datasets.load(tmp_path, split="train").decode(frames=3, image_size=8)
+    rows = sp.datasets.load(tmp_path, split="train")
+    [row] = rows.map(lambda row: {"film": row["film"] | {"offset": 0.9}}).decode()
+    assert numbers(row["film"]) == [27, 28, 29]
+    [row] = rows.decode(frames=3, image_size=8)
     assert (numbers(row["film"]), row["film"].shape) == ([5, 15, 25], (3, 3, 8, 8))
 
 
@@ -115,7 +118,7 @@ def test_a_random_clip_goes_by_the_sample_and_the_epoch():
 
 
 def test_an_audit_finds_nothing_wrong_with_random_clips():
-    assert sp.audit(random_clips(8), ranks=2, workers=2).ok
+    assert sp.audit(random_clips(8), world_size=2, num_workers=2).ok
 
 
 def test_forked_workers_resume_to_the_same_clips():

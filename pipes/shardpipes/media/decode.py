@@ -224,7 +224,9 @@ def _is_encoded(value: Any) -> bool:
     """Whether a column of media still holds `{"bytes", "path"}` dicts, or nothing."""
     if isinstance(value, list):
         return all(map(_is_encoded, value))
-    return value is None or (isinstance(value, dict) and value.keys() == {"bytes", "path"})
+    if isinstance(value, dict):
+        return value.keys() - {"offset", "duration"} == {"bytes", "path"}
+    return value is None
 
 
 def _holds_image(value: Any) -> bool:
