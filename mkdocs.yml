@@ -35,6 +35,7 @@ nav:
       - Read local files: files.md
       - Read remote files: remote.md
       - Read Parquet: tables.md
+      - Read Arrow and MDS: arrow-mds.md
       - Read CSV: csv.md
       - Read HDF5 and Zarr: arrays.md
       - Read other formats: formats.md
