@@ -4,7 +4,6 @@ FFmpeg skips from such a place to the next cluster of frames, and so loses secon
 """
 
 import io
-from typing import BinaryIO
 
 SIGNATURE = b"\x1a\x45\xdf\xa3"
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
@@ -42,7 +41,7 @@ def _width(first_byte: bytes) -> int:
 class Walk:
     """Follows the chain of elements beside FFmpeg, and raises where it breaks."""
 
-    def __init__(self, file: BinaryIO, from_start: bool) -> None:
+    def __init__(self, file: io.BytesIO | io.FileIO, from_start: bool) -> None:
         self._file = file
         self._end = stated_length(self._read(0, 1024)) or file.seek(0, io.SEEK_END)
         self._at = 0 if from_start else None

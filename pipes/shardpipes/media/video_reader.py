@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain, groupby, islice, pairwise
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 
 from shardpipes import checks
 from shardpipes.media import matroska
@@ -242,14 +242,14 @@ class VideoReader:
         probing = {"codec_whitelist": "none"} if self._is_regular else options
         self._container = self._files.enter_context(opened(self._segment, "video", **probing))
         self._format = self._container.format.name.split(",")[0]
-        self._matroska = None
+        self._matroska: Any = None
         if self._format == "matroska":
             self._matroska = self._files.enter_context(self._segment.open())
         cover = self._av.stream.Disposition.attached_pic
         videos = [each for each in self._container.streams.video if not each.disposition & cover]
         if not videos:
             raise ValueError("it has no video stream")
-        self._stream: Any = videos[0]
+        self._stream = cast(Any, videos[0])
         self._codec: Any = self._stream.codec_context
         if self._codec is None:
             raise ValueError("PyAV has no decoder for its codec")
