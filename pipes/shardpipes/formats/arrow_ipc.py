@@ -30,6 +30,7 @@ from shardpipes.storage.store import Store
 _PART_BYTES, _PART_ROWS, _PRESUMED_RATIO = 1 << 20, 4096, 4
 # A local part of this size is mapped, and copied out a block at a time.
 _MAPPED_BYTES, _BLOCK_BYTES = 32 << 20, 16 << 20
+_MOST_CHUNKS = 4  # a part of more batches is joined into one
 # Headers are read in pieces of the first size. Those of a remote file's messages that are smaller
 # than the second size are read many at once, in pieces of the third.
 _HEADER_BYTES, _SMALL_BYTES, _AHEAD_BYTES = 4 << 10, 256 << 10, 4 << 20
@@ -336,7 +337,9 @@ class OpenFile:
             del buffers, joined
             step = _BLOCK_BYTES * part.rows // max(table.get_total_buffer_size(), 1) + 1
             # A slice keeps all of its table alive, and a file that is cut under a map is a SIGBUS.
-            copies = mapped or self._has_others or step < part.rows or table[0].num_chunks > 1
+            copies = (
+                mapped or self._has_others or step < part.rows or table[0].num_chunks > _MOST_CHUNKS
+            )
             for first in range(wanted - wanted % step, part.rows, step):
                 check_unchanged(file)
                 rows = conformed(_without_runs(table.slice(first, step)), self._schema, file)
