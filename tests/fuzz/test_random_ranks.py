@@ -7,7 +7,7 @@ from test_random_pipes import assert_promises_hold
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("seeds", "processes", "floor"), [(range(24), False, 5), (range(3, 5), True, 1)]
+    ("seeds", "processes", "floor"), [(range(24), False, 5), (range(19, 21), True, 1)]
 )
 def test_real_ranks_level_and_resume_random_pipes(seeds, processes, floor):
     floors = dict.fromkeys(("batches_changed_hands", "other_layout_resume"), floor)
