@@ -230,3 +230,17 @@ def test_audit_and_explain_know_it():
     pipe = sp.mix(corpora(40), WEIGHTS, size=len, stop="all").sharding_filter()
     assert "mix" in str(pipe.explain())
     assert sp.audit(pipe, world_size=2, num_workers=2).ok
+
+
+@pytest.mark.parametrize(
+    "reading_ahead", [lambda pipe: pipe.map(int, num_threads=2), lambda pipe: pipe.prefetch(2)]
+)
+def test_the_laps_of_an_input_that_reads_ahead_are_counted(reading_ahead):
+    def stats(chained):
+        inputs = {"a": chained(sp.source(range(5)).filter(bool)), "b": sp.source(range(9))}
+        loader = sp.DataLoader(sp.mix(inputs, {"a": 1, "b": 1}, stop="never", seed=0), None)
+        assert len(list(islice(loader, 40))) == 40
+        return loader.stats()["sources"]
+
+    assert stats(reading_ahead) == (expected := stats(lambda pipe: pipe))
+    assert expected["a"]["laps"] >= 3

@@ -129,8 +129,9 @@ class Cycle(Stage):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         first_lap, upstream = unpack(state, lap=0, input=None)
-        if run.laps is not None and self.laps is None:
+        if run.laps is not None and self.laps is None and not self.parent.endless:
             run.laps.read = lambda: lap
+            run = replace(run, laps=None)  # No earlier stage may report in this one's place.
         # A named mix before this stage keeps counting from lap to lap, and its order depends on
         # those counts. The state holds the counts from the start of the lap, in case a resume
         # starts the mix at the beginning of that lap.
