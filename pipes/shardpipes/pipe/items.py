@@ -147,7 +147,7 @@ class ItemMethods(Chaining[T_co]):
             counts: How many items each row of the source gives, which may be 0. It is the name of a
                 field of those rows, or a list, array or tensor in source order.
             fn: It takes an item and a number k below the item's count, and returns the k-th new
-                item. It must not change the item.
+                item. It may set the fields of a dict, but must change nothing else in place.
 
         Examples:
             >>> list(sp.source(["ab", "", "c"]).expand([2, 0, 1], lambda text, k: text[k]))
