@@ -596,9 +596,11 @@ def test_peek(tmp_path, monkeypatch, capsys):
         assert "  {'n': 1, 'at': 'de'}" in peek("me/data", "--config", "de", "--split", "test")
     written(tmp_path / "photos", IMAGES)
     assert "  label: int, one of 2 classes: a, b" in peek("photos")
-    for case in ("parquet",):
+    for case in ("parquet", "arrow"):
         written(tmp_path / case, CASES[case])
         assert any(line.startswith("  {'id': 2, ") for line in peek(case, "--split", "train"))
+    assert peek("arrow")[0] == "sp.datasets.load('arrow', split='train')"
+    assert peek("arrow/train.arrow")[0].startswith("read_arrow(")
     written(tmp_path / "odd", {"README.md": configured("*.csv", comment="#"), "a.csv": "a\n1\n"})
     assert peek("odd")[0].startswith("read_csv(")
     assert main(["peek", "photos/absent"]) == 2

@@ -22,6 +22,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 import shardpipes as sp
 from mds_helpers import write_mds
 from shardpipes.cli import main
+from shardpipes.datasets.hub.description import Description
+from shardpipes.datasets.hub.splits import split_rows
 from shardpipes.formats import RecordFormat
 from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.table import FORMATS
@@ -210,6 +212,13 @@ def counts(suffix, first, sizes):
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
             assert main(["count", folder, "-o", path]) == 0, errors.getvalue()
     return path
+
+
+def loaded(folder):
+    """Return the rows that `sp.datasets.load` shuffles and shards, for a folder of CSV files."""
+    features = {"id": {"dtype": "int64", "_type": "Value"}}
+    splits = {"train": sorted(os.listdir(folder))}
+    return split_rows(Description(folder, None, "", [], "csv", {}, features, splits), "train")
 
 
 def as_if_large(folder):

@@ -106,6 +106,8 @@ SOURCES = {
         0.5,
         **FILES,
     ),
+    "loaded": source("loaded(files('csv', {part}))", 0.5, **FILES),
+    "loaded_gz": source("loaded(files('csv.gz', {part}))", 0.5, **UNCOUNTED_FILES),
     "in_runs": source("as_if_large(files('txt', {part}))", 2, **FILES),
     "gz": source("sp.read_jsonl(files('jsonl.gz', {part}))", 3, **UNCOUNTED_FILES),
     "tar_gz": source("sp.read_tar(files('tar.gz', {part}))", **UNCOUNTED_FILES),
