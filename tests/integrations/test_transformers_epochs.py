@@ -1,5 +1,6 @@
 """`num_train_epochs` over pipes that have no length. Each document repeats its own number."""
 
+import itertools
 import json
 import math
 import random
@@ -175,6 +176,9 @@ def test_epochs_that_differ_from_the_estimate_are_trained_whole(
         total = len(whole.steps)
         assert (whole.total, total) == (sizes[0] // ranks, sizes[1] // ranks)
         assert (whole.state.max_steps, whole.state.epoch) == (total, 2)
+        # The schedule waits in an epoch's extra steps, so that none has a rate of 0.
+        steps_left = [4, 3, 3, 3, 2, 1, 1, 1] if total > whole.total else [8, 7, 6, 5]
+        assert whole.rates == pytest.approx([0.01 * left / whole.total for left in steps_left])
         assert checkpoints(tmp_path / "whole") == [*range(3, total, 3), total]
         assert [one["step"] for one in whole.state.log_history if "eval_loss" in one] == [total]
         for step in checkpoints(tmp_path / "whole"):
@@ -191,6 +195,27 @@ def test_a_long_run_counts_only_its_first_epochs():
     counts = counting.counts_of(loader, 10**6, 1, None)
     assert (counts.batches, counts.updates_before(10**6, 1)) == ([400] * 3, 400 * 10**6)
     assert loader.epoch == 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_count_of_a_stream_is_given_up_unless_a_header_limits_it(workers, monkeypatch):
+    monkeypatch.setattr(counting, "STREAM_BATCHES", 5)
+
+    def count(pipe):
+        loader = sp.DataLoader(pipe, num_workers=workers)
+        return counting.counts_of(loader, 1, 1, None).batches
+
+    def body():
+        endless = sp.source(lambda: itertools.count())
+        rank = torch.distributed.get_rank()
+        one_sided = sp.source(lambda: itertools.count() if rank else [0], presharded="all")
+        for pipe in (endless.sharding_filter(), one_sided):
+            with pytest.raises(ValueError, match=r"not ended after 5 batches.*max_steps"):
+                count(pipe)
+        assert count(endless.header(40).sharding_filter()) == [20]
+        assert count(sp.source(lambda: range(10)).sharding_filter()) == [5]
+
+    on(2, body)
 
 
 def test_stored_counts_are_used_and_a_file_without_any_is_counted(tmp_path):

@@ -11,7 +11,7 @@ The loop and its latest iterator share one `Progress` object. When the loader mo
 
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -156,7 +156,7 @@ class EpochLoop:
         deliver = partial(self._deliveries, workers=workers)
         return seeking.batch_at(self.plan, self._run(), known, step, deliver)
 
-    def rehearsed(self, progress: Progress, workers: Workers) -> Iterator[Any]:
+    def rehearsed(self, progress: Progress, workers: Workers) -> Generator[Any]:
         """The epoch's batches after `progress`, levelled with all ranks. The loader stays put."""
         progress = progress.copy()
         with copy.copy(self)._joined(progress, workers, "skip") as joined:

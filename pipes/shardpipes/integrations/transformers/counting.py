@@ -1,18 +1,24 @@
 """Counting the batches of a pipe that has no length, so that `num_train_epochs` gives steps."""
 
 import math
+from collections.abc import Sized
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from shardpipes.core.ranks import has_process_group
+from shardpipes.core.stage import Stage
+from shardpipes.core.traits import Role
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.loader.equal_steps import from_each_rank
 from shardpipes.order.keys import derive
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.runtime.pipe_runtime import PipeRuntime
+from shardpipes.sources.stream import Stream
 from shardpipes.stages.columns.collate import Collate
 from shardpipes.state.identity import identity
 from shardpipes.state.progress import Progress
@@ -22,6 +28,8 @@ FORMAT = 1
 # Epochs are counted until they hold this many optimizer steps. In a longer run, a few steps more or
 # less make no difference to the learning rate, so its other epochs are estimated.
 EXACT_STEPS = 1000
+# Nothing tells whether a user's stream ends, so its count is given up after this many batches.
+STREAM_BATCHES = 10_000
 
 
 class Ratio(NamedTuple):
@@ -85,13 +93,22 @@ def counts_of(
     layout = world.size, *(() if ratio == ONE_TO_ONE else ratio)
     key = f"{derive(ascii(identity(loop.plan, world, batches=True)), *layout):016x}"
     workers = _workers(loader)
+    limit = STREAM_BATCHES + 1 if _may_never_end(loop.runtime.graph) else None
 
     def count(progress: Progress) -> int:
         _most_of_any_rank(0)  # A rank that came late would be left out of the levelling.
         description = f"Counting epoch {progress.epoch}, as max_steps is not set"
         batches = loop.rehearsed(progress, workers)
         bar = tqdm(batches, description, unit="batch", delay=1, leave=False, disable=world.rank > 0)
-        return ratio.batches_in(_most_of_any_rank(sum(1 for _ in bar)))
+        with closing(batches):
+            steps = sum(1 for _ in islice(bar, limit))
+        if (steps := _most_of_any_rank(steps)) == limit:
+            raise ValueError(
+                "num_train_epochs needs the length of an epoch, but the training pipe reads a "
+                f"stream that has not ended after {STREAM_BATCHES:,} batches, and may never end. "
+                "Set max_steps, or chain .header(n) with an n that is at least the stream's length."
+            )
+        return ratio.batches_in(steps)
 
     counts = _loaded(saved)
     if counts is None or counts.loader != key or counts.first_epoch > loader.epoch:
@@ -104,6 +121,13 @@ def counts_of(
             break
         counts.batches.append(count(Progress(epoch)))
     return counts
+
+
+def _may_never_end(stage: Stage) -> bool:
+    """Whether `stage` reads a user's stream that neither a `len` nor a `header` limits."""
+    if isinstance(stage, Stream):
+        return not isinstance(stage.data, Sized)
+    return Role.TAKE not in stage.traits and any(map(_may_never_end, stage.parents))
 
 
 def _loaded(saved: Any) -> Counts | None:

@@ -84,7 +84,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._allow_changes = self._has_random_state = False
         self._epoch = 0
         super().__init__(*arguments, **options)
-        TRANSFORMERS.require(self, "_loss_shifts_labels")
+        TRANSFORMERS.require(self, "_loss_shifts_labels", "_created_lr_scheduler")
         self._loss_shifts_labels: bool = self._loss_shifts_labels or labels.is_causal(self.model)
 
     def _validate_args(self) -> None:
@@ -270,7 +270,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._epoch, accumulation = options["epoch"], self.args.gradient_accumulation_steps
         options["train_dataloader"] = epochs
         first = self._epoch == options["epochs_trained"]
-        ending = nullcontext() if epochs.counts is None else Ending(epochs).installed(self)
+        ending = nullcontext() if epochs.counts is None else Ending(self, epochs).installed()
         if epochs.sized:
             batches = first * options["steps_trained_in_current_epoch"] + epochs.batches_left
             if epochs.counts is not None:  # Only the loader knows where the epoch really ends.
