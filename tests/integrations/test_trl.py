@@ -43,8 +43,14 @@ CONFIGS = {"SFT": trl.SFTConfig, "DPO": trl.DPOConfig, "GRP": trl.GRPOConfig}
 
 
 @pytest.fixture(autouse=True)
-def _without_telemetry(monkeypatch):
-    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda **_: None)
+def _without_telemetry_or_model_cards(monkeypatch):
+    """Writing a model card takes longer than the rest of a checkpoint."""
+    monkeypatch.setattr("trl.trainer.base_trainer._BaseTrainer.create_model_card", _nothing)
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", _nothing)
+
+
+def _nothing(*_, **__):
+    pass
 
 
 @pytest.fixture(scope="module")
@@ -288,6 +294,8 @@ def test_a_resume_is_exact_and_reads_only_the_rest(kind, row, options, make, tmp
     if kind is DPOTrainer:  # A resume of packed rows reads their pool again.
         assert read
         assert not set(read) & set(whole[0])
+        on_three = on(3, lambda: trained(new(num_train_epochs=1), tmp_path / "whole/checkpoint-1"))
+        assert sorted(whole[0] + flat(together(on_three))) == list(range(size))
 
 
 def test_evaluation_counts_each_row_once(make):
@@ -383,6 +391,8 @@ def test_grpos_groups_hold_one_prompt_and_resume(counted, make, tmp_path):
     assert resized == within
     assert sorted(whole[0] + flat(smaller[:2])) == list(range(7))
     assert len(smaller) == 5
+    if not counted:
+        assert outcomes(on(3, lambda: [run(4)])) == [(whole[1:], 6)]
 
 
 def test_grpo_resumes_with_the_same_weights_between_generations(make, tmp_path):
@@ -401,27 +411,24 @@ def test_grpo_resumes_with_the_same_weights_between_generations(make, tmp_path):
     on(1, body)
 
 
-@pytest.mark.parametrize(
-    ("kind", "row", "options"),
-    [
+def test_recorded_checkpoint_files_resume(make, tmp_path):
+    fixture = json.loads((ROOT / "tests/fixtures/trl_checkpoints.json").read_text())
+    cases = [
         (SFTTrainer, text, {}),
         (SFTTrainer, text, {"packing": True, "max_length": 16}),
         (SFTTrainer, text, {"packing": True, "max_length": 16, "packing_strategy": "bfd_split"}),
         (DPOTrainer, pair, {}),
         (GRPOTrainer, prompt, {"num_generations": 2, "num_iterations": 2}),
-    ],
-)
-def test_a_recorded_checkpoint_file_resumes(kind, row, options, make, tmp_path):
-    fixture = ROOT / "tests/fixtures/trl_checkpoints.json"
-    name = "-".join([kind.__name__, *map(str, options.values())])
-    new = partial(make, kind, pipe_of(row, 14), **options)
+    ]
 
     def body():
-        new(max_steps=1, save_strategy="steps").train()
-        folder = tmp_path / "out/checkpoint-1"
-        recorded = json.loads(fixture.read_text())[name]
-        (folder / STATE).write_text(json.dumps(recorded["file"]))
-        assert flat([*trained(new(max_steps=3), folder).values()]) == recorded["rest"]
+        make(SFTTrainer, pipe_of(text, 2), "start", max_steps=1, save_strategy="steps").train()
+        folder = tmp_path / "start/checkpoint-1"
+        for kind, row, options in cases:
+            recorded = fixture[name := "-".join([kind.__name__, *map(str, options.values())])]
+            (folder / STATE).write_text(json.dumps(recorded["file"]))
+            rest = trained(make(kind, pipe_of(row, 14), max_steps=3, **options), folder)
+            assert flat([*rest.values()]) == recorded["rest"], name
 
     on(1, body)
 
@@ -443,6 +450,19 @@ def test_grpo_evaluates_each_prompt_once(make):
         trainer.args.per_device_eval_batch_size = 2
         with pytest.raises(ValueError, match="whole groups of num_generations_eval=3"):
             trainer.evaluate(rows)
+
+        # With one token and an advantage of 1, every kind of loss is -1 for each real row.
+        options = {"num_generations_eval": 1, "max_completion_length": 1}
+        trainer = make(GRPOTrainer, rows, **options)
+        score = trainer._generate_and_score_completions
+        trainer._generate_and_score_completions = lambda part: (
+            score(part) | {"advantages": torch.ones(len(part))}
+        )
+        for trainer.loss_type in ("dapo", "grpo", "dr_grpo", "bnpo"):
+            for size in (1, 3):
+                metrics = trainer.evaluate(pipe_of(prompt, size))
+                assert metrics["eval_loss"] == pytest.approx(-1), trainer.loss_type
+                assert metrics["eval_frac_reward_zero_std"] == 1
 
     on(2, body)
 
@@ -470,6 +490,8 @@ def test_what_cannot_be_honoured_raises(make):
     skip = {"dataset_kwargs": {"skip_prepare_dataset": True}}
     cases = [
         (SFTTrainer, texts, {"dataset_num_proc": 2}, "Set dataloader_num_workers"),
+        (SFTTrainer, texts, {"train_sampling_strategy": "group_by_length"}, "lengths of all rows"),
+        (DPOTrainer, pairs, {"train_sampling_strategy": "batch_rebalance"}, "lengths of all rows"),
         (SFTTrainer, texts, {"packing": True, "max_length": None}, "needs max_length"),
         (SFTTrainer, texts, {"packing": True, "packing_strategy": "best"}, "packing_strategy"),
         (SFTTrainer, texts, {"assistant_only_loss": True}, "not conversational"),

@@ -50,7 +50,14 @@ class BaseTrainer(Trainer):
 
     def _sampling_strategy(self) -> str:
         """The `train_sampling_strategy` that TRL's own options amount to."""
-        return str(self.args.train_sampling_strategy)
+        strategy: str = self.args.train_sampling_strategy
+        if strategy not in ("random", "sequential"):
+            raise ValueError(
+                f"train_sampling_strategy={strategy!r} needs the lengths of all rows, which a pipe "
+                "does not know in advance. Leave it out. In SFT, packing=True or padding_free=True "
+                "avoids the padding."
+            )
+        return strategy
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, BasePipe):

@@ -1,5 +1,6 @@
 """The subclass of TRL's `GRPOTrainer`."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from shardpipes.integrations.trl import generations, groups
 from shardpipes.integrations.trl.base import BaseTrainer, is_pipe
 from shardpipes.integrations.trl.version import TRL
 from shardpipes.loader.data_loader import DataLoader
+
+# The losses that TRL divides by `num_items_in_batch`.
+_OVER_ALL_TOKENS = ("cispo", "dapo", "vespo")
 
 
 class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):  # type: ignore[misc]
@@ -80,7 +84,7 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):  # type: ignore[misc]
     def _evaluation_of(self, loader: DataLoader[Any]) -> Evaluation:
         return groups.GroupEvaluation(self, loader)
 
-    # The three methods below leave the filler of an evaluation's last step out of TRL's metrics.
+    # The methods below leave the filler of an evaluation's last step out of TRL's metrics.
 
     def _generate(self, prompts: list[Any]) -> Any:
         if (real := self._real_rows) is None:
@@ -106,7 +110,18 @@ class GRPOTrainer(BaseTrainer, trl.GRPOTrainer):  # type: ignore[misc]
             mask[max(real - self.args.process_index * len(inputs), 0) :] = 0
             tokens = (mask * scored.get("tool_mask", 1)).sum()
             scored["num_items_in_batch"] = self.accelerator.gather(tokens).sum()
-            if self.scale_rewards != "batch" and self.multi_objective_aggregation.startswith("sum"):
+            summed = self.multi_objective_aggregation == "sum_then_normalize"
+            # Only then does each group have a deviation of its own, which is NaN for the filler.
+            if summed and self.scale_rewards != "batch" and self.num_generations_eval > 1:
                 rows = len(inputs) * self.args.world_size
                 self._metrics["eval"]["frac_reward_zero_std"][-1] *= rows / real
         return scored
+
+    def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        loss = super().compute_loss(model, inputs, *arguments, **options)
+        if (real := self._real_rows) is None or self.loss_type in _OVER_ALL_TOKENS:
+            return loss
+        # The other losses are means over rows, or for "bnpo" over ranks, in which filler is 0.
+        part = len(inputs["completion_mask"])
+        counted = math.ceil(real / part) if self.loss_type == "bnpo" else real / part
+        return loss * self.args.world_size / counted
