@@ -174,6 +174,12 @@ def packed(model, **batch):
     return rules.batched(rules.expanded(model, fn.pieces), **batch)
 
 
+def without_long_documents(model):
+    kept = rules.expanded(model, fn.at_most_two_pieces)
+    rules.need(kept.items.least > 0)  # The library raises if it drops every document.
+    return rules.sorted_into_lists(kept)
+
+
 STAGES = {
     "map": Row("{0}.map(shifted)", shifted, weight=2),
     "threaded_map": Row("{0}.map(shifted, num_threads=2)", shifted, weight=0.3),
@@ -182,6 +188,17 @@ STAGES = {
         "{0}.map(most_or_raise, on_error='skip')",
         lambda model: rules.without_failures(model, fn.most),
         weight=0.5,
+    ),
+    "tokenize": Row(
+        "{0}.map(as_text).tokenize(TOKENIZER, keep='id').map(checked_tokens).map(shifted)",
+        shifted,
+        weight=0.5,
+    ),
+    "skipping_tokenize": Row(
+        "{0}.map(as_text_or_none).tokenize(TOKENIZER, keep='id', on_error='skip')"
+        ".map(checked_tokens)",
+        lambda model: rules.mapped(rules.without_failures(model, fn.most), fn.same),
+        weight=0.2,
     ),
     "zip_with_map": Row(
         "{0}.zip_with_map([0, 1], parity, noted)",
@@ -309,6 +326,16 @@ STAGES = {
         lambda model, length: rules.sorted_into_lists(rules.expanded(model, fn.pieces)),
         weight=0.7,
         length=[3, 4, 7],
+    ),
+    "truncating_best_fit": Row(
+        "{0}.map(as_fields).pack(2, split=False, pad=-1, too_long='truncate').map(unpadded)",
+        lambda model: rules.sorted_into_lists(rules.expanded(model, fn.first_two_pieces)),
+        weight=0.2,
+    ),
+    "dropping_best_fit": Row(
+        "{0}.map(as_fields).pack(2, split=False, pad=-1, too_long='drop').map(unpadded)",
+        without_long_documents,
+        weight=0.2,
     ),
     "enumerate": Row(
         "{0}.enumerate().map(with_number)",
@@ -456,5 +483,5 @@ CYCLES = ("cycle", "cycle_for_ever", "cycle_until")
 HOLDERS = (
     *("local_shuffle", "buffer_shuffle", "flatmap", "shuffled_flatmap", "map_batches", "prefetch"),
     *("bucketbatch", "max_token_bucketize", "groupby", "pack", "best_fit", "apply", "own_datapipe"),
-    "unique_batch",
+    *("unique_batch", "tokenize"),
 )
