@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import islice, product
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -261,3 +263,13 @@ def test_a_zip_that_resumed_from_an_older_format_goes_on_with_a_warning():
     run = replace(plan.run(World(1, 2, "shard")), order_format=2)
     with pytest.warns(sp.ShardpipesWarning, match="Zip them first"):
         assert list(plan.open(run).items) == [(1, 1), (1, 3), (1, 5)]
+
+
+def test_zip_refuses_runs_of_a_table_beside_runs_of_a_list(tmp_path):
+    """A table's runs are its row groups, and a list's are not, though their sizes agree."""
+    pq.write_table(pa.table({"id": range(40)}), tmp_path / "rows.parquet")
+    rows, labels = sp.read_parquet(tmp_path), sp.source(range(40))
+    with pytest.raises(sp.PipeOrderError, match="Zip them first"):
+        list(rows.shuffle(algo="runs").zip(labels.shuffle(algo="runs")))
+    pairs = list(rows.zip(labels).shuffle(algo="runs"))
+    assert sorted((row["id"], label) for row, label in pairs) == [(n, n) for n in range(40)]

@@ -203,9 +203,12 @@ class Shuffle(AnyShuffle):
         default_block = max(_default_block(source) // held, 1)
         block = self.capacity if algorithm.buffers else self.block_size or default_block
         cuts = lanes_for(lanes, run).cuts(source.length)
-        permutation = (key, algorithm.name, block, lanes, sizes.tobytes(), files.tobytes())
-        if in_lanes.in_runs and SourceTrait.FORWARD_ONLY in self.upstream:
-            files = span(0, sizes.size)  # a run is a whole part
+        runs_are_parts = in_lanes.in_runs and SourceTrait.FORWARD_ONLY in self.upstream
+        # A zip must tell the two kinds of runs apart, but an older state goes on as it began.
+        kind = (algorithm.name, runs_are_parts and run.order_format >= 3)
+        permutation = (key, kind, block, lanes, sizes.tobytes(), files.tobytes())
+        if runs_are_parts:
+            files = span(0, sizes.size)
         elif in_lanes.in_runs:
             lane_length = max(int(cuts[1]), 1)
             runs = Runs(
