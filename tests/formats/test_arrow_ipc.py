@@ -16,7 +16,7 @@ import pytest
 import shardpipes as sp
 from file_helpers import index
 from helpers import consumer, flat, simulate
-from servers import http_server
+from servers import http_server, s3_server
 from shardpipes.cli import main
 from shardpipes.formats import arrow_block, arrow_ipc
 
@@ -142,12 +142,24 @@ def test_a_large_batch_is_read_in_blocks_and_a_cut_is_an_error(tmp_path, monkeyp
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_that_is_cut_or_zeroed_anywhere_is_refused(tmp_path, form):
     path = write(tmp_path / "a.arrow", numbered(0, 30), form)
-    data = path.read_bytes()
+    data, ends = path.read_bytes(), set()
+    if form == "stream":  # One that ends between two messages is valid.
+        source = pa.BufferReader(data)
+        ends = {source.tell() for _ in pa.ipc.MessageReader.open_stream(source)}
     for size in range(0, len(data) - 4, 16):
-        for rest in (b"", bytes(len(data) - size)):
+        for rest in (b"", bytes(len(data) - size))[size in ends :]:
             path.write_bytes(data[:size] + rest)
             with pytest.raises(sp.DataError, match=r"a\.arrow is cut off, damaged or not Arrow"):
                 len(sp.read_arrow(path))
+
+
+def test_a_stream_whose_writer_was_not_closed_is_read_whole(tmp_path, small_parts):
+    table = pa.table(numbered(0, 45))
+    with pa.OSFile(str(path := tmp_path / "a.arrow"), "wb") as file:
+        pa.ipc.new_stream(file, table.schema).write_table(table, 10)
+    assert path.read_bytes() + arrow_ipc._END == write(tmp_path / "b.arrow", table).read_bytes()
+    pipe = sp.read_arrow(path)
+    assert (len(pipe), list(pipe)) == (45, table.to_pylist())
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -278,16 +290,36 @@ def test_a_folder_of_several_saved_splits_is_refused(saved, tmp_path):
 def test_a_saved_data_set_that_lacks_a_shard_is_refused(saved, tmp_path):
     shutil.copytree(saved[0] / "fit", folder := tmp_path / "fit")
     state = (folder / "state.json").rename(tmp_path / "state.json")
-    assert list(sp.read_arrow(folder)) == saved[1]
+    assert list(sp.read_arrow(folder / "data-*.arrow")) == saved[1]
     (folder / "data-00001-of-00003.arrow").unlink()
-    with pytest.raises(sp.DataError, match="is one of 3 shards, but its folder has 2"):
-        sp.read_arrow(folder)
     shutil.copy(state, folder)
     with pytest.raises(sp.DataError, match=r"'data-00001-of-00003\.arrow', which is missing"):
         sp.read_arrow(folder)
     (folder / "state.json").write_text(state.read_text()[:50])
     with pytest.raises(sp.DataError, match=r"state\.json is cut off or damaged"):
         sp.read_arrow(folder)
+
+
+def test_an_interrupted_save_is_refused_though_all_its_shards_are_there(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    writer = datasets.arrow_writer.ArrowWriter
+
+    def write_half(self, table, write_table=writer.write_table):
+        write_table(self, table[:5])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(writer, "write_table", write_half)
+    with pytest.raises(KeyboardInterrupt):
+        datasets.Dataset.from_dict({"id": range(10)}).save_to_disk(tmp_path)
+    with pytest.raises(sp.DataError, match=r"no state\.json beside it.*'folder/data-\*\.arrow'"):
+        sp.read_arrow(tmp_path)
+    assert ids(sp.read_arrow(tmp_path / "data-*.arrow")) == list(range(5))
+
+
+def test_cached_results_are_left_out_of_a_folder_without_a_state(tmp_path):
+    write(tmp_path / "json-train.arrow", numbered(0, 3))
+    write(tmp_path / "cache-0123456789abcdef.arrow", numbered(3, 6))
+    assert ids(sp.read_arrow(tmp_path)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("list_type", [pa.list_(pa.int16()), pa.large_list(pa.float64())])
@@ -320,6 +352,15 @@ def test_an_index_saves_the_counting_and_keeps_the_order(folder, tmp_path, monke
         sp.read_arrow(folder, index=made)
     with pytest.raises(sp.DataError, match=r"lacks .*new\.arrow"):
         sp.read_arrow(write(folder / "new.arrow", numbered(0, 3)), index=made)
+
+
+def test_a_bucket_is_indexed_and_read_as_a_local_folder_is(folder, monkeypatch):
+    order = ids(sp.read_arrow(folder).shuffle())
+    with s3_server(folder) as served:
+        assert main(["index", served.url, "-o", made := f"{served.url}/index"]) == 0
+        monkeypatch.delattr(arrow_ipc, "layout_of")
+        assert ids(sp.read_arrow(served.url, index=made, cache_limit=0).shuffle()) == order
+        assert ids(sp.read_arrow(folder, index=made).shuffle()) == order
 
 
 def test_the_commands_take_a_saved_data_set(saved, tmp_path, capsys):

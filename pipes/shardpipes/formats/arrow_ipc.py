@@ -220,12 +220,10 @@ def _from_start(headers: _Headers, size: int) -> tuple[Span, Iterator[_Message]]
         raise ValueError("it does not start with a schema")
 
     def messages(start: int) -> Iterator[_Message]:
-        while start < size:
-            if (message := headers.message(start)) is None:
-                return
+        # The end marker is optional, and pyarrow writes none unless its writer is closed.
+        while start < size and (message := headers.message(start)):
             yield message
             start = message.stop
-        raise ValueError("it has no end marker, so its writer was not closed and rows may be lost")
 
     return (0, schema.stop), messages(schema.stop)
 

@@ -16,7 +16,7 @@ from shardpipes.storage.store import Store
 
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 _CACHED = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
-_SHARD = re.compile(r"data-\d{5}-of-(\d{5})\.arrow")
+_SHARD = re.compile(r"data-\d{5}-of-\d{5}\.arrow")
 
 
 def data_of(folder: Folder, store: Store, all_splits: bool) -> list[File]:
@@ -86,12 +86,12 @@ def _listed(state: File, entries: list[Any], files: dict[str, File]) -> list[Fil
 
 def _unlisted(files: dict[str, File]) -> list[File]:
     """Return the files of a folder that has no state, without cached results."""
-    shards = [match for match in map(_SHARD.fullmatch, files) if match]
-    if shards and {int(match[1]) for match in shards} != {len(shards)}:
+    # An interrupted save closes its shards, so only the missing state tells that they lack rows.
+    for name in filter(_SHARD.fullmatch, files):
         raise DataError(
-            f"{files[shards[0][0]]} is one of {int(shards[0][1])} shards, but its folder has "
-            f"{len(shards)} and no {_STATE}, as if save_to_disk had not finished. To read those "
-            "that are there, use a glob."
+            f"{files[name]} has no {_STATE} beside it, which save_to_disk writes last, so rows may "
+            "be missing. Save the data set again or, to read the shards as they are, use a glob "
+            "such as 'folder/data-*.arrow'."
         )
     data = [file for name, file in files.items() if not _CACHED.fullmatch(name)]
     return data or list(files.values())
