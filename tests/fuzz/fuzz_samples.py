@@ -4,10 +4,12 @@ A sample is an int, its key, which the model predicts. It may have notes, such a
 which the model can't predict but which must survive a resume. An item is a sample or a list.
 """
 
+import io
 from collections import Counter
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 
+import av
 import numpy as np
 from tokenizers import Tokenizer, models
 
@@ -130,6 +132,25 @@ def with_image(item):
 
 def with_pixels(row):
     return noted(row["id"], int(row["pgm"].sum()))
+
+
+@cache
+def _video():
+    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+        stream = container.add_stream("libx264", 30, {"threads": "1"}, width=16, height=16)
+        for grey in range(0, 240, 30):
+            frame = av.VideoFrame.from_ndarray(np.full((16, 16, 3), grey, np.uint8))
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def with_video(item):
+    return {"id": item, "mp4": _video()}
+
+
+def with_frames(row):
+    return noted(row["id"], int(row["mp4"].sum()))
 
 
 def weight_at(place):

@@ -217,6 +217,13 @@ STAGES = {
         weight=0.3,
         drawn=True,
     ),
+    "random_clip": Row(
+        "{0}.map(with_video).decode(video='mp4', frames=2, frame_step=1, clip='random')"
+        ".map(with_frames)",
+        lambda model: rules.annotated(model).but(varies=True),
+        weight=0.1,
+        drawn=True,
+    ),
     "sample": Row(
         "sampled({0}, {count})", rules.sampled, weight=2, drawn=True, count=[3, 1, 20, 64]
     ),
