@@ -52,7 +52,7 @@ def loaded(pipe, **options):
 
 
 def test_the_catalogue_is_what_is_exported_and_documented():
-    assert {*NAMES, "Digits", "class_names"} == set(sp.datasets.__all__)
+    assert {*NAMES, "Digits", "LeRobot", "class_names", "load"} == set(sp.datasets.__all__)
     assert BUILT.keys() == CATALOGUE.keys()
     assert len(CATALOGUE) == 31 + 6
     assert markdown() in (PROJECT / "docs/datasets.md").read_text()

@@ -211,7 +211,7 @@ class Source(Stage):
 
     # How to build it again, if it reads from the Hugging Face Hub.
     recipe: Recipe | None = field(default=None, kw_only=True, repr=False)
-    # Of a data set from `sp.datasets.load`. It says which columns hold media, and which classes.
+    # Of a data set in the Hub's layout. It says where that is, and has its media and classes.
     description: "Description | None" = field(default=None, kw_only=True, repr=False)
 
     @property

@@ -8,6 +8,7 @@ The data sets:
     digits        a small data set that ships with the package
     image_folder  a user's images, in one folder for each class
     hub           `load`, for any data set of the Hugging Face Hub, or a folder in its layout
+    lerobot       robot episodes in LeRobot's format, from the Hub or a folder
 
 How they are made:
     catalogue     each data set's URLs, checksums and layout, from catalogue.toml
@@ -26,6 +27,7 @@ from shardpipes.datasets.cc100 import CC100
 from shardpipes.datasets.digits import Digits
 from shardpipes.datasets.hub.load import load
 from shardpipes.datasets.image_folder import ImageFolder
+from shardpipes.datasets.lerobot.dataset import LeRobot
 from shardpipes.datasets.media import (
     CIFAR10,
     CIFAR100,
@@ -95,6 +97,7 @@ __all__ = [
     "EnWik9",
     "FashionMNIST",
     "ImageFolder",
+    "LeRobot",
     "LibriSpeech",
     "Multi30k",
     "PennTreebank",

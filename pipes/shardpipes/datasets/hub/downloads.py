@@ -18,6 +18,7 @@ from shardpipes.storage.files import File
 from shardpipes.storage.hub.copies import opener
 
 _THREADS = 8
+_REMEDY = "Move the cache with SHARDPIPES_CACHE."
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +30,10 @@ class DownloadedFiles(Files):
 
     @cached_property
     def _offsets(self) -> Offsets:
-        files, remedy = self.data.files, "Move the cache with SHARDPIPES_CACHE."
+        files = self.data.files
         with (
             progress.showing("downloading", "B", sum(file.size for file in files)),
-            explaining_full_disk(cache_root(), remedy),
+            explaining_full_disk(cache_root(), _REMEDY),
         ):
             paths = in_threads(partial(_copy, opener(files)), files, _THREADS, len(files))
             copies = [File.from_status(str(path), path.stat()) for path in paths]
@@ -41,6 +42,12 @@ class DownloadedFiles(Files):
     def __getstate__(self) -> dict[str, Any]:
         # The machine that unpickles this may not have the copies yet.
         return {name: value for name, value in vars(self).items() if name != "_offsets"}
+
+
+def local_copy(file: File) -> Path:
+    """Return the path of this machine's copy of a remote file, which the first caller downloads."""
+    with explaining_full_disk(cache_root(), _REMEDY):
+        return _copy(opener([file]), file)
 
 
 def _copy(open_remote: Callable[[File], BinaryIO], file: File) -> Path:

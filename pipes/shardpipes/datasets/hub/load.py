@@ -62,7 +62,7 @@ def load(
         ...     list(sp.datasets.load(folder, split="train"))
         [{'text': 'good', 'stars': 5}]
     """
-    if (folder := _folder(name, revision)) is not None:
+    if (folder := checked_folder(name, revision)) is not None:
         description = describe(folder, config, None)
         splits = description.splits if split is None else [split]
         rows = {split: split_rows(description, split) for split in splits}
@@ -80,12 +80,12 @@ def description_of(
     name: str | os.PathLike[str], config: str | None, revision: str | None
 ) -> Description:
     """Describe a config of a folder, or of a repository at the commit that `revision` names."""
-    if (folder := _folder(name, revision)) is not None:
+    if (folder := checked_folder(name, revision)) is not None:
         return describe(folder, config, None)
     return described(os.fspath(name), config, revision)
 
 
-def _folder(name: str | os.PathLike[str], revision: str | None) -> str | None:
+def checked_folder(name: str | os.PathLike[str], revision: str | None) -> str | None:
     """Check `revision`, and return the absolute path of `name` if that is a folder."""
     if revision is not None and not (revision and isinstance(revision, str)):
         raise TypeError(f"revision must be the name of a branch, tag or commit, not {revision!r}")

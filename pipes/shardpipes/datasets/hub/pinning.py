@@ -16,16 +16,21 @@ from shardpipes.storage.retries import within_quota
 _FORMAT = 1
 
 
-def described(name: str, config: str | None, revision: str | None) -> Description:
-    """Describe a config at the job's commit for `revision`, as the cache or another rank has it."""
-    client, repo = Client({}), Repo("dataset", name)
+def pinned_commit(name: str, revision: str | None) -> str:
+    """Return the job's commit for `revision` of the data set `name`."""
+    repo = Repo("dataset", name)
     if (address := address_of(f"hf://{repo}")) is None or address.repo != repo:
         raise DataError(f"there is no folder {name!r}, and a name on the Hub is 'owner/name'")
-    commit = commit_of(client, repo, revision)
+    return commit_of(Client({}), repo, revision)
+
+
+def described(name: str, config: str | None, revision: str | None) -> Description:
+    """Describe a config at the job's commit for `revision`, as the cache or another rank has it."""
+    commit = pinned_commit(name, revision)
 
     def make() -> Description:
-        client.check_online(name)
-        return within_quota(lambda: describe(name, config, commit), f"hf://{repo}")
+        Client({}).check_online(name)
+        return within_quota(lambda: describe(name, config, commit), f"hf://datasets/{name}")
 
     key = _FORMAT, Description.__struct_fields__, name, config, commit
     return records.fetched_once(records.path_for("descriptions", *key), Description, make)

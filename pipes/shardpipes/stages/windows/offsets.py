@@ -15,22 +15,22 @@ from shardpipes.order.routing import segment_of
 _FARTHEST = 1 << 40
 
 
-def checked_offsets(offsets: Any) -> dict[str, tuple[int, ...]]:
-    """Validate the first argument of `.windows()`."""
+def checked_offsets(offsets: Any, argument: str = "offsets") -> dict[str, tuple[int, ...]]:
+    """Validate the first argument of `.windows()`, which errors call `argument`."""
     example = 'as in {"action": [0, 1, 2]}'
     if not (isinstance(offsets, Mapping) and offsets and all(isinstance(k, str) for k in offsets)):
         raise TypeError(
-            f"offsets must be a dict of row offsets by field name, {example}, "
+            f"{argument} must be a dict of row offsets by field name, {example}, "
             f"not {reprlib.repr(offsets)}"
         )
     checked = {}
     for name, steps in offsets.items():
         if not isinstance(steps, Iterable) or isinstance(steps, str | bytes | set | frozenset):
-            raise TypeError(f"offsets[{name!r}] must be a list, {example}, not {steps!r}")
+            raise TypeError(f"{argument}[{name!r}] must be a list, {example}, not {steps!r}")
         checked[name] = tuple(checks.integer(f"an offset of {name!r}", one, None) for one in steps)
         if not checked[name] or max(map(abs, checked[name])) > _FARTHEST:
             raise ValueError(
-                f"offsets[{name!r}] must have at least one offset, and none beyond {_FARTHEST} "
+                f"{argument}[{name!r}] must have at least one offset, and none beyond {_FARTHEST} "
                 f"rows, not {reprlib.repr(steps)}"
             )
     return checked

@@ -23,6 +23,10 @@ class RefusedError(DataError):
     """The Hub has answered that a repository is missing or may not be read."""
 
 
+class NoRevisionError(RefusedError):
+    """The Hub has answered that a repository has no such branch, tag or commit."""
+
+
 class Client:
     """The Hub, as a reader's `storage_options` and the environment describe it."""
 
@@ -76,7 +80,7 @@ def refusal(status: int, headers: Mapping[str, str], repo: Repo, rev: str) -> Re
         remedy = "ask for access on its page on the Hub" + f", and {_LOG_IN}" * (status == 401)
         return RefusedError(f"{repo.name} is gated; {remedy}")
     if code == "RevisionNotFound":
-        return RefusedError(
+        return NoRevisionError(
             f"{repo.name} has no revision {rev!r}; name a branch, a tag or a commit"
         )
     if headers.get("X-Error-Message", "").startswith("Invalid credentials"):
