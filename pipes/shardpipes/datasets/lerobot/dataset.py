@@ -75,8 +75,8 @@ def LeRobot(
     if not (cameras is None or isinstance(cameras, list | tuple)):
         raise TypeError(f"cameras must be a list of names, not {cameras!r}")
     folder = checked_folder(name, revision)
-    where = (folder, None) if folder else (os.fspath(name), revision or _TAG)
-    source = cast(Source, with_recipe(_table, *where, cameras))
+    revision = None if folder else revision or _TAG
+    source = cast(Source, with_recipe(_table, folder or os.fspath(name), revision, cameras))
     features = _features(root_of(source), cameras)
     for field in offsets:
         checks.choice("a name in windows", field, features)
