@@ -7,6 +7,7 @@ import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from datetime import datetime
 from functools import cached_property, partial
 from itertools import takewhile
 from operator import eq, itemgetter
@@ -14,6 +15,7 @@ from typing import Any
 
 from shardpipes.errors import DataError
 from shardpipes.stages.padding import IGNORED
+from shardpipes.stages.tokenizing.quoted_tokens import any_of, quoted
 
 Message = Mapping[str, Any]
 # The first character of an assistant's turn, and the one after its last.
@@ -28,6 +30,11 @@ _A_QUESTION = {"role": "user", "content": _QUESTION}
 
 _MARK = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 
+# What a template gets for the present. The real date would change a run's ids from day to day, and
+# so shift a resume of packed rows. States depend on this value.
+_NOW = datetime(2026, 1, 1)
+_CLOCK = re.compile(r"""strftime_now\s*\((?:\s*("[^"]*"|'[^']*')\s*\))?""")
+
 
 class ChatTemplate:
     """A tokenizer's chat template, as it was when this was made."""
@@ -39,7 +46,8 @@ class ChatTemplate:
     def rendered(self, messages: Sequence[Any], row: Mapping[str, Any]) -> tuple[str, list[Span]]:
         """Return a chat's text, and where the assistant's turns are in it.
 
-        The template also gets the row's fields "tools" and "chat_template_kwargs".
+        The template also gets the row's fields "tools" and "chat_template_kwargs". In the text,
+        `QUOTE` is before each name of a special token that must stay plain text.
         """
         messages = _checked(messages)
         if self._tokenizer is None:
@@ -48,19 +56,66 @@ class ChatTemplate:
                 "tokenizer of a chat model, or set tokenizer.chat_template before .tokenize()."
             )
         options = {"tools": _parsed(row, "tools"), **(_parsed(row, "chat_template_kwargs") or {})}
-        source = self._tokenizer.get_chat_template(None, options["tools"])
-        render = partial(self._tokenizer.apply_chat_template, tokenize=False, **options)
+        if "chat_template" in options:
+            raise DataError(
+                "its 'chat_template_kwargs' has a 'chat_template', but data is never run as a "
+                "template. Set tokenizer.chat_template before .tokenize()."
+            )
+        messages = [self._quoted(message) for message in messages]
+        options = quoted(options, self._markup)
+        source = _CLOCK.sub(_fixed_time, self._tokenizer.get_chat_template(None, options["tools"]))
+        apply = self._tokenizer.apply_chat_template
+        render = partial(apply, chat_template=source, tokenize=False, **options)
         if _MARK.search(source):
             return _between_edges(render(messages, chat_template=_MARK.sub(_with_edge, source)))
         turns = _Turns(messages, render, self, prompts="add_generation_prompt" in source)
         return turns.text, turns.spans()
 
+    def _quoted(self, message: Message) -> Any:
+        """An answer may hold markup on purpose, as for its reasoning, but can't end its turn."""
+        if message["role"] != "assistant":
+            return quoted(message, self._markup)
+        assert self._tokenizer is not None
+        content, end = message.get("content"), self._tokenizer.eos_token
+        if (
+            isinstance(content, str)
+            and end
+            and content.endswith(end)
+            and self._turn_ends.match(end)
+        ):
+            message = {**message, "content": content.removesuffix(end)}  # The template adds it.
+        return quoted(message, self._turn_ends)
+
+    @cached_property
+    def _markup(self) -> re.Pattern[str]:
+        """A pattern for the special tokens that the template writes, or that start or end texts."""
+        named = (getattr(self._tokenizer, f"{name}_token") for name in ("bos", "eos", "pad", "unk"))
+        return self._special_in(f"{self.source} {self._plain_chat} {' '.join(filter(None, named))}")
+
+    @cached_property
+    def _turn_ends(self) -> re.Pattern[str]:
+        """A pattern for the special tokens between an answer and the next question."""
+        return self._special_in(self._plain_chat.partition(_ANSWER)[2].partition(_QUESTION)[0])
+
+    @cached_property
+    def _plain_chat(self) -> str:
+        assert self._tokenizer is not None
+        chat = [{"role": "user", "content": "?"}, _AN_ANSWER, _A_QUESTION]
+        try:
+            return str(self._tokenizer.apply_chat_template(chat, tokenize=False))
+        except Exception:  # A template raises whatever its author chose.
+            return ""
+
+    def _special_in(self, text: str) -> re.Pattern[str]:
+        assert self._tokenizer is not None
+        added = self._tokenizer.added_tokens_decoder.values()
+        return re.compile(any_of(str(one) for one in added if one.special and str(one) in text))
+
     @cached_property
     def added_token(self) -> re.Pattern[str]:
         """A pattern for any of the tokenizer's added tokens, and the whitespace after it."""
         assert self._tokenizer is not None
-        tokens = sorted(filter(str.strip, self._tokenizer.get_added_vocab()), key=len, reverse=True)
-        return re.compile(f"(?:{'|'.join(map(re.escape, tokens)) or '(?!)'})\\s*")
+        return re.compile(any_of(self._tokenizer.get_added_vocab()) + r"\s*")
 
 
 def labels_of(ids: list[int], offsets: list[Span], spans: list[Span]) -> list[int]:
@@ -96,6 +151,16 @@ def _parsed(row: Mapping[str, Any], name: str) -> Any:
         return None
     value = json.loads(value) if isinstance(value, str) else value
     return (value.tolist() if hasattr(value, "tolist") else value) or None
+
+
+def _fixed_time(call: re.Match[str]) -> str:
+    """Return the string literal to put in place of a template's call of `strftime_now`."""
+    if not call[1]:
+        raise DataError(
+            "the chat template reads the clock, so a run could not be resumed on another day. "
+            "Replace strftime_now(...) by a date in tokenizer.chat_template."
+        )
+    return _NOW.strftime(call[1])
 
 
 def _with_edge(mark: re.Match[str]) -> str:

@@ -12,11 +12,16 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 from torch.utils.data import get_worker_info
+
+from shardpipes.errors import DataError
+from shardpipes.stages.tokenizing.chats import Span, labels_of
+from shardpipes.stages.tokenizing.quoted_tokens import QUOTE, QuotingTokenizer
 
 # Texts on which tokenizers with one vocabulary differ, if they normalise or split in other ways.
 _PROBES = (
@@ -89,7 +94,28 @@ class Encoder:
             return self._call(texts, add_special_tokens=special)["input_ids"]  # type: ignore[no-any-return]
         return [encoding.ids for encoding in self._encodings(texts, special)]
 
-    def with_offsets(self, texts: list[str]) -> list[Any]:
+    def chats(self, chats: list[tuple[str, list[Span]]]) -> Iterator[tuple[list[int], list[int]]]:
+        """Yield the ids and the labels of each chat, given its text and the assistant's turns."""
+        encodings = self._with_offsets([text for text, _ in chats])
+        for (text, turns), encoding in zip(chats, encodings, strict=True):
+            if QUOTE in text or self._splits_special:
+                aliased = self._quoting.with_aliases
+                ids, offsets = self._quoting.encode(aliased(text))
+                spans = [(len(aliased(text[:a])), len(aliased(text[:b]))) for a, b in turns]
+            else:
+                ids, offsets, spans = encoding.ids, encoding.offsets, turns
+            yield ids, labels_of(ids, offsets, spans)
+
+    @cached_property
+    def _quoting(self) -> QuotingTokenizer:
+        if self._rust is None:
+            raise DataError(
+                "a message holds the name of a special token, which a tokenizer with Python code "
+                "can't keep as plain text. Take the name out in .map()."
+            )
+        return QuotingTokenizer(self._rust)
+
+    def _with_offsets(self, texts: list[str]) -> list[Any]:
         """Return a `tokenizers.Encoding` of each text, with its `ids` and their `offsets`."""
         if self._rust is not None:
             return self._rust.encode_batch(texts, add_special_tokens=False)  # type: ignore[no-any-return]

@@ -22,7 +22,7 @@ from shardpipes.stages.elementwise import OneToOne
 from shardpipes.stages.padding import IGNORED
 from shardpipes.stages.skipping import Failed
 from shardpipes.stages.threads import read_ahead_cursor
-from shardpipes.stages.tokenizing.chats import ChatTemplate, Span, labels_of
+from shardpipes.stages.tokenizing.chats import ChatTemplate, Span
 from shardpipes.stages.tokenizing.encoder import Encoder, digest, encoder_of
 
 # The limits of one call of the tokenizer. They change only the speed and the memory.
@@ -197,20 +197,19 @@ class Tokenize(OneToOne):
     def _outputs(self, entries: list[_Text], arrays: bool = False) -> list[dict[str, Any]]:
         encoder, max_length = self.encoder, self.max_length
         texts = [entry.text for entry in entries if entry.turns is None]
-        chats = [entry.text for entry in entries if entry.turns is not None]
+        chats = [(text, turns) for text, turns, _ in entries if turns is not None]
         ids = iter(encoder.documents(texts, max_length, arrays) if texts else ())
-        encodings = iter(encoder.with_offsets(chats) if chats else ())
+        labelled = encoder.chats(chats)
         return [
             {"input_ids": next(ids), **kept}
             if turns is None
-            else {**self._chat(next(encodings), turns), **kept}
+            else {**self._chat(*next(labelled)), **kept}
             for _, turns, kept in entries
         ]
 
-    def _chat(self, encoding: Any, turns: list[Span]) -> dict[str, list[int]]:
-        whole = encoding.ids
+    def _chat(self, whole: list[int], labels: list[int]) -> dict[str, list[int]]:
         length = self.max_length or len(whole)
-        labels = self.encoder.truncated(labels_of(whole, encoding.offsets, turns), length)
+        labels = self.encoder.truncated(labels, length)
         # No model learns the first label, as no token comes before it.
         if labels[1:].count(IGNORED) >= len(labels) - 1:
             cause = (
