@@ -40,6 +40,7 @@ nav:
       - Read HDF5 and Zarr: arrays.md
       - Read other formats: formats.md
       - Decode images and audio: media.md
+      - Batch speech: speech.md
       - Decode video: video.md
       - Use a prebuilt data set: datasets.md
       - Load a Hub data set: hub.md

@@ -16,6 +16,7 @@ SUITES = (
     "windows",
     "arrays",
     "images",
+    "audio",
     "video",
     "transport",
     "gpu",

@@ -13,6 +13,7 @@ from PIL import Image
 
 from shardpipes.media.audio import decode_audio
 from shardpipes.media.images import decode_image
+from shardpipes.media.segments import Segment
 from shardpipes.storage import compression
 from shardpipes.storage.compression import compression_of, damage_errors, decompressed
 
@@ -98,7 +99,7 @@ def test_images_are_uint8_with_channels_first():
 def test_audio_is_float32_with_channels_first():
     out = io.BytesIO()
     soundfile.write(out, np.array([[0.5, -0.5]] * 3), 8000, format="WAV")
-    waveform, rate = decode_audio(out.getvalue())
+    waveform, rate = decode_audio(Segment(out.getvalue()))
     assert (waveform.tolist(), waveform.dtype, rate) == (
         [[0.5] * 3, [-0.5] * 3],
         torch.float32,

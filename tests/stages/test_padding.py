@@ -144,9 +144,9 @@ def clip(channels, rate=8000, frames=50):
     [
         ([photo("L"), photo("RGB")], '1 and 3 channels.*image_mode="RGB"'),
         ([photo("RGBA"), photo("RGB")], "3 and 4 channels.*image_mode="),
-        ([clip(1), clip(2)], r"1 and 2 channels.*mean\(0"),
+        ([clip(1), clip(2)], r"1 and 2 channels.*decode\(.*mono=True.*mean\(0"),
         ([clip(2), clip(1, frames=70)], "1 and 2 channels"),
-        ([clip(1, 16_000), clip(1)], r"sample rates \[8000, 16000\].*resample"),
+        ([clip(1, 16_000), clip(1)], r"sample rates \[8000, 16000\].*decode\(sample_rate=8000"),
     ],
 )
 def test_decoded_media_that_differ_are_refused(rows, message):

@@ -25,6 +25,7 @@ from shardpipes.index.maps import mapped
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import ROW, Entry, Rows
 from shardpipes.media.audio import decode_audio
+from shardpipes.media.segments import Segment
 from shardpipes.order.keys import Positions
 from shardpipes.sources.files.seeking import SeekingReader
 from shardpipes.storage.files import File
@@ -130,7 +131,7 @@ class Records:
 
         def decode(record: bytes) -> tuple[Any, ...]:
             (start, stop), label, *rest = msgspec.msgpack.decode(record)
-            waveform, rate = decode_audio(self._data[start:stop].tobytes())
+            waveform, rate = decode_audio(Segment(self._data[start:stop].tobytes()))
             return waveform, label, rate, *rest
 
         return self._view(decode)

@@ -6,7 +6,9 @@ images        turns the bytes of one image file into a tensor
 pixels        converts an image's values to 8 bits a channel, or restores the stored ones
 jpeg          the fast path, which can shrink a JPEG while decoding it
 crops         chooses the region of an image that `image_size=` and `crop=` keep
-audio         turns the bytes of one audio file into a tensor
+audio         turns an audio file, or a segment of it, into a tensor at the wanted rate
+audio_reader  reads a range of its frames with libsndfile
+audio_stream  does so with PyAV, for the formats that libsndfile does not know
 video         chooses the frames of a video: by `decode`'s options, or by their times
 video_reader  decodes the chosen frames, and as few others as it can
 clips         turns those frames into one tensor: upright, cropped, resized and in RGB

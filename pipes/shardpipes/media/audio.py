@@ -1,48 +1,107 @@
-"""Decoding the bytes of an audio file into a tensor."""
+"""Decoding an audio file, or a segment of it, into a tensor at the wanted rate."""
 
-import io
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardpipes import checks
-from shardpipes.media import damage
+from shardpipes.media.audio_reader import opened_audio
+from shardpipes.media.segments import Segment
 
-_UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's SF_COUNT_MAX
-_MP3_SYNC, _MAX_UNREAD_FRACTION = b"\xff", 0.01
-_REWOUND_FRAMES = 5 * 1152  # how far the decoder steps back when it stops early
-_WRONG_LENGTH_HINT = (
-    "as when it was written to a pipe or joined from parts; encode it again, to a file"
-)
+# A manifest rounds its times, and tools differ on whether a lossy file's padding counts.
+_MAX_SECONDS_PAST_THE_END = 0.25
+_MAX_RATE_RATIO = 100
+_FILTER_REACH = 512  # soxr's filter reaches fewer frames to each side, at the lower of two rates
 
 
-def decode_audio(data: bytes) -> tuple[torch.Tensor, int]:
-    """Decode a clip into a float32 tensor of channels x frames, and its sample rate."""
-    soundfile = checks.optional_module("soundfile", "audio")
-    damage.check_ogg(data)
-    try:
-        with soundfile.SoundFile(file := io.BytesIO(damage.checked_wave(data))) as clip:
-            if clip.frames == _UNKNOWN_FRAMES:
-                raise ValueError(f"its header gives no length, {_WRONG_LENGTH_HINT}")
-            frames = clip.read(clip.frames, "float32", always_2d=True)
-    except soundfile.LibsndfileError as error:
-        raise ValueError(f"{error.error_string} {damage.preview(data)}") from None
-    missing = clip.frames - len(frames)
-    if missing and damage.has_lost_frames(data, clip.format, missing):
-        raise ValueError(
-            f"it is cut short or damaged: it has {len(frames):,} of {clip.frames:,} frames"
+@dataclass(frozen=True)
+class AudioOptions:
+    """The arguments of `decode` that convert audio."""
+
+    sample_rate: int | None = None
+    mono: bool = False
+
+    @classmethod
+    def checked(cls, sample_rate: Any, mono: Any) -> "AudioOptions":
+        """Validate the arguments of these names."""
+        options = cls(
+            checks.optional_integer("sample_rate", sample_rate), checks.flag("mono", mono)
         )
-    if clip.format == "MP3" and _has_more_audio(data, file.tell(), len(frames)):
-        raise ValueError(f"it is longer than its header says, {_WRONG_LENGTH_HINT}")
-    return torch.from_numpy(np.ascontiguousarray(frames.T)), clip.samplerate
+        if options.sample_rate:
+            checks.optional_module("soxr", "audio")
+        return options
+
+    @property
+    def argument(self) -> str | None:
+        """The name of an argument that was given, for an error message."""
+        return "sample_rate" if self.sample_rate else "mono" if self.mono else None
 
 
-def _has_more_audio(mp3: bytes, stopped_at: int, frames: int) -> bool:
-    """Whether an MP3 has more audio after the byte at which decoding stopped.
+def decode_audio(segment: Segment, options: AudioOptions | None = None) -> tuple[torch.Tensor, int]:
+    """Decode `segment` into a float32 tensor of channels x frames, and its sample rate."""
+    options = options or AudioOptions()
+    with opened_audio(segment) as reader:
+        rate, new_rate = reader.rate, options.sample_rate or reader.rate
+        if max(rate, new_rate) > _MAX_RATE_RATIO * min(rate, new_rate):
+            raise ValueError(
+                f"it has {rate:,} frames a second, and sample_rate={new_rate} is not within a "
+                f"factor of {_MAX_RATE_RATIO} of that"
+            )
+        first = round(segment.offset * new_rate)
+        count = None if segment.duration is None else round(segment.duration * new_rate)
+        start, stop = _frames_to_read(first, count, rate, new_rate)
+        frames = reader.read(start, stop)
+    waveform = _waveform(frames, options.mono)
+    if new_rate != rate:
+        soxr = checks.optional_module("soxr", "audio")
+        waveform = soxr.resample(waveform.T, rate, new_rate).T
+    if not segment.is_whole:
+        waveform = waveform[:, first - start * new_rate // rate :][:, :count].copy()
+        _check_length(segment, waveform.shape[1], new_rate, reader.end / rate)
+    return torch.from_numpy(np.ascontiguousarray(waveform)), new_rate
 
-    libsndfile stops at the length that the header states, or that the first block suggests.
+
+def _frames_to_read(
+    first: int, count: int | None, rate: int, new_rate: int
+) -> tuple[int, int | None]:
+    """Return the range of a file's frames that gives `count` frames from `first` at `new_rate`.
+
+    For those to equal a stretch of the whole file's, the range covers the reach of the filter, and
+    starts at a time at which both rates have a frame.
     """
-    unread = 1 - stopped_at / len(mp3)
-    return mp3.startswith(
-        _MP3_SYNC, stopped_at
-    ) and unread > _MAX_UNREAD_FRACTION + _REWOUND_FRAMES / max(frames, 1)
+    reach = 0 if rate == new_rate else _FILTER_REACH * rate // min(rate, new_rate)
+    start = max(0, first * rate // new_rate - reach)
+    start -= start % (rate // math.gcd(rate, new_rate))
+    return start, None if count is None else (first + count) * rate // new_rate + reach
+
+
+def _waveform(frames: NDArray[Any], mono: bool) -> NDArray[np.float32]:
+    """Turn int16 or float32 of frames x channels into float32 of channels x frames."""
+    full_scale = 2**15 if frames.dtype == np.int16 else 1
+    waveform = np.ascontiguousarray(frames.T[:1] if mono else frames.T, np.float32)
+    if mono:
+        # NumPy's mean over such a short axis is many times slower than this loop.
+        for channel in frames.T[1:]:
+            waveform += channel
+        full_scale *= frames.shape[1]
+    if full_scale != 1:
+        waveform *= 1 / full_scale
+    return waveform
+
+
+def _check_length(segment: Segment, frames: int, rate: int, end: float) -> None:
+    """Raise if the `frames` that a segment gave are none, or too few to blame on rounding."""
+    duration = segment.duration or 0
+    if frames and duration - frames / rate <= _MAX_SECONDS_PAST_THE_END:
+        return
+    if duration and not round(duration * rate):
+        raise ValueError(f"its 'duration' of {duration:g} s is shorter than one frame")
+    span = f"'offset' {segment.offset:.10g}" + (f" and 'duration' {duration:.10g}" * bool(duration))
+    raise ValueError(
+        f"the recording ends at {end:.3f} s, and the segment with {span} lies past that. "
+        "Both are in seconds, and the duration counts from the offset"
+    )

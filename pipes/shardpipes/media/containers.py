@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,ivf,gif"
 _AUDIO_FORMATS = "aac,ac3,eac3,aiff,amr,ape,au,caf,flac,mp3,nistsphere,w64,wav,wv"
 _LIMITS = {"format_whitelist": f"{_VIDEO_FORMATS},{_AUDIO_FORMATS}", "protocol_whitelist": "none"}
+_EXAMPLES = {"audio": "WAV, FLAC, MP3 or M4A", "video": "MP4, WebM or AVI"}
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def opened(segment: Segment, extra: str, **options: str) -> Iterator["InputConta
             size = file.seek(0, io.SEEK_END)
             file.seek(0)
             raise ValueError(
-                "it is cut short or damaged, or not in a known format such as MP4, WebM or AVI "
+                f"it is cut short or damaged, or not in a known format such as {_EXAMPLES[extra]} "
                 f"{damage.preview(file.read(16), size)}. Playlists and lists of files are not read"
             ) from None
         try:

@@ -21,19 +21,23 @@ from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role
 from shardpipes.errors import DataError
 from shardpipes.formats.base import read_record
 from shardpipes.formats.tar import FILE_KEY, Tar
-from shardpipes.media.audio import decode_audio
+from shardpipes.media.audio import AudioOptions, decode_audio
 from shardpipes.media.images import ImageOptions, decode_image
 from shardpipes.media.segments import Segment
 from shardpipes.media.video import VideoOptions, decode_video
 from shardpipes.sources.files.source import Files
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.random_map import RandomMap
+from shardpipes.stages.skipping import Failed, PartlyFailed
 from shardpipes.storage.compression import compressed, decompressed, strip_compression
 from shardpipes.storage.urls import is_url, redacted
 
 Codec = Callable[[Segment], Any]
 
 _IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "tif", "tiff")
+_AUDIO = ("wav", "flac")
+# Fields with such names hold audio, which is decoded only where audio= names them.
+_AUDIO_NAME = re.compile(r"(^|[._])(audio(_?(file)?path)?|wav|flac|mp3|ogg|opus|m4a|aac)$", re.I)
 # How a JPEG, PNG, GIF, TIFF, WebP, AVIF or HEIC file starts.
 _IMAGE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(avif|heic)", re.DOTALL
@@ -44,7 +48,6 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "npy": lambda data: np.load(io.BytesIO(data), allow_pickle=False),
     "cls": int,
     **dict.fromkeys(("txt", "text"), lambda data: data.decode("utf-8-sig")),
-    **dict.fromkeys(("wav", "flac"), decode_audio),
 }
 
 
@@ -75,14 +78,17 @@ class Decoder:
     root: Path
     options: ImageOptions
     sampling: VideoOptions
+    conversion: AudioOptions
     # The columns of `sp.datasets.load` that hold media, each with the argument for its kind.
     declared: dict[str, str] = field(default_factory=dict)
+    skips: bool = False
 
     @classmethod
     def checked(
         cls,
         options: ImageOptions,
         sampling: VideoOptions,
+        conversion: AudioOptions,
         root: str | os.PathLike[str] | None,
         **fields: Any,
     ) -> "Decoder":
@@ -92,14 +98,14 @@ class Decoder:
             if both := sorted({*named[one]} & {*named[other]}):
                 raise ValueError(f"{one}= and {other}= both name {both[0]!r}; name it only once")
         if root is None:
-            return cls(named, Path(), options, sampling)
+            return cls(named, Path(), options, sampling, conversion)
         if is_url(os.fspath(root)):
             raise ValueError(f"root must be a local folder, not {redacted(os.fspath(root))}")
         if not any(named.values()):
             raise ValueError(
                 "root= is for fields of paths; name them in image=, mask=, audio= or video="
             )
-        return cls(named, Path(root).expanduser().absolute(), options, sampling)
+        return cls(named, Path(root).expanduser().absolute(), options, sampling, conversion)
 
     def after(self, graph: Stage, skips: bool) -> Decode | RandomDecode:
         """Return the stage that decodes the samples of `graph`."""
@@ -122,16 +128,30 @@ class Decoder:
                 "frames= and frame_step= are for videos; name the field, as in "
                 "decode(video='mp4', ...)"
             )
-        parents, sample = (_with_file_names(graph),), replace(self, declared=declared).sample
+        parents = (_with_file_names(graph),)
+        sample = replace(self, declared=declared, skips=skips).sample
         draws = {"crop": self.options.is_random, "clip": self.sampling.is_random}
         if random := tuple(filter(draws.get, draws)):
             return RandomDecode(parents, sample, skips, random)
         return Decode(parents, sample, skips)
 
-    def sample(
-        self, sample: Mapping[str, Any], rng: np.random.Generator | None = None
+    def sample(self, item: Any, rng: np.random.Generator | None = None) -> Any:
+        """Return a copy of a sample, or of a batch that lists samples, with the fields decoded."""
+        if not isinstance(item, list):
+            return self._decoded(item, rng)
+        kept, failures = [], []
+        for sample in item:
+            try:
+                kept.append(self._decoded(sample, rng))
+            except DataError as error:
+                if not self.skips:
+                    raise
+                failures.append(Failed(partial(str, f"decode raised {error!r}")))
+        return PartlyFailed(failures, kept) if failures else kept
+
+    def _decoded(
+        self, sample: Mapping[str, Any], rng: np.random.Generator | None
     ) -> dict[str, Any]:
-        """Return a copy of `sample` with its fields decoded."""
         self._check_fields(sample)
         options, masks = self.options, self.named["mask"]
         place, crops, decoded = self.sampling.place(rng), options.crops(rng), dict(sample)
@@ -139,7 +159,7 @@ class Decoder:
         codecs: dict[str, Codec] = {
             "image": lambda file: decode(file.read(), options.mode, region_of=crops.of_photo),
             "mask": lambda file: decode(file.read(), "raw", region_of=crops.of_mask, nearest=True),
-            "audio": lambda file: decode_audio(file.read()),
+            "audio": lambda segment: decode_audio(segment, self.conversion),
             "video": lambda segment: decode_video(segment, self.sampling, place, crops.of_photo),
         }
         # Masks come last, as they follow their photos.
@@ -154,14 +174,16 @@ class Decoder:
                 ) from error
         if not (crops.has_photo or self.named["image"] or masks or self.named["video"]):
             self._check_without_images(sample, decoded)
+        if self.conversion.argument and not self.named["audio"]:
+            self._check_without_audio(sample, decoded)
         decoded.pop(FILE_KEY, None)
         return decoded
 
     def _check_fields(self, sample: Any) -> None:
         if not isinstance(sample, Mapping):
-            remedy = "; call it before batch" if isinstance(sample, list) else ""
             raise TypeError(
-                f"decode takes dicts, such as read_tar's, not a {type(sample).__name__}{remedy}"
+                f"decode takes dicts, such as read_tar's, or batches that list them, not a "
+                f"{type(sample).__name__}"
             )
         for argument, names in self.named.items():
             if names and not any(name in sample for name in names):
@@ -187,6 +209,22 @@ class Decoder:
                 f"decode(image={images[0] if images else '...'!r}, {argument}=...)"
             )
 
+    def _check_without_audio(self, sample: Mapping[str, Any], decoded: dict[str, Any]) -> None:
+        """Raise if options for audio were given in vain. A text among clips is no mistake."""
+        for name, value in sample.items():
+            if self.declared.get(name) == "audio" and _is_encoded(value):
+                return
+            if _extension(name) in _AUDIO and isinstance(value, bytes | None):
+                return
+        left = [name for name in sample if decoded[name] is sample[name]]
+        clips = [name for name in left if _AUDIO_NAME.search(name) and sample[name] is not None]
+        if clips or len(left) == len(sample):
+            argument = self.conversion.argument
+            raise DataError(
+                f"{argument}= has no audio to apply to: {_contents(sample)}. Name the field, as in "
+                f"decode(audio={clips[0] if clips else '...'!r}, {argument}=...)"
+            )
+
     def _decode_field(self, name: str, value: Any, codecs: Mapping[str, Codec]) -> Any:
         """Decode one field. A field that is not named and has no known extension is unchanged."""
         for argument, names in self.named.items():
@@ -196,8 +234,9 @@ class Decoder:
             return self._decode_named(name, value, self.declared[name], codecs)
         if not isinstance(value, bytes):
             return value
-        if (extension := _extension(name)) in _IMAGES:
-            return codecs["image"](Segment(_decompress(name, value)))
+        if (extension := _extension(name)) in _IMAGES or extension in _AUDIO:
+            codec = codecs["audio" if extension in _AUDIO else "image"]
+            return codec(Segment(_decompress(name, value)))
         implied = _DECODERS.get(extension)
         return value if implied is None else implied(_decompress(name, value))
 
@@ -207,7 +246,7 @@ class Decoder:
         """Decode a field that `argument` names: bytes, a path, a dict or a list."""
         if isinstance(value, list):
             return [self._decode_named(name, item, argument, codecs) for item in value]
-        segment = Segment.of(value, self.root, timed=argument == "video")
+        segment = Segment.of(value, self.root, timed=argument in ("audio", "video"))
         if segment is None:
             return None
         if isinstance(segment.file, bytes):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shardpipes import checks
+from shardpipes.media.audio import AudioOptions
 from shardpipes.media.crops import Crop
 from shardpipes.media.decode import Decoder
 from shardpipes.media.images import ImageOptions
@@ -212,6 +213,8 @@ class ItemMethods(Chaining[T_co]):
         exif: bool | None = None,
         image_size: int | tuple[int, int] | None = None,
         crop: Crop | None = None,
+        sample_rate: int | None = None,
+        mono: bool = False,
         frames: int | None = None,
         frame_step: int | None = None,
         clip: Place = "center",
@@ -221,12 +224,14 @@ class ItemMethods(Chaining[T_co]):
 
         A field of bytes is decoded if its name is a known extension, as in `read_tar`'s samples:
         images, `wav`, `flac`, `json`, `txt`, `cls` and `npy`. Others, pickles too, stay bytes.
+        After `batch` or `batch_by`, each dict of a batch is decoded.
 
         Args:
             image: Further fields with an image, as bytes, a path, or the Hub's `{bytes, path}`.
             mask: Fields with an image of class ids or depths, in the same forms. They keep their
                 stored values, are resized by the nearest pixel, and get their photo's crop.
-            audio: Further fields with a clip, in the same forms.
+            audio: Further fields with a clip, in the same forms. A dict may add an "offset" and a
+                "duration", in seconds, and then only that segment is decoded.
             video: Fields with a video, in the same forms, which becomes uint8 of frames x channels
                 x height x width. A dict may add an "offset" and a "duration", in seconds.
             root: The folder that relative paths start at. By default, the working directory.
@@ -237,6 +242,8 @@ class ItemMethods(Chaining[T_co]):
             image_size: Decode straight to this (height, width), or to a square.
             crop: With `image_size`, keep the "center", or a "random" resized crop that is seeded as
                 in `random_map`. By default the whole image is stretched. A clip has one box.
+            sample_rate: Resample audio to this many frames a second.
+            mono: Whether to average the channels of audio into one.
             frames: How many frames of a video to decode: the middles of equal stretches, unless
                 `frame_step` is given. By default, all.
             frame_step: Take frames that are this far apart.
@@ -253,7 +260,8 @@ class ItemMethods(Chaining[T_co]):
         options = ImageOptions.checked(image_mode, exif, image_size, crop)
         sampling = VideoOptions.checked(frames, frame_step, clip)
         fields = {"image": image, "mask": mask, "audio": audio, "video": video}
-        decoder = Decoder.checked(options, sampling, root, **fields)
+        conversion = AudioOptions.checked(sample_rate, mono)
+        decoder = Decoder.checked(options, sampling, conversion, root, **fields)
         return self._then_map(decoder.after(self._graph, skips(on_error)))
 
     def tokenize(

@@ -47,6 +47,25 @@ class Failed:
     reason: Callable[[], object]
 
 
+@dataclass(frozen=True)
+class PartlyFailed:
+    """The marker that replaces a batch of which some samples failed, and the others are `kept`."""
+
+    failures: list[Failed]
+    kept: list[Any]
+
+
+def _failures_apart(items: Iterator[Any]) -> Iterator[Any]:
+    """Yield `items`, with the failures of a batch as items of their own before the rest of it."""
+    for item in items:
+        if type(item) is not PartlyFailed:
+            yield item
+            continue
+        yield from item.failures
+        if item.kept:
+            yield item.kept
+
+
 @dataclass(frozen=True, eq=False)
 class SkipErrors(Stage):
     """Implements `on_error="skip"`: drops the `Failed` markers, with a warning.
@@ -74,7 +93,7 @@ class SkipErrors(Stage):
 
     def _without_failures(self, run: Run, needs_one: bool, items: Iterator[Any]) -> Iterator[Any]:
         skipped, last = 0, None
-        for item in items:
+        for item in _failures_apart(items):
             if type(item) is not Failed:
                 needs_one = False
                 yield item
@@ -108,4 +127,5 @@ class SkipErrors(Stage):
             if (other := replace(own, rank=rank, worker=worker)) != own
         )
         tried = chain.from_iterable(islice(share, _TRIED_OF_A_SHARE) for share in shares)
-        return all(type(item) is Failed for item in islice(tried, _TRIED_OF_ALL_SHARES))
+        items = islice(_failures_apart(tried), _TRIED_OF_ALL_SHARES)
+        return all(type(item) is Failed for item in items)

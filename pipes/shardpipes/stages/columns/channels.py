@@ -41,8 +41,8 @@ def waveform_field(fields: Mapping[Any, Sequence[Any]]) -> Any:
         if is_named and all(map(_may_be_waveform, values)):
             if len(rates := sorted(set(map(int, fields[rate])))) > 1:
                 raise PaddingError(
-                    f"its waveforms have the sample rates {rates}. Resample them in a map, as in "
-                    f"(torchaudio.functional.resample(waveform, rate, {rates[0]}), {rates[0]}). "
+                    f"its waveforms have the sample rates {rates}. Give them one rate, as "
+                    f"decode(sample_rate={rates[0]}, mono=True) does, or resample them in a map. "
                     'If those numbers are lengths, give rows such as {"audio": x, "frames": n}'
                 )
             has_frames_last = all(one.ndim == 1 or len(one) <= one.shape[1] for one in values)
@@ -90,7 +90,8 @@ def _check_audio_channels(counts: set[int], axis: int) -> None:
     if len(counts) > 1:
         raise PaddingError(
             f"its waveforms have {_listed(counts)} channels, and padding would add silent ones. "
-            f"Make them mono in a map, as in waveform.mean({axis}, keepdims=True). {_AS_A_LIST}"
+            "Make them mono, as decode(sample_rate=..., mono=True) does, or in a map with "
+            f"waveform.mean({axis}, keepdims=True). {_AS_A_LIST}"
         )
 
 
