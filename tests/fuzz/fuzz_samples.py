@@ -11,6 +11,7 @@ from functools import cache, reduce
 
 import av
 import numpy as np
+import soundfile
 from tokenizers import Tokenizer, models
 
 import shardpipes as sp
@@ -132,6 +133,27 @@ def with_image(item):
 
 def with_pixels(row):
     return noted(row["id"], int(row["pgm"].sum()))
+
+
+@cache
+def _sound():
+    soundfile.write(file := io.BytesIO(), np.zeros((800, 2)), 8000, format="WAV")
+    return file.getvalue()
+
+
+def with_audio(item):
+    """A row with a segment, or for a batch, a list of such rows."""
+    clip = {"bytes": _sound(), "offset": 0.05, "duration": 0.01}
+    if isinstance(item, list):
+        return [{"id": one, "clip": clip} for one in item]
+    return {"id": item, "clip": clip}
+
+
+def without_audio(row):
+    if isinstance(row, list):
+        return list(map(without_audio, row))
+    assert row["clip"][0].shape == (1, 40)
+    return row["id"]
 
 
 @cache

@@ -211,6 +211,11 @@ STAGES = {
         weight=2,
         drawn=True,
     ),
+    "audio": Row(
+        "{0}.map(with_audio).decode(audio='clip', sample_rate=4000, mono=True).map(without_audio)",
+        lambda model: model.but(plain=False),
+        weight=0.3,
+    ),
     "random_crop": Row(
         "{0}.map(with_image).decode(image_size=2, crop='random').map(with_pixels)",
         lambda model: rules.annotated(model).but(varies=True),

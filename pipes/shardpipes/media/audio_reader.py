@@ -31,7 +31,8 @@ def opened_audio(segment: Segment) -> Iterator["SoundReader | StreamReader"]:
         if segment.is_whole or isinstance(segment.file, bytes):
             data = segment.read()
         else:
-            data = damage.FileBytes(stack.enter_context(segment.open()))
+            stack.enter_context(sliced := segment.open())
+            data = damage.FileBytes(sliced)
         checked = damage.checked_wave(data)
         file: Any
         if isinstance(checked, bytes):

@@ -99,7 +99,8 @@ class StreamReader:
     def _decoded(self, from_start: bool) -> Iterator[Any]:
         walk, is_ts, due = None, self._container.format.name == "mpegts", None
         if "matroska" in self._container.format.name:
-            walk = matroska.Walk(self._stack.enter_context(self._segment.open()), from_start)
+            walk = matroska.Walk(file := self._segment.open(), from_start)
+            self._stack.enter_context(file)
         for packet in self._container.demux(self._stream):
             # MPEG-TS also marks where two whole files were joined, such as a stream's parts.
             # So there, a loss shows as a gap in the times.
