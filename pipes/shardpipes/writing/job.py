@@ -27,6 +27,7 @@ from shardpipes.writing.table import OutputFormat
 T = TypeVar("T")
 
 FORMAT = 1
+ARRAY_DATA = "array data"  # the entry of a job's identity for its h5py and Zarr arrays
 
 # The number and hash of a sample near the end of a lane's shards. A rerun must reproduce it.
 Witness = tuple[int, str]
@@ -212,7 +213,7 @@ def open_job(
             if is_void:
                 _start_job(pattern, wanted)
             job, shares = _load_job(pattern) or wanted, []
-            if different := differences(wanted.identity, job.identity, "there"):
+            if different := _differences(wanted, job):
                 raise another_job_error(pattern, different)
             for job_rank in range(rank, job.ranks, wanted.ranks):
                 try:
@@ -252,6 +253,13 @@ def _foreign_file_error(pattern: Pattern, name: str) -> DataError:
     return another_job_error(pattern, f"this job did not write {name}")
 
 
+def _differences(wanted: Description, job: Description) -> str:
+    """Describe how the identities differ. A job from before order format 3 has no `ARRAY_DATA`."""
+    unknown = ARRAY_DATA if job.order_format < 3 else None
+    compared = {name: fact for name, fact in wanted.identity.items() if name != unknown}
+    return differences(compared, job.identity, "there")
+
+
 def _check_no_foreign_shards(pattern: Pattern) -> None:
     if (present := pattern.present()) and not pattern.folder.stat(pattern.in_job(written.JOB)):
         raise _foreign_file_error(pattern, min(present))
@@ -266,7 +274,7 @@ def _is_void(pattern: Pattern, wanted: Description) -> bool:
     is_void = not pattern.folder.has_claims(pattern.job_folder, map(_record_name, range(job.ranks)))
     if pattern.folder.is_remote and not is_void:
         # The claims may be left from a kill, so they count only for another rank of this very job.
-        is_other = bool(differences(wanted.identity, job.identity, "there"))
+        is_other = bool(_differences(wanted, job))
         is_void = is_other or bool(_records_of_deleted_shards(pattern, job))
     # A rank may have published its shards since the first listing.
     return is_void and not pattern.present()

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from shardpipes import checks
-from shardpipes.core.graph import stopping
+from shardpipes.core.graph import sources, stopping
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
@@ -23,7 +23,14 @@ from shardpipes.stages.shard import Shard, Sharding
 from shardpipes.state.identity import identity
 from shardpipes.workers.pool import Workers
 from shardpipes.writing.functions import are_comparable, hash_of_functions
-from shardpipes.writing.job import FORMAT, Description, another_job_error, finished_with, open_job
+from shardpipes.writing.job import (
+    ARRAY_DATA,
+    FORMAT,
+    Description,
+    another_job_error,
+    finished_with,
+    open_job,
+)
 from shardpipes.writing.pattern import Pattern
 from shardpipes.writing.running import write_share
 from shardpipes.writing.stage import FULL_DISK_REMEDY, Write
@@ -105,6 +112,10 @@ def write(
         "digits": names.digits,
         "options": {key: str(value) for key, value in options.items()},
     }
+    # That wording knows an h5py array only by its length, so its content is a fact of its own.
+    arrays = (source.chunks_fingerprint(sampled=True, format=3) for source in sources(plan.root))
+    if content := "".join(arrays).strip():
+        facts[ARRAY_DATA] = content
     wanted = Description(FORMAT, facts, run.consumer.ranks, run.consumer.workers, run.order_format)
     with (
         explaining_full_disk(names.folder.scratch, FULL_DISK_REMEDY),
