@@ -73,15 +73,15 @@ def fits(owner: Any, size: int, *, share: float = 1, regardless: bool = False) -
     return True
 
 
-def spilled(data: Any) -> Spilled:
-    """Write `data` to a temporary file."""
+def spilled(*pieces: Any) -> Spilled:
+    """Write these bytes end to end to a temporary file."""
     with _budget.lock:
         try:
             if (file := _budget.file()) is None or file.tell() >= _SPILL_FILE_BYTES:
                 cache_root().mkdir(parents=True, exist_ok=True)
                 _budget.file = weakref.ref(file := _SpillFile())
             start = file.tell()
-            size = file.write(data)
+            size = sum(map(file.write, pieces))
             file.write(bytes(-size % 64))  # Arrow wants its buffers aligned
             file.flush()
         except OSError as error:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
+from math import ceil
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from shardpipes import settings
 from shardpipes.core import memory_budget
 from shardpipes.core.arrow import arrow_module, values_of
 from shardpipes.core.view import View
@@ -28,6 +30,8 @@ from shardpipes.stages.windows.offsets import Offsets
 # Both are in blocks of the source's shuffle, whose size is bounded in bytes.
 _PAGES_IN_A_BLOCK = 64
 _MOST_BLOCKS = 8
+# The source makes a few copies of what it gathers. Below this `memory_limit`, it gets less to do.
+_LIMIT_FOR_A_BLOCK = 512 << 20
 
 
 class Rows(NamedTuple):
@@ -52,7 +56,7 @@ class Rows(NamedTuple):
         order = np.argsort(np.concatenate(starts))
         ranges = starts, stops, list(map(np.add, shifts, firsts))
         return cls(
-            {name: _held(joined([own[name] for own in columns])) for name in columns[0]},
+            _joined_columns(columns),
             *(np.concatenate(values)[order] for values in ranges),
         )
 
@@ -78,16 +82,15 @@ class _Read:
         self._shifts, self.size = edges[:-1] - self._starts, int(edges[-1])
         assert source.shortcuts.gather is not None
         positions = span(0, self.size) - self._shifts.repeat(sizes)
-        self._blocks: Iterator[Any] = source.shortcuts.gather(positions, [self.size])
+        share = max(settings.current.memory_limit / _LIMIT_FOR_A_BLOCK, 1 / _PAGES_IN_A_BLOCK)
+        most = ceil(source.arrangement.block_size * share) if share < 1 else self.size
+        pieces = np.split(positions, range(most, self.size, most))
+        self._pieces = [source.shortcuts.gather(piece, [piece.size]) for piece in pieces]
 
     @cached_property
     def rows(self) -> Rows:
-        [block] = self._blocks
-        if isinstance(block, dict):
-            columns = {name: _held(tensor.numpy()) for name, tensor in block.items()}
-        else:
-            table = block.arrow()
-            columns = {name: _held(_values(name, table[name])) for name in table.column_names}
+        pieces = list(map(_columns_of, self._pieces))
+        columns = pieces[0] if len(pieces) == 1 else _joined_columns(pieces)
         return Rows(columns, self._starts, self._stops, self._shifts)
 
 
@@ -147,12 +150,31 @@ class DecodedRows:
         return Rows.joined(all_rows)
 
 
-def _held(column: Any) -> Any:
-    """Count an array against `memory_limit`, or move it to disk if it doesn't fit."""
-    if not is_numeric(column) or not column.size or memory_budget.fits(column, column.nbytes):
-        return column
-    stored = memory_budget.spilled(column.reshape(-1).view(np.uint8).data).mapped()
-    return np.frombuffer(stored, column.dtype).reshape(column.shape)
+def _columns_of(blocks: Iterator[Any]) -> dict[str, Any]:
+    """Return the columns of the one block that a request to the source gives."""
+    [block] = blocks
+    if isinstance(block, dict):
+        return {name: _held(tensor.numpy()) for name, tensor in block.items()}
+    table = block.arrow()
+    return {name: _held(_values(name, table[name])) for name in table.column_names}
+
+
+def _joined_columns(pieces: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {name: _held(*(columns[name] for columns in pieces)) for name in pieces[0]}
+
+
+def _held(*pieces: Any) -> Any:
+    """Join the pieces of a column within `memory_limit`, or on disk if they don't fit."""
+    first = pieces[0]
+    is_array = all(map(is_numeric, pieces)) and len({(p.dtype, p.shape[1:]) for p in pieces}) == 1
+    if not (is_array and first.size):
+        return joined(pieces) if pieces[1:] else first
+    shape = (sum(map(len, pieces)), *first.shape[1:])
+    column = np.empty(shape, first.dtype) if pieces[1:] else first  # Empty, it takes no memory.
+    if memory_budget.fits(column, column.nbytes):
+        return np.concatenate(pieces, out=column) if pieces[1:] else first
+    stored = memory_budget.spilled(*(piece.reshape(-1).view(np.uint8).data for piece in pieces))
+    return np.frombuffer(stored.mapped(), first.dtype).reshape(shape)
 
 
 def _values(name: str, column: Any) -> Any:
