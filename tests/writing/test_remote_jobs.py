@@ -12,6 +12,8 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3.models import s3_backends
 from writing_helpers import SUFFIXES, contents, numbers, reader, row, rows
 
 import shardpipes as sp
@@ -83,11 +85,18 @@ def fragile(tmp_path):
     return f"fragile://host{tmp_path}"
 
 
-@pytest.fixture
-def s3(tmp_path):
-    (tmp_path / "empty").mkdir()
-    with s3_server(tmp_path / "empty") as served:
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """One server for all tests, as each new client of S3 takes long to make."""
+    with s3_server(tmp_path_factory.mktemp("empty")) as served:
         yield served
+
+
+@pytest.fixture
+def s3(server):
+    yield server
+    server.failures = 0
+    s3_backends[DEFAULT_ACCOUNT_ID]["aws"].buckets["bucket"].keys.clear()
 
 
 @pytest.fixture(params=["s3", "fragile"])
@@ -207,6 +216,22 @@ def test_a_rerun_that_is_killed_too_loses_nothing(fragile):
     assert sorted(numbers(fragile, ".jsonl.gz")) == list(range(SAMPLES))
 
 
+def test_a_glob_never_gives_a_damaged_sample_of_half_a_shard(tmp_path, fragile):
+    for suffix in SUFFIXES:
+        [path] = sp.write(rows(SAMPLES), f"{tmp_path}/{suffix[1:]}/{{}}{suffix}")
+        os.truncate(path, os.path.getsize(path) // 2)
+        with pytest.raises(sp.DataError):
+            numbers(f"{fragile}/{suffix[1:]}/*{suffix}", suffix)
+
+
+def test_objects_are_read_without_the_right_to_list_them(s3):
+    system, path = connect(url := s3.url + "/a.jsonl", {})
+    system.pipe_file(path, b"1\n")
+    s3.failing, s3.failures, s3.failure = "list-type", 99, 403
+    assert list(sp.read_jsonl(url)) == [1]
+    assert s3.failures == 98
+
+
 def test_real_ranks_fail_and_go_on_in_another_number(url):
     def failing(rank):
         made = count()
@@ -322,17 +347,17 @@ def test_a_second_job_at_any_moment_leaves_one_whole_output_or_an_error(
     assert stopped
 
 
-def test_the_process_that_is_taken_over_says_so(s3):
+def test_the_process_that_is_taken_over_says_so(fragile):
     made = count()
 
     def make(n):
         if next(made) == 50:
-            assert not is_killed(lambda: job(s3.url), None)
+            assert not is_killed(lambda: job(fragile), None)
         return row(n)
 
-    with pytest.raises(sp.DataError, match="another process has begun to write s3://bucket/"):
-        job(s3.url, make=make)
-    assert sorted(numbers(s3.url, ".jsonl")) == list(range(SAMPLES))
+    with pytest.raises(sp.DataError, match="another process has begun to write fragile://"):
+        job(fragile, make=make)
+    assert sorted(numbers(fragile, ".jsonl")) == list(range(SAMPLES))
 
 
 def test_a_lock_has_one_holder(tmp_path, fragile):
