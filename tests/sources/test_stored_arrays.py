@@ -210,6 +210,44 @@ def test_shuffles_before_a_zip_line_up_and_one_after_it_mixes(ids):
     assert max(first_block) - min(first_block) > ROWS // 2
 
 
+SIDE_BY_SIDE = {
+    "bare": lambda pipe: pipe.batch(5),
+    "as a data set": lambda pipe: pipe.as_dataset(),
+    "ours": lambda pipe: sp.DataLoader(pipe, 5),
+    "torch's, with a worker": lambda pipe: torch.utils.data.DataLoader(pipe, 5, num_workers=1),
+}
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("loader", SIDE_BY_SIDE.values(), ids=SIDE_BY_SIDE)
+def test_pipes_that_only_seem_to_be_in_step_are_refused(ids, loader):
+    features, labels = (sp.source(data).shuffle(seed=1) for data in (ids, range(ROWS)))
+    for first, second in ((features, labels), (labels, features)):
+        next(batches := iter(loader(first)))
+        with pytest.raises(sp.PipeOrderError, match="side by side"):
+            next(iter(sp.DataLoader(second, 5)))
+        del batches
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_pipes_may_be_read_side_by_side_if_their_orders_agree_or_never_did(ids):
+    def pairs(other, first=None, second=None):
+        pipes = sp.source(ids).shuffle(**first or {}), sp.source(other).shuffle(**second or {})
+        return sum(one == two for one, two in zip(*pipes, strict=False))
+
+    naive = {"algo": "naive"}
+    assert pairs(range(ROWS), naive, naive) == pairs(ids) == ROWS
+    assert pairs(range(ROWS), {"seed": 1}, {"seed": 2}) < 20
+    assert pairs(range(ROWS - 1)) < 20
+    with pytest.raises(sp.PipeOrderError, match="side by side"):
+        pairs(range(ROWS), {"block_size": 50}, {"block_size": 50})
+    for data in (ids, range(ROWS)):
+        next(iter(loader := sp.DataLoader(shuffled(data), 50)))
+        assert len(list(loader)) == 12
+    finished = iter(sp.DataLoader(shuffled(ids), 50))
+    assert sorted(flat(list(finished))) == sorted(shuffled(range(ROWS)))
+
+
 @pytest.mark.usefixtures("small_blocks")
 def test_windows_batch_by_and_splits_give_what_they_do_in_memory(tmp_path):
     numbers = np.arange(200)
@@ -249,6 +287,24 @@ def test_a_block_beyond_the_memory_limit_waits_on_disk(tmp_path, monkeypatch):
             tracemalloc.stop()
 
 
+def test_windows_of_a_block_beyond_the_memory_limit_are_read_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(requests, "_SLAB_BYTES", MiB)
+    monkeypatch.setattr(forward, "_UNCOUNTED_BYTES", MiB)
+    numbers = np.arange(6000)
+    array = hdf5(tmp_path / "a.h5", numbers.repeat(512).reshape(-1, 512), chunks=(64, 512))
+    pipe = sp.from_arrays(x=array, id=numbers).windows({"x": [0, 1]}).shuffle(block_size=6000)
+    sp.configure(memory_limit=2 * MiB)
+    tracemalloc.start()
+    try:
+        ends = [(b["id"], b["x"][:, 1, -1].clone()) for b in sp.DataLoader(pipe, 50)]
+        assert tracemalloc.get_traced_memory()[1] < 32 * MiB  # 23 of them are never written
+    finally:
+        tracemalloc.stop()
+    firsts, seconds = map(torch.cat, zip(*ends, strict=True))
+    assert sorted(firsts.tolist()) == numbers.tolist()
+    assert seconds.tolist() == (firsts + 1).clamp(max=5999).tolist()
+
+
 @pytest.mark.parametrize("store", ["gzip", "sharded"])
 def test_a_state_knows_an_array_by_its_content_and_chunks(tmp_path, store):
     def loader(name, values, make=STORES[store], **options):
@@ -279,6 +335,24 @@ def test_a_writing_job_notices_other_content(tmp_path):
     array[0] = 7
     with pytest.raises(sp.DataError, match="the output of another job"):
         write()
+
+
+def test_a_writing_job_knows_an_h5py_array_unless_it_is_from_before_format_3(tmp_path):
+    def write():
+        return sp.write(sp.source(array).map(int), str(tmp_path / "out/{}.jsonl"))
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        array = file.create_dataset("x", data=np.arange(ROWS))
+        paths = write()
+        assert write() == paths
+        array[ROWS // 2 :] = 0
+        with pytest.raises(sp.DataError, match="another job: array data"):
+            write()
+        [path] = (tmp_path / "out").rglob("job.json")
+        job = json.loads(path.read_text())
+        del job["order_format"], job["identity"]["array data"]
+        path.write_text(json.dumps(job))
+        assert write() == paths
 
 
 @pytest.mark.parametrize("name", STATES)

@@ -31,6 +31,7 @@ from shardpipes.order.steps import Steps
 from shardpipes.plan.plan import Plan
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import RankCheck, channel
+from shardpipes.runtime.side_by_side import OpenPass
 from shardpipes.state.clock import EpochClock
 from shardpipes.state.header import saved_fields
 from shardpipes.state.lanes import Cut
@@ -247,6 +248,7 @@ class EpochLoop:
         self.runtime.advise(run)
         start = progress.start if plan.counted else progress.lane_progress(run).schedule.start
         self._rank_check.begin(plan, world, run, lanes, start, loaded=progress.loaded)
+        open_pass = OpenPass(plan, run)
         done = progress.steps_since_resume
         setup.on_begin(max(plan.length(run) - done, 0) if plan.sized else None)
         fetches_ahead = hooks.fetches_ahead()
@@ -278,7 +280,7 @@ class EpochLoop:
                     if first_pass:
                         first_pass.note_break(progress)
                     raise
-        del pool
+        del pool, open_pass
         if plan.counted and has_usage(plan):
             # The usage is that of all ranks, so it includes a last step that this rank is not in.
             made = progress.steps_since_resume

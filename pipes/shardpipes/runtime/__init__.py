@@ -13,5 +13,6 @@
 - `error_guard.py` keeps an iterator that has failed from looking finished.
 - `pickling.py` sends a pipe's stages to another process.
 - `job.py` lets one rank ask the Hub for all of them.
+- `side_by_side.py` refuses two passes that only seem to have one order.
 - `rank_check.py` checks that all ranks iterate the same pipe in the same epoch.
 """

@@ -5,14 +5,16 @@ from itertools import chain
 from typing import Any
 
 
-def guarded(items: Iterator[Any], finish: Callable[[], None] | None = None) -> Iterator[Any]:
+def guarded(
+    items: Iterator[Any], finish: Callable[[], None] | None = None, kept: Any = None
+) -> Iterator[Any]:
     """Wrap `items` so that `next()` after an error raises, and does not end the epoch silently.
 
-    `finish` is called if `items` reaches its end.
+    `finish` is called if `items` reaches its end. `kept` stays alive until it ends or fails.
     """
     ended = False
 
-    def body() -> Iterator[Any]:
+    def body(kept: Any) -> Iterator[Any]:
         nonlocal ended
         yield from items
         ended = True
@@ -27,4 +29,4 @@ def guarded(items: Iterator[Any], finish: Callable[[], None] | None = None) -> I
             )
         yield from ()
 
-    return chain(body(), epilogue())
+    return chain(body(kept), epilogue())

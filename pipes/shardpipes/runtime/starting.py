@@ -30,6 +30,7 @@ from shardpipes.runtime.dataset_use import SHARDING_UNSPECIFIED, Use
 from shardpipes.runtime.error_guard import guarded
 from shardpipes.runtime.loader_pass import LoaderPass, calling_loader
 from shardpipes.runtime.pipe_runtime import PipeRuntime
+from shardpipes.runtime.side_by_side import OpenPass
 from shardpipes.state.clock import EpochClock
 from shardpipes.torch_compat import torch_internals, torch_iterators
 from shardpipes.torch_compat.torch_iterators import Batching
@@ -65,7 +66,8 @@ def items_of(runtime: PipeRuntime) -> Iterator[Any]:
 
 def _items_now(runtime: PipeRuntime) -> Iterator[Any]:
     started = start(runtime)
-    return guarded(started.checked(started.plan.open(started.run).items), started.finish)
+    items = started.checked(started.plan.open(started.run).items)
+    return guarded(items, started.finish, OpenPass(started.plan, started.run))
 
 
 def start(runtime: PipeRuntime, order_format: int = FORMAT) -> Start:

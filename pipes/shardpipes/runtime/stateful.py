@@ -13,6 +13,7 @@ from shardpipes.errors import StateError
 from shardpipes.runtime import loader_plan
 from shardpipes.runtime.error_guard import guarded
 from shardpipes.runtime.pipe_runtime import PipeRuntime, replacing
+from shardpipes.runtime.side_by_side import OpenPass
 from shardpipes.runtime.starting import start
 from shardpipes.state import commits, format1, header
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
@@ -69,7 +70,7 @@ class PipeDataset(IterableDataset[T_co]):
             run = run.needing(fixed_streams=True)
         cursor = plan.open(run, position["place"])
         self._current = lambda: position | {"place": cursor.state()}
-        return guarded(started.checked(cursor.items))
+        return guarded(started.checked(cursor.items), kept=OpenPass(plan, run))
 
     def state_dict(self) -> dict[str, Any]:
         unstarted = {"epoch": self._runtime.clock.upcoming, "place": None}

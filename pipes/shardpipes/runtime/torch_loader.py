@@ -19,6 +19,7 @@ from shardpipes.runtime.indexing import check_torch_subset, item_at
 from shardpipes.runtime.loader_pass import PassCounter
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import compare_pass
+from shardpipes.runtime.side_by_side import OpenPass
 from shardpipes.runtime.starting import items_of
 from shardpipes.showing import reprs
 from shardpipes.stages.columns.collate import makes_packs, tokens_as_tensors
@@ -118,7 +119,7 @@ class _TorchLoaderListener:
     def joins_pass(self, seed: int) -> bool:
         return self.runtime.epoch_channel.join(seed, persistent=get_worker_info() is not None)
 
-    def starts_pass(self, seed: int, loader: Any) -> None:
+    def starts_pass(self, seed: int, loader: Any) -> OpenPass | None:
         if torch_internals.is_resuming_by_replay(loader):
             raise StateError(
                 "StatefulDataLoader can't see the state of a pipe, and would lose and repeat "
@@ -150,6 +151,7 @@ class _TorchLoaderListener:
             hooks.warn_of_skip()
         to_workers = loader is not None and loader.num_workers > 0
         runtime.epoch_channel.publish(self._message, to_workers=to_workers)
+        return OpenPass(plan, self._message.applied_to(run)) if to_workers else None
 
     def pass_has_begun(self, loader: Any) -> None:
         if loader.num_workers:

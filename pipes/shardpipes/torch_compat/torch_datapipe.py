@@ -49,8 +49,8 @@ class Listener(Protocol):
         Returns False if there is no such pass, or if this is the main process.
         """
 
-    def starts_pass(self, seed: int, loader: Any) -> None:
-        """In the main process, `loader` is beginning a pass."""
+    def starts_pass(self, seed: int, loader: Any) -> object:
+        """In the main process, `loader` is beginning a pass. Its iterator keeps the result."""
 
     def pass_has_begun(self, loader: Any) -> None:
         """Any workers of `loader` have started, and torch's collectives for the pass are over."""
@@ -100,7 +100,9 @@ class _Hooks(IterDataPipe[Any]):
         loader = frame and frame.f_locals["loader"]
         # torch seeds a second time once its workers run.
         if reset is None or not reset.f_locals["first_iter"]:
-            self.listener.starts_pass(seed, loader)
+            kept = self.listener.starts_pass(seed, loader)
+            if frame is not None and kept is not None:
+                vars(frame.f_locals["self"])[f"_kept_for_pipe_{id(self.listener)}"] = kept
         if loader is not None and (reset is not None or not loader.num_workers):
             self.listener.pass_has_begun(loader)
 
