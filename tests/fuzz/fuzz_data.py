@@ -221,6 +221,26 @@ def loaded(folder):
     return split_rows(Description(folder, None, "", [], "csv", {}, features, splits), "train")
 
 
+def robot_frames(first, sizes, windows):
+    """Return the frames that `sp.datasets.LeRobot` shuffles and shards. A file is an episode."""
+    folder = _folder("lerobot", first, sizes)
+    if not folder.exists():
+        (folder / "meta/episodes").mkdir(parents=True)
+        (folder / "data").mkdir()
+        for number, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=first))):
+            ids = np.arange(start, stop)
+            columns = {"id": ids, "timestamp": ids / 10, "task_index": 0 * ids}
+            table = pa.table(columns | {"episode_index": np.full(ids.size, number)})
+            pq.write_table(table, folder / f"data/{number:02}.parquet", row_group_size=7)
+        episodes = pa.table({"episode_index": range(len(sizes)), "length": sizes})
+        pq.write_table(episodes, folder / "meta/episodes/0.parquet")
+        pq.write_table(pa.table({"task_index": [0], "task": ["go"]}), folder / "meta/tasks.parquet")
+        features = {field.name: {"dtype": str(field.type)} for field in table.schema}
+        info = {"codebase_version": "v3.0", "fps": 10, "total_frames": sum(sizes)}
+        (folder / "meta/info.json").write_text(json.dumps(info | {"features": features}))
+    return sp.Pipe(sp.datasets.LeRobot(folder, windows=windows)._graph.parent.parent)
+
+
 def as_if_large(folder):
     """Read these small files through an index, in the way that very large files are read."""
     if not os.path.exists(index := f"{folder}-index"):
