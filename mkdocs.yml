@@ -44,6 +44,7 @@ nav:
       - Decode video: video.md
       - Use a prebuilt data set: datasets.md
       - Load a Hub data set: hub.md
+      - Robot episodes: robots.md
       - Write shards: writing.md
   - Shape it:
       - Transform, batch and split: stages.md

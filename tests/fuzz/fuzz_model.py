@@ -213,7 +213,7 @@ def any_subset(model):
 
 def disjoint(model):
     """Rule out windows, which share rows, and so refuse most splits."""
-    need(not model.recipe.has("array_windows", "parquet_windows", "line_windows"))
+    need(not model.recipe.has("array_windows", "parquet_windows", "line_windows", "lerobot"))
     return model
 
 

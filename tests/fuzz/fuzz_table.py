@@ -106,6 +106,7 @@ SOURCES = {
         0.5,
         **FILES,
     ),
+    "lerobot": source("robot_frames({part}, dict(id=NEAR)).map(own_row)", 0.5, **FILES),
     "loaded": source("loaded(files('csv', {part}))", 0.5, **FILES),
     "loaded_gz": source("loaded(files('csv.gz', {part}))", 0.5, **UNCOUNTED_FILES),
     "in_runs": source("as_if_large(files('txt', {part}))", 2, **FILES),
