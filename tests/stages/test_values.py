@@ -103,6 +103,8 @@ def collated(way, values):
         ([[1700000001], [1700000002.5]], torch.float64),
         ([True, 2], torch.int64),
         ([1, 2**64 - 1], torch.uint64),
+        ([2**63, 2**64 - 1], torch.uint64),
+        ([[2**63], [2**64 - 1]], torch.uint64),
         ([np.uint64(2**60 + 1), -1], torch.int64),
         ([np.float32(0.5), 0], torch.float32),
         ([np.float32(0.1), 0.0], torch.float32),

@@ -35,6 +35,8 @@ def array_of_numbers(values: Sequence[Any], types: set[type]) -> NDArray[Any]:
     array = np.array(values)
     if array.dtype == object or (array.dtype.kind == "f" and all_of(types, int | np.integer)):
         return _wide_integers(values)
+    if array.dtype == np.uint64:  # NumPy may have chosen the equal `ulonglong`, which torch refuses
+        return array.view(np.uint64)
     if len(types) == 1 or array.dtype != np.float64:
         return array
     for index in np.flatnonzero(abs(array) >= _EXACT_IN_FLOAT64).tolist():
