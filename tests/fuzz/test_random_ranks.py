@@ -6,10 +6,8 @@ from test_random_pipes import assert_promises_hold
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("seeds", "processes", "floor"), [(range(24), False, 5), (range(19, 21), True, 1)]
-)
-def test_real_ranks_level_and_resume_random_pipes(seeds, processes, floor):
+@pytest.mark.parametrize(("processes", "floor"), [(False, 5), (True, 1)])
+def test_real_ranks_level_and_resume_random_pipes(processes, floor):
     floors = dict.fromkeys(("batches_changed_hands", "other_layout_resume"), floor)
     with kept_groups():
-        assert_promises_hold(seeds, floors, processes, ranks=True)
+        assert_promises_hold(range(80), floors, processes, ranks=True)
