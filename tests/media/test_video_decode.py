@@ -78,6 +78,15 @@ def test_a_loaded_data_sets_video_columns_need_no_name(tmp_path):
     assert (numbers(row["film"]), row["film"].shape) == ([5, 15, 25], (3, 3, 8, 8))
 
 
+def test_a_loaded_folder_of_videos_is_decoded(tmp_path):
+    for name, data in {"cat/a.mp4": COUNTER, "dog/b.mkv": copied(COUNTER, "matroska")}.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_bytes(data)
+    rows = sp.datasets.load(tmp_path, split="train").decode(frames=3)
+    found = [(row["label"], numbers(row["video"])) for row in rows]
+    assert found == [(0, [5, 15, 25]), (1, [5, 15, 25])]
+
+
 @pytest.mark.parametrize(
     ("span", "options", "wanted"),
     [
@@ -88,7 +97,7 @@ def test_a_loaded_data_sets_video_columns_need_no_name(tmp_path):
         ({}, {"frame_step": 12}, [0, 12, 24]),
         ({"offset": 0.5, "duration": 0.1}, {"frames": 6}, [15, 15, 16, 16, 17, 17]),
         ({"offset": 0.9, "duration": None}, {}, [27, 28, 29]),
-        ({"offset": np.float32(0.9), "duration": 60}, {}, [27, 28, 29]),
+        ({"offset": np.float32(0.9), "duration": 0.3}, {}, [27, 28, 29]),
         ({"duration": 0.1}, {}, [0, 1, 2]),
     ],
 )
@@ -254,6 +263,7 @@ def sound():
             "it has 6 frames, and frames=4 with frame_step=2 needs 7",
         ),
         ({"bytes": VIDEO, "offset": 1}, "no frames from 1 s on"),
+        ({"bytes": VIDEO, "offset": 0.5, "duration": 0.8}, r"the video ends at 1\.000 s"),
         ({"bytes": VIDEO, "offset": 1e300}, "no frames from"),
         (
             {"bytes": VIDEO, "offset": -1},
@@ -286,6 +296,16 @@ def test_frames_past_the_limit_are_refused_before_any_is_decoded(monkeypatch):
 def test_a_clip_past_the_limit_is_refused():
     with pytest.raises(sp.DataError, match="30 frames of 8000 x 8000 are more than the limit of 4"):
         clip(VIDEO, image_size=8000)
+
+
+def test_a_clip_past_the_limit_is_refused_before_all_its_frames_are_counted():
+    with pytest.raises(sp.DataError, match="33 frames of 8000 x 8000 are more than the limit of 4"):
+        clip(encoded(moving(60, 16, 16), "mpeg4", "avi"), image_size=8000)
+
+
+def test_a_sliver_is_not_scaled_past_the_limit():
+    with pytest.raises(sp.DataError, match="4096 x 2 would be scaled to 458752 x 224"):
+        clip(encoded(moving(1, 4096, 2)), image_size=224, crop="center")
 
 
 def test_a_file_makes_ffmpeg_open_nothing_else(tmp_path, monkeypatch):

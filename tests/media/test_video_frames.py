@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from video_files import copied, encoded, moving, plainly_decoded
+from video_files import copied, edited, encoded, moving, plainly_decoded
 
 import shardpipes as sp
 from shardpipes.media.segments import Segment
@@ -56,6 +56,7 @@ REGULAR = {
     "a late start": lambda: h264(times=range(100, 190)),
     "a late start in Matroska": lambda: h264("matroska", times=range(100, 190)),
     "trimmed by an edit list": lambda: copied(h264(), "mp4", shift=17),
+    "trimmed at both ends": lambda: edited(h264(), [(None, 15), (15, 69)]),
     "fragments": lambda: h264(muxing={"movflags": "frag_keyframe+empty_moov"}),
     "live, without an index or a length": lambda: h264("matroska", muxing={"live": "1"}),
     "begun between keyframes": lambda: copied(h264("mpegts"), "mpegts", first=5),
@@ -71,6 +72,8 @@ REGULAR = {
 }
 IRREGULAR = {
     "begun at an open GOP": lambda: copied(h264(params="open-gop=1:keyint=14"), "matroska", 13),
+    "spliced between two keyframes": lambda: edited(h264(), [(3, 3), (9, 75)]),
+    "spliced out of order": lambda: edited(h264(), [(45, 39), (3, 39)]),
     "intra refresh": lambda: h264(params="intra-refresh=1:bframes=0"),
     "interlaced": lambda: h264(params="interlaced=1"),
     "H.264 in AVI": lambda: h264("avi"),
@@ -149,6 +152,14 @@ def test_offsets_allow_for_times_that_are_rounded_to_milliseconds():
     for first in (10, 11, 12):
         segment = {"bytes": data, "offset": first / 30, "duration": 10 / 30}
         np.testing.assert_array_equal(clip(segment), frames[first : first + 10])
+
+
+@pytest.mark.parametrize("kind", ["H.264", "H.264 in FLV", "VP9", "MPEG-4 in AVI", "GIF"])
+def test_a_segment_may_pass_the_end_only_by_a_rounding(kind):
+    data, frames, _ = video(kind)
+    np.testing.assert_array_equal(clip({"bytes": data, "offset": 2, "duration": 1.2}), frames[60:])
+    with pytest.raises(sp.DataError, match=r"ends at (3\.0|2\.9).*'offset' 2 and 'duration' 1\.3"):
+        clip({"bytes": data, "offset": 2, "duration": 1.3})
 
 
 def repeated(data, format, times):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from fractions import Fraction
 
 import av
@@ -63,6 +64,22 @@ def copied(data, format, first=0, shift=0):
             packet.pts, packet.dts, packet.stream = packet.pts - ticks, packet.dts - ticks, stream
             target.mux(packet)
     return file.getvalue()
+
+
+def edited(data, edits):
+    """Return an MP4 that shows these (first frame, count) in turn. A first of None is a pause."""
+    data = bytearray(data)
+    movie = data.rindex(b"moov")
+    at = data.index(b"elst", movie) - 4
+    length, delay = struct.unpack_from(">I16xi", data, at)
+    box = struct.pack(">I4s4xI", 16 + 12 * len(edits), b"elst", len(edits))
+    for first, count in edits:
+        start = -1 if first is None else delay + 512 * first
+        box += struct.pack(">IiI", count * 1000 // 30, start, 1 << 16)
+    for name in (b"moov", b"trak", b"edts"):
+        outer = slice(data.index(name, movie) - 4, data.index(name, movie))
+        data[outer] = (int.from_bytes(data[outer]) + len(box) - length).to_bytes(4)
+    return bytes(data[:at] + box + data[at + length :])
 
 
 def plainly_decoded(data):

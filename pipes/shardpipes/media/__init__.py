@@ -14,5 +14,7 @@ video_reader  decodes the chosen frames, and as few others as it can
 clips         turns those frames into one tensor: upright, cropped, resized and in RGB
 containers    opens a file with PyAV, so that FFmpeg reads nothing else
 damage        finds the cuts and the failed checksums that the decoders pass over
-matroska      finds the damage that FFmpeg skips in a Matroska or WebM file
+walks         follows a container's structure beside FFmpeg, to find the damage that it skips
+matroska      parses the elements of a Matroska or WebM file
+mp4           finds an MP4 file's broken fragments, and the edit lists that FFmpeg can't seek in
 """

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes import checks
-from shardpipes.media import containers, matroska
+from shardpipes.media import containers
 from shardpipes.media.segments import Segment
+from shardpipes.media.walks import WALKS
 
 # A container rounds a block's time, the first block's time, and the encoder's delay.
 _ROUNDED_TICKS = 1.5
@@ -99,7 +100,7 @@ class StreamReader:
     def _decoded(self, from_start: bool) -> Iterator[Any]:
         walk, is_ts, due = None, self._container.format.name == "mpegts", None
         if "matroska" in self._container.format.name:
-            walk = matroska.Walk(file := self._segment.open(), from_start)
+            walk = WALKS["matroska"](file := self._segment.open(), self._stream.id, from_start)
             self._stack.enter_context(file)
         for packet in self._container.demux(self._stream):
             # MPEG-TS also marks where two whole files were joined, such as a stream's parts.
@@ -110,8 +111,8 @@ class StreamReader:
                 due = packet.pts + packet.duration
             if has_loss:
                 raise ValueError("it is cut short or damaged: part of its audio is missing")
-            if walk and packet.pos:
-                walk.past(packet.pos)
+            if walk:
+                walk.past(packet)
             yield from packet.decode()
         if walk:
             walk.finish()

@@ -31,12 +31,18 @@ class Clip:
     """The tensor that a video's chosen frames are put into, one by one.
 
     `region_of` is given the size at which the video is shown, and says what to crop and resize.
+    `step` is given if every so many frames are chosen, however many there are.
     """
 
-    def __init__(self, region_of: Callable[[Size], Region | None]) -> None:
+    def __init__(self, region_of: Callable[[Size], Region | None], step: int | None = None) -> None:
         self._av = checks.optional_module("av", "video")
-        self._region_of = region_of
+        self._region_of, self._step = region_of, step
         self._scaler = self._av.video.reformatter.VideoReformatter()
+
+    def check_room(self, count: int, frame: "VideoFrame", pixel_aspect: Fraction | None) -> None:
+        """Raise if `count` frames like this one, or more, would give too large a clip."""
+        if self._step:
+            self._lay_out(count // self._step, frame, pixel_aspect)
 
     def expect(self, keys: Sequence[int]) -> None:
         """Start a clip of the frames that `keys` name, in that order. A key may be repeated."""
@@ -49,7 +55,7 @@ class Clip:
     def put(self, key: int, frame: "VideoFrame", pixel_aspect: Fraction | None) -> None:
         """Store a frame in each of the places of its key."""
         if self._pixels is None:
-            self._lay_out(frame, pixel_aspect)
+            self._pixels = np.empty(self._lay_out(self._length, frame, pixel_aspect), np.uint8)
         swapped, down, across = self._turn
         planes = self._planes(frame, self._scaled[::-1] if swapped else self._scaled)
         for channel, plane in enumerate(planes):
@@ -72,8 +78,10 @@ class Clip:
         )
         return red, green, blue
 
-    def _lay_out(self, frame: "VideoFrame", pixel_aspect: Fraction | None) -> None:
-        """Fix the turn, the crop and the size for all frames, by the first.
+    def _lay_out(
+        self, length: int, frame: "VideoFrame", pixel_aspect: Fraction | None
+    ) -> tuple[int, ...]:
+        """Fix the turn, the crop and the size for all frames by the first, and return the shape.
 
         FFmpeg scales only whole frames. So a frame is scaled until the box has the wanted size,
         and the box is cut out afterwards.
@@ -89,13 +97,18 @@ class Clip:
         scaled_width, self._columns = _scaled_side(shown[0], left, right, width)
         scaled_height, self._rows = _scaled_side(shown[1], top, bottom, height)
         self._scaled = scaled_width, scaled_height
-        if self._length * 3 * height * width > MAX_CLIP_BYTES:
+        if scaled_width * scaled_height > MAX_PIXELS:
             raise ValueError(
-                f"{self._length:,} frames of {width} x {height} are more than the limit of "
+                f"its frames of {shown[0]} x {shown[1]} would be scaled to {scaled_width} x "
+                f"{scaled_height}, which is more than the limit of {_MAX_SIDE} x {_MAX_SIDE}"
+            )
+        if length * 3 * height * width > MAX_CLIP_BYTES:
+            raise ValueError(
+                f"{length:,} frames of {width} x {height} are more than the limit of "
                 f"{MAX_CLIP_BYTES >> 30} GiB a clip. Ask for less with frames=, frame_step= or "
                 "image_size=, or give the field a 'duration'"
             )
-        self._pixels = np.empty((self._length, 3, height, width), np.uint8)
+        return length, 3, height, width
 
     def _turn_of(self, frame: "VideoFrame") -> tuple[bool, int, int]:
         """Return whether the display matrix swaps the axes, and the step along each: 1 or -1."""

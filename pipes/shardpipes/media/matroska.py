@@ -1,9 +1,4 @@
-"""Finding damage to the structure of a Matroska or WebM file.
-
-FFmpeg skips from such a place to the next cluster of frames, and so loses seconds in silence.
-"""
-
-import io
+"""The elements of a Matroska or WebM file."""
 
 SIGNATURE = b"\x1a\x45\xdf\xa3"
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
@@ -14,7 +9,7 @@ _SKIPPED = {
     *(0x1254C367, 0xE7, 0xA7, 0xAB, 0xAF, 0x5854, 0xEC, 0xBF, 0xA0, *_BLOCKS),
     *(0x75A1, 0x9B, 0xFA, 0xFB, 0xFD, 0xA2, 0xA4, 0x75A2, 0x8E, 0xC8),
 }
-_MAX_HEADER_BYTES = 12
+MAX_HEADER_BYTES = 12
 
 
 def stated_length(head: bytes) -> int:
@@ -22,6 +17,24 @@ def stated_length(head: bytes) -> int:
     _, body, size = _element(head, 0)
     name, body, size = _element(head, body + (size or 0))
     return body + size if name == _SEGMENT and size is not None else 0
+
+
+def step(header: bytes) -> int | None:
+    """Return how far the next element is from the one with this header, or None if it is none."""
+    name, body, size = _element(header, 0)
+    if name in (_SEGMENT, _CLUSTER):
+        return body
+    return body + size if name in _SKIPPED and size is not None else None
+
+
+def block_header_length(before: bytes) -> int | None:
+    """Return the length of the block's header that ends `before`, or None if it is ambiguous."""
+    lengths = [
+        len(before) - at
+        for at, byte in enumerate(before)
+        if byte in _BLOCKS and _element(before, at)[1] == len(before)
+    ]
+    return lengths[0] if len(lengths) == 1 else None
 
 
 def _element(data: bytes, at: int) -> tuple[int, int, int | None]:
@@ -36,44 +49,3 @@ def _element(data: bytes, at: int) -> tuple[int, int, int | None]:
 def _width(first_byte: bytes) -> int:
     """The zeros that lead a number say how many bytes it has."""
     return 9 - int.from_bytes(first_byte).bit_length()
-
-
-class Walk:
-    """Follows the chain of elements beside FFmpeg, and raises where it breaks."""
-
-    def __init__(self, file: io.BytesIO | io.FileIO, from_start: bool) -> None:
-        self._file = file
-        self._end = stated_length(self._read(0, 1024)) or file.seek(0, io.SEEK_END)
-        self._at = 0 if from_start else None
-
-    def past(self, body: int) -> None:
-        """Go on past the block whose body starts at this byte. After a seek, begin with it."""
-        if self._at is None:
-            self._at = self._block_start(body)
-        while self._at is not None and self._at < min(body, self._end):
-            name, header, size = _element(self._read(self._at, _MAX_HEADER_BYTES), 0)
-            if name in (_SEGMENT, _CLUSTER):
-                self._at += header
-            elif name in _SKIPPED and size is not None and self._at + header + size <= self._end:
-                self._at += header + size
-            else:
-                raise ValueError(f"it is cut short or damaged, near byte {self._at:,}")
-
-    def finish(self) -> None:
-        """Go on to the end of the file."""
-        if self._at is not None:
-            self.past(self._end)
-
-    def _block_start(self, body: int) -> int | None:
-        """Return where the block with this body starts, or None if its header is ambiguous."""
-        before = self._read(body - _MAX_HEADER_BYTES, _MAX_HEADER_BYTES)
-        starts = [
-            body - len(before) + at
-            for at, byte in enumerate(before)
-            if byte in _BLOCKS and _element(before, at)[1] == len(before)
-        ]
-        return starts[0] if len(starts) == 1 else None
-
-    def _read(self, at: int, size: int) -> bytes:
-        self._file.seek(at)
-        return self._file.read(size)

@@ -23,6 +23,7 @@ from shardpipes.media.video_reader import VideoReader
 Place: TypeAlias = Literal["center", "random"]
 
 _ROUNDING = 0.00051  # Matroska rounds times to milliseconds
+_MAX_SECONDS_PAST_THE_END = 0.25  # manifests round, and a sound track may last a little longer
 _MAX_IDLE_READERS = 16
 
 
@@ -84,9 +85,17 @@ def decode_video(
         if not times:
             until = "on" if end == math.inf else f"to {end:g} s"
             raise ValueError(f"it has no frames from {start:g} s {until}")
+        # Not every file states how long its last frame lasts.
+        length = max(reader.seconds_seen, 2 * times[-1] - times[-2:][0])
+        if length + _MAX_SECONDS_PAST_THE_END < end < math.inf:
+            raise ValueError(
+                f"the video ends at {length:.3f} s, and the segment with 'offset' {start:.10g} and "
+                f"'duration' {segment.duration:.10g} lies past that. Both are in seconds; leave "
+                "out the duration to read to the end"
+            )
         return options.positions(len(times), place)
 
-    clip = Clip(region_of)
+    clip = Clip(region_of, None if options.frames else options.frame_step or 1)
     with VideoReader(segment) as reader:
         reader.read(start - _ROUNDING if start else -math.inf, end - _ROUNDING, choose, clip)
     return clip.tensor()

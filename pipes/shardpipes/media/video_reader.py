@@ -13,10 +13,11 @@ from itertools import chain, groupby, islice, pairwise
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 
 from shardpipes import checks
-from shardpipes.media import matroska
+from shardpipes.media import mp4
 from shardpipes.media.clips import MAX_PIXELS, Clip, check_frame_size
 from shardpipes.media.containers import opened
 from shardpipes.media.segments import Segment
+from shardpipes.media.walks import WALKS
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -29,6 +30,7 @@ _REGULAR_FORMATS = ("mov", "matroska", "mpegts", "flv", "ivf")
 _REGULAR_CODECS = ("h264", "hevc", "vp9", "av1")
 _MAX_REORDER = 16  # how many frames may be stored before one that is shown before them
 _MAX_KEPT_PIXELS = 2**25  # of an irregular stream's frames, which saves decoding them twice
+_FRAMES_BETWEEN_CHECKS = 32  # of whether the clip will be past its limit
 _MAX_TICKS = 2**62
 _INTRA = 1  # FFmpeg's AV_PICTURE_TYPE_I
 _HEVC_LAYERS_AT = 21  # the byte of an MP4's hvcC record that counts the temporal layers
@@ -49,12 +51,18 @@ class VideoReader:
         self._segment, self._files = segment, ExitStack()
         self._is_regular = True
         self._origin: int | None = None  # the time of the first frame
+        self._end = 0  # of the latest frame that the last call of `read` came upon
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._files.__exit__(*error)
+
+    @property
+    def seconds_seen(self) -> float:
+        """How far `read` has looked. That is the video's length, if it is less than its `end`."""
+        return self._seconds([self._end])[0]
 
     def read(self, start: float, end: float, choose: Chooser, clip: Clip) -> None:
         """Fill `clip` with frames that `choose` picks among those from `start` to before `end`."""
@@ -70,11 +78,14 @@ class VideoReader:
             self._origin = self._regular_origin()
         first, last = self._ticks(start), self._ticks(end)
         times, keyframes = [], []
+        self._end = self._origin
         for packet in _up_to(last, _with_times(self._packets(max(first, self._origin)))):
             if packet.is_keyframe:
                 keyframes.append(packet.pts)
-            if first <= packet.pts < last and not packet.is_discard:
-                times.append(packet.pts)
+            if not packet.is_discard:
+                self._end = max(self._end, packet.pts + (packet.duration or 0))
+                if first <= packet.pts < last:
+                    times.append(packet.pts)
         times.sort()
         if not (_is_rising(times) and _is_rising(keyframes)) or (times and times[0] < keyframes[0]):
             raise _Irregular
@@ -87,9 +98,8 @@ class VideoReader:
         """Open the file, and return the time of its first frame if it starts as a regular one."""
         self._open()
         codec = self._codec.codec
-        if self._format not in _REGULAR_FORMATS or not (
-            codec.canonical_name in _REGULAR_CODECS or codec.intra_only
-        ):
+        has_regular_codec = codec.canonical_name in _REGULAR_CODECS or codec.intra_only
+        if self._format not in _REGULAR_FORMATS or not has_regular_codec or self._is_spliced:
             raise _Irregular
         packets = _with_times(self._demuxed(from_start=True))
         if (keyframe := next(packets, None)) is None:
@@ -156,8 +166,13 @@ class VideoReader:
         begin = self._early_enough(first)
         times: list[int] = []
         kept: list[VideoFrame] = []
+        self._end, found = self._origin, 0
         for frame in _up_to(last, self._frames(begin)):
             times.append(frame.pts)
+            self._end = max(self._end, frame.pts + (frame.duration or 0))
+            found += first <= frame.pts < last
+            if found % _FRAMES_BETWEEN_CHECKS == 1:
+                clip.check_room(found, frame, self._pixel_aspect)
             if len(times) * frame.width * frame.height <= _MAX_KEPT_PIXELS:
                 kept.append(frame)
         frames = kept if len(kept) == len(times) else self._frames(begin)
@@ -174,7 +189,7 @@ class VideoReader:
     def _early_enough(self, time: int) -> int | None:
         """Return a time to seek to that loses no frame from `time` on, or None for the start."""
         margin = self._second
-        while time - margin > (self._origin or 0):
+        while time - margin > (self._origin or 0) and not self._is_spliced:
             frame = next(self._decoded(self._packets(time - margin)), None)
             if frame and _stands_alone(frame) and frame.pts is not None and frame.pts < time:
                 return time - margin
@@ -193,13 +208,18 @@ class VideoReader:
             yield frame
 
     def _decoded(self, packets: Iterable[Any]) -> Iterator["VideoFrame"]:
+        missing = 0
         for packet in chain(packets, [None]):  # None draws out the frames that are held back
             try:
                 frames = self._codec.decode(packet)
             except self._av.FFmpegError:
                 check_frame_size(self._codec.width, self._codec.height)
                 raise
+            missing += (packet is not None and not packet.is_discard) - len(frames)
             yield from frames
+        # Each packet of AV1 has a frame, and its decoder passes over one that is garbled.
+        if missing > 0 and self._codec.codec.canonical_name == "av1":
+            raise ValueError("it is damaged: the decoder left out a frame")
 
     def _packets(self, time: int | None) -> Iterator[Any]:
         """Return the packets from a keyframe that is shown at or before `time`, or from the start.
@@ -220,7 +240,8 @@ class VideoReader:
 
     def _demuxed(self, from_start: bool) -> Iterator[Any]:
         """Yield the packets from the next keyframe on."""
-        walk = self._matroska and matroska.Walk(self._matroska, from_start)
+        kind = WALKS.get(self._format)
+        walk = kind(self._file, self._stream.id, from_start) if kind else None
         has_begun = False
         for packet in self._container.demux(self._stream):
             has_begun = has_begun or packet.is_keyframe
@@ -228,8 +249,8 @@ class VideoReader:
                 # MPEG-TS also marks where two whole files were joined, such as a stream's parts.
                 if packet.is_corrupt and self._format != "mpegts":
                     raise ValueError("it is cut short or damaged: part of a frame is missing")
-                if walk and packet.pos:
-                    walk.past(packet.pos)
+                if walk:
+                    walk.past(packet)
                 yield packet
         if walk:
             walk.finish()
@@ -242,9 +263,10 @@ class VideoReader:
         probing = {"codec_whitelist": "none"} if self._is_regular else options
         self._container = self._files.enter_context(opened(self._segment, "video", **probing))
         self._format = self._container.format.name.split(",")[0]
-        self._matroska: Any = None
-        if self._format == "matroska":
-            self._matroska = self._files.enter_context(self._segment.open())
+        self._file = self._files.enter_context(self._segment.open())
+        self._is_spliced = self._format == "mov" and mp4.is_spliced(self._file)
+        if self._format == "mov":
+            mp4.check_fragments(self._file)
         cover = self._av.stream.Disposition.attached_pic
         videos = [each for each in self._container.streams.video if not each.disposition & cover]
         if not videos:
