@@ -28,7 +28,8 @@ def check_fragments(file: File) -> None:
 
 def is_spliced(file: File) -> bool:
     """Whether a video's edit list joins several stretches. FFmpeg seeks wrongly in those."""
-    for track in _find(file, (0, file.seek(0, io.SEEK_END)), b"moov", b"trak"):
+    movie = next(_find(file, (0, file.seek(0, io.SEEK_END)), b"moov"), (0, 0))
+    for track in _find(file, movie, b"trak"):
         handlers = (_body(file, span, 12)[8:] for span in _find(file, track, b"mdia", b"hdlr"))
         if b"vide" not in handlers:
             continue
