@@ -263,7 +263,7 @@ class VideoReader:
         probing = {"codec_whitelist": "none"} if self._is_regular else options
         self._container = self._files.enter_context(opened(self._segment, "video", **probing))
         self._format = self._container.format.name.split(",")[0]
-        self._file: Any = self._files.enter_context(self._segment.open())
+        self._file = cast(mp4.File, self._files.enter_context(self._segment.open()))
         self._is_spliced = self._format == "mov" and mp4.is_spliced(self._file)
         if self._format == "mov":
             mp4.check_fragments(self._file)
