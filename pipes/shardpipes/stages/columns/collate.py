@@ -202,6 +202,8 @@ def _with_each(row: Any, is_wanted: Callable[[Any], bool], change: Callable[[Any
 
 def tokens_as_tensors(row: Any) -> Any:
     """A packed row with a tensor for each list of tokens, which would be collated as a record."""
+    if type(row) is dict and set(map(type, row.values())) == {np.ndarray}:
+        return row  # This is the usual row, and looking into it costs as much as collating it.
     return _with_each(row, _is_token_list, tensor_of)
 
 

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +33,8 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlist, _BRIEF.maxdict, _BRIEF.maxlevel = 60, 2, 4, 3
 
 
-class _Text(NamedTuple):
+@dataclass(slots=True)
+class _Text:
     """An item that is ready to be encoded."""
 
     text: str
@@ -197,14 +198,16 @@ class Tokenize(OneToOne):
     def _outputs(self, entries: list[_Text], arrays: bool = False) -> list[dict[str, Any]]:
         encoder, max_length = self.encoder, self.max_length
         texts = [entry.text for entry in entries if entry.turns is None]
-        chats = [(text, turns) for text, turns, _ in entries if turns is not None]
+        chats = [(entry.text, entry.turns) for entry in entries if entry.turns is not None]
         ids = iter(encoder.documents(texts, max_length, arrays) if texts else ())
+        if not (chats or self.keep):
+            return [{"input_ids": one} for one in ids]
         labelled = encoder.chats(chats)
         return [
-            {"input_ids": next(ids), **kept}
-            if turns is None
-            else {**self._chat(*next(labelled)), **kept}
-            for _, turns, kept in entries
+            {"input_ids": next(ids), **entry.kept}
+            if entry.turns is None
+            else {**self._chat(*next(labelled)), **entry.kept}
+            for entry in entries
         ]
 
     def _chat(self, whole: list[int], labels: list[int]) -> dict[str, list[int]]:
