@@ -67,10 +67,30 @@ def test_the_counts_of_ranks_add_up():
         before_shard = documents().pack(9, split=False, too_long="truncate").sharding_filter()
         loaders = [sp.DataLoader(pipe, 4) for pipe in (packed("truncate"), before_shard)]
         loaders.append(sp.DataLoader(packed("truncate"), 4, lanes=3))
+        ending_long = sp.source([[1] * 4] * 256 + [[2] * 9] * 3).sharding_filter()
+        loaders.append(sp.DataLoader(ending_long.pack(4, split=False, too_long="drop"), 4))
         return [(list(loader), loader.stats())[1] for loader in loaders]
 
-    for of_ranks in zip(*run_ranks(2, stats), strict=True):
-        assert total(of_ranks) == CUT["truncate"]
+    totals = list(map(total, zip(*run_ranks(2, stats), strict=True)))
+    assert totals == [CUT["truncate"]] * 3 + [{"documents": 3, "tokens": 27}]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_documents_that_are_dropped_after_a_lanes_last_row_are_counted(workers, tmp_path):
+    def dropping(items):
+        return sp.source(items).sharding_filter().pack(4, split=False, too_long="drop")
+
+    # In the first, a lane's whole share is too long. In the second, each lane's last pool is.
+    for items in ([[2] * 9, [1] * 4] * 3, [[1] * 4] * 256 + [[2] * 9] * 3):
+        first, second = (
+            sp.DataLoader(dropping(items), 1, num_workers=workers, lanes=2) for _ in range(2)
+        )
+        list(islice(first, 2))
+        second.load_state_dict(first.state_dict())
+        assert 2 + len(list(second)) == len(items) - 3
+        assert total([first.stats(), second.stats()]) == {"documents": 3, "tokens": 27}
+    sp.write(dropping(items), tmp_path / "{}.bin", dtype="uint8", num_workers=workers)
+    assert len(sp.read_tokens(tmp_path, 4)) == 256
 
 
 def test_dropping_everything_raises():

@@ -11,7 +11,7 @@ The loop and its latest iterator share one `Progress` object. When the loader mo
 
 import copy
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -35,7 +35,7 @@ from shardpipes.runtime.side_by_side import OpenPass
 from shardpipes.state.clock import EpochClock
 from shardpipes.state.header import saved_fields
 from shardpipes.state.lanes import Cut
-from shardpipes.state.progress import Progress, Repeat
+from shardpipes.state.progress import Change, Progress, Repeat
 from shardpipes.state.usage import Usage, by_step, has_usage
 from shardpipes.torch_compat import distributed_checkpoint, hooks
 from shardpipes.workers.pool import Workers
@@ -267,10 +267,7 @@ class EpochLoop:
                 if changes:
                     progress.record(changes, delivered=True)
                     self.repeated += isinstance(changes[-1], Repeat)
-                    for cut in changes:
-                        if isinstance(cut, Cut):
-                            self.too_long["documents"] += cut.documents
-                            self.too_long["tokens"] += cut.tokens
+                    self._count_cuts(changes)
                 progress.steps += 1
                 if post:
                     post()
@@ -281,6 +278,8 @@ class EpochLoop:
                         first_pass.note_break(progress)
                     raise
         del pool, open_pass
+        if progress.by_lane:
+            self._count_cuts(progress.by_lane.late_cuts)
         if plan.counted and has_usage(plan):
             # The usage is that of all ranks, so it includes a last step that this rank is not in.
             made = progress.steps_since_resume
@@ -290,6 +289,12 @@ class EpochLoop:
         if self.progress is progress:
             self._first_pass = None
             self.move_to(self.upcoming())
+
+    def _count_cuts(self, changes: Iterable[Change]) -> None:
+        for cut in changes:
+            if isinstance(cut, Cut):
+                self.too_long["documents"] += cut.documents
+                self.too_long["tokens"] += cut.tokens
 
     def _joined(
         self, progress: Progress, workers: Workers, purpose: Purpose

@@ -124,6 +124,8 @@ class LaneProgress:
     # How many batches each rank has sent to others on this layout. None means that some were sent,
     # and that the number is unknown; only a state of format 2 has the numbers.
     handed: Sequence[int] | None = ()
+    # What lanes cut after their last batches. It counts with the next batch, or at the epoch's end.
+    late_cuts: tuple[Cut, ...] = field(default=(), compare=False)
 
     @classmethod
     def at_start(cls, lanes: int, rank: int, ranks: int) -> "LaneProgress":
@@ -167,7 +169,9 @@ class LaneProgress:
         # The lanes that have moved since the last delivered batch.
         moved: dict[int, LanePosition | None] = {}
         for request, reply in serve(self.copy()._requests(run, active, reserve)) if active else ():
-            if reply is None:
+            if not reply:
+                if reply is not None:
+                    self.late_cuts += (Cut(**reply.too_long),)
                 moved[request.lane] = None
                 active.pop(request.lane, None)
                 if not active:
@@ -177,10 +181,11 @@ class LaneProgress:
             else:
                 moved[request.lane] = LanePosition(request.number + 1, reply[1])
                 used = (Usage.loaded(reply[2]),) if reply[2] else ()
-                cut = (Cut(**reply[3]),) if reply[3] else ()
+                cuts, self.late_cuts = self.late_cuts, ()
+                cuts += (Cut(**reply[3]),) if reply[3] else ()
                 yield (
                     reply[0],
-                    (Advance(request.turn + 1, moved, request.lane, request.number), *used, *cut),
+                    (Advance(request.turn + 1, moved, request.lane, request.number), *used, *cuts),
                 )
                 moved = {}
 

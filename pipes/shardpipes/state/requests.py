@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from shardpipes.core.cursor import Sample, State
 from shardpipes.core.run import Run
@@ -55,8 +55,18 @@ class Request(NamedTuple):
     samples: Samples | None = None
 
 
+@dataclass(frozen=True)
+class Ended:
+    """The reply of a lane that cut documents after its last batch. It is false, as None is."""
+
+    too_long: dict[str, int]
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
 # The batch, if one was requested; the lane's state after it; what the batch took from the inputs of
-# a named mix; and its `Run.too_long`. The whole reply is None once the lane has ended.
-Reply: TypeAlias = tuple[Any, State, dict[str, Any] | None, dict[str, int] | None] | None
+# a named mix; and its `Run.too_long`. The whole reply is false once the lane has ended.
+Reply: TypeAlias = tuple[Any, State, dict[str, Any] | None, dict[str, int] | None] | Ended | None
 # Has workers answer requests, and yields each with its reply. It may read ahead in the requests.
 Serve: TypeAlias = Callable[[Iterator[Request]], Iterator[tuple[Request, Reply]]]

@@ -17,7 +17,7 @@ from shardpipes.core.run import Run
 from shardpipes.plan.switching import with_own_sources
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state import usage
-from shardpipes.state.requests import Reply, Request
+from shardpipes.state.requests import Ended, Reply, Request
 from shardpipes.workers import last_batches
 
 _END = object()
@@ -82,7 +82,7 @@ class LaneServer:
         batch = None if turn is None else next(cursor.items, _END)
         if lane.number < number or batch is _END:
             del self._lanes[lane_id]
-            return None
+            return Ended(dict(lane.too_long)) if lane.too_long else None
         if turn is None:
             return None, lane.state, None, None
         lane.number += 1

@@ -67,7 +67,7 @@ def write_share(share: RankShare, workers: Workers, run: Run, title: str, compar
         if share.finished:
             bar.set_postfix_str("written before")
         for request, reply in replies if active else ():
-            if reply is not None:
+            if reply:
                 report = reply[0]
                 waiting[request.lane] += report.drafts
                 bar.update(report.items - items[request.lane])

@@ -59,6 +59,10 @@ class BestFit(Stage):
         builder = RowBuilder(self.length, pad, self.positions)
         totals = run.too_long if self._reports_cuts(run) else None
 
+        def count(lost: list[int]) -> None:
+            if lost and totals is not None:
+                totals.update(documents=len(lost), tokens=sum(lost))
+
         def chosen() -> Iterator[tuple[dict[int, Document], list[int]]]:
             """Yield each row's documents by number, and the tokens lost by each that was cut."""
             for pool, cuts in self._pools(map(builder.document, replay.parent.items)):
@@ -71,6 +75,7 @@ class BestFit(Stage):
                     lost = [cuts[index] for index in indices if index in cuts] if cuts else []
                     yield {first + index: pool[index] for index in indices}, lost + dropped
                     dropped = []
+                count(dropped)  # The pool had no row.
                 replay.mark(first + len(pool))
                 pool.clear()  # free the documents before the next pool is read
 
@@ -78,8 +83,7 @@ class BestFit(Stage):
             members, lost = choice
             if run.watcher:
                 run.watcher.chose(list(members))
-            if lost and totals is not None:
-                totals.update(documents=len(lost), tokens=sum(lost))
+            count(lost)
             return builder.joined(list(members.values()))
 
         return replay.cursor(chosen()).through(lambda choices: map(joined, choices))
