@@ -1,6 +1,7 @@
 import gc
 import os
 import subprocess
+import sys
 import tempfile
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -22,6 +23,8 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=15)
 torch.set_num_threads(1)  # tests fork, and OpenMP's threads don't survive that
+# `datasets` and TRL report their use to other hosts, unless these are set before they are imported.
+os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
 
 
 def pytest_addoption(parser):
@@ -92,6 +95,8 @@ def _isolated(_caches, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if hub_constants := sys.modules.get("huggingface_hub.constants"):  # It has read the variable.
+        monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     startup = Path(__file__).parent / "tests/scripts/startup"
     monkeypatch.setenv("PYTHONPATH", str(startup), prepend=os.pathsep)
