@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import shardpipes as sp
 from helpers import flat, run_ranks
+from hub_server import hub_server, next_run
 
 L = pytest.importorskip("lightning")
 pytestmark = pytest.mark.frameworks
@@ -373,3 +374,40 @@ def test_a_skip_passes_over_no_batch_that_lightning_holds(tmp_path):
         return flat([ids for _, ids in module.steps]), flat(list(resumed))
 
     assert run_ranks(1, body) == [([0, 1, 2, 3, 6, 7], [3, 4, 5, 6, 7])]
+
+
+def test_a_resume_goes_back_to_the_commit_on_the_hub(tmp_path):
+    def make_loader(revision=None):
+        pipe = sp.datasets.load("me/data", split="train", revision=revision, shuffle=True, seed=1)
+        return sp.DataLoader(pipe.map(lambda row: int(row["text"])), 4)
+
+    def change(rows):
+        commit = hub.commit("me/data", {"a.txt": "\n".join(map(str, rows))})
+        next_run()
+        return commit
+
+    saved = [tmp_path / "step2", tmp_path / "epoch0"]
+    with hub_server() as hub:
+        change(range(12))
+        [whole] = fit(1, make_loader, save=tmp_path)
+        # Lightning sees these lengths before the state.
+        for rows, model in ((range(50, 70), {"estimates": True}), (range(50, 52), {})):
+            later = change(rows)
+            assert fit(1, make_loader, resume=saved, model=model) == [whole[2:], whole[3:]]
+        [named] = fit(1, partial(make_loader, later), resume=saved[1:])
+    assert [(epoch, sorted(rows)) for epoch, rows in named] == [(1, [50, 51]), (2, [50, 51])]
+
+
+def test_several_loaders_refuse_the_length_of_a_later_commit(tmp_path):
+    def make_loaders(revision=None):
+        pipe = sp.datasets.load("me/data", split="train", revision=revision)
+        return [sp.DataLoader(pipe.map(lambda row: int(row["text"])), 1) for _ in range(2)]
+
+    with hub_server() as hub:
+        old = hub.commit("me/data", {"a.txt": "1\n2\n3"})
+        [whole] = fit(1, make_loaders, save=tmp_path)
+        hub.commit("me/data", {"a.txt": "4\n5"})
+        next_run()
+        with pytest.raises(AssertionError, match=f"StateError: .* reads the commit {old}"):
+            fit(1, make_loaders, resume=[tmp_path / "epoch0"])
+        assert fit(1, partial(make_loaders, old), resume=[tmp_path / "epoch0"]) == [whole[3:]]

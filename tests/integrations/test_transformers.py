@@ -17,6 +17,7 @@ import torch
 
 import shardpipes as sp
 from helpers import flat, run_ranks
+from hub_server import hub_server, next_run
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.frameworks
@@ -711,3 +712,17 @@ def test_transformers_own_trainer_names_ours_and_still_takes_a_loader(ranks, dat
 
     states = {}
     assert_epochs(together(on(ranks, body)), range(4 * ranks), 3)
+
+
+def test_a_resume_goes_back_to_the_commit_on_the_hub(tmp_path):
+    def run(checkpoint=None):
+        pipe = sp.datasets.load("me/data", split="train").map(lambda one: row(int(one["text"])))
+        return trained(make(tmp_path, pipe, num_train_epochs=2), checkpoint)
+
+    with hub_server() as hub:
+        hub.commit("me/data", {"a.txt": "\n".join(map(str, range(6)))})
+        [whole] = on(1, run)
+        hub.commit("me/data", {"a.txt": "50\n51"})
+        next_run()
+        [resumed] = on(1, partial(run, tmp_path / "checkpoint-2"))
+    assert resumed == {step: whole[step] for step in range(2, 6)}

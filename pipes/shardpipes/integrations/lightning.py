@@ -8,6 +8,7 @@ say so. This is the one file that touches its private state.
 from typing import Any
 
 from shardpipes.callstack import CallSite, Library
+from shardpipes.core.recipes import commits_of
 from shardpipes.errors import StateError
 from shardpipes.loader.epoch_sampler import EpochSampler
 from shardpipes.torch_compat.hooks import TrainerHooks
@@ -79,6 +80,8 @@ class FitLoop:
         if not (self.resuming and self._continues_loaded_epoch(epoch)):
             self._sampler.set_loader_epoch(epoch)
             self._fetch_again_if_stale(epoch)
+            self._go_to_saved_commits(epoch)
+        self._check_length_at_commit()
         # After a resume at an epoch's end, Lightning needs the old length to reset its batch count.
         if epoch_loop.plan.sized and (not self.resuming or epoch_loop.progress.steps):
             self.end_epoch_at(self._sampler.steps())
@@ -166,9 +169,40 @@ class FitLoop:
             return
         if epoch_loop.progress.loaded and running > epoch:
             return  # `epoch` has no batches left, as Lightning is about to find
+        self._restart_at(epoch)
+
+    def _restart_at(self, epoch: int) -> None:
         for sampler in self._samplers:  # All loaders restart together.
             sampler.set_loader_epoch(epoch)
         self.restart_iterator()
+
+    def _go_to_saved_commits(self, epoch: int) -> None:
+        """Keep a checkpoint's commits on the Hub. After an epoch, Lightning loads no state."""
+        loop = self._loop
+        loaders = [one for one in loop._combined_loader.flattened if hasattr(one, "state_dict")]
+        if len(states := loop._combined_loader_states_to_load) != len(loaders):
+            return
+        pairs = zip(loaders, states, strict=True)
+        ours = [(one, state) for one, state in pairs if hasattr(one, "_go_to_commits_of")]
+        if [one for one, state in ours if one._go_to_commits_of(state)]:
+            loop._combined_loader_states_to_load = []
+            self._restart_at(epoch)
+
+    def _check_length_at_commit(self) -> None:
+        """Raise if Lightning keeps a length from another commit, and that can't be corrected."""
+        epoch_loop, combined = self._epoch_loop, self._loop._combined_loader
+        limit, pins = self._loop.trainer.limit_train_batches, commits_of(epoch_loop.runtime.graph)
+        if self.has_one_loader or not (pins and self.resuming and epoch_loop.plan.sized):
+            return
+        samplers = [getattr(one, "sampler", None) for one in combined.flattened]
+        seen, steps = combined.limits[samplers.index(self._sampler)], epoch_loop.whole_length(0)
+        if seen != (min(steps, limit) if isinstance(limit, int) else int(steps * limit)):
+            old = " and ".join(f"{commit} of {name.repo.name}" for name, commit in pins)
+            raise StateError(
+                f"the checkpoint reads the commit {old}, but Lightning has taken the length of a "
+                "later one, and can't correct it with several training loaders. Name the "
+                "checkpoint's commit as the revision."
+            )
 
     @property
     def _samplers(self) -> list[EpochSampler]:

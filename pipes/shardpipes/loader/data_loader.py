@@ -13,7 +13,7 @@ from shardpipes import checks
 from shardpipes.callstack import calling_module
 from shardpipes.core.recipes import commits_of
 from shardpipes.core.stage import Stage
-from shardpipes.errors import warn
+from shardpipes.errors import StateError, warn
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.device import on_device
 from shardpipes.loader.epoch_iterator import PassSetup
@@ -442,6 +442,17 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         self._commits_may_differ = False
         if has_changed:
             self._workers = None
+
+    def _go_to_commits_of(self, state: Any) -> bool:
+        """Read the Hub at the commits of a state that is not loaded. Return whether they differ."""
+        if not commits_of(before := self._updated_epoch_loop().runtime.graph):
+            return False
+        try:
+            saved = saved_fields(state)["commits"]
+        except StateError:  # It is another kind of loader's.
+            return False
+        with self._replacing(partial(commits.as_saved, saved=saved, allow_changes=True)):
+            return self._epoch_loop.runtime.graph is not before
 
     def _updated_epoch_loop(self) -> EpochLoop:
         """The epoch loop, with the job's commits, and any `set_epoch` that the pipe was given."""
