@@ -275,6 +275,41 @@ def test_as_dataset_resumes_at_its_commit(hub):
     assert list(resumed) == rest
 
 
+def test_new_workers_keep_the_commit_that_earlier_ones_resumed_at(hub):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def make():
+        return StatefulDataLoader(PIPES["load"]().as_dataset(), 2, num_workers=2)
+
+    hub.commit("me/data", shards(2, 6))
+    next(batches := iter(loader := make()))
+    state, rest = loader.state_dict(), ids(batches)
+    change(hub)
+    next_run()
+    (resumed := make()).load_state_dict(state)
+    assert ids(resumed) == rest
+    first = ids([next(batches := iter(resumed))])
+    state, rest = resumed.state_dict(), ids(batches)
+    assert sorted(first + rest) == list(range(12))
+    (again := make()).load_state_dict(state)
+    assert ids(again) == rest
+
+
+def test_copies_of_older_commits_are_deleted_unless_a_running_process_has_them(hub):
+    def read_in_new_process(number):
+        hub.commit("me/data", {f"train-{number}.txt": str(number), "train.txt": "9"}, replace=True)
+        run_ranks(1, lambda rank: (next_run(), len(PIPES["load"]())))
+        copies = (cache_root() / "datasets").rglob("t*.txt")
+        return "".join(sorted(path.read_text() for path in copies))
+
+    hub.commit("me/data", {"train-0.txt": "0", "test.txt": "8"})
+    running = sp.datasets.load("me/data", split="train")
+    assert len(running) == 1
+    run_ranks(1, lambda rank: len(sp.datasets.load("me/data", split="test")))
+    assert [read_in_new_process(number) for number in (1, 2, 3)] == ["0189", "01289", "02389"]
+    assert list(running) == [{"text": "0"}]
+
+
 def test_a_mix_goes_back_for_each_of_its_inputs(hub):
     def mixed():
         tagged = sp.read_jsonl(iter(["hf://datasets/me/data@v1/data"])).shuffle().sharding_filter()

@@ -3,11 +3,12 @@
 The main process counts the epochs, but all that torch sends to its workers for a pass is a seed. So
 the main process publishes the seed with its epoch, and each worker looks its seed up. A new worker
 has the message in its copy of the pipe. A persistent worker reads it from a small temporary file.
-In the same file, a worker tells the main process the epoch of a state that only workers load.
+In the same file, a worker tells the main process the epoch of a state that only workers load,
+and tells later workers its commits on the Hub.
 """
 
+import json
 import os
-import struct
 import tempfile
 import weakref
 from multiprocessing.context import get_spawning_popen
@@ -16,7 +17,6 @@ from typing import Any, NamedTuple
 
 from shardpipes.core.run import Run
 
-_ENTRY = struct.Struct("<qq?")
 _SET_EPOCH = -1  # Marks a `set_epoch` call, in place of a loader's seed, which is never negative.
 _LOADED = -2  # Marks the epoch of a state that a worker has loaded.
 
@@ -28,6 +28,7 @@ class EpochMessage(NamedTuple):
     epoch: int
     # Whether `loader_seed` decides the order of a pipe that has no seed of its own.
     seeds_order: bool
+    commits: Any = ()  # Those of a loaded state.
 
     def applied_to(self, run: Run) -> Run:
         if self.seeds_order:
@@ -59,11 +60,15 @@ class EpochChannel:
         unseen, self._sets_seen = epochs[self._sets_seen :], max(len(epochs), self._sets_seen)
         return unseen[-1] if unseen else None
 
-    def report_load(self, epoch: int) -> None:
+    def report_load(self, epoch: int, commits: Any) -> None:
         """In a worker, tell the main process that this pass continues a state of `epoch`."""
         if self._file is not None:
-            with self._file.open("ab") as file:
-                file.write(_ENTRY.pack(_LOADED, epoch, False))
+            _append(self._file, EpochMessage(_LOADED, epoch, False, commits))
+
+    def loaded_commits(self) -> Any:
+        """In a worker, the commits of the state that an earlier worker has loaded last."""
+        loads = [entry for entry in self._read() if entry.loader_seed == _LOADED]
+        return loads[-1].commits if loads else ()
 
     def newly_loaded_epoch(self) -> int | None:
         """In the main process, the latest epoch that a worker has reported since the last call."""
@@ -114,19 +119,22 @@ class EpochChannel:
         return self._file
 
     def _write(self, entry: EpochMessage) -> None:
-        with self.connect().open("ab") as file:
-            file.write(_ENTRY.pack(*entry))
+        _append(self.connect(), entry)
 
     def _read(self) -> list[EpochMessage]:
         data = self._file.read_bytes() if self._file else b""
-        complete = data[: len(data) - len(data) % _ENTRY.size]
-        return [EpochMessage(*fields) for fields in _ENTRY.iter_unpack(complete)]
+        return [EpochMessage(*json.loads(line)) for line in data.split(b"\n")[:-1]]
 
     def __getstate__(self) -> dict[str, Any]:
         """Only a copy for a spawned worker stays connected to this channel."""
         if get_spawning_popen() is not None:
             return self.__dict__
         return self.__dict__ | {"_file": None, "_latest": None, "_due": False}
+
+
+def _append(path: Path, entry: EpochMessage) -> None:
+    with path.open("ab") as file:
+        file.write(json.dumps(entry, default=int).encode() + b"\n")
 
 
 def _remove(file: Path, owner_pid: int) -> None:

@@ -52,6 +52,8 @@ class PipeDataset(IterableDataset[T_co]):
                 "there, in every epoch. Use sp.DataLoader, or load the state of a "
                 "StatefulDataLoader into that loader."
             )
+        if get_worker_info() is not None and not self._is_loaded_in_worker:
+            self._go_to_loaded_commits()
         started = start(self._runtime, self._order_format)
         plan, run, batching = started.plan, started.run, started.batching
         clock, batches = self._runtime.clock, batching and list(batching)
@@ -93,11 +95,22 @@ class PipeDataset(IterableDataset[T_co]):
             else:
                 self._loaded = format1.dataset_fields(state["place"], plan)
         self._order_format = header.saved_fields(state)["order_format"]
-        for cached in ("_header", "_common_fields"):
-            vars(self).pop(cached, None)
+        self._forget_header()
         self._is_loaded_in_worker = get_worker_info() is not None
         if self._is_loaded_in_worker:  # It may end with this pass, and new ones begin the next.
-            self._runtime.epoch_channel.report_load(self._loaded["epoch"])
+            self._runtime.epoch_channel.report_load(
+                self._loaded["epoch"], commits.field_of(plan.root)
+            )
+
+    def _go_to_loaded_commits(self) -> None:
+        """In a new worker, read the Hub as the workers did that have loaded a state."""
+        if saved := self._runtime.epoch_channel.loaded_commits():
+            with replacing([self._runtime], partial(commits.as_saved, saved=saved)):
+                self._forget_header()
+
+    def _forget_header(self) -> None:
+        for cached in ("_header", "_common_fields"):
+            vars(self).pop(cached, None)
 
     @cached_property  # A worker is asked for its state after every batch.
     def _header(self) -> dict[str, Any]:

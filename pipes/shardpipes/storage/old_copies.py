@@ -49,6 +49,17 @@ def delete_old_copies(file: File, target: Path) -> None:
                 out.write(f"{version} {target.name}\n".encode())
 
 
+def version_name(file: File) -> str:
+    """Return a name for this version of a remote file."""
+    return "-".join(_digests(file))
+
+
+def kept_versions() -> set[str]:
+    """Return the `version_name` of every file that a running process has listed."""
+    texts = (path.read_text() for path in _running_lists(_lists_folder()))
+    return {line.replace(" ", "-") for text in texts for line in text.splitlines()}
+
+
 def _digests(file: File) -> list[str]:
     """Return hashes of the file's URL, which may hold credentials, and of its version."""
     values = file.cache_url, (file.size, file.version.strip('"'))

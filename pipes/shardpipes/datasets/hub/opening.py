@@ -50,9 +50,9 @@ def checked_options(name: str, format: str, options: dict[str, Any]) -> dict[str
     return deciding
 
 
-def file_source(description: Description, locations: list[str]) -> Source:
-    """Return the source over these files of a data set that is not a folder of media."""
-    options = description.options
+def file_source(description: Description, split: str) -> Source:
+    """Return the source over a split of a data set that is not a folder of media."""
+    options, locations = description.options, description.locations(split)
     if description.format == "parquet":
         pipe = readers.read_parquet(locations, partitioning=None, **options)
         return sources(pipe._graph)[0]
@@ -62,7 +62,10 @@ def file_source(description: Description, locations: list[str]) -> Source:
     small = sum(file.size for file in data.files) <= opening.MOST_INDEXED_BYTES
     if not small or any(compressed(file.name) for file in data.files):
         return UncountedFiles((), data, Access.UNCOUNTED)
-    return (DownloadedFiles if data.remote else Files)((), data, Access.INDEXED)
+    if not data.remote:
+        return Files((), data, Access.INDEXED)
+    names = description.name, description.config, split
+    return DownloadedFiles((), data, Access.INDEXED, split=names)
 
 
 def record_files(locations: list[str], format: Format, store: Store) -> RecordFiles:

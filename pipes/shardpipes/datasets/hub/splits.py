@@ -44,7 +44,7 @@ def split_source(description: Description, split: str) -> Source:
     elif description.format in MEDIA_FOLDERS:
         source = MediaFolder((), MediaRows(description, split))
     else:
-        source = file_source(description, locations)
+        source = file_source(description, split)
     return replace(source, description=description)
 
 
