@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from huggingface_hub import constants
 from PIL import Image
 
 import datasets
@@ -109,9 +110,14 @@ def texts(splits):
 
 
 @pytest.fixture(autouse=True)
-def _quiet_and_apart(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("oracle"))
+
+
+def test_clients_that_were_imported_at_collection_reach_no_host():
+    assert constants.HF_HUB_OFFLINE
+    assert constants.HF_HUB_DISABLE_TELEMETRY
+    assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
 
 
 NESTED = datasets.Features(
@@ -384,6 +390,22 @@ def test_decode_knows_the_columns_of_media(tmp_path):
     assert [(row["audio"][0].shape[-1], row["label"]) for row in clips.decode()] == [(5, 0), (9, 1)]
 
 
+def test_a_path_in_a_row_from_the_hub_is_opened_only_on_request(tmp_path):
+    path = str(written(tmp_path, {"own.png": png(9)}) / "own.png")
+    files = {
+        "README.md": declared({"name": "photos", "list": "image"}),
+        "a.jsonl": jsonl({"photos": [path]}),
+    }
+    with hub_server() as hub:
+        hub.commit("me/data", files)
+        remote = load("me/data", split="train")
+        with pytest.raises(sp.DataError, match=r"only a path.*decode\(image='photos'\)"):
+            list(remote.decode())
+        local = load(written(tmp_path / "clone", files), split="train")
+        for pipe in (remote.decode(image="photos"), local.decode()):
+            assert pipe[0]["photos"][0].max() == 9
+
+
 def test_no_sample_is_repeated_and_no_split_becomes_a_class(tmp_path):
     twice = {"README.md": configured(["*.jsonl", "a.*"]), "a.jsonl": jsonl({"id": 1})}
     assert list(load(written(tmp_path / "twice", twice), split="train")) == [{"id": 1}]
@@ -434,9 +456,15 @@ def zipped(name, content):
     return out.getvalue()
 
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
+        ({"a.txt": "a", "b.txt": POINTER}, r"b\.txt is a Git LFS pointer.*git lfs pull"),
+        ({"a.csv": POINTER}, "Git LFS pointer"),
+        ({"a.parquet": POINTER}, "Git LFS pointer"),
         ({"README.md": "Nothing yet."}, "no data files of a known kind"),
         ({"a.xml": "<a/>"}, "format 'xml'.*pass the split to sp.source"),
         ({"a.zip": zipped("a.csv", "a\n1\n")}, "zip archive a.zip"),

@@ -82,6 +82,7 @@ class Decoder:
     # The columns of `sp.datasets.load` that hold media, each with the argument for its kind.
     declared: dict[str, str] = field(default_factory=dict)
     skips: bool = False
+    from_hub: frozenset[str] = frozenset()  # The columns whose paths a stranger may have written.
 
     @classmethod
     def checked(
@@ -129,7 +130,11 @@ class Decoder:
                 "decode(video='mp4', ...)"
             )
         parents = (_with_file_names(graph),)
-        sample = replace(self, declared=declared, skips=skips).sample
+        descriptions = (source.description for source in sources(graph))
+        from_hub = frozenset(
+            column for one in descriptions if one and one.commit for column in one.features
+        )
+        sample = replace(self, declared=declared, skips=skips, from_hub=from_hub).sample
         draws = {"crop": self.options.is_random, "clip": self.sampling.is_random}
         if random := tuple(filter(draws.get, draws)):
             return RandomDecode(parents, sample, skips, random)
@@ -231,6 +236,11 @@ class Decoder:
             if name in names:
                 return self._decode_named(name, value, argument, codecs)
         if name in self.declared and _is_encoded(value):
+            if name in self.from_hub and _has_bare_path(value):
+                raise ValueError(
+                    "it is only a path, and a data set on the Hub may not choose files of this "
+                    f"machine. If you trust its paths, write decode({self.declared[name]}={name!r})"
+                )
             return self._decode_named(name, value, self.declared[name], codecs)
         if not isinstance(value, bytes):
             return value
@@ -266,6 +276,13 @@ def _is_encoded(value: Any) -> bool:
     if isinstance(value, dict):
         return value.keys() - {"offset", "duration"} == {"bytes", "path"}
     return value is None
+
+
+def _has_bare_path(value: Any) -> bool:
+    """Whether an encoded column of media names a file without holding its bytes."""
+    if isinstance(value, list):
+        return any(map(_has_bare_path, value))
+    return value is not None and value["bytes"] is None and value["path"] is not None
 
 
 def _holds_image(value: Any) -> bool:

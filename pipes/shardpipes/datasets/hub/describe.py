@@ -1,8 +1,10 @@
 """Finding a data set's configs, files and features, through the public calls of `datasets`."""
 
 import os
+import re
 import tempfile
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +20,8 @@ from shardpipes.sources.files.splits import SPLIT_WORDS
 from shardpipes.storage.urls import is_url, redacted
 
 _NOT_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "features")
+_POINTER = re.compile(rb"version \S+\r?\noid sha256:[0-9a-f]{64}\r?\nsize \d+\s*")
+_MOST_POINTER_BYTES = 200
 
 
 def local_folder(name: str | os.PathLike[str]) -> str | None:
@@ -47,6 +51,8 @@ def describe(name: str, config: str | None, commit: str | None) -> Description:
     # With an empty cache, `datasets` can't answer a failure with a copy that it made earlier.
     with explained(name), tempfile.TemporaryDirectory() as cache:
         builder, description = _listed(_Builders(datasets, name, commit, cache), config)
+        if commit is None and description.format not in MEDIA_FOLDERS:
+            _refuse_pointers(description)
         if description.format in TABLES:
             return inference.with_stored_types(datasets, description)
         if description.format in MEDIA_FOLDERS:
@@ -61,16 +67,14 @@ class _Builders:
 
     def __init__(self, datasets: Any, name: str, commit: str | None, cache: str) -> None:
         self._datasets, self.name, self.commit, self._cache = datasets, name, commit, cache
-        # A bare name such as "json" would otherwise stand for a builder.
-        self._path = name if commit is None or "/" in name else f"hf://datasets/{name}"
 
     def of(self, config: str | None, **options: Any) -> Any:
         return self._datasets.load_dataset_builder(
-            self._path, config, revision=self.commit, cache_dir=self._cache, **options
+            self.name, config, revision=self.commit, cache_dir=self._cache, **options
         )
 
     def configs(self) -> list[str]:
-        return list(self._datasets.get_dataset_config_names(self._path, revision=self.commit))
+        return list(self._datasets.get_dataset_config_names(self.name, revision=self.commit))
 
     def splits_of(self, builder: Any) -> dict[str, list[str]]:
         """Return each split's paths. A file that several patterns match is listed once."""
@@ -115,6 +119,17 @@ def _listed(builders: _Builders, config: str | None) -> tuple[Any, Description]:
     return builder, Description(
         name, builders.commit, chosen, configs, builder.name, options, features, splits
     )
+
+
+def _refuse_pointers(description: Description) -> None:
+    """Raise for a clone that lacks its large files, as the lines in their place would be rows."""
+    for split in description.splits:
+        for path in map(Path, description.locations(split)):
+            if path.stat().st_size <= _MOST_POINTER_BYTES and _POINTER.fullmatch(path.read_bytes()):
+                raise DataError(
+                    f"{path} is a Git LFS pointer, and holds no data; run `git lfs pull` in "
+                    f"{description.name}"
+                )
 
 
 def _options(config: Any) -> dict[str, Any]:
