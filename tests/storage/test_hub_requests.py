@@ -155,10 +155,11 @@ def test_a_new_interpreter_with_a_spawned_worker_reads_offline_too(hub, tmp_path
         f"    pipe = sp.read_lines('{URL}/*').sharding_filter()\n"
         "    print(*sp.DataLoader(pipe, None, num_workers=1, multiprocessing_context='spawn'))\n"
     )
-    for is_offline in (False, True):
-        with offline(is_offline):
-            assert subprocess.check_output([sys.executable, script], text=True) == "a b\n"
-        assert (hub.count("api"), hub.count("resolve")) == (2, 2)
+    pipe = sp.read_lines(f"{URL}/*").sharding_filter()
+    assert [*sp.DataLoader(pipe, None, num_workers=1, multiprocessing_context="spawn")] == [*"ab"]
+    with offline():
+        assert subprocess.check_output([sys.executable, script], text=True) == "a b\n"
+    assert (hub.count("api"), hub.count("resolve")) == (2, 2)
 
 
 def test_offline_says_what_the_cache_lacks(hub):
