@@ -34,6 +34,12 @@ def with_scipy(path: Path) -> torch.Tensor:
     return torch.from_numpy(resample_poly(frames.mean(1), NEW_RATE, rate))
 
 
+def with_scipy_adding(path: Path) -> torch.Tensor:
+    """NumPy's mean over two channels is slow, so this shows what is owed to scipy alone."""
+    frames, rate = soundfile.read(path, dtype="float32")
+    return torch.from_numpy(resample_poly((frames[:, 0] + frames[:, 1]) / 2, NEW_RATE, rate))
+
+
 def by_hand(path: Path) -> torch.Tensor:
     frames, rate = soundfile.read(path, dtype="int16")
     mono = np.add(frames[:, 0], frames[:, 1], dtype=np.float32)
@@ -61,6 +67,7 @@ def run(folder: Path) -> None:
     long = recording(folder / "long.flac", 180)
     contenders = {
         "soundfile and scipy": partial(looped, with_scipy, path),
+        "the same, adding the channels": partial(looped, with_scipy_adding, path),
         "by hand": partial(looped, by_hand, path),
         "shardpipes": partial(with_shardpipes, path),
         "shardpipes, from half an hour": partial(with_shardpipes, long, offset=1500, duration=10),

@@ -124,6 +124,56 @@ def test_a_segment_is_a_stretch_of_the_whole(kind, offset, share, rate):
     assert_is_a_stretch(kind, offset, duration, sample_rate=rate, mono=rate == 16_000)
 
 
+def test_an_m4a_has_exactly_the_frames_that_were_encoded():
+    assert whole("M4A")[0].shape == (2, SECONDS * 22_050)
+    assert_is_a_stretch("M4A", 5, 1.01)
+
+
+@pytest.mark.parametrize(
+    "span", [{"offset": 2, "duration": 1.5}, {"offset": 0.0, "duration": 1.5}, {"offset": 2}]
+)
+def test_an_offset_beside_the_field_raises_and_both_remedies_work(span, tmp_path):
+    (path := tmp_path / "talk.wav").write_bytes(file_of("WAV"))
+
+    def seconds(value):
+        [row] = sp.source([{"audio_filepath": value, **span}]).decode(audio="audio_filepath")
+        return row["audio_filepath"][0].shape[1] / 44_100
+
+    for value in (str(path), [path], {"bytes": file_of("WAV"), "path": None}):
+        with pytest.raises(sp.DataError, match=r"'offset' .* beside it.*segment.*whole file"):
+            seconds(value)
+    assert seconds({"path": path, **span}) == span.get("duration", 4)
+    assert seconds({"path": path, "offset": 0}) == SECONDS
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"offset": 2, "duration": 5.9},
+        {"offset": 2000, "duration": 6000},
+        {"offset": 100},
+        {"offset": 0},
+        {"offset": None, "duration": 1},
+        {"offset": "left"},
+    ],
+)
+def test_an_offset_beside_a_clip_that_is_cut_already_is_no_mistake(beside):
+    [row] = sp.source([{"x": file_of("WAV"), **beside}]).decode(audio="x")
+    assert torch.equal(row["x"][0], whole("WAV")[0])
+
+
+def test_an_offset_beside_a_video_raises():
+    with pytest.raises(sp.DataError, match="'offset' 2 beside it"):
+        list(sp.source([{"x": b"", "offset": 2, "duration": 1}]).decode(video="x"))
+
+
+def test_a_segment_of_a_loaded_audio_column(tmp_path):
+    (tmp_path / "a.wav").write_bytes(file_of("WAV"))
+    rows = sp.datasets.load(tmp_path, split="train")
+    [row] = rows.map(lambda row: {"audio": {**row["audio"], "offset": 4, "duration": 2}}).decode()
+    assert torch.equal(row["audio"][0], whole("WAV")[0][:, 4 * 44_100 :])
+
+
 def test_a_segment_in_the_last_page_of_vorbis_is_exact():
     for offset in (20, 39.2, 39.6, 39.9):
         assert_is_a_stretch("Vorbis", offset, 0.1, seconds=40)
@@ -266,6 +316,12 @@ def test_skipping_after_batch_by_leaves_out_only_the_bad_samples_and_resumes():
     rows, seconds = batches_of([b"junk"] * 3)
     with pytest.raises(sp.DataError, match="every sample failed"):
         list(rows.batch_by(seconds, 0.7).decode(audio="audio", on_error="skip"))
+
+
+def test_an_item_that_is_no_dict_does_not_take_its_batch_with_it():
+    pipe = sp.source([{"txt": b"a"}, None, {"txt": b"b"}]).batch(3).decode(on_error="skip")
+    with pytest.warns(UserWarning, match="skipped a sample.*not a NoneType"):
+        assert list(pipe) == [[{"txt": "a"}, {"txt": "b"}]]
 
 
 def test_audit_passes_and_a_random_crop_repeats_after_batch_by():

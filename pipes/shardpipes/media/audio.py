@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 
 from shardpipes import checks
 from shardpipes.media.audio_reader import opened_audio
-from shardpipes.media.segments import Segment
+from shardpipes.media.segments import ROUNDED_SECONDS, Segment
 
-# A manifest rounds its times, and tools differ on whether a lossy file's padding counts.
-_MAX_SECONDS_PAST_THE_END = 0.25
 _MAX_RATE_RATIO = 100
 _FILTER_REACH = 512  # soxr's filter reaches fewer frames to each side, at the lower of two rates
 
@@ -96,7 +94,7 @@ def _waveform(frames: NDArray[Any], mono: bool) -> NDArray[np.float32]:
 def _check_length(segment: Segment, frames: int, rate: int, end: float) -> None:
     """Raise if the `frames` that a segment gave are none, or too few to blame on rounding."""
     duration = segment.duration or 0
-    if frames and duration - frames / rate <= _MAX_SECONDS_PAST_THE_END:
+    if frames and duration - frames / rate <= ROUNDED_SECONDS:
         return
     if duration and not round(duration * rate):
         raise ValueError(f"its 'duration' of {duration:g} s is shorter than one frame")

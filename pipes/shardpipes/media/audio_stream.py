@@ -47,14 +47,23 @@ class StreamReader:
         for block in blocks:
             if (block.sample_rate, block.layout.nb_channels) != (self.rate, self._channels):
                 raise ValueError(f"its rate or its channels change at {self.end / self.rate:.3f} s")
-            at, self.end = self.end, self.end + block.samples
+            at, self.end = self.end, self.end + self._frames_of(block)
             if self.end > start:
                 [packed] = as_floats.resample(block)
-                frames = packed.to_ndarray().reshape(-1, self._channels)
+                frames = packed.to_ndarray().reshape(-1, self._channels)[: self.end - at]
                 parts.append(frames[max(0, start - at) : None if stop is None else stop - at])
             if stop is not None and self.end >= stop:
                 break
         return np.concatenate(parts)
+
+    def _frames_of(self, block: Any) -> int:
+        """Return how many frames a block has, without the padding that ends an MP4's last one."""
+        stream, frames = self._stream, int(block.samples)
+        if "mp4" not in self._container.format.name or block.pts is None or not block.duration:
+            return frames
+        is_last = block.pts + block.duration - (stream.start_time or 0) == stream.duration
+        stated: int = round(block.duration * stream.time_base * self.rate)
+        return min(frames, stated) if is_last else frames
 
     def _open(self) -> None:
         self._container = self._stack.enter_context(containers.opened(self._segment, "audio"))

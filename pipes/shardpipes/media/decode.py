@@ -23,7 +23,7 @@ from shardpipes.formats.base import read_record
 from shardpipes.formats.tar import FILE_KEY, Tar
 from shardpipes.media.audio import AudioOptions, decode_audio
 from shardpipes.media.images import ImageOptions, decode_image
-from shardpipes.media.segments import Segment
+from shardpipes.media.segments import Segment, check_no_span_beside
 from shardpipes.media.video import VideoOptions, decode_video
 from shardpipes.sources.files.source import Files
 from shardpipes.stages.elementwise import Map
@@ -148,7 +148,7 @@ class Decoder:
         for sample in item:
             try:
                 kept.append(self._decoded(sample, rng))
-            except DataError as error:
+            except Exception as error:
                 if not self.skips:
                     raise
                 failures.append(Failed(partial(str, f"decode raised {error!r}")))
@@ -161,11 +161,23 @@ class Decoder:
         options, masks = self.options, self.named["mask"]
         place, crops, decoded = self.sampling.place(rng), options.crops(rng), dict(sample)
         decode = partial(decode_image, exif=options.exif)
+
+        def audio(segment: Segment) -> Any:
+            waveform, rate = decode_audio(segment, self.conversion)
+            if segment.is_whole:
+                check_no_span_beside(sample, waveform.shape[1] / rate)
+            return waveform, rate
+
+        def video(segment: Segment) -> Any:
+            if segment.is_whole:
+                check_no_span_beside(sample)
+            return decode_video(segment, self.sampling, place, crops.of_photo)
+
         codecs: dict[str, Codec] = {
             "image": lambda file: decode(file.read(), options.mode, region_of=crops.of_photo),
             "mask": lambda file: decode(file.read(), "raw", region_of=crops.of_mask, nearest=True),
-            "audio": lambda segment: decode_audio(segment, self.conversion),
-            "video": lambda segment: decode_video(segment, self.sampling, place, crops.of_photo),
+            "audio": audio,
+            "video": video,
         }
         # Masks come last, as they follow their photos.
         for name in sorted(sample, key=masks.__contains__) if masks else sample:

@@ -11,6 +11,9 @@ from typing import Any
 
 from shardpipes.storage.urls import is_url
 
+# A manifest rounds its times, and tools differ on whether a lossy file's padding counts.
+ROUNDED_SECONDS = 0.25
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -47,6 +50,30 @@ class Segment:
     def open(self) -> io.BytesIO | io.FileIO:
         """Open the whole file, unbuffered."""
         return io.BytesIO(self.file) if isinstance(self.file, bytes) else io.FileIO(self.file)
+
+
+def check_no_span_beside(sample: Mapping[str, Any], seconds: float = math.inf) -> None:
+    """Raise if a sample's own "offset" may mean a segment of a file that is decoded whole.
+
+    It may as well say where a clip was cut from, as it must if the file's length in `seconds` is
+    the sample's "duration".
+    """
+    offset, duration = sample.get("offset"), sample.get("duration")
+    if not isinstance(offset, Real):
+        return
+    if any(isinstance(value, Mapping) and "offset" in value for value in sample.values()):
+        return
+    if isinstance(duration, Real) and seconds < math.inf:
+        is_part = seconds > float(duration) + ROUNDED_SECONDS
+    else:
+        is_part = 0 < float(offset) < seconds
+    if is_part:
+        raise ValueError(
+            f"the sample has 'offset' {offset} beside it, but only an offset inside the field "
+            'selects a segment. For the segment, map the field to {"path": path, "offset": '
+            'row["offset"], "duration": row.get("duration")}. For the whole file, map it to '
+            '{"path": path, "offset": 0}. Bytes go under "bytes" in place of "path"'
+        )
 
 
 def _bytes_or_path(cell: Mapping[str, Any]) -> Any:
