@@ -335,6 +335,10 @@ def test_folders_from_save_to_disk(tmp_path):
     (tmp_path / "both/dataset_dict.json").write_text("{")
     with pytest.raises(sp.DataError, match="not a whole folder from save_to_disk"):
         load(tmp_path / "both")
+    for name in ("state.json", "dataset_info.json"):  # as after an interrupted save
+        (tmp_path / "both/extra" / name).unlink()
+    with pytest.raises(sp.DataError, match="not a whole folder from save_to_disk"):
+        load(tmp_path / "both/extra")
 
 
 def test_configs(tmp_path):

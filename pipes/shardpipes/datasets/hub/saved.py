@@ -10,15 +10,18 @@ from shardpipes.datasets.hub.errors import unknown_config
 from shardpipes.datasets.hub.features import holds
 from shardpipes.errors import DataError
 from shardpipes.sources.files.arrow import arrow_files
+from shardpipes.sources.files.saved_datasets import SAVED_SHARD
 from shardpipes.storage.store import Store
 
 _SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
 
 def is_saved(folder: str) -> bool:
-    """Whether `folder` holds a saved `DatasetDict` or `Dataset`."""
+    """Whether `folder` holds a saved `DatasetDict` or `Dataset`, or what is left of one."""
     names = set(os.listdir(folder))
-    return _SPLITS in names or {_STATE, _INFO} <= names
+    # An interrupted save leaves nothing but its shards, which may lack rows.
+    is_interrupted = bool(names) and all(map(SAVED_SHARD.fullmatch, names))
+    return _SPLITS in names or {_STATE, _INFO} <= names or is_interrupted
 
 
 def describe_saved(folder: str, config: str | None) -> Description:

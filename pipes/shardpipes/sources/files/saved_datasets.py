@@ -16,7 +16,7 @@ from shardpipes.storage.store import Store
 
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 _CACHED = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
-_SHARD = re.compile(r"data-\d{5}-of-\d{5}\.arrow")
+SAVED_SHARD = re.compile(r"data-\d{5}-of-\d{5}\.arrow")
 
 
 def data_of(folder: Folder, store: Store, all_splits: bool) -> list[File]:
@@ -87,7 +87,7 @@ def _listed(state: File, entries: list[Any], files: dict[str, File]) -> list[Fil
 def _unlisted(files: dict[str, File]) -> list[File]:
     """Return the files of a folder that has no state, without cached results."""
     # An interrupted save closes its shards, so only the missing state tells that they lack rows.
-    for name in filter(_SHARD.fullmatch, files):
+    for name in filter(SAVED_SHARD.fullmatch, files):
         raise DataError(
             f"{files[name]} has no {_STATE} beside it, which save_to_disk writes last, so rows may "
             "be missing. Save the data set again or, to read the shards as they are, use a glob "
