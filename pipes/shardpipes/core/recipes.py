@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec
 
-from shardpipes.core.graph import fold, sources, walk
+from shardpipes.core.graph import fold, rewrite, sources, walk
+from shardpipes.core.traits import Behaviour, Effect
 from shardpipes.storage.hub import commits
 from shardpipes.storage.hub.commits import Name
 
@@ -69,10 +70,16 @@ def at_commits(roots: list[Stage], wanted: Mapping[tuple[Name, str], str]) -> li
 
     def replacement(stage: Stage) -> Stage | None:
         depth = 0
-        while depth < deepest and len(stage.parents) == 1:
+        while depth < deepest and len(stage.parents) == 1 and not _goes_before_maps(stage):
             stage, depth = stage.parent, depth + 1
-        recipe: Any = getattr(stage, "recipe", None)
-        return rebuilt[recipe] if recipe in rebuilt and recipe.depth == depth else None
+        source = stage
+        while _goes_before_maps(source):
+            source = source.parent
+        recipe: Any = getattr(source, "recipe", None)
+        if recipe not in rebuilt or recipe.depth != depth:
+            return None
+        rows = fold(stage, on_new_data, new.get)  # type: ignore[arg-type]
+        return rewrite(rebuilt[recipe], stop=lambda one: None if one.parents else rows)
 
     def on_new_data(stage: Stage, parents: list[Stage]) -> Stage:
         if tuple(parents) == stage.parents:
@@ -82,6 +89,13 @@ def at_commits(roots: list[Stage], wanted: Mapping[tuple[Name, str], str]) -> li
         return replace(stage, **memos).on(*parents)  # type: ignore[arg-type]
 
     return [fold(root, on_new_data, replacement) for root in roots]
+
+
+def _goes_before_maps(stage: Stage) -> bool:
+    """Whether `stage`, chained on the result of a recipe, is put before the recipe's maps."""
+    if Behaviour.SELECTS_BY_POSITION in stage.traits:
+        return stage.effect is Effect.FILTER
+    return bool(stage.traits & {Behaviour.SELECTS_BY_RECORD, Behaviour.RESAMPLES})
 
 
 def _built(build: Callable[[], Stage], given: Mapping[Name, str]) -> Stage:
