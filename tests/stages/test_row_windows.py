@@ -422,7 +422,8 @@ def test_splits_that_would_leak_raise(tmp_path):
         (lambda: windows.random_split([1, 1], 0), r"key=lambda row: row\['episode'\]"),
         (lambda: windows.random_split([1, 1], 0, key="record"), "key='place'"),
         (lambda: windows.batch(2).random_split([1, 1], 0, key="place"), "before batch"),
-        (lambda: windows.map(dict).skip(5), r"rows.skip\(5\).windows"),
+        (lambda: rows.windows(AHEAD).skip(5), r"rows.skip\(5\).windows"),
+        (lambda: windows.map(dict).skip(5), r"'episode' together, with\n +.random_split"),
     ]:
         with pytest.raises(sp.PipeOrderError, match=message):
             split()

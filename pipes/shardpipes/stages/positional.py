@@ -65,10 +65,15 @@ def _refuse_overlapping(stage: Stage, n: int) -> None:
         return
     if windows := having(stage, {Behaviour.OVERLAPS}):
         call = windows[0].call()
+        remedy = f"Split the rows first:\n    rows.take({n}).{call}\n    rows.skip({n}).{call}"
+        if within := windows[0].arguments()["within"]:
+            remedy = (
+                f"Keep the rows of one {within!r} together, with\n"
+                "    .random_split([0.9, 0.1], seed=0, key='place')"
+            )
         raise PipeOrderError(
             f"neighbouring windows share rows, so after take({n}) and skip({n}) held-out rows "
-            f"would be in training windows. Split the rows first:\n    rows.take({n}).{call}\n"
-            f"    rows.skip({n}).{call}\n"
+            f"would be in training windows. {remedy}\n"
             f"If the skipped windows are not held out, write skip({n}, varying=True)."
         )
     if counted_expands(stage):
