@@ -154,6 +154,29 @@ def test_random_split_keeps_episodes_whole(key, windows):
     assert not {row["episode_index"] for row in one} & {row["episode_index"] for row in other}
 
 
+@pytest.mark.parametrize("crop", [None, "random"])
+def test_a_split_by_key_sees_the_task_and_decodes_only_its_own_frames(arm, crop):
+    def subsets():
+        pipe = LeRobot(arm, windows=WINDOWS, shuffle=True, image_size=4, crop=crop)
+        return pipe.random_split([1, 1], seed=3, key=lambda row: (row["task"], TOP in row))
+
+    one, other = map(list, subsets())
+    assert not {row["task"] for row in one} & {row["task"] for row in other}
+    assert sorted(row["index"] for row in one + other) == list(range(18))
+    assert one[0][TOP].shape == (3, 3, 4, 4)
+    ends = [9.0 if episode in {row["episode_index"] for row in one} else 0 for episode in range(4)]
+    edit_column(arm / EPISODES, f"videos/{TOP}/to_timestamp", ends)
+    intact, damaged = subsets()
+    assert len(list(intact)) == len(one)
+    with pytest.raises(sp.DataError, match="outside the episode"):
+        list(damaged)
+
+
+def test_skip_suggests_a_split_that_the_user_can_write():
+    with pytest.raises(sp.PipeOrderError, match=r"'episode_index' together, with\n +.random_split"):
+        LeRobot(ARM).skip(5)
+
+
 def test_ranks_share_an_epoch_and_spawned_workers_resume_it():
     outcomes = run_ranks(2, lambda rank: saved_midway(loader_of(ARM, num_workers=2)))
     loader = loader_of(ARM, num_workers=1, multiprocessing_context="spawn")
@@ -190,10 +213,46 @@ def test_the_hub_gives_the_tag_downloads_each_video_once_and_works_offline(hub):
         assert len(checked(LeRobot("owner/arm", windows=WINDOWS))) == 18
 
 
-def test_a_state_of_a_subset_goes_back_to_its_commit(hub, arm):
+@pytest.mark.parametrize("values", [[0] * 19 + [1] * 21, [0] * 39 + [None], [7] * 10 + [-2] * 30])
+def test_statistics_stand_in_only_for_row_groups_of_one_value(hub, tmp_path, values):
+    def pads(path):
+        try:
+            pipe = sp.read_parquet(path).windows({"run": [1]}, within="run")
+            return [row["run_is_pad"].item() for row in pipe]
+        except sp.DataError as error:
+            return str(error).rpartition(", which")[2]
+
+    for name, own in (("a", [5] * 20), ("b", values)):
+        pq.write_table(pa.table({"run": own}), tmp_path / f"{name}.parquet", row_group_size=2)
+    hub.commit("owner/runs", tmp_path)
+    assert pads("hf://datasets/owner/runs") == pads(tmp_path)
+
+
+def test_the_start_takes_no_request_for_each_episode(hub, arm):
+    episodes, noise = np.arange(60), np.random.default_rng(0).random((120, 300)).tolist()
+    rows = {
+        "episode_index": episodes.repeat(2),
+        "timestamp": [0, 0.1] * 60,
+        "task_index": [0] * 120,
+    }
+    shutil.rmtree(arm / "data/chunk-000")
+    pq.write_table(table := pa.table(rows | {"x": noise}), arm / "data/0.parquet", row_group_size=2)
+    lengths = pa.table({"episode_index": episodes, "length": [2] * 60, "stats": noise[:60]})
+    pq.write_table(lengths, arm / EPISODES, row_group_size=2)
+    features = {name: {"dtype": "float64"} for name in table.column_names}
+    info_with(features=features, total_frames=120)(arm)
+    hub.commit("owner/long", arm, ref="v3.0")
+    pipe = LeRobot("owner/long", windows={"x": [1]})
+    assert len(pipe) == 120
+    assert len(hub.calls) < 20
+    assert [row["x_is_pad"].item() for row in pipe] == [False, True] * 60
+
+
+@pytest.mark.parametrize("key", ["place", lambda row: row["task"]])
+def test_a_state_of_a_subset_goes_back_to_its_commit(hub, arm, key):
     def loader():
         pipe = LeRobot("owner/arm", windows=WINDOWS, shuffle=True)
-        train, _ = pipe.random_split([3, 1], seed=0, key="place")
+        train, _ = pipe.random_split([3, 1], seed=2, key=key)
         return sp.DataLoader(train, batch_size=2, collate_fn=list)
 
     whole, (first, state) = checked(flat(loader())), saved_midway(loader())
@@ -202,7 +261,7 @@ def test_a_state_of_a_subset_goes_back_to_its_commit(hub, arm):
     hub.commit("owner/arm", arm, ref="v3.0")
     next_run()
     resumed = loader()
-    assert resumed.dataset[0]["task"] == "new"
+    assert LeRobot("owner/arm")[0]["task"] == "new"
     resumed.load_state_dict(state)
     assert sorted(first + checked(flat(resumed))) == sorted(whole)
 

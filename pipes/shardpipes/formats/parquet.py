@@ -106,6 +106,17 @@ def spans_of(parquet: Any, columns: Collection[str]) -> list[list[Span]]:
     return [merged(_span(group.column(leaf)) for leaf in leaves) for group in groups]
 
 
+def only_integers(parquet: Any, column: str) -> list[int | None]:
+    """Return, for each row group, the integer that its statistics show all rows to have, if any."""
+    leaves, values = _leaves(parquet, [column]), list[int | None]()
+    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+        stated: Any = group.column(leaves[0]).statistics if leaves else None
+        is_known = stated is not None and stated.has_min_max and stated.null_count == 0
+        is_one = is_known and type(stated.min) is int and stated.min == stated.max
+        values.append(stated.min if is_one else None)
+    return values
+
+
 def _leaves(parquet: Any, columns: Collection[str]) -> list[int]:
     """Return the indexes of the Parquet leaf columns that make up these top-level `columns`."""
     return [leaf for leaf, path in enumerate(parquet.reader.column_paths) if path[0] in columns]

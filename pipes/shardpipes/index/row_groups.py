@@ -91,6 +91,22 @@ class RowGroups:
         """Return the values that a file's `key=value` folders give to all its rows."""
         return {key: self._keys[key][self._listed[file]] for key in self._from_folders[file]}
 
+    def only_integers(self, column: str) -> list[int] | None:
+        """Return the one value that `column` has in each row group, if the footers show that."""
+
+        def of_file(index: int) -> list[int | None]:
+            opened = parquet.opened(self.read[index], self._store).parquet
+            with parquet.errors_naming(self.read[index]):
+                return parquet.only_integers(opened, column)
+
+        if None in (first := of_file(0)):
+            return None
+        by_file = [first, *self._map(of_file, range(1, len(self.read)))]
+        values: list[Any] = [
+            by_file[file][number] for file, number in zip(self.files, self.numbers, strict=True)
+        ]
+        return None if None in values else values
+
     def _keys_missing_from(self, schema: Any) -> list[str]:
         """Return the partition keys that are not columns of `schema`; a stored column wins."""
         return [key for key in self._keys if not schema.get_all_field_indices(key)]

@@ -1,19 +1,19 @@
 """The function `sp.datasets.LeRobot`."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Unpack, cast
+from typing import Any, Literal, Unpack, cast
 
 from shardpipes import checks
-from shardpipes.core.graph import sources
+from shardpipes.core.graph import rewrite, sources, walk
 from shardpipes.core.recipes import with_recipe
 from shardpipes.core.stage import Source
 from shardpipes.datasets.hub.description import Description
 from shardpipes.datasets.hub.load import checked_folder
 from shardpipes.datasets.hub.pinning import pinned_commit
 from shardpipes.datasets.lerobot import metadata
-from shardpipes.datasets.lerobot.frames import Frames, root_of
+from shardpipes.datasets.lerobot.frames import Frames, WindowKey, root_of
 from shardpipes.datasets.prebuilt import Options, prebuilt
 from shardpipes.errors import DataError
 from shardpipes.media.crops import Crop
@@ -40,6 +40,25 @@ class RobotFrames(Pipe[dict[str, Any]]):
     def stats(self) -> dict[str, Any]:
         """The content of meta/stats.json, with each feature's "mean", "std", "min" and "max"."""
         return metadata.read_json(root_of(sources(self._graph)[0]), "stats.json", dict)
+
+    def random_split(
+        self,
+        weights: Sequence[float] | Mapping[Any, float],
+        seed: int,
+        *,
+        key: Literal["record", "place"] | Callable[[dict[str, Any]], Any] | None = None,
+    ) -> list[Pipe[dict[str, Any]]]:
+        """Subsets of whole episodes. A function as `key` gets a sample without its cameras.
+
+        So each subset decodes only its own frames.
+        """
+        if not callable(key):
+            return super().random_split(weights, seed, key=key)
+        [decode] = (one for one in walk(self._graph) if isinstance(one, Decode | RandomDecode))
+        rows = rewrite(self._graph, stop=lambda one: one.parent if one is decode else None)
+        own = WindowKey(key, cast(Frames, decode.fn))
+        subsets = Pipe[Any](rows).random_split(weights, seed, key=own)
+        return [self._then(decode.on(subset._graph)) for subset in subsets]
 
 
 def LeRobot(

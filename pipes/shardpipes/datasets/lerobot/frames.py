@@ -1,7 +1,6 @@
 """Completing a window of a LeRobot table with its camera frames and the text of its task."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 from shardpipes.core.recipes import Memo
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
-from shardpipes.datasets.hub.downloads import local_copy
 from shardpipes.datasets.lerobot import metadata
 from shardpipes.errors import DataError
 from shardpipes.media.crops import SampleCrops
@@ -66,18 +64,28 @@ class Frames(Memo):
         return Frames(new[self._source], self._cameras, self._windows, self._options)
 
     def __call__(self, row: dict[str, Any], rng: np.random.Generator | None = None) -> Any:
-        sample, crops = dict(row), self._options.crops(rng)
-        times, is_pad = row["timestamp"], sample.pop("timestamp_is_pad")
+        sample, crops = self._undecoded(row), self._options.crops(rng)
         episode = int(np.ravel(row["episode_index"])[0])
         if episode not in self._episodes:
             raise DataError(f"{self._root}/meta/episodes lacks episode {episode}")
+        for name in self._cameras:
+            sample[name] = self._pictures(name, episode, sample[name], crops)
+        return sample
+
+    def without_cameras(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the fields of a window's sample that need no decoding."""
+        sample = self._undecoded(row)
+        return {name: value for name, value in sample.items() if name not in self._cameras}
+
+    def _undecoded(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the sample, but with times in place of a video's frames, and encoded images."""
+        sample = dict(row)
+        times, is_pad = row["timestamp"], sample.pop("timestamp_is_pad")
         for name, place in self._places.items():
             if name in self._windows:
                 sample[name], sample[f"{name}_is_pad"] = times[place], is_pad[place]
             else:
                 sample[name] = times[place.start]
-        for name in self._cameras:
-            sample[name] = self._pictures(name, episode, sample[name], crops)
         for name in self._texts:
             sample[name] = self._text(name, row[f"{name}_index"])
         return sample
@@ -86,7 +94,7 @@ class Frames(Memo):
         """Decode a camera's field. `value` has its images, or for a video the rows' times."""
         values, path = value if camera in self._windows else [value], None
         if video := self._episodes[episode].get(camera):
-            path = local_copy(video.file) if video.file.remote else Path(video.file.url)
+            path = metadata.local_path(video.file)
         try:
             if video and path:
                 times = [video.start + float(time) for time in values]
@@ -115,3 +123,16 @@ class Frames(Memo):
         if index not in self._texts[name]:
             raise DataError(f"{self._root}/meta/{name}s.parquet lacks the {name}_index {index}")
         return self._texts[name][index]
+
+
+class WindowKey(Memo):
+    """A user's key for `random_split`, applied to a window before its frames are decoded."""
+
+    def __init__(self, key: Callable[[Any], Any], frames: Frames) -> None:
+        self.__wrapped__, self._frames = key, frames  # Errors take the key's name from there.
+
+    def renewed(self, new: Mapping[Source, Source]) -> "WindowKey":
+        return WindowKey(self.__wrapped__, self._frames.renewed(new))
+
+    def __call__(self, row: dict[str, Any]) -> Any:
+        return self.__wrapped__(self._frames.without_cameras(row))

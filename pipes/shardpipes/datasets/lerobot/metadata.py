@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
+from shardpipes.datasets.hub.downloads import local_copy
 from shardpipes.errors import DataError
 from shardpipes.readers import read_parquet
+from shardpipes.sources.files.choosing import files_to_read
 from shardpipes.storage.files import File
 from shardpipes.storage.sidecar import find_file
 from shardpipes.storage.store import Store
@@ -115,7 +118,9 @@ def read_episodes(
         return _file(root, path)
 
     episodes, frames = {}, 0
-    for row in read_parquet(f"{root}/meta/episodes", columns=columns, partitioning=None):
+    # Remote tables are copied whole, as their columns would take requests for every ten episodes.
+    tables = files_to_read([f"{root}/meta/episodes"], (".parquet",), Store())
+    for row in read_parquet(list(map(local_path, tables)), columns=columns, partitioning=None):
         if None in row.values():
             raise DataError(f"{root}/meta/episodes is damaged: it has the row {row}")
         videos = episodes[row["episode_index"]] = dict[str, Video]()
@@ -130,6 +135,11 @@ def read_episodes(
             "been cut short, or a recording not ended with finalize()"
         )
     return episodes
+
+
+def local_path(file: File) -> Path:
+    """Return the path of a file, or of this machine's copy of it."""
+    return local_copy(file) if file.remote else Path(file.url)
 
 
 def _file(root: str, path: str) -> File:

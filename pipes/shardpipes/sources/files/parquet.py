@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from math import inf
 from os import PathLike
@@ -32,6 +32,7 @@ from shardpipes.storage.store import Store
 
 _MOST_RANGE_BYTES = 8 << 20
 _ROW_GROUPS_AHEAD = 32
+_FEW_ROW_GROUPS = 4  # in a file
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +80,16 @@ class Parquet(Tables):
             return view
         # Files with no row that passes the filter get no number, whether or not they were opened.
         return view.arranged(files=np.unique(groups.files, return_inverse=True)[1])
+
+    def field_chunks(self, name: str) -> Iterator[Any]:
+        # A column of remote files takes a request for each row group, and a recorder may write a
+        # row group for each episode. The footers then have all values of the episode's number.
+        groups, kind = self._row_groups, self.column_types().get(name)
+        has_many = any(groups.spans) and groups.sizes.size > _FEW_ROW_GROUPS * len(groups.read)
+        is_integer = kind is not None and arrow_module().types.is_signed_integer(kind)
+        if has_many and is_integer and (values := groups.only_integers(name)):
+            return map(partial(np.full, dtype=np.int64), groups.sizes, values)
+        return super().field_chunks(name)
 
     def _row_place(self, part: int, row: int) -> str:
         return "matching " * (self.filter is not None) + super()._row_place(part, row)
