@@ -341,6 +341,26 @@ def test_folders_from_save_to_disk(tmp_path):
         load(tmp_path / "both/extra")
 
 
+def test_an_uploaded_folder_from_save_to_disk_has_its_saved_rows_and_splits(tmp_path):
+    fit, holdout = (datasets.Dataset.from_dict({"id": ids}) for ids in ([0, 1, 2], [3]))
+    saved = datasets.DatasetDict(fit=fit, holdout=holdout)
+    saved.save_to_disk(tmp_path, num_shards={"fit": 3, "holdout": 1})
+    saved.save_to_disk(tmp_path, num_shards={"fit": 2, "holdout": 1})  # The first shards stay.
+    written(tmp_path, {"fit/cache-0123456789abcdef.arrow": arrow(pa.ipc.new_stream, indices=[1])})
+    with hub_server() as hub:
+        hub.commit("me/both", tmp_path)
+        splits = {name: list(pipe) for name, pipe in load("me/both").items()}
+        assert splits == {"fit": list(fit), "holdout": list(holdout)}
+        for name in ("me/one", "me/chosen", "me/cut"):
+            hub.commit(name, tmp_path / "fit")
+        assert list(load("me/one", split="train")) == list(fit)
+        hub.commit("me/chosen", {"README.md": configured("cache-*.arrow")})
+        assert list(load("me/chosen", split="train")) == [{"indices": 1}]
+        hub.commit("me/cut", {"data-00001-of-00002.arrow": None})
+        with pytest.raises(sp.DataError, match=r"00001-of-00002\.arrow', which is missing"):
+            load("me/cut")
+
+
 def test_configs(tmp_path):
     configs = [{"config_name": name, "data_dir": name} for name in ("en", "de")]
     files = {f"{name}/train.jsonl": jsonl({"language": name}) for name in ("en", "de")}

@@ -53,6 +53,8 @@ def describe(name: str, config: str | None, commit: str | None) -> Description:
         builder, description = _listed(_Builders(datasets, name, commit, cache), config)
         if commit is None and description.format not in MEDIA_FOLDERS:
             _refuse_pointers(description)
+        if description.format == "arrow":
+            description = saved.with_saved_files(description)
         if description.format in TABLES:
             return inference.with_stored_types(datasets, description)
         if description.format in MEDIA_FOLDERS:

@@ -13,7 +13,7 @@ from shardpipes.storage.hub.trees import Tree
 from shardpipes.storage.retries import within_quota
 
 # Raise this when `describe` begins to give other results, so that cached ones are made anew.
-_FORMAT = 1
+_FORMAT = 2
 
 
 def pinned_commit(name: str, revision: str | None) -> str:

@@ -7,6 +7,7 @@ the cached results of `map` and `shuffle`.
 import json
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from shardpipes.errors import DataError
@@ -36,7 +37,7 @@ def data_of(folder: Folder, store: Store, all_splits: bool) -> list[File]:
     states = {home: file for home, file in records if file.name == _STATE}
     homes = {home: homes[home] for home in sorted({*homes, *states})}
     for home, file in records:
-        if file.name == _SPLITS and (splits := _field(file, "splits", store)):
+        if file.name == _SPLITS and (splits := split_names(file, store)):
             kept = [f"{home}{split}/" for split in splits]
             if len(kept) > 1 and not all_splits:
                 raise DataError(
@@ -50,8 +51,8 @@ def data_of(folder: Folder, store: Store, all_splits: bool) -> list[File]:
             homes = {at: own for at, own in homes.items() if not at.startswith(home) or at in kept}
     data = []
     for home, files in homes.items():
-        listed = _field(states[home], "_data_files", store) if home in states else None
-        data += _unlisted(files) if listed is None else _listed(states[home], listed, files)
+        listed = listed_names(states[home], store, files.__contains__) if home in states else None
+        data += _unlisted(files) if listed is None else [files[name] for name in listed]
     if not data:
         raise DataError(f"the folder {folder} has no data files")
     return data
@@ -75,13 +76,20 @@ def _field(file: File, name: str, store: Store) -> list[Any] | None:
     return list(fields[name])
 
 
-def _listed(state: File, entries: list[Any], files: dict[str, File]) -> list[File]:
-    """Return the `files` that a state lists."""
+def split_names(record: File, store: Store) -> list[str]:
+    """Return the splits that a `dataset_dict.json` names. Each is a folder beside it."""
+    return _field(record, "splits", store) or []
+
+
+def listed_names(state: File, store: Store, exists: Callable[[str], object]) -> list[str] | None:
+    """Return the names of a state's data files, or None if it is about something else."""
+    if (entries := _field(state, "_data_files", store)) is None:
+        return None
     names = [str(entry.get("filename") if isinstance(entry, dict) else entry) for entry in entries]
     for name in names:
-        if name not in files:
+        if not exists(name):
             raise DataError(f"{state} lists the file {name!r}, which is missing")
-    return [files[name] for name in names]
+    return names
 
 
 def _unlisted(files: dict[str, File]) -> list[File]:
