@@ -167,6 +167,16 @@ def test_an_offset_beside_a_video_raises():
         list(sp.source([{"x": b"", "offset": 2, "duration": 1}]).decode(video="x"))
 
 
+@pytest.mark.parametrize("in_batches", [False, True])
+@pytest.mark.parametrize("options", [{}, {"image_size": 2, "crop": "random"}])
+def test_skipping_does_not_cover_an_offset_beside_the_field(in_batches, options):
+    good = {"x": file_of("WAV"), "pgm": b"P5 2 2 255 " + bytes(4)}
+    rows = sp.source([good, good | {"offset": 2, "duration": 1}])
+    rows = rows.batch(2) if in_batches else rows
+    with pytest.raises(sp.DataError, match="'offset' 2 beside it"):
+        list(rows.decode(audio="x", on_error="skip", **options))
+
+
 def test_a_segment_of_a_loaded_audio_column(tmp_path):
     (tmp_path / "a.wav").write_bytes(file_of("WAV"))
     rows = sp.datasets.load(tmp_path, split="train")

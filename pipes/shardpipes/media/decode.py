@@ -23,7 +23,7 @@ from shardpipes.formats.base import read_record
 from shardpipes.formats.tar import FILE_KEY, Tar
 from shardpipes.media.audio import AudioOptions, decode_audio
 from shardpipes.media.images import ImageOptions, decode_image
-from shardpipes.media.segments import Segment, check_no_span_beside
+from shardpipes.media.segments import OffsetBesideError, Segment, check_no_span_beside
 from shardpipes.media.video import VideoOptions, decode_video
 from shardpipes.sources.files.source import Files
 from shardpipes.stages.elementwise import Map
@@ -56,6 +56,7 @@ class Decode(Map):
     """The `decode` stage when it uses no random numbers."""
 
     name = "decode"
+    never_skipped = (OffsetBesideError,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,7 @@ class RandomDecode(RandomMap):
     random: tuple[str, ...] = ("crop",)  # the arguments that are "random"
 
     name = "decode"
+    never_skipped = Decode.never_skipped
 
     def arguments(self) -> dict[str, Any]:
         return dict.fromkeys(self.random, "random")
@@ -149,7 +151,7 @@ class Decoder:
             try:
                 kept.append(self._decoded(sample, rng))
             except Exception as error:
-                if not self.skips:
+                if not self.skips or isinstance(error, Decode.never_skipped):
                     raise
                 failures.append(Failed(partial(str, f"decode raised {error!r}")))
         return PartlyFailed(failures, kept) if failures else kept
@@ -186,9 +188,8 @@ class Decoder:
             except ImportError:
                 raise
             except Exception as error:  # each codec has error types of its own
-                raise DataError(
-                    f"{_describe_field(sample, name)} can't be decoded: {error}"
-                ) from error
+                kind = OffsetBesideError if isinstance(error, OffsetBesideError) else DataError
+                raise kind(f"{_describe_field(sample, name)} can't be decoded: {error}") from error
         if not (crops.has_photo or self.named["image"] or masks or self.named["video"]):
             self._check_without_images(sample, decoded)
         if self.conversion.argument and not self.named["audio"]:

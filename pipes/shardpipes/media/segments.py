@@ -9,10 +9,15 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from shardpipes.errors import DataError
 from shardpipes.storage.urls import is_url
 
 # A manifest rounds its times, and tools differ on whether a lossy file's padding counts.
 ROUNDED_SECONDS = 0.25
+
+
+class OffsetBesideError(DataError):
+    """A sample has an "offset" beside its media field, and the program has to say what it means."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ def check_no_span_beside(sample: Mapping[str, Any], seconds: float = math.inf) -
     else:
         is_part = 0 < float(offset) < seconds
     if is_part:
-        raise ValueError(
+        raise OffsetBesideError(
             f"the sample has 'offset' {offset} beside it, but only an offset inside the field "
             'selects a segment. For the segment, map the field to {"path": path, "offset": '
             'row["offset"], "duration": row.get("duration")}. For the whole file, map it to '

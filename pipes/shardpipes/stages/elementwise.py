@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from shardpipes.core.cursor import Cursor, State, Transform
 from shardpipes.core.draws import Draws
@@ -21,6 +21,9 @@ class OneToOne(Stage):
 
     A subclass only has to implement `transform`, which serves counted and uncounted pipes alike.
     """
+
+    # The errors that `on_error="skip"` does not cover, as they are no fault of the sample.
+    never_skipped: ClassVar[tuple[type[Exception], ...]] = ()
 
     @property
     def effect(self) -> Effect:
@@ -75,7 +78,7 @@ class Map(OneToOne):
     def _failed(self, error: Exception) -> Failed:
         """Raise `error` with a note, or return a marker for it under `on_error="skip"`."""
         stage = label(self.name, self.fn)
-        if not self.skips:
+        if not self.skips or isinstance(error, self.never_skipped):
             reraise_in_stage(error, stage)
         reason = f"{stage} raised {error!r}"
         return Failed(lambda: reason)

@@ -56,7 +56,7 @@ class RandomMap(OneToOne):
             try:
                 return call(stage, self.fn, item, np.random.default_rng(derive(key, *sample)))
             except Exception as error:
-                if not self.skips:
+                if not self.skips or isinstance(error, self.never_skipped):
                     raise
                 reason = f"{stage} raised {error!r}"
                 return Failed(lambda: reason)
