@@ -124,6 +124,15 @@ def test_a_segment_is_a_stretch_of_the_whole(kind, offset, share, rate):
     assert_is_a_stretch(kind, offset, duration, sample_rate=rate, mono=rate == 16_000)
 
 
+def test_opus_in_webm_starts_on_time_if_the_container_understates_its_delay():
+    right, wrong = (b"\x56\xaa\x83" + delay.to_bytes(3) for delay in (6_500_000, 2_166_667))
+    assert file_of("WebM").count(right) == 1
+    data = file_of("WebM").replace(right, wrong)
+    assert whole("WebM")[0].shape == (1, SECONDS * 48_000)
+    assert torch.equal(decoded(data)[0], whole("WebM")[0])
+    assert_is_a_stretch("WebM", 4, 1, file={"bytes": data})
+
+
 def test_an_m4a_has_exactly_the_frames_that_were_encoded():
     assert whole("M4A")[0].shape == (2, SECONDS * 22_050)
     assert_is_a_stretch("M4A", 5, 1.01)

@@ -111,7 +111,8 @@ class StreamReader:
         if "matroska" in self._container.format.name:
             walk = WALKS["matroska"](file := self._segment.open(), self._stream.id, from_start)
             self._stack.enter_context(file)
-        for packet in self._container.demux(self._stream):
+        starts_opus = from_start and self._stream.codec_context.codec.canonical_name == "opus"
+        for number, packet in enumerate(self._container.demux(self._stream)):
             # MPEG-TS also marks where two whole files were joined, such as a stream's parts.
             # So there, a loss shows as a gap in the times.
             has_loss = packet.is_corrupt and not is_ts
@@ -122,6 +123,18 @@ class StreamReader:
                 raise ValueError("it is cut short or damaged: part of its audio is missing")
             if walk:
                 walk.past(packet)
-            yield from packet.decode()
+            if walk and starts_opus and not number and packet.size:
+                yield from self._stream.decode(self._without_delay(packet))
+            else:
+                yield from packet.decode()
         if walk:
             walk.finish()
+
+    def _without_delay(self, packet: Any) -> Any:
+        """Copy a packet without Matroska's delay, so that Opus drops what its own header states.
+
+        FFmpeg 5 writes too short a delay for sound that was encoded at under 48 kHz.
+        """
+        copy = self._av.Packet(bytes(packet))
+        copy.pts, copy.dts, copy.time_base = packet.pts, packet.dts, packet.time_base
+        return copy
