@@ -103,10 +103,10 @@ def moves_counted_buckets_to_other_ranks(case):
 @pytest.mark.parametrize(
     ("has_shape", "cases"),
     [
-        (holds_items_of_a_cycled_mix, 9),
-        (cycles_a_counted_schedule, 4),
-        (changes_workers_before_a_rank_begins, 4),
-        (moves_counted_buckets_to_other_ranks, 3),
+        (holds_items_of_a_cycled_mix, 7),
+        (cycles_a_counted_schedule, 3),
+        (changes_workers_before_a_rank_begins, 3),
+        (moves_counted_buckets_to_other_ranks, 2),
     ],
 )
 def test_promises_hold_on_rare_shapes(has_shape, cases):

@@ -1,5 +1,6 @@
 """`accelerator.prepare(loader)` delivers every sample once, or raises with the remedy."""
 
+import gc
 import os
 
 import pytest
@@ -63,6 +64,7 @@ def test_a_stock_loader_over_a_pipe_raises_on_every_rank(dispatch):
                 loader = accelerator.prepare(DataLoader(data, 4, num_workers=workers))
                 with pytest.raises(sp.PipeOrderError, match=r"sp\.DataLoader or sp\.prepare"):
                     list(loader)
+        gc.collect()  # The errors hold torch's iterators, whose workers must end before the rank.
 
     accelerated(2, dispatch, body)
 

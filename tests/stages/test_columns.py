@@ -95,7 +95,7 @@ def test_arrays_are_gathered_across_joins(monkeypatch, join):
     joined = {"concat": a.concat(b), "cycle": a.cycle(3), "mix": sp.mix([a, b], [1, 1])}[join]
     batches = joined.shuffle().batch(4)
     wanted = [str(collate_rows(rows)) for rows in consumer(batches)]
-    monkeypatch.setattr("shardpipes.sources.memory._rows", None)
+    monkeypatch.setattr("shardpipes.sources.memory.rows_of", None)
     assert list(map(str, consumer(batches.collate()))) == wanted
     assert list(map(str, consumer(batches.columns()))) == wanted
 

@@ -297,7 +297,8 @@ def test_threads_refuse_a_stream_that_splits_itself(presharded):
 
 def test_the_wait_for_batches_is_counted():
     loader = sp.DataLoader(sp.source([0.05] * 2).map(time.sleep), None)
-    assert loader.stats() == {"sources": {}, "wait_seconds": 0, "repeated": 0}
+    uncut = {"documents": 0, "tokens": 0}
+    assert loader.stats() == {"sources": {}, "wait_seconds": 0, "repeated": 0, "too_long": uncut}
     start = time.perf_counter()
     for _ in loader:
         time.sleep(0.05)
