@@ -7,7 +7,8 @@ from pathlib import Path
 # For the loopback server and the memory probe of the tests.
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
-# Nothing here may reach beyond loopback, or use more cores than it is given.
+# Nothing here may use more cores than it is given, or reach beyond loopback, except to download
+# one tokenizer.
 os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",

@@ -4,6 +4,9 @@ It downloads GPT-2's tokenizer, and runs with tokenizers before 1.0 too.
 """
 
 import json
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -22,11 +25,18 @@ from benchmarks.harness import batches, one_core, race, rates, total
 
 LENGTH, ROWS, END = 2048, 8, 50256
 TEXTS_PER_CALL = 1000  # the default of `datasets`
+TOKENIZER, ONLINE = "openai-community/gpt2", {"HF_HUB_OFFLINE": "0"}
 IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
 
 
+def download() -> None:
+    """Put the tokenizer into the cache. Another process does it, as this one stays offline."""
+    code = f"import tokenizers; tokenizers.Tokenizer.from_pretrained({TOKENIZER!r})"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | ONLINE, check=True)
+
+
 def gpt2() -> Any:
-    loaded = tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")
+    loaded = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
     return loaded.compile() if IS_COMPILED else loaded
 
 
@@ -90,18 +100,18 @@ def real_tokens(loader: Iterable[dict[str, torch.Tensor]]) -> int:
     return sum(int(np.count_nonzero(batch["input_ids"].numpy() >= 0)) for batch in loader)
 
 
-def ours(paths: list[str], tokenizer: Any, workers: int = 0) -> Callable[[], int]:
+def loader(paths: list[str], tokenizer: Any, **options: Any) -> sp.DataLoader[Any]:
     pipe = sp.read_jsonl(paths).sharding_filter().tokenize(tokenizer).pack(LENGTH, pad=-1)
-    return lambda: real_tokens(sp.DataLoader(pipe, ROWS, num_workers=workers))
+    return sp.DataLoader(pipe, ROWS, **options)
 
 
-def compare(paths: list[str], rounds: int = 7) -> int:
+def compare(paths: list[str], rounds: int = 5) -> int:
     """Print the rates on one core, and return the number of tokens."""
     tokenizer = gpt2()
     with one_core():
         contenders = {
             "a hand-written loop": partial(by_hand, paths, tokenizer),
-            "shardpipes": ours(paths, tokenizer),
+            "shardpipes": partial(real_tokens, loader(paths, tokenizer)),
             "datasets, the usual map": partial(with_datasets, paths, tokenizer, rows_as_lists),
             "datasets, mapping that loop": partial(with_datasets, paths, tokenizer, rows_as_arrays),
         }
@@ -114,7 +124,16 @@ def compare(paths: list[str], rounds: int = 7) -> int:
 
 def run(folder: Path) -> None:
     datasets.disable_progress_bars()
-    paths = data.documents(folder)
+    download()
+    # Versions before 1.0 are many times slower.
+    paths = data.documents(folder)[: None if IS_COMPILED else 2]
     count, tokenizer = compare(paths), gpt2()
-    contenders = {"1 worker": ours(paths, tokenizer, 1), "2 workers": ours(paths, tokenizer, 2)}
-    rates("The same in workers, tokens per second", race(contenders, count, 5), count)
+    for kind, persistent in (("new", False), ("persistent", True)):
+        contenders = {
+            f"num_workers={workers}": partial(
+                real_tokens,
+                loader(paths, tokenizer, num_workers=workers, persistent_workers=persistent),
+            )
+            for workers in (1, 2)
+        }
+        rates(f"The same in {kind} workers, tokens per second", race(contenders, count, 5), count)
