@@ -52,6 +52,13 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _earlier_objects_frozen():
+    """Do the same for what earlier tests left, such as late imports. Trainers collect often."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_ignore_collect(collection_path, config):
     """Only to import the trainers takes seconds."""
     if config.getoption("--quick") and collection_path.name.startswith("test_"):
