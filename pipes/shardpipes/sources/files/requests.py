@@ -97,8 +97,10 @@ class Requests:
         """Return the parts that hold these positions, in ascending order."""
         if self._edges is None:
             return [0]
-        parts: list[int] = np.unique(segment_of(self._edges, positions)).tolist()
-        return parts
+        # Sorted positions are located much faster, and a part's positions are then neighbours.
+        parts = segment_of(self._edges, np.sort(positions))
+        distinct: list[int] = parts[np.diff(parts, prepend=-1) != 0].tolist()
+        return distinct
 
     def _needing(self, positions: Positions) -> list[Request]:
         """Return the waiting requests that may lack a record in the parts of these positions."""
@@ -111,13 +113,14 @@ class Requests:
         `serve` is called on the first `next`, while the request is still in `waiting`.
         """
         self.waiting.append(request := Request(positions))
-        for part in self.parts_of(positions):
+        parts = self.parts_of(positions)
+        for part in parts:
             self._by_part.setdefault(part, []).append(request)
 
         def served(request: Request) -> Iterator[Iterator[Any]]:
             items = serve(request)
             self.waiting.remove(request)
-            for part in self.parts_of(positions):
+            for part in parts:
                 self._by_part[part].remove(request)
             yield items
 
