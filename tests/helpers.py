@@ -86,6 +86,21 @@ def run_ranks(ranks, body, timeout=60, exit_code=0):
         return [pickle.loads(path.read_bytes()) for path in results]
 
 
+def run_launched(ranks, body, timeout=60):
+    """Call `body()` on ranks that have a launcher's variables, which Accelerate reads.
+
+    Also one process is a fork, as Accelerate keeps its state for good.
+    """
+
+    def launched(rank):
+        if ranks > 1:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+            os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE=str(ranks))
+        return body()
+
+    return run_ranks(ranks, launched, timeout)
+
+
 def _rank_main(rank, ranks, body, folder):
     try:
         dist.init_process_group(

@@ -23,12 +23,13 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 
+from servers import Server, running
 from shardpipes.storage.hub import commits, trees
 
 TOKEN = "hf_dummyTokenOfAReaderWithAccess"  # it may read gated and private repositories
@@ -329,27 +330,18 @@ def _entries(files):
     return entries
 
 
-class _Server(ThreadingHTTPServer):
-    """Takes many connections at once, as ranks and workers make them."""
+class _HubServer(Server):
+    """Also ends the connections that clients keep open."""
 
-    request_queue_size = 256
+    def __init__(self, hub, handler):
+        self.hub, self.open = hub, set()
+        super().__init__(("127.0.0.1", 0), handler)
 
-
-@contextmanager
-def _serving(hub, handler):
-    server = _Server(("127.0.0.1", 0), handler)
-    server.hub, server.open = hub, set()
-    thread = threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True)
-    thread.start()
-    try:
-        yield f"http://127.0.0.1:{server.server_address[1]}"
-    finally:
-        server.shutdown()
-        for connection in list(server.open):
+    def server_close(self):
+        for connection in list(self.open):
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-        server.server_close()
-        thread.join()
+        super().server_close()
 
 
 @contextmanager
@@ -437,8 +429,8 @@ def hub_server(**limits):
     """
     hub = Hub(**limits)
     with ExitStack() as stack:
-        hub.url = stack.enter_context(_serving(hub, _HubHandler))
-        hub.cdn = stack.enter_context(_serving(hub, _CdnHandler))
+        hub.url = stack.enter_context(running(_HubServer(hub, _HubHandler)))
+        hub.cdn = stack.enter_context(running(_HubServer(hub, _CdnHandler)))
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(_clients_at(hub.url, home))
         yield hub

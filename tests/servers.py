@@ -148,12 +148,12 @@ class _Handler(SimpleHTTPRequestHandler):
                     time.sleep(len(chunk) / served.bytes_per_second)
 
 
-class _Server(ThreadingHTTPServer):
+class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
 
 @contextmanager
-def _running(server):
+def running(server):
     thread = threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True)
     thread.start()
     try:
@@ -167,9 +167,9 @@ def _running(server):
 @contextmanager
 def http_server(folder, handler=_Handler, **faults):
     """Serve `folder`. `faults` are fields of `Served`, which this yields."""
-    server = _Server(("127.0.0.1", 0), lambda *args: handler(*args, directory=folder))
+    server = Server(("127.0.0.1", 0), lambda *args: handler(*args, directory=folder))
     server.served, server.lock, server.open = Served(**faults), threading.Lock(), set()
-    with _running(server) as server.served.url:
+    with running(server) as server.served.url:
         try:
             yield server.served
         finally:
@@ -232,7 +232,7 @@ def s3_server(folder, bucket="bucket"):
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
     with (
-        _running(make_server("127.0.0.1", 0, counted, threaded=True)) as endpoint,
+        running(make_server("127.0.0.1", 0, counted, threaded=True)) as endpoint,
         mock.patch.dict(os.environ, environment | {"AWS_ENDPOINT_URL": endpoint}),
     ):
         served.options = {"endpoint_url": endpoint, "key": "dummy-key", "secret": "dummy-secret"}

@@ -2,7 +2,6 @@
 
 import doctest
 import json
-import os
 import re
 import shutil
 import sys
@@ -16,7 +15,8 @@ import pytest
 import torch
 
 import shardpipes as sp
-from helpers import flat, run_ranks
+from helpers import flat
+from helpers import run_launched as on
 from hub_server import hub_server, next_run
 
 transformers = pytest.importorskip("transformers")
@@ -54,18 +54,6 @@ def mixed(**weights):
     inputs = {"low": sp.source(range(30)), "high": sp.source(range(30, 60))}
     inputs = {name: pipe.shuffle(seed=1).map(row) for name, pipe in inputs.items()}
     return sp.mix(inputs, weights, size=lambda one: len(one["input_ids"]), stop="never")
-
-
-def on(ranks, body):
-    """Also one process is a fork, as Accelerate keeps its state for good."""
-
-    def launched(rank):
-        if ranks > 1:
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-            os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE=str(ranks))
-        return body()
-
-    return run_ranks(ranks, launched)
 
 
 def make(folder, data=None, *, kind=Trainer, given=None, dropout=0.0, **arguments):

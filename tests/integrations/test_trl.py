@@ -3,7 +3,6 @@
 import copy
 import json
 import multiprocessing
-import os
 import random
 import re
 import runpy
@@ -20,7 +19,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import shardpipes as sp
-from helpers import flat, run_forked_torchrun, run_ranks
+from helpers import flat, run_forked_torchrun, run_launched
 
 trl = pytest.importorskip("trl")
 pytestmark = pytest.mark.frameworks
@@ -105,15 +104,7 @@ def make(model, tmp_path):
 
 
 def on(ranks, body):
-    """Also one process is a fork, as Accelerate keeps its state for good."""
-
-    def launched(rank):
-        if ranks > 1:
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
-            os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE=str(ranks))
-        return body()
-
-    return run_ranks(ranks, launched, timeout=200)
+    return run_launched(ranks, body, timeout=200)
 
 
 def said(role, content):
