@@ -54,7 +54,7 @@ class _Options(TypedDict, total=False):
     persistent_workers: bool
     device: torch.device | str | int | None
     lanes: int | None
-    worker_type: Literal["process", "thread"]
+    worker_type: Literal["process", "thread", "ray"]
 
 
 class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
@@ -86,7 +86,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         device: Move each batch there.
         lanes: Split the pipe into this many streams, so that it gives the same batches on any
             number of ranks and workers. See docs/lanes.md.
-        worker_type: "process" or "thread". The batches and states are the same.
+        worker_type: "process", "thread", or "ray" for actors anywhere in a Ray cluster (see
+            docs/ray.md). The batches and states are the same.
 
     Examples:
         >>> loader = sp.DataLoader(sp.source(range(6)).sharding_filter(), batch_size=2)
@@ -162,7 +163,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         in_order: bool = True,
         device: torch.device | str | int | None = None,
         lanes: int | None = None,
-        worker_type: Literal["process", "thread"] = "process",
+        worker_type: Literal["process", "thread", "ray"] = "process",
     ) -> None: ...
 
     def __init__(
@@ -187,7 +188,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         in_order: bool = True,
         device: torch.device | str | int | None = None,
         lanes: int | None = None,
-        worker_type: Literal["process", "thread"] = "process",
+        worker_type: Literal["process", "thread", "ray"] = "process",
     ) -> None:
         if sampler is not None or batch_sampler is not None:
             raise ValueError(
@@ -225,7 +226,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         runtime = PipeRuntime(_batched(graph, batch_size, drop_last, collate_fn))
         if (lanes := checks.optional_integer("lanes", lanes)) is not None:
             runtime.plan.check_lanes()
-        self.worker_type = checks.choice("worker_type", worker_type, ("process", "thread"))
+        self.worker_type = checks.choice("worker_type", worker_type, ("process", "thread", "ray"))
         if worker_type == "thread" and num_workers:
             runtime.plan.check_threads()
         self._epoch_loop = EpochLoop(

@@ -24,6 +24,7 @@ from shardpipes.workers.pinning import Pinner
 from shardpipes.workers.stalls import ReplyWaiter, watched
 from shardpipes.workers.transport.pinning_thread import PinningThread
 from shardpipes.workers.transport.processes import WorkerProcess
+from shardpipes.workers.transport.ray_actors import WorkerActor, start_actors
 from shardpipes.workers.transport.setup import Setup
 from shardpipes.workers.transport.threads import WorkerThread
 
@@ -36,10 +37,11 @@ _DEFAULT_PREFETCH = 2
 _MAX_PREFETCH = 64  # more requests could fill the OS pipe while the worker waits to reply
 
 Seeder: TypeAlias = Callable[[Run], Run]
+Worker: TypeAlias = WorkerProcess | WorkerThread | WorkerActor
 
 
 class Workers:
-    """Answers a loader's requests, with worker processes, with threads, or in the calling thread.
+    """Answers a loader's requests, with processes, threads or actors, or in the calling thread.
 
     `options` holds the loader's arguments that `OPTIONS` lists, and `worker_type` and `device`.
     """
@@ -144,7 +146,7 @@ class _WorkerGroup:
     ) -> None:
         self._waiter, threads = ReplyWaiter(options["timeout"]), options["worker_type"] == "thread"
         self._ahead = min(options["prefetch_factor"] or _DEFAULT_PREFETCH, _MAX_PREFETCH)
-        self._workers: list[WorkerProcess | WorkerThread] = []
+        self._workers: list[Worker] = []
         self._pinning = PinningThread(pinner) if pinner and not threads else None
         # The unanswered requests, oldest first, each with the function that receives its reply.
         self._pending: deque[tuple[Request, Callable[[float], Any]]] = deque()
@@ -156,8 +158,12 @@ class _WorkerGroup:
         if threads:
             runtime.plan.check_threads()
         context = options["multiprocessing_context"] or torch.multiprocessing
-        for worker_id in range(count := options["num_workers"]):
-            setup = Setup(worker_id, count, base_seed, options["worker_init_fn"], pinner)
+        count, init = options["num_workers"], options["worker_init_fn"]
+        setups = [Setup(worker, count, base_seed, init, pinner) for worker in range(count)]
+        if options["worker_type"] == "ray":
+            self._workers += start_actors(runtime, setups)
+            return
+        for setup in setups:
             if threads:
                 self._workers.append(
                     WorkerThread(LaneServer(PipeRuntime(with_own_sources(runtime.graph))), setup)
@@ -267,7 +273,7 @@ def _unless_error(reply: Any) -> Reply:
 
 
 def _stop(
-    workers: list[WorkerProcess | WorkerThread],
+    workers: list[Worker],
     pinning: PinningThread | None,
     owner_pid: int,
     patiently: bool,
