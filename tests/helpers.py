@@ -138,11 +138,10 @@ def _torchrun_options(ranks, *arguments):
 @contextmanager
 def forked_torchrun(ranks, *arguments):
     """torchrun's process. It and its ranks are forks, which saves seconds of imports in each."""
-    from torch.distributed.run import main
-
+    importlib.import_module("torch.distributed.run")
     importlib.import_module("torch._dynamo")  # as each rank's optimizer would
     options = _torchrun_options(ranks, "--start-method=fork", "--run-path", *arguments)
-    launcher = multiprocessing.get_context("fork").Process(target=main, args=(options,))
+    launcher = multiprocessing.get_context("fork").Process(target=_torchrun, args=(ranks, options))
     launcher.start()
     try:
         yield launcher
@@ -152,9 +151,29 @@ def forked_torchrun(ranks, *arguments):
         launcher.join()
 
 
+def _torchrun(ranks, options):
+    """Run torchrun, but let no rank connect to its store until all of them are forked.
+
+    The store's thread looks up the name of each client. A rank that is forked meanwhile inherits
+    the resolver's lock, and waits for it forever.
+    """
+    from torch.distributed import run as torchrun
+
+    all_forked = multiprocessing.get_context("fork").Barrier(ranks)
+    run_script = torchrun.run_script_path
+
+    def run_script_path(*arguments):
+        all_forked.wait()
+        run_script(*arguments)
+
+    torchrun.run_script_path = run_script_path
+    torchrun.main(options)
+
+
 def run_forked_torchrun(ranks, *arguments):
     with forked_torchrun(ranks, *arguments) as launcher:
         launcher.join(240)
+        assert not launcher.is_alive(), "the ranks did not end"
     assert launcher.exitcode == 0
 
 
