@@ -16,9 +16,8 @@ from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 import shardpipes as sp
-from benchmarks.harness import table
+from benchmarks.harness import PLOTS, table
 
-PLOTS = Path(__file__).parent.parent / "docs" / "plots"
 SAMPLES, RANKS, LONGEST, BUDGET = 30_000, 4, 40, 200  # The last two are in seconds.
 MANY_SAMPLES, MANY_RANKS = 10_000_000, 256
 TOKENS, PADDING = "#2a78d6", "#f2b8a0"

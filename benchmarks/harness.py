@@ -8,9 +8,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 BATCH = 256
+PLOTS = Path(__file__).parent.parent / "docs" / "plots"
+printed: list[tuple[str, list[list[str]]]] = []  # Each table so far: its title and its rows.
 
 
 @contextmanager
@@ -65,10 +68,12 @@ def total(batched: Iterable[Any], size: Callable[[Any], int] = len) -> int:
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    lines = [header, ["---"] * len(header), *rows]
+    cells = [list(map(str, row)) for row in rows]
+    printed.append((title, [list(header), *cells]))
+    lines = [header, ["---"] * len(header), *cells]
     print(
         f"\n### {title}\n",
-        *(f"| {' | '.join(map(str, line))} |" for line in lines),
+        *(f"| {' | '.join(line)} |" for line in lines),
         sep="\n",
         flush=True,
     )

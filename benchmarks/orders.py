@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 import shardpipes as sp
-from benchmarks.harness import table
+from benchmarks.harness import PLOTS, table
 from shardpipes.demo.model import DigitClassifier
 
-PLOTS = Path(__file__).parent.parent / "docs" / "plots"
 PART = 500
 RANKS, BATCH, EPOCHS, SEEDS = 2, 32, 3, 8
 
