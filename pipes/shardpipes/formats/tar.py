@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, BinaryIO
@@ -49,6 +49,9 @@ class Tar(Format):
 
     # Whether to add the file to each sample, so that a later `decode` can name it in errors.
     names_file: bool = False
+    # `scan` calls it with each sample's key and extensions, and with a list in which each member's
+    # offset in the record and its size alternate.
+    on_sample: Callable[[str, list[str], list[int]], None] | None = None
 
     reader = "read_tar"
     suffixes = (".tar",)
@@ -59,6 +62,7 @@ class Tar(Format):
         data, position, name, closed = b"", 0, "", False
         # The unfinished sample. If it starts before `data`, then `earlier` has its first bytes.
         key, start, end, extensions = None, 0, 0, list[str]()
+        places: list[int] = []
         earlier: list[Record] = []
         seen: dict[str, list[str]] = {}
         zeros, no_sample, left_out = 0, not offset, None
@@ -78,8 +82,8 @@ class Tar(Format):
                     if zeros:
                         _check_padding(zeros, offset + position, name)
                         zeros = 0
-                    name, member_type, _, stop = checked
-                    stop += -stop % BLOCK
+                    name, member_type, content, size = checked
+                    stop = content + size + -size % BLOCK
                     if member_type not in REGULAR:
                         split = None
                         _check_has_no_data(name, member_type)
@@ -90,11 +94,14 @@ class Tar(Format):
                 if key is not None and (closed or (split and split[0] != key)):
                     edges += start, end
                     _check_not_split(seen, key, extensions)
+                    if self.on_sample:
+                        self.on_sample(key, extensions, places)
                     key, no_sample = None, False
                 if split:
                     if key is None:
-                        key, start, extensions = split[0], position, []
+                        key, start, extensions, places = split[0], position, [], []
                     extensions.append(split[1])
+                    places += content - start, size
                     end = stop
                 if closed:
                     seen.clear()
@@ -134,14 +141,14 @@ class Tar(Format):
 def _checked_member(
     header: bytes, data: bytes, position: int, offset: int, format: Format
 ) -> tuple[str, int, int, int] | None:
-    """Return the name, type, content start and content end of the member at `data[position]`.
+    """Return the name, type, content start and size of the member at `data[position]`.
 
     Return None if its headers continue beyond `data`.
     """
     try:
         if not has_right_checksum(header):
             raise ValueError("wrong checksum")
-        name, member_type, start, size = member(data, position)
+        return member(data, position)
     except struct.error:  # a long name or an extended header runs past `data`
         if max(number(header[124:136]), len(data) - position - BLOCK) > format.max_record_bytes:
             raise format.too_long(
@@ -153,7 +160,6 @@ def _checked_member(
             f"there is no tar header at byte {offset + position} ({error}); the file is damaged, "
             "or is not a tar archive"
         ) from None
-    return name, member_type, start, start + size
 
 
 def _cut_off(name: str) -> Malformed:
@@ -305,12 +311,12 @@ def regular_files(stream: BinaryIO) -> Iterator[tuple[str, int, int]]:
             if not (more := stream.read(BLOCK)):
                 raise _cut_off(name)
             data += more
-        name, member_type, start, stop = checked
+        name, member_type, start, size = checked
         if member_type in REGULAR:
-            yield name, offset + start, stop - start
+            yield name, offset + start, size
         elif member_type in (HARD_LINK, SPARSE):
             _check_has_no_data(name, member_type)
-        offset += stop + -stop % BLOCK
+        offset += start + size + -size % BLOCK
         stream.seek(offset)
     if not zeros:
         raise _cut_off(name)

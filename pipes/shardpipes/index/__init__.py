@@ -4,6 +4,7 @@ Offsets, for random access:
     packs       the file format: a pack holds the offsets of the records of several data files
     offsets     looks records up in packs; the base class of the next two
     cached      the automatic index of plain local files, in the cache
+    members     the keys and members' places that the automatic index of tar files also holds
     folder      reads the index folder that `index=` names
     misreadings recognises such a folder that was made from a misread file
     building    writes that folder, for `shardpipes index`

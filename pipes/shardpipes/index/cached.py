@@ -10,14 +10,19 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardpipes.errors import DataError, explaining_full_disk
 from shardpipes.formats.files import RecordFiles, changed_error, status_of
-from shardpipes.index import packs
+from shardpipes.formats.tar import Tar
+from shardpipes.index import members, packs
+from shardpipes.index.members import Members
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import Entry, Rows
-from shardpipes.order.keys import derive
+from shardpipes.order.keys import Positions, derive
 from shardpipes.storage import progress
 from shardpipes.storage.cache import BeingWritten, cache_root, writer_slot
 from shardpipes.storage.files import File
@@ -25,6 +30,8 @@ from shardpipes.storage.outputs import LocalOutput
 
 _PACKS = 8  # enough for a machine's ranks to share the work; each is mapped at every start
 _KEPT_UNUSED_SECONDS = 30 * 24 * 3600
+
+_MappedPack = tuple[str, NDArray[np.uint8], packs.Directory]  # its name, content and directory
 
 
 class CachedOffsets(Offsets):
@@ -36,6 +43,11 @@ class CachedOffsets(Offsets):
     def __init__(self, data: RecordFiles, stamps: list[str]) -> None:
         build = _CacheBuilder(data, stamps)
         entries, self._in_use = build.run()
+        self._tables = {
+            pack: table
+            for pack, (_, content, directory) in self._in_use.items()
+            if (table := packs.member_table(content, directory))
+        }
         self._stamps, self._folder = stamps, build.folder
         super().__init__(data, entries)
 
@@ -60,7 +72,13 @@ class CachedOffsets(Offsets):
         return CachedOffsets, (self.data, self._stamps)
 
     def whole_pack(self, pack: int) -> Rows:
-        return self._in_use[pack][1]
+        return packs.rows_of(self._in_use[pack][1])
+
+    def members(self, files: Positions, numbers: Positions, rows: Rows) -> Members | None:
+        if len(self._tables) < len(self._in_use) or not files.size:
+            return None
+        pack_rows, sizes = self._first_rows[files] + numbers, rows["size"].astype(np.int64)
+        return Members.find(self._tables, self._packs[files], pack_rows, sizes, self.damaged)
 
     def damaged(self, pack: int) -> DataError:
         (path := self._folder / self._in_use[pack][0]).unlink(missing_ok=True)
@@ -77,16 +95,16 @@ class _CacheBuilder:
         self._machine = f"{socket.gethostname()} {status_of(data.files[0].url).st_dev}"
         parent = os.path.commonpath({os.path.dirname(file.url) for file in data.files})
         scanner = format.reader, format.scan_version, str(format.options()), format.max_record_bytes
-        self.folder = (
-            cache_root() / "index" / f"{derive(packs.FORMAT, *scanner, ascii(parent)):016x}"
-        )
+        self._has_members = type(format) is Tar  # a subclass makes other samples
+        versions = (packs.FORMAT, members.VERSION) if self._has_members else (packs.FORMAT,)
+        self.folder = cache_root() / "index" / f"{derive(*versions, *scanner, ascii(parent)):016x}"
         self._seen: set[str] = set()  # the names of the packs in _mapped
-        self._mapped: list[tuple[str, Rows, packs.Directory]] = []
+        self._mapped: list[_MappedPack] = []
         self._entries: dict[tuple[str, str], Entry] = {}  # by path and stamp
         self._keys = [(file.url, stamp) for file, stamp in zip(data.files, stamps, strict=True)]
 
-    def run(self) -> tuple[list[Entry], dict[int, tuple[str, Rows]]]:
-        """Return each file's entry, and the name and rows of each pack that is needed."""
+    def run(self) -> tuple[list[Entry], dict[int, _MappedPack]]:
+        """Return each file's entry, and the packs that are needed."""
         remedy = "Make room for the files' index there, or move the cache with SHARDPIPES_CACHE."
         with explaining_full_disk(cache_root(), remedy), progress.showing("counting", "B"):
             built = self._complete()
@@ -97,7 +115,7 @@ class _CacheBuilder:
                 os.utime(self.folder / self._mapped[pack][0])
         if built:
             self._evict(used)
-        return entries, {pack: self._mapped[pack][:2] for pack in used}
+        return entries, {pack: self._mapped[pack] for pack in used}
 
     def _complete(self) -> bool:
         """Make sure that every file is in a pack, and return whether this process wrote any.
@@ -119,6 +137,9 @@ class _CacheBuilder:
         self._load_new_packs()
         if missing := self._missing(group):
             subset = replace(self._data, files=tuple(self._data.files[index] for index in missing))
+            if table := members.TableWriter() if self._has_members else None:
+                format = replace(cast(Tar, subset.format), on_sample=table.add)
+                subset = replace(subset, format=format)
             named = [self._keys[index] for index in missing]
             try:
                 folder = LocalOutput(self.folder, syncs=False)
@@ -128,6 +149,7 @@ class _CacheBuilder:
                     named,
                     machine=self._machine,
                     checksums=False,
+                    members=table,
                     report=progress.advance,
                 )
             except FileNotFoundError:  # the cache was cleared meanwhile
@@ -145,7 +167,7 @@ class _CacheBuilder:
                 for entry in directory.files:
                     entry.pack = len(self._mapped)
                     self._entries[entry.name, entry.version] = entry
-                self._mapped.append((name, packs.rows_of(pack), directory))
+                self._mapped.append((name, pack, directory))
 
     def _evict(self, used: set[int]) -> None:
         """Delete this machine's outdated packs, and any cached index that has long been unused.

@@ -13,6 +13,7 @@ from shardpipes.errors import DataError
 from shardpipes.formats.base import Record
 from shardpipes.formats.files import RecordFiles
 from shardpipes.index.maps import Maps
+from shardpipes.index.members import Members
 from shardpipes.index.packs import NO_ROWS, ROW, Entry, Rows
 from shardpipes.index.recoded import recoded_copy
 from shardpipes.order.keys import Positions, span
@@ -69,6 +70,10 @@ class Offsets:
                 self.whole_pack(pack).view("V16").take(pack_rows[positions], mode="clip")
             )
         return self._checked(rows.view(ROW), files, numbers)
+
+    def members(self, files: Positions, numbers: Positions, rows: Rows) -> Members | None:
+        """Return the members of the tar samples that have these `rows`, if the index has them."""
+        return None
 
     def consecutive_rows(self, file: int, numbers: Positions) -> Rows:
         """Return the rows of consecutive records of one file."""

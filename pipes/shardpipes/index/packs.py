@@ -1,7 +1,8 @@
 """Reading and writing packs, the files that an index consists of (see docs/files.md).
 
 A pack covers several data files. It holds a `ROW` for each record, then a JSON `Directory`, and
-then a trailer with the directory's length.
+then a trailer with the directory's length. A cached pack of tar files has a member table after
+its rows; see `members.py`.
 """
 
 import json
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 from shardpipes.errors import DataError
 from shardpipes.formats.files import RecordFiles
 from shardpipes.index.maps import mapped
+from shardpipes.index.members import Layout, Table, TableWriter
 from shardpipes.order.keys import derive
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.files import File
@@ -52,13 +54,14 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
 
 
 class Directory(msgspec.Struct):
-    """A pack's table of contents. `machine` is set only for packs in the cache."""
+    """A pack's table of contents. `machine` and `members` are only for packs in the cache."""
 
     reader: str
     options: dict[str, Any]
     machine: str
     files: list[Entry]
     scan_version: int = 1  # of the format that found the records
+    members: Layout | msgspec.UnsetType = msgspec.UNSET
 
 
 def version_of(file: File) -> str:
@@ -86,18 +89,28 @@ def write_pack(
     *,
     machine: str = "",
     checksums: bool,
+    members: TableWriter | None = None,
     report: Callable[[int], object] = lambda size: None,
 ) -> None:
-    """Scan the files of `data` into a pack in `folder`. `named` has their names and versions."""
+    """Scan the files of `data` into a pack in `folder`. `named` has their names and versions.
+
+    `members` must be told of the samples by the scan.
+    """
 
     def write(out: IO[bytes]) -> str:
         entries = [
             Entry(name, file.size, version, *_write_rows(data, index, out, checksums, report))
             for index, (file, (name, version)) in enumerate(zip(data.files, named, strict=True))
         ]
-        format = data.format
+        record_bytes = sum(entry.record_bytes for entry in entries)
+        format, layout = (
+            data.format,
+            (members and members.write(out, record_bytes)) or msgspec.UNSET,
+        )
         directory = dumps(
-            Directory(format.reader, format.options(), machine, entries, format.scan_version)
+            Directory(
+                format.reader, format.options(), machine, entries, format.scan_version, layout
+            )
         )
         out.write(directory + _TRAILER.pack(len(directory), _MAGIC))
         return f"shardpipes-{derive(directory.decode()):016x}.idx"
@@ -146,8 +159,12 @@ def read_directory(pack_size: int, read: Callable[[int, int], bytes]) -> Directo
         directory: Directory = loads(read(start, end), Directory)
     except ValueError:
         return None
-    rows = sum(entry.records for entry in directory.files if entry.row != NO_ROWS)
-    return directory if rows * ROW.itemsize == start else None
+    row_bytes = ROW.itemsize + (directory.members.row_bytes if directory.members else 0)
+    return directory if _row_count(directory) * row_bytes == start else None
+
+
+def _row_count(directory: Directory) -> int:
+    return sum(entry.records for entry in directory.files if entry.row != NO_ROWS)
 
 
 def packs_in(folder: Path, seen: set[str]) -> Iterator[tuple[str, NDArray[np.uint8], Directory]]:
@@ -170,8 +187,17 @@ def _bytes_of(pack: NDArray[np.uint8], start: int, stop: int) -> bytes:
 
 
 def rows_of(pack: NDArray[np.uint8]) -> Rows:
-    """View a pack's bytes as rows. The last of them are the directory's bytes, not records."""
+    """View a pack's bytes as rows. The last of them are other bytes, and not records."""
     return pack[: pack.size - pack.size % ROW.itemsize].view(ROW)
+
+
+def member_table(pack: NDArray[np.uint8], directory: Directory) -> Table | None:
+    """View a pack's member table, if it has one."""
+    if not (layout := directory.members):
+        return None
+    count = _row_count(directory)
+    rows = pack[count * ROW.itemsize : count * (ROW.itemsize + layout.row_bytes)]
+    return Table(layout, rows.reshape(count, layout.row_bytes))
 
 
 def dumps(value: Any) -> bytes:

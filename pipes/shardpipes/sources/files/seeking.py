@@ -3,17 +3,19 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain
 from operator import getitem
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from shardpipes.formats.files import RecordFiles
 from shardpipes.formats.records import Records
+from shardpipes.formats.tar import FILE_KEY, Tar
+from shardpipes.index.members import Members
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import Rows
 from shardpipes.order.keys import Positions, span
@@ -29,6 +31,9 @@ _MOST_RANGE_BYTES = 2 << 20
 # How many bytes are worth reading to save a request, and how many requests run at once.
 _LOCAL_GAP, _LOCAL_THREADS = 4 << 10, 8
 _REMOTE_GAP, _REMOTE_THREADS = 16 << 10, 64
+
+# Turns the byte ranges that were read into samples.
+_Parse = Callable[[Iterable[bytes]], Iterable[Any]]
 
 
 class SeekingReader:
@@ -49,7 +54,7 @@ class SeekingReader:
             return self._requests.add(positions, self._from_ranges)
         return chain.from_iterable(self._one_by_one(positions))
 
-    def _one_by_one(self, positions: Positions) -> Iterator[Iterator[Any]]:
+    def _one_by_one(self, positions: Positions) -> Iterator[Iterable[Any]]:
         """Read a request a few MiB at a time.
 
         Records are copied out before any is delivered, as a file may be truncated between batches.
@@ -57,23 +62,49 @@ class SeekingReader:
         all_files = segment_of(self._edges, positions)
         all_numbers = positions - self._edges[all_files]
         all_rows = self._index.rows(all_files, all_numbers)
+        all_members = self._index.members(all_files, all_numbers, all_rows)
         read = self._from_maps if self._index.maps.allowed else self._by_pread
-        ends = np.cumsum(all_rows["size"] + _OBJECT_BYTES, dtype=np.int64)
-        for group in _slices(ends):
-            yield from read(all_files[group], all_numbers[group], all_rows[group])
+        for group in _slices(np.cumsum(all_rows["size"] + _OBJECT_BYTES, dtype=np.int64)):
+            files, numbers, rows = all_files[group], all_numbers[group], all_rows[group]
+            if all_members is None:
+                parse = partial(self._parsed, files, numbers, rows)
+                yield from read(files, rows["start"], rows["size"], parse)
+            else:
+                members = all_members.between(group.start, group.stop)
+                starts = rows["start"][members.samples] + members.starts
+                parse = partial(self._filled, files, members)
+                yield from read(files[members.samples], starts, members.sizes, parse)
 
-    def _from_maps(self, files: Positions, numbers: Positions, rows: Rows) -> Iterator[Any]:
-        """Read records from memory maps of the files."""
+    def _parsed(
+        self, files: Positions, numbers: Positions, rows: Rows, records: Iterable[bytes]
+    ) -> Iterable[Any]:
+        return self._data.parse(self._index.verified(records, files, numbers, rows), files, numbers)
+
+    def _filled(
+        self, files: Positions, members: Members, contents: Iterable[bytes]
+    ) -> Iterable[Any]:
+        """Return the tar samples whose members have these contents, as `Tar.parse` would."""
+        samples = members.filled(list(contents))
+        if cast(Tar, self._data.format).names_file:
+            for sample, file in zip(samples, files.tolist(), strict=True):
+                sample[FILE_KEY] = self._data.files[file]
+        return samples
+
+    def _from_maps(
+        self, files: Positions, starts: Positions, sizes: Positions, parse: _Parse
+    ) -> Iterator[Iterable[Any]]:
+        """Read byte ranges from memory maps of the files, and yield what `parse` makes of them."""
         maps = {}
         for file in np.flatnonzero(np.bincount(files)).tolist():
             self._data.check_unchanged(file)
             maps[file] = self._index.maps.of(self._index.stored(file).url)
-        spans = map(slice, rows["start"].tolist(), (rows["start"] + rows["size"]).tolist())
-        records: list[Any] = list(map(getitem, map(maps.__getitem__, files.tolist()), spans))
-        yield self._data.parse(self._index.verified(records, files, numbers, rows), files, numbers)
+        spans = map(slice, starts.tolist(), (starts + sizes).tolist())
+        yield parse(list(map(getitem, map(maps.__getitem__, files.tolist()), spans)))
 
-    def _by_pread(self, files: Positions, numbers: Positions, rows: Rows) -> Iterator[Any]:
-        """Read records with `os.pread`. A parse error is raised after the items before it.
+    def _by_pread(
+        self, files: Positions, starts: Positions, sizes: Positions, parse: _Parse
+    ) -> Iterator[Iterable[Any]]:
+        """Do the same with `os.pread`. A parse error is raised after the items before it.
 
         Each record is parsed at once, so that the next reuses its memory while that is cached.
         """
@@ -81,14 +112,11 @@ class SeekingReader:
         failure = None
         with Descriptors(self._data.files, self._index.stored) as opened:
             descriptors = map(opened.__getitem__, files.tolist())
-            records = map(os.pread, descriptors, rows["size"].tolist(), rows["start"].tolist())
             try:
-                items += self._data.parse(
-                    self._index.verified(records, files, numbers, rows), files, numbers
-                )
+                items += parse(map(os.pread, descriptors, sizes.tolist(), starts.tolist()))
             except Exception as error:
                 failure = error
-        yield iter(items)
+        yield items
         if failure is not None:
             raise failure
 
@@ -141,7 +169,7 @@ class SeekingReader:
 def _slices(ends: Positions) -> Iterator[slice]:
     """Cut a list of records into slices of a few MiB, given the byte at which each record ends."""
     cuts = np.flatnonzero(np.diff(ends // _BYTES_AT_ONCE, prepend=-1)).tolist()
-    return map(slice, cuts, [*cuts[1:], None])
+    return map(slice, cuts, [*cuts[1:], ends.size])
 
 
 def _fetch_range(
