@@ -38,7 +38,7 @@ def local_files(
     """
     path = os.path.abspath(name)
     groups, recursive = [_split(path)], False
-    if not os.path.lexists(path):
+    if not (exists := os.path.lexists(path)):
         if not glob.has_magic(name):
             raise DataError(f"there is no file or folder {path}")
         groups, recursive = _matches(name), "**" in name and not name.endswith(os.sep)
@@ -52,7 +52,7 @@ def local_files(
                 files += choose(folder._replace(data=_without_aliases(folder.data)))
     if not files:
         raise DataError(f"no file matches {path}")
-    return files if os.path.lexists(path) else _without_aliases(files)
+    return files if exists else _without_aliases(files)
 
 
 def walk(

@@ -21,14 +21,17 @@ class Descriptors(dict[int, int]):
 
     def __init__(self, listed: Sequence[File], stored: Callable[[int], File]) -> None:
         self._listed, self._stored = listed, stored
+        self._opened: list[tuple[int, File, int]] = []  # number, local file and descriptor
 
     def __missing__(self, file: int) -> int:
         if len(self) >= _MOST_OPEN:
             self._check_and_close()
         try:
-            descriptor = self[file] = os.open(self._stored(file).url, READ_BINARY)
+            stored = self._stored(file)
+            descriptor = self[file] = os.open(stored.url, READ_BINARY)
         except OSError as error:
             raise DataError(f"can't read {self._listed[file]}: {error.strerror}") from None
+        self._opened.append((file, stored, descriptor))
         return descriptor
 
     def __enter__(self) -> Self:
@@ -38,10 +41,12 @@ class Descriptors(dict[int, int]):
         self._check_and_close()
 
     def _check_and_close(self) -> None:
+        opened, self._opened = self._opened, []
+        self.clear()
         try:
-            for file, descriptor in self.items():
-                if not self._stored(file).matches(os.fstat(descriptor)):
+            for file, stored, descriptor in opened:
+                if not stored.matches(os.fstat(descriptor)):
                     raise changed_error(self._listed[file])
         finally:
-            while self:
-                os.close(self.popitem()[1])
+            for _, _, descriptor in opened:
+                os.close(descriptor)
