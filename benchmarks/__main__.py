@@ -33,6 +33,7 @@ SUITES = (
     "batching",
     "growth",
     "orders",
+    "imports",
 )
 
 

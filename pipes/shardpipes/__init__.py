@@ -1,39 +1,46 @@
 """Chainable data pipes for PyTorch that shuffle, shard and resume correctly."""
 
+import os
 from typing import TYPE_CHECKING
 
-from shardpipes import datapipes, datasets, formats, testing
-from shardpipes.auditing.profiling import profile
-from shardpipes.auditing.runner import audit
+from shardpipes import late
 from shardpipes.errors import DataError, PipeOrderError, ShardpipesWarning, StateError
-from shardpipes.factories import from_arrays, mix, source
 from shardpipes.integrations.accelerate import AccelerateHooks
 from shardpipes.integrations.lightning import LightningHooks
 from shardpipes.integrations.ray import RayHooks
 from shardpipes.integrations.transformers_trainer import TransformersTrainerHooks
-from shardpipes.loader.data_loader import DataLoader
-from shardpipes.loader.fullsync import fullsync
-from shardpipes.loader.prepare import prepare
-from shardpipes.pipe import Pipe
-from shardpipes.readers import (
-    read_arrow,
-    read_csv,
-    read_files,
-    read_json,
-    read_jsonl,
-    read_lines,
-    read_mds,
-    read_parquet,
-    read_tar,
-    read_tokens,
-)
+
+# Their fork hooks must run in the parent, even if only its workers make pipes.
+from shardpipes.runtime import job, loader_pass  # noqa: F401
 from shardpipes.settings import configure
-from shardpipes.stages.columns.pad_collate import pad_collate
-from shardpipes.stages.custom import ResumableStage
-from shardpipes.stages.packing.packed_rows import cu_seqlens
 from shardpipes.torch_compat import hooks
-from shardpipes.torch_compat.distributed_checkpoint import gathered_state
-from shardpipes.writing.writer import write
+
+if TYPE_CHECKING:
+    from shardpipes import datapipes, datasets, formats, testing
+    from shardpipes.auditing.profiling import profile
+    from shardpipes.auditing.runner import audit
+    from shardpipes.factories import from_arrays, mix, source
+    from shardpipes.loader.data_loader import DataLoader
+    from shardpipes.loader.fullsync import fullsync
+    from shardpipes.loader.prepare import prepare
+    from shardpipes.pipe import Pipe
+    from shardpipes.readers import (
+        read_arrow,
+        read_csv,
+        read_files,
+        read_json,
+        read_jsonl,
+        read_lines,
+        read_mds,
+        read_parquet,
+        read_tar,
+        read_tokens,
+    )
+    from shardpipes.stages.columns.pad_collate import pad_collate
+    from shardpipes.stages.custom import ResumableStage
+    from shardpipes.stages.packing.packed_rows import cu_seqlens
+    from shardpipes.torch_compat.distributed_checkpoint import gathered_state
+    from shardpipes.writing.writer import write
 
 __version__ = "0.2.0"
 
@@ -73,10 +80,63 @@ __all__ = [
     "write",
 ]
 
+# The names that are imported when they are first used, by module.
+_LATE = {
+    "auditing.profiling": ["profile"],
+    "auditing.runner": ["audit"],
+    "datapipes": [],
+    "datasets": [],
+    "factories": ["from_arrays", "mix", "source"],
+    "formats": [],
+    "loader.data_loader": ["DataLoader"],
+    "loader.fullsync": ["fullsync"],
+    "loader.prepare": ["prepare"],
+    "pipe": ["Pipe"],
+    "readers": [
+        "read_arrow",
+        "read_csv",
+        "read_files",
+        "read_json",
+        "read_jsonl",
+        "read_lines",
+        "read_mds",
+        "read_parquet",
+        "read_tar",
+        "read_tokens",
+    ],
+    "stages.columns.pad_collate": ["pad_collate"],
+    "stages.custom": ["ResumableStage"],
+    "stages.packing.packed_rows": ["cu_seqlens"],
+    "testing": [],
+    "torch_compat.distributed_checkpoint": ["gathered_state"],
+    "writing.writer": ["write"],
+}
+
 hooks.register(LightningHooks(), AccelerateHooks(), RayHooks(), TransformersTrainerHooks())
+
+
+def _import_for_workers() -> None:
+    """Import what a worker needs to make a pipe, or each would import it in every epoch."""
+    for module in ("factories", "readers"):
+        late.load(f"shardpipes.{module}")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_import_for_workers)
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name):
-        where = ", but shardpipes.datapipes.iter has" if name in datapipes.iter.__all__ else ""
-        raise AttributeError(f"module 'shardpipes' has no attribute {name!r}{where}")
+        # The hint is only for classes, as `from shardpipes import checks` asks here too.
+        if (
+            name[:1].isupper()
+            and name not in __all__
+            and name in late.load("shardpipes.datapipes.iter").__all__
+        ):
+            raise AttributeError(
+                f"module 'shardpipes' has no attribute {name!r}, but shardpipes.datapipes.iter has"
+            )
+        return late.export(globals(), _LATE, name)
+
+    def __dir__():
+        return {*globals(), *__all__}

@@ -19,7 +19,21 @@ The formats:
 - Tokens: `tokens.py`, with `megatron.py` and `zeroed_tokens.py`.
 """
 
-from shardpipes.formats.custom import RecordFormat
-from shardpipes.formats.table import register
+from functools import partial
+from typing import TYPE_CHECKING
+
+from shardpipes import late
+
+if TYPE_CHECKING:
+    from shardpipes.formats.custom import RecordFormat
+    from shardpipes.formats.table import register
+else:
+    __getattr__ = partial(
+        late.export, globals(), {"custom": ["RecordFormat"], "table": ["register"]}
+    )
+
+    def __dir__():
+        return {*globals(), *__all__}
+
 
 __all__ = ["RecordFormat", "register"]

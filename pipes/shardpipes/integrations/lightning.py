@@ -5,13 +5,20 @@ many batches. An epoch resumed on another layout has another length, and there i
 say so. This is the one file that touches its private state.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from shardpipes import late
 from shardpipes.callstack import CallSite, Library
-from shardpipes.core.recipes import commits_of
 from shardpipes.errors import StateError
-from shardpipes.loader.epoch_sampler import EpochSampler
 from shardpipes.torch_compat.hooks import TrainerHooks
+
+if TYPE_CHECKING:
+    from shardpipes.core import recipes
+    from shardpipes.loader import epoch_sampler
+    from shardpipes.loader.epoch_sampler import EpochSampler
+else:
+    recipes = late.Module("shardpipes.core.recipes")
+    epoch_sampler = late.Module("shardpipes.loader.epoch_sampler")
 
 LIGHTNING = Library("Lightning", "2.5 to 2.6", ("lightning.pytorch", "pytorch_lightning"))
 
@@ -25,19 +32,19 @@ _PREFETCH = CallSite(
 class LightningHooks(TrainerHooks):
     """Keeps Lightning's epoch number and length equal to the loader's."""
 
-    def set_epoch(self, sampler: EpochSampler, epoch: int) -> bool:
+    def set_epoch(self, sampler: "EpochSampler", epoch: int) -> bool:
         if fit := FitLoop.calling(sampler):
             fit.pad_short_steps()
             fit.set_epoch(epoch)
         return fit is not None
 
-    def iterator_begins(self, sampler: EpochSampler) -> None:
+    def iterator_begins(self, sampler: "EpochSampler") -> None:
         # This comes before Lightning decides that `max_epochs` are done already.
         if fit := FitLoop.calling(sampler):
             fit.reopen_epoch()
             fit.reopen_epoch_once_restored()
 
-    def pass_begins(self, sampler: EpochSampler, steps_left: int | None) -> None:
+    def pass_begins(self, sampler: "EpochSampler", steps_left: int | None) -> None:
         if fit := FitLoop.calling(sampler):
             fit.pad_short_steps()
             if steps_left is not None:
@@ -50,7 +57,7 @@ class LightningHooks(TrainerHooks):
 class FitLoop:
     """A wrapper of Lightning's private `_FitLoop` that trains on the loader of `sampler`."""
 
-    def __init__(self, loop: Any, sampler: EpochSampler) -> None:
+    def __init__(self, loop: Any, sampler: "EpochSampler") -> None:
         # Setting an attribute that was renamed would fail silently.
         LIGHTNING.require(loop, "max_batches", "_data_fetcher", "_combined_loader_states_to_load")
         LIGHTNING.require(loop, "setup_data")
@@ -60,7 +67,7 @@ class FitLoop:
         self._loop, self._sampler, self._epoch_loop = loop, sampler, sampler.epoch_loop
 
     @classmethod
-    def calling(cls, sampler: EpochSampler) -> "FitLoop | None":
+    def calling(cls, sampler: "EpochSampler") -> "FitLoop | None":
         """The fit loop on the call stack, if there is one and it trains on this loader."""
         if (loop := _FIT_LOOP.caller()) is None:
             return None
@@ -191,7 +198,10 @@ class FitLoop:
     def _check_length_at_commit(self) -> None:
         """Raise if Lightning keeps a length from another commit, and that can't be corrected."""
         epoch_loop, combined = self._epoch_loop, self._loop._combined_loader
-        limit, pins = self._loop.trainer.limit_train_batches, commits_of(epoch_loop.runtime.graph)
+        limit, pins = (
+            self._loop.trainer.limit_train_batches,
+            recipes.commits_of(epoch_loop.runtime.graph),
+        )
         if self.has_one_loader or not (pins and self.resuming and epoch_loop.plan.sized):
             return
         samplers = [getattr(one, "sampler", None) for one in combined.flattened]
@@ -205,10 +215,10 @@ class FitLoop:
             )
 
     @property
-    def _samplers(self) -> list[EpochSampler]:
+    def _samplers(self) -> list["EpochSampler"]:
         """Those of all training loaders that are an `sp.DataLoader`."""
         samplers = (getattr(one, "sampler", None) for one in self._loop._combined_loader.flattened)
-        return [sampler for sampler in samplers if isinstance(sampler, EpochSampler)]
+        return [sampler for sampler in samplers if isinstance(sampler, epoch_sampler.EpochSampler)]
 
     @property
     def has_one_loader(self) -> bool:

@@ -9,15 +9,20 @@ import os
 import threading
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardpipes.plan.advice import is_under_fullsync
+from shardpipes import late
 from shardpipes.runtime.held import attributes_of, held_by, named_by
 from shardpipes.state.clock import EpochClock
 from shardpipes.torch_compat import torch_datapipe, torch_iterators
 from shardpipes.torch_compat.torch_iterators import Batching, LoaderIterator
+
+if TYPE_CHECKING:
+    from shardpipes.plan import advice
+else:
+    advice = late.Module("shardpipes.plan.advice")
 
 
 @dataclass(eq=False)
@@ -137,7 +142,7 @@ def _pass_of(found: LoaderIterator) -> LoaderPass:
     if (known := _passes.get(found.iterator)) is not None:
         return known
     _passes[found.iterator] = loader_pass = LoaderPass(
-        None, found.batching, found.persistent, is_under_fullsync(), is_spent=found.is_spent
+        None, found.batching, found.persistent, advice.is_under_fullsync(), is_spent=found.is_spent
     )
     loader_pass._attributes = vars(found.iterator)
     weakref.finalize(found.iterator, loader_pass.release)

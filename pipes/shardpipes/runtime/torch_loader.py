@@ -1,11 +1,12 @@
 """The base class of pipes, and how a pipe reacts to torch's own `DataLoader`."""
 
 from collections.abc import Iterator
-from typing import Any, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import torch.distributed as dist
 from torch.utils.data import Subset, default_collate, get_worker_info
 
+from shardpipes import late
 from shardpipes.callstack import callers_in
 from shardpipes.core.ranks import has_process_group
 from shardpipes.core.stage import Stage
@@ -21,10 +22,14 @@ from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.rank_check import compare_pass
 from shardpipes.runtime.side_by_side import OpenPass
 from shardpipes.runtime.starting import items_of
-from shardpipes.showing import reprs
 from shardpipes.stages.columns.collate import makes_packs, tokens_as_tensors
 from shardpipes.torch_compat import hooks, torch_datapipe, torch_internals
 from shardpipes.torch_compat.torch_iterators import Batching
+
+if TYPE_CHECKING:
+    from shardpipes.showing import reprs
+else:
+    reprs = late.Module("shardpipes.showing.reprs")
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -4,10 +4,17 @@ import os
 import ssl
 from base64 import b64encode
 from functools import cache, lru_cache
+from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-import urllib3
+from shardpipes import late
+
+if TYPE_CHECKING:
+    import urllib3
+else:
+    urllib3 = late.Module("urllib3")
+
 
 _PROXY_VARIABLES = (
     *("http_proxy", "https_proxy", "no_proxy"),
@@ -16,12 +23,12 @@ _PROXY_VARIABLES = (
 _KEPT_PER_HOST = 96
 
 # A forked child never uses its parent's entries, whose sockets and locks belong to the parent.
-_pools: dict[tuple[int, str, ssl.SSLContext | None, str], urllib3.PoolManager] = {}
+_pools: dict[tuple[int, str, ssl.SSLContext | None, str], "urllib3.PoolManager"] = {}
 
 
 def pool_for(
     origin: str, authorization: str, context: ssl.SSLContext | None
-) -> urllib3.PoolManager:
+) -> "urllib3.PoolManager":
     """Return the pool that reaches `origin`, directly or through the environment's proxy.
 
     `authorization` is the Proxy-Authorization header, unless the proxy's URL has credentials.
@@ -53,7 +60,7 @@ def _proxy(origin: str, variables: object) -> str:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _pool(proxy: str, context: ssl.SSLContext | None, authorization: str) -> urllib3.PoolManager:
+def _pool(proxy: str, context: ssl.SSLContext | None, authorization: str) -> "urllib3.PoolManager":
     if not proxy:
         return urllib3.PoolManager(32, maxsize=_KEPT_PER_HOST, ssl_context=context)
     scheme, _, rest = proxy.partition("://")

@@ -7,14 +7,13 @@ import sys
 import threading
 import time
 from collections.abc import Generator, Mapping
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
 from math import inf
 from typing import Any
 
-from shardpipes import checks
+from shardpipes import checks, late
 from shardpipes.storage.responses import (
     FileChangedError,
     RangeIgnoredError,
@@ -40,8 +39,6 @@ _last_checked: dict[tuple[str, str], float] = {}  # by URL and version
 # A forked child keeps its parent's objects, unused: finalizing them would close shared sockets.
 _instances: dict[tuple[int, str], Any] = {}
 _inherited: list[Any] = []
-# Held across a fork, so that no child inherits a half-imported library.
-_connecting = threading.RLock()
 
 
 def _hub() -> dict[str, Any]:
@@ -50,7 +47,6 @@ def _hub() -> dict[str, Any]:
 
 
 def _before_fork() -> None:
-    _connecting.acquire()
     # huggingface_hub's fork hook closes its client in the child, and waits there for a lock that
     # one of our threads may have held. That hook runs before ours if the Hub was imported first.
     if (client := _hub().get("_GLOBAL_CLIENT")) is not None:
@@ -66,24 +62,13 @@ def _close_if_own(client: Any, owner: int) -> None:
 
 
 def _after_fork() -> None:
-    global _connecting
-    _connecting = threading.RLock()
     if "_CLIENT_LOCK" in (hub := _hub()):
         _inherited.append(hub.get("_GLOBAL_CLIENT"))
         hub.update(_GLOBAL_CLIENT=None, _CLIENT_LOCK=threading.Lock())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _connecting.release(),
-        after_in_child=_after_fork,
-    )
-
-
-def importing() -> AbstractContextManager[Any]:
-    """Return the lock under which a thread may import a storage library."""
-    return _connecting
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
@@ -93,7 +78,7 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         raise ReadError("chained URLs are not supported, as shardpipes caches by itself")
     if is_web(url):
         raise ReadError("an HTTP URL can only be read")
-    with _connecting:
+    with late.importing():
         import fsspec
 
         if protocol == "s3":

@@ -10,16 +10,19 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import takewhile
 from math import inf
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import urllib3
-
-from shardpipes import settings
+from shardpipes import late, settings
 from shardpipes.errors import DataError, warn
 from shardpipes.storage import rate_limits
 from shardpipes.storage.http_options import HttpOptions
 from shardpipes.storage.responses import CHANGED, RangeIgnoredError, ReadError
 from shardpipes.storage.urls import describe, is_web, origin, redacted
+
+if TYPE_CHECKING:
+    import urllib3
+else:
+    urllib3 = late.Module("urllib3")
 
 T = TypeVar("T")
 

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urljoin
 
-import urllib3
-from urllib3 import BaseHTTPResponse
-
+from shardpipes import late
 from shardpipes.storage import rate_limits
 from shardpipes.storage.compression import compressed
 from shardpipes.storage.connections import basic_auth, pool_for
@@ -23,7 +21,13 @@ from shardpipes.storage.responses import (
 )
 from shardpipes.storage.urls import is_web, without_query, without_userinfo
 
-_TIMEOUT = urllib3.Timeout(connect=20, read=60)
+if TYPE_CHECKING:
+    import urllib3
+    from urllib3 import BaseHTTPResponse
+else:
+    urllib3 = late.Module("urllib3")
+
+_CONNECT_SECONDS, _READ_SECONDS = 20, 60
 _CHUNK_BYTES = 1 << 20
 _DRAINED_BYTES = 1 << 14
 _REDIRECTS = 10
@@ -123,13 +127,13 @@ class HttpFile:
             if end is not None and offset < end:
                 raise ConnectionError(f"the response was cut off at byte {offset} of {end}")
 
-    def _compressed_in_transit(self, response: BaseHTTPResponse, total: int | None) -> bool:
+    def _compressed_in_transit(self, response: "BaseHTTPResponse", total: int | None) -> bool:
         """Whether the server compressed this response on the fly; the listed file is not."""
         if not _encoding(response) or response.status != 200 or self._size in (None, total):
             return False
         return total is not None or not self._stored_compressed
 
-    def _check_unchanged(self, response: BaseHTTPResponse, total: int | None) -> None:
+    def _check_unchanged(self, response: "BaseHTTPResponse", total: int | None) -> None:
         """Raise if the response shows that the file has changed, and remember its version."""
         if None not in (self._size, total) and self._size != total:
             raise FileChangedError(f"it has {total} bytes, where {self._size} were expected")
@@ -153,7 +157,7 @@ class HttpFile:
         allowed_status: int = 200,
         *,
         stay: bool = False,
-    ) -> Iterator[tuple[BaseHTTPResponse, str]]:
+    ) -> Iterator[tuple["BaseHTTPResponse", str]]:
         """Send a request, and yield the response and its final URL.
 
         Redirects are followed here, as each hop may have another proxy, and the user's credentials
@@ -179,7 +183,8 @@ class HttpFile:
                 headers=headers,
                 redirect=False,
                 retries=False,
-                timeout=self._options.timeout or _TIMEOUT,
+                timeout=self._options.timeout
+                or urllib3.Timeout(connect=_CONNECT_SECONDS, read=_READ_SECONDS),
                 preload_content=False,
                 decode_content=False,
                 enforce_content_length=False,
@@ -209,7 +214,7 @@ def _origin(url: str) -> str:
     return f"{parts.scheme}://{parts.host}{port}"
 
 
-def _release(response: BaseHTTPResponse) -> None:
+def _release(response: "BaseHTTPResponse") -> None:
     """Return the connection to the pool, or close it if much of the response is unread."""
     if (left := response.length_remaining) is not None and left <= _DRAINED_BYTES:
         with suppress(RuntimeError):  # urllib3 refuses if the response was being decoded
@@ -218,14 +223,14 @@ def _release(response: BaseHTTPResponse) -> None:
     response.release_conn()
 
 
-def _total_size(response: BaseHTTPResponse) -> int | None:
+def _total_size(response: "BaseHTTPResponse") -> int | None:
     """Return the size of the whole file, if the response gives it."""
     header = "Content-Range" if response.status == 206 else "Content-Length"
     total = response.headers.get(header, "").rpartition("/")[2]
     return int(total) if total.isdecimal() else None
 
 
-def _version(response: BaseHTTPResponse) -> str:
+def _version(response: "BaseHTTPResponse") -> str:
     return response.headers.get("ETag") or response.headers.get("Last-Modified") or ""
 
 
@@ -234,6 +239,6 @@ def _bare_tag(tag: str) -> str:
     return tag.removeprefix("W/").strip('"').removesuffix("-gzip")
 
 
-def _encoding(response: BaseHTTPResponse) -> str:
+def _encoding(response: "BaseHTTPResponse") -> str:
     encoding = response.headers.get("Content-Encoding", "").lower().removeprefix("x-")
     return encoding if encoding in ("gzip", "zstd") else ""

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any, TypeVar
 
-from shardpipes import checks
+from shardpipes import checks, late
 from shardpipes.errors import DataError
-from shardpipes.storage.filesystems import importing
 from shardpipes.storage.hub.addresses import Repo
 from shardpipes.storage.retries import retried, within_quota
 
@@ -69,7 +68,7 @@ class Client:
 
 
 def _imported(module: str) -> Any:
-    with importing():
+    with late.importing():
         return checks.optional_module(module, "hub")
 
 
