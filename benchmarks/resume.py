@@ -19,10 +19,10 @@ STEPS = 40_000 * 9 // 10 // BATCH
 
 
 def with_state_dict(
-    make: Callable[[], Any], batch: Callable[[Any], Any] = iter
+    make: Callable[[], Any], batch: Callable[[Any], Any] = iter, steps: int = STEPS
 ) -> Callable[[], int]:
     loader = make()
-    total(islice(batch(loader), STEPS))
+    total(islice(batch(loader), steps))
     state = loader.state_dict()
 
     def resume() -> int:
@@ -58,6 +58,35 @@ def with_grain(path: str) -> Callable[[], int]:
         return len(next(batches(fresh)))
 
     return resume
+
+
+def grouped(length: int, rare_every: int) -> Any:
+    """Groups of a batch's size, with a key that is too rare to fill one before the epoch ends."""
+    numbers = sp.source(range(length)).shuffle().sharding_filter().map(str)
+    groups = numbers.groupby(
+        lambda text: int(text) % 8 if int(text) % rare_every else "rare", group_size=BATCH
+    )
+    return sp.DataLoader(groups, batch_size=None, collate_fn=list)
+
+
+def groupby_table() -> None:
+    """The cost must follow the buffer, which is the same in all rows, and not the epoch."""
+    lengths, rare_counts = (40_000, 400_000, 4_000_000), (1, 200)
+    contenders = {
+        f"{length} {rare}": with_state_dict(
+            partial(grouped, length, length // rare), steps=length * 9 // 10 // BATCH
+        )
+        for length in lengths
+        for rare in rare_counts
+    }
+    with one_core():
+        seconds = race(contenders, BATCH, 9)
+    rows = (
+        [f"{length:,}", *(f"{seconds[f'{length} {rare}'] * 1e3:.1f} ms" for rare in rare_counts)]
+        for length in lengths
+    )
+    header = ["samples", "1 stays in the buffer", "200 stay in the buffer"]
+    table("Resume of groupby at 90%, to the first group", header, rows)
 
 
 def run(folder: Path) -> None:
@@ -101,3 +130,4 @@ def run(folder: Path) -> None:
         seconds = race(contenders, BATCH, 9)
     rows = ([name, f"{taken * 1e3:.1f} ms"] for name, taken in seconds.items())
     table("Resume at 90% of 40,000 documents", ["", "first batch"], rows)
+    groupby_table()

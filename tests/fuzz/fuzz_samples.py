@@ -280,6 +280,11 @@ def length(item):
     return key_of(item) % 3 + 1
 
 
+def length_or_rare(item):
+    """As a key of `groupby`, this leaves a few items in the buffer until the epoch ends."""
+    return 0 if key_of(item) % 100 == 1 else length(item)
+
+
 def pieces(item):
     return [key_of(item) * 10 + piece for piece in range(length(item))]
 

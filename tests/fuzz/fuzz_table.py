@@ -310,10 +310,11 @@ STAGES = {
         size=[4, 1, 30],
     ),
     "groupby": Row(
-        "{0}.groupby(length, buffer_size=5, group_size={size}, guaranteed_group_size=1)",
+        "{0}.groupby({key}, buffer_size=5, group_size={size}, guaranteed_group_size=1)",
         rules.sorted_into_lists,
         weight=0.5,
         size=[None, 2],
+        key=["length", "length_or_rare"],
     ),
     "pack": Row(
         "{0}.map(pieces).pack({size}, drop_last={drop_last})",

@@ -144,6 +144,10 @@ class Stage:
         """If the stage yields a subset, say for `explain()` when its members stay the same."""
         return None
 
+    def resume_cost(self) -> str | None:
+        """If a resume may read much of the epoch again for this stage, say what for `explain()`."""
+        return f"{self.name} replays the epoch" if Behaviour.REPLAYS in self.traits else None
+
     # What the planner and other stages call.
 
     @property

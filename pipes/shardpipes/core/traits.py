@@ -120,6 +120,8 @@ class Behaviour(Trait):
     # It keeps items from one epoch to the next. It must keep them in a dict field `held`, which the
     # audit replaces.
     REMEMBERS = auto()
+    # Its state does not say what it holds, so a resume runs it again from the start of the epoch.
+    REPLAYS = auto()
 
     # What it needs from its parent.
 

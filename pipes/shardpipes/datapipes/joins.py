@@ -9,22 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.cursor import Cursor, State, tally, unpack
+from shardpipes.core.draws import Draws
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Traits
 from shardpipes.core.view import View
 from shardpipes.datapipes.lengths import LengthOf
-from shardpipes.datapipes.reading_inputs import Input, Reading, ReadsInputs
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.order.steps import ENDLESS
 from shardpipes.stages import pairing
+from shardpipes.stages.custom import outputs_of
 from shardpipes.stages.elementwise import Map
 from shardpipes.stages.joins import Join, common_arrangement, common_pacing, merged, sample_of_input
 from shardpipes.stages.lockstep import Zip
+from shardpipes.stages.sparse_replay import SparseReplay, resume_cost_of
 
 _END = object()
+_PAIRS_BETWEEN_MARKS = 64  # the fewest after which `zip_with_iter` records what its buffer holds
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +123,7 @@ class ZipLongest(Zip):
 
 
 @dataclass(frozen=True, eq=False)
-class KeyedZip(ReadsInputs):
+class KeyedZip(Stage):
     """Pairs each item of the first input with the item of the second that has the same key."""
 
     key_fn: Callable[[Any], Any]
@@ -140,34 +143,53 @@ class KeyedZip(ReadsInputs):
     def nominal_length(self, of: LengthOf) -> int:
         return of(self.parent)
 
-    def _inputs(self, run: Run, reading: Reading) -> list[Input]:
-        """Treat the second input as a lookup table, whose items do not count as samples.
+    def own_traits(self) -> Traits:
+        return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES}
 
-        Neither the audit nor a later stage sees them.
-        """
-        items, table = self.parents
-        return [
-            Input(items, run, 0, reading),
-            Input(table, replace(run, watcher=None), 1, Reading()),
-        ]
+    def resume_cost(self) -> str:
+        return resume_cost_of(self.name, self.parents[1])
 
-    def outputs(self, run: Run, inputs: list[Input]) -> Iterator[Any]:
-        waiting: dict[Any, Any] = {}
-        others, overflowed = iter(inputs[1]), False
-        for item in inputs[0]:
-            key = self.key_fn(item)
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        # The second input is a lookup table, so neither the audit nor a later stage sees its items.
+        table_run = replace(run.of_input(1 / 2).on_branch(1), watcher=None)
+        # A state of format 2 has only "made", and no mark.
+        state = state and {"input": None, "carry": None} | state
+        table = SparseReplay(self.parents[1], table_run, state, self.buffer_size or 0)
+        upstream, first, overflowed = unpack(table.carry, input=None, pairs=0, overflowed=False)
+        parent = self.parent.cursor(run.of_input(1 / 2).on_branch(0), upstream)
+        items, taken = tally(parent.items, first)
+        waiting: dict[Any, tuple[int, Any]] = {}  # the table's items and their numbers, by key
+
+        def partner(key: Any) -> Any:
+            nonlocal overflowed
             while key not in waiting:
-                if (other := next(others, _END)) is _END:
+                if (entry := next(table.inputs, None)) is None:
                     raise self._unmatched(key, overflowed)
-                if (other_key := self.other_key_fn(other)) in waiting:
+                if (other_key := self.other_key_fn(entry[1])) in waiting:
                     raise ValueError(f"ref_datapipe has the key {reprlib.repr(other_key)} twice")
                 if self.buffer_size is not None and len(waiting) > self.buffer_size:
                     overflowed = True
                     del waiting[next(iter(waiting))]
-                waiting[other_key] = other
-            other = waiting.pop(key)
-            merged = (item, other) if self.merge_fn is None else self.merge_fn(item, other)
-            yield (key, merged) if self.keep_key else merged
+                waiting[other_key] = entry
+            return waiting.pop(key)[1]
+
+        def pairs() -> Iterator[Any]:
+            held, since_mark = set(table.listed), 0
+            waiting.update({self.other_key_fn(e[1]): e for e in table.earlier() if e[0] in held})
+            for item in items:
+                other = partner(key := self.key_fn(item))
+                merged = (item, other) if self.merge_fn is None else self.merge_fn(item, other)
+                yield (key, merged) if self.keep_key else merged
+                since_mark += 1
+                if since_mark >= max(len(waiting), _PAIRS_BETWEEN_MARKS) and run.needs.states:
+                    numbers, since_mark = [number for number, _ in waiting.values()], 0
+                    carry = {"input": parent.state(), "pairs": taken(), "overflowed": overflowed}
+                    table.mark_holding(numbers, numbers, carry)
+
+        outputs, sample = outputs_of(pairs, self.name, taken, lambda: sample_of_input(0, parent))
+        if draws := Draws.of(self, run):
+            outputs = draws.each_output(outputs, lambda number: draws.of_consumer(first + number))
+        return table.cursor(outputs, sample)
 
     def _unmatched(self, key: Any, overflowed: bool) -> BufferError:
         message = f"ref_datapipe has no item left with the key {reprlib.repr(key)}."

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, count, islice, starmap
 from typing import Any
 
 import numpy as np
 
-from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, chunks, tally, unpack
+from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, chunks, discard, tally, unpack
 from shardpipes.core.graph import depth
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
@@ -22,10 +22,11 @@ from shardpipes.order.permutation import shuffled
 from shardpipes.stages.buckets import Rebucket, follows_a_shuffle
 from shardpipes.stages.expand import checked_outputs, itself
 from shardpipes.stages.random_map import RandomMap
-from shardpipes.stages.replay import Replay
+from shardpipes.stages.sparse_replay import SparseReplay, packed, resume_cost_of, unpacked
 
 # How many random draws or memberships are computed in one NumPy call.
 _AT_ONCE = 1024
+_DRAWS_BETWEEN_MARKS = 64  # the fewest after which `shuffled_flatmap` records its open items
 _END = object()
 
 
@@ -53,12 +54,19 @@ class InBatchShuffle(RandomMap):
         return partial(map, permuted) if self.enabled else lambda batches, samples: batches
 
 
+@dataclass(slots=True)
+class _OpenItem:
+    """An input of `shuffled_flatmap` whose outputs are being delivered."""
+
+    number: int  # its place in the input
+    outputs: Iterator[Any]
+    sample: Sample
+    taken: int  # the outputs that have been delivered
+
+
 @dataclass(frozen=True, eq=False)
 class ShuffledFlatMap(Stage):
-    """Keeps up to `buffer_size` results of `fn` open, and yields from a random one each time.
-
-    A resume replays the epoch from its start.
-    """
+    """Keeps up to `buffer_size` results of `fn` open, and yields from a random one each time."""
 
     fn: Callable[[Any], Iterable[Any]]
     buffer_size: int
@@ -90,42 +98,52 @@ class ShuffledFlatMap(Stage):
             raise TypeError("shuffled_flatmap would have to read a stream to find its length")
         return total_of_lengths(self.parent)
 
+    def resume_cost(self) -> str:
+        return resume_cost_of(self.name, self.parent)
+
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        replay, stage, last = (
-            Replay(self.parent.cursor, run, state),
-            label(self.name, self.fn),
-            NO_SAMPLE,
-        )
+        size, stage, last = self.arguments()["buffer_size"], label(self.name, self.fn), NO_SAMPLE
+        replay = SparseReplay(self.parent, run, state, size)
         key = run.key(self.seed, self.name, run.consumer.number if self.sharded else 0)
+        first_draw, taken = unpack(replay.carry, drawn=0, taken=packed([]))
         draw_blocks = (
-            draws(key, span(start, start + _AT_ONCE)).tolist() for start in count(0, _AT_ONCE)
+            draws(key, span(start, start + _AT_ONCE)).tolist()
+            for start in count(first_draw, _AT_ONCE)
         )
 
-        def opened(number: int, item: Any) -> tuple[int, Iterator[Any], Sample, Iterator[int]]:
-            """Return the item's number, outputs and identity, and a counter for its outputs."""
+        def opened(number: int, item: Any, done: int = 0) -> _OpenItem:
             outputs = call(stage, lambda: iter(checked_outputs(self.fn(item), self.name)))
-            return (
-                number,
-                outputs,
-                replay.parent.sample() if run.needs.samples else NO_SAMPLE,
-                count(1),
-            )
+            call(stage, discard, outputs, done)
+            sample = replay.parent.sample() if run.needs.samples else NO_SAMPLE
+            return _OpenItem(number, outputs, sample, done)
+
+        def reopened() -> list[_OpenItem]:
+            """Return the items that were open at the saved mark, each in its slot."""
+            done = dict(zip(replay.listed, unpacked(taken), strict=True))
+            found = {n: opened(n, item, done[n]) for n, item in replay.earlier() if n in done}
+            return [found[number] for number in done]
 
         def items() -> Iterator[Any]:
             nonlocal last
-            waiting = map(opened, count(), replay.parent.items)
-            active = list(islice(waiting, self.arguments()["buffer_size"]))
-            for draw in chain.from_iterable(draw_blocks):
+            waiting = starmap(opened, replay.inputs)
+            active = reopened() if replay.carry else list(islice(waiting, size))
+            interval = max(4 * size, _DRAWS_BETWEEN_MARKS)
+            for drawn, draw in enumerate(chain.from_iterable(draw_blocks), first_draw):
                 if not active:
                     return
-                number, outputs, (source, lap), output_numbers = active[slot := draw % len(active)]
-                if (item := call(stage, next, outputs, _END)) is _END:
+                if drawn % interval == 0 and drawn > first_draw and run.needs.states:
+                    numbers = [one.number for one in active]
+                    carry = {"drawn": drawn, "taken": packed(one.taken for one in active)}
+                    replay.mark_holding(numbers, numbers, carry)
+                chosen = active[slot := draw % len(active)]
+                if (item := call(stage, next, chosen.outputs, _END)) is _END:
                     active[slot : slot + 1] = islice(waiting, 1)
                     continue
+                chosen.taken += 1
                 if run.needs.samples:
-                    last = derive(source, next(output_numbers)), lap
+                    last = derive(chosen.sample[0], chosen.taken), chosen.sample[1]
                 if run.watcher:
-                    run.watcher.chose([number])
+                    run.watcher.chose([chosen.number])
                 yield item
 
         return replay.cursor(items(), lambda: last)

@@ -56,17 +56,17 @@ class ReadsInputs(Stage):
     """
 
     def own_traits(self) -> Traits:
-        return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES}
+        return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES, Behaviour.REPLAYS}
 
     def outputs(self, run: Run, inputs: list[Input]) -> Iterator[Any]:
         raise NotImplementedError
 
-    def _inputs(self, run: Run, reading: Reading) -> list[Input]:
-        return [Input(parent, run, index, reading) for index, parent in enumerate(self.parents)]
-
     def open_cursor(self, run: Run, state: State) -> Cursor:
         [done], reading = unpack(state, made=0), Reading()
-        inputs = self._inputs(run.of_input(1 / len(self.parents)).needing(states=False), reading)
+        input_run = run.of_input(1 / len(self.parents)).needing(states=False)
+        inputs = [
+            Input(stage, input_run, index, reading) for index, stage in enumerate(self.parents)
+        ]
         outputs, sample = outputs_of(
             lambda: self.outputs(run, inputs), self.name, lambda: reading.taken, reading.sample
         )

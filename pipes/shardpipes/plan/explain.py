@@ -42,7 +42,7 @@ def explain(plan: Plan, world: World) -> str:
         if is_shuffle(stage)
     ]
     lines += [f"reads hf://{name.repo} at {commit}" for name, commit in commits_of(plan.root)]
-    lines += _columns(plan) + _subsets(plan)
+    lines += _columns(plan) + _subsets(plan) + _resume_costs(plan)
     for number, (promise, answer) in enumerate(promises.items(), 1):
         lines.append(f"{number}. {promise}: {answer}")
     return "\n".join(lines)
@@ -66,6 +66,12 @@ def _subsets(plan: Plan) -> list[str]:
     """Return a line for each kind of subset in the pipe, which says what keeps its members."""
     lines = (text for stage in plan.stages if (text := stage.stability()))
     return [f"subset: {text}" for text in dict.fromkeys(lines)]
+
+
+def _resume_costs(plan: Plan) -> list[str]:
+    """Return a line for each kind of stage for which a resume may read much of the epoch again."""
+    lines = (text for stage in plan.stages if (text := stage.resume_cost()))
+    return [f"resume: {text}" for text in dict.fromkeys(lines)]
 
 
 def _all_to_every_rank(plan: Plan, world: World) -> str | None:

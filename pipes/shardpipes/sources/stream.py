@@ -53,6 +53,15 @@ class Stream(Source):
     def arguments(self) -> dict[str, Any]:
         return {"presharded": None if self.presharded == "none" else self.presharded}
 
+    def resume_cost(self) -> str | None:
+        if huggingface.state_loses_samples(self.data):
+            return "the stream replays the epoch, as its own state leaves out its shuffle buffer"
+        if _is_stateful(self.data):
+            return None
+        return (
+            "the stream replays the epoch, unless its iterator has state_dict and load_state_dict"
+        )
+
     def outline(self) -> str:
         return "a stream"
 

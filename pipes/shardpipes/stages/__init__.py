@@ -33,6 +33,7 @@ Helpers:
 - `repeated_work`: warns of slow stages before the shard, which every worker runs on all the data.
 - `padding`: chooses the padding of each field, for `pack`, `sp.pad_collate` and `columns`.
 - `replay`: makes a stage that buffers items resumable.
+- `sparse_replay`: does so for a stage whose buffer may never be empty.
 - `buffer_shuffle`: shuffles an uncounted pipe through a buffer.
 - `fields`: wraps a function for `input_col` and `output_col`.
 - `lookups`: the functions behind `demux` and `zip_with_map`.

@@ -1,5 +1,6 @@
 """The stages that batch similar items: `bucketbatch`, `max_token_bucketize` and `groupby`."""
 
+import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shardpipes.core.cursor import Cursor, State
+from shardpipes.core.cursor import Cursor, Sample, State
 from shardpipes.core.draws import call_seeded
 from shardpipes.core.graph import having
 from shardpipes.core.run import Run
@@ -24,8 +25,10 @@ from shardpipes.order.permutation import shuffled
 from shardpipes.stages.batch import Batch, for_these_ranks
 from shardpipes.stages.columns.channels import is_recording
 from shardpipes.stages.replay import Replay
+from shardpipes.stages.sparse_replay import SparseReplay, resume_cost_of
 
 _CHECKED_ITEMS = 8  # how many items of each pool are checked for whether `len` measures them
+_LEAST_INTERVAL = 32  # the fewest inputs after which `groupby` records what its buffer holds
 
 
 @dataclass(frozen=True, eq=False)
@@ -293,32 +296,65 @@ class GroupBy(Stage):
             "drop_remaining": self.drop_remaining or None,
         }
 
-    def open_cursor(self, run: Run, state: State) -> Cursor:
-        replay = Replay(self.parent.cursor, run, state)
-        groups = self._groups(replay)
-        return replay.cursor(groups if self.keep_key else (group for _, group in groups))
+    def resume_cost(self) -> str:
+        return resume_cost_of(self.name, self.parent)
 
-    def _groups(self, replay: Replay) -> Iterator[tuple[Any, list[Any]]]:
-        """Yield `(key, group)` when a group is complete, the buffer is full, or the input ends."""
+    def open_cursor(self, run: Run, state: State) -> Cursor:
+        replay = SparseReplay(self.parent, run, state, self.buffer_size)
+        stage, interval = label(self.name, self.key_fn), max(self.buffer_size, _LEAST_INTERVAL)
         groups: dict[Any, list[Any]] = {}
-        buffered, stage = 0, label(self.name, self.key_fn)
-        for item in replay.parent.items:
-            key = call(stage, self.key_fn, item)
+        numbers: dict[Any, list[int]] = {}  # where each group's items are in the input
+        made = replay.carry or 0  # the groups since the buffer was last empty
+
+        def add(key: Any, number: int, item: Any) -> None:
             groups.setdefault(key, []).append(item)
-            buffered += 1
-            if len(groups[key]) != self.group_size:
-                if buffered < self.buffer_size:
-                    continue
-                key = max(groups, key=lambda group_key: len(groups[group_key]))
-            buffered -= len(group := groups.pop(key))
-            if len(group) >= (self.least_size or 0):
-                yield key, group
-            elif not self.drop_remaining:
-                raise ValueError(
-                    f"groupby's buffer is full, and its largest group ({key!r}) has only "
-                    f"{len(group)} of {self.least_size} items; raise buffer_size, or pass "
-                    "drop_remaining=True"
-                )
-            if not buffered:
-                replay.mark()
-        yield from groups.items()
+            numbers.setdefault(key, []).append(number)
+
+        def grouped() -> Iterator[tuple[Any, list[Any]]]:
+            """Yield a group when it is complete, the buffer is full, or the input ends."""
+            nonlocal made
+            # A group has every item of its key from its first item on.
+            firsts, due = set(replay.listed), interval if run.needs.states else math.inf
+            for number, item in replay.earlier():
+                if (key := call(stage, self.key_fn, item)) in groups or number in firsts:
+                    add(key, number, item)
+            buffered = sum(map(len, groups.values()))
+            for number, item in replay.inputs:
+                add(key := call(stage, self.key_fn, item), number, item)
+                buffered += 1
+                is_complete = len(groups[key]) == self.group_size
+                if is_complete or buffered >= self.buffer_size:
+                    if not is_complete:
+                        key = max(groups, key=lambda group_key: len(groups[group_key]))
+                    buffered -= len(numbers.pop(key))
+                    if self._is_kept(key, group := groups.pop(key)):
+                        made += 1
+                        yield key, group
+                if not buffered:
+                    made = 0
+                    replay.mark()
+                    due = max(due, number + interval)
+                elif number >= due:
+                    held = chain.from_iterable(numbers.values())
+                    replay.mark_holding(held, [group[0] for group in numbers.values()], made)
+                    due = number + interval
+            for key_and_group in groups.items():
+                made += 1
+                yield key_and_group
+
+        def sample() -> Sample:
+            source, lap = replay.parent.sample()
+            return derive(source, made), lap
+
+        items = grouped() if self.keep_key else (group for _, group in grouped())
+        return replay.cursor(items, sample)
+
+    def _is_kept(self, key: Any, group: list[Any]) -> bool:
+        """Whether a group that leaves the buffer is delivered. Raise if it may not be dropped."""
+        if len(group) < (self.least_size or 0) and not self.drop_remaining:
+            raise ValueError(
+                f"groupby's buffer is full, and its largest group ({key!r}) has only "
+                f"{len(group)} of {self.least_size} items; raise buffer_size, or pass "
+                "drop_remaining=True"
+            )
+        return len(group) >= (self.least_size or 0)

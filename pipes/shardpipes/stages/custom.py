@@ -68,7 +68,8 @@ class Apply(Stage):
     name = "apply"
 
     def own_traits(self) -> Traits:
-        return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES, Behaviour.MAY_STOP}
+        traits = {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES, Behaviour.MAY_STOP}
+        return traits if isinstance(self.fn, ResumableStage) else traits | {Behaviour.REPLAYS}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         draws = Draws.of(self, run)

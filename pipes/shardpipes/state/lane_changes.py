@@ -49,7 +49,7 @@ def adapted_state(state: State, saved_mix: Any, removed: list[str]) -> State:
             f"a stage after the mix still holds items of the removed input {held[0]!r}. Give "
             "it a weight of 0 for now, and remove it at a later resume"
         )
-    counts, upstream = kept(account["sources"]), state["input"]
+    counts, upstream = kept(account["sources"]), _without_jumps(state["input"])
     change = {"given": account["given"], "total": account["total"]}
     if held:
         changes = [change | {"sources": counts, "last": account["last"]}]
@@ -101,6 +101,14 @@ def _state_with(state: State, name: str) -> dict[str, Any]:
     while state is not None and name not in state:
         state = state["input"]
     return state or {}
+
+
+def _without_jumps(state: State) -> State:
+    """A copy of `state` in which no `SparseReplay` keeps later states of the mix as it was."""
+    if not isinstance(state, dict) or "input" not in state:
+        return state
+    fields = {name: value for name, value in state.items() if name != "jumps"}
+    return fields | {"input": _without_jumps(state["input"])}
 
 
 def _with_field(state: State, name: str, value: Any) -> State:

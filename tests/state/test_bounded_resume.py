@@ -1,0 +1,294 @@
+"""Stages whose buffer may never be empty resume without reading the epoch again."""
+
+import json
+import random
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardpipes as sp
+from file_helpers import id_of, write_shards
+from helpers import flat, run_ranks
+from shardpipes.datapipes.iter import IterableWrapper
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "state_sparse_replay.json"
+LONG = 10_000
+
+
+def loader(pipe, **options):
+    return sp.DataLoader(pipe, batch_size=None, collate_fn=itself, **options)
+
+
+def itself(item):
+    return item
+
+
+def saved_after(steps, first):
+    """Return the state after some steps, as it comes back from JSON, and the rest of the epoch."""
+    items = iter(first)
+    assert len(list(islice(items, steps))) == steps
+    return json.loads(json.dumps(first.state_dict())), list(items)
+
+
+def resumed(state, second, **options):
+    second.load_state_dict(state, **options)
+    return second
+
+
+def one_rare(n):
+    return "rare" if n == 3 else n % 4
+
+
+def scattered(n):
+    return "rare" if n % 997 == 3 else n % 4
+
+
+def orphans(n):
+    return -n if n % 499 == 0 else n % 4
+
+
+def with_draw(item, rng):
+    return item, int(rng.integers(1 << 30))
+
+
+class Reads:
+    """A data set of numbers that counts how often it is read."""
+
+    def __init__(self, length):
+        self.length, self.count = length, 0
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.count += 1
+        return index
+
+
+def reads_of_a_late_resume(chain):
+    """Return how many samples a resume at 90% of the epoch reads for its first item."""
+    data = Reads(LONG)
+    steps = len(list(loader(chain(data)))) * 9 // 10
+    state, rest = saved_after(steps, loader(chain(data)))
+    second, data.count = resumed(state, loader(chain(data))), 0
+    first = next(items := iter(second))
+    count = data.count
+    assert [first, *items] == rest
+    assert len(json.dumps(state)) < 1500
+    return count
+
+
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [
+        (one_rare, {}),
+        (one_rare, {"group_size": 8, "keep_key": True}),
+        (scattered, {"group_size": 16}),
+        (orphans, {"group_size": 40, "guaranteed_group_size": 2}),
+        (orphans, {"group_size": 40, "guaranteed_group_size": 22, "drop_remaining": True}),
+    ],
+)
+def test_groupby_reads_only_a_few_buffers_again(key, options):
+    def chain(data):
+        numbers = sp.source(data).sharding_filter().filter(lambda n: n % 10 != 9)
+        return numbers.groupby(key, buffer_size=100, **options)
+
+    assert reads_of_a_late_resume(chain) < 700
+
+
+def test_groupby_jumps_in_an_input_that_has_its_own_buffer():
+    def chain(data):
+        numbers = sp.source(data).sharding_filter().flatmap(lambda n: [n]).local_shuffle(10)
+        return numbers.groupby(one_rare, buffer_size=100)
+
+    assert reads_of_a_late_resume(chain) < 700
+
+
+def test_shuffled_flatmap_reads_only_its_open_items_again():
+    def chain(data):
+        numbers = IterableWrapper(data, deepcopy=False).sharding_filter()
+        return numbers.shuffled_flatmap(lambda n: range(LONG if n == 3 else n % 2), buffer_size=50)
+
+    assert reads_of_a_late_resume(chain) < 300
+
+
+def test_zip_with_iter_reads_only_its_buffer_again():
+    def chain(data):
+        numbers = IterableWrapper(data, deepcopy=False)
+        return numbers.filter(lambda n: n % 997 != 3).zip_with_iter(numbers, itself)
+
+    assert reads_of_a_late_resume(chain) < 500
+
+
+def test_zip_with_iter_draws_alike_after_a_resume():
+    numbers = IterableWrapper(range(200))
+    pipe = numbers.zip_with_iter(numbers.shuffle(), int, merge_fn=lambda *_: random.random())
+    state, rest = saved_after(150, loader(pipe))
+    assert list(resumed(state, loader(pipe))) == rest
+    assert len(set(rest)) == 50
+
+
+def test_a_stream_is_opened_once_and_mapped_from_the_oldest_buffered_item():
+    opened, mapped = [], []
+
+    def stream():
+        opened.append(True)
+        yield from range(3000)
+
+    def make():
+        numbers = sp.source(stream).map(lambda n: mapped.append(n) or n)
+        return loader(numbers.groupby(lambda n: n == 2000, buffer_size=20))
+
+    state, rest = saved_after(140, make())
+    second = resumed(state, make())
+    del opened[:], mapped[:]
+    assert list(second) == rest
+    assert len(opened) == 1
+    assert 1960 < min(mapped) <= 2000
+
+
+INPUTS = {
+    "counted": lambda pipe: pipe,
+    "shuffled": lambda pipe: pipe.shuffle().sharding_filter().filter(lambda n: n % 7),
+    "expanded": lambda pipe: pipe.flatmap(lambda n: [n] * (n % 3)),
+    "buffered": lambda pipe: pipe.filter(bool).local_shuffle(5).prefetch(2),
+    "grouped": lambda pipe: pipe.groupby(one_rare, buffer_size=6).unbatch(),
+    "cycled": lambda pipe: pipe.filter(lambda n: n < 200).cycle(2),
+    "applied": lambda pipe: pipe.apply(iter),
+}
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    before=st.sampled_from(sorted(INPUTS)),
+    period=st.integers(30, 150),
+    keys=st.integers(1, 9),
+    buffer_size=st.integers(4, 40),
+    group_size=st.sampled_from([None, 1, 2, 4]),
+    least=st.integers(1, 4),
+    keep_key=st.booleans(),
+    steps=st.lists(st.integers(0, 60), min_size=3, max_size=3),
+)
+def test_resumes_in_a_row_give_the_groups_and_draws_of_an_unbroken_run(
+    before, period, keys, buffer_size, group_size, least, keep_key, steps
+):
+    groups = INPUTS[before](sp.source(range(500))).groupby(
+        lambda n: -n if n % period == 5 else n % keys,
+        buffer_size=buffer_size,
+        group_size=group_size,
+        guaranteed_group_size=min(least, group_size or least),
+        drop_remaining=True,
+        keep_key=keep_key,
+    )
+    make = partial(loader, groups.random_map(with_draw))
+    left, current = list(make()), make()
+    for count in steps:
+        done = min(count, max(len(left) - 1, 0))
+        (state, rest), left = saved_after(done, current), left[done:]
+        assert rest == left
+        current = resumed(state, make())
+    assert list(current) == left
+
+
+def grouped(numbers=None):
+    numbers = sp.source(range(1200)) if numbers is None else numbers
+    return numbers.shuffle().sharding_filter().groupby(rare_ids, buffer_size=16)
+
+
+def rare_ids(item):
+    return -n if (n := id_of(item)) % 101 == 0 else n % 3
+
+
+@pytest.mark.parametrize("mode", ["plain", "gzip"])
+def test_files_resume_with_workers(tmp_path, mode):
+    paths = write_shards(tmp_path, [300] * 4, compression=".gz" * (mode == "gzip"))
+    make = partial(loader, grouped(sp.read_jsonl(paths)), num_workers=2)
+    state, rest = saved_after(130, make())
+    assert "jumps" in state["rank_0"]
+    assert list(resumed(state, make())) == rest
+
+
+def test_real_ranks_resume_on_another_layout():
+    def body(rank):
+        first = loader(grouped())
+        items = iter(first)
+        return list(islice(items, 60)), first.state_dict(), list(items)
+
+    (done_0, state, rest_0), (done_1, _, rest_1) = run_ranks(2, body)
+    assert "jumps" in json.dumps(state)
+    rest = list(resumed(state, loader(grouped(), num_workers=3)))
+    assert sorted(flat([done_0, done_1, rest])) == list(range(1200))
+    assert {*map(tuple, rest)} >= {*map(tuple, rest_0[:5] + rest_1[:5])}
+
+
+def test_a_mix_before_groupby_may_change():
+    def make(**weights):
+        numbers = {"a": range(400), "b": range(400, 800), "c": range(800, 1200)}
+        inputs = {name: sp.source(numbers[name]).filter(lambda n: True) for name in weights}
+        mixed = sp.mix(inputs, weights, stop="all").sharding_filter()
+        return loader(mixed.groupby(one_rare, buffer_size=12))
+
+    done = list(islice(first := make(a=1, b=1), 80))
+    assert "jumps" in first.state_dict()["rank_0"]
+    with pytest.warns(sp.ShardpipesWarning, match="'c' is added"):
+        second = resumed(first.state_dict(), make(a=3, b=1, c=1), allow_changes=True)
+    # The states that it would jump to are those of the mix as it was.
+    assert "jumps" not in second.state_dict()["rank_0"]
+    done += islice(items := iter(second), 20)
+    state, rest = second.state_dict(), list(items)
+    assert list(resumed(state, make(a=3, b=1, c=1))) == rest
+    assert sorted(flat(done + rest)) == list(range(1200))
+
+
+STORED = {
+    "groupby": lambda: grouped(sp.source(range(500))),
+    "groupby after flatmap": lambda: (
+        sp.source(range(250))
+        .sharding_filter()
+        .flatmap(lambda n: [2 * n, 2 * n + 1])
+        .groupby(rare_ids, buffer_size=16)
+    ),
+    "shuffled_flatmap": lambda: (
+        IterableWrapper(range(150))
+        .sharding_filter()
+        .shuffled_flatmap(lambda n: [n] * (80 if n == 3 else 1), buffer_size=4)
+    ),
+    "zip_with_iter": lambda: (
+        IterableWrapper(range(200))
+        .sharding_filter()
+        .filter(lambda n: n != 3)
+        .zip_with_iter(IterableWrapper(range(200)), int)
+    ),
+}
+
+
+def stored_loader(name):
+    """The draws show that each output keeps its identity too."""
+    return loader(STORED[name]().random_map(with_draw))
+
+
+@pytest.mark.parametrize("name", STORED)
+@pytest.mark.parametrize("saved_by", ["release", "format 3"])
+def test_stored_states_resume_in_the_same_order(name, saved_by):
+    stored = json.loads(FIXTURE.read_text())[saved_by][name]
+    rest = list(resumed(stored["state"], stored_loader(name)))
+    assert json.loads(json.dumps(rest)) == stored["rest"]
+
+
+def test_explain_says_what_a_resume_reads_again():
+    def lines(pipe):
+        return [line[8:] for line in pipe.explain().splitlines() if line.startswith("resume: ")]
+
+    numbers = sp.source(range(9))
+    assert lines(numbers.filter(bool).local_shuffle(4)) == []
+    assert lines(numbers.groupby(bool)) == ["groupby reads the items in its buffer again"]
+    assert "the 8 longest gaps" in lines(numbers.flatmap(range).groupby(bool))[0]
+    assert lines(numbers.apply(iter).groupby(bool)) == [
+        "apply replays the epoch",
+        "groupby reads its input again from the oldest item in its buffer",
+    ]
+    assert lines(sp.source(lambda: [1]))[0].startswith("the stream replays the epoch, unless")
