@@ -4,7 +4,7 @@ Joining and permuting blocks only changes row positions. The rows are copied onc
 needed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, pairwise
@@ -19,6 +19,7 @@ from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, groups, segment_of
 
 _MOST_BYTES_AT_ONCE = 32 << 20
+_ROWS_AT_ONCE = 1024  # So many rows' Python values still fit in the CPU's cache.
 _LARGE_OFFSET_BYTES = 1 << 31
 # Lists of numbers are copied as bytes if each chunk of their column has about this many values.
 _MANY_VALUES = 1 << 14
@@ -184,7 +185,11 @@ class Table:
     def rows(self) -> Iterator[dict[str, Any]]:
         table = self.arrow()
         names = table.column_names
-        return map(_row_maker(len(names))(*names), *map(values_of, names, table.columns))
+        batches = (
+            zip(*map(values_of, names, batch.columns), strict=True)
+            for batch in table.to_batches(_ROWS_AT_ONCE)
+        )
+        return _row_maker(len(names))(batches, *names)
 
 
 def _taken(table: Any, positions: Positions) -> Any:
@@ -202,7 +207,11 @@ def _taken(table: Any, positions: Positions) -> Any:
     for number, field in fields.items():
         chunks = arrow.chunked_array(map(_as_bytes, table[number].chunks))
         table = table.set_column(number, field.name, chunks)
-    table = table.take(positions)
+    # Arrow would check the positions again for each column, which costs a third of the copy.
+    if positions.size and not 0 <= positions.min() <= positions.max() < table.num_rows:
+        raise IndexError(f"a position is outside the table's {table.num_rows} rows")
+    narrow = positions.astype(np.min_scalar_type(table.num_rows))
+    table = arrow_module("compute").take(table, narrow, boundscheck=False)
     for number, field in fields.items():
         lists = [_as_lists(chunk, field.type) for chunk in table[number].chunks]
         table = table.set_column(number, field, arrow.chunked_array(lists, field.type))
@@ -239,12 +248,13 @@ def _as_lists(strings: Any, list_type: Any) -> Any:
 
 
 @cache
-def _row_maker(width: int) -> Any:
-    """Return a function that takes `width` keys, and returns one that makes a dict of values.
+def _row_maker(width: int) -> Callable[..., Iterator[dict[str, Any]]]:
+    """Return a function that takes batches of tuples and their `width` keys, and yields dicts.
 
     A dict literal is three times as fast as `dict(zip())`. The evaluated code contains no text from
     the user.
     """
     keys, values = (", ".join(f"{letter}{n}" for n in range(width)) for letter in "kv")
     pairs = ", ".join(f"k{n}: v{n}" for n in range(width))
-    return eval(f"lambda {keys}: lambda {values}: {{{pairs}}}")
+    code = f"lambda batches, {keys}: ({{{pairs}}} for rows in batches for [{values}] in rows)"
+    return eval(code)  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardpipes.order.keys import Positions, span
-from shardpipes.order.routing import edges_of
+from shardpipes.order.routing import divided, edges_of
 
 
 @dataclass(frozen=True)
@@ -41,22 +41,24 @@ class Lanes:
     def locate(self, positions: Positions) -> tuple[Positions, Positions]:
         """The lane of each position, and its offset in that lane."""
         shifted = positions + self.phase
-        turn, rank = np.divmod(shifted, self.ranks)
-        lanes = rank * self.workers + turn // self.batch % self.workers
-        return lanes, self._count_below(lanes, shifted) - self._count_below(lanes, self.phase)
+        turn, rank = divided(shifted, self.ranks)
+        batches, inside = divided(turn, self.batch)
+        rounds, worker = divided(batches, self.workers)
+        lanes, offsets = rank * self.workers + worker, rounds * self.batch + inside
+        return lanes, offsets - self._count_below(lanes, self.phase) if self.phase else offsets
 
     def position(self, lanes: Positions, offsets: Positions) -> Positions:
         """The inverse of `locate`."""
-        rank, worker = np.divmod(lanes, self.workers)
-        batches, inside = np.divmod(offsets + self._count_below(lanes, self.phase), self.batch)
+        rank, worker = divided(lanes, self.workers)
+        batches, inside = divided(offsets + self._count_below(lanes, self.phase), self.batch)
         turn = (batches * self.workers + worker) * self.batch + inside
         positions: Positions = turn * self.ranks + rank - self.phase
         return positions
 
-    def _count_below(self, lanes: Positions, stop: Positions | int) -> Positions:
+    def _count_below(self, lanes: Positions, stop: int) -> Positions:
         """How many positions below `stop` belong to each lane."""
-        rank, worker = np.divmod(lanes, self.workers)
+        rank, worker = divided(lanes, self.workers)
         of_rank = (stop - rank + self.ranks - 1) // self.ranks
-        rounds, rest = np.divmod(of_rank, self.batch * self.workers)
+        rounds, rest = divided(of_rank, self.batch * self.workers)
         counts: Positions = rounds * self.batch + np.clip(rest - worker * self.batch, 0, self.batch)
         return counts

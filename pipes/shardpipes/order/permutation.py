@@ -17,9 +17,12 @@ def shuffled(key: int, size: int) -> Positions:
     indices = span(0, size).view(np.uint64)
     mask = np.uint64((1 << size.bit_length()) - 1)
     # With the index in the low bits no two values tie, so any sort gives the same result.
-    packed = (draws(key, indices) & ~mask) | indices
+    packed = draws(key, indices)
+    packed &= ~mask
+    packed |= indices
     packed.sort()
-    return (packed & mask).view(np.int64)
+    packed &= mask
+    return packed.view(np.int64)
 
 
 class Permutation:

@@ -6,8 +6,8 @@ import numpy as np
 
 from shardpipes.order.keys import Positions, span
 
-# `segment_of` has a faster way for at least this many positions that span at most this many edges.
-_MANY, _FEW_EDGES = 2048, 16
+# `segment_of` has a faster way for at least this many positions, if they span few edges.
+_MANY, _POSITIONS_PER_EDGE, _MOST_EDGES = 2048, 128, 64
 
 
 def groups(labels: Positions) -> Iterator[tuple[int, Positions]]:
@@ -27,6 +27,8 @@ def by_segment(
     labels: Positions, values: Positions, function: Callable[[int, Positions], Positions]
 ) -> Positions:
     """Map `values` through `function(label, values)`, with one call for each distinct label."""
+    if labels.size and labels.min() == labels.max():
+        return function(int(labels[0]), values)
     result = np.empty_like(values)
     for label, indices in groups(labels):
         result[indices] = function(label, values[indices])
@@ -43,12 +45,28 @@ def segment_of(edges: Positions, positions: Positions) -> Positions:
     if np.size(positions) >= _MANY:
         first, last = edges.searchsorted((positions.min(), positions.max()), side="right")
         # Comparisons are vectorised, while a binary search mispredicts branches.
-        if last - first <= _FEW_EDGES:
+        if last - first <= min(positions.size // _POSITIONS_PER_EDGE, _MOST_EDGES):
             passed = np.zeros(positions.shape, np.int8)
             for edge in edges[first:last]:
                 passed += (positions >= edge).view(np.int8)
             return passed.astype(np.int64) + int(first - 1)
     return np.searchsorted(edges, positions, side="right") - 1
+
+
+def divided(values: Positions, divisor: int) -> tuple[Positions, Positions]:
+    """Return `np.divmod(values, divisor)`. NumPy vectorises `//`, but not that or `%`."""
+    quotients = values // divisor
+    return quotients, values - quotients * divisor
+
+
+def ranked(positions: Positions) -> Positions:
+    """Return `np.argsort(positions)`. Sorting them with their indices in the low bits is faster."""
+    bits = positions.size.bit_length()
+    if positions.max(initial=0) >> (63 - bits):
+        return np.argsort(positions)
+    packed = positions << bits | span(0, positions.size)
+    packed.sort()
+    return packed & ((1 << bits) - 1)
 
 
 def inverse(permutation: Positions) -> Positions:

@@ -80,7 +80,7 @@ class Steps:
         sizes = -((first - self._edges(step + 1)) // self.ranks)
         before = np.cumsum(sizes) - sizes
         flat = np.repeat(first - before * self.ranks + self.start, sizes)
-        flat += span(0, flat.size) * self.ranks
+        flat += span(0, flat.size * self.ranks, self.ranks)
         return (flat % self.total if self.pads else flat), sizes
 
     def _edges(self, steps: Positions) -> Positions:

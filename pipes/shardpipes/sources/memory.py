@@ -1,10 +1,11 @@
 """Sources with random access: sequences, arrays and map-style data sets."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, repeat
+from itertools import accumulate, count, groupby, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -187,33 +188,51 @@ def types_of(arrays: dict[Any, Any]) -> dict[Any, Any] | None:
 
 def gathered(array: Any, positions: Positions, sizes: list[int], name: Any) -> Iterator[Any]:
     """Return what the default collate would make of these rows, in batches of `sizes`."""
-    numeric = _is_numeric_array(array)
-    large = numeric and array[:1].nbytes * max(sizes, default=0) >= buffers.LARGE
-    if numeric and not large and isinstance(array, torch.Tensor):
+    batches = (positions[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0)))
+    if not _is_numeric_array(array):
+        return (collate_field(name, list(rows_of(array, batch))) for batch in batches)
+    if _row_bytes(array) * max(sizes, default=0) >= buffers.LARGE:
+        return map(_gathered_in_pool, repeat(array), batches)
+    if isinstance(array, torch.Tensor):
+        if is_plain(array):
+            return map(array.index_select, repeat(0), _in_one_tensor(batches))
         indices = torch.from_numpy(positions).to(array.device).split_with_sizes(sizes)
         return map(array.index_select, repeat(0), indices)
-    batches = np.split(positions, np.cumsum(sizes[:-1], dtype=int))
-    if large:
-        return map(_gathered_in_pool, repeat(array), batches)
-    if numeric:
-        convert = torch.from_numpy if array.dtype.isnative else tensor_of
-        return map(convert, map(array.__getitem__, batches))
-    return (collate_field(name, list(rows_of(array, batch))) for batch in batches)
+    if _can_take(array):
+        return map(torch.from_numpy, map(np.asarray(array).take, batches, repeat(0)))
+    return map(tensor_of, map(array.__getitem__, batches))
+
+
+def _in_one_tensor(batches: Iterator[Positions]) -> Iterator[torch.Tensor]:
+    """Yield each batch in a tensor that the next one overwrites, which is faster than a new one."""
+    for size, equal_batches in groupby(batches, len):
+        tensor = torch.from_numpy(memory := np.empty(size, np.int64))
+        for batch in equal_batches:
+            memory[:] = batch
+            yield tensor
+
+
+def _row_bytes(array: Any) -> int:
+    return int(array.itemsize * math.prod(array.shape[1:]))
+
+
+def _can_take(array: Any) -> bool:
+    """Whether `np.take` gives rows that torch accepts, without copying the whole array first."""
+    return bool(array.dtype.isnative and array.flags.c_contiguous and array.flags.aligned)
 
 
 def _gathered_in_pool(array: Any, positions: Positions) -> torch.Tensor:
     """Gather one large batch, into reused memory if possible."""
-    shape, size = (positions.size, *array.shape[1:]), array[:1].nbytes * positions.size
+    shape, size = (positions.size, *array.shape[1:]), _row_bytes(array) * positions.size
     if isinstance(array, torch.Tensor):
         out = buffers.empty(shape, array.dtype, size) if is_plain(array) else None
         return torch.index_select(array, 0, torch.from_numpy(positions).to(array.device), out=out)
-    if not array.dtype.isnative:
+    if not _can_take(array):
         return tensor_of(array[positions])
-    # `np.take` copies a whole array that is not contiguous, and buffers `out` unless it may clip.
     dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
-    if not array.flags.c_contiguous or (out := buffers.empty(shape, dtype, size)) is None:
+    if (out := buffers.empty(shape, dtype, size)) is None:
         return torch.from_numpy(array[positions])
-    np.take(array, positions, 0, out.numpy(), "clip")
+    np.take(array, positions, 0, out.numpy(), "clip")  # It buffers `out` unless it may clip.
     return out
 
 

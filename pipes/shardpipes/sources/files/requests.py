@@ -13,7 +13,7 @@ import numpy as np
 
 from shardpipes.core.block import Block
 from shardpipes.order.keys import Positions, span
-from shardpipes.order.routing import edges_of, inverse, segment_of
+from shardpipes.order.routing import edges_of, inverse, ranked, segment_of
 
 # Blocks are joined into slabs of about this size, as each slab costs a call for every request.
 _SLAB_BYTES = 16 << 20
@@ -42,7 +42,7 @@ class Request:
     @cached_property
     def _indices(self) -> Positions:
         """The index in `positions` of each position in `missing`."""
-        return np.argsort(self.positions)
+        return ranked(self.positions)
 
     @cached_property
     def missing(self) -> Positions:
@@ -97,8 +97,11 @@ class Requests:
         """Return the parts that hold these positions, in ascending order."""
         if self._edges is None:
             return [0]
-        # Sorted positions are located much faster, and a part's positions are then neighbours.
-        parts = segment_of(self._edges, np.sort(positions))
+        if (positions := np.sort(positions)).size:
+            first, last = segment_of(self._edges, positions[[0, -1]])
+            if last - first < positions.size:  # It is enough to locate the first of each part.
+                positions = positions[positions.searchsorted(self._edges[first : last + 1])]
+        parts = segment_of(self._edges, positions)
         distinct: list[int] = parts[np.diff(parts, prepend=-1) != 0].tolist()
         return distinct
 

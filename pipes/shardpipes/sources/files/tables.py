@@ -10,7 +10,7 @@ from shardpipes.core.places import in_files, part_of
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Source
 from shardpipes.core.traits import Behaviour, SourceTrait, Traits
-from shardpipes.core.view import Shortcuts, View
+from shardpipes.core.view import REQUEST_SIZE, Shortcuts, View
 from shardpipes.formats.arrow_block import Table
 from shardpipes.formats.files import fingerprint
 from shardpipes.order.keys import Positions, span
@@ -19,7 +19,7 @@ from shardpipes.sources.files.requests import Request
 from shardpipes.storage.paths import File
 from shardpipes.storage.store import Store
 
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 4 << 20
+_REFERENCES_AT_ONCE, _BYTES_AT_ONCE = 1024, 4 << 20
 _VALUES_AT_ONCE = 1 << 18
 
 
@@ -78,7 +78,9 @@ class Tables(Source):
         def gather(positions: Positions, sizes: list[int]) -> Iterator[Any]:
             return take(positions, lambda request: _cut(request, [0, *accumulate(sizes)]))
 
-        items = partial(_items, _references if run.needs.references else Table.rows)
+        items = partial(_items, Table.rows, REQUEST_SIZE)
+        if run.needs.references:
+            items = partial(_items, _references, _REFERENCES_AT_ONCE)
         view = blockwise_view(run, partial(take, items=items), counts.sizes, counts.data_bytes)
         view = in_files(view, self._row_place)
         return replace(view, shortcuts=Shortcuts(gather)).arranged(files=counts.files)
@@ -106,10 +108,12 @@ def _cut(request: Request, edges: list[int]) -> Iterator[Table]:
     return request.block().cut(edges) if request.blocks else iter(())
 
 
-def _items(of_block: Callable[[Table], Iterator[Any]], request: Request) -> Iterator[Any]:
-    """Apply `of_block` to the request's rows, a few MiB at a time, and chain the results."""
+def _items(
+    of_block: Callable[[Table], Iterator[Any]], most: int, request: Request
+) -> Iterator[Any]:
+    """Apply `of_block` to a few MiB or `most` of the request's rows at a time, and chain that."""
     size, data_bytes = request.positions.size, sum(block.nbytes for _, block in request.blocks)
-    step = min(_BYTES_AT_ONCE * size // max(data_bytes, 1) + 1, _ROWS_AT_ONCE)
+    step = min(_BYTES_AT_ONCE * size // max(data_bytes, 1) + 1, most)
     return chain.from_iterable(map(of_block, _cut(request, [*range(0, size, step), size])))
 
 

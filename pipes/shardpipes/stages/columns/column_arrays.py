@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from shardpipes.core.arrow import arrow_module, values_of
+from shardpipes.core.arrow import arrow_module, number_dtypes, values_of
 from shardpipes.errors import DataError
 from shardpipes.stages.columns import channels
 from shardpipes.stages.columns.records import UNLIKE_VALUES
@@ -256,7 +256,7 @@ def zero_copy_array(column: Any) -> Any:
 
     This works only for plain numbers without nulls. Nothing else may be using the memory.
     """
-    dtype = _dtypes().get(column.type.id)
+    dtype = number_dtypes().get(column.type.id)
     if dtype is None or column.null_count or hasattr(column, "chunks") or not len(column):
         return column
     array = np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
@@ -294,18 +294,8 @@ def _one_chunk(column: Any) -> Any:
 
 
 @cache
-def _dtypes() -> dict[int, np.dtype[Any]]:
-    """The NumPy dtypes of the common Arrow number types.
-
-    The keys are the types' ids, because hashing a type costs more than copying a column.
-    """
-    names = ("int8", "int16", "int32", "int64", "uint8", "float32", "float64")
-    return {arrow_module().type_for_alias(name).id: np.dtype(name) for name in names}
-
-
-@cache
 def _number_ids() -> frozenset[int]:
-    return frozenset((arrow_module().bool_().id, *_dtypes()))
+    return frozenset((arrow_module().bool_().id, *number_dtypes()))
 
 
 def _category_of(arrow_type: Any) -> _Category:
