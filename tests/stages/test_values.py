@@ -153,3 +153,18 @@ def test_big_endian_arrays_are_batched(width):
     assert np.array_equal(next(iter(sp.DataLoader(array, 2))), array)
     [table] = pipe.filter(bool).batch(2).columns("arrow")
     assert table["x"][0][1].as_py() == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", [*WAYS.values(), lambda pipe, size: sp.DataLoader(pipe, None)])
+@pytest.mark.parametrize("size", [3, 1 << 18])
+def test_no_tensor_is_made_of_read_only_memory(way, size):
+    row = {"x": np.frombuffer(content := bytes(size), np.uint8)}
+    was_on = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)  # Otherwise torch warns only once in a process.
+    try:
+        for batch in way(sp.source([row, row]), 2):
+            batch["x"] += 1
+    finally:
+        torch.set_warn_always(was_on)
+    assert not any(content)

@@ -1,6 +1,7 @@
 """The stage behind `.collate()`, and the default collation, which `sp.DataLoader` uses too."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ from shardpipes.stages.columns.values import (
     all_of,
     array_of_numbers,
     flattened,
-    in_native_order,
+    for_torch,
     stacked,
     tensor_of,
 )
@@ -178,11 +179,19 @@ def collate_field(key: str | int | None, values: Sequence[Any]) -> Any:
 
 
 def convert_item(item: Any) -> Any:
-    """torch's `default_convert`, also for arrays that are big-endian or reversed."""
-    try:
-        return default_convert(item)
-    except ValueError:
-        return default_convert(_with_each(item, _is_array, in_native_order))
+    """torch's `default_convert`, also for arrays that are read-only, big-endian or reversed."""
+    if not _has_read_only(item):
+        with suppress(ValueError):
+            return default_convert(item)
+    return default_convert(_with_each(item, _is_array, for_torch))
+
+
+def _has_read_only(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return not value.flags.writeable
+    if isinstance(value, list | tuple):
+        return not all_of(set(map(type, value)), NUMBERS) and any(map(_has_read_only, value))
+    return isinstance(value, Mapping) and any(map(_has_read_only, value.values()))
 
 
 def _is_array(value: Any) -> bool:

@@ -81,15 +81,21 @@ def in_native_order(array: NDArray[Any]) -> NDArray[Any]:
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
+def for_torch(array: NDArray[Any]) -> NDArray[Any]:
+    """Like `in_native_order`, but a read-only array is copied too, as no tensor is read-only."""
+    array = in_native_order(array)
+    return array if array.flags.writeable else array.copy()
+
+
 def tensor_of(value: Any) -> torch.Tensor:
     """One number, array, tensor or list of those as a tensor."""
     if isinstance(value, torch.Tensor):
         return value
     if isinstance(value, np.ndarray):
         try:
-            return torch.as_tensor(value)
+            return torch.as_tensor(value if value.flags.writeable else for_torch(value))
         except ValueError:
-            return torch.as_tensor(in_native_order(value))
+            return torch.as_tensor(for_torch(value))
     if isinstance(value, NUMBERS):
         return stacked([value])[0]  # type: ignore[no-any-return]
     if not isinstance(value, list | tuple):
