@@ -316,6 +316,16 @@ def test_small_remote_files_are_downloaded_once_and_large_ones_streamed(monkeypa
         assert list(large) == list(first)
 
 
+def test_a_file_whose_name_has_braces_is_read_as_named():
+    names = ["train/a1.jsonl", "train/a2.jsonl", "train/a{1,2}.jsonl", "train/{x,y}/b.jsonl"]
+    with hub_server() as hub:
+        hub.commit("me/data", {name: jsonl({"id": n}) for n, name in enumerate(names)})
+        assert [row["id"] for row in load("me/data", split="train")] == [0, 1, 2, 3]
+        for name, ids in {"a{1,2}": [2], "a{2,1}": [1, 0]}.items():
+            rows = sp.read_jsonl(f"hf://datasets/me/data/train/{name}.jsonl")
+            assert [row["id"] for row in rows] == ids
+
+
 def test_folders_from_save_to_disk(tmp_path):
     table = datasets.load_dataset(
         str(written(tmp_path / "in", CASES["parquet with nested features"]))

@@ -13,11 +13,13 @@ from braceexpand import braceexpand
 from shardpipes.errors import DataError
 from shardpipes.storage import progress
 from shardpipes.storage.files import Chooser, File, without_scratch
+from shardpipes.storage.hub.addresses import address_of
 from shardpipes.storage.listing import remote_files
 from shardpipes.storage.local import local_files
+from shardpipes.storage.sidecar import find_file
 from shardpipes.storage.urls import is_url, redacted
 
-__all__ = ["File", "Paths", "expand", "expand_braces", "locations_of"]
+__all__ = ["File", "Paths", "expand", "expand_braces", "locations_of", "names_of"]
 
 Location: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Location | Iterable[Location]
@@ -38,7 +40,7 @@ def expand(
     all of them. `choose` may check each folder, and leave out more.
     """
     options, wanted = storage_options or {}, tuple(suffix.lower() for suffix in suffixes)
-    names = [name for location in locations_of(paths) for name in expand_braces(location)]
+    names = names_of(paths, options)
     files: list[File] = []
     with progress.showing("listing", "file"):
         remote = remote_files([name for name in names if is_url(name)], options, wanted, choose)
@@ -73,6 +75,20 @@ def locations_of(paths: Paths) -> list[str]:
     if not locations:
         raise DataError("the list of paths is empty")
     return [name if is_url(name) else os.path.expanduser(name) for name in locations]
+
+
+def names_of(paths: Paths, options: Mapping[str, Any]) -> list[str]:
+    """Return the locations with their braces expanded, unless a Hub file has that very name."""
+
+    def is_on_hub(location: str) -> bool:
+        address = address_of(location) if "{" in location else None
+        return bool(address and "{" not in address.root and find_file(location, options))
+
+    return [
+        name
+        for location in locations_of(paths)
+        for name in ([location] if is_on_hub(location) else expand_braces(location))
+    ]
 
 
 def expand_braces(location: str) -> list[str]:

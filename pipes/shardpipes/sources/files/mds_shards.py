@@ -24,7 +24,7 @@ from shardpipes.storage.compression import strip_compression
 from shardpipes.storage.daemon_pool import in_threads
 from shardpipes.storage.files import File, Folder, is_companion
 from shardpipes.storage.hub.addresses import address_of
-from shardpipes.storage.paths import Paths, expand, expand_braces, locations_of
+from shardpipes.storage.paths import Paths, expand, names_of
 from shardpipes.storage.sidecar import find_file
 from shardpipes.storage.store import Store
 from shardpipes.storage.urls import is_url, is_web, redacted, without_query
@@ -105,7 +105,7 @@ def find_shards(
             found.setdefault(one.key, one)
         return found
 
-    locations = [name for given in locations_of(paths) for name in expand_braces(given)]
+    locations = names_of(paths, store.storage_options or {})
     listed: dict[str, _Listed] = {}
     for found in _mapped(distinct, locations, locations):
         for key in sorted(found.keys() & listed.keys()):
