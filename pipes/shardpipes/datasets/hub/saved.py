@@ -13,11 +13,17 @@ from shardpipes.datasets.hub.errors import unknown_config
 from shardpipes.datasets.hub.features import holds
 from shardpipes.errors import DataError
 from shardpipes.sources.files.arrow import arrow_files
-from shardpipes.sources.files.saved_datasets import SAVED_SHARD, listed_names, split_names
+from shardpipes.sources.files.saved_datasets import (
+    SAVED_SHARD,
+    SPLITS_FILE,
+    STATE_FILE,
+    listed_names,
+    split_names,
+)
 from shardpipes.storage.sidecar import find_file
 from shardpipes.storage.store import Store
 
-_SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
+_INFO_FILE = "dataset_info.json"
 
 
 def is_saved(folder: str) -> bool:
@@ -25,7 +31,7 @@ def is_saved(folder: str) -> bool:
     names = set(os.listdir(folder))
     # An interrupted save leaves nothing but its shards, which may lack rows.
     is_interrupted = bool(names) and all(map(SAVED_SHARD.fullmatch, names))
-    return _SPLITS in names or {_STATE, _INFO} <= names or is_interrupted
+    return SPLITS_FILE in names or {STATE_FILE, _INFO_FILE} <= names or is_interrupted
 
 
 def describe_saved(folder: str, config: str | None) -> Description:
@@ -33,12 +39,12 @@ def describe_saved(folder: str, config: str | None) -> Description:
     if config not in (None, "default"):
         raise unknown_config(folder, config, ["default"])
     try:
-        if os.path.exists(os.path.join(folder, _SPLITS)):
-            places = {split: f"{split}/" for split in _read(folder, _SPLITS)["splits"]}
+        if record := find_file(os.path.join(folder, SPLITS_FILE), {}):
+            places = {split: f"{split}/" for split in split_names(record, Store())}
         else:  # the stored name may be a selection, such as "train[:10%]"
-            name = re.match(r"[\w.]+", _read(folder, _STATE).get("_split") or "train")
+            name = re.match(r"[\w.]+", _read(folder, STATE_FILE).get("_split") or "train")
             places = {name[0] if name else "train": ""}
-        features = _read(folder, next(iter(places.values()), "") + _INFO).get("features") or {}
+        features = _read(folder, next(iter(places.values()), "") + _INFO_FILE).get("features") or {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise DataError(
             f"{folder} is not a whole folder from save_to_disk ({type(error).__name__}: {error}); "
@@ -63,7 +69,7 @@ def with_saved_files(description: Description) -> Description:
     @cache
     def shards_in(home: str) -> dict[str, None]:
         """Return the paths that a folder's state lists, as an ordered set."""
-        state = find_file(f"{root}/{home}{_STATE}", {})
+        state = find_file(f"{root}/{home}{STATE_FILE}", {})
         names = state and listed_names(
             state, store, lambda name: find_file(f"{root}/{home}{name}", {})
         )
@@ -76,7 +82,7 @@ def with_saved_files(description: Description) -> Description:
         return [path for path, at in homes.items() if at not in saved or path in shards_in(at)]
 
     splits = {split: kept(paths) for split, paths in description.splits.items()}
-    if description.configs == ["default"] and (record := find_file(f"{root}/{_SPLITS}", {})):
+    if description.configs == ["default"] and (record := find_file(f"{root}/{SPLITS_FILE}", {})):
         own = {split: shards_in(f"{split}/").keys() for split in split_names(record, store)}
         for paths in splits.values():
             if all(own.values()) and sum(not one.isdisjoint(paths) for one in own.values()) > 1:

@@ -15,7 +15,7 @@ from shardpipes.storage.files import File, Folder
 from shardpipes.storage.listing import with_sizes
 from shardpipes.storage.store import Store
 
-_STATE, _SPLITS = "state.json", "dataset_dict.json"
+STATE_FILE, SPLITS_FILE = "state.json", "dataset_dict.json"
 _CACHED = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 SAVED_SHARD = re.compile(r"data-\d{5}-of-\d{5}\.arrow")
 
@@ -32,12 +32,12 @@ def data_of(folder: Folder, store: Store, all_splits: bool) -> list[File]:
     records = [
         (folder.path_of(file).removesuffix(file.name), file)
         for file in sorted(folder.others, key=lambda file: file.url)
-        if file.name in (_STATE, _SPLITS) and "/." not in f"/{folder.path_of(file)}"
+        if file.name in (STATE_FILE, SPLITS_FILE) and "/." not in f"/{folder.path_of(file)}"
     ]
-    states = {home: file for home, file in records if file.name == _STATE}
+    states = {home: file for home, file in records if file.name == STATE_FILE}
     homes = {home: homes[home] for home in sorted({*homes, *states})}
     for home, file in records:
-        if file.name == _SPLITS and (splits := split_names(file, store)):
+        if file.name == SPLITS_FILE and (splits := split_names(file, store)):
             kept = [f"{home}{split}/" for split in splits]
             if len(kept) > 1 and not all_splits:
                 raise DataError(
@@ -97,9 +97,9 @@ def _unlisted(files: dict[str, File]) -> list[File]:
     # An interrupted save closes its shards, so only the missing state tells that they lack rows.
     for name in filter(SAVED_SHARD.fullmatch, files):
         raise DataError(
-            f"{files[name]} has no {_STATE} beside it, which save_to_disk writes last, so rows may "
-            "be missing. Save the data set again or, to read the shards as they are, use a glob "
-            "such as 'folder/data-*.arrow'."
+            f"{files[name]} has no {STATE_FILE} beside it, which save_to_disk writes last, so "
+            "rows may be missing. Save the data set again or, to read the shards as they are, use "
+            "a glob such as 'folder/data-*.arrow'."
         )
     data = [file for name, file in files.items() if not _CACHED.fullmatch(name)]
     return data or list(files.values())
