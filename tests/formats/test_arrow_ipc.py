@@ -404,3 +404,9 @@ def test_lists_are_collated_as_their_rows_are(tmp_path, lists, list_type):
 
     pipe = sp.read_arrow(write(tmp_path / "a.arrow", {"x": pa.array(lists * 2, list_type)}))
     assert collated(pipe) == collated(list(pipe))
+
+
+@pytest.mark.parametrize("position", [-1, 3])
+def test_a_position_outside_a_table_is_refused(position):
+    with pytest.raises(IndexError, match="outside the table's 3 rows"):
+        arrow_block.Table.of(pa.table({"a": [1, 2, 3]})).take(np.array([0, position])).arrow()

@@ -102,3 +102,23 @@ def test_data_that_cannot_be_sampled_still_loads():
     quantized = torch.quantize_per_tensor(torch.ones(3, 2), 0.1, 0, torch.quint8)
     for data in (Own(), quantized, list(quantized)):
         assert len(list(sp.DataLoader(data, None, collate_fn=id))) == 3
+
+
+def unaligned(array):
+    return np.frombuffer(b"x" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+@pytest.mark.parametrize("width", [2, 1 << 14])
+@pytest.mark.parametrize("stored", [np.array, np.asfortranarray, unaligned, torch.from_numpy])
+def test_batches_of_arrays_in_any_layout_hold_their_rows(stored, width):
+    array = np.arange(10.0 * width).reshape(10, width)
+    batches = list(sp.from_arrays(stored(array), torch.arange(10)).shuffle().batch(4).collate())
+    assert sorted(torch.cat([numbers for _, numbers in batches]).tolist()) == list(range(10))
+    assert all(np.array_equal(rows.numpy(), array[numbers.tolist()]) for rows, numbers in batches)
+
+
+def test_each_batch_of_a_trained_tensor_gives_gradients_to_its_own_rows():
+    weights = torch.ones(4, requires_grad=True)
+    first, _ = sp.source(weights).batch(2).collate()
+    first.sum().backward()
+    assert weights.grad.tolist() == [1, 1, 0, 0]
