@@ -62,7 +62,7 @@ class Tar(Format):
         data, position, name, closed = b"", 0, "", False
         # The unfinished sample. If it starts before `data`, then `earlier` has its first bytes.
         key, start, end, extensions = None, 0, 0, list[str]()
-        places: list[int] = []
+        on_sample, places = self.on_sample, list[int]()
         earlier: list[Record] = []
         seen: dict[str, list[str]] = {}
         zeros, no_sample, left_out = 0, not offset, None
@@ -94,14 +94,16 @@ class Tar(Format):
                 if key is not None and (closed or (split and split[0] != key)):
                     edges += start, end
                     _check_not_split(seen, key, extensions)
-                    if self.on_sample:
-                        self.on_sample(key, extensions, places)
+                    if on_sample:
+                        on_sample(key, extensions, places)
+                        places = []
                     key, no_sample = None, False
                 if split:
                     if key is None:
-                        key, start, extensions, places = split[0], position, [], []
+                        key, start, extensions = split[0], position, []
                     extensions.append(split[1])
-                    places += content - start, size
+                    if on_sample:
+                        places += content - start, size
                     end = stop
                 if closed:
                     seen.clear()

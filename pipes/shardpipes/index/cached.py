@@ -28,7 +28,9 @@ from shardpipes.storage.cache import BeingWritten, cache_root, writer_slot
 from shardpipes.storage.files import File
 from shardpipes.storage.outputs import LocalOutput
 
-_PACKS = 8  # enough for a machine's ranks to share the work; each is mapped at every start
+# Enough packs for a machine's ranks to share the work, but none so small that sharing would gain
+# little, as each is mapped at every start.
+_MOST_PACKS, _LEAST_PACK_DATA = 8, 64 << 20
 _KEPT_UNUSED_SECONDS = 30 * 24 * 3600
 
 _MappedPack = tuple[str, NDArray[np.uint8], packs.Directory]  # its name, content and directory
@@ -123,7 +125,9 @@ class _CacheBuilder:
         It first takes the groups that no other process has locked, and then waits for the rest.
         """
         self._load_new_packs()
-        left, built = list(packs.file_groups(self._data.files, _PACKS)), False
+        files = self._data.files
+        count = min(sum(file.size for file in files) // _LEAST_PACK_DATA or 1, _MOST_PACKS)
+        left, built = list(packs.file_groups(files, count)), False
         while left := [group for group in left if self._missing(group)]:
             for wait in (False, True):
                 for group in filter(self._missing, left):
