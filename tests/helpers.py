@@ -201,7 +201,7 @@ def run(command, *, env=None, cwd=None, timeout=240):
     return done.stdout
 
 
-def run_on_ray(*arguments):
+def run_on_ray(*arguments, timeout=240):
     """Run a script on a Ray cluster of its own, which can reach nothing but loopback."""
     probe = [*ISOLATED, "true"]
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
@@ -223,7 +223,7 @@ def run_on_ray(*arguments):
             "RAY_worker_niceness": "0",  # or other tests starve its workers past the time limit
         }
         command = [*ISOLATED, sys.executable, script, *arguments]
-        run(command, env=environment)
+        return run(command, env=environment, timeout=timeout)
 
 
 def private_bytes():

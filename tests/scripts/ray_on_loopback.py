@@ -1,6 +1,7 @@
 """Run a script on a Ray cluster that can reach nothing but loopback.
 
-ray_on_loopback.py SCRIPT [ARGUMENT...], in a network namespace, with a temporary HOME.
+ray_on_loopback.py [--no-ray] SCRIPT [ARGUMENT...], in a network namespace, with a temporary HOME.
+With --no-ray the script starts Ray itself, and gives each node the `node_options`.
 """
 
 import os
@@ -16,6 +17,18 @@ def interfaces_that_are_up():
     return [name for name, stats in psutil.net_if_stats().items() if stats.isup]
 
 
+def node_options():
+    """No dashboard, and no accelerators, as Ray asks a cloud's servers about some of them."""
+    from ray._private.accelerators import get_all_accelerator_resource_names
+
+    return {
+        "include_dashboard": False,
+        "num_gpus": 0,
+        "resources": {name: 0 for name in get_all_accelerator_resource_names() if name != "GPU"},
+        "object_store_memory": 100 << 20,
+    }
+
+
 if __name__ == "__main__":
     if interfaces_that_are_up() != ["lo"]:
         sys.exit(f"only lo may be up, but there are {socket.if_nameindex()}")
@@ -24,17 +37,11 @@ if __name__ == "__main__":
         sys.exit("HOME has no ray_bootstrap_config.yaml")
 
     import ray
-    from ray._private.accelerators import get_all_accelerator_resource_names
 
-    ray.init(
-        address="local",
-        _node_ip_address="127.0.0.1",
-        include_dashboard=False,
-        num_cpus=4,
-        num_gpus=0,
-        resources={name: 0 for name in get_all_accelerator_resource_names() if name != "GPU"},
-        object_store_memory=100 << 20,
-    )
+    if sys.argv[1] == "--no-ray":
+        del sys.argv[1]
+    else:
+        ray.init(address="local", _node_ip_address="127.0.0.1", num_cpus=4, **node_options())
     try:
         del sys.argv[0]
         runpy.run_path(sys.argv[0], run_name="__main__")

@@ -232,6 +232,8 @@ def _origin(module: Any) -> str:
     """Return whose module this is: "known" for one of `_KNOWN`, or else "library" or "user"."""
     if module == default_collate.__module__:  # A loader calls these functions for each batch.
         return "known"
+    if module == "__main__":  # In a process of Ray's, this module's file is not the user's script.
+        return "user"
     path = str(getattr(sys.modules.get(module), "__file__", ""))
     package = str(module).partition(".")[0]
     installed = path.startswith(_LIBRARY_FOLDERS) or "-packages" in path or package == "torch"

@@ -3,6 +3,8 @@
 import io
 import mmap
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from shardpipes.core.generators import NUMPY_GENERATOR, PYTHON_GENERATOR
 from shardpipes.core.graph import walk
 from shardpipes.core.stage import Stage
 
@@ -28,14 +31,22 @@ def dumps(graph: Stage) -> bytes | list[Stage]:
     stages = list(walk(graph))  # Sources come first, so that pickle does not recurse deeply.
     if _is_dumping.get():
         return stages
-    file, token = io.BytesIO(), _is_dumping.set(True)
+    file = io.BytesIO()
     # Only a worker is sure to see the same files; any other copy holds its own data.
-    pickler = cloudpickle.Pickler if get_spawning_popen() is None else _WorkerPickler
-    try:
+    pickler = cloudpickle.Pickler if get_spawning_popen() is None else WorkerPickler
+    with in_one_pickle():
         pickler(file).dump(stages)
+    return file.getvalue()
+
+
+@contextmanager
+def in_one_pickle() -> Iterator[None]:
+    """Make the stages of all pipes part of the pickle that is written in this block."""
+    token = _is_dumping.set(True)
+    try:
+        yield
     finally:
         _is_dumping.reset(token)
-    return file.getvalue()
 
 
 def loads(data: bytes | list[Stage]) -> Stage:
@@ -43,10 +54,16 @@ def loads(data: bytes | list[Stage]) -> Stage:
     return graph
 
 
-class _WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Makes the worker map an `np.memmap` again, where pickle would copy all its data."""
+class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Makes the worker map an `np.memmap` again, where pickle would copy all its data.
+
+    A function such as `random.choice` is a method of a global generator. It gets the worker's own
+    generator, as a copy would never be seeded.
+    """
 
     def reducer_override(self, value: Any) -> Any:
+        if value is PYTHON_GENERATOR or value is NUMPY_GENERATOR:
+            return _global_generator, (value is NUMPY_GENERATOR,)
         base: Any = value if type(value) in (np.ndarray, np.memmap) else None
         while base is not None and isinstance(base.base, np.ndarray):
             base = base.base
@@ -55,6 +72,10 @@ class _WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         start = value.ctypes.data - base.ctypes.data
         mapping = base.filename, base.offset, base.nbytes
         return _mapped, (*mapping, type(value), value.shape, value.dtype, start, value.strides)
+
+
+def _global_generator(of_numpy: bool) -> Any:
+    return NUMPY_GENERATOR if of_numpy else PYTHON_GENERATOR
 
 
 def _is_backed_by_file(array: Any) -> bool:

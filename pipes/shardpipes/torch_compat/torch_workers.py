@@ -39,6 +39,14 @@ def become_worker(worker: int, workers: int, base_seed: int, dataset: Any) -> No
     torch_collate.default_collate_fn_map.update(_collate_fns())
 
 
+def stand_in_for_process_group(rank: int, size: int) -> None:
+    """Make `torch.distributed` report this rank, as it does in a forked worker. It can't send."""
+    import torch.testing._internal.distributed.fake_pg  # It registers the backend.
+
+    store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+    torch.distributed.init_process_group("fake", rank=rank, world_size=size, store=store)
+
+
 def default_collate(batch: Any) -> Any:
     """torch's `default_collate`, except that it stacks large tensors into reusable buffers."""
     return torch_collate.collate(batch, collate_fn_map=_collate_fns())

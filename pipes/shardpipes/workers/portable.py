@@ -11,11 +11,11 @@ import torch
 def dumps(value: Any) -> bytes:
     """Pickle `value`, which `pickle.loads` restores."""
     file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Stores only a tensor's own elements, and moves it to the GPU of the rank that loads it."""
 
     def reducer_override(self, value: Any) -> Any:

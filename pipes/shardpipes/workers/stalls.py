@@ -25,6 +25,7 @@ T = TypeVar("T")
 RESUME_ADVICE = (
     "No batch is lost: call loader.load_state_dict(loader.state_dict()) and iterate again."
 )
+NO_ANSWER = "does not say what it is doing; it may be starting, or be held by a library's own code"
 SECONDS_TO_WARNING = 60.0
 _SECONDS_TO_ANSWER = 1.0
 # Programs hardly use this signal, and it is ignored by default. Windows does not have it.
@@ -101,7 +102,7 @@ def ask(connection: Connection, send_signal: Callable[[int], None]) -> str:
             send_signal(_SIGNAL)
         if connection.poll(_SECONDS_TO_ANSWER):
             return str(connection.recv())
-    return "does not say what it is doing; it may be starting, or be held by a library's own code"
+    return NO_ANSWER
 
 
 class _Interruption(BaseException):

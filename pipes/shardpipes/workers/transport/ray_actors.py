@@ -1,67 +1,220 @@
 """The handle of a Ray actor in the main process, for `worker_type="ray"`."""
 
-import queue
+import atexit
+import os
+import threading
+import time
+import uuid
+import weakref
 from collections import deque
-from typing import Any
+from functools import cache
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
+from shardpipes import settings
+from shardpipes.core import buffers
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state.requests import Reply, Request
-from shardpipes.torch_compat.torch_workers import ExceptionWrapper, become_worker
-from shardpipes.workers.lane_server import LaneServer
-from shardpipes.workers.transport.setup import Setup
+from shardpipes.torch_compat.torch_workers import ExceptionWrapper
+from shardpipes.workers import portable
+from shardpipes.workers.pinning import PinnedMappings
+from shardpipes.workers.stalls import NO_ANSWER, RESUME_ADVICE
+from shardpipes.workers.transport.open_lanes import OpenLanes
+from shardpipes.workers.transport.ray_cluster import Cluster, Notice
+from shardpipes.workers.transport.ray_pickling import PickledWork
+from shardpipes.workers.transport.ray_server import SECONDS_TO_NOTICE, ActorServer, Surroundings
+from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
+
+_MOST_LOSSES = 3  # of one worker's actors, with no reply in between
+_LEAST_SECONDS_TO_START = 60.0  # An actor has to import torch.
+
+_running: "weakref.WeakSet[WorkerActor]" = weakref.WeakSet()
+
+
+class _Job(NamedTuple):
+    """What all actors of a loader start with."""
+
+    cluster: Cluster
+    work: PickledWork
+    stored_work: Any  # Ray's reference to the work's data, which it sends to each node once
+    surroundings: Surroundings
+    counted: bool
 
 
 def start_actors(runtime: PipeRuntime, setups: list[Setup]) -> list["WorkerActor"]:
-    """Start one actor for each of `setups`."""
-    return [WorkerActor(runtime, setup) for setup in setups]
+    """Start a worker for each of `setups`, without waiting for its actor."""
+    work, cluster = PickledWork((runtime, setups[0].init)), Cluster(len(setups))
+    stored, work.data = cluster.ray.put(work.data), b""
+    job = _Job(cluster, work, stored, Surroundings.current(), runtime.plan.counted)
+    _stop_all_at_exit()
+    return [WorkerActor(job, setup) for setup in setups]
 
 
 class WorkerActor:
-    """One Ray actor. Its methods do what those of `WorkerProcess` do."""
+    """One worker, which is one actor at a time. Its methods do what those of `WorkerProcess` do.
 
-    def __init__(self, runtime: PipeRuntime, setup: Setup) -> None:
-        import ray
+    A thread starts the actor, fetches its replies while the main thread computes, and replaces it
+    if it is lost. The new actor gets the requests that were not answered.
+    """
 
-        if not ray.is_initialized():
-            raise RuntimeError("worker_type='ray' needs a running Ray; call ray.init() first")
-        self._ray: Any = ray
-        self._actor = self._ray.remote(_Actor).remote(runtime, setup._replace(pinner=None))
-        self._replies: deque[Any] = deque()
+    def __init__(self, job: _Job, setup: Setup) -> None:
+        self._job, self._cluster, self._setup = job, job.cluster, setup
+        self._pool, self._owner_pid = buffers.use(), os.getpid()
+        self._notice_key = uuid.uuid4().hex
+        self._replies: SimpleQueue[tuple[Any, int]] = SimpleQueue()
         self.reply_bytes = 0  # the size of the reply that was received last
+        self._changed = threading.Condition()  # It guards the attributes below.
+        self._lanes = OpenLanes(counted=job.counted)
+        self._unanswered: deque[tuple[int, Request]] = deque()
+        self._calls: deque[Any] = deque()  # Ray's references to the replies to the first of those
+        self._actor: Any = None
+        self._has_started = self._has_answered = self._dismissed = False
+        self._thread = threading.Thread(
+            target=self._work, name=f"shardpipes worker {setup.worker}", daemon=True
+        )
+        self._thread.start()
+        _running.add(self)
 
     def send(self, pass_number: int, request: Request) -> None:
-        self._replies.append(self._actor.serve.remote(request, pass_number))
+        self._job.work.check_unchanged()
+        with self._changed:
+            self._unanswered.append((pass_number, request))
+            self._changed.notify()
+            if self._has_answered and self._cluster.is_connected:
+                self._call()
 
     def receive(self, timeout: float) -> Reply | ExceptionWrapper:
-        if not self._ray.wait([self._replies[0]], timeout=timeout or None)[0]:
-            raise queue.Empty
-        reply: Reply = self._ray.get(self._replies.popleft())
-        return reply
+        reply, self.reply_bytes = self._replies.get(timeout=timeout or None)
+        if isinstance(reply, BaseException):
+            raise reply
+        if self._setup.pinner and isinstance(reply, tuple):
+            return self._setup.pinner.received(reply[0], PinnedMappings()), *reply[1:]
+        return reply  # type: ignore[no-any-return]
 
     def activity(self) -> str:
-        return "is a Ray actor"
+        if not self._has_started:
+            return f"is starting or waits for a CPU, and {self._cluster.cpus()}"
+        for _ in range(4):
+            if self._cluster.is_connected and (text := Notice(self._notice_key).read()):
+                return text
+            time.sleep(SECONDS_TO_NOTICE)
+        return f"{NO_ANSWER}, or its node may have failed"
 
     def dismiss(self) -> None:
-        self._ray.kill(self._actor)
+        with self._changed:
+            self._dismissed = True
+            self._changed.notify()
+        self._replies.put((None, 0))
 
     def close(self) -> None:
-        self._replies.clear()
+        """End the actor at once, as its replies would be of no use."""
+        with self._changed:
+            actor, self._actor = self._actor, None
+            self._has_started = self._has_answered = False
+            self._calls.clear()
+            self._lanes.note_new_worker()
+        if actor is not None and self._cluster.is_connected:
+            self._cluster.ray.kill(actor)
+            Notice(self._notice_key).remove()
 
     def abort(self) -> None:
-        self.dismiss()
+        """Do nothing, as `close` does not wait for the batch either."""
 
     def wait(self) -> None:
-        """Return at once, as Ray ends the actor."""
+        if self._thread is not threading.current_thread():
+            self._thread.join(SECONDS_TO_EXIT)
+
+    def _work(self) -> None:
+        losses = 0
+        try:
+            while not self._dismissed:
+                try:
+                    self._start_actor()
+                    while self._fetch():
+                        losses = 0
+                except self._cluster.Error as error:
+                    if (losses := losses + 1) == _MOST_LOSSES:
+                        raise self._death_error(error) from None
+                finally:
+                    self.close()
+        except BaseException as error:
+            self._replies.put((error, 0))
+
+    def _start_actor(self) -> None:
+        """Start an actor, which must first find a free CPU."""
+        job, cluster = self._job, self._cluster
+        seconds = max(settings.current.retry_seconds, _LEAST_SECONDS_TO_START)
+        deadline = time.monotonic() + seconds
+        self._actor = actor = cluster.new_actor(ActorServer)
+        ready = actor.__ray_ready__.remote()
+        while not cluster.ray.wait([ready], timeout=SECONDS_TO_NOTICE)[0]:
+            if self._dismissed:
+                return
+            if time.monotonic() > deadline:
+                raise RuntimeError(
+                    f"DataLoader worker {self._setup.worker} did not start in {seconds:g} seconds: "
+                    f"{cluster.cpus()}, and this loader needs {self._setup.workers} beside those "
+                    "of other loaders and ranks. Lower num_workers or add nodes; to wait longer "
+                    f"for new nodes, call sp.configure(retry_seconds=). {RESUME_ADVICE}"
+                )
+        cluster.ray.get(ready)
+        self._has_started, setup = True, self._setup._replace(init=None, pinner=None)
+        arguments = job.stored_work, setup, job.surroundings, self._notice_key
+        cluster.ray.get(actor.start.remote(*arguments))
+
+    def _call(self) -> None:
+        """Pass the waiting requests on to the actor.
+
+        A new actor gets only one until it has answered, so that a death can be laid to one batch.
+        """
+        while len(self._calls) < (len(self._unanswered) if self._has_answered else 1):
+            pass_number, request = self._unanswered[len(self._calls)]
+            pickled = portable.dumps(self._lanes.completed(pass_number, request))
+            self._calls.append(self._actor.serve.remote(pass_number, pickled))
+
+    def _fetch(self) -> bool:
+        """Wait for the next reply and keep it for `receive`. Returns False once dismissed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._unanswered or self._dismissed)
+            if self._dismissed:
+                return False
+            ray = self._cluster.ray
+            self._call()
+            call = self._calls[0]
+        packed = ray.get(call)
+        reply = packed.unpacked()
+        with self._changed:
+            if self._dismissed:
+                return False
+            self._calls.popleft()
+            self._has_answered, answered = True, self._unanswered.popleft()
+            if not isinstance(reply, ExceptionWrapper):
+                self._lanes.record(*answered, reply)
+        self._replies.put((reply, packed.size))
+        return True
+
+    def _death_error(self, error: Exception) -> RuntimeError:
+        when, cause = "as it started", "Its node may lack shardpipes or torch"
+        if self._has_started and self._unanswered:
+            _, lane, number, turn, *_ = self._unanswered[0][1]
+            when = f"at step {turn}" if self._job.counted else f"at batch {number} of lane {lane}"
+            cause = "It may crash or run out of memory there, or in worker_init_fn"
+        return RuntimeError(
+            f"DataLoader worker {self._setup.worker} was lost {_MOST_LOSSES} times in a row, the "
+            f"last time {when}, so it is not replaced again. {cause}. {RESUME_ADVICE} "
+            f"Ray says: {error}"
+        )
 
 
-class _Actor:
-    """Answers requests inside the actor."""
+@cache
+def _stop_all_at_exit() -> None:
+    """Stop all workers before Ray's own exit handler, which a thread inside Ray would crash."""
 
-    def __init__(self, runtime: PipeRuntime, setup: Setup) -> None:
-        self._server = LaneServer(runtime)
-        become_worker(setup.worker, setup.workers, setup.base_seed, self._server.dataset)
-        if setup.init is not None:
-            setup.init(setup.worker)
-
-    def serve(self, request: Request, pass_number: int) -> Reply:
-        return self._server.serve(request, pass_number)
+    @atexit.register
+    def stop_all() -> None:
+        workers = [worker for worker in _running if worker._owner_pid == os.getpid()]
+        for worker in workers:
+            worker.dismiss()
+            worker.close()
+        for worker in workers:
+            worker.wait()
