@@ -60,6 +60,7 @@ nav:
       - Save and resume: resuming.md
       - Change the number of GPUs: lanes.md
       - Make loading faster: workers.md
+      - Load on other machines with Ray: ray.md
       - Check a pipe: audit.md
       - Pretrain a language model: pretraining.md
       - Fine-tune a language model: fine-tuning.md

@@ -14,6 +14,7 @@ SUITES = (
     "files",
     "index",
     "loaders",
+    "ray_data",
     "tables",
     "arrow_mds",
     "windows",

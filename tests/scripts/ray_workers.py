@@ -120,16 +120,20 @@ def a_local_ray_starts_on_loopback():
     options = {"counted": True, "workers": 1, "persistent_workers": True}
     expected = list(steps(make_loader("process", **options)))
     loader = make_loader("ray", **options)
+    start = loader.state_dict()
     assert_same(list(steps(loader)), expected)
     assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is on_sigterm
     listening = {each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"}
-    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
+    assert set() < listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
     commands = [" ".join(child.cmdline()) for child in psutil.Process().children()]
     assert not any("dashboard/dashboard.py" in command for command in commands)
 
-    ray.shutdown()
+    loader.load_state_dict(start)
+    with asking_for(f"hang-{expected[1][0][0][0]}"):
+        next(batches := iter(loader))
+        ray.shutdown()
     with pytest.raises(RuntimeError, match="Ray was shut down"):
-        list(loader)
+        next(batches)
     assert not ray.is_initialized()
 
 

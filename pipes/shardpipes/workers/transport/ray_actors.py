@@ -1,14 +1,17 @@
 """The handle of a Ray actor in the main process, for `worker_type="ray"`."""
 
 import atexit
+import math
 import os
 import threading
 import time
 import uuid
 import weakref
 from collections import deque
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from functools import cache
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from shardpipes import settings
@@ -63,10 +66,11 @@ class WorkerActor:
         self._notice_key = uuid.uuid4().hex
         self._replies: SimpleQueue[tuple[Any, int]] = SimpleQueue()
         self.reply_bytes = 0  # the size of the reply that was received last
-        self._changed = threading.Condition()  # It guards the attributes below.
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()  # They end the waits of the thread.
+        self._lock = threading.RLock()  # It guards the attributes below.
         self._lanes = OpenLanes(counted=job.counted)
         self._unanswered: deque[tuple[int, Request]] = deque()
-        self._calls: deque[Any] = deque()  # Ray's references to the replies to the first of those
+        self._calls: deque[Future[Any]] = deque()  # the coming replies to the first of those
         self._actor: Any = None
         self._has_started = self._has_answered = self._dismissed = False
         self._thread = threading.Thread(
@@ -77,9 +81,9 @@ class WorkerActor:
 
     def send(self, pass_number: int, request: Request) -> None:
         self._job.work.check_unchanged()
-        with self._changed:
+        with self._lock:
             self._unanswered.append((pass_number, request))
-            self._changed.notify()
+            self._wake_ups.put(None)
             if self._has_answered and self._cluster.is_connected:
                 self._call()
 
@@ -101,14 +105,13 @@ class WorkerActor:
         return f"{NO_ANSWER}, or its node may have failed"
 
     def dismiss(self) -> None:
-        with self._changed:
-            self._dismissed = True
-            self._changed.notify()
+        self._dismissed = True
+        self._wake_ups.put(None)
         self._replies.put((None, 0))
 
     def close(self) -> None:
         """End the actor at once, as its replies would be of no use."""
-        with self._changed:
+        with self._lock:
             actor, self._actor = self._actor, None
             self._has_started = self._has_answered = False
             self._calls.clear()
@@ -127,10 +130,11 @@ class WorkerActor:
     def _work(self) -> None:
         losses = 0
         try:
-            while not self._dismissed:
+            while True:
                 try:
                     self._start_actor()
-                    while self._fetch():
+                    while True:
+                        self._fetch()
                         losses = 0
                 except self._cluster.Error as error:
                     if (losses := losses + 1) == _MOST_LOSSES:
@@ -143,24 +147,37 @@ class WorkerActor:
     def _start_actor(self) -> None:
         """Start an actor, which must first find a free CPU."""
         job, cluster = self._job, self._cluster
+        self._check_wanted()
         seconds = max(settings.current.retry_seconds, _LEAST_SECONDS_TO_START)
-        deadline = time.monotonic() + seconds
         self._actor = actor = cluster.new_actor(ActorServer)
-        ready = actor.__ray_ready__.remote()
-        while not cluster.ray.wait([ready], timeout=SECONDS_TO_NOTICE)[0]:
-            if self._dismissed:
-                return
-            if time.monotonic() > deadline:
-                raise RuntimeError(
-                    f"DataLoader worker {self._setup.worker} did not start in {seconds:g} seconds: "
-                    f"{cluster.cpus()}, and this loader needs {self._setup.workers} beside those "
-                    "of other loaders and ranks. Lower num_workers or add nodes; to wait longer "
-                    f"for new nodes, call sp.configure(retry_seconds=). {RESUME_ADVICE}"
-                )
-        cluster.ray.get(ready)
+        if not self._wait_for(ready := actor.__ray_ready__.remote().future(), seconds):
+            raise RuntimeError(
+                f"DataLoader worker {self._setup.worker} did not start in {seconds:g} seconds: "
+                f"{cluster.cpus()}, and this loader needs {self._setup.workers} beside those of "
+                "other loaders and ranks. Lower num_workers or add nodes; to wait longer for new "
+                f"nodes, call sp.configure(retry_seconds=). {RESUME_ADVICE}"
+            )
+        ready.result()
         self._has_started, setup = True, self._setup._replace(init=None, pinner=None)
         arguments = job.stored_work, setup, job.surroundings, self._notice_key
-        cluster.ray.get(actor.start.remote(*arguments))
+        self._wait_for(started := actor.start.remote(*arguments).future())
+        started.result()
+
+    def _wait_for(self, call: Future[Any], seconds: float = math.inf) -> bool:
+        """Return whether a call has ended in time.
+
+        This waits outside Ray, as a thread in `ray.get` would make `ray.shutdown` end the process.
+        """
+        deadline = time.monotonic() + seconds
+        while not self._wake_ups.empty():
+            self._wake_ups.get()
+        call.add_done_callback(lambda _: self._wake_ups.put(None))
+        while not call.done() and time.monotonic() < deadline:
+            self._check_wanted()
+            with suppress(Empty):
+                self._wake_ups.get(timeout=SECONDS_TO_NOTICE)
+        self._check_wanted()
+        return call.done()
 
     def _call(self) -> None:
         """Pass the waiting requests on to the actor.
@@ -170,28 +187,31 @@ class WorkerActor:
         while len(self._calls) < (len(self._unanswered) if self._has_answered else 1):
             pass_number, request = self._unanswered[len(self._calls)]
             pickled = portable.dumps(self._lanes.completed(pass_number, request))
-            self._calls.append(self._actor.serve.remote(pass_number, pickled))
+            self._calls.append(self._actor.serve.remote(pass_number, pickled).future())
 
-    def _fetch(self) -> bool:
-        """Wait for the next reply and keep it for `receive`. Returns False once dismissed."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._unanswered or self._dismissed)
-            if self._dismissed:
-                return False
-            ray = self._cluster.ray
+    def _fetch(self) -> None:
+        """Wait for the next reply, and keep it for `receive`."""
+        while not (self._unanswered or self._dismissed):
+            self._wake_ups.get()
+        with self._lock:
+            self._check_wanted()
             self._call()
             call = self._calls[0]
-        packed = ray.get(call)
-        reply = packed.unpacked()
-        with self._changed:
-            if self._dismissed:
-                return False
+        self._wait_for(call)
+        reply = call.result().unpacked()
+        with self._lock:
+            self._check_wanted()
             self._calls.popleft()
             self._has_answered, answered = True, self._unanswered.popleft()
             if not isinstance(reply, ExceptionWrapper):
                 self._lanes.record(*answered, reply)
-        self._replies.put((reply, packed.size))
-        return True
+        self._replies.put((reply, call.result().size))
+
+    def _check_wanted(self) -> None:
+        """Raise, which ends the thread, once the worker is dismissed or Ray is shut down."""
+        if self._dismissed:
+            raise CancelledError
+        self._cluster.check_connected()
 
     def _death_error(self, error: Exception) -> RuntimeError:
         when, cause = "as it started", "Its node may lack shardpipes or torch"

@@ -37,10 +37,13 @@ class Cluster:
 
     @property
     def ray(self) -> Any:
-        """The module. After a shutdown its functions would start a new Ray, so this raises."""
+        self.check_connected()
+        return self._ray
+
+    def check_connected(self) -> None:
+        """Raise after a shutdown, when Ray's functions would start a new Ray."""
         if not self.is_connected:
             raise RuntimeError("Ray was shut down while the loader's workers ran in it.")
-        return self._ray
 
     def new_actor(self, cls: type) -> Any:
         """Start an actor, which ends with this process at the latest."""
