@@ -26,6 +26,8 @@ from benchmarks.harness import batches, one_core, race, rates, total
 LENGTH, ROWS, END = 2048, 8, 50256
 TEXTS_PER_CALL = 1000  # the default of `datasets`
 TOKENIZER, ONLINE = "openai-community/gpt2", {"HF_HUB_OFFLINE": "0"}
+# The workers read this many copies of the files, so that an epoch takes some seconds.
+COPIES = 8
 IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
 
 
@@ -122,12 +124,22 @@ def compare(paths: list[str], rounds: int = 5) -> int:
     return count
 
 
+def copied(paths: list[str], folder: Path, copies: int) -> list[str]:
+    links = {folder / f"{n}-{Path(path).name}": path for n in range(copies) for path in paths}
+    folder.mkdir()
+    for link, path in links.items():
+        link.hardlink_to(path)
+    return list(map(str, links))
+
+
 def run(folder: Path) -> None:
     datasets.disable_progress_bars()
     download()
     # Versions before 1.0 are many times slower.
     paths = data.documents(folder)[: None if IS_COMPILED else 2]
     count, tokenizer = compare(paths), gpt2()
+    copies = COPIES if IS_COMPILED else 1
+    paths, count = copied(paths, folder / "copied documents", copies), count * copies
     for kind, persistent in (("new", False), ("persistent", True)):
         contenders = {
             f"num_workers={workers}": partial(

@@ -1,7 +1,9 @@
-"""The cost of getting ready-made batches from two workers, and of stacking large ones."""
+"""The cost of getting ready-made batches from workers, of stacking, and of slow samples."""
 
 import mmap
 import multiprocessing
+import random
+import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
@@ -12,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardpipes as sp
-from benchmarks.harness import one_core, race, rates
+from benchmarks.harness import one_core, race, rates, total
 
 WORKERS, SLOTS = 2, 4
 # A batch, and how many of them make a round.
@@ -103,8 +105,37 @@ def stacking() -> None:
     rates("Stacking 256 x 3 x 224 x 224 uint8, images per second", seconds, len(images))
 
 
+class Sleeping:
+    """A data set whose samples take 1 ms each, except a random 2% that take 100 times as long."""
+
+    def __init__(self, count: int) -> None:
+        slow = set(random.Random(0).sample(range(count), count // 50))
+        self.seconds = [0.1 if index in slow else 0.001 for index in range(count)]
+
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+    def __getitem__(self, index: int) -> int:
+        time.sleep(self.seconds[index])
+        return index
+
+
+def slow_samples() -> None:
+    data, workers = Sleeping(6000), 4
+    options = {"batch_size": 4, "num_workers": workers}
+    loaders = {
+        "torch": DataLoader(data, **options),
+        "sp.DataLoader": sp.DataLoader(data, **options),
+        "the same, with prefetch_factor=2": sp.DataLoader(data, prefetch_factor=2, **options),
+    }
+    seconds = race({name: partial(total, one) for name, one in loaders.items()}, len(data), 3)
+    limit = {"no idle worker": sum(data.seconds) / workers}
+    rates("2% slow samples, 4 workers, samples per second", limit | seconds, len(data))
+
+
 def run(folder: Path) -> None:
     torch.set_num_threads(1)
     for title, (batch, count) in BATCHES.items():
         hand_over(title, batch, count)
     stacking()
+    slow_samples()

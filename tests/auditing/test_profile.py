@@ -1,6 +1,7 @@
 """`sp.profile`. A sleep stands for work, and is never shorter than asked."""
 
 import os
+import threading
 import time
 from itertools import islice
 
@@ -63,3 +64,37 @@ def test_what_it_cannot_profile_is_refused():
         sp.profile(pipe())
     with pytest.raises(ValueError, match="nothing to profile"):
         sp.profile(sp.DataLoader([], 2))
+
+
+def advised(fn, count=60, **options):
+    pipe = sp.source(range(count)).map(fn)
+    return " ".join(sp.profile(sp.DataLoader(pipe, **options), steps=count).advice)
+
+
+def compute(number):
+    return sum(range(100_000))
+
+
+def test_threads_and_workers_beyond_the_cores_are_advised_only_for_waiting(monkeypatch):
+    monkeypatch.setattr("shardpipes.auditing.advice.cores_of_rank", lambda: 1)
+    waiting, computing = advised(slow_decode, 20), advised(compute, 20)
+    assert "num_threads=16" in waiting
+    assert "num_workers=4" in waiting
+    assert "threads" not in computing
+    assert "workers" not in computing
+
+
+def test_workers_are_advised_for_free_cores_unless_batches_cannot_be_sent(monkeypatch):
+    monkeypatch.setattr("shardpipes.auditing.advice.cores_of_rank", lambda: 6)
+    assert "this rank may use 6 cores" in advised(compute, 9)
+    unpicklable = advised(compute, 9, collate_fn=lambda _: threading.Lock())
+    assert "workers" not in unpicklable
+
+
+@pytest.mark.parametrize("factor", [2, None])
+def test_a_shallow_prefetch_is_blamed_for_uneven_batches(factor):
+    def uneven(number):
+        return time.sleep(0.2 if number == 6 else 0) or number
+
+    advice = advised(uneven, 20, num_workers=2, prefetch_factor=factor)
+    assert ("Leave prefetch_factor out" in advice) == bool(factor)

@@ -131,7 +131,10 @@ def test_a_batch_that_a_forked_child_has_is_never_overwritten():
 def test_large_batches_use_a_few_buffers_again(data, collate, workers):
     if collate and not workers:
         pytest.skip("torch's own collate is left alone in the main process")
-    loader = sp.DataLoader(data(), 2, num_workers=workers, collate_fn=collate)
+    factor = 2 if workers else None
+    loader = sp.DataLoader(
+        data(), 2, num_workers=workers, collate_fn=collate, prefetch_factor=factor
+    )
     seen = [(batch.data_ptr(), batch.untyped_storage().resizable()) for batch in loader]
     assert len(set(seen)) <= 5
     assert not any(resizable for _, resizable in seen)
@@ -150,7 +153,7 @@ def test_buffers_that_batches_have_outgrown_are_given_up():
     )
     assert sum(1 for _ in islice(batches, 400)) == 400
     held = shared_bytes() - before
-    assert held % (LARGE * 32) == 0 < held <= 5 * LARGE * 32
+    assert held % (LARGE * 32) == 0 < held <= 12 * LARGE * 32  # the budget holds 8
 
 
 def describe(_):

@@ -47,6 +47,7 @@ class Trace:
     label: Label
     memory: Memory
     steps: list[Origins] = field(default_factory=list)  # the origins of each delivered item
+    times: list[float] = field(default_factory=list)  # when each was delivered
     # The samples in each of those, if they are batches of an uncounted pipe.
     sizes: list[int] = field(default_factory=list)
     # The time in each stage, without the time in its inputs, keyed by `name_of`.
@@ -83,7 +84,12 @@ class Trace:
 
     def record(self, run: Run, steps: int | None = None) -> Any:
         """Run a pass, or its first `steps` items, and record it. Returns the last item."""
-        reader = _Reader(self, lambda item, origins: self.steps.append(origins), True)
+
+        def take(item: Any, origins: Origins) -> None:
+            self.steps.append(origins)
+            self.times.append(perf_counter())
+
+        reader = _Reader(self, take, True)
         last = deque(islice(self.plan.open(replace(run, watcher=reader)).items, steps), 1)
         return last.pop() if last else None
 

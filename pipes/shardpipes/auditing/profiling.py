@@ -1,19 +1,17 @@
 """`sp.profile`, which times each stage of a loader's pipe and suggests how to speed it up."""
 
-import os
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from time import perf_counter
-from typing import Any, NamedTuple
+from itertools import islice, pairwise
+from pathlib import Path
+from time import perf_counter, process_time
+from typing import Any
 
 from shardpipes import checks
+from shardpipes.auditing.advice import Measured, advice, stage_name
 from shardpipes.auditing.meters import Trace
 from shardpipes.core.run import Run
-from shardpipes.core.stage import Stage
-from shardpipes.core.traits import SourceTrait
-from shardpipes.core.user_code import label
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.pipe import Pipe
 from shardpipes.plan.plan import Plan
@@ -23,8 +21,6 @@ from shardpipes.sources.recognise import recognise
 from shardpipes.stages.expand import itself
 from shardpipes.workers.transport.shared_memory import Receiver, Sender
 
-_NEGLIGIBLE_WAIT = 0.02  # as a share of the training loop's time
-_DOMINANT_SHARE = 0.4  # a cost with this share of a batch's time gets advice of its own
 _HAND_OVER_TRIALS = 5
 
 
@@ -54,13 +50,6 @@ class ProfileReport:
         )
 
 
-class _Measured(NamedTuple):
-    """The seconds per batch that one worker measured."""
-
-    seconds: list[float]  # for each stage of the plan
-    hand_over: float
-
-
 def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
     """Say where the time for a batch goes, and what to try. The loader keeps its position.
 
@@ -85,7 +74,7 @@ def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
         else PipeRuntime(with_own_sources(epoch_loop.runtime.graph))
     )
     runtime.plan.load(run := epoch_loop.first_run())
-    measure = partial(_measure, runtime, run, steps, in_subprocess)
+    measure = partial(_measure, runtime, run, steps)
     # Measure in a worker like the loader's own, as the data may need its worker_init_fn.
     names = ("worker_init_fn", "multiprocessing_context", "worker_type")
     options = {name: getattr(loader, name) for name in names}
@@ -98,23 +87,38 @@ def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
     interval = _batch_interval(loader, steps) if loader.num_workers else sum(measured.seconds)
     share = epoch_loop.stopwatch.waiting_share
     return ProfileReport(
-        {f"{number}. {_name(stage)}": stages[stage] for number, stage in enumerate(stages, 1)},
-        measured.hand_over,
+        {f"{number}. {stage_name(stage)}": stages[stage] for number, stage in enumerate(stages, 1)},
+        (measured.hand_over or 0.0) if in_subprocess else 0.0,
         interval,
         share,
-        list(_advice(loader, stages, measured.hand_over, share)),
+        list(advice(loader, measured, interval, share)),
     )
 
 
-def _measure(runtime: PipeRuntime, run: Run, steps: int, in_subprocess: bool, _: Any) -> _Measured:
+def _measure(runtime: PipeRuntime, run: Run, steps: int, _: Any) -> Measured:
     """Time each stage. This runs as a `map` function, and ignores the item that it is given."""
     plan: Plan = runtime.plan
     trace = Trace(plan, None, {})
+    start, active = perf_counter(), _active_seconds()
     last = trace.record(run.needing(unfused=True), steps)
+    waits = _active_seconds() - active < (perf_counter() - start) / 2
     if not trace.steps:
         raise ValueError("there is nothing to profile, as this rank's first worker gets no batch")
     seconds = [trace.seconds[trace.name_of(stage)] / len(trace.steps) for stage in plan.stages]
-    return _Measured(seconds, _hand_over(last) if in_subprocess else 0.0)
+    gaps = sorted((after - before for before, after in pairwise(trace.times)), reverse=True)
+    is_uneven = sum(gaps[: len(gaps) // 10]) > sum(gaps) / 3
+    hand_over = None
+    with suppress(Exception):  # A batch that no process is sent may be of any kind.
+        hand_over = _hand_over(last)
+    return Measured(seconds, hand_over, waits, is_uneven)
+
+
+def _active_seconds() -> float:
+    """A clock that runs while this process computes, or this thread is queued for a core."""
+    queued = 0.0
+    with suppress(OSError):
+        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return process_time() + queued
 
 
 def _hand_over(batch: Any) -> float:
@@ -137,39 +141,3 @@ def _batch_interval(loader: DataLoader[Any], steps: int) -> float:
     times += (perf_counter() for _ in islice(batches, steps + loader.num_workers))
     times = times[loader.num_workers :] if len(times) > loader.num_workers + 1 else times
     return (times[-1] - times[0]) / (len(times) - 1)
-
-
-def _name(stage: Stage) -> str:
-    return label(stage.name, stage.fn) if hasattr(stage, "fn") else stage.name
-
-
-def _advice(
-    loader: DataLoader[Any], stages: dict[Stage, float], hand_over: float, share: float | None
-) -> Iterator[str]:
-    if share is not None and share < _NEGLIGIBLE_WAIT:
-        yield "The loader keeps up, so a faster one would not shorten a step."
-        return
-    slowest, total = max(stages, key=stages.__getitem__), sum(stages.values()) + hand_over
-    cores, workers = os.cpu_count() or 1, loader.num_workers
-    if hand_over > _DOMINANT_SHARE * total:
-        yield (
-            "Much of the time goes into the hand-over of batches from the workers to the main "
-            "process. Send a few tensors or arrays rather than many Python objects, or try "
-            "worker_type='thread' or num_workers=0."
-        )
-    elif workers < cores:
-        yield f"Try more workers: there are {workers}, and the machine has {cores} cores."
-    if stages[slowest] < _DOMINANT_SHARE * total:
-        return
-    if SourceTrait.READS_FILES in slowest.traits:
-        remedy = "Read fewer columns, or keep the files local and uncompressed or in zstd."
-    elif not slowest.parents:
-        remedy = "Make the data set faster, or do its work once beforehand."
-    elif hasattr(slowest, "fn"):
-        remedy = (
-            "Make it faster, or do its work once beforehand. If it waits or releases the GIL, "
-            "run it as map(fn, num_threads=)."
-        )
-    else:
-        remedy = "Its cost is per item, so give it fewer and larger items, such as arrays."
-    yield f"{_name(slowest)} takes {stages[slowest] / total:.0%} of the time. {remedy}"

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from typing import Any, BinaryIO
 
 from shardpipes import checks
@@ -15,6 +14,7 @@ from shardpipes.index.record_batches import ArrowFiles
 from shardpipes.storage.outputs import Output
 from shardpipes.storage.remote_output import output_at
 from shardpipes.storage.urls import redacted
+from shardpipes.workers.cores import cores_of_rank
 
 
 def add_commands(commands: Any) -> None:
@@ -40,7 +40,7 @@ def _index(arguments: argparse.Namespace) -> int:
     output = output_at(arguments.output, options)
     if arguments.output.startswith("memory://"):
         raise ValueError("--output can't be a memory:// URL, which only one process sees")
-    jobs = checks.optional_integer("--jobs", arguments.jobs) or _cores()
+    jobs = checks.optional_integer("--jobs", arguments.jobs) or cores_of_rank()
     data, world = named_files(arguments), World.current()
     if isinstance(data, ArrowFiles):
         _index_arrow(data, output, world.rank, redacted(arguments.output))
@@ -74,9 +74,3 @@ def _index_arrow(data: ArrowFiles, output: Output, rank: int, shown: str) -> Non
         output.make_folder()
         output.put(write)
     print(f"{data.batches.sizes.sum()} rows in {len(data.files)} files; pass index={shown!r}")
-
-
-def _cores() -> int:
-    """Return the number of cores for this rank, if the machine's ranks split them evenly."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)

@@ -11,6 +11,8 @@
 - `seeking.py` implements `skip` and `batch_at`.
 - `checkpointer.py` implements `state_dict` and `load_state_dict`, on top of `state/`.
 - `ranks/` levels the ranks of an uncounted pipe, and collects their positions for a state.
+- `hub_commits.py` takes the pipe to the commits on the Hub that the job or a state uses.
+- `worker_count.py` implements `num_workers="auto"`.
 - `device.py` moves batches to a GPU, and `stopwatch.py` times the waits for them.
 
 `sp.prepare`:

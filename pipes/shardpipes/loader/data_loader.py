@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
@@ -11,26 +10,25 @@ import torch
 
 from shardpipes import checks
 from shardpipes.callstack import calling_module
-from shardpipes.core.recipes import commits_of
 from shardpipes.core.stage import Stage
-from shardpipes.errors import StateError, warn
+from shardpipes.errors import warn
+from shardpipes.loader import worker_count
 from shardpipes.loader.deliveries import Delivery
 from shardpipes.loader.device import on_device
 from shardpipes.loader.epoch_iterator import PassSetup
 from shardpipes.loader.epoch_loop import EpochLoop
 from shardpipes.loader.epoch_sampler import EpochSampler
+from shardpipes.loader.hub_commits import HubCommits
 from shardpipes.plan.rules import check_batches_of_one
 from shardpipes.plan.switching import with_own_sources, with_shuffle
 from shardpipes.runtime.job import job
-from shardpipes.runtime.pipe_runtime import PipeRuntime, replacing, runtime_of
+from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.runtime.torch_loader import BasePipe
 from shardpipes.sources.recognise import recognise
 from shardpipes.stages.batch import Batch
 from shardpipes.stages.columns.collate import Collate, collate_rows, convert_item
 from shardpipes.stages.shard import Shard, Sharding
-from shardpipes.state import commits
 from shardpipes.state.clock import EpochClock
-from shardpipes.state.header import saved_fields
 from shardpipes.torch_compat import hooks
 from shardpipes.torch_compat.torch_internals import force_attributes
 from shardpipes.workers.pool import OPTIONS, Workers
@@ -43,7 +41,7 @@ T_co = TypeVar("T_co", covariant=True)
 class _Options(TypedDict, total=False):
     """The arguments that don't affect the type of a batch."""
 
-    num_workers: int
+    num_workers: int | Literal["auto"]
     pin_memory: bool
     drop_last: bool
     timeout: float
@@ -71,7 +69,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         shuffle: Switch the pipe's shuffles on or off. None leaves them as they are.
         sampler: Must be None. To keep a sampler, use `sp.prepare`.
         batch_sampler: Must be None too.
-        num_workers: The workers of this rank. With 0, batches are made in this process.
+        num_workers: The workers of this rank. With 0, batches are made in this process. "auto"
+            takes the number from this rank's share of the cores.
         collate_fn: Turns a list of samples into a batch. With `batch_size=None`, it gets each item.
         pin_memory: Put tensors in pinned memory. A CUDA `device` implies it.
         drop_last: Leave out a last step that is not full.
@@ -79,7 +78,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         worker_init_fn: Is called in each new worker, with its number.
         multiprocessing_context: How workers start, such as "spawn".
         generator: Its seed counts in place of `torch.manual_seed`'s. See docs/workers.md.
-        prefetch_factor: The batches that each worker makes ahead.
+        prefetch_factor: The batches that each worker makes ahead. By default that is as many as
+            fit into 64 MiB, from 2 to 64.
         persistent_workers: Keep the workers from epoch to epoch.
         pin_memory_device: As in torch.
         in_order: False is ignored with a warning, to keep resumes exact.
@@ -148,7 +148,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         shuffle: bool | None = None,
         sampler: None = None,
         batch_sampler: None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -173,7 +173,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         shuffle: bool | None = None,
         sampler: None = None,
         batch_sampler: None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -199,7 +199,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             warn("in_order=False is ignored, to keep resumes exact")
         self.device = None if device is None else torch.device(device)
         options: dict[str, Any] = {
-            "num_workers": checks.integer("num_workers", num_workers, 0),
+            "num_workers": worker_count.checked(num_workers),
             # Only a copy from pinned memory can overlap compute.
             "pin_memory": pin_memory or (self.device is not None and self.device.type == "cuda"),
             "timeout": timeout,
@@ -218,6 +218,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         if collate_fn is None:
             collate_fn = convert_item if batch_size is None else collate_rows
         super().__init__(pipe, batch_size, collate_fn=collate_fn, drop_last=drop_last, **options)
+        # torch has put 2 in place of None.
+        self.prefetch_factor = prefetch_factor
 
         # `set_epoch` on the user's pipe, or on `loader.dataset`, applies to this loader too.
         clock = EpochClock(epoch)
@@ -233,9 +235,11 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             runtime, clock, self.num_workers, lanes, splits_unasked=original is not dataset
         )
         self._workers: Workers | None = None
-        self._commits_may_differ = bool(commits_of(graph))  # from those of the other ranks
+        self._commits = HubCommits(runtime, pipe)
         force_attributes(self, dataset=pipe, sampler=EpochSampler(self, self._epoch_loop))
         hooks.mark_prepared(self)
+        self._has_auto_workers = self._may_recount = num_workers == "auto"
+        self._recount_workers()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn" and "_epoch_loop" in vars(self):
@@ -247,8 +251,12 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
                 raise ValueError(
                     "num_workers can't be set mid-epoch; load the state into a new sp.DataLoader"
                 )
-            self._epoch_loop.workers = value
-        super().__setattr__(name, value)
+            self._has_auto_workers = self._may_recount = value == "auto"
+            self._epoch_loop.workers = worker_count.checked(value)
+            super().__setattr__(name, self._epoch_loop.workers)
+            self._recount_workers()
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts its own workers, and begins where this loader's next iterator would."""
@@ -341,10 +349,8 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             [tensor([2, 3])]
         """
         allow_changes = checks.flag("allow_changes", allow_changes)
-        first = state[0] if isinstance(state, list | tuple) and state else state
         epoch_loop = self._updated_epoch_loop()
-        saved = saved_fields(first)["commits"] if commits_of(epoch_loop.runtime.graph) else []
-        with self._replacing(partial(commits.as_saved, saved=saved, allow_changes=allow_changes)):
+        with self._commits.loading(state, allow_changes=allow_changes):
             epoch_loop.load(state, allow_changes=allow_changes)
 
     def skip(self, n: int) -> None:
@@ -415,17 +421,20 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
 
         hooks.iterator_begins(self.sampler)
         setup = PassSetup(partial(hooks.pass_begins, self.sampler), self._current_workers, moved)
-        return self._updated_epoch_loop().new_pass(setup)
+        iterator = self._updated_epoch_loop().new_pass(setup)
+        self._updated_epoch_loop()  # After a peek, "auto" can only count the workers again here.
+        return iterator
 
     def _options(self) -> dict[str, Any]:
         # Users may set attributes such as worker_init_fn on a finished loader.
         return {name: getattr(self, name) for name in (*OPTIONS, "worker_type", "device")}
 
     def _current_workers(self) -> Workers:
-        """The loader's workers, which are replaced if their options have changed."""
-        if self._workers is None or self._workers.options != self._options():
-            self._workers = Workers(self._epoch_loop.runtime, self._options())
-        return self._workers
+        """The loader's workers, which are replaced if their options or the pipe have changed."""
+        runtime, workers = self._epoch_loop.runtime, self._workers
+        if not workers or workers.options != self._options() or workers.graph is not runtime.graph:
+            workers = self._workers = Workers(runtime, self._options())
+        return workers
 
     def _spare_workers(self) -> Workers:
         """Extra workers that can run beside a running iterator without disturbing it."""
@@ -434,32 +443,22 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
             runtime = PipeRuntime(with_own_sources(runtime.graph))
         return Workers(runtime, self._options() | {"persistent_workers": False, "generator": None})
 
-    @contextmanager
-    def _replacing(self, change: Callable[[list[Stage]], list[Stage]]) -> Iterator[None]:
-        """Settle the commits at which the pipe reads the Hub, unless the block raises."""
-        runtimes = [self._epoch_loop.runtime, *filter(None, [runtime_of(self.dataset)])]
-        with replacing(runtimes, change) as has_changed:
-            yield
-        self._commits_may_differ = False
-        if has_changed:
-            self._workers = None
+    def _recount_workers(self) -> None:
+        """Apply `num_workers="auto"`, which is done once more when the ranks can meet."""
+        if self._may_recount and not self._epoch_loop.progress.steps:
+            self._may_recount = not job.is_shared()
+            self._epoch_loop.workers = worker_count.job_count(self._epoch_loop)
+            force_attributes(self, num_workers=self._epoch_loop.workers)
 
     def _go_to_commits_of(self, state: Any) -> bool:
-        """Read the Hub at the commits of a state that is not loaded. Return whether they differ."""
-        if not commits_of(before := self._updated_epoch_loop().runtime.graph):
-            return False
-        try:
-            saved = saved_fields(state)["commits"]
-        except StateError:  # It is another kind of loader's.
-            return False
-        with self._replacing(partial(commits.as_saved, saved=saved, allow_changes=True)):
-            return self._epoch_loop.runtime.graph is not before
+        self._updated_epoch_loop()
+        return self._commits.go_to(state)
 
     def _updated_epoch_loop(self) -> EpochLoop:
-        """The epoch loop, with the job's commits, and any `set_epoch` that the pipe was given."""
-        if self._commits_may_differ and job.is_shared():
-            with self._replacing(commits.as_agreed):
-                pass
+        """The epoch loop, with what the job agrees on, and any `set_epoch` that the pipe got."""
+        self._commits.agree()
+        if self._may_recount and job.is_shared():
+            self._recount_workers()
         for epoch in self._epoch_loop.clock.poll_followed():
             self.set_epoch(epoch)
         return self._epoch_loop

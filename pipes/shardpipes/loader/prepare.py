@@ -227,6 +227,8 @@ def _loader_of_pipe(
         )
     if not isinstance(loader, pipe_loader.DataLoader):
         return pipe_loader.DataLoader(pipe, device=device, **options)
+    if loader._has_auto_workers:
+        options["num_workers"] = "auto"
     prepared: pipe_loader.DataLoader[T] = pipe_loader.DataLoader(
         pipe,
         device=device or loader.device,

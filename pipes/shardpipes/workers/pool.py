@@ -22,6 +22,7 @@ from shardpipes.torch_compat.torch_workers import ExceptionWrapper
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Pinner
 from shardpipes.workers.stalls import ReplyWaiter, watched
+from shardpipes.workers.transport.budget import BUDGET, Outbox, Unserved
 from shardpipes.workers.transport.pinning_thread import PinningThread
 from shardpipes.workers.transport.processes import WorkerProcess
 from shardpipes.workers.transport.ray_actors import WorkerActor, start_actors
@@ -33,7 +34,8 @@ OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device"),
 )
-_DEFAULT_PREFETCH = 2
+_LEAST_PREFETCH = 2
+_MAX_PREFETCH_OF_OPENINGS = 8  # These requests are far larger than the others.
 _MAX_PREFETCH = 64  # more requests could fill the OS pipe while the worker waits to reply
 
 Seeder: TypeAlias = Callable[[Run], Run]
@@ -51,7 +53,7 @@ class Workers:
     ) -> None:
         self._is_loading = is_loading  # It is false for `sp.write`.
         self.options = options
-        self.runtime = runtime
+        self.runtime, self.graph = runtime, runtime.graph  # A loaded state may replace the graph.
         self._pinner = Pinner.of(options["device"]) if options["pin_memory"] else None
         self._persistent: _WorkerGroup | None = None
 
@@ -71,7 +73,7 @@ class Workers:
         return not (self.options["num_workers"] or self._pinner)
 
     def replies(self, run: Run, requests: Iterator[Request]) -> Generator[tuple[Request, Reply]]:
-        """Yield each request with its reply, in order. Requests are sent a little in advance."""
+        """Yield each request with its reply, in order. Requests are sent in advance."""
         with self.serving(run) as server:
             yield from server.replies(requests)
 
@@ -145,7 +147,8 @@ class _WorkerGroup:
         self, runtime: PipeRuntime, options: dict[str, Any], base_seed: int, pinner: Pinner | None
     ) -> None:
         self._waiter, threads = ReplyWaiter(options["timeout"]), options["worker_type"] == "thread"
-        self._ahead = min(options["prefetch_factor"] or _DEFAULT_PREFETCH, _MAX_PREFETCH)
+        self._prefetch_factor: int | None = options["prefetch_factor"]
+        self._largest_reply = 1  # in bytes, of a worker that does not keep to the budget itself
         self._workers: list[Worker] = []
         self._pinning = PinningThread(pinner) if pinner and not threads else None
         # The unanswered requests, oldest first, each with the function that receives its reply.
@@ -153,13 +156,17 @@ class _WorkerGroup:
         self._passes = 0
         # True while a Ctrl-C could leave `_pending` different from the requests that were sent.
         self._inconsistent = False
-        self._stop = partial(_stop, self._workers, self._pinning, os.getpid())
+        self._owner_pid = os.getpid()
+        self._stop = partial(_stop, self._workers, self._pinning, self._owner_pid)
         self._finalizer = weakref.finalize(self, self._stop, True)
         if threads:
             runtime.plan.check_threads()
         context = options["multiprocessing_context"] or torch.multiprocessing
         count, init = options["num_workers"], options["worker_init_fn"]
-        setups = [Setup(worker, count, base_seed, init, pinner) for worker in range(count)]
+        budgeted = not self._prefetch_factor
+        setups = [
+            Setup(worker, count, base_seed, init, pinner, budgeted) for worker in range(count)
+        ]
         if options["worker_type"] == "ray":
             self._workers += start_actors(runtime, setups)
             return
@@ -176,9 +183,11 @@ class _WorkerGroup:
         if self._inconsistent:
             self.stop(patiently=False)
         self._inconsistent = True
+        self._passes += 1
         try:
+            self._withdraw()
             while self._pending and self._finalizer.alive:
-                self._next_reply()
+                self._take_reply()
         except RuntimeError:
             return False
         self._inconsistent = False
@@ -187,15 +196,17 @@ class _WorkerGroup:
     def replies(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
         """Yield each request with its reply, in order, and raise any error from a worker."""
         self._passes = this_pass = self._passes + 1
-        pending, in_flight = self._pending, [0] * len(self._workers)
+        pending, in_flight, taken = (
+            self._pending,
+            [0] * len(self._workers),
+            [0] * len(self._workers),
+        )
         request = next(requests, None)
 
         def send_requests() -> None:
             nonlocal request
-            # A request with a saved state may be too large for the OS pipe. It goes only to an idle
-            # worker, as a worker reads nothing while its reply waits to be read.
-            while request is not None and in_flight[request.worker] < (
-                1 if request.opening and request.opening.position.state else self._ahead
+            while request is not None and in_flight[request.worker] < self._depth(
+                request, taken[request.worker]
             ):
                 pending.append((request, self._send(this_pass, request)))
                 in_flight[request.worker] += 1
@@ -205,12 +216,20 @@ class _WorkerGroup:
         send_requests()
         while pending:
             self._inconsistent = True
-            answered, reply = self._next_reply()
+            answered, reply = self._take_reply()
             if not isinstance(reply, ExceptionWrapper | BaseException):
                 in_flight[answered.worker] -= 1
+                taken[answered.worker] += 1
                 send_requests()
             self._inconsistent = False
-            yield answered, _unless_error(reply)
+            try:
+                yield answered, _unless_error(reply)
+            except BaseException:  # Nobody will take the other replies.
+                if self._passes == this_pass and not self._inconsistent:
+                    self._inconsistent = True
+                    self._withdraw()
+                    self._inconsistent = False
+                raise
             if self._passes != this_pass:
                 raise RuntimeError(
                     "this iterator can't continue: iter() was called on its loader again, and the "
@@ -221,13 +240,39 @@ class _WorkerGroup:
     def reply_to(self, request: Request) -> Reply:
         """Answer one request ahead of the pending ones, whose replies are kept for `replies`."""
         self._inconsistent = True
-        # A worker reads nothing while its reply waits to be read, so those come first.
-        for answered, reply in [self._next_reply() for _ in range(len(self._pending))]:
-            self._pending.append((answered, partial(_kept, reply)))
-        self._pending.appendleft((request, self._send(self._passes, request)))
-        reply = self._next_reply()[1]
+        # A worker answers in order, so it must first give up the requests that it has not begun.
+        self._withdraw()
+        earlier = [self._next_reply() for _ in range(len(self._pending))]
+        self._pending.append((request, self._send(self._passes, request)))
+        reply = self._take_reply()[1]
+        for asked, made in earlier:
+            is_made = made is not Unserved.WITHDRAWN
+            receive = partial(_kept, made) if is_made else self._send(self._passes, asked)
+            self._pending.append((asked, receive))
         self._inconsistent = False
         return _unless_error(reply)
+
+    def _depth(self, request: Request, taken: int) -> int:
+        """How many requests its worker may have, once this pass has `taken` replies from it.
+
+        By default that grows with the replies, so a pass that ends early wastes no more than it
+        used. The worker pauses before it has served them all if its batches are large.
+        """
+        depth = self._prefetch_factor or max(
+            min(taken, BUDGET // self._largest_reply), _LEAST_PREFETCH
+        )
+        if request.opening is None:
+            return min(depth, _MAX_PREFETCH)
+        # A request with a saved state may be too large for the OS pipe. It goes only to an idle
+        # worker, as a worker reads nothing while its reply waits to be read.
+        return 1 if request.opening.position.state else min(depth, _MAX_PREFETCH_OF_OPENINGS)
+
+    def _withdraw(self) -> None:
+        """Keep the workers from beginning any more of the pending requests."""
+        if self._finalizer.alive and os.getpid() == self._owner_pid:
+            for worker in self._workers:
+                if isinstance(worker, Outbox):
+                    worker.withdraw()
 
     def _send(self, pass_number: int, request: Request) -> Callable[[float], Any]:
         """Send a request, and return the function that receives its reply."""
@@ -239,6 +284,15 @@ class _WorkerGroup:
         """Stop the workers. With `patiently`, each gets some time to finish its batch."""
         if self._finalizer.detach():
             self._stop(patiently)
+
+    def _take_reply(self) -> tuple[Request, Any]:
+        """The oldest pending request and its reply, which leaves its worker's budget."""
+        request, reply = self._next_reply()
+        if not isinstance(worker := self._workers[request.worker], Outbox):
+            self._largest_reply = max(self._largest_reply, worker.reply_bytes)
+        elif reply is not Unserved.WITHDRAWN:
+            worker.release()
+        return request, reply
 
     def _next_reply(self) -> tuple[Request, Any]:
         request, receive = self._pending.popleft()

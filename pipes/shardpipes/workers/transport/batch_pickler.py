@@ -35,6 +35,8 @@ class BatchPickler:
         self._arrays: list[Array] = []
         # `_copied` is the number of leading `_arrays` that are copies and not views.
         self._last_tensor_buffer, self._copied = None, 0
+        # Whether torch has shared part of the last batch itself, through /dev/shm or on a GPU.
+        self.torch_shares = False
         self.write = self._chunks.append  # the pickler writes to this object as to a file
         self._make_pickler()
 
@@ -42,6 +44,7 @@ class BatchPickler:
         """The pickle, and the arrays that `pickle.loads` needs as its `buffers`."""
         if self._registered != _REGISTRIES:
             self._make_pickler()
+        self.torch_shares = False
         try:
             self._pickler.dump(value)
             return b"".join(self._chunks), self._arrays
@@ -63,6 +66,7 @@ class BatchPickler:
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         reduced = _reduce_tensor(tensor)
         self._last_tensor_buffer = reduced[1][0]
+        self.torch_shares |= not tensor.is_cpu
         return reduced
 
     def _reduce_storage(self, reduce: Callable[[Any], Any], storage: Any) -> Any:
@@ -73,7 +77,7 @@ class BatchPickler:
         """
         for index in range(self._copied, len(self._arrays)):
             self._arrays[index] = memoryview(bytes(self._arrays[index][0])), self._arrays[index][1]
-        self._copied = len(self._arrays)
+        self._copied, self.torch_shares = len(self._arrays), True
         return reduce(storage)
 
     def _keep_in_band(self, array: pickle.PickleBuffer) -> bool:

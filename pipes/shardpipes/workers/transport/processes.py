@@ -19,11 +19,12 @@ from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 from shardpipes.core import buffers
-from shardpipes.state.requests import Reply, Request
+from shardpipes.state.requests import Reply
 from shardpipes.torch_compat.torch_workers import ExceptionWrapper, become_worker
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import PinnedMappings
 from shardpipes.workers.stalls import RESUME_ADVICE, answer_questions, ask
+from shardpipes.workers.transport.budget import Inbox, Outbox, Unserved, Update
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
 from shardpipes.workers.transport.shared_memory import Receiver, Sender
 
@@ -34,17 +35,18 @@ _SECONDS_BETWEEN_CHECKS = 0.1
 _main_ends: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
-class WorkerProcess:
+class WorkerProcess(Outbox):
     """Starts one worker process, sends it requests and receives its replies."""
 
     def __init__(self, server: LaneServer, setup: Setup, context: Any) -> None:
+        super().__init__(setup.is_budgeted)
         # Requests go through a socket, which can also bring file descriptors back. Replies have
         # their own pipe, as reading a reply from the socket would wake the worker for nothing.
         self._pipe, requests = context.Pipe()
         self._replies, replies = context.Pipe(duplex=False)
         self._questions, questions = context.Pipe()
         _main_ends.update((self._pipe, self._replies, self._questions))
-        self._has_reply = _waiter(self._replies)
+        self._has_reply = _waiter(self._replies, _SECONDS_BETWEEN_CHECKS)
         self._pinner, self._mappings, self._dismissed = setup.pinner, PinnedMappings(), False
         self._receiver = Receiver(
             self._mappings.add if setup.pinner and setup.pinner.loader_copies else None
@@ -55,12 +57,7 @@ class WorkerProcess:
         with requests, replies, questions:
             self._process.start()
 
-    def send(self, pass_number: int, request: Request) -> None:
-        pickled = pickle.dumps((pass_number, tuple(request), self._receiver.returns()))
-        with suppress(ConnectionError):  # `receive` reports a dead worker
-            self._pipe.send_bytes(pickled)
-
-    def receive(self, timeout: float) -> Reply | ExceptionWrapper:
+    def receive(self, timeout: float) -> Reply | Unserved | ExceptionWrapper:
         """Wait for the next reply. Raises `queue.Empty` after `timeout` seconds, unless it is 0."""
         deadline = time.monotonic() + timeout
         try:
@@ -71,13 +68,14 @@ class WorkerProcess:
                     raise EOFError
                 if timeout and time.monotonic() >= deadline:
                     raise queue.Empty
-            message = pickle.loads(self._replies.recv_bytes())
+            message, cost = pickle.loads(self._replies.recv_bytes())
             descriptors = [recv_handle(self._pipe) for _ in message[1]]
             if descriptors:
                 _keep_blocking(self._pipe)
         except (EOFError, ConnectionError):
             raise self._death_error() from None
-        reply: Reply | ExceptionWrapper = self._receiver.unpack(message, descriptors)
+        reply: Reply | Unserved | ExceptionWrapper = self._receiver.unpack(message, descriptors)
+        self._note_reply(reply, cost)
         if self._pinner and isinstance(reply, tuple):
             return self._pinner.received(reply[0], self._mappings), *reply[1:]
         return reply
@@ -106,6 +104,11 @@ class WorkerProcess:
             self._process.kill()
             self._process.join()
         self._process.close()
+
+    def _write(self, update: Update) -> None:
+        pickled = pickle.dumps((update, self._receiver.returns()))
+        with suppress(ConnectionError):  # `receive` reports a dead worker
+            self._pipe.send_bytes(pickled)
 
     def _death_error(self) -> RuntimeError:
         self._process.join(SECONDS_TO_EXIT)
@@ -137,32 +140,39 @@ def _work(
                 setup.init(setup.worker)
         except Exception:
             failure = ExceptionWrapper(where=where)
-        while True:
-            pass_number, request, returns = pickle.loads(pipe.recv_bytes())
+
+        def read() -> Any:
+            update, returns = pickle.loads(pipe.recv_bytes())
             sender.take_back(returns)
+            return update
+
+        for pass_number, request in (inbox := Inbox(read, _waiter(pipe, 0))):
+            reply: Any = Unserved.WITHDRAWN
             try:
-                reply = failure or server.serve(Request(*request), pass_number)
-                message, descriptors = sender.pack(reply)
+                if request is not None:
+                    reply = failure or server.serve(request, pass_number)
+                message, descriptors = sender.pack(reply, inbox.unreceived)
             except Exception:
                 message, descriptors = sender.pack(ExceptionWrapper(where=where))
             reply = None  # free the batch, so that its buffers can be reused
-            replies.send_bytes(pickle.dumps(message, 5))
+            cost = inbox.charge(sender.cost) if request and setup.is_budgeted else 0
+            replies.send_bytes(pickle.dumps((message, cost), 5))
             for descriptor in descriptors:
                 send_handle(pipe, descriptor, os.getppid())
                 os.close(descriptor)
                 _keep_blocking(pipe)
 
 
-def _waiter(pipe: Connection) -> Callable[[], Any]:
-    """A function that waits briefly, and returns whether `pipe` can be read.
+def _waiter(pipe: Connection, seconds: float) -> Callable[[], Any]:
+    """A function that waits up to `seconds`, and returns whether `pipe` can be read.
 
     `Connection.poll` builds a selector at each call, which costs a tenth of a batch's transfer.
     """
     if not hasattr(select, "poll"):
-        return partial(pipe.poll, _SECONDS_BETWEEN_CHECKS)
+        return partial(pipe.poll, seconds)
     poller = select.poll()
     poller.register(pipe, select.POLLIN)
-    return partial(poller.poll, _SECONDS_BETWEEN_CHECKS * 1000)
+    return partial(poller.poll, seconds * 1000)
 
 
 def _keep_blocking(pipe: Connection) -> None:

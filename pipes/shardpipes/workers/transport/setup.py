@@ -16,3 +16,4 @@ class Setup(NamedTuple):
     base_seed: int
     init: Callable[[int], None] | None  # the loader's `worker_init_fn`
     pinner: Pinner | None
+    is_budgeted: bool = False  # whether memory limits the batches made ahead; see `budget.py`

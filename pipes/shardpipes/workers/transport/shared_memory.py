@@ -22,12 +22,18 @@ import torch
 
 from shardpipes.core.buffers import LARGE, Buffer, Bytes, Pool, copy_of, leased
 from shardpipes.workers.transport.batch_pickler import Array, BatchPickler
+from shardpipes.workers.transport.budget import BUDGET, MOST_COST
 
 _ALIGNMENT = 64  # the same as in torch's allocator
-_SHORT_MESSAGE = 16 << 10  # a few of these fit in an OS pipe, so the sender need not wait
+# The replies that wait in an OS pipe share this much of it, so that the sender need not wait.
+_PIPE_BYTES = 32 << 10
 # With this many buffers on loan the receiver copies instead, so that a user who keeps all batches
 # does not run out of memory mappings.
 _MAX_LENT = 128
+_BUFFER_COST = BUDGET // (_MAX_LENT * 3 // 4)  # so that batches made ahead stay below that
+# Linux limits the descriptors that all of a user's processes have in transit to the number that one
+# may open. Each worker keeps to this part of that, but may send four.
+_WORKERS_PER_USER = 256
 
 
 # Where some bytes are: a buffer's number, a start, a size, and whether the receiver may use them
@@ -59,15 +65,22 @@ class Sender(Pool):
         self._by_number: dict[int, _SharedBuffer] = {}
         self._descriptors: dict[int, int] = {}  # of buffers that the receiver has yet to map
         self._dropped: list[int] = []  # the buffers that the receiver has yet to unmap
+        self._most_inline = 0  # the most bytes that `_copy` leaves in the current message
+        self.cost = 0  # what the last message counts for in the worker's budget, in bytes
 
-    def pack(self, value: Any) -> tuple[Message, list[int]]:
-        """Return the message, and the descriptors that the caller must send after it and close."""
+    def pack(self, value: Any, unreceived: int = 0) -> tuple[Message, list[int]]:
+        """Return the message, and the descriptors that the caller must send after it and close.
+
+        `unreceived` is the number of earlier messages that may still be in the pipe.
+        """
+        self._most_inline = _PIPE_BYTES // max(unreceived + 1, 2)
         pickled, arrays = self._pickler.pickled(value)
         with self._lock:
             segments = self._segments(pickled, arrays)
             added, self._descriptors = self._descriptors, {}
             dropped, self._dropped = self._dropped, []
             sizes = [(number, self._by_number[number].memory.size) for number in added]
+        self.cost = MOST_COST if self._pickler.torch_shares else _cost(segments, len(added))
         return (segments, sizes, dropped), list(added.values())
 
     def take_back(self, returns: list[Return]) -> None:
@@ -137,7 +150,7 @@ class Sender(Pool):
     def _copy(self, raws: dict[int, memoryview], lendable: bool, segments: list[Segment]) -> None:
         """Copy `raws` into one buffer, or into the message, and set `segments` at their keys."""
         size = sum(map(len, raws.values())) + _ALIGNMENT * (len(raws) - 1)
-        buffer: Any = self.take(size) if size > _SHORT_MESSAGE else None
+        buffer: Any = self.take(size) if size > self._most_inline else None
         if buffer is None:
             for index, raw in raws.items():
                 segments[index] = bytearray(raw)
@@ -149,6 +162,21 @@ class Sender(Pool):
             target[start:stop] = raw
             segments[index] = buffer.number, start, len(raw), lendable
             start = stop + -stop % _ALIGNMENT
+
+
+def _cost(segments: list[Segment], descriptors: int) -> int:
+    """A message's bytes, or more if its buffers or descriptors would run out before memory does."""
+    size, numbers = 0, set()
+    for segment in segments:
+        if isinstance(segment, bytearray):
+            size += len(segment)
+        else:
+            size += segment[2]
+            numbers.add(segment[0])
+    if descriptors:
+        in_transit = max(os.sysconf("SC_OPEN_MAX") // _WORKERS_PER_USER, 4)
+        size = max(size, descriptors * BUDGET // in_transit)
+    return max(size, len(numbers) * _BUFFER_COST)
 
 
 class Receiver:

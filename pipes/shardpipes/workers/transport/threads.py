@@ -6,21 +6,23 @@ import weakref
 from queue import SimpleQueue
 from typing import Any
 
-from shardpipes.state.requests import Reply, Request
+from shardpipes.state.requests import Reply
 from shardpipes.torch_compat.torch_workers import is_worker_thread
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.stalls import activity_of
+from shardpipes.workers.transport.budget import Inbox, Outbox, Unserved, Update, estimated_bytes
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
 
 _running: "weakref.WeakSet[WorkerThread]" = weakref.WeakSet()
 
 
-class WorkerThread:
+class WorkerThread(Outbox):
     """One worker thread. Its methods do what those of `WorkerProcess` do."""
 
     def __init__(self, server: LaneServer, setup: Setup) -> None:
-        self._requests: SimpleQueue[tuple[int, Request] | None] = SimpleQueue()
-        self._replies: SimpleQueue[Any] = SimpleQueue()
+        super().__init__(setup.is_budgeted)
+        self._updates: SimpleQueue[Update | None] = SimpleQueue()
+        self._replies: SimpleQueue[tuple[Any, int]] = SimpleQueue()
         self._dismissed = self._aborted = False
         name = f"shardpipes worker {setup.worker}"
         self._thread = threading.Thread(
@@ -29,11 +31,10 @@ class WorkerThread:
         self._thread.start()
         _running.add(self)
 
-    def send(self, pass_number: int, request: Request) -> None:
-        self._requests.put((pass_number, request))
-
-    def receive(self, timeout: float) -> Reply | BaseException:
-        reply: Reply | BaseException = self._replies.get(timeout=timeout or None)
+    def receive(self, timeout: float) -> Reply | Unserved | BaseException:
+        reply: Reply | Unserved | BaseException
+        reply, cost = self._replies.get(timeout=timeout or None)
+        self._note_reply(reply, cost)
         return reply
 
     def activity(self) -> str:
@@ -41,10 +42,10 @@ class WorkerThread:
 
     def dismiss(self) -> None:
         self._dismissed = True
-        self._replies.put(None)
+        self._replies.put((None, 0))
 
     def close(self) -> None:
-        self._requests.put(None)
+        self._updates.put(None)
 
     def abort(self) -> None:
         """Make `wait` return at once. A thread can't be killed, so it finishes its batch."""
@@ -60,6 +61,9 @@ class WorkerThread:
         if not self._aborted and self._thread is not threading.current_thread():
             self._thread.join(SECONDS_TO_EXIT)
 
+    def _write(self, update: Update) -> None:
+        self._updates.put(update)
+
     def _work(self, server: LaneServer, setup: Setup) -> None:
         is_worker_thread.set(True)
         failure, serve = None, setup.pinner.serving(server) if setup.pinner else server.serve
@@ -70,11 +74,21 @@ class WorkerThread:
                 setup.init(setup.worker)
         except BaseException as error:
             failure = error
-        while (message := self._requests.get()) is not None and not self._dismissed:
+        inbox = Inbox(self._updates.get, self._updates.qsize)
+        for pass_number, request in inbox:
+            if self._dismissed:
+                return
             try:
-                self._replies.put(failure or serve(message[1], message[0]))
+                reply: Any = Unserved.WITHDRAWN
+                if request is not None:
+                    reply = failure or serve(request, pass_number)
+                is_counted = setup.is_budgeted and isinstance(reply, tuple)
+                self._replies.put(
+                    (reply, inbox.charge(estimated_bytes(reply[0])) if is_counted else 0)
+                )
             except BaseException as error:
-                self._replies.put(error)
+                self._replies.put((error, 0))
+            reply = None  # An idle worker must not keep a batch alive.
 
 
 @atexit.register
