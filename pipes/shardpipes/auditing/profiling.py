@@ -106,7 +106,7 @@ def _measure(runtime: PipeRuntime, run: Run, steps: int, _: Any) -> Measured:
         raise ValueError("there is nothing to profile, as this rank's first worker gets no batch")
     seconds = [trace.seconds[trace.name_of(stage)] / len(trace.steps) for stage in plan.stages]
     gaps = sorted((after - before for before, after in pairwise(trace.times)), reverse=True)
-    is_uneven = sum(gaps[: len(gaps) // 10]) > sum(gaps) / 3
+    is_uneven = sum(gaps[: round(len(gaps) / 10)]) > sum(gaps) / 3
     hand_over = None
     with suppress(Exception):  # A batch that no process is sent may be of any kind.
         hand_over = _hand_over(last)

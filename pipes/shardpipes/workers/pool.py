@@ -154,6 +154,7 @@ class _WorkerGroup:
         # The unanswered requests, oldest first, each with the function that receives its reply.
         self._pending: deque[tuple[Request, Callable[[float], Any]]] = deque()
         self._passes = 0
+        self._taken = [0] * options["num_workers"]  # The latest pass's replies, by worker.
         # True while a Ctrl-C could leave `_pending` different from the requests that were sent.
         self._inconsistent = False
         self._owner_pid = os.getpid()
@@ -196,17 +197,14 @@ class _WorkerGroup:
     def replies(self, requests: Iterator[Request]) -> Iterator[tuple[Request, Reply]]:
         """Yield each request with its reply, in order, and raise any error from a worker."""
         self._passes = this_pass = self._passes + 1
-        pending, in_flight, taken = (
-            self._pending,
-            [0] * len(self._workers),
-            [0] * len(self._workers),
-        )
+        pending, in_flight, before = self._pending, [0] * len(self._workers), self._taken
+        taken = self._taken = [0] * len(self._workers)
         request = next(requests, None)
 
         def send_requests() -> None:
             nonlocal request
             while request is not None and in_flight[request.worker] < self._depth(
-                request, taken[request.worker]
+                request, max(taken[request.worker], before[request.worker])
             ):
                 pending.append((request, self._send(this_pass, request)))
                 in_flight[request.worker] += 1
@@ -253,10 +251,10 @@ class _WorkerGroup:
         return _unless_error(reply)
 
     def _depth(self, request: Request, taken: int) -> int:
-        """How many requests its worker may have, once this pass has `taken` replies from it.
+        """How many requests its worker may have, once a pass has `taken` replies from it.
 
-        By default that grows with the replies, so a pass that ends early wastes no more than it
-        used. The worker pauses before it has served them all if its batches are large.
+        By default that grows with the replies, so a pass that ends early wastes no more than it,
+        or the pass before, has used. A worker whose batches are large pauses before it is through.
         """
         depth = self._prefetch_factor or max(
             min(taken, BUDGET // self._largest_reply), _LEAST_PREFETCH
