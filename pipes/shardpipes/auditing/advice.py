@@ -7,8 +7,6 @@ from shardpipes.core.stage import Stage
 from shardpipes.core.traits import SourceTrait
 from shardpipes.core.user_code import label
 from shardpipes.loader.data_loader import DataLoader
-from shardpipes.stages.elementwise import Map
-from shardpipes.stages.threads import ThreadedMap
 from shardpipes.workers.cores import cores_of_rank
 
 _NEGLIGIBLE_WAIT = 0.02  # as a share of the training loop's time
@@ -79,11 +77,11 @@ def _about_workers(loader: DataLoader[Any], measured: Measured, interval: float)
 
 
 def _remedy_for_waiting(stage: Stage) -> str:
-    if isinstance(stage, ThreadedMap):
-        return f"It mostly waits, so try num_threads={max(4 * stage.threads, _THREADS)}."
-    if type(stage) is Map:
+    if threads := getattr(stage, "threads", 0):
+        return f"It mostly waits, so try num_threads={max(4 * threads, _THREADS)}."
+    if stage.parents and hasattr(stage, "fn"):
         return (
-            "It mostly waits. If the function is safe in threads, keep the workers and run it as "
+            "It mostly waits. If that work is safe in threads, keep the workers and do it in "
             f"map(fn, num_threads={_THREADS})."
         )
     return "It mostly waits. Keep what it reads on a local disk."

@@ -35,6 +35,7 @@ OPTIONS = (
     *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device"),
 )
 _LEAST_PREFETCH = 2
+_MAX_PREFETCH_OF_ACTORS = 16  # by default
 _MAX_PREFETCH_OF_OPENINGS = 8  # These requests are far larger than the others.
 _MAX_PREFETCH = 64  # more requests could fill the OS pipe while the worker waits to reply
 
@@ -148,7 +149,10 @@ class _WorkerGroup:
     ) -> None:
         self._waiter, threads = ReplyWaiter(options["timeout"]), options["worker_type"] == "thread"
         self._prefetch_factor: int | None = options["prefetch_factor"]
-        self._largest_reply = 1  # in bytes, of a worker that does not keep to the budget itself
+        # Ray's actors neither pause nor give requests up, so their depth follows their replies.
+        self._most_depth = (
+            _MAX_PREFETCH_OF_ACTORS if options["worker_type"] == "ray" else _MAX_PREFETCH
+        )
         self._workers: list[Worker] = []
         self._pinning = PinningThread(pinner) if pinner and not threads else None
         # The unanswered requests, oldest first, each with the function that receives its reply.
@@ -256,9 +260,7 @@ class _WorkerGroup:
         By default that grows with the replies, so a pass that ends early wastes no more than it,
         or the pass before, has used. A worker whose batches are large pauses before it is through.
         """
-        depth = self._prefetch_factor or max(
-            min(taken, BUDGET // self._largest_reply), _LEAST_PREFETCH
-        )
+        depth = self._prefetch_factor or max(min(taken, self._most_depth), _LEAST_PREFETCH)
         if request.opening is None:
             return min(depth, _MAX_PREFETCH)
         # A request with a saved state may be too large for the OS pipe. It goes only to an idle
@@ -287,7 +289,7 @@ class _WorkerGroup:
         """The oldest pending request and its reply, which leaves its worker's budget."""
         request, reply = self._next_reply()
         if not isinstance(worker := self._workers[request.worker], Outbox):
-            self._largest_reply = max(self._largest_reply, worker.reply_bytes)
+            self._most_depth = min(self._most_depth, BUDGET // max(worker.reply_bytes, 1))
         elif reply is not Unserved.WITHDRAWN:
             worker.release()
         return request, reply

@@ -22,7 +22,7 @@ class WorkerThread(Outbox):
     def __init__(self, server: LaneServer, setup: Setup) -> None:
         super().__init__(setup.is_budgeted)
         self._updates: SimpleQueue[Update | None] = SimpleQueue()
-        self._replies: SimpleQueue[tuple[Any, int]] = SimpleQueue()
+        self._replies: SimpleQueue[tuple[Reply | Unserved | BaseException, int]] = SimpleQueue()
         self._dismissed = self._aborted = False
         name = f"shardpipes worker {setup.worker}"
         self._thread = threading.Thread(
@@ -32,7 +32,6 @@ class WorkerThread(Outbox):
         _running.add(self)
 
     def receive(self, timeout: float) -> Reply | Unserved | BaseException:
-        reply: Reply | Unserved | BaseException
         reply, cost = self._replies.get(timeout=timeout or None)
         self._note_reply(reply, cost)
         return reply
