@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shardpipes as sp
-from benchmarks import data
+from benchmarks import data, many_ranks
 from benchmarks.harness import BATCH, one_core, race, table, total
 from helpers import private_bytes
 
@@ -89,3 +89,4 @@ def consumers(folder: Path) -> None:
 def run(folder: Path) -> None:
     sizes(folder)
     consumers(folder)
+    many_ranks.run()

@@ -78,9 +78,16 @@ def test_mix_keeps_to_its_weights(stop, stream):
         assert len(pipe) == len(list(pipe)) == len(items)
 
 
+def test_a_split_by_place_of_a_stream_that_reads_a_mix_has_the_subsets_of_the_release():
+    mixed = sp.mix([sp.source(range(12)), sp.source(range(20, 32))], [1, 1], seed=0)
+    stream = sp.source(lambda: iter(mixed), presharded="none")
+    subset = stream.random_split([0.5, 0.5], 0, key="place")[1]
+    assert list(subset) == [0, 20, 1, 23, 4, 25, 26, 27, 8, 29, 10, 11, 30]
+
+
 def test_pinned_mix():
     pipe = sp.mix([sp.source(range(9)), sp.source(range(10, 19))], [2, 1], seed=7)
-    assert list(pipe) == [0, 1, 10, 2, 3, 4, 11, 12, 13, 5, 6, 7, 8]
+    assert list(pipe) == [0, 10, 1, 2, 3, 11, 4, 5, 6, 12, 7, 8, 13]
 
 
 @pytest.mark.parametrize("stream", [False, True])

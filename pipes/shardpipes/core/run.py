@@ -71,6 +71,7 @@ class Needs:
     states: bool = False  # `Cursor.state` will be called
     samples: bool = False  # `Cursor.sample` will be called
     fixed_streams: bool = False  # a pipe inside a stream must keep its first order
+    fixed_mixes: bool = False  # this is such a pipe, so its mixes keep the order of format 2
     plain: bool = False  # use no cache, gather or fused stage; the audit compares with this
     runs: bool = False  # requests are for short runs of neighbouring records, and are made ahead
     references: bool = False  # yield each row of an Arrow table as (block, row number)

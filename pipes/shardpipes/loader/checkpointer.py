@@ -87,6 +87,8 @@ class Checkpointer:
             warn(
                 f"resuming at step {progress.steps} of epoch {progress.epoch}, where {description}"
             )
+        if plan.counted and progress.usage:
+            progress.usage = progress.usage.kept_by(run.consumer.rank)
         self._saved = reader.saved if isinstance(reader, UncountedStates) else None
         progress.loaded, progress.others_have_begun = True, bool(self._saved and self._saved.begun)
         return progress

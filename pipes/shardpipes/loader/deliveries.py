@@ -14,6 +14,7 @@ from shardpipes.plan.plan import Plan
 from shardpipes.plan.step_mixes import was_repeat
 from shardpipes.stages.cycle import empty_rank_error
 from shardpipes.state import usage
+from shardpipes.state.counted_pass import CountedPass
 from shardpipes.state.progress import Change, Progress, Repeat
 from shardpipes.state.requests import LanePosition, Opening, Request, Serve
 from shardpipes.workers.pool import Workers
@@ -29,8 +30,9 @@ def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> It
     """Yield this rank's batches after `progress`. `run` must come from `progress.rest_of`."""
     if not plan.counted:
         return uncounted(plan, run, progress, partial(workers.replies, run))
-    done, steps = progress.steps_since_resume, plan.steps(run)
-    changes: Iterator[Sequence[Change]] = usage.by_step(plan, run, done)
+    progress.counted_pass = counted = CountedPass(plan, run)
+    done, steps = progress.steps_since_resume, counted.steps
+    changes: Iterator[Sequence[Change]] = usage.by_step(counted, done)
     if steps.repeats_on(run.consumer.rank):
         last = steps.count - 1
         changes = (
@@ -38,7 +40,7 @@ def deliveries(plan: Plan, run: Run, progress: Progress, workers: Workers) -> It
         )
     if plan.step_mix:
         changes = _with_repeats(changes, plan.step_mix.step_order(run)[1], run, done)
-    return zip(_counted(plan, run, done, workers), changes, strict=False)
+    return zip(_counted(counted, done, workers), changes, strict=False)
 
 
 def _with_repeats(
@@ -54,10 +56,10 @@ def _with_repeats(
             yield (*own, Repeat()) if position in repeats else own
 
 
-def _counted(plan: Plan, run: Run, done: int, workers: Workers) -> Iterator[Any]:
+def _counted(counted: CountedPass, done: int, workers: Workers) -> Iterator[Any]:
     """The batches after the first `done`. The workers take turns to make them."""
-    consumer = run.consumer
-    steps = range(done, plan.steps(run).of_rank(consumer.rank))
+    plan, run, consumer = counted.plan, counted.run, counted.run.consumer
+    steps = range(done, counted.steps.of_rank(consumer.rank))
     if workers.is_direct:
         batches = islice(plan.open(workers.seeder()(run), done).items, len(steps))
         return watched(batches, workers.options["timeout"])

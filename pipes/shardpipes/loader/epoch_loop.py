@@ -280,11 +280,11 @@ class EpochLoop:
         del pool, open_pass
         if progress.by_lane:
             self._count_cuts(progress.by_lane.late_cuts)
-        if plan.counted and has_usage(plan):
+        if (counted := progress.counted_pass) and has_usage(plan):
             # The usage is that of all ranks, so it includes a last step that this rank is not in.
             made = progress.steps_since_resume
-            if made < plan.steps(run).count:
-                progress.record(next(by_step(plan, run, made)), delivered=True)
+            if made < counted.steps.count:
+                progress.record(next(by_step(counted, made)), delivered=True)
         self._rank_check.confirm()
         if self.progress is progress:
             self._first_pass = None

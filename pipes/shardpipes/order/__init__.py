@@ -26,5 +26,6 @@ Other stages:
 
 - `by_length.py` makes the batches and steps of `batch_by`.
 - `mixing.py` is for `mix`, `splitting.py` for `random_split`, and `weighted.py` for `sample`.
+- `mix_tree.py` orders one round of a mix, and `mix_format2.py` does so for older checkpoints.
 - `step_mixing.py` is for `mix(per="step")`.
 """

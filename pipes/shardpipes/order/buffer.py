@@ -57,7 +57,8 @@ class BufferOrder:
             else:
                 chosen = slots(self._key, self._size, start, min(start + self._stride, self._swaps))
                 outputs = held[chosen]
-                by_slot = np.argsort(chosen, kind="stable")
+                # NumPy has a radix sort for up to 16 bits.
+                by_slot = np.argsort(chosen.astype(np.min_scalar_type(self._size)), kind="stable")
                 again = np.flatnonzero(np.diff(chosen[by_slot]) == 0)
                 outputs[by_slot[again + 1]] = by_slot[again] + start + self._size
             self._last = last = (start, outputs)

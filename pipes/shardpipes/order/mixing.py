@@ -1,27 +1,38 @@
 """Interleaving sources by weight, as a function of the position."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from operator import add
-from typing import NamedTuple
+from functools import lru_cache
+from operator import sub, truediv
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardpipes.order.keys import Positions, derive, span
-from shardpipes.order.permutation import shuffled
+from shardpipes.order.keys import Positions, derive
+from shardpipes.order.mix_tree import MixTree
 from shardpipes.order.routing import groups, segment_of
 from shardpipes.order.steps import ENDLESS
 
-_ROUND = 1024
+_COUNTS_KEPT = 64
+
+
+class Round(Protocol):
+    """The order within one round of an `Interleaving`. All positions count from its start."""
+
+    def __call__(self, positions: Positions) -> tuple[Positions, Positions]:
+        """Return the source of each position, and the position in that source."""
+
+    def taken(self, positions: Positions) -> Positions:
+        """Return a row for each position, of how many samples each source has given before it."""
 
 
 class Interleaving:
     """The order of a mix with fixed weights.
 
-    It runs in rounds of about 1,024 samples, each of which has every source's quota in a random
-    order. Unlike independent draws, quotas give the length and any position without counting. With
-    `until_first`, the mix ends when its first source runs out.
+    It runs in rounds, each of which has every source's quota in a random order, and lasts until a
+    source runs out. Unlike independent draws, quotas give the length and any position without
+    counting. With `until_first`, the mix ends when its first source runs out.
     """
 
     def __init__(
@@ -29,70 +40,67 @@ class Interleaving:
     ) -> None:
         shares = [Fraction(str(weight)) for weight in weights]
         if until_first:
-            reach = min(length / share for length, share in zip(lengths, shares, strict=True))
+            reach = min(map(truediv, lengths, shares))
             lengths = [int(reach * share) for share in shares]
-            rounds = sum(lengths) // _ROUND + 1
-            rates = [Fraction(length, rounds) for length in lengths]
-        else:
-            rates = [share * _ROUND / sum(shares) for share in shares]
         self._key, self._limits = key, lengths
-        self._rates = [rate.as_integer_ratio() for rate in rates]
         self.length = min(sum(lengths), ENDLESS)
+        self._given = lru_cache(_COUNTS_KEPT)(lambda at: list(map(min, self._due(at), lengths)))
+        self._plan_rounds(shares, until_first=until_first)
 
     def __call__(self, positions: Positions) -> tuple[Positions, Positions]:
         """Return the source of each position, and the position in that source."""
-        by_position = np.argsort(positions, kind="stable")
-        ascending = positions[by_position]
         sources, inner = np.empty_like(positions), np.empty_like(positions)
+        for order, before, indices, offsets in self._by_round(positions):
+            chosen, offsets = order(offsets)
+            sources[indices], inner[indices] = chosen, offsets + before[chosen]
+        return sources, inner
+
+    def taken(self, positions: Positions) -> Positions:
+        """Return a row for each position, of how many samples each source has given before it."""
+        taken = np.tile(np.array(self._limits, np.int64), (positions.size, 1))
+        inside = np.flatnonzero(positions < self.length)
+        for order, before, indices, offsets in self._by_round(positions[inside]):
+            taken[inside[indices]] = order.taken(offsets) + before
+        return taken
+
+    def _by_round(
+        self, positions: Positions
+    ) -> Iterator[tuple[Round, Positions, Positions, Positions]]:
+        """Yield each round, the counts before it, and the indices and offsets of its positions."""
+        indices = np.argsort(positions, kind="stable")
+        ascending = positions[indices]
         done = number = 0
         while done < positions.size:
             number = self._round_of(int(ascending[done]), number)
-            start, (labels, indices) = self._start(number), self._round(number)
-            stop = int(np.searchsorted(ascending, start + labels.size))
-            chosen, offsets = by_position[done:stop], ascending[done:stop] - start
-            sources[chosen], inner[chosen], done = labels[offsets], indices[offsets], stop
-        return sources, inner
-
-    def taken(self, position: int) -> list[int]:
-        """Return how many samples each source has given before `position`."""
-        if position >= self.length:
-            return list(self._limits)
-        number = self._round_of(position, 0)
-        labels = self._round(number)[0][: position - self._start(number)]
-        more = np.bincount(labels, minlength=len(self._limits)).tolist()
-        return list(map(add, map(min, self._due(number), self._limits), more))
-
-    def _due(self, number: int) -> list[int]:
-        """Return each source's total quota before round `number`, even if it has run out."""
-        return [number * numerator // denominator for numerator, denominator in self._rates]
+            stop = int(ascending.searchsorted(min(self._start(number + 1), ENDLESS)))
+            offsets = ascending[done:stop] - self._start(number)
+            yield self._round(number), np.array(self._given(number)), indices[done:stop], offsets
+            done = stop
 
     def _start(self, number: int) -> int:
         """Return the first position of round `number`."""
-        return sum(map(min, self._due(number), self._limits))
+        return sum(self._given(number))
+
+    def _plan_rounds(self, shares: Sequence[Fraction], *, until_first: bool) -> None:
+        """Note the times at which rounds end. By a time, a source gives that times its share."""
+        ends = sorted(set(map(truediv, self._limits, shares)))
+        self._times = [Fraction(0), *(ends[-1:] if until_first else ends)]
+        self._rates = [share.as_integer_ratio() for share in shares]
+
+    def _due(self, number: int) -> list[int]:
+        """Return each source's total quota before round `number`, even if it has run out."""
+        time, unit = self._times[number].as_integer_ratio()
+        return [time * numerator // (unit * denominator) for numerator, denominator in self._rates]
 
     def _round_of(self, position: int, earliest: int) -> int:
         """Return the round that holds `position`, which is known to be `earliest` or later."""
-        low, step = max(earliest, position // (_ROUND + 1) - 1), 1
-        while self._start(low + step) <= position:
-            low, step = low + step, step * 2
-        return (
-            low
-            + bisect_right(range(step), position, key=lambda ahead: self._start(low + ahead))
-            - 1
-        )
+        return bisect_right(range(len(self._times)), position, earliest, key=self._start) - 1
 
-    def _round(self, number: int) -> tuple[Positions, Positions]:
-        """Return the source of each sample of a round, and its position in that source."""
-        before, after = self._due(number), self._due(number + 1)
-        quotas = [stop - start for start, stop in zip(before, after, strict=True)]
-        labels = np.repeat(span(0, len(quotas)), quotas)[
-            shuffled(derive(self._key, number), sum(quotas))
-        ]
-        indices = np.empty_like(labels)
-        for source, offsets in groups(labels):
-            indices[offsets] = span(0, offsets.size) + min(before[source], self._limits[source])
-        left = indices < np.array(self._limits)[labels]
-        return labels[left], indices[left]
+    def _round(self, number: int) -> Round:
+        quotas = list(map(sub, self._given(number + 1), self._given(number)))
+        if (total := sum(quotas)) > ENDLESS:  # Endless sources together would overflow.
+            quotas = [-(-quota * ENDLESS // total) for quota in quotas]
+        return MixTree(derive(self._key, number), quotas)
 
 
 class _Phase(NamedTuple):
@@ -121,6 +129,7 @@ class Phased:
         taken: Sequence[int],
         *,
         until_first: bool,
+        kind: type[Interleaving],
         like: "Phased | None" = None,
     ) -> None:
         self._phases: list[_Phase] = []
@@ -132,7 +141,7 @@ class Phased:
             sources = np.flatnonzero(weights)
             following = like._phases[len(self._phases) + 1 :] if like else []
             limits = following[0].before if following else np.array(lengths)
-            order = Interleaving(
+            order = kind(
                 derive(key, start) if start else key,
                 (limits - before)[sources].tolist(),
                 list(filter(None, weights)),
@@ -159,7 +168,16 @@ class Phased:
 
     def taken(self, position: int) -> Positions:
         """Return how many samples each source has given before `position`."""
-        phase = [phase for phase in self._phases if phase.start <= position][-1]
-        taken = phase.before.copy()
-        taken[phase.sources] += phase.order.taken(position - phase.start)
+        taken: Positions = self.taken_at(np.array([position]))[0]
+        return taken
+
+    def taken_at(self, positions: Positions) -> Positions:
+        """Return `taken` for each position, as the rows of an array."""
+        taken = np.empty((positions.size, self._phases[0].before.size), np.int64)
+        starts = np.array([phase.start for phase in self._phases])
+        for number, indices in groups(segment_of(starts, positions)):
+            phase = self._phases[number]
+            rows = np.tile(phase.before, (indices.size, 1))
+            rows[:, phase.sources] += phase.order.taken(positions[indices] - phase.start)
+            taken[indices] = rows
         return taken

@@ -178,6 +178,7 @@ def _inside_stage(runtime: PipeRuntime, caller: CallingStage) -> Start:
     run = plan.run(runtime.world(), *worker_and_count)
     if outer is not None:
         run = replace(run, order_format=outer.order_format)
+        run = run.needing(fixed_mixes=outer.needs.fixed_streams or outer.needs.fixed_mixes)
     may_split_ranks = caller.split_already == "all" or (
         stream_splits and outer is not None and outer.rank_of_ranks[1] == 1
     )

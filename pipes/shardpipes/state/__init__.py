@@ -11,6 +11,7 @@ The position in memory:
 - `lanes.py` tracks one rank's lanes, and decides which batch to request next.
 - `requests.py` has the messages between a loader and its workers.
 - `resize.py` carries the lanes' positions over to another number of ranks.
+- `counted_pass.py` keeps what the saves during one pass over a counted pipe have in common.
 - `usage.py` counts what each input of a named mix has delivered.
 
 Saving and loading:

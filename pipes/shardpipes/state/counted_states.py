@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 
 from shardpipes.core.ranks import World
 from shardpipes.core.run import Run
-from shardpipes.core.view import lanes_for
 from shardpipes.errors import StateError
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
 from shardpipes.plan.plan import Plan
 from shardpipes.state import changes, format1
 from shardpipes.state.checksummed_json import verified_fields, with_checksum
-from shardpipes.state.header import checked_header, common_fields, header, is_sampled, saved_header
-from shardpipes.state.identity import mix_identity
+from shardpipes.state.counted_pass import CountedPass
+from shardpipes.state.header import checked_header, common_fields, saved_header
 from shardpipes.state.progress import Progress
 from shardpipes.state.usage import Usage
 from shardpipes.state.validation import checked_int, reporting_damage, warn_of_unused_lanes
@@ -46,10 +45,14 @@ class CountedStates:
         self._plan, self._world, self._run = plan, world, run
 
     def save(self, progress: Progress) -> dict[str, Any]:
-        run = progress.rest_of(self._run)
-        done, steps = progress.steps_since_resume, self._plan.steps(run) if progress.steps else None
+        counted = self._pass_of(progress)
+        run, (header, mix) = counted.run, counted.identities(self._world)
+        done, steps = progress.steps_since_resume, counted.steps if progress.steps else None
         position = steps.position(done) if steps and done else progress.start
-        state = header(self._plan, self._world, batches=not self._plan.elastic) | {
+        if mix and position and counted.is_in_order:
+            taken = counted.mix[1].taken(position).tolist()
+            mix = mix | {"taken": dict(zip(mix["inputs"], taken, strict=True))}
+        state = header | {
             "epoch": progress.epoch,
             "position": position,
             "steps": progress.steps,
@@ -59,7 +62,7 @@ class CountedStates:
             "ended": steps is not None and done >= steps.count,
             "usage": progress.usage and progress.usage.fields(),
             "changed_at": progress.changed_at,
-            "mix": self._mix_fields(run, position),
+            "mix": mix,
             "resizes": progress.resizes,
             "padded": progress.padded,
             "fixed": run.lanes.fixed,
@@ -70,21 +73,13 @@ class CountedStates:
         # A state's keys can't change, so "lanes" holds the layout and every field added since.
         return state | {"lanes": with_checksum(fields, state)}
 
-    def _mix_fields(self, run: Run, position: int) -> dict[str, Any] | None:
-        """The `mix_identity`, with how many samples each input gave before `position`, if known."""
-        plan = self._plan
-        mix = mix_identity(plan, batches=not plan.elastic, sampled=is_sampled(plan, self._world))
-        if mix and plan.mix and position and self._is_in_order(run):
-            taken = plan.mix.stage.order(run)[1].taken(position).tolist()
-            mix["taken"] = dict(zip(plan.mix.stage.names, taken, strict=True))
-        return mix
-
-    def _is_in_order(self, run: Run) -> bool:
-        """Whether the mix's samples are delivered in the order in which it yields them."""
-        if (mix := self._plan.mix) is None or not mix.keeps_positions:
-            return False
-        lanes = mix.stage.view(run).arrangement.lanes
-        return lanes is None or lanes_for(lanes, run).count == 1
+    def _pass_of(self, progress: Progress) -> CountedPass:
+        """The running pass, or else a new one. After its last batch, the data may have changed."""
+        run, known = progress.rest_of(self._run), progress.counted_pass
+        if known is None or known.plan is not self._plan or known.run != run:
+            return CountedPass(self._plan, run)
+        is_running = 0 < progress.steps_since_resume < known.steps.of_rank(run.consumer.rank)
+        return known if is_running else CountedPass(self._plan, run)
 
     def load(self, states: Sequence[Mapping[str, Any]]) -> Progress:
         plan = self._plan
@@ -106,7 +101,7 @@ class CountedStates:
                 usage = usage.of_rank(self._run.consumer.rank)
             return Progress(epoch, usage=usage), changed.between_epochs()
         description = changed.mid_epoch()
-        if "taken" not in fields["mix"] or not self._is_in_order(progress.rest_of(self._run)):
+        if "taken" not in fields["mix"] or not self._pass_of(progress).is_in_order:
             raise changes.reordered_error()
         changed_at = progress.start, tuple(fields["mix"]["taken"].items())
         progress = replace(progress, changed=True, changed_at=changed_at)

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from shardpipes.core.run import Run
 from shardpipes.order.lanes import Lanes
 from shardpipes.order.resized_batches import Resize
+from shardpipes.state.counted_pass import CountedPass
 from shardpipes.state.lanes import Advance, Cut, HandOver, LaneProgress, Take
 from shardpipes.state.usage import Usage
 
@@ -37,6 +38,8 @@ class Progress:
     # See the fields of `Run` with these names.
     resizes: tuple[Resize, ...] = ()
     padded: bool = False
+    # For a counted pipe, once a pass has begun.
+    counted_pass: CountedPass | None = field(default=None, compare=False, repr=False)
     # For an uncounted pipe, once the epoch has begun: where this rank's lanes stand.
     by_lane: LaneProgress | None = None
     # How many batches to make and discard first, because the state lacked this rank's position.

@@ -1,92 +1,130 @@
 """How much a loader has delivered from each input of its named mix, for `stats()`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes.core.cursor import State
 from shardpipes.core.run import Run
-from shardpipes.order.keys import span
+from shardpipes.core.traits import Behaviour
+from shardpipes.core.view import View
+from shardpipes.order.keys import Positions, span
 from shardpipes.plan.plan import Plan
+from shardpipes.state.counted_pass import CountedPass
+
+Table: TypeAlias = NDArray[np.float64]
 
 _ITEMS, _SIZE, _LAPS = range(3)  # The columns of a row.
-_SAMPLES_AT_ONCE = 16_384
+_SAMPLES_AT_ONCE = 8192
+_ROWS_AT_ONCE = 1 << 17
 _MOST_SAVED_RANKS = 16  # With more ranks, a state holds only the sum of their rows.
 
 
 @dataclass(frozen=True, eq=False)
 class Usage:
-    """For each input's name, an array whose rows are (items, size, laps).
+    """For each input's name, some rows of (items, size, laps).
 
-    An uncounted pipe has one row, which is this rank's. A counted pipe has a row for each rank.
-    Adding two usages sums the items and sizes, and takes the larger number of laps.
+    An uncounted pipe has one row, which is this rank's. A counted pipe has a row for each rank if
+    its states do, and otherwise this rank's row and the `total` of all ranks. Adding two usages
+    sums the items and sizes, and takes the larger number of laps.
     """
 
-    sources: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
+    names: tuple[str, ...] = ()
+    table: Table = field(default_factory=lambda: np.zeros((0, 1, 3)))  # by input, row and column
+    total: "Total | None" = None
 
     @classmethod
     def loaded(cls, fields: Mapping[str, Any]) -> "Usage":
         """The inverse of `fields`."""
-        return cls({name: np.array(rows, np.float64) for name, rows in fields.items()})
+        return cls(tuple(fields), np.array(list(fields.values()), np.float64)) if fields else cls()
 
     @classmethod
     def pooled(cls, usages: Sequence["Usage"], ranks: int) -> "Usage":
         """The total of `ranks` ranks, assuming that missing ranks used the average of `usages`."""
         total = sum(usages, cls())
-        scale = np.array([ranks / len(usages)] * 2 + [1])
-        return cls({name: rows * scale for name, rows in total.sources.items()})
+        return cls(total.names, total.table * ([ranks / len(usages)] * 2 + [1]))
 
     def __add__(self, other: "Usage") -> "Usage":
-        sources = dict(self.sources)
-        for name, rows in other.sources.items():
-            if (earlier := sources.get(name)) is not None:
-                laps = np.maximum(rows[:, _LAPS], earlier[:, _LAPS])
-                rows = rows + earlier
-                rows[:, _LAPS] = laps
-            sources[name] = rows
-        return Usage(sources)
+        total = self.total + other.total if self.total and other.total else other.total
+        if not (self.names and other.names):
+            names, table = (self.names, self.table) if self.names else (other.names, other.table)
+            return Usage(names, table, total)
+        names, first, second = self.names, self.table, other.table
+        if names != other.names:
+            names = tuple(dict.fromkeys(names + other.names))
+            first, second = self._table_of(names), other._table_of(names)
+        table = first + second
+        np.maximum(first[..., _LAPS], second[..., _LAPS], out=table[..., _LAPS])
+        return Usage(names, table, total)
+
+    def _table_of(self, names: Sequence[str]) -> Table:
+        """The table in the order of `names`, with zeros for those that were not used."""
+        rows, zeros = dict(zip(self.names, self.table, strict=True)), np.zeros_like(self.table[0])
+        return np.array([rows.get(name, zeros) for name in names])
 
     def over(self, ranks: int) -> "Usage":
         """A copy with `ranks` rows. If the number of rows changes, the total is divided evenly."""
-        return Usage({name: _divided(rows, ranks) for name, rows in self.sources.items()})
+        if self.table.shape[1] == ranks:
+            return self
+        each, rest = np.divmod(self.table.sum(axis=1, keepdims=True), ranks)
+        table = each + np.clip(rest - span(0, ranks)[:, None], 0, 1)
+        table[..., _LAPS] = self.table[..., _LAPS].max(axis=1, keepdims=True)
+        return Usage(self.names, table)
 
     def of_rank(self, rank: int) -> "Usage":
-        return Usage({name: rows[rank : rank + 1] for name, rows in self.sources.items()})
+        """The row of this rank of a counted pipe."""
+        return Usage(self.names, self.table if self.total else self.table[:, rank : rank + 1])
+
+    def kept_by(self, rank: int) -> "Usage":
+        """What this rank of a counted pipe keeps of a usage with a row for each rank."""
+        if self.table.shape[1] <= _MOST_SAVED_RANKS:
+            return self
+        return replace(self.of_rank(rank), total=Total(self.over(1)))
 
     def fields(self) -> dict[str, Any]:
         """The rows as plain lists, for a state."""
-        return {
-            name: [
-                _plain(row)
-                for row in (_divided(rows, 1) if len(rows) > _MOST_SAVED_RANKS else rows)
-            ]
-            for name, rows in self.sources.items()
-        }
+        if self.total:
+            return self.total.value().fields()
+        rows = (list(map(_plain, own)) for own in self.table.tolist())
+        return dict(zip(self.names, rows, strict=True))
 
     def report(self, names: Sequence[str]) -> dict[str, dict[str, float]]:
         """The "sources" of `stats()`, from a usage with one row. Unused `names` get zeros."""
-        rows = dict.fromkeys(names, np.zeros((1, 3))) | dict(self.sources)
+        rows = {name: [[0, 0, 0]] for name in names} | self.fields()
         return {
-            name: dict(zip(("items", "size", "laps"), _plain(row), strict=True))
+            name: dict(zip(("items", "size", "laps"), row, strict=True))
             for name, [row] in rows.items()
         }
 
 
-def _divided(rows: NDArray[np.float64], ranks: int) -> NDArray[np.float64]:
-    if len(rows) == ranks:
-        return rows
-    each, rest = np.divmod(rows.sum(axis=0), ranks)
-    divided: NDArray[np.float64] = each + np.clip(rest - span(0, ranks)[:, None], 0, 1)
-    divided[:, _LAPS] = rows[:, _LAPS].max()
-    return divided
+@dataclass(frozen=True, eq=False)
+class Total:
+    """The usage of all ranks together. Its latest steps are counted only when it is saved."""
+
+    counted: Usage = field(default_factory=Usage)
+    steps: range = range(0)  # the steps that `counted` lacks
+    count: Callable[[range], Usage] | None = None  # counts steps of their pass
+
+    def value(self) -> Usage:
+        return self.counted + self.count(self.steps) if self.count else self.counted
+
+    def __add__(self, other: "Total") -> "Total":
+        if self.count and self.count is other.count and self.steps.stop == other.steps.start:
+            return Total(self.counted, range(self.steps.start, other.steps.stop), self.count)
+        return Total(self.value() + other.counted, other.steps, other.count)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Total, (self.value(),)
 
 
-def _plain(row: NDArray[np.float64]) -> list[float]:
-    return [int(value) if value.is_integer() else value for value in row.tolist()]
+def _plain(row: list[float]) -> list[float]:
+    return [int(value) if value.is_integer() else value for value in row]
 
 
 def has_usage(plan: Plan) -> bool:
@@ -112,21 +150,81 @@ def gained(plan: Plan, run: Run, before: State, after: State) -> dict[str, list[
     return gains
 
 
-def by_step(plan: Plan, run: Run, done: int) -> Iterator[tuple[Usage, ...]]:
-    """Yield all ranks' usage in each step of a counted pipe, after the first `done` steps."""
+def by_step(counted: CountedPass, done: int) -> Iterator[tuple[Usage, ...]]:
+    """Yield the usage in each step of a counted pipe, after the first `done` steps."""
+    plan, run = counted.plan, counted.run.needing(origins=True)
     if plan.mix is None or not has_usage(plan):
         yield from repeat(())
         return
-    names, steps, run = plan.mix.stage.names, plan.steps(run), run.needing(origins=True)
+    names, rank, ranks = plan.mix.stage.names, run.consumer.rank, run.consumer.ranks
     view = plan.batch.samples(run) if plan.batch else plan.root.view(run).interleaved(run)
-    ranks, at_once = steps.ranks, _SAMPLES_AT_ONCE // (steps.ranks * steps.batch) + 1
-    for first in range(done * ranks, steps.batches, at_once * ranks):
-        batches = span(first, min(first + at_once * ranks, steps.batches))
-        positions, sizes = steps.positions(batches)
-        laps, inputs = np.divmod(view.identify(positions)[:, 0].astype(np.int64), len(names))
-        step, rank = np.divmod((batches - first).repeat(sizes), ranks)
-        table = np.zeros((at_once, len(names), ranks, 3))
-        np.add.at(table[..., _ITEMS], (step, inputs, rank), 1)
-        np.maximum.at(table[..., _LAPS], (step, inputs, rank), laps)
-        table[..., _SIZE] = table[..., _ITEMS]
-        yield from ((Usage(dict(zip(names, rows, strict=True))),) for rows in table)
+    tables = partial(_tables, counted, view, done)
+    if ranks <= _MOST_SAVED_RANKS:
+        for table in tables(span(0, ranks), span(0, ranks)):
+            yield (Usage(names, table),)
+    elif plan.step_mix:  # All ranks take the same input, and the last is furthest in it.
+        for table in tables(np.array([rank, ranks - 1]), span(0, 2)):
+            total = Usage(names, table[:, 1:] * (ranks, ranks, 1))
+            yield (Usage(names, table[:, :1], Total(total)),)
+    elif _delivers_ranges(counted):
+        count, nothing = partial(_of_all_ranks, counted, view), Usage()
+        for step, table in enumerate(tables(np.array([rank]), span(0, 1)), done):
+            yield (Usage(names, table, Total(nothing, range(step, step + 1), count)),)
+    else:  # The total is known only by looking at the samples of every rank.
+        for table in tables(span(0, ranks), (span(0, ranks) != rank).astype(np.int64)):
+            yield (Usage(names, table[:, :1], Total(Usage(names, table).over(1))),)
+
+
+def _tables(
+    counted: CountedPass, origins: View, done: int, ranks: Positions, rows: Positions
+) -> Iterator[Table]:
+    """Yield a table for each step after `done`. The batch of `ranks[i]` goes into `rows[i]`."""
+    assert counted.plan.mix is not None
+    steps, shape = counted.steps, (len(counted.plan.mix.stage.names), int(rows.max()) + 1)
+    most = min(_SAMPLES_AT_ONCE // (ranks.size * steps.batch), _ROWS_AT_ONCE // math.prod(shape))
+    for first in range(done, steps.count, most + 1):
+        numbers = span(first, min(first + most + 1, steps.count))
+        batches = (numbers[:, None] * steps.ranks + ranks).ravel()
+        present = np.flatnonzero(batches < steps.batches)
+        positions, sizes = steps.positions(batches[present])
+        step, index = np.divmod(present.repeat(sizes), ranks.size)
+        yield from _tally(origins, positions, step, rows[index], (numbers.size, *shape))
+
+
+def _tally(
+    origins: View, positions: Positions, step: Any, row: Any, shape: tuple[int, int, int]
+) -> Table:
+    """Count the samples at `positions` by step, input and row."""
+    laps, inputs = np.divmod(origins.identify(positions)[:, 0].astype(np.int64), shape[1])
+    tables = np.zeros((*shape, 3))
+    np.add.at(tables[..., _ITEMS], (step, inputs, row), 1)
+    np.maximum.at(tables[..., _LAPS], (step, inputs, row), laps)
+    tables[..., _SIZE] = tables[..., _ITEMS]
+    return tables
+
+
+def _delivers_ranges(counted: CountedPass) -> bool:
+    """Whether all ranks together deliver a range of the mix's order, or one of each lane."""
+    mix = counted.plan.mix
+    assert mix is not None
+    cuts_lanes = any(Behaviour.KEEPS_POSITIONS in stage.traits for stage in mix.after)
+    return counted.is_in_order or (mix.keeps_positions and not cuts_lanes)
+
+
+def _of_all_ranks(counted: CountedPass, origins: View, numbers: range) -> Usage:
+    """The total in these steps, from what the inputs have given at the ends of those ranges."""
+    assert counted.plan.mix is not None
+    (views, order), steps, lanes = counted.mix, counted.steps, counted.mix_lanes
+    firsts = lanes.cuts(order.length)[:-1]
+    before, after = (
+        order.taken_at(firsts + lanes.sizes(steps.position(step)))
+        for step in (numbers.start, numbers.stop)
+    )
+    items, lasts = (after - before).sum(axis=0), np.where(after > before, after - 1, 0).max(axis=0)
+    laps = [view.lap_of(last) for view, last in zip(views, lasts.tolist(), strict=True)]
+    names = counted.plan.mix.stage.names
+    usage = Usage(names, np.stack((items, items, laps), axis=1).astype(np.float64)[:, None])
+    if numbers.stop < steps.count or (end := steps.start + steps.size) <= steps.total:
+        return usage
+    padding = span(steps.total, end) % steps.total
+    return usage + Usage(names, _tally(origins, padding, 0, 0, (1, len(names), 1))[0])

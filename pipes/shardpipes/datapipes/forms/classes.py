@@ -97,7 +97,7 @@ class SampleMultiplexer(Form[T_co]):
         >>> from shardpipes.datapipes.iter import IterableWrapper
         >>> weights = {IterableWrapper("aaa"): 3, IterableWrapper("b"): 1}
         >>> "".join(sp.datapipes.iter.SampleMultiplexer(weights, seed=0))
-        'aaba'
+        'abaa'
     """
 
     def __init__(self, pipes_to_weights_dict: Mapping[Any, float], seed: int | None = None) -> None:

@@ -14,6 +14,7 @@ from shardpipes.core.traits import READ_IN_BULK, Behaviour, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.order.keys import derive, draws, span
+from shardpipes.order.mix_format2 import ShortRounds
 from shardpipes.order.mixing import Interleaving
 from shardpipes.stages.cycle import EMPTY_SHARE_REMEDY
 from shardpipes.stages.joins import Join, merged, sample_of_input
@@ -59,6 +60,10 @@ class AnyMix(Join):
     def _key(self, run: Run) -> int:
         return run.key(self.seed, self.name, sum(isinstance(stage, AnyMix) for stage in walk(self)))
 
+    def _interleaving(self, run: Run) -> type[Interleaving]:
+        # If a stream's items are split by place, another order would give other subsets.
+        return ShortRounds if run.order_format <= 2 or run.needs.fixed_mixes else Interleaving
+
     def _share(self, run: Run) -> tuple[int, int]:
         """The number of the share that this consumer mixes, and how many shares there are."""
         return share_number(self, run.consumer) if self.sharded or run.order_format >= 3 else (0, 1)
@@ -91,7 +96,8 @@ class Mix(AnyMix):
     def open_view(self, run: Run) -> View:
         views, until_first = self.views(run), self.stop == "first" and not self.endless
         lengths = [view.length for view in views]
-        order = Interleaving(self._key(run), lengths, self.weights, until_first=until_first)
+        kind = self._interleaving(run)
+        order = kind(self._key(run), lengths, self.weights, until_first=until_first)
         return merged(views, order.length, order, sum(self.weights) / min(self.weights))
 
     def open_cursor(self, run: Run, state: State) -> Cursor:

@@ -106,6 +106,7 @@ class NamedMix(AnyMix):
             first=first,
             taken=taken,
             until_first=until_first,
+            kind=self._interleaving(run),
         )
         order = phased(self._key(run))
         if len(self.phases) == 1 or self.endless or run.order_format <= 2:
