@@ -181,3 +181,12 @@ def test_an_actor_takes_the_rank_and_keeps_its_own_cache_and_credentials(tmp_pat
     assert run_ranks(1, on_another_node) == [(1, 2, tmp_path)]
     with pytest.raises(RuntimeError, match=r"the loader has 0\.0\.0; install the same version"):
         sent._replace(version="0.0.0").adopt()
+
+
+def test_auto_workers_are_refused():
+    with pytest.raises(ValueError, match="Give the number of CPUs"):
+        sp.DataLoader(range(4), num_workers="auto", worker_type="ray")
+    loader = sp.DataLoader(range(4), num_workers=3, worker_type="ray")
+    with pytest.raises(ValueError, match="Give the number of CPUs"):
+        loader.num_workers = "auto"
+    assert loader.num_workers == 3

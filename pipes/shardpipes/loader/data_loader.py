@@ -229,6 +229,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         if (lanes := checks.optional_integer("lanes", lanes)) is not None:
             runtime.plan.check_lanes()
         self.worker_type = checks.choice("worker_type", worker_type, ("process", "thread", "ray"))
+        self._refuse_auto_on_ray(num_workers)
         if worker_type == "thread" and num_workers:
             runtime.plan.check_threads()
         self._epoch_loop = EpochLoop(
@@ -251,6 +252,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
                 raise ValueError(
                     "num_workers can't be set mid-epoch; load the state into a new sp.DataLoader"
                 )
+            self._refuse_auto_on_ray(value)
             self._has_auto_workers = self._may_recount = value == "auto"
             self._epoch_loop.workers = worker_count.checked(value)
             super().__setattr__(name, self._epoch_loop.workers)
@@ -442,6 +444,13 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         if not self.num_workers:  # Workers would have their own copies of the sources.
             runtime = PipeRuntime(with_own_sources(runtime.graph))
         return Workers(runtime, self._options() | {"persistent_workers": False, "generator": None})
+
+    def _refuse_auto_on_ray(self, num_workers: Any) -> None:
+        if num_workers == "auto" and self.worker_type == "ray":
+            raise ValueError(
+                'num_workers="auto" counts the cores of this machine, but with worker_type="ray" '
+                "the workers share a cluster's. Give the number of CPUs that this rank may take."
+            )
 
     def _recount_workers(self) -> None:
         """Apply `num_workers="auto"`, which is done once more when the ranks can meet."""

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 import torch.multiprocessing
@@ -25,9 +25,11 @@ from shardpipes.workers.stalls import ReplyWaiter, watched
 from shardpipes.workers.transport.budget import BUDGET, Outbox, Unserved
 from shardpipes.workers.transport.pinning_thread import PinningThread
 from shardpipes.workers.transport.processes import WorkerProcess
-from shardpipes.workers.transport.ray_actors import WorkerActor, start_actors
 from shardpipes.workers.transport.setup import Setup
 from shardpipes.workers.transport.threads import WorkerThread
+
+if TYPE_CHECKING:
+    from shardpipes.workers.transport.ray_actors import WorkerActor
 
 # The arguments of torch's `DataLoader` that concern its processes.
 OPTIONS = (
@@ -40,7 +42,7 @@ _MAX_PREFETCH_OF_OPENINGS = 8  # These requests are far larger than the others.
 _MAX_PREFETCH = 64  # more requests could fill the OS pipe while the worker waits to reply
 
 Seeder: TypeAlias = Callable[[Run], Run]
-Worker: TypeAlias = WorkerProcess | WorkerThread | WorkerActor
+Worker: TypeAlias = "WorkerProcess | WorkerThread | WorkerActor"
 
 
 class Workers:
@@ -173,6 +175,8 @@ class _WorkerGroup:
             Setup(worker, count, base_seed, init, pinner, budgeted) for worker in range(count)
         ]
         if options["worker_type"] == "ray":
+            from shardpipes.workers.transport.ray_actors import start_actors
+
             self._workers += start_actors(runtime, setups)
             return
         for setup in setups:

@@ -15,12 +15,12 @@ from shardpipes.core import buffers
 from shardpipes.runtime.pickling import WorkerPickler, in_one_pickle
 from shardpipes.torch_compat.torch_workers import is_plain
 from shardpipes.workers import portable
-from shardpipes.workers.transport.batch_pickler import _INLINE as INLINE
 from shardpipes.workers.transport.batch_pickler import (
     _reduce_array,
     _reduce_tensor,
 )
 
+_INLINE = 16 << 10  # A smaller array stays in the pickle, as Ray takes time for each object.
 # The classes that this process has sent to actors, by their `id`.
 _sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
 
@@ -100,29 +100,31 @@ class ReplyPacker:
         self._senders_ids = {id(cls): senders_id for senders_id, cls in classes.items()}
 
     def packed(self, reply: Any) -> PackedReply:
-        pickler = _ReplyPickler(file := io.BytesIO(), self._senders_ids, arrays := [])
+        arrays: list[buffers.Bytes] = []
+
+        def keep_in_band(array: pickle.PickleBuffer) -> bool:
+            if not (is_small := array.raw().nbytes <= _INLINE):
+                arrays.append(np.frombuffer(array.raw(), np.uint8))
+            return is_small
+
+        pickler = _ReplyPickler(file := io.BytesIO(), 5, keep_in_band)
+        pickler.senders_ids = self._senders_ids
         pickler.dump(reply)
-        return PackedReply(file.getvalue(), [np.frombuffer(a.raw(), np.uint8) for a in arrays])
+        return PackedReply(file.getvalue(), arrays)
 
 
 class _ReplyPickler(portable.Pickler):
     """Names a class that came from the main process, which a copy sent back would overwrite."""
 
-    def __init__(
-        self, file: io.BytesIO, senders_ids: dict[int, int], arrays: list[pickle.PickleBuffer]
-    ) -> None:
-        super().__init__(
-            file, 5, lambda array: array.raw().nbytes <= INLINE or arrays.append(array)
-        )
-        self._senders_ids = senders_ids
+    senders_ids: dict[int, int]  # the main process's `id` of each class, by the one here
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             return _reduce_array(value)
         if type(value) is torch.Tensor and is_plain(value):
             return _reduce_tensor(value)
-        if id(value) in self._senders_ids:
-            return _sent_class, (self._senders_ids[id(value)],)
+        if id(value) in self.senders_ids:
+            return _sent_class, (self.senders_ids[id(value)],)
         return super().reducer_override(value)
 
 
