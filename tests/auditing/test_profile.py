@@ -5,6 +5,8 @@ import threading
 import time
 from itertools import islice
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardpipes as sp
@@ -98,3 +100,10 @@ def test_a_shallow_prefetch_is_blamed_for_uneven_batches(factor):
 
     advice = advised(uneven, 20, num_workers=2, prefetch_factor=factor)
     assert ("Leave prefetch_factor out" in advice) == bool(factor)
+
+
+def test_a_table_is_profiled_without_making_its_rows(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"x": range(64)}), tmp_path / "a.parquet")
+    monkeypatch.delattr("shardpipes.auditing.meters.digest")
+    loader = sp.DataLoader(sp.read_parquet(tmp_path / "a.parquet").batch(8).columns(), None)
+    assert sp.profile(loader).stage_seconds["1. read_parquet"] > 0

@@ -46,6 +46,7 @@ class Trace:
     plan: Plan
     label: Label
     memory: Memory
+    follows_samples: bool = True  # If it is false, all origins are empty, which is far faster.
     steps: list[Origins] = field(default_factory=list)  # the origins of each delivered item
     times: list[float] = field(default_factory=list)  # when each was delivered
     # The samples in each of those, if they are batches of an uncounted pipe.
@@ -133,7 +134,8 @@ class _Meter:
         wants_labels = reader.wants_labels and grouped
         # Windows share their rows, so each counts as a sample of its own, as a source's items do.
         self._makes_samples = not stage.parents or Behaviour.OVERLAPS in stage.traits
-        took = (lambda item, origins: None) if self._makes_samples else self._tracer.took
+        follows = self._trace.follows_samples and not self._makes_samples
+        took = self._tracer.took if follows else lambda item, origins: None
         self._input_reader = _Reader(self._trace, took, wants_labels, self._number)
 
     def cursor(self, run: Run, state: State) -> Cursor:
@@ -230,7 +232,7 @@ class _Meter:
         """Yield `items`, timing each, and tell the reader of each item and its `origins(item)`."""
         while (item := self._timed(next, items, _END)) is not _END:
             start = perf_counter()
-            self._reader.take(item, origins(item))
+            self._reader.take(item, origins(item) if self._trace.follows_samples else [])
             # This keeps the audit's own time out of the time of the reading stage.
             self._trace.attributed.seconds += perf_counter() - start
             yield item

@@ -98,7 +98,7 @@ def profile(loader: DataLoader[Any], steps: int = 50) -> ProfileReport:
 def _measure(runtime: PipeRuntime, run: Run, steps: int, _: Any) -> Measured:
     """Time each stage. This runs as a `map` function, and ignores the item that it is given."""
     plan: Plan = runtime.plan
-    trace = Trace(plan, None, {})
+    trace = Trace(plan, None, {}, follows_samples=False)
     start, active = perf_counter(), _active_seconds()
     last = trace.record(run.needing(unfused=True), steps)
     waits = _active_seconds() - active < (perf_counter() - start) / 2
