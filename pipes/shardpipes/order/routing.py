@@ -8,14 +8,18 @@ from shardpipes.order.keys import Positions, span
 
 # `segment_of` has a faster way for at least this many positions, if they span few edges.
 _MANY, _POSITIONS_PER_EDGE, _MOST_EDGES = 2048, 128, 64
+_FEW_LABELS = 4  # A search for each is then faster than a sort.
 
 
 def groups(labels: Positions) -> Iterator[tuple[int, Positions]]:
     """Yield each distinct label, in ascending order, with the ascending indices where it occurs."""
     if not labels.size:
         return
-    if (least := labels.min()) == (most := labels.max()):
-        yield int(labels[0]), span(0, labels.size)
+    least, most = int(labels.min()), int(labels.max())
+    if most - least < _FEW_LABELS:
+        for label in range(least, most + 1):
+            if (indices := (labels == label).nonzero()[0]).size:
+                yield label, indices
         return
     fits_uint16 = least >= 0 and most < 1 << 16  # NumPy has a radix sort for uint16
     indices = np.argsort(labels.astype(np.uint16) if fits_uint16 else labels, kind="stable")

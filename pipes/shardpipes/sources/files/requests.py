@@ -62,11 +62,7 @@ class Request:
         matched = (low - ends + counts).repeat(counts) + span(0, total)
         indices = self._indices[matched]
         rows = self.missing[matched] + (edges[:-1] - starts).repeat(counts)
-        if matched.max() < total:  # as when parts are read in order
-            self.missing, self._indices = self.missing[total:], self._indices[total:]
-        else:
-            self._indices = np.delete(self._indices, matched)
-            self.missing = np.delete(self.missing, matched)
+        self.missing, self._indices = _without(matched, self.missing, self._indices)
         if total == self.positions.size:
             indices, rows = span(0, total), rows[inverse(indices)]
         return _Claim(self, indices, rows, counts)
@@ -101,9 +97,7 @@ class Requests:
             first, last = segment_of(self._edges, positions[[0, -1]])
             if last - first < positions.size:  # It is enough to locate the first of each part.
                 positions = positions[positions.searchsorted(self._edges[first : last + 1])]
-        parts = segment_of(self._edges, positions)
-        distinct: list[int] = parts[np.diff(parts, prepend=-1) != 0].tolist()
-        return distinct
+        return list(dict.fromkeys(segment_of(self._edges, positions).tolist()))
 
     def _needing(self, positions: Positions) -> list[Request]:
         """Return the waiting requests that may lack a record in the parts of these positions."""
@@ -180,6 +174,14 @@ class Requests:
         for request, indices, claimed, _ in claims:
             request.blocks.append((indices, kept.slice(start, start := start + claimed.size)))
         return sum((claim.counts for claim in claims), 0 * starts)
+
+
+def _without(indices: Positions, *arrays: Positions) -> Iterator[Positions]:
+    """Return each array without the values at `indices`, which are distinct and often a range."""
+    start, stop = indices.min(), indices.max() + 1
+    if stop - start == indices.size:
+        return (np.concatenate((array[:start], array[stop:])) for array in arrays)
+    return (np.delete(array, indices) for array in arrays)
 
 
 def _slabs(blocks_read: Iterable[BlockWithStart]) -> Iterator[tuple[list[int], list[Block]]]:

@@ -189,9 +189,12 @@ def convert_item(item: Any) -> Any:
 def _has_read_only(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return not value.flags.writeable
-    if isinstance(value, list | tuple):
-        return not all_of(set(map(type, value)), NUMBERS) and any(map(_has_read_only, value))
-    return isinstance(value, Mapping) and any(map(_has_read_only, value.values()))
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return False
+    is_flat = all_of(set(map(type, value)), (torch.Tensor, str, *NUMBERS))
+    return not is_flat and any(map(_has_read_only, value))
 
 
 def _is_array(value: Any) -> bool:
