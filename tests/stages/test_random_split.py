@@ -339,3 +339,9 @@ def test_workers_keep_their_own_files_of_a_cut_cycle(tmp_path):
     assert sp.audit(pipe, world_size=2, num_workers=2).parts_opened == dict.fromkeys(
         [(0, 0), (0, 1), (1, 0), (1, 1)], 1
     )
+
+
+def test_a_subset_shows_its_seed_under_the_arguments_name():
+    subset = sp.source(range(9)).random_split([1, 2], seed=3)[0]
+    assert ", seed=3" in repr(subset)
+    assert ", seed=3" in subset.explain()

@@ -184,11 +184,15 @@ class Stage:
             run.laps.read = lambda: view.lap_of(max(cursor.state() - 1, 0) * count + number)
         return cursor
 
+    def shown_arguments(self) -> dict[str, Any]:
+        """Return those `arguments` that are not None, under the names that a user types."""
+        # In a checkpoint, "seed" is the run's seed, so that of `random_split` has another name.
+        given = ((key, value) for key, value in self.arguments().items() if value is not None)
+        return {"seed" if key == "split_seed" else key: value for key, value in given}
+
     def call(self) -> str:
         """Return the stage as a call, such as `header(limit=5)`, for messages."""
-        arguments = (
-            f"{key}={value!r}" for key, value in self.arguments().items() if value is not None
-        )
+        arguments = (f"{key}={value!r}" for key, value in self.shown_arguments().items())
         return f"{self.name}({', '.join(arguments)})"
 
     def code(self) -> str:

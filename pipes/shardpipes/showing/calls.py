@@ -42,7 +42,7 @@ def call_of(stage: Stage) -> str:
 
 
 def _stage_call(stage: Stage) -> str:
-    name, positional, arguments = stage.name, [], stage.arguments()
+    name, positional, arguments = stage.name, [], stage.shown_arguments()
     for function in filter(callable, map(vars(stage).get, _FUNCTION_FIELDS)):
         if not _is_internal(function):
             positional.append(_name_of(function))
