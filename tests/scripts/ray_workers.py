@@ -119,9 +119,11 @@ def a_local_ray_starts_on_loopback():
     signal.signal(signal.SIGTERM, on_sigterm)
     options = {"counted": True, "workers": 1, "persistent_workers": True}
     expected = list(steps(make_loader("process", **options)))
-    loader = make_loader("ray", **options)
-    start = loader.state_dict()
-    assert_same(list(steps(loader)), expected)
+    loader = make_loader("ray", pin_memory=True, **options)
+    start, pinner = loader.state_dict(), mock.Mock(**{"received.side_effect": lambda row, _: row})
+    with mock.patch("shardpipes.workers.pinning.Pinner.of", return_value=pinner):
+        assert_same(list(steps(loader)), expected)
+    assert pinner.received.call_count == len(expected)
     assert signal.signal(signal.SIGTERM, signal.SIG_DFL) is on_sigterm
     listening = {each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"}
     assert set() < listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
