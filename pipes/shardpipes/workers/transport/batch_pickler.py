@@ -56,7 +56,7 @@ class BatchPickler:
 
     def _make_pickler(self) -> None:
         self._registered = by_pickle, by_multiprocessing = tuple(map(dict, _REGISTRIES))
-        overrides: dict[type, Any] = {torch.Tensor: self._reduce_tensor, np.ndarray: _reduce_array}
+        overrides: dict[type, Any] = {torch.Tensor: self._reduce_tensor, np.ndarray: reduced_array}
         for cls, reduce in by_multiprocessing.items():
             if issubclass(cls, torch.UntypedStorage | torch.TypedStorage):
                 overrides[cls] = partial(self._reduce_storage, reduce)
@@ -64,7 +64,7 @@ class BatchPickler:
         self._pickler.dispatch_table = by_pickle | by_multiprocessing | overrides
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        reduced = _reduce_tensor(tensor)
+        reduced = reduced_tensor(tensor)
         self._last_tensor_buffer = reduced[1][0]
         self.torch_shares |= not tensor.is_cpu
         return reduced
@@ -88,13 +88,13 @@ class BatchPickler:
         return False
 
 
-def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
+def reduced_array(array: np.ndarray[Any, Any]) -> Any:
     """Pickle a NumPy array, copying it first if it is read-only or not contiguous."""
     usable = array.flags.writeable and (array.flags.forc or array.dtype.hasobject)
     return (array if usable else array.copy()).__reduce_ex__(5)
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
+def reduced_tensor(tensor: torch.Tensor) -> Any:
     """Pickle a plain CPU tensor through NumPy, and any other as torch does."""
     try:
         array = tensor.numpy()

@@ -15,10 +15,7 @@ from shardpipes.core import buffers
 from shardpipes.runtime.pickling import WorkerPickler, in_one_pickle
 from shardpipes.torch_compat.torch_workers import is_plain
 from shardpipes.workers import portable
-from shardpipes.workers.transport.batch_pickler import (
-    _reduce_array,
-    _reduce_tensor,
-)
+from shardpipes.workers.transport.batch_pickler import reduced_array, reduced_tensor
 
 _INLINE = 16 << 10  # A smaller array stays in the pickle, as Ray takes time for each object.
 # The classes that this process has sent to actors, by their `id`.
@@ -120,9 +117,9 @@ class _ReplyPickler(portable.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
-            return _reduce_array(value)
+            return reduced_array(value)
         if type(value) is torch.Tensor and is_plain(value):
-            return _reduce_tensor(value)
+            return reduced_tensor(value)
         if id(value) in self.senders_ids:
             return _sent_class, (self.senders_ids[id(value)],)
         return super().reducer_override(value)
