@@ -6,6 +6,7 @@ Processes that read the same files share the work: each locks a group of files a
 import os
 import socket
 import time
+from array import array
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
@@ -35,11 +36,16 @@ _KEPT_UNUSED_SECONDS = 30 * 24 * 3600
 
 _MappedPack = tuple[str, NDArray[np.uint8], packs.Directory]  # its name, content and directory
 
+# For each pack that this process has read, by folder and name: the hashes of its files' keys. A
+# name is a hash of the pack's directory, so these never change. With them, each of many sources in
+# one folder maps only its own packs.
+_contents: dict[Path, dict[str, "array[int]"]] = {}
+
 
 class CachedOffsets(Offsets):
     """The offsets of local files, from packs in the cache that are built if missing.
 
-    All packs are memory-mapped at the start, so that eviction can't disturb a reader.
+    Their packs are all memory-mapped at the start, so that eviction can't disturb a reader.
     """
 
     def __init__(self, data: RecordFiles, stamps: list[str]) -> None:
@@ -100,10 +106,13 @@ class _CacheBuilder:
         self._has_members = type(format) is Tar  # a subclass makes other samples
         versions = (packs.FORMAT, members.VERSION) if self._has_members else (packs.FORMAT,)
         self.folder = cache_root() / "index" / f"{derive(*versions, *scanner, ascii(parent)):016x}"
-        self._seen: set[str] = set()  # the names of the packs in _mapped
         self._mapped: list[_MappedPack] = []
         self._entries: dict[tuple[str, str], Entry] = {}  # by path and stamp
         self._keys = [(file.url, stamp) for file, stamp in zip(data.files, stamps, strict=True)]
+        self._contents, own = _contents.setdefault(self.folder, {}), set(map(hash, self._keys))
+        known = self._contents.copy()  # Another thread may add to it.
+        self._of_others = {name for name, keys in known.items() if own.isdisjoint(keys)}
+        self._seen = set(self._of_others)  # the names of those packs, and of the ones in _mapped
 
     def run(self) -> tuple[list[Entry], dict[int, _MappedPack]]:
         """Return each file's entry, and the packs that are needed."""
@@ -172,6 +181,8 @@ class _CacheBuilder:
                     entry.pack = len(self._mapped)
                     self._entries[entry.name, entry.version] = entry
                 self._mapped.append((name, pack, directory))
+                keys = (hash((entry.name, entry.version)) for entry in directory.files)
+                self._contents[name] = array("q", keys)
 
     def _evict(self, used: set[int]) -> None:
         """Delete this machine's outdated packs, and any cached index that has long been unused.
@@ -179,6 +190,8 @@ class _CacheBuilder:
         Another machine may share the cache and have different files at the same paths, so its packs
         are never judged outdated.
         """
+        self._seen -= self._of_others
+        self._load_new_packs()
         for pack, (name, _, directory) in enumerate(self._mapped):
             unused_here = pack not in used and directory.machine == self._machine
             if unused_here and not any(map(_is_current, directory.files)):
