@@ -98,6 +98,8 @@ def _restored(seen: list[tuple[Any, str]]) -> Probe:
 def names_in(data: Any) -> list[int | str]:
     """Return the numbers and file names in a sample of the items. Format 1 hashed only these."""
     items = evenly_spaced(data, _ROWS) if isinstance(data, list | tuple | range) else ()
+    if isinstance(items, range):
+        return list(items)
     return [
         item if isinstance(item, int) else ascii(_file_name(item))
         for item in items

@@ -28,7 +28,8 @@ _samples: WeakKeyDictionary[Source, FileSample] = WeakKeyDictionary()
 
 def digests(plan: Plan, *, loading: bool = False) -> dict[str, dict[str, str]]:
     """The hashes for each input of the pipe's named mix, or else for the whole pipe under ""."""
-    samples = _take_samples(plan, loading)
+    if not (samples := _take_samples(plan, loading)):
+        return {}
     mix = plan.mix.stage if plan.mix else None
     inputs = zip(mix.names, mix.parents, strict=True) if mix else [("", plan.root)]
     return {name: hashes for name, stage in inputs if (hashes := _digests_of(stage, samples))}

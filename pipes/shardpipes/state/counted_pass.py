@@ -12,7 +12,7 @@ from shardpipes.order.steps import Steps
 from shardpipes.plan.plan import Plan
 from shardpipes.stages.joins import common_arrangement
 from shardpipes.state.header import header, is_sampled
-from shardpipes.state.identity import mix_identity
+from shardpipes.state.identity import Texts, mix_identity
 
 
 class CountedPass:
@@ -51,9 +51,9 @@ class CountedPass:
     def identities(self, world: World) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """A state's `header`, and its `mix_identity`."""
         if world not in self._identities:
-            plan, batches = self.plan, not self.plan.elastic
-            mix = mix_identity(plan, batches=batches, sampled=is_sampled(plan, world))
-            self._identities[world] = header(plan, world, batches=batches), mix
+            plan, batches, texts = self.plan, not self.plan.elastic, Texts()
+            mix = mix_identity(plan, batches=batches, sampled=is_sampled(plan, world), texts=texts)
+            self._identities[world] = header(plan, world, batches=batches, texts=texts), mix
         return self._identities[world]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from shardpipes.errors import StateError
 from shardpipes.plan.plan import Plan
 from shardpipes.state import commits, content
 from shardpipes.state.checksummed_json import parse
-from shardpipes.state.identity import differences, identity
+from shardpipes.state.identity import Texts, differences, identity
 from shardpipes.state.validation import PipeMismatch, checked_int, reporting_damage
 
 # The part of a source's fingerprint that is a hash of some of its content.
@@ -32,10 +32,15 @@ def is_sampled(plan: Plan, world: World) -> bool:
     return world.size == 1 or plan.options.ranks.resolve(world)[1] > 1
 
 
-def header(plan: Plan, world: World, *, batches: bool) -> dict[str, Any]:
+def header(
+    plan: Plan, world: World, *, batches: bool, texts: Texts | None = None
+) -> dict[str, Any]:
     """The header for a new state. `batches` says whether the batch stage is part of it."""
     sampled = is_sampled(plan, world)
-    return {"format": FORMAT, **identity(plan, world, batches=batches, sampled=sampled)}
+    return {
+        "format": FORMAT,
+        **identity(plan, world, batches=batches, sampled=sampled, texts=texts),
+    }
 
 
 def common_fields(plan: Plan, world: World, run: Run) -> dict[str, Any]:

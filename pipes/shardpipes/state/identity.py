@@ -3,6 +3,7 @@
 These texts are compared with those in users' checkpoints, so they are part of the state format.
 """
 
+from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from shardpipes.core.graph import chained, fold, having, sources
 from shardpipes.core.ranks import World
 from shardpipes.core.run import FORMAT
-from shardpipes.core.stage import Stage
+from shardpipes.core.stage import Source, Stage
 from shardpipes.core.traits import Behaviour, Role
 from shardpipes.order.keys import derive
 from shardpipes.plan.plan import Plan
@@ -23,8 +24,22 @@ _DIGEST = len("... 0123456789abcdef")
 _CONTEXT = 60  # The characters that a message shows on each side of the first difference.
 
 
+@dataclass(frozen=True)
+class Texts:
+    """The texts that `mix_identity` has made, for an `identity` with the same arguments."""
+
+    data: dict[Source, str] = field(default_factory=dict)
+    pipe: dict[Stage, str] = field(default_factory=dict)
+
+
 def identity(
-    plan: Plan, world: World, *, batches: bool, format: int = FORMAT, sampled: bool = True
+    plan: Plan,
+    world: World,
+    *,
+    batches: bool,
+    format: int = FORMAT,
+    sampled: bool = True,
+    texts: Texts | None = None,
 ) -> dict[str, Any]:
     """The pipe's seed, distribution, data and stages.
 
@@ -32,17 +47,20 @@ def identity(
     a hash of some of the data's content.
     """
     outlines = (source.outline() for source in sources(plan.root))
-    data = outlines if format == 1 else _data_of(plan.root, sampled, format)
+    texts = texts or Texts()
+    data = outlines if format == 1 else _data_of(plan.root, sampled, format, texts.data)
     return {
         "seed": plan.seed or 0,
         "distribution": plan.distribution(world),
         "data": _shortened(" + ".join(data), format),
-        "pipe": _shortened(_describe(plan.root, plan.seed or 0, batches, format), format),
+        "pipe": _shortened(
+            _describe(plan.root, plan.seed or 0, batches, format, texts.pipe), format
+        ),
     }
 
 
 def mix_identity(
-    plan: Plan, *, batches: bool, sampled: bool, format: int = FORMAT
+    plan: Plan, *, batches: bool, sampled: bool, format: int = FORMAT, texts: Texts | None = None
 ) -> dict[str, Any] | None:
     """The named mix's weights, a hash of each input, and a hash of the rest of the pipe.
 
@@ -50,11 +68,12 @@ def mix_identity(
     """
     if plan.mix is None:
         return None
-    mix, seed = plan.mix.stage, plan.seed or 0
+    mix, seed, texts = plan.mix.stage, plan.seed or 0, texts or Texts()
 
     def of_input(parent: Stage) -> str:
-        data = _data_of(parent, sampled, format)
-        return f"{derive(ascii((*data, _describe(parent, seed, batches, format)))):016x}"
+        data = _data_of(parent, sampled, format, texts.data)
+        texts.pipe[parent] = pipe = _describe(parent, seed, batches, format, texts.pipe)
+        return f"{derive(ascii((*data, pipe))):016x}"
 
     bare = {name: value for name, value in mix.arguments().items() if name != "weights"}
     rest = _describe(plan.root, seed, batches, format, {mix: f"{mix.name}{bare}{mix.counted}"})
@@ -65,15 +84,14 @@ def mix_identity(
     }
 
 
-def _data_of(root: Stage, sampled: bool, format: int) -> list[str]:
+def _data_of(root: Stage, sampled: bool, format: int, known: dict[Source, str]) -> list[str]:
     """The fingerprints of the sources, and if `sampled`, of the values that stages plan from."""
     planners = having(root, {Behaviour.PLANS_FROM_VALUES}) if sampled else ()
-    data = [
-        source.fingerprint(sampled=sampled)
-        + source.chunks_fingerprint(sampled=sampled, format=format)
-        for source in sources(root)
-    ]
-    return data + [stage.values_fingerprint() for stage in planners]
+    for source in (found := sources(root)):
+        if source not in known:
+            text = source.fingerprint(sampled=sampled)
+            known[source] = text + source.chunks_fingerprint(sampled=sampled, format=format)
+    return [known[source] for source in found] + [stage.values_fingerprint() for stage in planners]
 
 
 def differences(expected: dict[str, Any], actual: dict[str, Any], where: str) -> str:
@@ -107,9 +125,7 @@ def _around(text: str, index: int) -> str:
     return "..." * (start > 0) + text[start:stop] + "..." * (stop < len(text))
 
 
-def _describe(
-    root: Stage, seed: int, batches: bool, format: int, known: dict[Stage, str] | None = None
-) -> str:
+def _describe(root: Stage, seed: int, batches: bool, format: int, known: dict[Stage, str]) -> str:
     """The stages and their arguments as one text. `known` has ready-made texts for some stages."""
 
     def described(stage: Stage, inputs: list[str]) -> str:
@@ -123,7 +139,7 @@ def _describe(
         )
         return chained(inputs, f"{stage.name}({arguments})" if arguments else stage.name)
 
-    return fold(root, described, (known or {}).get)
+    return fold(root, described, known.get)
 
 
 def _shortened(text: str, format: int) -> str:

@@ -91,6 +91,8 @@ class Usage:
         """The rows as plain lists, for a state."""
         if self.total:
             return self.total.value().fields()
+        if ((whole := self.table.astype(np.int64)) == self.table).all():
+            return dict(zip(self.names, whole.tolist(), strict=True))
         rows = (list(map(_plain, own)) for own in self.table.tolist())
         return dict(zip(self.names, rows, strict=True))
 
@@ -216,10 +218,8 @@ def _of_all_ranks(counted: CountedPass, origins: View, numbers: range) -> Usage:
     assert counted.plan.mix is not None
     (views, order), steps, lanes = counted.mix, counted.steps, counted.mix_lanes
     firsts = lanes.cuts(order.length)[:-1]
-    before, after = (
-        order.taken_at(firsts + lanes.sizes(steps.position(step)))
-        for step in (numbers.start, numbers.stop)
-    )
+    ends = [firsts + lanes.sizes(steps.position(step)) for step in (numbers.start, numbers.stop)]
+    before, after = np.split(order.taken_at(np.concatenate(ends)), 2)
     items, lasts = (after - before).sum(axis=0), np.where(after > before, after - 1, 0).max(axis=0)
     laps = [view.lap_of(last) for view, last in zip(views, lasts.tolist(), strict=True)]
     names = counted.plan.mix.stage.names
