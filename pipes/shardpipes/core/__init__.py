@@ -13,7 +13,8 @@ The other files support these.
 - `recipes.py` builds a source that reads from the Hub again, for another commit.
 - `ranks.py` finds out which rank this process is.
 - `user_code.py` calls users' functions, and adds the stage's name to their errors.
-- `places.py` finds out which sample of its source a stage is working on, for those errors.
+- `outer_run.py` keeps an older format's orders in the pipes that those functions iterate.
+- `places.py` finds out which sample of its source a stage is working on, for errors.
 - `draws.py` seeds the global random generators for those functions. `draw_search.py` finds out
   which of them draw, and `generators.py` saves, seeds and restores the generators.
 - `mix_totals.py` tells later stages how many samples each input of `sp.mix({...})` has given.

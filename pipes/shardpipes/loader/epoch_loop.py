@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any
 
 from shardpipes.core import buffers
+from shardpipes.core.outer_run import inheriting
 from shardpipes.core.run import FORMAT, Run
 from shardpipes.loader import seeking
 from shardpipes.loader.checkpointer import Checkpointer
@@ -234,6 +235,8 @@ class EpochLoop:
     def new_pass(self, setup: PassSetup) -> EpochIterator:
         """Make the iterator for `iter(loader)`, and detach the previous one."""
         self.move_to(self.upcoming())
+        if not self.progress.loaded:  # A stream may iterate this loader inside a resumed pipe.
+            self._order_format = min(self._order_format, inheriting(self._run()).order_format)
         self.clock.take()
         self._status = IteratorStatus(Phase.CREATED)
         self._note_first_pass()

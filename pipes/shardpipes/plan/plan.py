@@ -1,10 +1,11 @@
 """`Plan`: a pipe's stages, checked and rewritten so that they are ready to run."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import before_maps, fold, having, rewrite, sources, walk
+from shardpipes.core.outer_run import handing_down
 from shardpipes.core.ranks import World
 from shardpipes.core.reading import read_share
 from shardpipes.core.run import Consumer, Needs, Run, Seeds
@@ -112,6 +113,9 @@ class Plan:
 
     def open(self, run: Run, state: State = None) -> Cursor:
         """Return a cursor over the output of the worker of `run`, continuing from `state`."""
+        return handing_down(run, partial(self._open, run, state))
+
+    def _open(self, run: Run, state: State) -> Cursor:
         if not self.counted:
             return self.root.cursor(run, state)
         view = self.root.view(run).interleaved(run)
@@ -119,7 +123,7 @@ class Plan:
 
     def open_lane(self, run: Run, state: State = None) -> Cursor:
         """Like `open`, for a process that may have other passes of this pipe open."""
-        return with_own_sources(self.root).cursor(run, state)
+        return handing_down(run, partial(with_own_sources(self.root).cursor, run, state))
 
     @cached_property
     def follows_real_ranks(self) -> bool:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from shardpipes.core.outer_run import inheriting
 from shardpipes.core.run import FORMAT, Run
 from shardpipes.core.user_code import CallingStage, calling_stage
 from shardpipes.errors import PipeOrderError, StateError
@@ -175,10 +176,7 @@ def _inside_stage(runtime: PipeRuntime, caller: CallingStage) -> Start:
     worker_and_count = (
         (outer.consumer.worker, outer.consumer.workers) if outer and stream_splits else (0, 1)
     )
-    run = plan.run(runtime.world(), *worker_and_count)
-    if outer is not None:
-        run = replace(run, order_format=outer.order_format)
-        run = run.needing(fixed_mixes=outer.needs.fixed_streams or outer.needs.fixed_mixes)
+    run = inheriting(plan.run(runtime.world(), *worker_and_count), outer)
     may_split_ranks = caller.split_already == "all" or (
         stream_splits and outer is not None and outer.rank_of_ranks[1] == 1
     )

@@ -16,6 +16,7 @@ from shardpipes.core.cursor import Cursor, Sample, State, Transform
 from shardpipes.core.draws import is_found_to_draw, threads_would_disagree
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.mix_totals import Account
+from shardpipes.core.outer_run import for_thread
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Role, Traits
@@ -28,7 +29,7 @@ _END = object()
 
 def prefetched(size: int, items: Iterator[Any]) -> Iterator[Any]:
     """Yield `items`, while a thread reads up to `size` of them ahead."""
-    results = in_threads(partial(next, items), repeat(_END), 1, size)
+    results = in_threads(for_thread(partial(next, items)), repeat(_END), 1, size)
     try:
         yield from takewhile(lambda item: item is not _END, results)
     finally:
@@ -79,7 +80,7 @@ class ThreadedMap(Map):
     threads: int = 1
 
     def transform(self, items: Iterator[Any]) -> Iterator[Any]:
-        return in_threads(self.apply_to, items, self.threads, 2 * self.threads)
+        return in_threads(for_thread(self.apply_to), items, self.threads, 2 * self.threads)
 
     def open_view(self, run: Run) -> View:
         if self._needs_seeds(run):

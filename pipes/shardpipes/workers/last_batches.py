@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State
 from shardpipes.core.graph import before_maps, rewrite
+from shardpipes.core.outer_run import handing_down
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, Traits
@@ -57,9 +58,7 @@ def open_lane(root: Stage, opening: Opening) -> Cursor:
     assert batching is not None
     reader = _Reader(opening)
     held_back = _HoldBack((batching.stage,), reader)
-    finished = _replaced(root, batching.stage, held_back).cursor(
-        opening.run, opening.position.state
-    )
+    finished = _opened(root, batching.stage, held_back, opening.run, opening.position.state)
 
     state = finished.state
 
@@ -88,12 +87,14 @@ def _finished(root: Stage, run: Run, batch: list[Any], identity: Sample) -> Any:
     batching = Batching.of(root)
     assert batching is not None
     given = _Given((batching.stage,), batch, identity)
-    [result] = _replaced(root, batching.stage, given).cursor(run, None).items
+    [result] = _opened(root, batching.stage, given, run, None).items
     return result
 
 
-def _replaced(root: Stage, old: Stage, new: Stage) -> Stage:
-    return rewrite(root, stop=lambda stage: new if stage is old else None)
+def _opened(root: Stage, old: Stage, new: Stage, run: Run, state: State) -> Cursor:
+    """Open the pipe with the stage `new` in the place of `old`."""
+    root = rewrite(root, stop=lambda stage: new if stage is old else None)
+    return handing_down(run, lambda: root.cursor(run, state))
 
 
 class _Batch(NamedTuple):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, State
 from shardpipes.core.graph import walk
+from shardpipes.core.outer_run import handing_down
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Role, SourceTrait, Traits
@@ -241,7 +242,7 @@ def _witness(item: Any, before: int, wanted: int) -> Witness:
 
 def _first_hashes(pipe: Stage, run: Run, most: int) -> list[str]:
     after_columns = comes_from(pipe, Columns)
-    items = pipe.cursor(run, None).items
+    items = handing_down(run, lambda: pipe.cursor(run, None)).items
     taken = (Batch.of(item) if is_batch(type(item), after_columns) else item for item in items)
     try:
         return list(islice(chain.from_iterable(hashes_of(item, most) for item in taken), most))
