@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from file_helpers import id_of, write_shards
+from file_helpers import id_of, shards, write_shards
 from helpers import flat, run_ranks
 from shardpipes.datapipes.iter import IterableWrapper
 
@@ -53,6 +53,10 @@ def orphans(n):
 
 def with_draw(item, rng):
     return item, int(rng.integers(1 << 30))
+
+
+def with_offset(pair):
+    return pair[0] + 1000 * (pair[1] % 3)
 
 
 class Reads:
@@ -98,6 +102,32 @@ def test_groupby_reads_only_a_few_buffers_again(key, options):
         return numbers.groupby(key, buffer_size=100, **options)
 
     assert reads_of_a_late_resume(chain) < 700
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_groupby_jumps_over_every_gap_in_files_that_are_read_in_bulk(tmp_path, kind, shuffled):
+    rows, mapped = shards(tmp_path, [LONG // 4] * 4, kind, "counted"), []
+
+    def drawn(row):
+        mapped.append(row)
+        return id_of(row), random.random()
+
+    items = (rows.shuffle() if shuffled else rows).sharding_filter().map(drawn)
+    pipe = items.filter(lambda item: item[0] % 10 != 9).groupby(
+        lambda item: -item[0] if item[0] % 201 == 0 else item[0] % 4, buffer_size=100, group_size=8
+    )
+    assert "from the blocks that hold them" in pipe.explain()
+    state, rest = saved_after(900, loader(pipe))
+    for steps in (100, 30):  # A state that a resumed run saves is as good.
+        current = resumed(state, loader(pipe))
+        del mapped[:]
+        items = iter(current)
+        assert next(items) == rest[0]
+        assert len(mapped) < 1200
+        assert list(islice(items, steps)) == rest[1 : steps + 1]
+        state, rest = json.loads(json.dumps(current.state_dict())), rest[steps + 1 :]
+    assert list(resumed(state, loader(pipe))) == rest
 
 
 def test_groupby_jumps_in_an_input_that_has_its_own_buffer():
@@ -154,6 +184,8 @@ def test_a_stream_is_opened_once_and_mapped_from_the_oldest_buffered_item():
 INPUTS = {
     "counted": lambda pipe: pipe,
     "shuffled": lambda pipe: pipe.shuffle().sharding_filter().filter(lambda n: n % 7),
+    "drawn": lambda pipe: pipe.shuffle().sharding_filter().random_map(with_draw).map(with_offset),
+    "threaded": lambda pipe: pipe.filter(lambda n: n % 3).map(itself, num_threads=2).prefetch(3),
     "expanded": lambda pipe: pipe.flatmap(lambda n: [n] * (n % 3)),
     "buffered": lambda pipe: pipe.filter(bool).local_shuffle(5).prefetch(2),
     "grouped": lambda pipe: pipe.groupby(one_rare, buffer_size=6).unbatch(),

@@ -2,9 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, tally
 from shardpipes.core.draws import Draws
@@ -17,24 +20,47 @@ from shardpipes.order.steps import Steps
 MOST_LOOKAHEAD = 1 << 22
 
 
-def read_share(view: View, run: Run, steps: Steps, done: int) -> Cursor:
-    """Return a cursor over one consumer's items of `view`, without the first `done` of them.
+@dataclass(frozen=True)
+class Revisit:
+    """A state for opening a counted stage, which gives some of its first `done` items again.
+
+    They are requested together with the rest, so a source that reads in bulk reads no block twice.
+    """
+
+    again: Positions  # their numbers, in ascending order
+    done: int
+
+    def numbers(self, counts: Any) -> Any:
+        """Return the items' true numbers, given counts that reach `done` when `again` ends."""
+        earlier = self.again.take(counts - self.done + self.again.size, mode="clip")
+        return np.where(counts < self.done, earlier, counts)
+
+    def after(self, count: int) -> int:
+        """Return the ordinary state that such a count stands for."""
+        return count if count > self.done else int(self.numbers(count - 1)) + 1
+
+
+def read_share(view: View, run: Run, steps: Steps, state: int | Revisit) -> Cursor:
+    """Return a cursor over one consumer's items of `view`, from `state` on.
 
     The consumers take the positions in turn. The cursor's state is the number of items taken.
     """
     first, stride = run.consumer.number, run.consumer.count
     count = len(range(first, steps.batches, stride))
     size = _items_per_request(view)
+    done = state.done - state.again.size if isinstance(state, Revisit) else state
+    numbers = state.numbers if isinstance(state, Revisit) else lambda counts: counts
 
     def request(start: int) -> Positions:
-        turns = span(start, min(start + size, count)) * stride + first + steps.start
+        wanted: Positions = numbers(span(start, min(start + size, count)))
+        turns = wanted * stride + first + steps.start
         return turns % view.length if steps.pads else turns
 
     items = _read(view, map(request, range(done, count, size)))
     if view.origin and (draws := Draws.of(*view.origin)):
         # A resume numbers the batches from `run.start`, so an item is keyed by its samples' place.
         def place(number: int) -> int:
-            return run.start + ((done + number) * stride + first) * run.lanes.batch
+            return run.start + (int(numbers(done + number)) * stride + first) * run.lanes.batch
 
         samples_each = view.arrangement.samples_per_item
         items = draws.each_output(items, lambda number: draws.seeded(place(number)), samples_each)
@@ -49,6 +75,8 @@ def read_share(view: View, run: Run, steps: Steps, done: int) -> Cursor:
         source, lap = identities(last - last % size)[last % size].tolist()
         return source, lap
 
+    if isinstance(state, Revisit):
+        return Cursor(items, lambda: state.after(taken()), sample)
     return Cursor(items, taken, sample)
 
 

@@ -1,7 +1,8 @@
 """Resuming a stage that may hold some items for a whole epoch, as `groupby` does.
 
 Such a stage may never be empty, so its marks also say which inputs it holds. A resume reads those
-again, and jumps over the long runs of inputs between them by opening the parent anew.
+again, and jumps over the long runs of inputs between them. A counted input is asked only for
+the items outside those runs, and any other is opened anew for each jump.
 """
 
 import zlib
@@ -10,22 +11,31 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import nlargest
 from itertools import accumulate, chain, islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardpipes.core.cursor import State, tally
+import numpy as np
+
+from shardpipes.core.cursor import Cursor, State, tally
+from shardpipes.core.reading import Revisit
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, Role, SourceTrait
+from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
+from shardpipes.order.keys import span
 from shardpipes.stages.replay import Replay
 
-# The inputs between two saved states of a parent that seeks cheaply, and the fewest for any other.
+# The inputs between two saved states of a counted parent, and the fewest for any other.
 _CHEAP_SPACING, _LEAST_SPACING = 16, 32
-# How often a resume may jump in a parent that reads a block or refills a buffer each time.
+# How often a resume may jump in a parent that opens a file or refills a buffer each time.
 _COSTLY_JUMPS = 8
-_COSTLY_TO_OPEN = READ_IN_BULK | {SourceTrait.CHUNKED, Role.BUCKETS}
 
-# A jump leaves the input before one number, and goes on at another, where the parent has a state.
-_Jump = tuple[int, int, State]
+
+class _Jump(NamedTuple):
+    """A resume leaves the input before the number `left`, and goes on at `to`."""
+
+    left: int
+    to: int
+    state: State  # the parent's state at `to`
+    left_state: State = None  # its state at `left`, if its states count a counted stage's items
 
 
 class SparseReplay(Replay):
@@ -39,18 +49,23 @@ class SparseReplay(Replay):
     """
 
     def __init__(self, parent: Stage, run: Run, state: State, size: int) -> None:
-        super().__init__(parent.cursor, run, state)
+        saved = state if isinstance(state, dict) else {}
+        jumps = _loaded(saved["jumps"]) if "jumps" in saved else []
+
+        def open_parent(run: Run, upstream: State) -> Cursor:
+            revisits = jumps and jumps[0].left_state is not None
+            return parent.cursor(run, _revisit(upstream or 0, jumps) if revisits else upstream)
+
+        super().__init__(open_parent, run, state)
         self._stage, self._run = parent, run
         self._most_jumps = most_jumps(parent)
         self._spacing = _CHEAP_SPACING if self._most_jumps is None else max(size, _LEAST_SPACING)
-        saved = state if isinstance(state, dict) else {}
         self._held = {name: saved[name] for name in ("read", "listed", "jumps") if name in saved}
         self.listed = unpacked(saved["listed"]) if self._held else []
         # The parent's states from which a resume could read, by the number of the next input.
         self._starts = {0: self._upstream}
         self._next_number: Callable[[], int] = lambda: 0
-        jumps = _loaded(saved["jumps"]) if "jumps" in saved else []
-        self._earlier_count = saved.get("read", 0) - sum(to - left for left, to, _ in jumps)
+        self._earlier_count = saved.get("read", 0) - sum(jump.to - jump.left for jump in jumps)
         self.inputs = chain.from_iterable(self._stretches(jumps))
 
     def earlier(self) -> Iterator[tuple[int, Any]]:
@@ -73,18 +88,26 @@ class SparseReplay(Replay):
             starts[bisect_right(starts, number) - 1]: number + 1
             for number in sorted([*held, read - 1])
         }
-        self._starts = {start: self._starts[start] for start in (*stops, starts[-1])}
+        kept, ends = {*stops, starts[-1]}, {}
+        if self._most_jumps is None and type(self._starts[starts[-1]]) is int:
+            # A jump must then leave the input where the parent's state is known.
+            following = dict(pairwise([*starts, starts[-1]]))
+            stops = {start: following[start] for start in stops}
+            kept, ends = {*kept, *stops.values()}, self._starts
+        self._starts = {start: self._starts[start] for start in sorted(kept)}
         first = next(iter(stops))
         self._upstream, self.carry = self._starts[first], carry
         self._marked_at = self._output_count()
         self._held = {"read": read - first, "listed": packed(number - first for number in listed)}
         jumps = [
-            (stops[before] - first, start - first, self._starts[start])
+            _Jump(
+                stops[before] - first, start - first, self._starts[start], ends.get(stops[before])
+            )
             for before, start in pairwise(stops)
             if start - stops[before] >= self._spacing
         ]
         if jumps and self._most_jumps != 0:
-            self._held["jumps"] = _saved(jumps, self._most_jumps)
+            self._held["jumps"] = _saved(jumps)
 
     def _state(self) -> State:
         return super()._state() | self._held
@@ -92,9 +115,13 @@ class SparseReplay(Replay):
     def _stretches(self, jumps: list[_Jump]) -> Iterator[Iterator[tuple[int, Any]]]:
         """Yield the numbered inputs in stretches, and save the parent's state between those."""
         number = 0
-        for left, to, state in jumps:
-            yield from self._stretches_between(number, left)
-            self.parent, self._starts[to], number = self._stage.cursor(self._run, state), state, to
+        for jump in jumps:
+            yield from self._stretches_between(number, jump.left)
+            if jump.left_state is None:
+                self.parent = self._stage.cursor(self._run, jump.state)
+            else:
+                self._starts[jump.left] = jump.left_state
+            self._starts[jump.to], number = jump.state, jump.to
         yield from self._stretches_between(number, None)
 
     def _stretches_between(
@@ -113,21 +140,27 @@ class SparseReplay(Replay):
 
 
 def most_jumps(parent: Stage) -> int | None:
-    """Return how often a resume may open `parent` anew, or None if that costs only a seek."""
+    """Return how often a resume may open `parent` anew, or None if it can jump without that."""
     # A user's stream may keep its position in itself, where two readers would disturb each other.
     if parent.upstream & {SourceTrait.STREAM, Behaviour.REPLAYS}:
         return 0
     while not parent.counted and parent.effect in (Effect.ONE_TO_ONE, Effect.FILTER):
         parent = parent.parent
-    return None if parent.counted and not parent.upstream & _COSTLY_TO_OPEN else _COSTLY_JUMPS
+    return None if parent.counted else _COSTLY_JUMPS
 
 
 def resume_cost_of(name: str, parent: Stage) -> str:
     """Say for `explain()` what a stage with a `SparseReplay` of `parent` reads again."""
     if (jumps := most_jumps(parent)) == 0:
         return f"{name} reads its input again from the oldest item in its buffer"
-    skipping = f", and all but the {jumps} longest gaps between them" if jumps else ""
-    return f"{name} reads the items in its buffer again{skipping}"
+    if jumps:
+        return (
+            f"{name} reads its input again from the oldest item in its buffer, except for the "
+            f"{jumps} longest gaps between such items"
+        )
+    if parent.upstream & READ_IN_BULK:
+        return f"{name} reads the items in its buffer again, from the blocks that hold them"
+    return f"{name} reads the items in its buffer again"
 
 
 def packed(numbers: Iterable[int]) -> str:
@@ -141,17 +174,25 @@ def unpacked(text: str) -> list[int]:
     return list(accumulate(map(int, zlib.decompress(b64decode(text)).split())))
 
 
-def _saved(jumps: list[_Jump], most: int | None) -> State:
-    """Return the jumps as JSON. Only the longest stay, unless all are cheap and small to store."""
-    are_numbers = all(type(state) is int for _, _, state in jumps)
-    if most or not are_numbers:
-        longest = nlargest(most or _COSTLY_JUMPS, jumps, key=lambda jump: jump[1] - jump[0])
-        jumps = sorted(longest, key=lambda jump: jump[0])
-    lefts, targets, states = zip(*jumps, strict=True)
-    inputs = packed(states) if are_numbers else list(states)
-    return {"from": packed(lefts), "to": packed(targets), "inputs": inputs}
+def _revisit(start: int, jumps: list[_Jump]) -> Revisit:
+    """Return the state in which a counted stage gives its items from `start` on, with the jumps."""
+    starts = [start, *(jump.state for jump in jumps)]
+    again = [span(start, jump.left_state) for start, jump in zip(starts, jumps, strict=False)]
+    return Revisit(np.concatenate(again), starts[-1])
+
+
+def _saved(jumps: list[_Jump]) -> State:
+    """Return the jumps as JSON. If each would open the parent anew, only the longest stay."""
+    if reopens := jumps[0].left_state is None:
+        longest = nlargest(_COSTLY_JUMPS, jumps, key=lambda jump: jump.to - jump.left)
+        jumps = sorted(longest, key=lambda jump: jump.left)
+    lefts, targets, states, left_states = zip(*jumps, strict=True)
+    saved: dict[str, State] = {"from": packed(lefts), "to": packed(targets)}
+    if reopens:
+        return saved | {"inputs": list(states)}
+    return saved | {"inputs": packed(states), "left": packed(left_states)}
 
 
 def _loaded(jumps: State) -> list[_Jump]:
-    states = unpacked(inputs) if isinstance(inputs := jumps["inputs"], str) else inputs
-    return list(zip(unpacked(jumps["from"]), unpacked(jumps["to"]), states, strict=True))
+    fields = (jumps[name] for name in ("from", "to", "inputs", "left") if name in jumps)
+    return list(map(_Jump, *(unpacked(one) if isinstance(one, str) else one for one in fields)))
