@@ -1,6 +1,5 @@
 """Chainable data pipes for PyTorch that shuffle, shard and resume correctly."""
 
-import os
 from typing import TYPE_CHECKING
 
 from shardpipes import late
@@ -113,16 +112,8 @@ _LATE = {
 }
 
 hooks.register(LightningHooks(), AccelerateHooks(), RayHooks(), TransformersTrainerHooks())
-
-
-def _import_for_workers() -> None:
-    """Import what a worker needs to make a pipe, or each would import it in every epoch."""
-    for module in ("factories", "readers"):
-        late.load(f"shardpipes.{module}")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_import_for_workers)
+# Workers need these if they make pipes themselves.
+late.before_workers("shardpipes.factories", "shardpipes.readers")
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 

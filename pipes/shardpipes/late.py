@@ -8,11 +8,13 @@ Type checkers must still see the module, so the pattern is:
         urllib3 = late.Module("urllib3")
 """
 
+import atexit
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +24,7 @@ import filelock  # noqa: F401
 
 # Held across a fork, so that no child inherits a half-imported module.
 _lock = threading.RLock()
+_for_workers: set[str] = set()
 
 
 def importing() -> AbstractContextManager[Any]:
@@ -32,6 +35,14 @@ def importing() -> AbstractContextManager[Any]:
 def load(name: str) -> ModuleType:
     with _lock:
         return importlib.import_module(name)
+
+
+def before_workers(*names: str) -> None:
+    """Have the next fork import these modules first, or each worker would in every epoch.
+
+    A module that is not installed is left out, so that its first use reports it.
+    """
+    _for_workers.update(names)
 
 
 class Module:
@@ -63,6 +74,24 @@ def export(namespace: dict[str, Any], modules: Mapping[str, Sequence[str]], name
     raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
 
+@atexit.register
+def _clear_package_first() -> None:
+    """Keep our modules' globals usable for the iterators that Python closes at its exit.
+
+    Python sets to None the globals of each module that is still referred to, the newest first. If
+    the package comes first, it lets go of its modules before their turn.
+    """
+    if package := sys.modules.pop("shardpipes", None):
+        sys.modules["shardpipes"] = package
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    while _for_workers:
+        with suppress(ImportError):
+            importlib.import_module(_for_workers.pop())
+
+
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
@@ -70,7 +99,7 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lambda: _lock.acquire(),
+        before=_before_fork,
         after_in_parent=lambda: _lock.release(),
         after_in_child=_after_fork,
     )

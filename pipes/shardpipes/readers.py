@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
+from shardpipes import late
 from shardpipes.core.recipes import with_recipe
 from shardpipes.formats.base import MAX_RECORD_BYTES
 from shardpipes.formats.csv import Csv
@@ -22,6 +23,9 @@ from shardpipes.sources.files.parquet import parquet_source
 from shardpipes.sources.files.tokens import Tokens
 from shardpipes.storage.paths import Paths
 from shardpipes.storage.store import Store
+
+# pyarrow imports these when it first converts a column, pandas only if it is installed.
+_ARROW_IMPORTS = ("pyarrow.compute", "pyarrow.pandas_compat", "pyarrow.vendored.version", "pandas")
 
 
 def read_lines(
@@ -260,6 +264,7 @@ def read_parquet(
         ...     list(sp.read_parquet(folder, filters=[("id", ">", 1)]))
         [{'id': 2}]
     """
+    late.before_workers(*_ARROW_IMPORTS)
     options = columns, filters, partitioning, storage_options, cache_limit
     return Pipe(with_recipe(parquet_source, paths, *options))
 
@@ -289,6 +294,7 @@ def read_arrow(
         ...     list(sp.read_arrow(folder))
         [{'id': 1}, {'id': 2}]
     """
+    late.before_workers(*_ARROW_IMPORTS)
     return Pipe(
         with_recipe(arrow_source, paths, columns, index, Store(storage_options, cache_limit))
     )

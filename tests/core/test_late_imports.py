@@ -8,7 +8,10 @@ import threading
 import time
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import shardpipes as sp
 from shardpipes import late
@@ -42,6 +45,11 @@ from shardpipes import *
 assert loaded(rare) == {"datapipes", "datasets", "auditing", "writing"}
 assert repr(source([1])) == "<Pipe (1 item): source(list)>"
 assert states == (random.getstate(), torch.get_rng_state().tolist())
+
+def keep(item):
+    return item
+
+next(open_at_exit := iter(sp.DataLoader(sp.source(range(9)).sharding_filter().map(keep))))
 """
 
 PIPES_ONLY_IN_WORKERS = """
@@ -59,11 +67,40 @@ first, second = list(loader), list(loader)
 assert first != second and sorted(first) == sorted(second)
 """
 
+# It follows the program above, which saves importing torch once more.
+LIBRARIES_OF_WORKERS = """
+def imported_by_a_worker(pipe, use=lambda item: item):
+    def imported(item):
+        use(item)
+        return {name.split(".")[0] for name in sys.modules.keys() - inherited}
+
+    os.register_at_fork(after_in_child=lambda: inherited.update(sys.modules))
+    loader = sp.DataLoader(pipe, None, collate_fn=imported, num_workers=1, **FORK)
+    return set().union(*loader) & {"PIL", "pandas", "pyarrow", "shardpipes", "urllib3"}
+
+import os
+from pathlib import Path
+from shardpipes.datapipes.iter import IterableWrapper
+
+FORK, inherited, folder = {"multiprocessing_context": "fork"}, set(), Path(sys.argv[1]).parent
+assert not loaded("PIL pandas pyarrow urllib3")
+assert not (found := imported_by_a_worker(sp.datasets.ImageFolder(folder / "images"))), found
+assert not (found := imported_by_a_worker(sp.read_parquet(folder / "rows.parquet"))), found
+IterableWrapper([]).read_from_http()
+assert not loaded("urllib3")
+assert not imported_by_a_worker(sp.source([1]), lambda item: __import__("urllib3"))
+"""
+
 
 @pytest.mark.parametrize(
-    "program", [SIMPLE_PROGRAM, PIPES_ONLY_IN_WORKERS], ids=["simple", "pipes only in workers"]
+    "program",
+    [SIMPLE_PROGRAM, PIPES_ONLY_IN_WORKERS + LIBRARIES_OF_WORKERS],
+    ids=["simple", "workers"],
 )
 def test_a_new_interpreter_imports_only_what_it_needs_and_workers_inherit_it(program, tmp_path):
+    (tmp_path / "images" / "cat").mkdir(parents=True)
+    Image.new("RGB", (4, 2)).save(tmp_path / "images" / "cat" / "0.png")
+    pq.write_table(pa.table({"id": range(9)}), tmp_path / "rows.parquet")
     (path := tmp_path / "lines.txt").write_text("\n".join(map(str, range(50))))
     command = [sys.executable, "-c", START + program, path]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -10,11 +10,13 @@ from typing import Any, get_args
 import numpy as np
 import torch
 
-from shardpipes import checks
+from shardpipes import checks, late
 from shardpipes.media import damage, jpeg, pixels
 from shardpipes.media.crops import Crop, Framing, Region, SampleCrops, Size
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF")
+# Pillow imports these when it first opens an image.
+_PLUGINS = [f"PIL.{name}ImagePlugin" for name in ("Bmp", "Gif", "Jpeg", "Png", "Ppm")]
 _JPEGS = ("JPEG", "MPO")  # cameras append previews, which makes a JPEG an MPO
 _ORIENTATION_TAG = 0x112
 # The quarter turns undo each other. Every other orientation undoes itself.
@@ -36,6 +38,7 @@ class ImageOptions:
         """Validate the arguments of these names."""
         mode = checks.choice("image_mode", image_mode, (None, *get_args(pixels.ImageMode)))
         turns = mode != "raw" if exif is None else checks.flag("exif", exif)
+        late.before_workers(*_PLUGINS, "simplejpeg")
         return cls(mode, turns, Framing.checked(image_size, crop))
 
     @property

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from shardpipes import late
 from shardpipes.datapipes.files.handles import Item, LazyFile, text_encoding
 from shardpipes.datapipes.files.inner import unpacking
 from shardpipes.datapipes.lengths import LengthOf
@@ -24,6 +25,7 @@ _DRIVE_HOSTS = ("drive.google.com", "docs.google.com")
 def web_options(timeout: float | None, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return a DataPipe's arguments as storage options, or raise if we can't honour one."""
     HttpOptions.of(options := {**kwargs, "timeout": timeout})
+    late.before_workers("urllib3", "encodings.idna")
     return options
 
 
