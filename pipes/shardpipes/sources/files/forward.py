@@ -127,15 +127,14 @@ class ForwardReader:
         self, positions: Positions, items: Callable[[Request], Iterator[Any]]
     ) -> Iterator[Any]:
         """Register a request. On the first `next`, read its records and yield `items(request)`."""
-        if (prefetcher := self._parts.prefetcher) is not None:
-            prefetcher.expect(self._requests.parts_of(positions))
 
         def serve(request: Request) -> Iterator[Any]:
             if request.missing.size:
                 self._keep_open(self._requests.hand_out(self._blocks_for(request.missing), request))
             return items(request)
 
-        return self._requests.add(positions, serve)
+        prefetcher = self._parts.prefetcher
+        return self._requests.add(positions, serve, prefetcher.expect if prefetcher else None)
 
     def _blocks_for(self, missing: Positions) -> Iterator[BlockWithStart]:
         """Scan the parts that hold these ascending positions, and yield the blocks on the way."""

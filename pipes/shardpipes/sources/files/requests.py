@@ -104,13 +104,21 @@ class Requests:
         lists = (self._by_part.get(part, ()) for part in self.parts_of(positions))
         return [request for request in dict.fromkeys(chain(*lists)) if request.missing.size]
 
-    def add(self, positions: Positions, serve: Callable[[Request], Iterator[Any]]) -> Iterator[Any]:
+    def add(
+        self,
+        positions: Positions,
+        serve: Callable[[Request], Iterator[Any]],
+        expect: Callable[[list[int]], None] | None = None,
+    ) -> Iterator[Any]:
         """Register a request, and return an iterator over the items of `serve(request)`.
 
-        `serve` is called on the first `next`, while the request is still in `waiting`.
+        `serve` is called on the first `next`, while the request is still in `waiting`. `expect`
+        is called at once, with the parts that hold the positions.
         """
         self.waiting.append(request := Request(positions))
         parts = self.parts_of(positions)
+        if expect is not None:
+            expect(parts)
         for part in parts:
             self._by_part.setdefault(part, []).append(request)
 
