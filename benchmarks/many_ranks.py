@@ -76,6 +76,8 @@ PIPES: dict[str, Shard] = {
     "endless mix of py1b": batched(partial(mix, 20, make=partial(in_parts, "py1b"))),
     "endless mix of 50,000": batched(partial(mix, 20, make=lambda: numbers(50_000).shuffle())),
     "shuffled mix": batched(lambda: mix(20, stop="first").shuffle()),
+    "cycled mix": batched(lambda: mix(20, stop="first").cycle()),
+    "skipped mix": batched(lambda: mix(20).skip(1000)),
 }
 
 

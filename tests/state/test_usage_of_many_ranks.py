@@ -41,6 +41,12 @@ PIPES = {
     "lanes": batched(lambda: sp.mix(inputs("py1b"), WEIGHTS, stop="all")),
     "header of lanes": batched(lambda: sp.mix(inputs("py1b"), WEIGHTS).header(400)),
     "shuffled": batched(lambda: sp.mix(inputs(), WEIGHTS).shuffle()),
+    "shuffled lanes": batched(lambda: sp.mix(inputs("py1b"), WEIGHTS, stop="all").shuffle()),
+    "permuted": batched(lambda: sp.mix(inputs(), WEIGHTS).shuffle(algo="naive")),
+    "skipped": batched(lambda: sp.mix(inputs(), WEIGHTS, stop="never").skip(333).header(700)),
+    "cycled": batched(lambda: sp.mix(inputs(), WEIGHTS).cycle(3).skip(500, varying=True)),
+    "short laps": batched(lambda: sp.mix(inputs(), WEIGHTS | {"b": 2}).shuffle().cycle(3)),
+    "cycled header": batched(lambda: sp.mix(inputs(), WEIGHTS).header(99).cycle(5)),
     "unbatched": lambda shard: shard(sp.mix(inputs(), WEIGHTS).header(150)).map(lambda row: [row]),
     "by step": by_step,
 }
@@ -66,6 +72,9 @@ def used(loader, field="items"):
     [
         *((name, "pad", 3 if name in ("never", "by step") else 25) for name in PIPES),
         ("lanes", "auto", 3),
+        ("shuffled", "auto", 3),
+        ("cycled", "auto", 3),
+        ("short laps", "auto", 14),
         ("first", "drop", 25),
         ("unbatched", "keep", 25),
     ],
@@ -112,7 +121,7 @@ def test_a_copy_of_a_running_loader_has_its_totals():
         assert used(alone).total() == 5 * 2 * 32
 
 
-@pytest.mark.parametrize("name", ["never", "lanes", "by step"])
+@pytest.mark.parametrize("name", ["never", "lanes", "by step", "shuffled", "skipped", "cycled"])
 def test_a_rank_looks_up_no_more_positions_when_the_ranks_are_more(name, monkeypatch):
     sizes, look_up = [], MixTree.__call__
     monkeypatch.setattr(MixTree, "__call__", lambda *a: sizes.append(a[1].size) or look_up(*a))
@@ -120,11 +129,28 @@ def test_a_rank_looks_up_no_more_positions_when_the_ranks_are_more(name, monkeyp
     def work(ranks):
         sizes.clear()
         loader = loader_of(name, 1, ranks)
-        list(islice(loader, 2 if name == "lanes" else 500))
+        list(islice(loader, 500 if name in ("never", "by step") else 2))
         loader.state_dict()
         return sum(sizes)
 
     assert 0 < work(96) <= work(24)
+
+
+@pytest.mark.parametrize("stop", ["first", "all"])
+def test_a_shuffle_of_a_mix_has_its_samples_and_spreads_each_input_evenly(stop):
+    mix = sp.mix({"a": sp.source(range(300)), "b": sp.source(range(300, 500))}, [3, 1], stop=stop)
+    order, share = list(mix.shuffle(seed=1)), 1 - 300 / len(mix)
+    assert sorted(order) == sorted(mix)
+    assert order != list(mix.shuffle(seed=2))
+    for first in range(0, len(order), 50):
+        batch = order[first : first + 50]
+        assert abs(sum(number >= 300 for number in batch) - 50 * share) <= 2
+        assert min(batch) < 100 < 200 < max(number for number in batch if number < 300)
+
+
+def test_the_shuffles_of_a_mix_before_a_zip_line_up():
+    mix = sp.mix(inputs(), WEIGHTS)
+    assert all(ours == theirs for ours, (_, theirs) in mix.shuffle().zip(mix.enumerate().shuffle()))
 
 
 def test_a_list_that_grows_after_the_last_batch_is_saved_as_it_is_then():
@@ -140,7 +166,7 @@ def test_a_list_that_grows_after_the_last_batch_is_saved_as_it_is_then():
 
 def test_stored_states_of_format_3_and_their_rest_stay_as_they_are():
     stored = json.loads((Path(__file__).parents[1] / "fixtures/state_mix_order.json").read_text())
-    assert len(stored) == 4
+    assert len(stored) == 5
     for name, (state, rest, totals) in stored.items():
         loader = loader_of(name, 3, 20, state)
         assert (list(islice(loader, 30)), used(loader)) == (rest, totals)

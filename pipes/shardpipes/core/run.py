@@ -126,6 +126,8 @@ class Run:
     # If a counted pipe resumed with a changed mix: the position of the change, and how many samples
     # each input had given by then.
     changed_at: tuple[int, tuple[tuple[str, int], ...]] | None = None
+    # For a counted named mix: the key of the shuffle after it, whose work the mix then does.
+    mix_shuffle: int | None = None
     # Each resume on another number of ranks in this epoch, for a counted pipe that ends in
     # `bucketbatch`.
     resizes: tuple[Resize, ...] = ()
@@ -193,9 +195,20 @@ class Run:
         """
         lane_bytes = self.lane_bytes and max(int(self.lane_bytes * share), _LEAST_INPUT_BYTES)
         input_run = replace(
-            self, lane_bytes=lane_bytes, changed_at=None, mix_totals=None, laps=None
+            self,
+            lane_bytes=lane_bytes,
+            changed_at=None,
+            mix_shuffle=None,
+            mix_totals=None,
+            laps=None,
         )
         return input_run.needing(origins=False)
+
+    @property
+    def has_even_mixes(self) -> bool:
+        """Whether counted mixes have the order of format 3."""
+        # If a stream's items are split by place, another order would give other subsets.
+        return self.order_format >= 3 and not self.needs.fixed_mixes
 
     @property
     def rank_of_ranks(self) -> tuple[int, int]:

@@ -21,13 +21,19 @@ class LastMix(NamedTuple):
     after: list[Stage]  # in the order in which items pass them
 
     @property
+    def positional(self) -> list[Stage]:
+        """The counted stages after the mix, but for maps, the shard and a batch with `resumes`."""
+        others = (stage for stage in self.after if stage.effect is not Effect.ONE_TO_ONE)
+        return [
+            stage
+            for stage in others
+            if stage.counted and not (is_shard(stage) or (is_batch(stage) and stage.resumes))
+        ]
+
+    @property
     def keeps_positions(self) -> bool:
         """Whether the counted stages after the mix deliver its samples in the mix's own order."""
-        return Role.STEP_MIX not in self.stage.traits and all(
-            stage.effect is Effect.ONE_TO_ONE or is_shard(stage) or _keeps_order(stage)
-            for stage in self.after
-            if stage.counted
-        )
+        return Role.STEP_MIX not in self.stage.traits and all(map(_keeps_order, self.positional))
 
     @property
     def traceable(self) -> bool:

@@ -33,12 +33,11 @@ def move_work(graph: Stage) -> Stage:
 
 
 def _with_like_shuffles(stage: Stage) -> Stage:
-    """Keep the shuffles before a `zip` from following chunks, which differ between its inputs."""
-    if not (Behaviour.PAIRS in stage.traits and SourceTrait.CHUNKED in stage.upstream):
+    """Keep the shuffles before a `zip` from following chunks or a mix, as its inputs differ."""
+    followed = {SourceTrait.CHUNKED, Role.NAMED_MIX}
+    if not (Behaviour.PAIRS in stage.traits and stage.upstream & followed):
         return stage
-    return rewrite(
-        stage, lambda one: replace(one, follows_chunks=False) if is_shuffle(one) else one
-    )
+    return rewrite(stage, lambda one: replace(one, follows_input=False) if is_shuffle(one) else one)
 
 
 def _with_equal_shares(root: Stage) -> Stage:

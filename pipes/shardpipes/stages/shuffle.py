@@ -4,7 +4,7 @@ On a counted pipe they permute positions, with the algorithms in `order/`. On an
 pass the items through a buffer.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, get_args
 
@@ -94,8 +94,9 @@ class Shuffle(AnyShuffle):
     block_size: int | None = None
     lanes: int | None = None
     implied: bool = False  # whether `algo` was inferred from `buffer_size` or `block_size`
-    # Whether a default shuffle may follow an array's chunks. The planner clears it before a `zip`.
-    follows_chunks: bool = True
+    # Whether a default shuffle may follow an array's chunks, or the inputs of a named mix. The
+    # planner clears it before a `zip`.
+    follows_input: bool = True
 
     name = "shuffle"
 
@@ -165,7 +166,17 @@ class Shuffle(AnyShuffle):
         is_default = self.chosen is None or (self.implied and self.chosen is BLOCKS)
         has_chunks = SourceTrait.CHUNKED in self.upstream and run.order_format >= 3
         keeps_files = run.by == "file" or bool(self.upstream & READ_IN_BULK)
-        return has_chunks and is_default and self.follows_chunks and not keeps_files
+        return has_chunks and is_default and self.follows_input and not keeps_files
+
+    def is_done_by_mix(self, run: Run) -> bool:
+        """Whether a named mix before this default shuffle does its work; see `Run.mix_shuffle`."""
+        mix = self.parent
+        while mix.effect is Effect.ONE_TO_ONE or Role.SHARD in mix.traits:
+            mix = mix.parent
+        is_finite_mix = Role.NAMED_MIX in mix.traits and not any(p.endless for p in mix.parents)
+        is_default = self.chosen is None and self.algorithm(run.by) is NAIVE
+        is_free = self.follows_input and not self._is_by_chunks(run)
+        return is_finite_mix and is_default and is_free and run.has_even_mixes
 
     def lanes_order(self, by: str) -> InLanes | None:
         """How the algorithm shuffles within lanes, or None if it uses no lanes on this input."""
@@ -175,15 +186,19 @@ class Shuffle(AnyShuffle):
 
     def open_view(self, run: Run) -> View:
         in_lanes, key = self.lanes_order(run.by), self.key(run)
-        source = self.parent.view(run.needing(runs=True) if in_lanes and in_lanes.in_runs else run)
+        input_run = replace(run, mix_shuffle=key) if (by_mix := self.is_done_by_mix(run)) else run
+        if in_lanes and in_lanes.in_runs:
+            input_run = input_run.needing(runs=True)
+        source = self.parent.view(input_run)
         if (algorithm := self.running(run, source)) is BLOCKS and self._is_by_chunks(run):
             source, in_lanes = _in_pieces(source), BLOCKS.in_lanes
         if in_lanes is not None:
             return self._in_lanes(source, run, algorithm, in_lanes, key)
         assert algorithm.whole is not None
-        permutation = (key, algorithm.name, self.buffer_size, self._finite_length(source))
+        kind = "by mix" if by_mix else algorithm.name
+        permutation = (key, kind, self.buffer_size, self._finite_length(source))
         view = source.reindexed(
-            algorithm.whole(key, self.capacity, source.length),
+            np.asarray if by_mix else algorithm.whole(key, self.capacity, source.length),
             lanes=None,
             permutations=(*source.arrangement.permutations, permutation),
         )

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from shardpipes.core.cursor import State
 from shardpipes.core.run import Run
-from shardpipes.core.traits import Behaviour
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, span
 from shardpipes.plan.plan import Plan
@@ -206,21 +205,42 @@ def _tally(
 
 
 def _delivers_ranges(counted: CountedPass) -> bool:
-    """Whether all ranks together deliver a range of the mix's order, or one of each lane."""
-    mix = counted.plan.mix
-    assert mix is not None
-    cuts_lanes = any(Behaviour.KEEPS_POSITIONS in stage.traits for stage in mix.after)
-    return counted.is_in_order or (mix.keeps_positions and not cuts_lanes)
+    """Whether all ranks together deliver a range of the mix's laps, or one of each lane."""
+    assert counted.plan.mix is not None
+    return counted.laps is not None or not counted.plan.mix.positional
+
+
+def _ranges(counted: CountedPass, start: int, stop: int) -> tuple[Positions, Positions, Any]:
+    """The ranges of the inputs that these positions deliver: their starts, stops and repeats.
+
+    The starts and stops have a row for each lane or lap, and a column for each input.
+    """
+    order, lanes = counted.mix[1], counted.mix_lanes
+    if counted.laps is None:
+        firsts = lanes.cuts(order.length)[:-1]
+        ends = np.concatenate([firsts + lanes.sizes(end) for end in (start, stop)])
+        before, after = np.split(order.taken_at(ends), 2)
+        return before, after, 1
+    skipped, size = counted.laps.skipped, order.length
+    (first, start), (last, stop) = divmod(start + skipped, size), divmod(stop + skipped - 1, size)
+    if first == last:
+        before, after = np.split(
+            counted.order_on_lap(first).taken_at(np.array([start, stop + 1])), 2
+        )
+        return before, after, 1
+    begun, whole = counted.order_on_lap(first).taken_at(np.array([start, size]))
+    reached, none = counted.order_on_lap(last).taken(stop + 1), np.zeros_like(whole)
+    times = np.array([[1], [last - first - 1], [1]])
+    return np.array([begun, none, none]), np.array([whole, whole, reached]), times
 
 
 def _of_all_ranks(counted: CountedPass, origins: View, numbers: range) -> Usage:
     """The total in these steps, from what the inputs have given at the ends of those ranges."""
     assert counted.plan.mix is not None
-    (views, order), steps, lanes = counted.mix, counted.steps, counted.mix_lanes
-    firsts = lanes.cuts(order.length)[:-1]
-    ends = [firsts + lanes.sizes(steps.position(step)) for step in (numbers.start, numbers.stop)]
-    before, after = np.split(order.taken_at(np.concatenate(ends)), 2)
-    items, lasts = (after - before).sum(axis=0), np.where(after > before, after - 1, 0).max(axis=0)
+    views, steps = counted.mix[0], counted.steps
+    before, after, times = _ranges(counted, *map(steps.position, (numbers.start, numbers.stop)))
+    given = (after - before) * times
+    items, lasts = given.sum(axis=0), np.where(given > 0, after - 1, 0).max(axis=0)
     laps = [view.lap_of(last) for view, last in zip(views, lasts.tolist(), strict=True)]
     names = counted.plan.mix.stage.names
     usage = Usage(names, np.stack((items, items, laps), axis=1).astype(np.float64)[:, None])

@@ -61,8 +61,7 @@ class AnyMix(Join):
         return run.key(self.seed, self.name, sum(isinstance(stage, AnyMix) for stage in walk(self)))
 
     def _interleaving(self, run: Run) -> type[Interleaving]:
-        # If a stream's items are split by place, another order would give other subsets.
-        return ShortRounds if run.order_format <= 2 or run.needs.fixed_mixes else Interleaving
+        return Interleaving if run.has_even_mixes else ShortRounds
 
     def _share(self, run: Run) -> tuple[int, int]:
         """The number of the share that this consumer mixes, and how many shares there are."""

@@ -20,7 +20,8 @@ from shardpipes.core.user_code import call, label
 from shardpipes.core.view import Samples, View
 from shardpipes.errors import DataError
 from shardpipes.order.keys import Positions, derive, draws
-from shardpipes.order.mixing import Phased
+from shardpipes.order.mixing import Interleaving, Phased
+from shardpipes.order.permutation import Permutation
 from shardpipes.order.routing import groups
 from shardpipes.stages.joins import Route, merged
 from shardpipes.stages.mixing.mix import AnyMix
@@ -93,7 +94,10 @@ class NamedMix(AnyMix):
         lengths, counts = [view.length for view in views], dict(taken)
         before = [counts.get(name, 0) for name in self.names]
         until_first = self.stop == "first" and not self.endless
-        return views, self._phased(run, lengths, first, before, until_first=until_first)
+        order = self._phased(run, lengths, first, before, until_first=until_first)
+        if run.mix_shuffle is None or not order.length:
+            return views, order
+        return _shuffled(run.mix_shuffle, views, order.taken(order.length).tolist())
 
     def _phased(
         self, run: Run, lengths: list[int], first: int, taken: list[int], *, until_first: bool
@@ -177,6 +181,20 @@ class NamedMix(AnyMix):
             parent.endless,
             at_random=not self.sharded and run.order_format >= 3,
         )
+
+
+def _shuffled(key: int, views: list[View], counts: list[int]) -> tuple[list[View], Phased]:
+    """Shuffle the first `counts[i]` samples of each input i, and spread them over the whole mix.
+
+    One permutation of the mix would do as well, but what each input has given by some position
+    could then be found only by looking at every sample. States depend on this order.
+    """
+    views = [
+        view.reindexed(Permutation(derive(key, "input", index), count), lanes=None)
+        for index, (view, count) in enumerate(zip(views, counts, strict=True))
+    ]
+    none = [0] * len(counts)
+    return views, Phased(key, counts, [(0, counts)], 0, none, until_first=False, kind=Interleaving)
 
 
 def _size_of(stage: str, function: Callable[[Any], Any], name: str, item: Any) -> float:
