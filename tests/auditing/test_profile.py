@@ -99,7 +99,7 @@ def test_a_shallow_prefetch_is_blamed_for_uneven_batches(factor):
         return time.sleep(0.2 if number == 6 else 0) or number
 
     advice = advised(uneven, 20, num_workers=2, prefetch_factor=factor)
-    assert ("Leave prefetch_factor out" in advice) == bool(factor)
+    assert ("loader.prefetch_factor = None" in advice) == bool(factor)
 
 
 def test_a_table_is_profiled_without_making_its_rows(tmp_path, monkeypatch):

@@ -77,6 +77,34 @@ def test_a_given_prefetch_factor_is_not_limited_by_the_budget(worker_type):
     assert counted.settled(4) == 4
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: np.empty(BUDGET // 4, "u1")[:9],
+        lambda _: torch.empty(BUDGET // 4, dtype=torch.uint8)[:9],
+        lambda _: torch.empty(BUDGET // 4, dtype=torch.uint8)[:9].numpy(),
+    ],
+)
+def test_a_threads_view_counts_for_the_memory_that_it_keeps(make):
+    counted = Counted(make)
+    batches = iter(counted.loader(worker_type="thread"))
+    take(batches, 20)
+    assert counted.settled(24) == 24
+
+
+def test_a_prepared_loader_keeps_its_prefetch_factor_until_that_is_set_to_none():
+    counted = Counted(int)
+    pipe = sp.source(range(1000)).map(counted)
+    loader = sp.prepare(torch.utils.data.DataLoader(pipe, None, num_workers=1))
+    batches = iter(loader)
+    take(batches, 20)
+    assert counted.settled(22) == 22
+    loader.prefetch_factor = None
+    batches = iter(loader)
+    take(batches, 20)
+    assert counted.settled(22 + 36) >= 22 + 36
+
+
 class Marked(torch.Tensor):
     pass
 

@@ -40,7 +40,8 @@ def advice(
     if loader.num_workers > 1 and measured.is_uneven and factor and factor < _DEEP_PREFETCH:
         yield (
             f"A few batches take far longer than the others, and with prefetch_factor={factor} the "
-            "other workers stand idle meanwhile. Leave prefetch_factor out."
+            "other workers stand idle meanwhile. Set loader.prefetch_factor = None, which lets "
+            "them run further ahead."
         )
     yield from _about_workers(loader, measured, interval)
     stages = dict(zip(loader._epoch_loop.plan.stages, measured.seconds, strict=True))

@@ -66,7 +66,8 @@ def prepare(
 
     An argument that contradicts what decides is an error. One that only may, or a second seed, is
     ignored with a warning. A loader over a pipe becomes an `sp.DataLoader`. No other result has a
-    state, so a map-style `StatefulDataLoader` is refused.
+    state, so a map-style `StatefulDataLoader` is refused. `prefetch_factor` is kept, even torch's
+    default of 2. Set it to None on an `sp.DataLoader` to prefetch by bytes.
 
     Args:
         loader: A torch `DataLoader`, which is left as it is.

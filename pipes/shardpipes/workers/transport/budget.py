@@ -126,10 +126,15 @@ class Inbox:
 
 
 def estimated_bytes(batch: Any, depth: int = 0) -> int:
-    """The size of a batch that is not pickled. One that can't be measured has the `MOST_COST`."""
+    """The size of a batch that is not pickled. One that can't be measured has the `MOST_COST`.
+
+    A view, such as a crop, counts for all the memory that it keeps alive.
+    """
     if isinstance(batch, torch.Tensor):
-        return batch.nbytes if is_plain(batch) else MOST_COST
+        return batch.untyped_storage().nbytes() if is_plain(batch) else MOST_COST
     if isinstance(batch, np.ndarray):
+        if isinstance(batch.base, np.ndarray | torch.Tensor | bytes):
+            return estimated_bytes(batch.base)
         return MOST_COST if batch.dtype.hasobject else batch.nbytes
     if isinstance(batch, str | bytes | bytearray):
         return _OBJECT_BYTES + len(batch)
