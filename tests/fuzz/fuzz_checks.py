@@ -13,6 +13,7 @@ from fuzz_model import ENOUGH_TO_STIR
 from fuzz_recipes import Case, Recipe
 from fuzz_samples import CALLS, key_of, leaves, tidy
 from fuzz_table import CYCLES, ROWS, SHUFFLES
+from fuzz_workers import workers_that_are_lost
 
 _meters = count()
 # After a resume on other ranks, an endless pipe must stay within what the unbroken run has shown.
@@ -473,6 +474,17 @@ def threads_agree(case, epochs, _):
     return True
 
 
+def lost_workers_agree(case, epochs, _):
+    """A worker that replaces a lost one gives the same batches and states."""
+    if case.torch_loader or not case.workers or case.other_size != 1 or case.save_at > 0.5:
+        return False
+    theirs = epochs[case.save_epoch][case.some_rank]
+    with workers_that_are_lost():
+        ours = run_rank(case, case.some_rank, case.save_epoch + 1, saving=case.save_epoch)[-1]
+    expect_equal((ours.steps, ours.states), (theirs.steps, theirs.states), "from lost workers")
+    return True
+
+
 def seeks_agree(case, epochs, _):
     """`batch_at` and `skip` find the batches that iterating gives."""
     if case.torch_loader or case.other_size != 5 or not (steps := epochs[0][case.some_rank].steps):
@@ -600,5 +612,5 @@ CHECKS = [
     *(exactly_once, exact_len, fresh_order, no_rank_waits, own_share_only, exact_resume),
     *(elastic_resume, same_global_batches, sides_agree, cache_is_transparent),
     *(lanes_hold, seeks_agree, indices_agree, threads_agree, schedule_restarts),
-    auto_fills_the_last_step,
+    *(auto_fills_the_last_step, lost_workers_agree),
 ]

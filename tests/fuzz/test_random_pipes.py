@@ -59,6 +59,7 @@ def test_promises_hold_on_random_pipes():
         "seeks_agree": 30,
         "indices_agree": 14,
         "threads_agree": 17,
+        "lost_workers_agree": 12,
         "schedule_restarts": 3,
     }
     assert_promises_hold(range(40, 400), floors, processes=False)
