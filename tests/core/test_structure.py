@@ -66,6 +66,11 @@ def test_only_torch_compat_imports_private_names_of_other_libraries():
         if isinstance(node, ast.Import | ast.ImportFrom)
     ]
     assert [one for one in imports if re.search(r"[. ]_[a-zA-Z]", one[1])] == []
+    constants = [
+        one for one in nodes(".", outside="torch_compat/") if isinstance(one[1], ast.Constant)
+    ]
+    private = re.compile(r"ray(\.\w+)*\._[a-z][\w.]*")
+    assert [file for file, node in constants if private.fullmatch(str(node.value))] == []
 
 
 def test_every_warning_is_a_shardpipes_warning():

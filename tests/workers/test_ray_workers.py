@@ -167,6 +167,26 @@ def test_a_missing_ray_names_the_extra(monkeypatch):
         list(sp.DataLoader(range(4), num_workers=1, worker_type="ray"))
 
 
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    "name",
+    [
+        "services.get_ray_address_from_environment",
+        "services.start_api_server",
+        "ray_constants.ENABLE_RAY_CLUSTER",
+        "accelerators.get_all_accelerator_resource_names",
+    ],
+)
+def test_a_ray_that_lacks_a_private_name_is_not_started(name, monkeypatch):
+    monkeypatch.setattr("ray.init", mock.Mock(side_effect=AssertionError))
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.delattr(f"ray._private.{name}")
+    variables = dict(os.environ)
+    with pytest.raises(RuntimeError, match=rf"{name}, which Ray \S+ does not have. Call ray.init"):
+        list(sp.DataLoader(range(4), num_workers=1, worker_type="ray"))
+    assert os.environ == variables
+
+
 def test_an_actor_takes_the_rank_and_keeps_its_own_cache_and_credentials(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "the secret")
     sent = run_ranks(2, lambda rank: Surroundings.current())[1]

@@ -18,12 +18,13 @@ from shardpipes import settings
 from shardpipes.core import buffers
 from shardpipes.runtime.pipe_runtime import PipeRuntime
 from shardpipes.state.requests import Reply, Request
+from shardpipes.torch_compat.ray_internals import Notice
 from shardpipes.torch_compat.torch_workers import ExceptionWrapper
 from shardpipes.workers import portable
 from shardpipes.workers.pinning import PinnedMappings
 from shardpipes.workers.stalls import NO_ANSWER, RESUME_ADVICE
 from shardpipes.workers.transport.open_lanes import OpenLanes
-from shardpipes.workers.transport.ray_cluster import Cluster, Notice
+from shardpipes.workers.transport.ray_cluster import Cluster
 from shardpipes.workers.transport.ray_pickling import PickledWork
 from shardpipes.workers.transport.ray_server import SECONDS_TO_NOTICE, ActorServer, Surroundings
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
@@ -63,7 +64,7 @@ class WorkerActor:
     def __init__(self, job: _Job, setup: Setup) -> None:
         self._job, self._cluster, self._setup = job, job.cluster, setup
         self._pool, self._owner_pid = buffers.use(), os.getpid()
-        self._notice_key = uuid.uuid4().hex
+        self._notice = Notice(f"shardpipes/{uuid.uuid4().hex}")
         self._replies: SimpleQueue[tuple[Any, int]] = SimpleQueue()
         self.reply_bytes = 0  # the size of the reply that was received last
         self._wake_ups: SimpleQueue[None] = SimpleQueue()  # They end the waits of the thread.
@@ -99,7 +100,7 @@ class WorkerActor:
         if not self._has_started:
             return f"is starting or waits for a CPU, and {self._cluster.cpus()}"
         for _ in range(4):
-            if self._cluster.is_connected and (text := Notice(self._notice_key).read()):
+            if self._cluster.is_connected and (text := self._notice.read()):
                 return text
             time.sleep(SECONDS_TO_NOTICE)
         return f"{NO_ANSWER}, or its node may have failed"
@@ -118,7 +119,7 @@ class WorkerActor:
             self._lanes.note_new_worker()
         if actor is not None and self._cluster.is_connected:
             self._cluster.ray.kill(actor)
-            Notice(self._notice_key).remove()
+            self._notice.remove()
 
     def abort(self) -> None:
         """Do nothing, as `close` does not wait for the batch either."""
@@ -159,7 +160,7 @@ class WorkerActor:
             )
         ready.result()
         self._has_started, setup = True, self._setup._replace(init=None, pinner=None)
-        arguments = job.stored_work, setup, job.surroundings, self._notice_key
+        arguments = job.stored_work, setup, job.surroundings, self._notice.key
         self._wait_for(started := actor.start.remote(*arguments).future())
         started.result()
 
@@ -214,7 +215,7 @@ class WorkerActor:
         self._cluster.check_connected()
 
     def _death_error(self, error: Exception) -> RuntimeError:
-        when, cause = "as it started", "Its node may lack shardpipes or torch"
+        when, cause = "as it started", "Its node may lack torch or this version of shardpipes"
         if self._has_started and self._unanswered:
             _, lane, number, turn, *_ = self._unanswered[0][1]
             when = f"at step {turn}" if self._job.counted else f"at batch {number} of lane {lane}"

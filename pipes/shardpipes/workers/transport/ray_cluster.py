@@ -6,13 +6,13 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from shardpipes import checks
+from shardpipes.torch_compat.ray_internals import accelerator_names, on_loopback, running_address
 
 _lock = threading.Lock()
 _own_node: str | None = None  # the id of the node of a Ray that this process has started
@@ -64,35 +64,17 @@ class Cluster:
         return context.get_node_id(), context.get_job_id()
 
 
-class Notice:
-    """A short text in the cluster's key-value store, which an actor can write while it is busy."""
-
-    def __init__(self, key: str) -> None:
-        self._key, self._store = f"shardpipes/{key}", import_module("ray.experimental.internal_kv")
-
-    def write(self, text: str) -> None:
-        self._store._internal_kv_put(self._key, text.encode(errors="backslashreplace"))
-
-    def read(self) -> str:
-        return bytes(self._store._internal_kv_get(self._key) or b"").decode()
-
-    def remove(self) -> None:
-        self._store._internal_kv_del(self._key)
-
-
 def _connect(ray: Any, workers: int) -> None:
     """Join the cluster of RAY_ADDRESS or of `ray start`, or else start one for this process."""
     global _own_node
-    address = import_module("ray._private.services").get_ray_address_from_environment(None, None)
     with _keeping_sigterm():
-        if address not in (None, "local"):
+        if address := running_address():
             ray.init(address)
             return
-        accelerators = import_module("ray._private.accelerators")
-        others = set(accelerators.get_all_accelerator_resource_names()) - {"GPU"}
+        others = accelerator_names() - {"GPU"}
         # Ranks take turns, as a user's first Ray makes the token that all later ones read.
         turn = FileLock(Path(tempfile.gettempdir(), f"shardpipes-ray-{os.getuid()}.lock"))
-        with turn, _on_loopback():
+        with turn, on_loopback():
             ray.init(
                 address="local",
                 _node_ip_address="127.0.0.1",
@@ -103,36 +85,6 @@ def _connect(ray: Any, workers: int) -> None:
                 logging_level="warning",
             )
     _own_node = ray.get_runtime_context().get_node_id()
-
-
-@contextmanager
-def _on_loopback() -> Iterator[None]:
-    """Make a Ray that starts in this block listen on loopback only, and contact no other host."""
-    from unittest import mock
-
-    # Ray puts the machine's address in place of 127.0.0.1, unless it may not form a cluster.
-    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    # Without a dashboard, the API server only does usage statistics. Even if they are off, it asks
-    # the metadata addresses of several clouds where it is.
-    try:
-        with (
-            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-            mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
-        ):
-            yield
-    finally:
-        set_variables(before)
-
-
-def set_variables(values: dict[str, str | None]) -> None:
-    """Set environment variables, and remove those whose value is None."""
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from shardpipes.core.ranks import World, has_process_group
 from shardpipes.errors import DataError
 from shardpipes.runtime import loader_pass
 from shardpipes.storage.cache import cache_root, machine
+from shardpipes.torch_compat.ray_internals import Notice, set_variables
 from shardpipes.torch_compat.torch_workers import (
     ExceptionWrapper,
     become_worker,
@@ -25,7 +26,6 @@ from shardpipes.torch_compat.torch_workers import (
 )
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.stalls import activity_of
-from shardpipes.workers.transport.ray_cluster import Notice, set_variables
 from shardpipes.workers.transport.ray_pickling import PackedReply, ReplyPacker, load_work
 from shardpipes.workers.transport.setup import Setup
 
