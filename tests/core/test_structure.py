@@ -92,7 +92,7 @@ def test_every_class_has_a_docstring():
 
 def test_the_source_paths_in_the_docs_exist():
     pages = "".join(
-        page.read_text() for page in [ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
+        page.read_text() for page in [ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md")]
     )
     paths = set(re.findall(r"`((?:\w+/)+\w+\.py)`", pages))
     examples = {path for path in paths if re.search("foo|drop_repeats", path)}
@@ -104,7 +104,7 @@ def test_the_source_paths_in_the_docs_exist():
 
 
 def test_every_public_name_is_documented():
-    pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     names = [*sp.__all__, *sp.datasets.__all__, *sp.formats.__all__, *sp.testing.__all__]
     for kind, base in ((sp.Pipe, IterDataPipe), (sp.DataLoader, DataLoader)):
         own = [name for name in {*dir(kind)} - {*dir(base)} if not name.startswith("_")]

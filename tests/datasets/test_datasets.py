@@ -55,7 +55,7 @@ def test_the_catalogue_is_what_is_exported_and_documented():
     assert {*NAMES, "Digits", "LeRobot", "class_names", "load"} == set(sp.datasets.__all__)
     assert BUILT.keys() == CATALOGUE.keys()
     assert len(CATALOGUE) == 31 + 6
-    assert markdown() in (PROJECT / "docs/datasets.md").read_text()
+    assert markdown() in (PROJECT / "docs/reference/datasets.md").read_text()
     assert not any(
         "drive.google" in url for e in CATALOGUE.values() for f in e.files for url in f.urls
     )

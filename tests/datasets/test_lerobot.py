@@ -277,7 +277,7 @@ def test_a_repository_without_the_tag_says_what_to_do(hub):
 
 def test_the_examples_of_the_docs(hub):
     hub.commit("owner/other-arm", ARM, ref="v3.0")
-    page, names = (Path(__file__).parents[2] / "docs/robots.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/reference/robots.md").read_text(), {}
     exec("\n".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), names)
     assert names["pixels"].shape[1:] == (2, 3, 96, 96)
     assert names["actions"].shape[1:] == (16, 2)

@@ -1,4 +1,4 @@
-"""A damaged file gives an error or the right data. docs/formats.md lists the exceptions."""
+"""A damaged file gives an error or the right data. docs/reference/formats.md has exceptions."""
 
 import io
 import json

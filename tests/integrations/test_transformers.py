@@ -656,7 +656,7 @@ def test_the_missing_extra_is_named(monkeypatch):
 def test_the_pages_blocks_that_need_a_process_of_their_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The recipe for torchtitan needs its models, which don't load with this version of torch.
-    page, _ = (ROOT / "docs/trainers.md").read_text().split("\n## torchtitan\n")
+    page, _ = (ROOT / "docs/reference/trainers.md").read_text().split("\n## torchtitan\n")
     blocks = re.findall(r"^```py\n(.*?)^```", page, re.S | re.M)
     assert blocks
     on(1, partial(exec, "".join(blocks), {}))

@@ -552,7 +552,7 @@ def test_the_pages_scripts(model, tmp_path, monkeypatch):
     write_lines(tmp_path / "chats/0.jsonl", chat, 20)
     write_lines(tmp_path / "pairs/0.jsonl", pair, 20)
     write_lines(tmp_path / "problems/0.jsonl", lambda n: prompt(n) | {"answer": "y"}, 2)
-    page = (ROOT / "docs/fine-tuning.md").read_text()
+    page = (ROOT / "docs/reference/trl.md").read_text()
     scripts = re.findall(r"^```py\n(.*?)^```", page, re.S | re.M)
 
     def body():

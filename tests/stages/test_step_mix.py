@@ -293,7 +293,7 @@ def test_filters_that_draw_and_later_threads_keep_the_ranks_in_step():
 
 def test_contrastive_training_on_real_ranks():
     """Run the program of the how-to page, which asserts one source and distinct texts a batch."""
-    page = (Path(__file__).parents[2] / "docs/batching.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/batching.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     [program] = [block for block in blocks if 'per="step"' in block and "optimizer" in block]
 

@@ -21,7 +21,7 @@ DOCUMENTS = numbered([(7 * n) % 23 for n in range(120)])
 
 
 def documents_in(path):
-    """By the description in docs/tokens.md. Also how many were written, with the empty ones."""
+    """As in docs/reference/tokens.md. Also how many were written, with the empty ones."""
     data = Path(path).read_bytes()
     magic, version, code, count, records, crc = struct.unpack_from("<8sI4sQQI", data)
     assert (magic, version, crc) == (b"\x93SPTOKEN", 1, zlib.crc32(data[64:]))

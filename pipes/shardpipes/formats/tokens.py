@@ -1,4 +1,4 @@
-"""Token files: where their tokens are, and where documents start (see docs/tokens.md)."""
+"""Token files: where their tokens are, and where documents start (see docs/reference/tokens.md)."""
 
 import io
 import math

@@ -1,4 +1,4 @@
-"""The count file that `shardpipes count` writes and `counts=` reads (see docs/files.md)."""
+"""The count file of `shardpipes count` and `counts=` (see docs/reference/files.md)."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Reading the index folder that `shardpipes index` writes (see docs/files.md)."""
+"""Reading the index folder that `shardpipes index` writes (see docs/reference/files.md)."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence

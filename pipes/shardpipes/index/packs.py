@@ -1,4 +1,4 @@
-"""Reading and writing packs, the files that an index consists of (see docs/files.md).
+"""Reading and writing packs, the files that an index consists of (see docs/reference/files.md).
 
 A pack covers several data files. It holds a `ROW` for each record, then a JSON `Directory`, and
 then a trailer with the directory's length. A cached pack of tar files has a member table after

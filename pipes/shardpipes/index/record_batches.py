@@ -1,7 +1,7 @@
 """The common schema of Arrow IPC files, and where their record batches lie.
 
 An IPC file does not state its row counts, so its headers are walked. The result is kept in the
-cache, or in the folder that `shardpipes index` writes (see docs/files.md).
+cache, or in the folder that `shardpipes index` writes (see docs/reference/files.md).
 """
 
 from collections.abc import Callable, Iterator, Sequence

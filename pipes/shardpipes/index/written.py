@@ -1,4 +1,4 @@
-"""Reading the job folders that `sp.write` leaves next to its shards (see docs/writing.md).
+"""Reading the job folders that `sp.write` leaves beside its shards (see docs/reference/writing.md).
 
 A finished job has a count file. It shows whether a folder has all its shards, and gives a reader of
 those shards a length without a scan.

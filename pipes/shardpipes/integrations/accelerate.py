@@ -20,7 +20,7 @@ _PREPARED = [
 ]
 _TRAINER_ADVICE = (
     "In place of transformers' Trainer, use shardpipes.integrations.transformers.Trainer "
-    "(see docs/trainers.md)."
+    "(see docs/reference/trainers.md)."
 )
 
 

@@ -77,7 +77,7 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         timeout: The most seconds to wait for a batch, with or without workers; 0 is no limit.
         worker_init_fn: Is called in each new worker, with its number.
         multiprocessing_context: How workers start, such as "spawn".
-        generator: Its seed counts in place of `torch.manual_seed`'s. See docs/workers.md.
+        generator: Its seed counts in place of `torch.manual_seed`'s. See docs/reference/workers.md.
         prefetch_factor: The batches that each worker makes ahead. By default that is as many as
             fit into 64 MiB, from 2 to 64.
         persistent_workers: Keep the workers from epoch to epoch.
@@ -85,9 +85,9 @@ class DataLoader(torch.utils.data.DataLoader[Any], Generic[T_co]):
         in_order: False is ignored with a warning, to keep resumes exact.
         device: Move each batch there.
         lanes: Split the pipe into this many streams, so that it gives the same batches on any
-            number of ranks and workers. See docs/lanes.md.
+            number of ranks and workers. See docs/reference/lanes.md.
         worker_type: "process", "thread", or "ray" for actors anywhere in a Ray cluster (see
-            docs/ray.md). The batches and states are the same.
+            docs/reference/ray.md). The batches and states are the same.
 
     Examples:
         >>> loader = sp.DataLoader(sp.source(range(6)).sharding_filter(), batch_size=2)

@@ -1,4 +1,4 @@
-"""The files that a job keeps beside its shards, so that a rerun can continue (docs/writing.md).
+"""The files that let a rerun continue a job (see docs/reference/writing.md).
 
 A job keeps the numbers of ranks and workers that it started with. Each of those ranks has a share
 of the work, with a lane for each worker. Only the process that holds a share's claim changes its

@@ -1,4 +1,4 @@
-"""Writing and reading the loader's state in a Trainer's checkpoint (see docs/trainers.md)."""
+"""The loader's state in a Trainer's checkpoint (see docs/reference/trainers.md)."""
 
 import json
 from pathlib import Path

@@ -331,7 +331,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise NotImplementedError(
                 "shardpipes' Trainer gives each process different rows, which tensor, context and "
-                "sequence parallelism don't allow. See 'transformers' in docs/trainers.md."
+                "sequence parallelism don't allow. See docs/reference/trainers.md."
             )
         if self.accelerator.split_batches:
             raise ValueError("split_batches has no meaning for a pipe; give the size per device")
