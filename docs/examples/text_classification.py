@@ -21,7 +21,7 @@ def words(text: str) -> list[str]:
 
 
 def build_vocabulary(train: sp.Pipe[tuple[int, str]], size: int) -> dict[str, int]:
-    # From its own share, each rank would number the words differently.
+    # From only its own samples, each rank would number the words differently.
     counts = Counter(word for _, text in train.unsharded() for word in words(text))
     return {word: number for number, (word, _) in enumerate(counts.most_common(size), UNKNOWN + 1)}
 

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import pickle
+import re
 import wave
 import zipfile
 from datetime import datetime
@@ -672,3 +673,18 @@ def test_peek(tmp_path, monkeypatch, capsys):
 def test_a_reader_of_several_splits_names_load(tmp_path):
     with pytest.raises(sp.DataError, match=r"several splits.*sp\.datasets\.load"):
         sp.read_csv(written(tmp_path, CASES["csv"]))
+
+
+def test_the_examples_of_the_docs():
+    page = (Path(__file__).parents[2] / "docs/datasets.md").read_text()
+    reviews = jsonl(*({"text": f"review {n}", "label": n % 2} for n in range(100)))
+    names = {"__name__": "__main__"}
+    with hub_server() as hub:
+        hub.commit("owner/reviews", {"train.jsonl": reviews})
+        hub.commit("owner/pets", {"train/cat/0.png": png(0), "train/dog/0.png": png(9)})
+        exec("\n".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), names)
+        assert [int(text[7:]) % 2 for text in names["texts"]] == names["labels"].tolist()
+        assert len({row["text"] for row in [*names["train"], *names["valid"]]}) == 100
+        assert 0 < len(names["valid"]) == 100 - len(names["train"]) < 20
+        assert [row["image"].shape for row in names["pets"]] == [(3, 224, 224)] * 2
+        assert names["names"] == {0: "cat", 1: "dog"}

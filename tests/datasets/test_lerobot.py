@@ -277,12 +277,18 @@ def test_a_repository_without_the_tag_says_what_to_do(hub):
 
 def test_the_examples_of_the_docs(hub):
     hub.commit("owner/other-arm", ARM, ref="v3.0")
-    page, names = (Path(__file__).parents[2] / "docs/reference/robots.md").read_text(), {}
+    page = (Path(__file__).parents[2] / "docs/robots.md").read_text()
+    names = {"__name__": "__main__"}
     exec("\n".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), names)
     assert names["pixels"].shape[1:] == (2, 3, 96, 96)
     assert names["actions"].shape[1:] == (16, 2)
-    assert len(names["train"]) + len(names["held_out"]) == 18
-    assert sorted(int(row["action"][0, 0]) for row in names["mixed"]) == sorted([*range(18)] * 2)
+    train, valid = ([int(row["episode_index"]) for row in names[one]] for one in ("train", "valid"))
+    assert len(train) + len(valid) == 18
+    assert not {*train} & {*valid}
+    batches = list(sp.DataLoader(names["mixed"], batch_size=4))
+    assert {batch["pixels"].shape[1:] for batch in batches} == {(3, 96, 96)}
+    actions = torch.cat([batch["action"][:, 0] for batch in batches])
+    assert sorted(actions.tolist()) == sorted([*range(18)] * 2)
 
 
 def info_with(**entries):
