@@ -5,12 +5,14 @@ import os
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import shardpipes as sp
 from file_helpers import index, tar_bytes
+from shardpipes.formats.base import Chunk
 from shardpipes.formats.tar import Tar
 from shardpipes.index import maps, members, packs
 
@@ -91,6 +93,16 @@ def test_a_repeated_member_is_an_error(tmp_path, reading, name):
     (tmp_path / "0.tar").write_bytes(tar_bytes((one, b"") for one in ("0.a", "1.a", name)))
     with pytest.raises(sp.DataError, match="appears twice"):
         list(sp.read_tar(tmp_path))
+
+
+def test_a_member_of_4_gib_is_refused_by_name(tmp_path, monkeypatch):
+    def scan(self, *_):  # Reading such a member would take too long.
+        self.on_sample("0", ["a"], [512, 1 << 32])
+        yield Chunk(0, b"", np.array([0]), np.array([512 + (1 << 32)]))
+
+    monkeypatch.setattr(Tar, "scan", scan)
+    with pytest.raises(sp.DataError, match=r"0\.tar has a record of 4 GiB"):
+        len(sp.read_tar(save(tmp_path / "0.tar", numbered(1)), max_record_bytes=1 << 33))
 
 
 def test_a_decode_error_names_the_file(tmp_path, reading):

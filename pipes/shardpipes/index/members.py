@@ -46,7 +46,8 @@ class TableWriter:
 
     def __init__(self) -> None:
         self._keys, self._key_sizes = bytearray(), array("I")
-        self._places, self._numbers, self._counts = array("I"), array("I"), array("I")
+        # A place may exceed 4 bytes here, as a record of 4 GiB is refused only after it is added.
+        self._places, self._numbers, self._counts = array("Q"), array("I"), array("I")
         self._extensions: dict[str, int] = {}
         self._possible = True
 
