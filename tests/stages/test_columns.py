@@ -89,6 +89,38 @@ def test_workers_deliver_columns(two, format):
     assert sorted(ids) == [*range(51), *range(100, 140)]
 
 
+def test_large_batches_of_joined_tables_share_one_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardpipes.sources.files.forward.REQUEST_SIZE", 7)
+    batches = CHAINS["concat"](*(numbered(tmp_path / f"{n}", n, [280]) for n in (0, 1000)))
+    wanted = [[row["id"] for row in rows] for rows in consumer(batches)]
+    cuts, cut = [], arrow_block.Table.cut
+    monkeypatch.setattr(
+        arrow_block.Table, "cut", lambda block, edges: cuts.append(edges) or cut(block, edges)
+    )
+    got = []
+    for columns in consumer(batches.columns()):
+        got.append(columns["id"].tolist())
+        assert columns["id"].untyped_storage().nbytes() == columns["id"].nbytes
+    assert got == wanted
+    assert [edges for edges in cuts if len(edges) > 2] == [[0, 7, 14, 21, 28]] * 20
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("difference", ["nullable", "order", "metadata"])
+def test_tables_with_the_same_columns_are_joined(tmp_path, difference, size):
+    first = pa.table({"id": [0, 1, 2, 3], "x": [0.0] * 4})
+    second = pa.table({"id": [4, 5, 6, 7], "x": [0.0] * 4})
+    second = {
+        "nullable": second.cast(pa.schema([one.with_nullable(False) for one in second.schema])),
+        "order": second.select(["x", "id"]),
+        "metadata": second.replace_schema_metadata({"made by": "another"}),
+    }[difference]
+    pq.write_table(first, tmp_path / "a.parquet")
+    pq.write_table(second, tmp_path / "b.parquet")
+    pipe = sp.read_parquet(tmp_path / "a.parquet").concat(sp.read_parquet(tmp_path / "b.parquet"))
+    assert torch.cat([one["id"] for one in pipe.batch(size).columns()]).tolist() == [*range(8)]
+
+
 @pytest.mark.parametrize("join", ["concat", "cycle", "mix"])
 def test_arrays_are_gathered_across_joins(monkeypatch, join):
     a, b = (sp.from_arrays(x=torch.arange(n, n + 9), y=np.eye(9, dtype="f4")) for n in (0, 50))

@@ -34,6 +34,9 @@ class Columnar(Block, Protocol):
     def is_picked(self) -> bool:
         """Whether each call of `arrow` makes a new copy, which the caller may change."""
 
+    def cut(self, edges: Sequence[int]) -> Iterator["Columnar"]:
+        """Return an iterator over the blocks of rows between consecutive `edges`."""
+
     def arrow(self, *, own: bool = False) -> Any:
         """Return the rows as one Arrow table. With `own`, it keeps no other rows' memory alive."""
 

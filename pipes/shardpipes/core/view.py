@@ -85,6 +85,8 @@ class Shortcuts:
     # The input and the transform of `View.transformed`, so that one call of the transform can cover
     # all requests.
     inner: "tuple[View, Transform] | None" = None
+    # Whether `gather` yields `Columnar` blocks, so that a large batch can be cut into smaller ones.
+    in_blocks: bool = False
 
 
 def by_position(positions: Positions) -> Samples:
@@ -149,6 +151,7 @@ class View:
                 gather and (lambda positions, sizes: gather(source(positions), sizes)),
                 gathered and (lambda positions: gathered(source(positions))),
                 self.shortcuts.ahead,
+                in_blocks=self.shortcuts.in_blocks,
             ),
         )
 

@@ -17,6 +17,8 @@ from shardpipes.order.resized_batches import Resize, SizeOf, after_resizes
 from shardpipes.order.routing import edges_of
 from shardpipes.order.steps import ENDLESS, Steps
 
+_BATCHES_PER_REQUEST = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Batch(Stage):
@@ -127,6 +129,10 @@ def batched(
         combined = np.add.reduceat(draws(1, identities[:, 0]), starts)
         return np.stack((combined, identities[starts, 1]), axis=1)
 
+    if samples.shortcuts.in_blocks:
+        # Each request copies every column, so large batches share one if it adds little memory.
+        several = min(_BATCHES_PER_REQUEST * usual_size, samples.pacing.lookahead // 16)
+        samples = samples.paced(request_size=max(samples.pacing.request_size, several))
     shortcuts = Shortcuts(None, gather and gathered, -(-samples.shortcuts.ahead // usual_size))
     return samples.yielding(take, length=length, identify=identify, shortcuts=shortcuts).arranged(
         parts=None, samples_per_item=samples.arrangement.samples_per_item * usual_size

@@ -81,8 +81,12 @@ def routed_shortcuts(
     `views` gives the view of the input with a given number. The caller of a shortcut must make sure
     that the inputs have the same columns.
     """
+    in_blocks = all(view.shortcuts.in_blocks for view in examples)
 
     def gather(positions: Positions, sizes: list[int]) -> Iterator[Any]:
+        if in_blocks and len(sizes) > 1 and not lazily:  # Join and copy once for all the batches.
+            edges, joined = [0, *accumulate(sizes)], gather(positions, [positions.size])
+            return chain.from_iterable(block.cut(edges) for block in joined)
         numbers, inner = route(positions)
         batch_of = span(0, len(sizes)).repeat(sizes)
 
@@ -112,6 +116,7 @@ def routed_shortcuts(
         gather if all(view.shortcuts.gather for view in examples) else None,
         gathered if all(view.shortcuts.gathered for view in examples) else None,
         max(view.shortcuts.ahead for view in examples),
+        in_blocks=in_blocks,
     )
 
 

@@ -83,7 +83,8 @@ class Tables(Source):
             items = partial(_items, _references, _REFERENCES_AT_ONCE)
         view = blockwise_view(run, partial(take, items=items), counts.sizes, counts.data_bytes)
         view = in_files(view, self._row_place)
-        return replace(view, shortcuts=Shortcuts(gather)).arranged(files=counts.files)
+        shortcuts = Shortcuts(gather, in_blocks=True)
+        return replace(view, shortcuts=shortcuts).arranged(files=counts.files)
 
     def field_chunks(self, name: str) -> Iterator[Any]:
         view = replace(self, columns=(name,)).view(Run())
