@@ -1,11 +1,14 @@
 """The keys and members' places that the cached index of tar files holds."""
 
+import gc
 import json
 import os
 import tarfile
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +18,7 @@ from file_helpers import index, tar_bytes
 from shardpipes.formats.base import Chunk
 from shardpipes.formats.tar import Tar
 from shardpipes.index import maps, members, packs
+from shardpipes.sources.files import descriptors
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "tar_members_1.json"
 
@@ -119,6 +123,27 @@ def test_a_file_that_is_cut_under_a_pass_is_an_error(tmp_path, reading):
     os.truncate(path, 4096)
     with pytest.raises(sp.DataError, match="changed"):
         list(items)
+
+
+@pytest.mark.parametrize("reading", ["pread"], indirect=True)
+def test_readers_share_a_few_open_files_and_close_them(tmp_path, monkeypatch, reading):
+    def open_tars():
+        return sum(one.path.endswith(".tar") for one in psutil.Process().open_files())
+
+    gc.collect()  # Earlier tests may have left iterators that hold files.
+    monkeypatch.setattr(descriptors, "_MOST_KEPT", len(descriptors._all_kept) + 3)
+    for file in range(4):
+        save(tmp_path / f"{file}.tar", numbered(20))
+    wanted, before = list(sp.read_tar(tmp_path).shuffle(seed=1)), open_tars()
+    finished, dropped = (iter(sp.read_tar(tmp_path).shuffle(seed=1)) for _ in range(2))
+    first = list(islice(finished, 40))
+    assert list(islice(dropped, 40)) == first
+    assert open_tars() == before + 3
+    assert first + list(finished) == wanted
+    assert len(list(islice(dropped, 30))) == 30
+    assert open_tars() == before + 3
+    del dropped
+    assert open_tars() == before
 
 
 @pytest.mark.parametrize(

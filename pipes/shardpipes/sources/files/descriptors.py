@@ -10,27 +10,46 @@ from shardpipes.storage.files import File
 from shardpipes.storage.store import READ_BINARY
 
 _MOST_OPEN = 128
+# Only so many descriptors stay open between reads, in the whole process, as a mix has many readers.
+_MOST_KEPT = 64
+_all_kept: set[int] = set()
+
+
+class KeptFiles(dict[int, tuple[File, int]]):
+    """The local files and descriptors that stay open between reads, by file number."""
+
+    def close(self) -> None:
+        while self:
+            _, (_, descriptor) = self.popitem()
+            _all_kept.remove(descriptor)
+            os.close(descriptor)
 
 
 class Descriptors(dict[int, int]):
     """File descriptors by file number, each opened when it is first looked up.
 
     Closing raises if a file has changed since it was listed. `listed` has the files as messages
-    name them, and `stored` returns the local file to open.
+    name them, and `stored` returns the local file to open. Some files stay open in `kept`, if it is
+    given, and the caller must close that.
     """
 
-    def __init__(self, listed: Sequence[File], stored: Callable[[int], File]) -> None:
-        self._listed, self._stored = listed, stored
+    def __init__(
+        self, listed: Sequence[File], stored: Callable[[int], File], kept: KeptFiles | None = None
+    ) -> None:
+        self._listed, self._stored, self._kept = listed, stored, kept
         self._opened: list[tuple[int, File, int]] = []  # number, local file and descriptor
 
     def __missing__(self, file: int) -> int:
         if len(self) >= _MOST_OPEN:
             self._check_and_close()
         try:
-            stored = self._stored(file)
-            descriptor = self[file] = os.open(stored.url, READ_BINARY)
+            if self._kept and file in self._kept:
+                stored, descriptor = self._kept[file]
+            else:
+                descriptor = os.open((stored := self._stored(file)).url, READ_BINARY)
         except OSError as error:
             raise DataError(f"can't read {self._listed[file]}: {error.strerror}") from None
+        self[file] = descriptor
         self._opened.append((file, stored, descriptor))
         return descriptor
 
@@ -48,5 +67,9 @@ class Descriptors(dict[int, int]):
                 if not stored.matches(os.fstat(descriptor)):
                     raise changed_error(self._listed[file])
         finally:
-            for _, _, descriptor in opened:
-                os.close(descriptor)
+            for file, stored, descriptor in opened:
+                if self._kept is not None and (file in self._kept or len(_all_kept) < _MOST_KEPT):
+                    self._kept[file] = stored, descriptor
+                    _all_kept.add(descriptor)
+                else:
+                    os.close(descriptor)

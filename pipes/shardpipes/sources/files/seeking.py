@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from itertools import chain
 from operator import getitem
@@ -20,7 +21,7 @@ from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import Rows
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, segment_of
-from shardpipes.sources.files.descriptors import Descriptors
+from shardpipes.sources.files.descriptors import Descriptors, KeptFiles
 from shardpipes.sources.files.requests import BlockWithStart, Request, Requests
 from shardpipes.storage.daemon_pool import DaemonPool
 
@@ -63,17 +64,18 @@ class SeekingReader:
         all_numbers = positions - self._edges[all_files]
         all_rows = self._index.rows(all_files, all_numbers)
         all_members = self._index.members(all_files, all_numbers, all_rows)
-        read = self._from_maps if self._index.maps.allowed else self._by_pread
-        for group in _slices(np.cumsum(all_rows["size"] + _OBJECT_BYTES, dtype=np.int64)):
-            files, numbers, rows = all_files[group], all_numbers[group], all_rows[group]
-            if all_members is None:
-                parse = partial(self._parsed, files, numbers, rows)
-                yield from read(files, rows["start"], rows["size"], parse)
-            else:
-                members = all_members.between(group.start, group.stop)
-                starts = rows["start"][members.samples] + members.starts
-                parse = partial(self._filled, files, members)
-                yield from read(files[members.samples], starts, members.sizes, parse)
+        with closing(KeptFiles()) as kept:
+            read = self._from_maps if self._index.maps.allowed else partial(self._by_pread, kept)
+            for group in _slices(np.cumsum(all_rows["size"] + _OBJECT_BYTES, dtype=np.int64)):
+                files, numbers, rows = all_files[group], all_numbers[group], all_rows[group]
+                if all_members is None:
+                    parse = partial(self._parsed, files, numbers, rows)
+                    yield from read(files, rows["start"], rows["size"], parse)
+                else:
+                    members = all_members.between(group.start, group.stop)
+                    starts = rows["start"][members.samples] + members.starts
+                    parse = partial(self._filled, files, members)
+                    yield from read(files[members.samples], starts, members.sizes, parse)
 
     def _parsed(
         self, files: Positions, numbers: Positions, rows: Rows, records: Iterable[bytes]
@@ -102,7 +104,7 @@ class SeekingReader:
         yield parse(list(map(getitem, map(maps.__getitem__, files.tolist()), spans)))
 
     def _by_pread(
-        self, files: Positions, starts: Positions, sizes: Positions, parse: _Parse
+        self, kept: KeptFiles, files: Positions, starts: Positions, sizes: Positions, parse: _Parse
     ) -> Iterator[Iterable[Any]]:
         """Do the same with `os.pread`. A parse error is raised after the items before it.
 
@@ -110,7 +112,7 @@ class SeekingReader:
         """
         items: list[Any] = []
         failure = None
-        with Descriptors(self._data.files, self._index.stored) as opened:
+        with Descriptors(self._data.files, self._index.stored, kept) as opened:
             descriptors = map(opened.__getitem__, files.tolist())
             try:
                 items += parse(map(os.pread, descriptors, sizes.tolist(), starts.tolist()))
