@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import tarfile
+import time
 from itertools import islice
 from pathlib import Path
 
@@ -144,6 +145,16 @@ def test_readers_share_a_few_open_files_and_close_them(tmp_path, monkeypatch, re
     assert open_tars() == before + 3
     del dropped
     assert open_tars() == before
+
+
+def test_a_file_that_is_replaced_under_a_pass_is_an_error(tmp_path, reading):
+    path = save(tmp_path / "0.tar", numbered(20))
+    items = iter(sp.read_tar(path))
+    assert next(items) == numbered(1)[0]
+    time.sleep(0.02)  # The clock of file times moves in steps.
+    save(tmp_path / "new", numbered(30)).replace(path)
+    with pytest.raises(sp.DataError, match="changed"):
+        list(items)
 
 
 @pytest.mark.parametrize(

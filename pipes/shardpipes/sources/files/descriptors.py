@@ -15,13 +15,20 @@ _MOST_KEPT = 64
 _all_kept: set[int] = set()
 
 
-class KeptFiles(dict[int, tuple[File, int]]):
-    """The local files and descriptors that stay open between reads, by file number."""
+class KeptFiles(dict[int, tuple[File, int, int]]):
+    """The files that stay open between reads: each one's local file, descriptor and ctime."""
+
+    def offer(self, file: int, stored: File, descriptor: int, ctime: int) -> None:
+        """Keep a descriptor if there is room. Give it up if the file was renamed or deleted."""
+        if file not in self and len(_all_kept) < _MOST_KEPT:
+            self[file] = stored, descriptor, ctime
+            _all_kept.add(descriptor)
+        elif file in self and self[file][2] != ctime:
+            _all_kept.remove(self.pop(file)[1])
 
     def close(self) -> None:
         while self:
-            _, (_, descriptor) = self.popitem()
-            _all_kept.remove(descriptor)
+            _all_kept.remove(descriptor := self.popitem()[1][1])
             os.close(descriptor)
 
 
@@ -44,7 +51,7 @@ class Descriptors(dict[int, int]):
             self._check_and_close()
         try:
             if self._kept and file in self._kept:
-                stored, descriptor = self._kept[file]
+                stored, descriptor, _ = self._kept[file]
             else:
                 descriptor = os.open((stored := self._stored(file)).url, READ_BINARY)
         except OSError as error:
@@ -62,14 +69,14 @@ class Descriptors(dict[int, int]):
     def _check_and_close(self) -> None:
         opened, self._opened = self._opened, []
         self.clear()
+        kept = self._kept
         try:
             for file, stored, descriptor in opened:
-                if not stored.matches(os.fstat(descriptor)):
+                if not stored.matches(status := os.fstat(descriptor)):
                     raise changed_error(self._listed[file])
+                if kept is not None:
+                    kept.offer(file, stored, descriptor, status.st_ctime_ns)
         finally:
-            for file, stored, descriptor in opened:
-                if self._kept is not None and (file in self._kept or len(_all_kept) < _MOST_KEPT):
-                    self._kept[file] = stored, descriptor
-                    _all_kept.add(descriptor)
-                else:
+            for file, _, descriptor in opened:
+                if kept is None or file not in kept:
                     os.close(descriptor)
