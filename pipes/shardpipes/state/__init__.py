@@ -2,7 +2,7 @@
 
 A loader keeps its position in a `Progress`. For a counted pipe that is one position in the epoch's
 order, which all ranks share. For an uncounted pipe it is a position in each of the rank's lanes.
-docs/reference/resuming.md lists the saved keys, none of which may change.
+docs/reference/state-format.md lists the saved keys, none of which may change.
 
 The position in memory:
 

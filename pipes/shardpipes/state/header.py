@@ -1,7 +1,7 @@
 """The entries that every state has, which say which pipe and data it belongs to.
 
 The header is the top-level `format`, `seed`, `distribution`, `data` and `pipe` (see
-docs/reference/resuming.md). A state's top-level keys never change, because
+docs/reference/state-format.md). A state's top-level keys never change, because
 `torch.distributed.checkpoint` flattens nested dicts, and looks up the keys of the new loader's
 state in the saved folder. So whatever a later format adds goes inside a string of checksummed JSON.
 """
