@@ -24,8 +24,10 @@ def messages_in(module, file):
         called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
         if called.rpartition(".")[2] == "warn" and called != "warnings.warn":
             yield node.args[0]
-        elif isinstance(node, ast.FunctionDef) and node.name == "advice":
-            yield from results_of(node, ast.Yield | ast.YieldFrom | ast.Return)
+        elif isinstance(node, ast.ClassDef):
+            for method in node.body:
+                if isinstance(method, ast.FunctionDef) and method.name == "advice":
+                    yield from results_of(method, ast.Yield | ast.YieldFrom | ast.Return)
     if file == "plan/advice.py":
         yield from results_of(module, ast.Yield | ast.YieldFrom)
 
@@ -114,6 +116,8 @@ def check(runtime, rank, built_elsewhere):
     warn(_ALONE.format(rank))
     runtime.warn(_late(rank))
     warn(built_elsewhere)
+def advice(measured):
+    yield "a suggestion that is no warning"
 class Slow:
     def advice(self, run):
         yield from super().advice(run)
