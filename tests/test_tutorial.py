@@ -54,8 +54,7 @@ def test_each_epoch_holds_each_sample_once_across_a_kill(tmp_path, monkeypatch):
 
 def test_the_readme_script_resumes_on_other_ranks_and_without_torchrun(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    code = first_block("python", "README.md")
+    code = first_block("python", "README.md").replace("torch.cuda.is_available()", "False")
     code = code.replace("optimizer.zero_grad()", "before_step(epoch, x); optimizer.zero_grad()")
     code = f"import time\n{BEFORE_STEP}\n{code}"
     script = tmp_path / "train.py"
