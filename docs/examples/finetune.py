@@ -36,9 +36,8 @@ trainer = SFTTrainer(
     eval_dataset=held_out.tokenize(tokenizer, "messages"),
     processing_class=tokenizer,
 )
-# A kill may leave the newest checkpoint unfinished, and so without the file that is written last.
-whole = [str(path.parent) for path in Path(folder).glob("checkpoint-*/trainer_state.json")]
-trainer.train(max(whole, key=lambda name: int(name.rpartition("-")[2]), default=None))
+has_checkpoint = any(Path(folder).glob("checkpoint-*/trainer_state.json"))
+trainer.train(resume_from_checkpoint=has_checkpoint)
 trainer.save_model()
 trainer.save_metrics("eval", trainer.evaluate())
 trainer.end()

@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
 from shardpipes.errors import StateError
 from shardpipes.loader.data_loader import DataLoader
 from shardpipes.state.header import saved_fields
@@ -22,6 +25,16 @@ def write(folder: Path, state: dict[str, Any], entries: dict[str, Any]) -> None:
     partial = folder / f"{NAME}.partial"
     partial.write_text(json.dumps(saved, indent=2) + "\n")
     partial.replace(folder / NAME)
+
+
+def last_finished(output_dir: str) -> str | None:
+    """The last checkpoint that has the file that is written last, which a kill may prevent."""
+    finished = {
+        int(step): str(path.parent)
+        for path in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
+        if (step := path.parent.name.partition("-")[2]).isdecimal() and path.stat().st_size
+    }
+    return finished[max(finished)] if finished else None
 
 
 def restore(folder: Path, loader: DataLoader[Any], *, allow_changes: bool) -> None:

@@ -103,7 +103,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """Train as `transformers.Trainer` does.
 
         Args:
-            resume_from_checkpoint: A checkpoint's folder, or True for the last in `output_dir`.
+            resume_from_checkpoint: A checkpoint's folder, or True for the last finished one in
+                `output_dir`.
             *arguments: Those of transformers' `train`.
             allow_changes: Resume although a mix has other weights or inputs, or, at the end of an
                 epoch, although the data differs. See `sp.DataLoader.load_state_dict`.
@@ -111,7 +112,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """
         self._allow_changes = checks.flag("allow_changes", allow_changes)
         if (folder := resume_from_checkpoint) is True:
-            folder = get_last_checkpoint(self.args.output_dir)
+            output = self.args.output_dir
+            folder = checkpoints.last_finished(output) or get_last_checkpoint(output)
         self._checkpoint = Path(folder) if folder else None
         return super().train(folder or resume_from_checkpoint, *arguments, **options)
 
