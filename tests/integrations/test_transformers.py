@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shardpipes as sp
 from helpers import flat
@@ -85,7 +86,7 @@ def trained(trainer, checkpoint=None, **options):
             step += inputs["input_ids"][:, 0].tolist()
 
     hook = trainer.model.register_forward_pre_hook(note, with_kwargs=True)
-    trainer.train(checkpoint and str(checkpoint), **options)
+    trainer.train(str(checkpoint) if isinstance(checkpoint, Path) else checkpoint, **options)
     hook.remove()
     return steps
 
@@ -653,13 +654,42 @@ def test_the_missing_extra_is_named(monkeypatch):
         import shardpipes.integrations.transformers  # noqa: F401
 
 
-def test_the_pages_blocks_that_need_a_process_of_their_own(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("library", "saved"), [("lightning", "checkpoints/last.ckpt"), ("accelerate", "checkpoint")]
+)
+def test_the_pages_script_trains_and_resumes(library, saved, tmp_path, monkeypatch):
+    """test_trl.py runs the page's script for transformers, as it has a chat model."""
+    pytest.importorskip(library)
+    # This would destroy the process group, which `on` needs.
+    monkeypatch.setattr("accelerate.Accelerator.end_training", lambda _: None)
     monkeypatch.chdir(tmp_path)
-    # The recipe for torchtitan needs its models, which don't load with this version of torch.
-    page, _ = (ROOT / "docs/reference/trainers.md").read_text().split("\n## torchtitan\n")
-    blocks = re.findall(r"^```py\n(.*?)^```", page, re.S | re.M)
-    assert blocks
-    on(1, partial(exec, "".join(blocks), {}))
+    blocks = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/trainers.md").read_text(), re.S | re.M)
+    [script] = [block for block in blocks if f"from {library}" in block]
+
+    def steps():
+        made = []
+        register_optimizer_step_post_hook(lambda *_: made.append(1))
+        exec(script, {"__name__": "__main__"})
+        return len(made)
+
+    assert on(1, steps) == [250]
+    assert (tmp_path / saved).exists()
+    assert on(1, steps) == [10 if library == "lightning" else 5]
+
+
+def test_true_resumes_from_the_last_finished_checkpoint(tmp_path):
+    def body():
+        whole = trained(make(tmp_path, counted(24), max_steps=12))
+        # These are as a kill leaves them, before and while the last file is written.
+        (tmp_path / "checkpoint-12/trainer_state.json").unlink()
+        (tmp_path / "checkpoint-11/trainer_state.json").write_text("")
+        shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "checkpoint-best")
+        trainer = make(tmp_path, counted(24), max_steps=12)
+        assert trained(trainer, True) == {10: whole[10], 11: whole[11]}
+        with pytest.raises(ValueError, match="No valid checkpoint"):
+            make(tmp_path / "new", counted()).train(True)
+
+    on(1, body)
 
 
 def test_the_docstrings_example(tmp_path, monkeypatch):

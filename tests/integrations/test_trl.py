@@ -9,6 +9,7 @@ import runpy
 import shutil
 import sys
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -546,22 +547,58 @@ def write_lines(path, row, size):
     path.write_text("\n".join(json.dumps(row(number)) for number in range(size)))
 
 
-def test_the_pages_scripts(model, tmp_path, monkeypatch):
+def scripts_of(page):
+    return re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+
+
+@pytest.fixture
+def _for_scripts(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(model, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.setattr(transformers.Trainer, "end", _nothing)  # `on` needs the process group.
+
+
+@pytest.mark.usefixtures("_for_scripts")
+def test_the_pages_other_scripts(tmp_path):
     write_lines(tmp_path / "chats/0.jsonl", chat, 20)
     write_lines(tmp_path / "pairs/0.jsonl", pair, 20)
     write_lines(tmp_path / "problems/0.jsonl", lambda n: prompt(n) | {"answer": "y"}, 2)
-    page = (ROOT / "docs/reference/trl.md").read_text()
-    scripts = re.findall(r"^```py\n(.*?)^```", page, re.S | re.M)
 
     def body():
-        for script in scripts:
+        for script in [*scripts_of("fine-tuning.md")[1:], scripts_of("trainers.md")[-1]]:
             exec(re.sub(r'((?:Config|Arguments)\("\w+")', r"\1, use_cpu=True", script), {})
 
     on(1, body)
     trained_in = {path.parts[-3] for path in tmp_path.glob(f"*/checkpoint-*/{STATE}")}
-    assert trained_in == {"sft", "dpo", "grpo", "run"}
+    assert trained_in == {"dpo", "grpo", "run"}
+
+
+@pytest.mark.usefixtures("_for_scripts")
+def test_the_pages_sft_script_stops_on_two_ranks_and_resumes_on_three(model, tmp_path):
+    write_lines(tmp_path / "chats/train.jsonl", chat, 60)
+    (tmp_path / "chats/test.jsonl").write_text(json.dumps(chat(60)))
+    script = scripts_of("fine-tuning.md")[0].replace("=1024", "=32").replace("steps=20", "steps=2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    def run(last_step=None):
+        """The numbers of the chats that this rank trains on."""
+        numbers, step = [], SFTTrainer.training_step
+
+        def noting(trainer, model, inputs, *rest):
+            if trainer.state.global_step == last_step:
+                raise InterruptedError
+            text = tokenizer.decode(inputs["input_ids"].flatten())
+            numbers.extend(map(int, re.findall(r"-(\d+)-", text)))
+            return step(trainer, model, inputs, *rest)
+
+        SFTTrainer.training_step = noting
+        with suppress(InterruptedError):
+            exec(script, {})
+        return numbers
+
+    before, after = flat(on(2, partial(run, 2))), flat(on(3, run))
+    assert 0 < len(before) < 60
+    assert Counter(before + after) == dict.fromkeys(range(60), 2)
 
 
 def test_the_example_learns_answers_alone_and_resumes_on_one_process(model, tmp_path):
