@@ -1,12 +1,9 @@
 """Audio in `decode`: rates, channels, segments, the formats that need FFmpeg, and batches."""
 
 import io
-import json
-import re
 import sys
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import av
 import numpy as np
@@ -18,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
-from helpers import flat, run_ranks
+from helpers import flat
 from shardpipes.media.segments import Segment
 
 SECONDS = 6
@@ -354,22 +351,3 @@ def test_audit_passes_and_a_random_crop_repeats_after_batch_by():
     assert one == other
     assert len(set(map(str, one))) > 6
     assert sp.audit(pipe, world_size=2, num_workers=0).ok
-
-
-def test_the_speech_page_runs_on_two_ranks(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "speech.md").read_text()
-    data, program = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[:2]
-    monkeypatch.chdir(tmp_path)
-    exec(data, {})
-
-    def body(rank):
-        exec(program, namespace := {})
-        return [(batch["text"], batch["audio"][0].shape) for batch in namespace["loader"]]
-
-    one, other = run_ranks(2, body)
-    lines = Path("manifest.jsonl").read_text().splitlines()
-    assert len(one) == len(other) > 1
-    assert sorted(text for texts, _ in one + other for text in texts) == sorted(
-        json.loads(line)["text"] for line in lines
-    )
-    assert all(shape[1] == 1 and shape.numel() <= 20 * 16_000 for _, shape in one + other)

@@ -292,14 +292,23 @@ def test_filters_that_draw_and_later_threads_keep_the_ranks_in_step():
 
 
 def test_contrastive_training_on_real_ranks():
-    """Run the program of the how-to page, which asserts one source and distinct texts a batch."""
-    page = (Path(__file__).parents[2] / "docs/reference/batching.md").read_text()
+    """Run the program of the how-to page, which trains on one source a step."""
+    page = (Path(__file__).parents[2] / "docs/batching.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     [program] = [block for block in blocks if 'per="step"' in block and "optimizer" in block]
 
     def body(rank):
-        exec(program, names := {"sp": sp, "torch": torch})
-        return names["seen"], [weights.tolist() for weights in names["model"].parameters()]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RANK", str(rank))
+            patch.setattr(torch.distributed, "init_process_group", lambda _: None)  # there is one
+            exec(program, names := {})
+        seen = []
+        for batch in names["loader"]:
+            both = batch["anchor"] + batch["positive"]
+            assert len(set(both)) == len(both)
+            assert len({text.split()[0] for text in both}) == 1
+            seen.append(batch["positive"])
+        return seen, [weights.tolist() for weights in names["model"].parameters()]
 
     (ours, our_model), (theirs, their_model) = run_ranks(2, body)
     assert our_model == their_model
