@@ -52,7 +52,7 @@ def test_the_images_page_resumes_on_three_ranks(tmp_path, monkeypatch):
     seen, counts = run_page("images.md", lambda names: names["labels"].tolist(), monkeypatch)
     train, valid = sp.datasets.ImageFolder("photos").random_split([0.9, 0.1], seed=0, key="record")
     assert seen == Counter((epoch, label) for _, label in train for epoch in range(3))
-    assert counts[1] == len(valid) > 0
+    assert counts[0] == counts[1] == len(valid) > 0
 
 
 def test_the_speech_page_resumes_on_three_ranks(tmp_path, monkeypatch):
