@@ -28,6 +28,7 @@ def run_page(page, ids_of, monkeypatch):
     torch.optim.Adam([torch.zeros(1)])  # Its slow imports are then done once, before the forks.
 
     def run(stop):
+        torch.manual_seed(0)
         names, seen = {"__name__": "__main__"}, []
 
         def zero_grad(_):  # The scripts call it once a step, and save after an epoch's first.
