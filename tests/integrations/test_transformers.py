@@ -680,12 +680,18 @@ def test_the_pages_script_trains_and_resumes(library, saved, tmp_path, monkeypat
 def test_true_resumes_from_the_last_finished_checkpoint(tmp_path):
     def body():
         whole = trained(make(tmp_path, counted(24), max_steps=12))
-        # These are as a kill leaves them, before and while the last file is written.
+        # These are as a kill leaves them: before or in a write, also in a folder's second save.
         (tmp_path / "checkpoint-12/trainer_state.json").unlink()
         (tmp_path / "checkpoint-11/trainer_state.json").write_text("")
+        for name in "10/trainer_state.json", "9/optimizer.pt", "8/rng_state*.pth":
+            [path] = tmp_path.glob(f"checkpoint-{name}")
+            path.write_bytes(path.read_bytes()[:200])
         shutil.copytree(tmp_path / "checkpoint-1", tmp_path / "checkpoint-best")
+        shutil.copytree(tmp_path / "checkpoint-11", tmp_path / "first/checkpoint-11")
         trainer = make(tmp_path, counted(24), max_steps=12)
-        assert trained(trainer, True) == {10: whole[10], 11: whole[11]}
+        assert trained(trainer, True) == {step: whole[step] for step in range(7, 12)}
+        with pytest.raises(ValueError, match=r"no finished checkpoint.*checkpoint-11 lacks"):
+            make(tmp_path / "first", counted()).train(True)
         with pytest.raises(ValueError, match="No valid checkpoint"):
             make(tmp_path / "new", counted()).train(True)
 

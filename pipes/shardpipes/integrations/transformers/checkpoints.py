@@ -1,6 +1,7 @@
 """The loader's state in a Trainer's checkpoint (see docs/reference/trainers.md)."""
 
 import json
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from shardpipes.state.header import saved_fields
 
 NAME = "shardpipes_state.json"
 FORMAT = 1
+# The files that transformers writes with `torch.save`, which makes zip archives.
+_ARCHIVES = "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth"
 _RESTART_ADVICE = (
     "To restart the data from its beginning, which repeats samples, set ignore_data_skip=True."
 )
@@ -28,13 +31,24 @@ def write(folder: Path, state: dict[str, Any], entries: dict[str, Any]) -> None:
 
 
 def last_finished(output_dir: str) -> str | None:
-    """The last checkpoint that has the file that is written last, which a kill may prevent."""
-    finished = {
-        int(step): str(path.parent)
-        for path in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
-        if (step := path.parent.name.partition("-")[2]).isdecimal() and path.stat().st_size
+    """The last checkpoint that no kill has left unfinished."""
+    folders = {
+        int(step): folder
+        for folder in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*")
+        if (step := folder.name.partition("-")[2]).isdecimal()
     }
-    return finished[max(finished)] if finished else None
+    latest_first = (folders[step] for step in sorted(folders, reverse=True))
+    return next(map(str, filter(_is_finished, latest_first)), None)
+
+
+def _is_finished(folder: Path) -> bool:
+    try:
+        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    # Rank 0 writes that file last, but it does not wait for the other ranks' files, and a second
+    # save into the folder finds it there already.
+    return all(zipfile.is_zipfile(path) for name in _ARCHIVES for path in folder.glob(name))
 
 
 def restore(folder: Path, loader: DataLoader[Any], *, allow_changes: bool) -> None:

@@ -112,10 +112,22 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """
         self._allow_changes = checks.flag("allow_changes", allow_changes)
         if (folder := resume_from_checkpoint) is True:
-            output = self.args.output_dir
-            folder = checkpoints.last_finished(output) or get_last_checkpoint(output)
+            folder = self._last_checkpoint()
         self._checkpoint = Path(folder) if folder else None
         return super().train(folder or resume_from_checkpoint, *arguments, **options)
+
+    def _last_checkpoint(self) -> str | None:
+        if finished := checkpoints.last_finished(output := self.args.output_dir):
+            return finished
+        # With other data sets, transformers also starts from a checkpoint that has only weights.
+        last: str | None = get_last_checkpoint(output)
+        if last and isinstance(self.train_dataset, BasePipe | DataLoader):
+            raise ValueError(
+                f"{output} has no finished checkpoint. {last} lacks a file or a part of one, as "
+                "after a kill during the save. To start from the beginning, delete it and call "
+                "train() without resume_from_checkpoint."
+            )
+        return last
 
     def get_train_dataloader(self) -> Any:
         data = self.train_dataset
