@@ -28,45 +28,34 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Concepts: concepts.md
-  - From torchdata: migration.md
+  - Coming from another loader: switching.md
   - Get data in:
-      - Look at data and pipes: inspecting.md
-      - Read local files: files.md
-      - Read remote files: remote.md
-      - Read Parquet: tables.md
-      - Read Arrow and MDS: arrow-mds.md
-      - Read CSV: csv.md
-      - Read HDF5 and Zarr: arrays.md
-      - Read other formats: formats.md
-      - Decode images and audio: media.md
-      - Batch speech: speech.md
-      - Decode video: video.md
-      - Use a prebuilt data set: datasets.md
-      - Load a Hub data set: hub.md
+      - Files: files.md
+      - Remote files: remote.md
+      - Tables and arrays: tables.md
+      - Data sets by name: datasets.md
+      - Images: images.md
+      - Speech: speech.md
+      - Video: video.md
       - Robot episodes: robots.md
+      - Your own format: formats.md
       - Write shards: writing.md
   - Shape it:
-      - Transform, batch and split: stages.md
-      - Batch by length, cut clips: batching.md
-      - Choose a shuffle: shuffling.md
-      - Mix corpora: mixing.md
-      - Tokenize texts and chats: tokenizing.md
-      - Pack documents: packing.md
-      - Tokenize once: tokens.md
+      - Transform and split: stages.md
+      - Batch by length: batching.md
+      - Mix data sets: mixing.md
   - Train:
-      - Use a trainer: trainers.md
-      - Train on several ranks: ranks.md
+      - Several GPUs: ranks.md
       - Save and resume: resuming.md
-      - Change the number of GPUs: lanes.md
-      - Make loading faster: workers.md
-      - Load on other machines with Ray: ray.md
-      - Check a pipe: audit.md
+      - Use a trainer: trainers.md
       - Pretrain a language model: pretraining.md
       - Fine-tune a language model: fine-tuning.md
-  - Look up:
-      - API reference: reference.md
-      - Promises and rules: promises.md
-      - Warnings: warnings.md
-      - Benchmarks: benchmarks.md
-      - Architecture: architecture.md
+      - Check a pipe: checking.md
+  - Tune:
+      - Make loading faster: tuning/speed.md
+      - Load on other machines: tuning/ray.md
+      - How an epoch is divided: tuning/concepts.md
+      - Choose a shuffle: tuning/shuffling.md
+      - Index large data: tuning/indexes.md
+      - Same batches on any GPUs: tuning/lanes.md
+  - Reference:
