@@ -59,3 +59,41 @@ nav:
       - Index large data: tuning/indexes.md
       - Same batches on any GPUs: tuning/lanes.md
   - Reference:
+      - Promises: promises.md
+      - API: reference/api.md
+      - Warnings: warnings.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+  - Rules of reading:
+      - reference/files.md
+      - reference/remote.md
+      - reference/tables.md
+      - reference/csv.md
+      - reference/arrow-mds.md
+      - reference/arrays.md
+      - reference/formats.md
+      - reference/media.md
+      - reference/video.md
+      - reference/datasets.md
+      - reference/hub.md
+      - reference/robots.md
+      - reference/tokens.md
+      - reference/writing.md
+  - Rules of stages:
+      - reference/stages.md
+      - reference/shuffling.md
+      - reference/batching.md
+      - reference/mixing.md
+      - reference/tokenizing.md
+      - reference/packing.md
+      - reference/datapipes.md
+  - Rules of training:
+      - reference/ranks.md
+      - reference/resuming.md
+      - reference/state-format.md
+      - reference/lanes.md
+      - reference/workers.md
+      - reference/ray.md
+      - reference/trainers.md
+      - reference/trl.md
+      - reference/inspecting.md
