@@ -56,6 +56,27 @@ def test_the_images_page_resumes_on_three_ranks(tmp_path, monkeypatch):
     assert counts[0] == counts[1] == len(valid) > 0
 
 
+def test_the_images_page_balances_the_training_subset(tmp_path):
+    for n in range(100):
+        (folder := tmp_path / "photos" / "ab"[n >= 85]).mkdir(parents=True, exist_ok=True)
+        (folder / f"{n}.pgm").write_bytes(b"P5 4 4 255 " + bytes([n] * 16))
+    photos = sp.datasets.ImageFolder(
+        tmp_path / "photos", image_size=2, crop="random", on_error="skip"
+    )
+    train, valid = photos.random_split([0.9, 0.1], seed=0, key="record")
+    names = {"torch": torch, "photos": photos, "train": train}
+    exec(
+        re.findall(
+            r"^```py\n(.*?)^```", (DOCS / "images.md").read_text(), re.DOTALL | re.MULTILINE
+        )[1],
+        names,
+    )
+    drawn = [int(image.max()) for image, _ in names["train"]]
+    assert len(drawn) == 100
+    assert 35 < sum(n >= 85 for n in drawn) < 65
+    assert {int(image.max()) for image, _ in valid}.isdisjoint(drawn)
+
+
 def test_the_speech_page_resumes_on_three_ranks(tmp_path, monkeypatch):
     def texts(names):
         waveforms, texts = names["waveforms"], names["batch"]["text"]

@@ -191,6 +191,32 @@ def test_it_refuses_a_pipe_with_no_fixed_order(pipe, message):
         pipe.sample(WEIGHTS, 5)
 
 
+@pytest.mark.parametrize("key", ["record", "place"])
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_subset_takes_the_weights_of_the_whole_source(tmp_path, kind, key):
+    rows = shards(tmp_path, [30, 70], kind).map(id_of)
+    train, _ = rows.random_split([0.8, 0.2], seed=0, key=key)
+    for subset in (train, train.random_split([1, 1], seed=0, key=key)[1]):
+        whole, own = (
+            subset.shuffle().sample(weights, 60).sharding_filter()
+            for weights in (WEIGHTS, [WEIGHTS[n] for n in subset])
+        )
+        assert simulate(whole, 2) == simulate(own, 2)
+        assert set(whole) <= {n for n in subset if WEIGHTS[n]}
+        assert sp.DataLoader(whole).state_dict() == sp.DataLoader(own).state_dict()
+
+
+def test_weights_that_do_not_fit_a_subset():
+    train, valid = numbers().random_split([0.8, 0.2], seed=0)
+    with pytest.raises(ValueError, match=r"99 weights.* 100 samples before .* 80 after"):
+        train.sample(WEIGHTS[:99], 5)
+    with pytest.raises(ValueError, match=r"no sample of .* has a weight above 0"):
+        train.sample(np.isin(range(100), list(valid)), 5)
+    joined, _ = numbers(50).concat(numbers(50)).random_split([0.8, 0.2], seed=0)
+    with pytest.raises(ValueError, match="has 80 samples; give one weight for each of those"):
+        len(joined.sample(WEIGHTS, 5))
+
+
 def test_bad_arguments_and_partners():
     for weights in ([], [0, 0], [1, -1], [1, np.nan], [np.inf], [[1]], {0: 1}, 3, "ab"):
         with pytest.raises(ValueError, match="weights must be"):

@@ -6,11 +6,32 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardpipes.order.keys import Positions, draws, span
 
 _DRAWS_AT_ONCE = 1 << 20
 _FRACTION_BITS = 53
+
+
+def checked_weights(values: Any) -> NDArray[np.float64]:
+    """Return the weights that a user gave as an array, or raise if they are not valid."""
+    if hasattr(values, "detach"):  # a tensor, such as a model's losses on its device
+        values = values.detach().cpu().double().numpy()
+    try:
+        numbers = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    if numbers.ndim != 1 or not numbers.any():
+        raise ValueError(
+            "weights must be a list or an array with a number for each sample, not all 0; "
+            f"got {reprlib.repr(values)}"
+        )
+    if not (valid := (numbers >= 0) & (numbers < np.inf))[index := valid.argmin()]:
+        raise ValueError(
+            f"weights must be finite and at least 0, but weights[{index}] is {numbers[index]}"
+        )
+    return numbers
 
 
 class Weights:
@@ -20,21 +41,7 @@ class Weights:
     """
 
     def __init__(self, values: Any) -> None:
-        if hasattr(values, "detach"):  # a tensor, such as a model's losses on its device
-            values = values.detach().cpu().double().numpy()
-        try:
-            numbers = np.asarray(values, dtype=np.float64)
-        except (TypeError, ValueError):
-            numbers = np.empty(0)
-        if numbers.ndim != 1 or not numbers.any():
-            raise ValueError(
-                "weights must be a list or an array with a number for each sample, not all 0; "
-                f"got {reprlib.repr(values)}"
-            )
-        if not (valid := (numbers >= 0) & (numbers < np.inf))[index := valid.argmin()]:
-            raise ValueError(
-                f"weights must be finite and at least 0, but weights[{index}] is {numbers[index]}"
-            )
+        numbers = checked_weights(values)
         sums = np.cumsum(numbers / numbers.max())
         # The cumulative probabilities: where each index's interval between 0 and 1 ends.
         self.ends = (sums / sums[-1]).astype("<f8", copy=False)

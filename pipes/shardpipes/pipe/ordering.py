@@ -10,7 +10,7 @@ from shardpipes.core.ranks import Ranks
 from shardpipes.core.run import SplitBy
 from shardpipes.order.algorithms import AlgorithmName
 from shardpipes.order.steps import Remainder
-from shardpipes.order.weighted import Weights
+from shardpipes.order.weighted import checked_weights
 from shardpipes.pipe.chaining import Chaining
 from shardpipes.plan import rules, switching
 from shardpipes.plan.sampling import add_sample
@@ -98,7 +98,8 @@ class OrderMethods(Chaining[T_co]):
         or on a prebuilt data set. It runs before any `map`, so only the drawn samples are decoded.
 
         Args:
-            weights: One for each sample, in source order: a list, an array or a tensor.
+            weights: One for each sample, in source order: a list, an array or a tensor. After
+                `random_split`, they may be those of the subset or of the whole source.
             num_samples: The draws of an epoch, over all ranks.
 
         Examples:
@@ -106,7 +107,7 @@ class OrderMethods(Chaining[T_co]):
             'aaaaaccaaacc'
         """
         count = checks.integer("num_samples", num_samples)
-        return self._then(add_sample(self._graph, Weights(weights), count))
+        return self._then(add_sample(self._graph, checked_weights(weights), count))
 
     def local_shuffle(self, buffer_size: int) -> "Pipe[T_co]":
         """Shuffle each worker's own share through a buffer, after `sharding_filter`.

@@ -6,13 +6,19 @@ so that they run anew on each draw.
 
 from collections.abc import Callable
 
-from shardpipes.core.graph import having, rewrite, suggested, written
+import numpy as np
+from numpy.typing import NDArray
+
+from shardpipes.core.graph import having, rewrite, sources, suggested, walk, written
+from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import ANY_SHUFFLE, Behaviour, Effect, Role
 from shardpipes.errors import PipeOrderError
+from shardpipes.order.keys import span
 from shardpipes.order.weighted import Weights
 from shardpipes.plan.counting import why_uncounted
 from shardpipes.plan.roles import is_shard, is_shuffle
+from shardpipes.stages.row_values import source_rows
 from shardpipes.stages.sample import WeightedSample
 
 _SHUFFLE_OR_SHARD = {Role.SHUFFLE, Role.SHARD}
@@ -20,9 +26,10 @@ _SHUFFLE_OR_SHARD = {Role.SHUFFLE, Role.SHARD}
 _CROSSED = _SHUFFLE_OR_SHARD | {Role.LOCAL_SHUFFLE, Behaviour.DROPS_FAILURES}
 # After a stage with one of these traits, the samples are not in the source's order.
 _REORDERING = {Role.SHARD, Behaviour.VARIES, Behaviour.REPEATS} | ANY_SHUFFLE
+_SPLITS = {Behaviour.SELECTS_BY_RECORD, Behaviour.SELECTS_BY_POSITION}
 
 
-def add_sample(graph: Stage, weights: Weights, count: int) -> Stage:
+def add_sample(graph: Stage, weights: NDArray[np.float64], count: int) -> Stage:
     """Return `graph` with a `WeightedSample` inserted, or raise if it has no valid position."""
 
     def sampled(stage: Stage) -> Stage | None:
@@ -30,7 +37,7 @@ def add_sample(graph: Stage, weights: Weights, count: int) -> Stage:
             return None
         bare, put_back = _without_shuffles_and_shards(stage)
         _check_input(bare)
-        return put_back(WeightedSample((bare,), weights, count))
+        return put_back(WeightedSample((bare,), Weights(_of_subset(bare, weights)), count))
 
     placed = rewrite(graph, stop=sampled)
     if any(is_shard(stage) and not stage.prebuilt for stage in having(graph, {Role.SHARD})):
@@ -39,6 +46,28 @@ def add_sample(graph: Stage, weights: Weights, count: int) -> Stage:
             f"Write\n    {suggested(placed)}"
         )
     return placed
+
+
+def _of_subset(graph: Stage, weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the weights of a subset, given those or the weights of its whole source."""
+    keeps_rows = all(
+        len(stage.parents) == 1 and (stage.effect is Effect.ONE_TO_ONE or stage.traits & _SPLITS)
+        for stage in walk(graph)
+        if stage.parents
+    )
+    if not (keeps_rows and graph.upstream & _SPLITS):
+        return weights
+    subset, whole = graph.view(Run()), sources(graph)[0].view(Run())
+    if len(weights) == whole.length:
+        weights = weights[source_rows(subset, span(0, subset.length))]
+    elif len(weights) != subset.length:
+        raise ValueError(
+            f"sample has {len(weights)} weights. Give one for each of the {whole.length} samples "
+            f"before random_split, or for each of the {subset.length} after it, in source order"
+        )
+    if not weights.any():
+        raise ValueError(f"no sample of {written(graph)} has a weight above 0")
+    return weights
 
 
 def _without_shuffles_and_shards(top: Stage) -> tuple[Stage, Callable[[Stage], Stage]]:

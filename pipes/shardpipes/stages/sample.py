@@ -41,8 +41,8 @@ class WeightedSample(Stage):
         if source.length != len(self.weights):
             raise ValueError(
                 f"sample has {len(self.weights)} weights, but {written(self.parent)} has "
-                f"{source.length} samples; give one weight for each sample of the whole data set, "
-                "in source order"
+                f"{source.length} samples; give one weight for each of those, in source order and "
+                "for all ranks together"
             )
         drawn = cache(partial(sorted_draws, self.weights, key, self.count))
 
