@@ -428,6 +428,33 @@ def test_what_cannot_work_shows_what_to_write(chain_on, remedy):
         chain_on(sp.source(range(4), part_sizes=[2, 2]), lambda pipe: pipe.batch_by([1] * 4, 2))
 
 
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda rows: rows.filter(lambda row: row["n"] < 7),
+        lambda rows: rows.random_split([1, 1], seed=0, key=lambda row: row["n"])[0],
+    ],
+)
+def test_the_code_in_the_error_batches_the_selected_rows_of_all_ranks(select):
+    rows = sp.source([{"n": n} for n in range(1, 21)])
+    names = {"sp": sp, "rows": select(rows.sharding_filter(rank=1, world_size=2))}
+    with pytest.raises(sp.PipeOrderError, match="fit in memory") as raised:
+        names["rows"].batch_by("n", 20)
+    exec(";".join(str(raised.value).splitlines()[1:]).strip().replace("...", "'n', 20"), names)
+    assert sorted(chain(*names["pipe"]), key=lambda row: row["n"]) == list(select(rows))
+
+
+def test_the_error_suggests_a_list_of_rows_but_not_of_decoded_or_endless_samples(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"n": 1}\n')
+    with pytest.raises(sp.PipeOrderError, match=r"on_error='skip' makes .* fit in memory"):
+        sp.read_jsonl(path, on_error="skip").shuffle().sharding_filter().batch_by("n", 2)
+    rows = sp.source([{"txt": b"a"}])
+    with pytest.raises(sp.PipeOrderError, match=r"move it after batch_by\.$"):
+        rows.decode(on_error="skip").batch_by([1], 2)
+    with pytest.raises(sp.PipeOrderError, match=r"len_fn\)\.$"):
+        rows.filter(bool).cycle().batch_by([1], 2)
+
+
 @pytest.mark.parametrize("stop", ["all", "never"])
 def test_a_mix_by_steps_keeps_like_lengths_after_a_resize(stop):
     def make(**shard):

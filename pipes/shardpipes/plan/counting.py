@@ -2,7 +2,7 @@
 
 from shardpipes.core.graph import fold, having, sources, walk
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, SourceTrait
+from shardpipes.core.traits import Behaviour, Effect, SourceTrait
 from shardpipes.plan.roles import is_shard, is_source
 
 
@@ -38,8 +38,30 @@ def how_to_count(planned: Stage) -> str:
     return advice
 
 
+def how_to_keep_count(planned: Stage) -> str:
+    """Return the sentences, if any, that show how to give `batch_by` a counted pipe instead."""
+    if SourceTrait.STREAM in planned.upstream or planned.endless:
+        return ""
+    stage = _uncountable(planned)
+    if stage is not None and Behaviour.DROPS_FAILURES in stage.traits:
+        is_of_reader = all(one.effect is not Effect.ONE_TO_ONE for one in walk(stage))
+        if not is_of_reader:
+            return " Or, if it is decode that skips errors, move it after batch_by."
+    if stage is not None and stage.effect is not Effect.FILTER:
+        return ""
+    # Without unsharded(), each rank would list only its own share, and then shard that again.
+    return (
+        " Or, if the rows fit in memory, as a manifest's do, list them after your last filter or "
+        "random_split, and shuffle and decode afterwards:\n"
+        "    rows = sp.source(list(rows.unsharded()))\n"
+        "    pipe = rows.shuffle().sharding_filter().batch_by(...)"
+    )
+
+
 def _named(stage: Stage) -> str:
-    """The stage's name, with the argument that makes a `batch` uncounted."""
+    """The stage's name, or the argument by which the user made it uncounted."""
+    if Behaviour.DROPS_FAILURES in stage.traits:
+        return "on_error='skip'"
     return "batch(unique=)" if stage.arguments().get("unique") else stage.name
 
 

@@ -7,7 +7,7 @@ from shardpipes.core.graph import all_sources_have, having, rewrite, suggested, 
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait
 from shardpipes.errors import PipeOrderError
-from shardpipes.plan.counting import why_remainder_fails, why_uncounted
+from shardpipes.plan.counting import how_to_keep_count, why_remainder_fails, why_uncounted
 from shardpipes.plan.roles import is_shard, is_shuffle
 from shardpipes.plan.subsets import check_pairing
 from shardpipes.plan.window_cuts import check_cut
@@ -114,7 +114,7 @@ def check_counted_for_batch_by(planned: Stage) -> None:
         raise PipeOrderError(
             "batch_by plans an epoch's batches beforehand, so it needs a pipe with a len(). This "
             f"one has none, because {why_uncounted(planned)}. To batch items by length as they "
-            "come, write .max_token_bucketize(budget, len_fn)."
+            f"come, write .max_token_bucketize(budget, len_fn).{how_to_keep_count(planned)}"
         )
 
 
