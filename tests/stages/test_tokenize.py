@@ -138,7 +138,7 @@ class Compiled:
 
 @pytest.mark.parametrize("split", [True, False])
 def test_pack_gets_the_same_tokens_as_arrays_and_other_code_gets_lists(split):
-    texts = sp.source(["ab", "", "<s>a", "a</s>", "abc", "abcd"])
+    texts = sp.source(["ab", "", "<s>a", "a</s>", "</s>a", "a<s>", "abc", "abcd"])
     documents = texts.tokenize(Compiled(with_start()), max_length=5)
     lists = documents.map(lambda row: {"input_ids": [] + row["input_ids"]})
     uncompiled = texts.tokenize(with_start(), max_length=5)
@@ -146,6 +146,18 @@ def test_pack_gets_the_same_tokens_as_arrays_and_other_code_gets_lists(split):
         [r["input_ids"].tolist() for r in p.pack(6, split)] for p in (documents, lists, uncompiled)
     ]
     assert rows[0] == rows[1] == rows[2]
+
+
+def test_a_resume_inside_a_call_for_arrays_gives_the_rest_of_the_rows():
+    def loader(tokenizer):
+        rows = sp.source([{"text": text, "mark": [1] * (len(text) + 1)} for text in TEXTS])
+        return sp.DataLoader(rows.tokenize(tokenizer, keep="mark").pack(16, pad=0), 2)
+
+    expected = [batch["input_ids"].tolist() for batch in loader(TOKENIZER)]
+    first, second = loader(Compiled(TOKENIZER)), loader(Compiled(TOKENIZER))
+    head = list(islice(first, 7))
+    second.load_state_dict(first.state_dict())
+    assert [batch["input_ids"].tolist() for batch in (*head, *second)] == expected
 
 
 def test_forked_workers_neither_hang_nor_warn_after_the_tokenizers_threads_ran(monkeypatch, capfd):

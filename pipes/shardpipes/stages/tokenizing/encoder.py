@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
@@ -126,21 +126,30 @@ class Encoder:
             "does not give. Load the model's fast tokenizer."
         )
 
-    def documents(self, texts: list[str], max_length: int | None, arrays: bool) -> list[Any]:
-        """Return each text's ids with their start and end tokens. They may be `arrays`."""
-        if not (arrays and self._rust is not None and _is_compiled(self._rust)):
+    @property
+    def makes_arrays(self) -> bool:
+        """Whether the tokenizer can give its ids as arrays, without making lists first."""
+        return self._rust is not None and _is_compiled(self._rust)
+
+    def documents(self, texts: list[str], max_length: int | None, arrays: bool) -> Iterable[Any]:
+        """Return each text's ids with their start and end tokens. They may be `arrays`.
+
+        The texts are encoded at once. An array is made only when it is taken, so that it reuses the
+        memory of the one before, and is still in the CPU's cache when it is read.
+        """
+        if not (arrays and self.makes_arrays):
             return [self._document(ids, max_length) for ids in self.ids(texts)]
-        start, end = np.array(self.start, np.int64), np.array(self.end, np.int64)
-        around = {*self.start, *self.end}
+        start, end = self.start, self.end
+        before, after = np.array(start, np.int64), np.array(end, np.int64)
         most = sys.maxsize if max_length is None else max_length - len(start) - len(end)
-        return [
-            np.concatenate((start, ids, end))
+        return (
+            np.concatenate((before, ids, after) if start else (ids, after))
             if 0 < len(ids := np.from_dlpack(encoding.ids_dlpack)) <= most
-            and ids.item(0) not in around
-            and ids.item(-1) not in around
+            and not (start and ids.item(0) in start)
+            and ids.item(-1) not in end
             else self._document(encoding.ids, max_length)
             for encoding in self._encodings(texts, special=False)
-        ]
+        )
 
     def _document(self, ids: list[int], max_length: int | None) -> list[int]:
         """Put the start and end tokens around a text's `ids`, in place of any that it had."""

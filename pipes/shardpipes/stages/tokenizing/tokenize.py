@@ -27,6 +27,8 @@ from shardpipes.stages.tokenizing.encoder import Encoder, digest, encoder_of
 
 # The limits of one call of the tokenizer. They change only the speed and the memory.
 _MOST_TEXTS, _MOST_CHARACTERS = 1024, 1 << 18
+# Ids that never become lists take far less memory, and come so fast that the cost of a call shows.
+_MOST_CHARACTERS_FOR_ARRAYS = 1 << 21
 
 _NO_FIELDS: Mapping[str, Any] = {}
 _BRIEF = reprlib.Repr()
@@ -106,11 +108,13 @@ class Tokenize(OneToOne):
         self, items: Iterator[Any], most: int = _MOST_TEXTS, arrays: bool = False
     ) -> Iterator[Any]:
         self.encoder.prepare_process()
+        is_compact = arrays and self.encoder.makes_arrays
+        room = _MOST_CHARACTERS_FOR_ARRAYS if is_compact else _MOST_CHARACTERS
         size = 1  # It doubles, so that a reader who wants few items does not wait for many.
         while True:
             batch: list[Any] = []
             try:
-                self._read(items, batch, size)
+                self._read(items, batch, size, room)
             except Exception:
                 yield from self._encoded(batch, arrays)
                 raise
@@ -120,9 +124,12 @@ class Tokenize(OneToOne):
             size = min(2 * size, most)
 
     @calls_user_code
-    def _read(self, items: Iterator[Any], batch: list[Any], size: int) -> None:
-        """Add up to `size` items to `batch`, each as a `_Text` or as its finished output."""
-        stage, room = self.name, _MOST_CHARACTERS
+    def _read(self, items: Iterator[Any], batch: list[Any], size: int, room: int) -> None:
+        """Add items to `batch`, each as a `_Text` or as its finished output.
+
+        It stops at `size` items, or once their texts have `room` characters.
+        """
+        stage = self.name
         for item in items:
             try:
                 entry: Any = self._text_of(item)
@@ -178,7 +185,7 @@ class Tokenize(OneToOne):
         """Return the output of each entry of `batch`."""
         texts = [entry for entry in batch if type(entry) is _Text]
         try:
-            outputs = iter(self._outputs(texts, arrays))
+            outputs = self._outputs(texts, arrays)
         except Exception:  # The tokenizer does not say which text it failed on.
             outputs = map(self._output_alone, texts)
         if len(texts) == len(batch):
@@ -187,7 +194,7 @@ class Tokenize(OneToOne):
 
     def _output_alone(self, entry: _Text) -> Any:
         try:
-            return self._outputs([entry])[0]
+            return next(self._outputs([entry]))
         except Exception as error:
             if self.skips:
                 return _failed(error, entry.text)
@@ -195,20 +202,21 @@ class Tokenize(OneToOne):
                 f"the tokenizer failed on the text {_BRIEF.repr(entry.text)}: {error}"
             ) from error
 
-    def _outputs(self, entries: list[_Text], arrays: bool = False) -> list[dict[str, Any]]:
+    def _outputs(self, entries: list[_Text], arrays: bool = False) -> Iterator[dict[str, Any]]:
+        """Return the output of each entry. Any error is raised by this call, and not later."""
         encoder, max_length = self.encoder, self.max_length
         texts = [entry.text for entry in entries if entry.turns is None]
         chats = [(entry.text, entry.turns) for entry in entries if entry.turns is not None]
         ids = iter(encoder.documents(texts, max_length, arrays) if texts else ())
         if not (chats or self.keep):
-            return [{"input_ids": one} for one in ids]
-        labelled = encoder.chats(chats)
-        return [
+            return ({"input_ids": one} for one in ids)
+        labelled = iter([self._chat(*chat) for chat in encoder.chats(chats)] if chats else ())
+        return (
             {"input_ids": next(ids), **entry.kept}
             if entry.turns is None
-            else {**self._chat(*next(labelled)), **entry.kept}
+            else {**next(labelled), **entry.kept}
             for entry in entries
-        ]
+        )
 
     def _chat(self, whole: list[int], labels: list[int]) -> dict[str, list[int]]:
         length = self.max_length or len(whole)
