@@ -1,6 +1,7 @@
 """Random keys and numbers that are the same under every version of Python and NumPy."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +32,11 @@ def draws(key: int, counters: NDArray[Any]) -> NDArray[np.uint64]:
 def below(key: int, counters: NDArray[Any], bound: int) -> Positions:
     """Return a random integer in `range(bound)` for each counter."""
     return (draws(key, counters) % np.uint64(bound)).astype(np.int64)
+
+
+def ints(values: NDArray[Any]) -> Iterable[int]:
+    """Return an array's integers for one pass, which this makes faster than `tolist` does."""
+    return np.ascontiguousarray(values, np.int64).data
 
 
 def span(start: int, stop: int, step: int = 1) -> Positions:

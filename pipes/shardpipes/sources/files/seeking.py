@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from itertools import chain
-from operator import getitem
 from typing import Any, cast
 
 import numpy as np
@@ -19,7 +18,7 @@ from shardpipes.formats.tar import FILE_KEY, Tar
 from shardpipes.index.members import Members
 from shardpipes.index.offsets import Offsets
 from shardpipes.index.packs import Rows
-from shardpipes.order.keys import Positions, span
+from shardpipes.order.keys import Positions, ints, span
 from shardpipes.order.routing import edges_of, segment_of
 from shardpipes.sources.files.descriptors import Descriptors, KeptFiles
 from shardpipes.sources.files.requests import BlockWithStart, Request, Requests
@@ -100,8 +99,8 @@ class SeekingReader:
         for file in np.flatnonzero(np.bincount(files)).tolist():
             self._data.check_unchanged(file)
             maps[file] = self._index.maps.of(self._index.stored(file).url)
-        spans = map(slice, starts.tolist(), (starts + sizes).tolist())
-        yield parse(list(map(getitem, map(maps.__getitem__, files.tolist()), spans)))
+        spans = zip(ints(files), ints(starts), ints(starts + sizes), strict=True)
+        yield parse([maps[file][start:stop] for file, start, stop in spans])
 
     def _by_pread(
         self, kept: KeptFiles, files: Positions, starts: Positions, sizes: Positions, parse: _Parse
@@ -113,9 +112,9 @@ class SeekingReader:
         items: list[Any] = []
         failure = None
         with Descriptors(self._data.files, self._index.stored, kept) as opened:
-            descriptors = map(opened.__getitem__, files.tolist())
+            descriptors = map(opened.__getitem__, ints(files))
             try:
-                items += parse(map(os.pread, descriptors, sizes.tolist(), starts.tolist()))
+                items += parse(map(os.pread, descriptors, ints(sizes), ints(starts)))
             except Exception as error:
                 failure = error
         yield items
@@ -170,8 +169,9 @@ class SeekingReader:
 
 def _slices(ends: Positions) -> Iterator[slice]:
     """Cut a list of records into slices of a few MiB, given the byte at which each record ends."""
-    cuts = np.flatnonzero(np.diff(ends // _BYTES_AT_ONCE, prepend=-1)).tolist()
-    return map(slice, cuts, [*cuts[1:], ends.size])
+    numbers = ends // _BYTES_AT_ONCE
+    cuts = ((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist()
+    return map(slice, [0, *cuts], [*cuts, ends.size] if ends.size else [])
 
 
 def _fetch_range(
