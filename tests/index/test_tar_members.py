@@ -77,6 +77,18 @@ def test_samples_come_whole_without_a_header_being_parsed(
     assert list(sp.read_tar(folder).shuffle(seed=1)) == [samples[n] for n in order]
 
 
+@pytest.mark.parametrize("names", [("ab", "ab"), ("ab", "ba"), ("ab", "cd"), ("ab", "a")])
+def test_each_pack_has_its_own_extensions(tmp_path, monkeypatch, reading, names):
+    monkeypatch.setattr(Tar, "parse", None)
+    samples = []
+    for file, extensions in enumerate(names):
+        fields = {name: name.encode() for name in extensions}
+        samples += (own := [{"__key__": f"{file}-{n}", **fields} for n in range(5)])
+        save(tmp_path / f"{file}.tar", own)
+    order = sp.source(range(10)).shuffle(seed=1)
+    assert repr(list(sp.read_tar(tmp_path).shuffle(seed=1))) == repr([samples[n] for n in order])
+
+
 @pytest.mark.parametrize(
     "odd",
     [

@@ -4,9 +4,8 @@ Joining and permuting blocks only changes row positions. The rows are copied onc
 needed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from shardpipes.core import memory_budget
 from shardpipes.core.arrow import arrow_module, values_of
 from shardpipes.formats.arrow_types import with_large_offsets
+from shardpipes.formats.dicts import dicts_of
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, groups, segment_of
 
@@ -185,11 +185,8 @@ class Table:
     def rows(self) -> Iterator[dict[str, Any]]:
         table = self.arrow()
         names = table.column_names
-        batches = (
-            zip(*map(values_of, names, batch.columns), strict=True)
-            for batch in table.to_batches(_ROWS_AT_ONCE)
-        )
-        return _row_maker(len(names))(batches, *names)
+        batches = table.to_batches(_ROWS_AT_ONCE)
+        return dicts_of(names, (map(values_of, names, batch.columns) for batch in batches))
 
 
 def _taken(table: Any, positions: Positions) -> Any:
@@ -245,16 +242,3 @@ def _as_lists(strings: Any, list_type: Any) -> Any:
     values = arrow.Array.from_buffers(inner, int(offsets[-1]), [None, data])
     kind = arrow.ListArray if arrow.types.is_list(list_type) else arrow.LargeListArray
     return kind.from_arrays(offsets, values, list_type)
-
-
-@cache
-def _row_maker(width: int) -> Callable[..., Iterator[dict[str, Any]]]:
-    """Return a function that takes batches of tuples and their `width` keys, and yields dicts.
-
-    A dict literal is three times as fast as `dict(zip())`. The evaluated code contains no text from
-    the user.
-    """
-    keys, values = (", ".join(f"{letter}{n}" for n in range(width)) for letter in "kv")
-    pairs = ", ".join(f"k{n}: v{n}" for n in range(width))
-    code = f"lambda batches, {keys}: ({{{pairs}}} for rows in batches for [{values}] in rows)"
-    return eval(code)  # type: ignore[no-any-return]

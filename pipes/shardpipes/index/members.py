@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardpipes.errors import DataError
+from shardpipes.formats.dicts import dicts_of
 from shardpipes.order.keys import Positions
 from shardpipes.order.routing import groups
 
@@ -99,6 +100,7 @@ class Members(NamedTuple):
     starts: Positions  # its offset in the sample's record
     sizes: Positions
     numbers: Positions  # the index of its extension in `extensions`
+    shared: list[str] | None  # the extensions of each sample, if all have the same in one order
 
     @classmethod
     def find(
@@ -132,20 +134,34 @@ class Members(NamedTuple):
         wrong[samples[(sizes > record_sizes[samples] - starts) | (numbers >= stop[samples])]] = True
         if wrong.any():
             raise damaged(int(packs[wrong.argmax()]))
-        return cls(keys.view(f"S{key_bytes}")[:, 0], extensions, samples, starts, sizes, numbers)
+        shared = _shared(extensions, numbers.reshape(-1, members)) if fields[:, 0].all() else None
+        places = samples, starts, sizes, numbers
+        return cls(keys.view(f"S{key_bytes}")[:, 0], extensions, *places, shared)
 
     def between(self, start: int, stop: int) -> "Members":
         """Return the samples from `start` up to `stop`."""
-        own = slice(*self.samples.searchsorted((start, stop)))
+        own = slice(*self.samples.searchsorted((start, stop)).tolist())
         places = self.samples[own] - start, self.starts[own], self.sizes[own], self.numbers[own]
-        return Members(self.keys[start:stop], self.extensions, *places)
+        return Members(self.keys[start:stop], self.extensions, *places, self.shared)
 
     def filled(self, contents: list[bytes]) -> list[dict[str, Any]]:
         """Return the samples, given the content of each member."""
         keys = b"\0".join(self.keys.tolist()).decode("utf-8", "surrogateescape").split("\0")
+        if self.shared:
+            width = len(self.shared)
+            columns = (contents[member::width] for member in range(width))
+            return list(dicts_of(["__key__", *self.shared], [(keys, *columns)]))
         items: list[dict[str, Any]] = [{"__key__": key} for key in keys]
         extensions = self.extensions
         members = zip(self.samples.tolist(), self.numbers.tolist(), contents, strict=True)
         for sample, number, content in members:
             items[sample][extensions[number]] = content
         return items
+
+
+def _shared(extensions: list[str], numbers: Positions) -> list[str] | None:
+    """Return the extensions that each row of `numbers` stands for, if all rows agree."""
+    # Each pack numbers its extensions by itself, so one extension may have several numbers.
+    one_number = {extension: number for number, extension in enumerate(extensions)}
+    numbers = np.array([one_number[extension] for extension in extensions])[numbers]
+    return [extensions[number] for number in numbers[0]] if (numbers == numbers[0]).all() else None
