@@ -37,6 +37,9 @@ def local_files(
     A folder gives what `choose` takes of its files with `suffixes`.
     """
     path = os.path.abspath(name)
+    with suppress(OSError, ValueError):  # only a quicker way to the same answer, for long lists
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            return [File.from_status(path, status)]
     groups, recursive = [_split(path)], False
     if not (exists := os.path.lexists(path)):
         if not glob.has_magic(name):
