@@ -414,3 +414,20 @@ def test_a_pandas_index_that_is_only_in_the_metadata_is_called_so(tmp_path):
         list(sp.read_parquet(tmp_path, columns=["id", "x"]))
     frame.to_parquet(tmp_path / "a.parquet", index=True)
     assert ids(sp.read_parquet(tmp_path, columns=["id", "x"])) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        b"PAR1",
+        struct.pack("<I4s", 0, b"PAR1"),
+        struct.pack("<I4s", 20, b"PAR1"),
+        struct.pack("<I4s", 1 << 20, b"PAR1"),
+        struct.pack("<I4s", 20, b"PAR0"),
+    ],
+)
+def test_a_damaged_footer_is_named_before_any_row_is_read(tmp_path, ending):
+    path = written(tmp_path, {"id": [0]}, {"id": [1]}) / "1.parquet"
+    path.write_bytes(path.read_bytes()[:-8] + ending if len(ending) == 8 else ending)
+    with pytest.raises(sp.DataError, match=r"1\.parquet is cut off, damaged or not Parquet"):
+        len(sp.read_parquet(tmp_path))

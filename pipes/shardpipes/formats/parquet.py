@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,6 +20,7 @@ Span = tuple[int, int]  # the start and stop of a byte range
 _BUFFER_BYTES = 1 << 20
 _BLOCK_BYTES = 16 << 20
 _MOST_BLOCK_BYTES = 32 << 20
+_MAGIC = b"PAR1"
 _FIRST_ROWS = 64
 _SAMPLED_ROWS = 4096
 _GAP = 1 << 10  # writers put a little metadata between columns
@@ -87,6 +88,19 @@ def opened(file: File, store: Store, spans: Sequence[Span] = ()) -> OpenFile:
     """Open a file and read its footer. `spans` are as for `stream_of`."""
     with errors_naming(file):
         return OpenFile(file, stream_of(file, store, spans))
+
+
+def footer_of(file: File, store: Store) -> Any:
+    """Return a `ParquetFile` that serves only for the file's schema and metadata."""
+    if not file.remote:
+        # Arrow would read 64 KiB of each file. If anything is amiss, `opened` names the cause.
+        with suppress(OSError, arrow_module().ArrowException), open(file.url, "rb", 0) as stream:
+            end = stream.seek(-8, os.SEEK_END)
+            size, magic = int.from_bytes(stream.read(4), "little"), stream.read(4)
+            if magic == _MAGIC and size <= min(end, _BLOCK_BYTES):
+                stream.seek(end - size)
+                return OpenFile(file, arrow_module().BufferReader(stream.read(size + 8))).parquet
+    return opened(file, store).parquet
 
 
 def stream_of(file: File, store: Store, spans: Sequence[Span] = ()) -> Any:
@@ -157,6 +171,7 @@ class Decoder:
 
     def __init__(self, schema: Any) -> None:
         self._schema, self._rows_at_once = schema, _FIRST_ROWS
+        self._names = schema.names
         self._timed = [field.name for field in schema if "timestamp" in str(field.type)]
 
     def tables(
@@ -166,7 +181,7 @@ class Decoder:
 
         `constants` are the partition columns from the file's folders, as Arrow scalars.
         """
-        arrow, names, parquet = arrow_module(), self._schema.names, opened.parquet
+        arrow, names, parquet = arrow_module(), self._names, opened.parquet
         stored = [name for name in names if name not in constants]
         with errors_naming(file):
             group = parquet.metadata.row_group(number)

@@ -222,7 +222,7 @@ class RowGroups:
 
 
 def _footer(file: File, store: Store, columns: Sequence[str] | None, filter: str) -> _Footer:
-    opened = parquet.opened(file, store).parquet
+    opened = parquet.footer_of(file, store)
     with parquet.errors_naming(file):
         groups = list(map(opened.metadata.row_group, range(opened.num_row_groups)))
         rows = [group.num_rows for group in groups]

@@ -145,13 +145,14 @@ class _RowGroupParts:
                 block = Table.of(table)
             else:
                 block = Table.of(table.select(groups.schema.names)).take(groups.filter.kept(table))
+            count = len(block)
             if self._watcher:
-                self._watcher.scanned(part, len(block))
-            if first + len(block) > self.sizes[part]:
+                self._watcher.scanned(part, count)
+            if first + count > self.sizes[part]:
                 break
-            if len(block):
+            if count:
                 yield first, block
-            first += len(block)
+            first += count
         raise changed_error(groups.read[file])
 
     def _byte_ranges(self, part: int) -> list[ByteRange]:
