@@ -698,6 +698,20 @@ def test_true_resumes_from_the_last_finished_checkpoint(tmp_path):
     on(1, body)
 
 
+def test_nodes_with_their_own_disks_resume_from_one_checkpoint(tmp_path):
+    def body():
+        new = partial(make, data=counted(24), max_steps=3)
+        whole = trained(first := new(tmp_path / "whole"))
+        first.accelerator.wait_for_everyone()
+        rank = first.args.process_index
+        disk = shutil.copytree(tmp_path / "whole", tmp_path / f"node{rank}")
+        if rank == 1:
+            (disk / "checkpoint-3/trainer_state.json").unlink()
+        assert trained(new(disk, save_on_each_node=True, save_strategy="no"), True) == {2: whole[2]}
+
+    on(2, body)
+
+
 def test_the_docstrings_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"sp": sp, "transformers": transformers, "Trainer": Trainer}

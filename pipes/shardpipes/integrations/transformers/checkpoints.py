@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -30,15 +31,23 @@ def write(folder: Path, state: dict[str, Any], entries: dict[str, Any]) -> None:
     partial.replace(folder / NAME)
 
 
-def last_finished(output_dir: str) -> str | None:
-    """The last checkpoint that no kill has left unfinished."""
+def last_finished(output_dir: str, *, on_each_node: bool) -> str | None:
+    """The last checkpoint that no kill has left unfinished.
+
+    With `on_each_node`, a kill may leave other checkpoints on each node's disk, so the ranks choose
+    one that all have. All ranks must then call this.
+    """
     folders = {
         int(step): folder
         for folder in Path(output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*")
         if (step := folder.name.partition("-")[2]).isdecimal()
     }
-    latest_first = (folders[step] for step in sorted(folders, reverse=True))
-    return next(map(str, filter(_is_finished, latest_first)), None)
+    steps = (step for step in sorted(folders, reverse=True) if _is_finished(folders[step]))
+    if on_each_node:
+        last = max(set.intersection(*gather_object([set(steps)])), default=None)
+    else:
+        last = next(steps, None)
+    return None if last is None else str(folders[last])
 
 
 def _is_finished(folder: Path) -> bool:

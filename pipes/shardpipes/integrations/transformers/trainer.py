@@ -117,15 +117,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().train(folder or resume_from_checkpoint, *arguments, **options)
 
     def _last_checkpoint(self) -> str | None:
-        if finished := checkpoints.last_finished(output := self.args.output_dir):
+        output, on_each_node = self.args.output_dir, self.args.save_on_each_node
+        if finished := checkpoints.last_finished(output, on_each_node=on_each_node):
             return finished
         # With other data sets, transformers also starts from a checkpoint that has only weights.
         last: str | None = get_last_checkpoint(output)
         if last and isinstance(self.train_dataset, BasePipe | DataLoader):
             raise ValueError(
-                f"{output} has no finished checkpoint. {last} lacks a file or a part of one, as "
-                "after a kill during the save. To start from the beginning, delete it and call "
-                "train() without resume_from_checkpoint."
+                f"{output} has no finished checkpoint. {last} lacks a file or a part of one"
+                f"{' on some node' if on_each_node else ''}, as after a kill during the save. To "
+                "start from the beginning, delete it and call train() without "
+                "resume_from_checkpoint."
             )
         return last
 
