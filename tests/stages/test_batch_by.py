@@ -331,7 +331,7 @@ def test_lengths_that_do_not_describe_the_clips_raise():
         clips().batch_by("seconds", 120)
     with pytest.raises(sp.DataError, match=r"200 values, .* add up to 300, so .* k=1 of index 134"):
         len(clips().batch_by(TOKENS[:200], 120))
-    with pytest.raises(sp.DataError, match=r"121.* k=1 of index 2 .*budget=120"):
+    with pytest.raises(sp.DataError, match=r"121.* k=1 of index 2 .*budget=120.*leave them"):
         len(clips().batch_by([1, 1, 121, *TOKENS[3:]], 120))
     with pytest.raises(sp.PipeOrderError, match=r"flatmap makes .* write .max_token_bucketize"):
         clips().flatmap(list).batch_by(TOKENS, 120)
@@ -442,6 +442,25 @@ def test_the_code_in_the_error_batches_the_selected_rows_of_all_ranks(select):
         names["rows"].batch_by("n", 20)
     exec(";".join(str(raised.value).splitlines()[1:]).strip().replace("...", "'n', 20"), names)
     assert sorted(chain(*names["pipe"]), key=lambda row: row["n"]) == list(select(rows))
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_the_code_in_the_error_keeps_shuffled_rows_in_the_order_of_their_lengths(tmp_path, local):
+    (path := tmp_path / "rows.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(1, 21)))
+    rows = sp.read_jsonl(path)
+    rows = rows.sharding_filter().local_shuffle(8) if local else rows.shuffle().sharding_filter()
+    names = {"sp": sp, "rows": rows.filter(bool)}
+    with pytest.raises(sp.PipeOrderError, match="fit in memory") as raised:
+        names["rows"].batch_by(range(1, 21), 20)
+    exec(str(raised.value).splitlines()[1].strip(), names)
+    assert [row["n"] for row in names["rows"]] == list(range(1, 21))
+
+
+def test_the_error_suggests_no_list_that_would_keep_one_epochs_draws():
+    rows = sp.source(range(1, 9))
+    for drawn in rows.sample([1] * 8, 8), sp.mix([rows, rows], [1, 2]), rows.shuffle().take(4):
+        with pytest.raises(sp.PipeOrderError, match=r"len_fn\)\.$"):
+            drawn.filter(bool).batch_by([1] * 8, 2)
 
 
 def test_the_error_suggests_a_list_of_rows_but_not_of_decoded_or_endless_samples(tmp_path):

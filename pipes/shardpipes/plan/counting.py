@@ -2,8 +2,15 @@
 
 from shardpipes.core.graph import fold, having, sources, walk
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, SourceTrait
+from shardpipes.core.traits import Behaviour, Effect, Role, SourceTrait
 from shardpipes.plan.roles import is_shard, is_source
+
+# A pipe of stages with these effects or traits has the same rows in every epoch.
+_LISTABLE_EFFECTS = (Effect.SOURCE, Effect.ONE_TO_ONE, Effect.FILTER, Effect.REORDER)
+_LISTABLE_TRAITS = {
+    *(Role.SHARD, Role.WHOLE, Role.UNWRITTEN, Role.UNRECORDED),
+    *(Behaviour.CHAINS, Behaviour.SELECTS_BY_POSITION, Behaviour.SELECTS_BY_RECORD),
+}
 
 
 def why_uncounted(planned: Stage) -> str:
@@ -47,13 +54,16 @@ def how_to_keep_count(planned: Stage) -> str:
         is_of_reader = all(one.effect is not Effect.ONE_TO_ONE for one in walk(stage))
         if not is_of_reader:
             return " Or, if it is decode that skips errors, move it after batch_by."
-    if stage is not None and stage.effect is not Effect.FILTER:
+    if not all(
+        one.effect in _LISTABLE_EFFECTS or one.traits & _LISTABLE_TRAITS for one in walk(planned)
+    ):
         return ""
     # Without unsharded(), each rank would list only its own share, and then shard that again.
+    # A shuffle would take the rows out of the order in which their lengths are given.
     return (
         " Or, if the rows fit in memory, as a manifest's do, list them after your last filter or "
         "random_split, and shuffle and decode afterwards:\n"
-        "    rows = sp.source(list(rows.unsharded()))\n"
+        "    rows = sp.source(list(rows.unsharded().set_shuffle(False)))\n"
         "    pipe = rows.shuffle().sharding_filter().batch_by(...)"
     )
 

@@ -182,8 +182,9 @@ class BatchBy(Stage):
                 bad[rows[over]] = True
                 values.refuse(
                     bad,
-                    f"is more than batch_by's budget={self.budget}. Raise the budget, or crop such "
-                    "samples and give their cropped lengths",
+                    f"is more than batch_by's budget={self.budget}. Raise the budget, crop such "
+                    "samples and give their cropped lengths, or leave them out before the "
+                    "shuffle, as in rows = sp.source(list(rows.unsharded().filter(...)))",
                 )
             yield lengths
 
