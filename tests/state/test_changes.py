@@ -269,7 +269,7 @@ def _with_a_stream(name):
 @pytest.mark.parametrize(
     ("before", "after", "cause"),
     [
-        (_listed([1, 1]), _listed([1, 2]), "whose inputs have names"),
+        (_listed([1, 1]), _listed([1, 2]), "have names.* difference is that"),
         (mixing(BEFORE), mixing(BEFORE, documents=61), "'web' have changed"),
         (mixing(BEFORE), mixing(BEFORE, then=lambda pipe: pipe.pack(8)), "more has changed"),
         (mixing(BEFORE), mixing(BEFORE, stop="never"), "have changed|more has changed"),

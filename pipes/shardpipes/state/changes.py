@@ -94,7 +94,8 @@ class Changes:
         if not (saved and current):
             raise refusal(
                 "mid-epoch it can change only the weights and inputs of a mix whose inputs have "
-                f"names, and which is not joined with another pipe; here {self._differences()}"
+                "names, and which is not joined with another pipe. The "
+                f"difference is that {self._differences()}"
             )
         # These two checks come first, because either difference makes all inputs seem changed.
         if header["seed"] != self._state["seed"]:
