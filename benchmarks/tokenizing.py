@@ -86,7 +86,7 @@ def rows_as_arrays(tokenizer: Any, texts: list[str]) -> list[Any]:
     return list(np.pad(tokens, (0, -len(tokens) % LENGTH), constant_values=-1).reshape(-1, LENGTH))
 
 
-def with_datasets(paths: list[str], tokenizer: Any, rows_of: Callable[..., list[Any]]) -> int:
+def with_datasets(paths: list[str], tokenizer: Any, rows_of: Callable[..., list[Any]]) -> Any:
     def packed(batch: dict[str, list[str]]) -> dict[str, Any]:
         return {"input_ids": rows_of(tokenizer, batch["text"])}
 
@@ -95,11 +95,7 @@ def with_datasets(paths: list[str], tokenizer: Any, rows_of: Callable[..., list[
 
     stream = datasets.load_dataset("json", data_files=paths, split="train", streaming=True)
     rows = stream.map(packed, batched=True, batch_size=TEXTS_PER_CALL, remove_columns=["text"])
-    return real_tokens(torch.utils.data.DataLoader(rows, ROWS, collate_fn=collated))
-
-
-def real_tokens(loader: Iterable[dict[str, torch.Tensor]]) -> int:
-    return sum(int(np.count_nonzero(batch["input_ids"].numpy() >= 0)) for batch in loader)
+    return torch.utils.data.DataLoader(rows, ROWS, collate_fn=collated)
 
 
 def counter(loader: Iterable[dict[str, torch.Tensor]]) -> Callable[[], int]:
@@ -122,9 +118,9 @@ def compare(paths: list[str], rounds: int = 5) -> int:
     with one_core():
         contenders = {
             "a hand-written loop": partial(by_hand, paths, tokenizer),
-            "shardpipes": partial(real_tokens, loader(paths, tokenizer)),
-            "datasets, the usual map": partial(with_datasets, paths, tokenizer, rows_as_lists),
-            "datasets, mapping that loop": partial(with_datasets, paths, tokenizer, rows_as_arrays),
+            "shardpipes": counter(loader(paths, tokenizer)),
+            "datasets, the usual map": counter(with_datasets(paths, tokenizer, rows_as_lists)),
+            "datasets, mapping that loop": counter(with_datasets(paths, tokenizer, rows_as_arrays)),
         }
         count = by_hand(paths, tokenizer)
         seconds = race(contenders, count, rounds, time.process_time)
