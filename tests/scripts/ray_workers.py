@@ -232,4 +232,5 @@ def main():
     cluster.shutdown()
 
 
-main()
+if __name__ == "__main__":
+    main()
