@@ -43,8 +43,8 @@ def merged_cell(cells: Sequence[str]) -> str:
 
 def _merged_number(texts: Sequence[str]) -> str:
     ordered = sorted(texts, key=_value)
-    if "." not in texts[0]:
-        return ordered[len(ordered) // 2]
+    if "." not in texts[0] and ordered[0] != ordered[-1]:
+        return f"{statistics.median(map(_value, texts)):,.0f}"
     return " to ".join(dict.fromkeys([ordered[0], ordered[-1]]))
 
 
@@ -75,11 +75,11 @@ def plot(ratios: dict[str, list[float]]) -> None:
         axes.plot([low, high], [place, place], "|-", color="black")
         axes.text(high * 1.06, place, f"{low:.1f} to {high:.1f}x", va="center")
     axes.set_xscale("log")
-    axes.set_xlim(1, 2 * max(map(max, ratios.values())))
+    axes.set_xlim(min(1, *map(min, ratios.values())), 2 * max(map(max, ratios.values())))
     axes.set_xticks(ticks := (1, 2, 5, 10, 20), [f"{tick}x" for tick in ticks])
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.invert_yaxis()
-    axes.set_xlabel("speed on one core, shuffled, against the peer (median and range)")
+    axes.set_xlabel("speed on one core against the peer (median and range)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PLOTS / "speed.png", dpi=100)
 

@@ -184,7 +184,8 @@ class BatchBy(Stage):
                     bad,
                     f"is more than batch_by's budget={self.budget}. Raise the budget, crop such "
                     "samples and give their cropped lengths, or leave them out before the "
-                    "shuffle, as in rows = sp.source(list(rows.unsharded().filter(...)))",
+                    "shuffle, as in "
+                    "rows = sp.source(list(rows.unsharded().set_shuffle(False).filter(...)))",
                 )
             yield lengths
 
