@@ -23,7 +23,7 @@ def run_page(page, ids_of, monkeypatch):
     """Return how often each id was trained on in each epoch, and the last validation counts."""
     text = (DOCS / page).read_text()
     script = re.search(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE)[1]
-    exec(re.search(r"^## Try it\n\n```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)[1], {})
+    exec(re.search(r"^## Try it\n.*?^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)[1], {})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     torch.optim.Adam([torch.zeros(1)])  # Its slow imports are then done once, before the forks.
 
