@@ -1,6 +1,7 @@
 """Timing contenders in turn, so that a noisy machine slows them all alike."""
 
 import gc
+import operator
 import os
 import random
 import statistics
@@ -32,9 +33,17 @@ def race(
     rounds: int = 7,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
-    """The median seconds of each contender, after a warm-up. Each must deliver `expected`."""
+    """The seconds of each contender, after a warm-up. Each must deliver `expected`.
+
+    A shared machine changes its speed within a run. Each contender is therefore compared with the
+    first one in the same round, and the median of those ratios scales the first one's median.
+    """
     times = timed_rounds(contenders, expected, rounds, clock)
-    return {name: statistics.median(taken) for name, taken in times.items()}
+    first = next(iter(times.values()))
+    return {
+        name: statistics.median(first) * statistics.median(map(operator.truediv, taken, first))
+        for name, taken in times.items()
+    }
 
 
 def timed_rounds(

@@ -112,7 +112,7 @@ def loader(paths: list[str], tokenizer: Any, **options: Any) -> sp.DataLoader[An
     return sp.DataLoader(pipe, ROWS, **options)
 
 
-def compare(paths: list[str], rounds: int = 5) -> int:
+def compare(paths: list[str], rounds: int = 9) -> int:
     """Print the rates on one core, and return the number of tokens."""
     tokenizer = gpt2()
     with one_core():
