@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import psutil
 import torch.distributed as dist
 
 import shardpipes as sp
-from benchmarks.harness import table
+from benchmarks.harness import race, table
 from shardpipes.loader.ranks.exchange import Exchange
 from shardpipes.loader.ranks.peers import Activity, Member, Peers
 from shardpipes.loader.ranks.positions import Positions, Window
@@ -121,7 +122,7 @@ def cost_for_a_rank() -> None:
         table("CPU milliseconds a step, on one of 2 ranks", header, on_two_ranks(port, body))
 
 
-def play(port: int, ranks: range, progress: Progress, together: Any) -> None:
+def play(port: int, ranks: range, progress: Progress, together: Any, readings: Any) -> None:
     """Make the steps of several ranks in turn, with the loader's own code and a connection each."""
     members = [Member(rank, MANY_RANKS, rank, None, (), "site", 0) for rank in ranks]
     team = [Peers.join(Store(repeat(connected(port)).__next__), own, "pass") for own in members]
@@ -138,10 +139,9 @@ def play(port: int, ranks: range, progress: Progress, together: Any) -> None:
             positions.post(step + 1, Window(step, step), progress, {}, Activity.OUTSIDE)
     together.wait()
     if 0 in ranks:
-        assert (
-            len(parts[0][2].of_others(MANY_STEPS, 0, None, Grace(1, 1), has_stopped=False))
-            == MANY_RANKS - 1
-        )
+        read = partial(parts[0][2].of_others, MANY_STEPS, 0, None, Grace(1, 1), has_stopped=False)
+        [seconds] = race({"reading": lambda: len(read())}, MANY_RANKS - 1).values()
+        readings.put(seconds)
     together.wait()
 
 
@@ -150,7 +150,7 @@ def many_ranks() -> None:
     list(islice(loader, 5))
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    together = CONTEXT.Barrier(PLAYERS + 1, timeout=600)
+    together, readings = CONTEXT.Barrier(PLAYERS + 1, timeout=600), CONTEXT.SimpleQueue()
     with store_process() as (port, server):
         for first in range(PLAYERS):
             arguments = (
@@ -158,13 +158,14 @@ def many_ranks() -> None:
                 range(first, MANY_RANKS, PLAYERS),
                 loader._epoch_loop.progress,
                 together,
+                readings,
             )
             CONTEXT.Process(target=play, args=arguments, daemon=True).start()
         times = []
         for _ in range(3):
             together.wait()
             times.append((time.perf_counter(), sum(server.cpu_times()[:2])))
-        (start, cpu_before), (end, cpu_after), (collected, _) = times
+        (start, cpu_before), (end, cpu_after), _ = times
         rows = [
             ["steps a second", f"{MANY_STEPS / (end - start):.1f}"],
             [
@@ -172,7 +173,7 @@ def many_ranks() -> None:
                 f"{5 * (cpu_after - cpu_before) / MANY_STEPS:.0%}",
             ],
             ["the store's own memory", f"{server.memory_full_info().uss >> 20} MiB"],
-            ["reading all positions for a state", f"{(collected - end) * 1e3:.0f} ms"],
+            ["reading all positions for a state", f"{readings.get() * 1e3:.0f} ms"],
         ]
     table(f"One store and {MANY_RANKS:,} ranks, played by {PLAYERS} processes", ["", ""], rows)
 

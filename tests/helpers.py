@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -115,6 +116,13 @@ def _rank_main(rank, ranks, body, folder):
     except BaseException:
         (folder / f"error{rank}").write_text(traceback.format_exc())
         raise
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def free_port():

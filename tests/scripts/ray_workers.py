@@ -27,6 +27,7 @@ from ray_on_loopback import node_options
 from torch.utils.data import get_worker_info
 
 import shardpipes as sp
+from helpers import wait_until
 from shardpipes.workers.transport import ray_actors
 
 FOLDER = Path(sys.argv[1])
@@ -103,13 +104,6 @@ def actors():
         for process in psutil.process_iter(["cmdline"])
         if "ray::ActorServer" in " ".join(process.info["cmdline"] or ())
     ]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def a_local_ray_starts_on_loopback():

@@ -1,9 +1,9 @@
 import multiprocessing
 import random
 import threading
-import time
 from pathlib import Path
 
+from helpers import wait_until
 from shardpipes.storage.cache import cache_root
 from shardpipes.storage.store import Store
 
@@ -26,13 +26,6 @@ def check(file, store=None):
 
 def cached():
     return list((cache_root() / "remote").glob("[!.]*"))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def settle():

@@ -18,10 +18,10 @@ from storage_helpers import (
     settle,
     started,
     succeed,
-    wait_until,
 )
 
 import shardpipes as sp
+from helpers import wait_until
 from shardpipes import DataError
 from shardpipes.storage import background, streams
 from shardpipes.storage.cache import build_once, cache_root

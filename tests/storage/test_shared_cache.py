@@ -22,9 +22,9 @@ from storage_helpers import (
     settle,
     started,
     succeed,
-    wait_until,
 )
 
+from helpers import wait_until
 from shardpipes import DataError, read_lines
 from shardpipes.datasets.catalogue import Download
 from shardpipes.datasets.download import fetch

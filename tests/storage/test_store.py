@@ -19,10 +19,9 @@ from storage_helpers import (
     settle,
     started,
     succeed,
-    wait_until,
 )
 
-from helpers import run
+from helpers import run, wait_until
 from servers import http_server, s3_server
 from shardpipes import DataError
 from shardpipes.storage import filesystems

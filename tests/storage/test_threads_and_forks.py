@@ -7,9 +7,10 @@ import threading
 from contextlib import contextmanager
 
 import pytest
-from storage_helpers import check, kill, started, wait_until
+from storage_helpers import check, kill, started
 
 import shardpipes as sp
+from helpers import wait_until
 from hub_server import hub_server
 from shardpipes.order.permutation import Permutation
 from shardpipes.sources.files.requests import Request

@@ -34,12 +34,12 @@ def test_on_a_local_ray_and_on_a_cluster_of_two_nodes(tmp_path):
 class OftenLost:
     """A stand-in worker, which a new copy replaces after every `period` replies."""
 
-    period = 0
+    period, most_depth = 0, 16
 
     def __init__(self, server, setup, context):
         self.pickled, self.setup, self.requests = pickle.dumps(server), setup, deque()
         self.lanes = OpenLanes(counted=server.runtime.plan.counted)
-        self.answered = self.reply_bytes = 0
+        self.answered = 0
 
     def send(self, pass_number, request):
         self.requests.append((pass_number, request))
@@ -58,7 +58,7 @@ class OftenLost:
     def dismiss(self):
         pass
 
-    abort = close = wait = dismiss
+    abort = close = wait = release = withdraw = dismiss
 
 
 def drawn(number):

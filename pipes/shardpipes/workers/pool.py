@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import torch
 import torch.multiprocessing
 
+from shardpipes import late
 from shardpipes.core.draws import with_loader_seed
 from shardpipes.core.run import Run
 from shardpipes.order.keys import derive
@@ -22,14 +23,16 @@ from shardpipes.torch_compat.torch_workers import ExceptionWrapper
 from shardpipes.workers.lane_server import LaneServer
 from shardpipes.workers.pinning import Pinner
 from shardpipes.workers.stalls import ReplyWaiter, watched
-from shardpipes.workers.transport.budget import BUDGET, Outbox, Unserved
+from shardpipes.workers.transport.budget import MAX_PREFETCH, Unserved
 from shardpipes.workers.transport.pinning_thread import PinningThread
 from shardpipes.workers.transport.processes import WorkerProcess
 from shardpipes.workers.transport.setup import Setup
 from shardpipes.workers.transport.threads import WorkerThread
 
 if TYPE_CHECKING:
-    from shardpipes.workers.transport.ray_actors import WorkerActor
+    from shardpipes.workers.transport import ray_actors
+else:
+    ray_actors = late.Module("shardpipes.workers.transport.ray_actors")
 
 # The arguments of torch's `DataLoader` that concern its processes.
 OPTIONS = (
@@ -37,12 +40,10 @@ OPTIONS = (
     *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device"),
 )
 _LEAST_PREFETCH = 2
-_MAX_PREFETCH_OF_ACTORS = 16  # by default
 _MAX_PREFETCH_OF_OPENINGS = 8  # These requests are far larger than the others.
-_MAX_PREFETCH = 64  # more requests could fill the OS pipe while the worker waits to reply
 
 Seeder: TypeAlias = Callable[[Run], Run]
-Worker: TypeAlias = "WorkerProcess | WorkerThread | WorkerActor"
+Worker: TypeAlias = "WorkerProcess | WorkerThread | ray_actors.WorkerActor"
 
 
 class Workers:
@@ -63,7 +64,7 @@ class Workers:
     @classmethod
     def for_writing(cls, runtime: PipeRuntime, count: int) -> "Workers":
         """Worker processes for `sp.write`, whose replies are small enough to prefetch many."""
-        options = {"num_workers": count, "prefetch_factor": _MAX_PREFETCH, "worker_type": "process"}
+        options = {"num_workers": count, "prefetch_factor": MAX_PREFETCH, "worker_type": "process"}
         return cls(
             runtime,
             dict.fromkeys((*OPTIONS, "device")) | options | {"timeout": 0},
@@ -151,10 +152,6 @@ class _WorkerGroup:
     ) -> None:
         self._waiter, threads = ReplyWaiter(options["timeout"]), options["worker_type"] == "thread"
         self._prefetch_factor: int | None = options["prefetch_factor"]
-        # Ray's actors neither pause nor give requests up, so their depth follows their replies.
-        self._most_depth = (
-            _MAX_PREFETCH_OF_ACTORS if options["worker_type"] == "ray" else _MAX_PREFETCH
-        )
         self._workers: list[Worker] = []
         self._pinning = PinningThread(pinner) if pinner and not threads else None
         # The unanswered requests, oldest first, each with the function that receives its reply.
@@ -175,9 +172,7 @@ class _WorkerGroup:
             Setup(worker, count, base_seed, init, pinner, budgeted) for worker in range(count)
         ]
         if options["worker_type"] == "ray":
-            from shardpipes.workers.transport.ray_actors import start_actors
-
-            self._workers += start_actors(runtime, setups)
+            self._workers += ray_actors.start_actors(runtime, setups)
             return
         for setup in setups:
             if threads:
@@ -264,9 +259,10 @@ class _WorkerGroup:
         By default that grows with the replies, so a pass that ends early wastes no more than it,
         or the pass before, has used. A worker whose batches are large pauses before it is through.
         """
-        depth = self._prefetch_factor or max(min(taken, self._most_depth), _LEAST_PREFETCH)
+        most = self._workers[request.worker].most_depth
+        depth = self._prefetch_factor or max(min(taken, most), _LEAST_PREFETCH)
         if request.opening is None:
-            return min(depth, _MAX_PREFETCH)
+            return min(depth, MAX_PREFETCH)
         # A request with a saved state may be too large for the OS pipe. It goes only to an idle
         # worker, as a worker reads nothing while its reply waits to be read.
         return 1 if request.opening.position.state else min(depth, _MAX_PREFETCH_OF_OPENINGS)
@@ -275,8 +271,7 @@ class _WorkerGroup:
         """Keep the workers from beginning any more of the pending requests."""
         if self._finalizer.alive and os.getpid() == self._owner_pid:
             for worker in self._workers:
-                if isinstance(worker, Outbox):
-                    worker.withdraw()
+                worker.withdraw()
 
     def _send(self, pass_number: int, request: Request) -> Callable[[float], Any]:
         """Send a request, and return the function that receives its reply."""
@@ -292,10 +287,8 @@ class _WorkerGroup:
     def _take_reply(self) -> tuple[Request, Any]:
         """The oldest pending request and its reply, which leaves its worker's budget."""
         request, reply = self._next_reply()
-        if not isinstance(worker := self._workers[request.worker], Outbox):
-            self._most_depth = min(self._most_depth, BUDGET // max(worker.reply_bytes, 1))
-        elif reply is not Unserved.WITHDRAWN:
-            worker.release()
+        if reply is not Unserved.WITHDRAWN:
+            self._workers[request.worker].release()
         return request, reply
 
     def _next_reply(self) -> tuple[Request, Any]:

@@ -18,6 +18,7 @@ from shardpipes.state.requests import Request
 from shardpipes.torch_compat.torch_workers import is_plain
 
 BUDGET = 64 << 20  # bytes for each worker
+MAX_PREFETCH = 64  # More requests could fill the OS pipe while the worker waits to reply.
 # No reply counts for more than this, so a worker can always be two batches ahead.
 MOST_COST = BUDGET // 2
 _REPORTED_COST = BUDGET // 32  # The worker is told at once when this much has been released.
@@ -41,6 +42,8 @@ class Outbox(ABC):
 
     Unless `is_budgeted`, every request is sent at once, and the worker never pauses.
     """
+
+    most_depth = MAX_PREFETCH  # how many requests it may have by default
 
     def __init__(self, is_budgeted: bool) -> None:
         self._is_budgeted = is_budgeted

@@ -23,12 +23,14 @@ from shardpipes.torch_compat.torch_workers import ExceptionWrapper
 from shardpipes.workers import portable
 from shardpipes.workers.pinning import PinnedMappings
 from shardpipes.workers.stalls import NO_ANSWER, RESUME_ADVICE
+from shardpipes.workers.transport.budget import BUDGET
 from shardpipes.workers.transport.open_lanes import OpenLanes
 from shardpipes.workers.transport.ray_cluster import Cluster
 from shardpipes.workers.transport.ray_pickling import PickledWork
 from shardpipes.workers.transport.ray_server import SECONDS_TO_NOTICE, ActorServer, Surroundings
 from shardpipes.workers.transport.setup import SECONDS_TO_EXIT, Setup
 
+_MOST_DEPTH = 16
 _MOST_LOSSES = 3  # of one worker's actors, with no reply in between
 _LEAST_SECONDS_TO_START = 60.0  # An actor has to import torch.
 
@@ -66,7 +68,8 @@ class WorkerActor:
         self._pool, self._owner_pid = buffers.use(), os.getpid()
         self._notice = Notice(f"shardpipes/{uuid.uuid4().hex}")
         self._replies: SimpleQueue[tuple[Any, int]] = SimpleQueue()
-        self.reply_bytes = 0  # the size of the reply that was received last
+        # An actor never pauses, so its largest reply limits how many requests it may have.
+        self.most_depth = _MOST_DEPTH
         self._wake_ups: SimpleQueue[None] = SimpleQueue()  # They end the waits of the thread.
         self._lock = threading.RLock()  # It guards the attributes below.
         self._lanes = OpenLanes(counted=job.counted)
@@ -89,12 +92,19 @@ class WorkerActor:
                 self._call()
 
     def receive(self, timeout: float) -> Reply | ExceptionWrapper:
-        reply, self.reply_bytes = self._replies.get(timeout=timeout or None)
+        reply, size = self._replies.get(timeout=timeout or None)
+        self.most_depth = min(self.most_depth, BUDGET // max(size, 1))
         if isinstance(reply, BaseException):
             raise reply
         if self._setup.pinner and isinstance(reply, tuple):
             return self._setup.pinner.received(reply[0], PinnedMappings()), *reply[1:]
         return reply  # type: ignore[no-any-return]
+
+    def release(self) -> None:
+        """Do nothing, as an actor does not wait for room."""
+
+    def withdraw(self) -> None:
+        """Do nothing, as an actor answers every request that it was sent."""
 
     def activity(self) -> str:
         if not self._has_started:
