@@ -8,6 +8,7 @@ import random
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -146,6 +147,17 @@ def test_pack_gets_the_same_tokens_as_arrays_and_other_code_gets_lists(split):
         [r["input_ids"].tolist() for r in p.pack(6, split)] for p in (documents, lists, uncompiled)
     ]
     assert rows[0] == rows[1] == rows[2]
+
+
+def test_a_call_takes_less_text_where_the_ids_become_lists(monkeypatch):
+    def most_texts(pipe):
+        with mock.patch.object(Encoder, "documents", autospec=True, side_effect=documents) as spy:
+            list(pipe.pack(16))
+        return max(len(call.args[1]) for call in spy.call_args_list)
+
+    monkeypatch.setattr("shardpipes.stages.tokenizing.tokenize._MOST_CHARACTERS", 160)
+    documents, tokens = Encoder.documents, sp.source(["0123456789"] * 100).tokenize(TOKENIZER)
+    assert (most_texts(tokens), most_texts(tokens.map(dict))) == (16, 2)
 
 
 def test_a_resume_inside_a_call_for_arrays_gives_the_rest_of_the_rows():

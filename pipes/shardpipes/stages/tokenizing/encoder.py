@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import re
 import sys
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from copy import deepcopy
@@ -17,6 +18,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from shardpipes.errors import DataError
@@ -88,11 +90,11 @@ class Encoder:
             if limit := getattr(sys.modules.get("tokenizers"), "set_max_threads", None):
                 limit(1)
 
-    def ids(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
+    def ids(self, texts: list[str], *, special: bool = False) -> Iterable[list[int]]:
         """Return the ids of each text, with the tokens that the tokenizer adds if `special`."""
         if self._rust is None:
             return self._call(texts, add_special_tokens=special)["input_ids"]  # type: ignore[no-any-return]
-        return [encoding.ids for encoding in self._encodings(texts, special)]
+        return (encoding.ids for encoding in self._encodings(texts, special))
 
     def chats(self, chats: list[tuple[str, list[Span]]]) -> Iterator[tuple[list[int], list[int]]]:
         """Yield the ids and the labels of each chat, given its text and the assistant's turns."""
@@ -128,28 +130,35 @@ class Encoder:
 
     @property
     def makes_arrays(self) -> bool:
-        """Whether the tokenizer can give its ids as arrays, without making lists first."""
-        return self._rust is not None and _is_compiled(self._rust)
+        """Whether `documents` may be asked for arrays. A Python tokenizer gives only lists."""
+        return self._rust is not None
 
     def documents(self, texts: list[str], max_length: int | None, arrays: bool) -> Iterable[Any]:
         """Return each text's ids with their start and end tokens. They may be `arrays`.
 
-        The texts are encoded at once. An array is made only when it is taken, so that it reuses the
-        memory of the one before, and is still in the CPU's cache when it is read.
+        The texts are encoded at once. An array is joined only when it is taken, so that it reuses
+        the memory of the one before, and is still in the CPU's cache when it is read.
         """
-        if not (arrays and self.makes_arrays):
+        if not arrays:
             return [self._document(ids, max_length) for ids in self.ids(texts)]
         start, end = self.start, self.end
         before, after = np.array(start, np.int64), np.array(end, np.int64)
         most = sys.maxsize if max_length is None else max_length - len(start) - len(end)
         return (
             np.concatenate((before, ids, after) if start else (ids, after))
-            if 0 < len(ids := np.from_dlpack(encoding.ids_dlpack)) <= most
+            if 0 < len(ids) <= most
             and not (start and ids.item(0) in start)
             and ids.item(-1) not in end
-            else self._document(encoding.ids, max_length)
-            for encoding in self._encodings(texts, special=False)
+            else self._document(ids.tolist(), max_length)
+            for ids in self._id_arrays(texts)
         )
+
+    def _id_arrays(self, texts: list[str]) -> Iterable[NDArray[Any]]:
+        encodings = self._encodings(texts, special=False)
+        if _is_compiled(self._rust):
+            return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
+        # Before version 1.0, an encoding takes 16 times the memory of its ids, so none is kept.
+        return [np.frombuffer(array("I", encoding.ids), np.uintc) for encoding in encodings]
 
     def _document(self, ids: list[int], max_length: int | None) -> list[int]:
         """Put the start and end tokens around a text's `ids`, in place of any that it had."""
@@ -185,7 +194,7 @@ class Encoder:
         self.prepare_process()
         for text in texts:
             try:
-                yield self.ids([text])[0]
+                yield next(iter(self.ids([text])))
             except Exception:  # A small vocabulary may have no token for unknown words.
                 yield None
 

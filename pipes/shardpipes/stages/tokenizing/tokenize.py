@@ -26,9 +26,9 @@ from shardpipes.stages.tokenizing.chats import ChatTemplate, Span
 from shardpipes.stages.tokenizing.encoder import Encoder, digest, encoder_of
 
 # The limits of one call of the tokenizer. They change only the speed and the memory.
-_MOST_TEXTS, _MOST_CHARACTERS = 1024, 1 << 18
-# Ids that never become lists take far less memory, and come so fast that the cost of a call shows.
-_MOST_CHARACTERS_FOR_ARRAYS = 1 << 21
+_MOST_TEXTS, _MOST_CHARACTERS = 1024, 1 << 21
+# Ids take about this many times the memory in lists as in arrays, so a call takes fewer of them.
+_COST_OF_LISTS = 8
 
 _NO_FIELDS: Mapping[str, Any] = {}
 _BRIEF = reprlib.Repr()
@@ -108,13 +108,12 @@ class Tokenize(OneToOne):
         self, items: Iterator[Any], most: int = _MOST_TEXTS, arrays: bool = False
     ) -> Iterator[Any]:
         self.encoder.prepare_process()
-        is_compact = arrays and self.encoder.makes_arrays
-        room = _MOST_CHARACTERS_FOR_ARRAYS if is_compact else _MOST_CHARACTERS
+        arrays = arrays and self.encoder.makes_arrays
         size = 1  # It doubles, so that a reader who wants few items does not wait for many.
         while True:
             batch: list[Any] = []
             try:
-                self._read(items, batch, size, room)
+                self._read(items, batch, size, arrays)
             except Exception:
                 yield from self._encoded(batch, arrays)
                 raise
@@ -124,16 +123,16 @@ class Tokenize(OneToOne):
             size = min(2 * size, most)
 
     @calls_user_code
-    def _read(self, items: Iterator[Any], batch: list[Any], size: int, room: int) -> None:
+    def _read(self, items: Iterator[Any], batch: list[Any], size: int, arrays: bool) -> None:
         """Add items to `batch`, each as a `_Text` or as its finished output.
 
-        It stops at `size` items, or once their texts have `room` characters.
+        It stops at `size` items, or once their texts fill a call. A chat's ids are never `arrays`.
         """
-        stage = self.name
+        stage, room = self.name, _MOST_CHARACTERS
         for item in items:
             try:
                 entry: Any = self._text_of(item)
-                room -= len(entry.text)
+                room -= len(entry.text) * (1 if arrays and entry.turns is None else _COST_OF_LISTS)
                 if entry.turns and self._may_be_cut(entry.text):
                     [entry] = self._outputs([entry])  # It fails if the cut leaves no labels.
             except Exception as error:
