@@ -1,9 +1,11 @@
 """From a saved state at 90% of an epoch to the first batch, with a newly built loader."""
 
 import gzip
+import io
+import tarfile
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import datasets
 import shardpipes as sp
 from benchmarks import data, peers
 from benchmarks.harness import BATCH, batches, one_core, race, table, total
+from shardpipes.datapipes.iter import IterableWrapper
 
 STEPS = 40_000 * 9 // 10 // BATCH
 
@@ -69,21 +72,44 @@ def grouped(length: int, rare_every: int) -> Any:
     return sp.DataLoader(groups, batch_size=None, collate_fn=list)
 
 
-def groupby_table() -> None:
+def write_pairs(samples: int, incomplete: int, path: Path, number: int) -> None:
+    """Write a tar in which each sample has two members, except for a few that have one."""
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for sample in range(samples):
+            for suffix in ("txt", "cls") if sample % (samples // incomplete) else ("txt",):
+                member = tarfile.TarInfo(f"{sample}.{suffix}")
+                member.size = 100
+                tar.addfile(member, io.BytesIO(bytes(100)))
+
+
+def grouped_members(paths: list[str]) -> Any:
+    """The members of tars, grouped by their stem. An incomplete sample stays in the buffer."""
+    members = IterableWrapper(paths).sharding_filter().open_files("b").load_from_tar()
+    groups = members.groupby(lambda member: member[0].rpartition(".")[0], group_size=2)
+    return sp.DataLoader(groups, BATCH, collate_fn=list)
+
+
+def groupby_table(folder: Path) -> None:
     """The cost must follow the buffer, which is the same in all rows, and not the epoch."""
     lengths, rare_counts = (40_000, 400_000, 4_000_000), (1, 200)
     contenders = {
-        f"{length} {rare}": with_state_dict(
+        f"{length:,} {rare}": with_state_dict(
             partial(grouped, length, length // rare), steps=length * 9 // 10 // BATCH
         )
         for length in lengths
         for rare in rare_counts
     }
+    for length, rare in product((4_000, 40_000), rare_counts):
+        write = partial(write_pairs, length, rare)
+        paths = data.shards(folder / f"pairs-{length}-{rare}", ".tar", 1, write)
+        contenders[f"{length:,} from `load_from_tar` {rare}"] = with_state_dict(
+            partial(grouped_members, paths), steps=length * 9 // 10 // BATCH
+        )
     with one_core():
         seconds = race(contenders, BATCH, 9)
     rows = (
-        [f"{length:,}", *(f"{seconds[f'{length} {rare}'] * 1e3:.1f} ms" for rare in rare_counts)]
-        for length in lengths
+        [name, *(f"{seconds[f'{name} {rare}'] * 1e3:.1f} ms" for rare in rare_counts)]
+        for name in dict.fromkeys(name.rpartition(" ")[0] for name in contenders)
     )
     header = ["samples", "1 stays in the buffer", "200 stay in the buffer"]
     table("Resume of groupby at 90%, to the first group", header, rows)
@@ -130,4 +156,4 @@ def run(folder: Path) -> None:
         seconds = race(contenders, BATCH, 9)
     rows = ([name, f"{taken * 1e3:.1f} ms"] for name, taken in seconds.items())
     table("Resume at 90% of 40,000 documents", ["", "first batch"], rows)
-    groupby_table()
+    groupby_table(folder)

@@ -1,19 +1,25 @@
 """Stages whose buffer may never be empty resume without reading the epoch again."""
 
+import io
 import json
 import random
+import tarfile
+import zipfile
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardpipes as sp
 from file_helpers import id_of, shards, write_shards
 from helpers import flat, run_ranks
+from shardpipes.datapipes.files.handles import LazyFile
 from shardpipes.datapipes.iter import IterableWrapper
+from shardpipes.formats.files import RecordFiles
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "state_sparse_replay.json"
 LONG = 10_000
@@ -138,6 +144,146 @@ def test_groupby_jumps_in_an_input_that_has_its_own_buffer():
     assert reads_of_a_late_resume(chain) < 700
 
 
+class CountedBytes(io.BytesIO):
+    """An archive that adds up how many bytes are read from it."""
+
+    total = 0
+
+    def read(self, size=-1):
+        CountedBytes.total += len(data := super().read(size))
+        return data
+
+
+def archive(kind, samples):
+    """Return an archive with two members for each sample, but only one for every 199th."""
+    names = [f"{n}.{end}" for n in samples for end in (["a", "b"] if n % 199 else ["a"])]
+    content, rng = io.BytesIO(), random.Random(0)
+    if kind == "zip":
+        with zipfile.ZipFile(content, "w") as packed:
+            packed.mkdir("folder")
+            for name in names:
+                packed.writestr(name, rng.randbytes(200))
+        return content.getvalue()
+    with tarfile.open(fileobj=content, mode="w:gz" if kind == "tar.gz" else "w") as packed:
+        for name in names:
+            member = tarfile.TarInfo(name)
+            member.size = 200
+            packed.addfile(member, io.BytesIO(rng.randbytes(200)))
+    return content.getvalue()
+
+
+def stem(member):
+    return member[0].rpartition(".")[0]
+
+
+@pytest.mark.parametrize(("kind", "share"), [("tar", 0.15), ("zip", 0.6), ("tar.gz", 1.5)])
+def test_groupby_reads_few_members_of_archives_again(kind, share):
+    contents, read = [archive(kind, range(n, n + 1500)) for n in (0, 1500)], []
+
+    def with_content(member):
+        read.append(member[0])
+        return member[0], member[1].read()
+
+    files = IterableWrapper([0, 1]).sharding_filter()
+    files = files.map(lambda n: (str(n), LazyFile(partial(CountedBytes, contents[n]))))
+    members = files.load_from_zip() if kind == "zip" else files.load_from_tar()
+    pipe = members.map(with_content).groupby(stem, group_size=2).random_map(with_draw)
+    items = iter(current := loader(pipe))
+    assert len(list(islice(items, 2600))) == 2600
+    state, rest = json.loads(json.dumps(current.state_dict())), list(items)
+    assert len(json.dumps(state)) < 1500
+    current, CountedBytes.total, read[:] = resumed(state, loader(pipe)), 0, []
+    items = iter(current)
+    assert next(items) == rest[0]
+    # Of 6,000 members, 14 are held. A compressed archive is decompressed once for all of its own.
+    assert len(read) < 600
+    assert CountedBytes.total < share * sum(map(len, contents))
+    assert list(items) == rest[1:]
+
+
+@pytest.mark.parametrize("kind", ["tar", "tar.gz", "zip"])
+def test_an_archive_resumes_at_every_member(kind):
+    files = IterableWrapper([(name, archive(kind, range(2))) for name in "xy"])
+    members = files.load_from_zip() if kind == "zip" else files.load_from_tar()
+    pipe = members.map(lambda member: (member[0], member[1].read())).random_map(with_draw)
+    for steps in range(6):
+        state, rest = saved_after(steps, loader(pipe))
+        assert list(resumed(state, loader(pipe))) == rest
+
+
+LONG_RUNS = {
+    "alone": lambda runs: runs(0),
+    "in threads": lambda runs: runs(0).map(itself, num_threads=2).prefetch(50),
+    "nested": lambda runs: runs(0).flatmap(lambda n: [n]),
+    "joined": lambda runs: runs(0).concat(runs(LONG)).enumerate().map(lambda pair: pair[1]),
+    "cycled": lambda runs: runs(0).cycle(2),
+    "mixed": lambda runs: sp.mix({"a": runs(0), "b": runs(LONG)}, {"a": 1, "b": 1}),
+}
+
+
+def late_resume_of_long_runs(chain):
+    """Return what a resume costs if the input has to make a long run again to get into it.
+
+    These are the outputs of the runs and the inputs of `groupby`, as shares of the epoch's.
+    """
+    made, keyed = [], []
+
+    def runs(first):
+        starts = sp.source([first, first + LONG // 2]).sharding_filter()
+        return starts.flatmap(lambda start: (made.append(n) or start + n for n in range(LONG // 2)))
+
+    def key(n):
+        keyed.append(n)
+        return -n if n % 499 == 0 else n % 4
+
+    pipe = chain(runs).groupby(key, buffer_size=200, group_size=8)
+    steps, total = len(list(loader(pipe))) * 9 // 10, len(keyed)
+    state, rest = saved_after(steps, loader(pipe))
+    current, made[:], keyed[:] = resumed(state, loader(pipe)), [], []
+    items = iter(current)
+    assert next(items) == rest[0]
+    shares = len(made) / total, len(keyed) / total
+    assert list(items) == rest[1:]
+    return shares
+
+
+@pytest.mark.parametrize("name", LONG_RUNS)
+def test_held_items_of_one_flatmap_input_share_one_call(name):
+    made, keyed = late_resume_of_long_runs(LONG_RUNS[name])
+    assert made < 1.5
+    assert keyed < 0.2
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda runs: runs(0).local_shuffle(300),
+        lambda runs: runs(0).groupby(orphans, buffer_size=30, group_size=2).unbatch(),
+        lambda runs: sp.mix([(both := runs(0)).filter(bool), both.map(lambda n: n + LONG)], [1, 1]),
+    ],
+)
+def test_an_input_that_goes_back_for_a_jump_is_not_read_many_times_over(chain):
+    made, _ = late_resume_of_long_runs(chain)
+    assert made < 3
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_held_records_of_a_compressed_file_share_one_scan(tmp_path, monkeypatch, shuffled):
+    rows = sp.read_jsonl(write_shards(tmp_path, [LONG] * 2, compression=".gz"))
+    mapped, scans, scan = [], [], RecordFiles.scan
+    rows = (rows.shuffle(block_size=1000) if shuffled else rows).sharding_filter()
+    numbers = rows.map(lambda row: mapped.append(row) or id_of(row))
+    pipe = numbers.groupby(orphans, buffer_size=200, group_size=8)
+    state, rest = saved_after(2200, loader(pipe))
+    current, mapped[:] = resumed(state, loader(pipe)), []
+    monkeypatch.setattr(RecordFiles, "scan", lambda *where: scans.append(where) or scan(*where))
+    items = iter(current)
+    assert next(items) == rest[0]
+    assert len(mapped) < 2500
+    assert len(scans) <= 4
+    assert list(items) == rest[1:]
+
+
 def test_shuffled_flatmap_reads_only_its_open_items_again():
     def chain(data):
         numbers = IterableWrapper(data, deepcopy=False).sharding_filter()
@@ -181,6 +327,15 @@ def test_a_stream_is_opened_once_and_mapped_from_the_oldest_buffered_item():
     assert 1960 < min(mapped) <= 2000
 
 
+class Sums(sp.ResumableStage):
+    """Keeps a tensor in its state, which is no JSON and can't be compared."""
+
+    def process(self, items, state):
+        for item in items:
+            state["sums"] = state.get("sums", torch.zeros(2)) + item
+            yield item
+
+
 INPUTS = {
     "counted": lambda pipe: pipe,
     "shuffled": lambda pipe: pipe.shuffle().sharding_filter().filter(lambda n: n % 7),
@@ -191,6 +346,9 @@ INPUTS = {
     "grouped": lambda pipe: pipe.groupby(one_rare, buffer_size=6).unbatch(),
     "cycled": lambda pipe: pipe.filter(lambda n: n < 200).cycle(2),
     "applied": lambda pipe: pipe.apply(iter),
+    "long runs": lambda pipe: pipe.header(5).flatmap(lambda n: range(n * 100, n * 100 + 100)),
+    "pooled": lambda pipe: pipe.filter(bool).bucketbatch(4, batch_num=30).unbatch(),
+    "resumable": lambda pipe: pipe.apply(Sums()).flatmap(lambda n: [n]),
 }
 
 
@@ -318,7 +476,7 @@ def test_explain_says_what_a_resume_reads_again():
     numbers = sp.source(range(9))
     assert lines(numbers.filter(bool).local_shuffle(4)) == []
     assert lines(numbers.groupby(bool)) == ["groupby reads the items in its buffer again"]
-    assert "the 8 longest gaps" in lines(numbers.flatmap(range).groupby(bool))[0]
+    assert "resumes its input after each long gap" in lines(numbers.flatmap(range).groupby(bool))[0]
     assert lines(numbers.apply(iter).groupby(bool)) == [
         "apply replays the epoch",
         "groupby reads its input again from the oldest item in its buffer",

@@ -9,6 +9,7 @@
 The other files support these.
 
 - `reading.py` reads one worker's share of a view, as a cursor.
+- `reopening.py` opens a stage at several states in a row, and lets those share their reading.
 - `graph.py` walks and rewrites the graph of stages.
 - `recipes.py` builds a source that reads from the Hub again, for another commit.
 - `ranks.py` finds out which rank this process is.

@@ -43,6 +43,10 @@ class Cursor:
     # Returns the identity of the last item, which `random_map`, `random_split` and the cache use.
     # Most stages pass on their parent's function.
     sample: Callable[[], Sample]
+    # Optional, for `Reopening`. Given another state of the same stage, it returns a cursor there,
+    # which replaces this one and any that it returned before. It returns None if it can't get there
+    # faster than a new cursor.
+    moved: "Callable[[State], Cursor | None] | None" = None
 
     def through(self, transform: Transform) -> "Cursor":
         """Return a cursor over the transformed items, with the same `state` and `sample`.

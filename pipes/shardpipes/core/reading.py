@@ -2,15 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, tally
+from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, discard, tally
 from shardpipes.core.draws import Draws
+from shardpipes.core.reopening import Reopening
 from shardpipes.core.run import Run
 from shardpipes.core.view import View
 from shardpipes.order.keys import Positions, span
@@ -18,6 +19,8 @@ from shardpipes.order.steps import Steps
 
 # The limit on `Pacing.lookahead`. A request takes memory even before its samples are read.
 MOST_LOOKAHEAD = 1 << 22
+# Opening a source that can seek costs about as much as reading this many of its items.
+_ITEMS_PER_OPENING = 64
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,28 @@ def read_share(view: View, run: Run, steps: Steps, state: int | Revisit) -> Curs
     if isinstance(state, Revisit):
         return Cursor(items, lambda: state.after(taken()), sample)
     return Cursor(items, taken, sample)
+
+
+def movable(cursor: Cursor, view: View, reopening: Reopening, *, in_bulk: bool) -> Cursor:
+    """Give a result of `read_share` a `moved`, which reads on as far as that beats a new cursor."""
+    reach = _ITEMS_PER_OPENING
+    if in_bulk:
+        parts = view.arrangement.parts
+        samples = max(view.pacing.lookahead, view.pacing.request_size)
+        largest = 0 if parts is None else int(parts.max(initial=0))
+        reach = max(samples // view.arrangement.samples_per_item, largest)
+
+    def moved(state: int | Revisit | None) -> Cursor | None:
+        if isinstance(state, Revisit):
+            return None
+        if (ahead := (state or 0) - cursor.state()) < 0:
+            reopening.restarts += 1
+        if not 0 <= ahead <= reach:
+            return None
+        discard(cursor.items, ahead)
+        return cursor
+
+    return replace(cursor, moved=moved)
 
 
 def _items_per_request(view: View) -> int:

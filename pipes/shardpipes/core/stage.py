@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.draws import narrowed
-from shardpipes.core.reading import read_share
+from shardpipes.core.reading import Revisit, movable, read_share
 from shardpipes.core.recipes import Recipe
+from shardpipes.core.reopening import ReopeningRun
 from shardpipes.core.run import Consumer, Run
-from shardpipes.core.traits import Behaviour, Effect, Role, Traits
+from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, Role, Traits
 from shardpipes.core.view import View
 from shardpipes.errors import DataError
 from shardpipes.order.keys import span
@@ -171,6 +172,11 @@ class Stage:
         A counted stage is read through its view: this worker's share if the stage is sharded, and
         all of it if not. Its state is the number of items taken.
         """
+        if isinstance(run, ReopeningRun):
+            return run.reopening.cursor(self, run, state, lambda: self._new_cursor(run, state))
+        return self._new_cursor(run, state)
+
+    def _new_cursor(self, run: Run, state: State) -> Cursor:
         if not self.counted:
             run, watcher = narrowed(self, run), run.watcher
             return watcher.cursor(self, run, state) if watcher else self.open_cursor(run, state)
@@ -182,6 +188,8 @@ class Stage:
         if run.laps is not None and view.arrangement.lap_samples:
             count, number = consumer.count, consumer.number
             run.laps.read = lambda: view.lap_of(max(cursor.state() - 1, 0) * count + number)
+        if isinstance(run, ReopeningRun) and not isinstance(state, Revisit):
+            return movable(cursor, view, run.reopening, in_bulk=bool(self.upstream & READ_IN_BULK))
         return cursor
 
     def shown_arguments(self) -> dict[str, Any]:

@@ -122,6 +122,8 @@ class Behaviour(Trait):
     REMEMBERS = auto()
     # Its state does not say what it holds, so a resume runs it again from the start of the epoch.
     REPLAYS = auto()
+    # Its state may be large or slow to get, so later stages should not ask for it often.
+    HAS_LARGE_STATE = auto()
 
     # What it needs from its parent.
 

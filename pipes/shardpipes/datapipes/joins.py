@@ -144,7 +144,7 @@ class KeyedZip(Stage):
         return of(self.parent)
 
     def own_traits(self) -> Traits:
-        return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES}
+        return {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES, Behaviour.HAS_LARGE_STATE}
 
     def resume_cost(self) -> str:
         return resume_cost_of(self.name, self.parents[1])
@@ -181,7 +181,8 @@ class KeyedZip(Stage):
                 merged = (item, other) if self.merge_fn is None else self.merge_fn(item, other)
                 yield (key, merged) if self.keep_key else merged
                 since_mark += 1
-                if since_mark >= max(len(waiting), _PAIRS_BETWEEN_MARKS) and run.needs.states:
+                interval = max(len(waiting), _PAIRS_BETWEEN_MARKS, table.interval)
+                if since_mark >= interval and run.needs.states:
                     numbers, since_mark = [number for number, _ in waiting.values()], 0
                     carry = {"input": parent.state(), "pairs": taken(), "overflowed": overflowed}
                     table.mark_holding(numbers, numbers, carry)

@@ -81,7 +81,8 @@ class ShuffledFlatMap(Stage):
         return Effect.EXPAND
 
     def own_traits(self) -> Traits:
-        return {Role.SWITCHED} | ({Behaviour.VARIES} if self.enabled else set())
+        varies = {Behaviour.VARIES} if self.enabled else set()
+        return {Role.SWITCHED, Behaviour.HAS_LARGE_STATE, *varies}
 
     def arguments(self) -> dict[str, Any]:
         return {
@@ -128,13 +129,15 @@ class ShuffledFlatMap(Stage):
             waiting = starmap(opened, replay.inputs)
             active = reopened() if replay.carry else list(islice(waiting, size))
             interval = max(4 * size, _DRAWS_BETWEEN_MARKS)
+            due = first_draw + interval if run.needs.states else None
             for drawn, draw in enumerate(chain.from_iterable(draw_blocks), first_draw):
                 if not active:
                     return
-                if drawn % interval == 0 and drawn > first_draw and run.needs.states:
+                if drawn == due:
                     numbers = [one.number for one in active]
                     carry = {"drawn": drawn, "taken": packed(one.taken for one in active)}
                     replay.mark_holding(numbers, numbers, carry)
+                    due = drawn + max(interval, replay.interval)
                 chosen = active[slot := draw % len(active)]
                 if (item := call(stage, next, chosen.outputs, _END)) is _END:
                     active[slot : slot + 1] = islice(waiting, 1)

@@ -297,12 +297,13 @@ def _sample_part(name: str) -> tuple[str, str] | None:
     return None if "__" in name and _reserved(name) else split_name(name)
 
 
-def regular_files(stream: BinaryIO) -> Iterator[tuple[str, int, int]]:
+def regular_files(stream: BinaryIO, offset: int = 0) -> Iterator[tuple[str, int, int]]:
     """Yield the name, offset and size of each regular file, with `stream` at that offset.
 
-    It never seeks backwards. Folders, symbolic links and devices have no content to yield.
+    At first `stream` must be at `offset`, which is 0 or the end of a member. It never seeks
+    backwards. Folders, symbolic links and devices have no content to yield.
     """
-    offset, name, zeros, limits = 0, "", 0, Tar(CHUNK_BYTES)
+    name, zeros, limits = "", 0, Tar(CHUNK_BYTES)
     while len(header := stream.read(BLOCK)) == BLOCK:
         if header == _PADDING:  # the end, unless archives were concatenated
             offset, zeros = offset + BLOCK, zeros + BLOCK

@@ -28,7 +28,8 @@ from shardpipes.stages.replay import Replay
 from shardpipes.stages.sparse_replay import SparseReplay, resume_cost_of
 
 _CHECKED_ITEMS = 8  # how many items of each pool are checked for whether `len` measures them
-_LEAST_INTERVAL = 32  # the fewest inputs after which `groupby` records what its buffer holds
+# The fewest inputs after which `groupby` records what it holds, with a small and a large buffer.
+_LEAST_INTERVAL, _USUAL_INTERVAL = 32, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -296,12 +297,16 @@ class GroupBy(Stage):
             "drop_remaining": self.drop_remaining or None,
         }
 
+    def own_traits(self) -> Traits:
+        return {Behaviour.REGROUPS, Behaviour.HAS_LARGE_STATE}
+
     def resume_cost(self) -> str:
         return resume_cost_of(self.name, self.parent)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         replay = SparseReplay(self.parent, run, state, self.buffer_size)
-        stage, interval = label(self.name, self.key_fn), max(self.buffer_size, _LEAST_INTERVAL)
+        stage = label(self.name, self.key_fn)
+        interval = min(max(self.buffer_size, _LEAST_INTERVAL), _USUAL_INTERVAL)
         groups: dict[Any, list[Any]] = {}
         numbers: dict[Any, list[int]] = {}  # where each group's items are in the input
         made = replay.carry or 0  # the groups since the buffer was last empty
@@ -337,7 +342,7 @@ class GroupBy(Stage):
                 elif number >= due:
                     held = chain.from_iterable(numbers.values())
                     replay.mark_holding(held, [group[0] for group in numbers.values()], made)
-                    due = number + interval
+                    due = number + max(interval, replay.interval)
             for key_and_group in groups.items():
                 made += 1
                 yield key_and_group

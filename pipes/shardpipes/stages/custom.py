@@ -69,7 +69,8 @@ class Apply(Stage):
 
     def own_traits(self) -> Traits:
         traits = {Behaviour.REGROUPS, Behaviour.FOLLOWS_SAMPLES, Behaviour.MAY_STOP}
-        return traits if isinstance(self.fn, ResumableStage) else traits | {Behaviour.REPLAYS}
+        is_resumable = isinstance(self.fn, ResumableStage)
+        return traits | {Behaviour.HAS_LARGE_STATE if is_resumable else Behaviour.REPLAYS}
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         draws = Draws.of(self, run)

@@ -24,7 +24,7 @@ from shardpipes.core.view import DEFAULT_BLOCK_SIZE, Samples, View
 from shardpipes.errors import PipeOrderError
 from shardpipes.order.keys import Positions, span
 from shardpipes.order.routing import edges_of, segment_of
-from shardpipes.stages.replay import Replay
+from shardpipes.stages.replay import Replay, SeekingReplay
 from shardpipes.stages.row_values import RowValues, source_rows
 
 # Libraries whose tables give columns, not rows, when they are iterated.
@@ -41,7 +41,7 @@ class FlatMap(Stage):
     A resume calls `fn` again on the current item, and skips the outputs that were delivered.
     """
 
-    fn: Callable[[Any], Iterable[Any]]
+    fn: Callable[..., Iterable[Any]]
     method: str = "flatmap"  # the chain method, which is also the name of the stage
     # If set, `fn` takes lists of this many items.
     batch_size: int | None = None
@@ -49,6 +49,8 @@ class FlatMap(Stage):
     ungroups: bool = False
     # The method's arguments that decide which items `fn` gives. A saved state must match them.
     options: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    # If set, `fn` also takes a `SeekingReplay`, and a resume need not make the skipped outputs.
+    seeks: bool = field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -68,7 +70,8 @@ class FlatMap(Stage):
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         draws = Draws.of(self, run)
-        replay = Replay(self.parent.cursor, draws.input_run if draws else run, state)
+        kind = SeekingReplay if self.seeks else Replay
+        replay = kind(self.parent.cursor, draws.input_run if draws else run, state)
         parent, expanded = replay.parent, partial(self._expanded, replay)
         items = parent.items if self.batch_size is None else chunks(parent.items, self.batch_size)
         return replay.cursor(
@@ -80,7 +83,7 @@ class FlatMap(Stage):
         size = self.batch_size
         for item in items:
             try:
-                outputs = self.fn(item)
+                outputs = self.fn(item, replay) if self.seeks else self.fn(item)
                 yield from (
                     outputs if type(outputs) is list else checked_outputs(outputs, self.name, size)
                 )

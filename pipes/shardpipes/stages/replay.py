@@ -5,9 +5,11 @@ A state holds positions and never items, so such a stage resumes by reading its 
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardpipes.core.cursor import Cursor, Sample, State, Transform, chunks, discard, tally, unpack
+from shardpipes.core.reopening import are_equal
 from shardpipes.core.run import Run
 from shardpipes.order.keys import derive
 
@@ -65,8 +67,25 @@ class Replay:
         """A cursor over the transform's outputs, without those delivered before the checkpoint."""
         if self._counts_outputs:
             items, self._output_count = tally(items)
-        discard(items, self._skip)
-        return Cursor(items, self._state, sample or self._sample)
+        self._discard(items, self._skip)
+        cursor = Cursor(items, self._state, sample or self._sample)
+
+        def moved(state: State) -> Cursor | None:
+            current = self._state()
+            ahead = state["made"] - current["made"] if isinstance(state, dict) else -1
+            if ahead < 0 or not self._aim_at(state, current):
+                return None
+            self._discard(items, ahead)
+            return cursor
+
+        return replace(cursor, moved=moved)
+
+    def _aim_at(self, state: State, current: State) -> bool:
+        """Prepare `_discard` for a later state, or return False if that has another mark."""
+        return are_equal(state | {"made": 0}, current | {"made": 0})
+
+    def _discard(self, items: Iterator[Any], count: int) -> None:
+        discard(items, count)
 
     def _state(self) -> State:
         made = self._output_count() - self._marked_at
@@ -75,3 +94,22 @@ class Replay:
     def _sample(self) -> Sample:
         source, lap = self.parent.sample()
         return derive(source, self._output_count() - self._marked_at), lap
+
+
+class SeekingReplay(Replay):
+    """A `Replay` whose transform can go straight to any output since its mark.
+
+    Before each output, the transform sets `carry` to a number by which it can find that output. If
+    it finds another number there when it starts or continues, it goes on with that one's output.
+    """
+
+    def _aim_at(self, state: State, current: State) -> bool:
+        if is_same_mark := are_equal(state["input"], current["input"]):
+            self.carry = state["carry"]
+        return is_same_mark
+
+    def _discard(self, items: Iterator[Any], count: int) -> None:
+        # The last delivered output is made again, so that `sample` can identify it.
+        passed = 0 if self.carry is None else max(count - 1, 0)
+        self._marked_at -= passed
+        discard(items, count - passed)

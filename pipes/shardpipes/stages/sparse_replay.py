@@ -2,31 +2,33 @@
 
 Such a stage may never be empty, so its marks also say which inputs it holds. A resume reads those
 again, and jumps over the long runs of inputs between them. A counted input is asked only for
-the items outside those runs, and any other is opened anew for each jump.
+the items outside those runs. Any other is opened anew for each jump, through `Reopening`.
 """
 
+import json
 import zlib
 from base64 import b64decode, b64encode
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from heapq import nlargest
 from itertools import accumulate, chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardpipes.core.cursor import Cursor, State, tally
+from shardpipes.core.cursor import Cursor, State, discard, tally
+from shardpipes.core.graph import sources
 from shardpipes.core.reading import Revisit
+from shardpipes.core.reopening import ReopeningRun
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
 from shardpipes.order.keys import span
 from shardpipes.stages.replay import Replay
 
-# The inputs between two saved states of a counted parent, and the fewest for any other.
-_CHEAP_SPACING, _LEAST_SPACING = 16, 32
-# How often a resume may jump in a parent that opens a file or refills a buffer each time.
-_COSTLY_JUMPS = 8
+# The inputs between two saved states of a counted parent, and of any other for each of its sources.
+_COUNTED_SPACING, _SPACING = 16, 32
+# A gap must be this many times longer after each jump that made the parent read something twice.
+_RESTART_FACTOR = 4
 
 
 class _Jump(NamedTuple):
@@ -43,6 +45,7 @@ class SparseReplay(Replay):
 
     The transform first rebuilds its buffer from `earlier()`, `listed` and `carry`, and then reads
     `inputs`. Both give pairs of an input's number and the input. `size` is that of its buffer.
+    It should let `interval` inputs pass between two marks, as a mark costs more the more is held.
 
     After `mark_holding`, the state's "input" is from before the oldest item that is held. The mark
     lies "read" inputs later. "jumps" only save time, so a state without them resumes alike.
@@ -51,26 +54,33 @@ class SparseReplay(Replay):
     def __init__(self, parent: Stage, run: Run, state: State, size: int) -> None:
         saved = state if isinstance(state, dict) else {}
         jumps = _loaded(saved["jumps"]) if "jumps" in saved else []
+        if jumps and isinstance(run, ReopeningRun):
+            run.reopening.restarts += 1  # The parent is read from the oldest held item again.
+        reopens = jumps and jumps[0].left_state is None
+        self._reopening_run = ReopeningRun.of(parent, run) if reopens else None
 
         def open_parent(run: Run, upstream: State) -> Cursor:
-            revisits = jumps and jumps[0].left_state is not None
-            return parent.cursor(run, _revisit(upstream or 0, jumps) if revisits else upstream)
+            if self._reopening_run:
+                return parent.cursor(self._reopening_run, upstream)
+            return parent.cursor(run, _revisit(upstream or 0, jumps) if jumps else upstream)
 
         super().__init__(open_parent, run, state)
-        self._stage, self._run = parent, run
-        self._most_jumps = most_jumps(parent)
-        self._spacing = _CHEAP_SPACING if self._most_jumps is None else max(size, _LEAST_SPACING)
+        self._stage, self._run, self._size = parent, run, size
+        self._is_counted, self._spacing = _is_counted(parent), _spacing(parent, size)
+        self.interval = 0
         self._held = {name: saved[name] for name in ("read", "listed", "jumps") if name in saved}
         self.listed = unpacked(saved["listed"]) if self._held else []
         # The parent's states from which a resume could read, by the number of the next input.
         self._starts = {0: self._upstream}
         self._next_number: Callable[[], int] = lambda: 0
-        self._earlier_count = saved.get("read", 0) - sum(jump.to - jump.left for jump in jumps)
-        self.inputs = chain.from_iterable(self._stretches(jumps))
+        # The last stretch goes on after the mark, so the parent's cursor for it is an ordinary one.
+        last = jumps[-1].to if jumps else 0
+        self._before_last, self._last_count = self._stretches(jumps), saved.get("read", 0) - last
+        self.inputs = chain.from_iterable(self._stretches_between(last, None))
 
     def earlier(self) -> Iterator[tuple[int, Any]]:
         """Return the inputs that were held at the saved mark, in order, among some others."""
-        return islice(self.inputs, self._earlier_count)
+        return chain(chain.from_iterable(self._before_last), islice(self.inputs, self._last_count))
 
     def mark(self, carry: State = None) -> None:
         super().mark(carry)
@@ -89,7 +99,7 @@ class SparseReplay(Replay):
             for number in sorted([*held, read - 1])
         }
         kept, ends = {*stops, starts[-1]}, {}
-        if self._most_jumps is None and type(self._starts[starts[-1]]) is int:
+        if self._is_counted and type(self._starts[starts[-1]]) is int:
             # A jump must then leave the input where the parent's state is known.
             following = dict(pairwise([*starts, starts[-1]]))
             stops = {start: following[start] for start in stops}
@@ -106,23 +116,41 @@ class SparseReplay(Replay):
             for before, start in pairwise(stops)
             if start - stops[before] >= self._spacing
         ]
-        if jumps and self._most_jumps != 0:
+        self.interval = 2 * len(stops) * self._spacing
+        if ends or _replays(self._stage):  # It packs only numbers then, which is quick.
+            self.interval = min(self.interval, self._size)
+        if jumps and not _replays(self._stage):
             self._held["jumps"] = _saved(jumps)
 
     def _state(self) -> State:
         return super()._state() | self._held
 
     def _stretches(self, jumps: list[_Jump]) -> Iterator[Iterator[tuple[int, Any]]]:
-        """Yield the numbered inputs in stretches, and save the parent's state between those."""
+        """Yield the numbered inputs in stretches, and leave the parent after the last jump."""
+        if self._reopening_run:
+            yield from self._reopened_stretches(jumps, self._reopening_run)
+            return
         number = 0
         for jump in jumps:
             yield from self._stretches_between(number, jump.left)
-            if jump.left_state is None:
-                self.parent = self._stage.cursor(self._run, jump.state)
-            else:
-                self._starts[jump.left] = jump.left_state
+            self._starts[jump.left] = jump.left_state
             self._starts[jump.to], number = jump.state, jump.to
-        yield from self._stretches_between(number, None)
+
+    def _reopened_stretches(
+        self, jumps: list[_Jump], run: ReopeningRun
+    ) -> Iterator[Iterator[tuple[int, Any]]]:
+        """Like `_stretches`, for a parent that must be opened for each jump."""
+        number = 0
+        for jump in jumps:
+            yield enumerate(islice(self.parent.items, jump.left - number), number)
+            self._starts[jump.to], number = jump.state, jump.to
+            if jump is jumps[-1]:
+                run.reopening.close()
+                self.parent = self._stage.cursor(self._run, jump.state)
+            elif jump.to - jump.left >= self._spacing * _RESTART_FACTOR**run.reopening.restarts:
+                self.parent = self._stage.cursor(run, jump.state)
+            else:
+                discard(self.parent.items, jump.to - jump.left)
 
     def _stretches_between(
         self, start: int, stop: int | None
@@ -132,31 +160,44 @@ class SparseReplay(Replay):
             yield enumerate(items, start)
             return
         items, self._next_number = tally(items, start)
+        numbered, spacing, state = enumerate(items, start), self._spacing, self.parent.state
         while True:
-            yield enumerate(islice(items, self._spacing), start)
-            if self._next_number() < (start := start + self._spacing):
+            yield islice(numbered, spacing)
+            if self._next_number() < (start := start + spacing):
                 return
-            self._starts[start] = self.parent.state()
+            self._starts[start] = state()
 
 
-def most_jumps(parent: Stage) -> int | None:
-    """Return how often a resume may open `parent` anew, or None if it can jump without that."""
+def _replays(parent: Stage) -> bool:
+    """Whether `parent` must not be opened more than once."""
     # A user's stream may keep its position in itself, where two readers would disturb each other.
-    if parent.upstream & {SourceTrait.STREAM, Behaviour.REPLAYS}:
-        return 0
+    return bool(parent.upstream & {SourceTrait.STREAM, Behaviour.REPLAYS})
+
+
+def _is_counted(parent: Stage) -> bool:
+    """Whether `parent` is counted but for maps and filters, and so can take a `Revisit`."""
     while not parent.counted and parent.effect in (Effect.ONE_TO_ONE, Effect.FILTER):
         parent = parent.parent
-    return None if parent.counted else _COSTLY_JUMPS
+    return parent.counted
+
+
+def _spacing(parent: Stage, size: int) -> int:
+    """Return the number of inputs between two saved states of `parent`."""
+    if _is_counted(parent):
+        return _COUNTED_SPACING
+    if _replays(parent) or Behaviour.HAS_LARGE_STATE in parent.upstream:
+        return max(size, _SPACING)
+    return _SPACING * len(list(sources(parent)))
 
 
 def resume_cost_of(name: str, parent: Stage) -> str:
     """Say for `explain()` what a stage with a `SparseReplay` of `parent` reads again."""
-    if (jumps := most_jumps(parent)) == 0:
+    if _replays(parent):
         return f"{name} reads its input again from the oldest item in its buffer"
-    if jumps:
+    if not _is_counted(parent):
         return (
-            f"{name} reads its input again from the oldest item in its buffer, except for the "
-            f"{jumps} longest gaps between such items"
+            f"{name} reads the items in its buffer again, and resumes its input after each long "
+            "gap between them"
         )
     if parent.upstream & READ_IN_BULK:
         return f"{name} reads the items in its buffer again, from the blocks that hold them"
@@ -166,12 +207,12 @@ def resume_cost_of(name: str, parent: Stage) -> str:
 def packed(numbers: Iterable[int]) -> str:
     """Return the numbers as a short text. A state travels with every batch, and may have many."""
     steps = " ".join(str(number - before) for before, number in pairwise(chain([0], numbers)))
-    return b64encode(zlib.compress(steps.encode(), 1)).decode()
+    return _compressed(steps)
 
 
 def unpacked(text: str) -> list[int]:
     """Return the numbers that `packed` was given."""
-    return list(accumulate(map(int, zlib.decompress(b64decode(text)).split())))
+    return list(accumulate(map(int, _decompressed(text).split())))
 
 
 def _revisit(start: int, jumps: list[_Jump]) -> Revisit:
@@ -182,17 +223,27 @@ def _revisit(start: int, jumps: list[_Jump]) -> Revisit:
 
 
 def _saved(jumps: list[_Jump]) -> State:
-    """Return the jumps as JSON. If each would open the parent anew, only the longest stay."""
-    if reopens := jumps[0].left_state is None:
-        longest = nlargest(_COSTLY_JUMPS, jumps, key=lambda jump: jump.to - jump.left)
-        jumps = sorted(longest, key=lambda jump: jump.left)
+    """Return the jumps as JSON. The parent's states are much alike, and so compress well."""
     lefts, targets, states, left_states = zip(*jumps, strict=True)
     saved: dict[str, State] = {"from": packed(lefts), "to": packed(targets)}
-    if reopens:
-        return saved | {"inputs": list(states)}
-    return saved | {"inputs": packed(states), "left": packed(left_states)}
+    if left_states[0] is not None:
+        return saved | {"inputs": packed(states), "left": packed(left_states)}
+    try:
+        return saved | {"states": _compressed(json.dumps(states, separators=(",", ":")))}
+    except TypeError:  # They hold a user's own state.
+        return saved | {"states": list(states)}
 
 
 def _loaded(jumps: State) -> list[_Jump]:
-    fields = (jumps[name] for name in ("from", "to", "inputs", "left") if name in jumps)
-    return list(map(_Jump, *(unpacked(one) if isinstance(one, str) else one for one in fields)))
+    fields = [unpacked(jumps[name]) for name in ("from", "to", "inputs", "left") if name in jumps]
+    if states := jumps.get("states"):
+        fields.append(json.loads(_decompressed(states)) if isinstance(states, str) else states)
+    return list(map(_Jump, *fields))
+
+
+def _compressed(text: str) -> str:
+    return b64encode(zlib.compress(text.encode(), 1)).decode()
+
+
+def _decompressed(text: str) -> bytes:
+    return zlib.decompress(b64decode(text))

@@ -17,6 +17,7 @@ from shardpipes.core.draws import is_found_to_draw, threads_would_disagree
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.mix_totals import Account
 from shardpipes.core.outer_run import for_thread
+from shardpipes.core.reopening import ReopeningRun
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Role, Traits
@@ -36,12 +37,19 @@ def prefetched(size: int, items: Iterator[Any]) -> Iterator[Any]:
         results.close()
 
 
+def _one_by_one(transform: Transform, items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
+        yield from list(transform(iter((item,))))
+
+
 def read_ahead_cursor(stage: Stage, run: Run, state: State, transform: Transform) -> Cursor:
     """A cursor over the stage's input, passed through a `transform` that reads ahead.
 
     The cursor must report the state, the sample, a mix's totals and a cycle's lap for the last item
     delivered, not the last item read. So they are recorded as each item is read, and queued.
     """
+    if isinstance(run, ReopeningRun):  # Another cursor takes over the input, so no thread reads it.
+        return stage.parent.cursor(run, state).through(partial(_one_by_one, transform))
     if not (run.needs.states or run.needs.samples):
         return stage.parent.cursor(run, state).through(transform)
     mix_totals, laps = run.mix_totals and replace(run.mix_totals), run.laps and replace(run.laps)

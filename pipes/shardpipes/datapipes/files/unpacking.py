@@ -13,6 +13,7 @@ from shardpipes.datapipes.files.archives import Members
 from shardpipes.datapipes.files.handles import Item, LazyFile, file_of
 from shardpipes.datapipes.files.inner import unpacking
 from shardpipes.datapipes.files.streams import BadContent
+from shardpipes.stages.replay import SeekingReplay
 from shardpipes.storage.compression import (
     compressed,
     compression_named,
@@ -24,11 +25,11 @@ from shardpipes.storage.urls import is_url, redacted
 _TYPES = {"gzip": "gzip", "lzma": "xz", "bz2": "bzip2", "zstd": "zstd", "tar": "tar", "zip": "zip"}
 
 
-def members(find: Callable[[str, LazyFile], Members], item: Item) -> Iterator[Item]:
+def members(find: Callable[..., Members], item: Item, place: SeekingReplay) -> Iterator[Item]:
     """Yield `(archive path/member name, file)` for the members that `find` lists."""
     path, archive = file_of(item)
     folder = redacted(str(path) if is_url(str(path)) else os.path.normpath(str(path)))
-    for name, file in find(path, archive):
+    for name, file in find(path, archive, place):
         # Remove any "..", or saving a member under its path could write anywhere.
         inside = posixpath.normpath(f"/{name}").lstrip("/")
         yield f"{folder}/{inside}", file

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from shardpipes import checks
 from shardpipes.datapipes.files import archives, unpacking
 from shardpipes.datapipes.forms.shared import Forms, Next, with_length
+from shardpipes.stages.expand import FlatMap
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -65,7 +66,8 @@ class UnpackingForms(Forms[T_co]):
         return self._members("load_from_rar", archives.in_rar, length)
 
     def _members(self, method: str, find: Any, length: int) -> Next:
-        return with_length(self._expand(method, partial(unpacking.members, find)), length)
+        stage = FlatMap((self._graph,), partial(unpacking.members, find), method, seeks=True)
+        return with_length(self._then(stage), length)
 
     def load_from_bz2(self, length: int = -1) -> Next:
         """Yield each path without its `.bz2`, and the decompressed file.

@@ -5,6 +5,7 @@ gets an equal stretch of the bytes. It reads its files from start to end, and sh
 records at a time. Its state is the start of the current window, and how much of it was taken.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ import numpy as np
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
 from shardpipes.core.places import Place
+from shardpipes.core.reopening import ReopeningRun
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import RECORDS_PER_FILE, Source, Stage
 from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
@@ -30,6 +32,7 @@ from shardpipes.sources.files.shares import UNLIMITED, ShareReader
 from shardpipes.sources.files.source import Files
 from shardpipes.stages.shard import Shard
 from shardpipes.stages.shuffle import Shuffle
+from shardpipes.storage.compression import compressed
 
 # Checkpoints count windows, so these sizes must never change.
 _UNSHUFFLED_RECORDS = 8192
@@ -132,7 +135,7 @@ class UncountedFiles(Files):
         return any(abs(size - mean) > mean * _UNEQUAL_FRACTION for size in sizes)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        position, number, done = unpack(state, place=None, window=0, taken=0)
+        position, number, _ = unpack(state, place=None, window=0, taken=0)
         key = self.shuffle.key(run) if self.shuffle else None
         consumer = astuple(run.consumer if self.split else Consumer())
         if run.named_lanes:
@@ -142,6 +145,34 @@ class UncountedFiles(Files):
             slices = share(self._sizes, key, *consumer)
         reader = ShareReader(self.records(run), slices, position, run.lane_bytes or BLOCK_BYTES)
         windows = self._windows(reader, number, derive(key or 0, *consumer))
+        if not isinstance(run, ReopeningRun):
+            return self._cursor(windows, state)
+        current: deque[_Window] = deque(maxlen=1)
+
+        def windows_from(first: int) -> Iterator[_Window]:
+            for window in chain(list(current), windows):
+                current.append(window)
+                if window.number >= first:
+                    yield window
+
+        def moved(state: State) -> Cursor | None:
+            position, number, _ = unpack(state, place=None, window=0, taken=0)
+            if not current:
+                return None
+            if number < current[0].number:
+                run.reopening.restarts += 1
+                return None
+            if number > current[0].number:  # Only a compressed file is read from its start again.
+                share = unpack(position, file=0)[0]
+                if share > reader.share or not compressed(self.data.files[slices[share].file].name):
+                    return None
+            return self._cursor(windows_from(number), state)
+
+        return replace(self._cursor(windows_from(number), state), moved=moved)
+
+    def _cursor(self, windows: Iterator[_Window], state: State) -> Cursor:
+        """Return a cursor over `windows`, the first of which is the one that `state` is in."""
+        position, number, done = unpack(state, place=None, window=0, taken=0)
         # The file and the record number of each record in the chunk that is being parsed.
         files = numbers = span(0, 0)
         before = 0  # how many of the window's records come before that chunk
