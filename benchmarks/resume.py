@@ -99,7 +99,7 @@ def groupby_table(folder: Path) -> None:
         for length in lengths
         for rare in rare_counts
     }
-    for length, rare in product((4_000, 40_000), rare_counts):
+    for length, rare in product((5_000, 20_000), rare_counts):
         write = partial(write_pairs, length, rare)
         paths = data.shards(folder / f"pairs-{length}-{rare}", ".tar", 1, write)
         contenders[f"{length:,} from `load_from_tar` {rare}"] = with_state_dict(

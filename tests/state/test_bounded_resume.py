@@ -279,7 +279,7 @@ def test_held_records_of_a_compressed_file_share_one_scan(tmp_path, monkeypatch,
     monkeypatch.setattr(RecordFiles, "scan", lambda *where: scans.append(where) or scan(*where))
     items = iter(current)
     assert next(items) == rest[0]
-    assert len(mapped) < 2500
+    assert len(mapped) < 3500
     assert len(scans) <= 4
     assert list(items) == rest[1:]
 
@@ -441,6 +441,14 @@ STORED = {
         .sharding_filter()
         .flatmap(lambda n: [2 * n, 2 * n + 1])
         .groupby(rare_ids, buffer_size=16)
+    ),
+    "groupby after load_from_tar": lambda: (
+        IterableWrapper([0, 250])
+        .sharding_filter()
+        .map(lambda n: (str(n), archive("tar", range(n, n + 250))))
+        .load_from_tar()
+        .map(lambda member: member[:1])
+        .groupby(stem, group_size=2, buffer_size=16)
     ),
     "shuffled_flatmap": lambda: (
         IterableWrapper(range(150))

@@ -54,8 +54,9 @@ class ReopeningRun(Run):
     @classmethod
     def of(cls, root: "Stage", run: Run) -> "ReopeningRun":
         """Return a copy of `run` in which to open `root` several times. No watcher sees that."""
-        changes = {"reopening": Reopening(root), "watcher": None}
-        return cls(**vars(run.needing(states=True)) | changes)
+        fields = vars(run.needing(states=True)).copy()
+        fields.update(reopening=Reopening(root), watcher=None)
+        return cls(**fields)
 
 
 def are_equal(first: State, second: State) -> bool:

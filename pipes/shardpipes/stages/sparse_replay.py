@@ -57,11 +57,11 @@ class SparseReplay(Replay):
         if jumps and isinstance(run, ReopeningRun):
             run.reopening.restarts += 1  # The parent is read from the oldest held item again.
         reopens = jumps and jumps[0].left_state is None
-        self._reopening_run = ReopeningRun.of(parent, run) if reopens else None
+        reopening_run = ReopeningRun.of(parent, run) if reopens else None
 
         def open_parent(run: Run, upstream: State) -> Cursor:
-            if self._reopening_run:
-                return parent.cursor(self._reopening_run, upstream)
+            if reopening_run:
+                return parent.cursor(reopening_run, upstream)
             return parent.cursor(run, _revisit(upstream or 0, jumps) if jumps else upstream)
 
         super().__init__(open_parent, run, state)
@@ -75,7 +75,12 @@ class SparseReplay(Replay):
         self._next_number: Callable[[], int] = lambda: 0
         # The last stretch goes on after the mark, so the parent's cursor for it is an ordinary one.
         last = jumps[-1].to if jumps else 0
-        self._before_last, self._last_count = self._stretches(jumps), saved.get("read", 0) - last
+        self._before_last = (
+            self._reopened_stretches(jumps, reopening_run)
+            if reopening_run
+            else self._stretches(jumps)
+        )
+        self._last_count = saved.get("read", 0) - last
         self.inputs = chain.from_iterable(self._stretches_between(last, None))
 
     def earlier(self) -> Iterator[tuple[int, Any]]:
@@ -116,20 +121,17 @@ class SparseReplay(Replay):
             for before, start in pairwise(stops)
             if start - stops[before] >= self._spacing
         ]
-        self.interval = 2 * len(stops) * self._spacing
-        if ends or _replays(self._stage):  # It packs only numbers then, which is quick.
-            self.interval = min(self.interval, self._size)
-        if jumps and not _replays(self._stage):
+        reach, replays = len(stops) * self._spacing, _replays(self._stage)
+        # Numbers are quicker to pack than whole states.
+        self.interval = min(reach, self._size) if ends or replays else 2 * reach
+        if jumps and not replays:
             self._held["jumps"] = _saved(jumps)
 
     def _state(self) -> State:
         return super()._state() | self._held
 
     def _stretches(self, jumps: list[_Jump]) -> Iterator[Iterator[tuple[int, Any]]]:
-        """Yield the numbered inputs in stretches, and leave the parent after the last jump."""
-        if self._reopening_run:
-            yield from self._reopened_stretches(jumps, self._reopening_run)
-            return
+        """Yield the numbered inputs before the last jump, from a parent that has a `Revisit`."""
         number = 0
         for jump in jumps:
             yield from self._stretches_between(number, jump.left)
