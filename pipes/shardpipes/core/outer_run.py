@@ -22,7 +22,7 @@ _outer: ContextVar[Run | None] = ContextVar("outer run", default=None)
 
 def handing_down(run: Run, open_cursor: Callable[[], Cursor]) -> Cursor:
     """Return `open_cursor()`, in whose functions `inheriting` finds `run`."""
-    if run.order_format == FORMAT and not _fixes_mixes(run):
+    if run.order_format == FORMAT and not _fixes_orders(run):
         return open_cursor()
     cursor = _within(run, open_cursor)
     # The `StopIteration` at the end of the items also ends the `map`.
@@ -38,11 +38,11 @@ def inheriting(run: Run, outer: Run | None = None) -> Run:
     """Return an inner pipe's `run` with the orders of `outer`, or of the run that is calling."""
     if (outer := outer or _outer.get()) is None:
         return run
-    return replace(run, order_format=outer.order_format).needing(fixed_mixes=_fixes_mixes(outer))
+    return replace(run, order_format=outer.order_format).needing(fixed_orders=_fixes_orders(outer))
 
 
-def _fixes_mixes(run: Run) -> bool:
-    return run.needs.fixed_streams or run.needs.fixed_mixes
+def _fixes_orders(run: Run) -> bool:
+    return run.needs.fixed_streams or run.needs.fixed_orders
 
 
 def _within(run: Run, function: Callable[..., T], *arguments: Any) -> T:

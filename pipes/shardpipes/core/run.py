@@ -63,6 +63,10 @@ class Seeds:
     torch: int | None = None  # the program's `torch.manual_seed`
     branch: int = 0  # a hash of which input this is, of each join that follows
 
+    def of_lap(self, lap: int) -> int:
+        """Return the value of `lap` on this lap of one more cycle."""
+        return derive(self.lap, lap) if lap else self.lap
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -71,7 +75,7 @@ class Needs:
     states: bool = False  # `Cursor.state` will be called
     samples: bool = False  # `Cursor.sample` will be called
     fixed_streams: bool = False  # a pipe inside a stream must keep its first order
-    fixed_mixes: bool = False  # this is such a pipe, so its mixes keep the order of format 2
+    fixed_orders: bool = False  # this is such a pipe, so see `Run.has_new_orders`
     plain: bool = False  # use no cache, gather or fused stage; the audit compares with this
     runs: bool = False  # requests are for short runs of neighbouring records, and are made ahead
     references: bool = False  # yield each row of an Arrow table as (block, row number)
@@ -128,6 +132,8 @@ class Run:
     changed_at: tuple[int, tuple[tuple[str, int], ...]] | None = None
     # For a counted named mix: the key of the shuffle after it, whose work the mix then does.
     mix_shuffle: int | None = None
+    # For a shuffle: the laps of the cycle after it, all of which its view then holds.
+    shuffle_laps: int = 1
     # Each resume on another number of ranks in this epoch, for a counted pipe that ends in
     # `bucketbatch`.
     resizes: tuple[Resize, ...] = ()
@@ -172,7 +178,7 @@ class Run:
 
     def on_lap(self, lap: int) -> "Run":
         """Return the run for one lap of a cycle. Each lap has other keys."""
-        return self.seeded(lap=derive(self.seeds.lap, lap)) if lap else self
+        return self.seeded(lap=self.seeds.of_lap(lap)) if lap else self
 
     def on_branch(self, index: int) -> "Run":
         """Return the run for one input of a join, so that a function in several draws anew."""
@@ -205,10 +211,10 @@ class Run:
         return input_run.needing(origins=False)
 
     @property
-    def has_even_mixes(self) -> bool:
-        """Whether counted mixes have the order of format 3."""
+    def has_new_orders(self) -> bool:
+        """Whether counted mixes, laps and buffers have the orders of format 3."""
         # If a stream's items are split by place, another order would give other subsets.
-        return self.order_format >= 3 and not self.needs.fixed_mixes
+        return self.order_format >= 3 and not self.needs.fixed_orders
 
     @property
     def rank_of_ranks(self) -> tuple[int, int]:

@@ -3,11 +3,19 @@
 Each output is taken from a random slot of the buffer, and the next input fills that slot.
 """
 
+import math
+
 import numpy as np
 
 from shardpipes.order.keys import Positions, below, derive, span
 from shardpipes.order.permutation import shuffled
-from shardpipes.order.routing import by_segment
+from shardpipes.order.routing import by_segment, divided, inverse
+
+# A counted input that is longer than this gets `GridBufferOrder`. It decides orders.
+SIMULATION_LIMIT = 1 << 16
+# The table of `GridBufferOrder` holds each row this often. It is a prime, so that the table's
+# length seldom divides that of a cycle's lap.
+_DRAWS_OF_A_ROW = 127
 
 
 def slots(key: int, size: int, start: int, stop: int) -> Positions:
@@ -47,6 +55,10 @@ class BufferOrder:
             starts, positions, lambda start, group: self._outputs(start)[group - start]
         )
 
+    def slots(self, start: int, stop: int) -> Positions:
+        """Return the slot that each output from `start` to `stop` is taken from."""
+        return slots(self._key, self._size, start, stop)
+
     def _outputs(self, start: int) -> Positions:
         """Return the inputs that come out in the stride at `start`, or in the final draining."""
         last = self._last  # read once, as a prefetch thread may be here too
@@ -55,7 +67,7 @@ class BufferOrder:
             if start == self._swaps:
                 outputs = held[drain_order(self._key, self._size)]
             else:
-                chosen = slots(self._key, self._size, start, min(start + self._stride, self._swaps))
+                chosen = self.slots(start, min(start + self._stride, self._swaps))
                 outputs = held[chosen]
                 # NumPy has a radix sort for up to 16 bits.
                 by_slot = np.argsort(chosen.astype(np.min_scalar_type(self._size)), kind="stable")
@@ -73,9 +85,56 @@ class BufferOrder:
         stop = position
         while stop > floor and held.min() < 0:
             start = max(stop - self._stride, floor)
-            chosen = slots(self._key, self._size, start, stop)
+            chosen = self.slots(start, stop)
             np.maximum.at(held, chosen, span(start, stop) + self._size)
             stop = start
         held = np.where(held < 0, earlier, held)
         self._known = (position, held)
         return held
+
+
+class GridBufferOrder(BufferOrder):
+    """A buffer shuffle in which an output costs the same, however few of the others are needed.
+
+    The slots form a grid that is about square, and `size` is rounded down to fill it. A round of
+    outputs takes one slot from each column. It visits the columns in a shuffled order, which each
+    round shifts at random. The rows are drawn from one table, which each column reads in a circle
+    from a start of its own. So a second table can say how many rounds ago a slot was last filled.
+    """
+
+    def __init__(self, key: int, size: int, total: int) -> None:
+        self._width = math.isqrt(size)
+        height = size // self._width
+        super().__init__(key, self._width * height, total)
+        self._columns = shuffled(derive(key, "columns"), self._width)
+        self._turns = inverse(self._columns)
+        period = height * _DRAWS_OF_A_ROW
+        self._starts = below(derive(key, "starts"), span(0, self._width), period)
+        self._rows = shuffled(derive(key, "rows"), period) % height
+        draws_by_row = np.argsort(self._rows, kind="stable").reshape(height, -1)
+        self._waits = np.empty_like(self._rows)
+        self._waits[draws_by_row] = (draws_by_row - np.roll(draws_by_row, 1, axis=1)) % period
+
+    def __call__(self, positions: Positions) -> Positions:
+        rounds, columns, entries = self._drawn(positions)
+        filled = rounds - self._waits[entries]
+        turns = self._turns.take(columns - self._shift(filled))  # A negative index wraps around.
+        inputs = self._size + filled * self._width + turns
+        if (first := np.flatnonzero(filled < 0)).size:
+            inputs[first] = self._rows[entries[first]] * self._width + columns[first]
+        if (last := np.flatnonzero(positions >= self._swaps)).size:
+            inputs[last] = super().__call__(positions[last])
+        return inputs
+
+    def slots(self, start: int, stop: int) -> Positions:
+        _, columns, entries = self._drawn(span(start, stop))
+        return self._rows[entries] * self._width + columns
+
+    def _drawn(self, positions: Positions) -> tuple[Positions, Positions, Positions]:
+        """Return each output's round, its column, and the entry of the table that has its row."""
+        rounds, turns = divided(positions, self._width)
+        _, columns = divided(self._columns[turns] + self._shift(rounds), self._width)
+        return rounds, columns, divided(self._starts[columns] + rounds, self._rows.size)[1]
+
+    def _shift(self, rounds: Positions) -> Positions:
+        return below(self._key, rounds, self._width)

@@ -28,7 +28,7 @@ def item_at(runtime: PipeRuntime, index: Any) -> Any:
     else:
         # Inside another pipe, as in sp.source(Subset(sharded_pipe, ...)), `start` refuses to split
         # the data a second time. An index must mean the same item there as anywhere else.
-        run = start(runtime).run.needing(fixed_mixes=False)
+        run = start(runtime).run.needing(fixed_orders=False)
     view, consumer = plan.root.view(run).interleaved(run), run.consumer
     length = Steps(view.length, consumer.ranks, remainder=run.remainder).of_rank(consumer.rank)
     if not -length <= index < length:

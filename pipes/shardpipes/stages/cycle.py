@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from shardpipes.core.cursor import Cursor, Sample, State, discard, tally, unpack
+from shardpipes.core.draws import Draws
 from shardpipes.core.graph import sources, splits_itself, written
 from shardpipes.core.mix_totals import Account
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import Stage
-from shardpipes.core.traits import Behaviour, Effect, Traits
+from shardpipes.core.traits import Behaviour, Effect, Role, Traits
 from shardpipes.core.view import REQUEST_SIZE, Pacing, Samples, View
 from shardpipes.errors import DataError, warn
 from shardpipes.order.keys import Positions, derive, draws
@@ -21,6 +22,7 @@ from shardpipes.order.routing import groups
 from shardpipes.order.steps import ENDLESS
 from shardpipes.stages.joins import routed, routed_shortcuts
 from shardpipes.stages.positional import cut_at
+from shardpipes.stages.shuffle import Shuffle
 
 # A shuffled share can be empty on some laps by chance. It counts as always empty after this many
 # empty laps in a row, multiplied by the number of consumers.
@@ -79,8 +81,10 @@ class Cycle(Stage):
 
     def open_view(self, run: Run) -> View:
         cuts, run = run.cuts, replace(run, cuts=())
-        size = self.parent.view(run).length
+        size = (once := self.parent.view(run)).length
         laps = ENDLESS if self.laps is None else self.laps
+        if laps > 1 and self._is_done_by_shuffle(run, once):
+            return self._of_laps(self.parent.view(replace(run, shuffle_laps=laps)), size)
 
         @lru_cache(_LAPS_KEPT_OPEN)
         def of_lap(lap: int) -> View:
@@ -103,7 +107,6 @@ class Cycle(Stage):
             samples = np.empty((positions.size, 2), dtype=np.uint64)
             for lap, indices in groups(laps):
                 samples[indices] = of_lap(lap).identify(inner[indices])
-            samples[:, 1] = draws(1, samples[:, 1]) + laps.astype(np.uint64)
             return samples
 
         first = of_lap(0)
@@ -116,8 +119,7 @@ class Cycle(Stage):
         lazily = laps > _LAPS_KEPT_OPEN and share <= request_size
         # Each lap that a request touches may have to be planned before its first item.
         request_size = min(request_size, max(share * _LAPS_PER_REQUEST, _SHORTEST_REQUEST))
-        lap_samples = size * first.arrangement.samples_per_item * (self.laps is None)
-        return first.yielding(
+        view = first.yielding(
             lambda positions: routed(
                 lambda lap: of_lap(lap).take, *route(positions), lazily=lazily
             ),
@@ -125,7 +127,40 @@ class Cycle(Stage):
             identify=identify,
             pacing=Pacing(0, request_size) if lazily else first.pacing,
             shortcuts=routed_shortcuts([first], of_lap, route, lazily=lazily),
-        ).arranged(parts=None, lap_samples=first.arrangement.lap_samples or lap_samples)
+        )
+        return self._of_laps(view, size)
+
+    def _is_done_by_shuffle(self, run: Run, lap: View) -> bool:
+        """Whether the laps differ only in one shuffle, so that they need not be opened one by one.
+
+        The order is the same either way. On many ranks, a lap may give each only a few samples.
+        """
+        stage = self.parent
+        while Behaviour.VARIES not in stage.traits and (
+            stage.effect is Effect.ONE_TO_ONE or Role.SHARD in stage.traits
+        ):
+            stage = stage.parent
+        if not isinstance(stage, Shuffle) or run.watcher or run.needs.plain:
+            return False
+        # A request for many laps would fill a cache, or a reader's buffer, once for each of them.
+        holds_items = lap.pacing.lookahead or Behaviour.REMEMBERS in self.upstream
+        if holds_items or not stage.permutes_laps_together(run, lap):
+            return False
+        input_varies = Behaviour.VARIES in stage.parent.upstream or lap.arrangement.follows_layout
+        return not (input_varies or Draws.of(stage.parent, run))
+
+    def _of_laps(self, view: View, size: int) -> View:
+        """Return the cycle's view, given one that lays its laps of `size` items end to end."""
+
+        def identify(positions: Positions) -> Samples:
+            samples = view.identify(positions)
+            samples[:, 1] = draws(1, samples[:, 1]) + (positions // size).astype(np.uint64)
+            return samples
+
+        lap_samples = size * view.arrangement.samples_per_item * (self.laps is None)
+        return replace(view, identify=identify).arranged(
+            parts=None, lap_samples=view.arrangement.lap_samples or lap_samples
+        )
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
         first_lap, upstream = unpack(state, lap=0, input=None)

@@ -36,11 +36,14 @@ from shardpipes.order.algorithms import (
     Algorithm,
     AlgorithmName,
     InLanes,
+    Order,
 )
 from shardpipes.order.keys import Positions, derive, span
 from shardpipes.order.parts import PartOrder
+from shardpipes.order.permutation import LAP_TABLE_LIMIT, LapPermutations
 from shardpipes.order.routing import by_segment, edges_of
 from shardpipes.order.runs import Runs
+from shardpipes.order.steps import ENDLESS
 from shardpipes.stages.buffer_shuffle import buffer_shuffled
 
 DEFAULT_BUFFER_SIZE = 10_000
@@ -94,8 +97,8 @@ class Shuffle(AnyShuffle):
     block_size: int | None = None
     lanes: int | None = None
     implied: bool = False  # whether `algo` was inferred from `buffer_size` or `block_size`
-    # Whether a default shuffle may follow an array's chunks, or the inputs of a named mix. The
-    # planner clears it before a `zip`.
+    # Whether the order may depend on the kind of input: an array's chunks, the inputs of a named
+    # mix, or counted data and not a stream. The planner clears it before a `zip`.
     follows_input: bool = True
 
     name = "shuffle"
@@ -176,7 +179,7 @@ class Shuffle(AnyShuffle):
         is_finite_mix = Role.NAMED_MIX in mix.traits and not any(p.endless for p in mix.parents)
         is_default = self.chosen is None and self.algorithm(run.by) is NAIVE
         is_free = self.follows_input and not self._is_by_chunks(run)
-        return is_finite_mix and is_default and is_free and run.has_even_mixes
+        return is_finite_mix and is_default and is_free and run.has_new_orders
 
     def lanes_order(self, by: str) -> InLanes | None:
         """How the algorithm shuffles within lanes, or None if it uses no lanes on this input."""
@@ -186,7 +189,9 @@ class Shuffle(AnyShuffle):
 
     def open_view(self, run: Run) -> View:
         in_lanes, key = self.lanes_order(run.by), self.key(run)
-        input_run = replace(run, mix_shuffle=key) if (by_mix := self.is_done_by_mix(run)) else run
+        input_run = replace(run, shuffle_laps=1) if run.shuffle_laps > 1 else run
+        if by_mix := self.is_done_by_mix(run):
+            input_run = replace(input_run, mix_shuffle=key)
         if in_lanes and in_lanes.in_runs:
             input_run = input_run.needing(runs=True)
         source = self.parent.view(input_run)
@@ -194,18 +199,35 @@ class Shuffle(AnyShuffle):
             source, in_lanes = _in_pieces(source), BLOCKS.in_lanes
         if in_lanes is not None:
             return self._in_lanes(source, run, algorithm, in_lanes, key)
-        assert algorithm.whole is not None
         kind = "by mix" if by_mix else algorithm.name
         permutation = (key, kind, self.buffer_size, self._finite_length(source))
         view = source.reindexed(
-            np.asarray if by_mix else algorithm.whole(key, self.capacity, source.length),
+            np.asarray if by_mix else self._whole_order(run, algorithm, key, source.length),
             lanes=None,
             permutations=(*source.arrangement.permutations, permutation),
         )
+        if run.shuffle_laps > 1:
+            view = replace(view, length=min(view.length * run.shuffle_laps, ENDLESS))
         ahead = source.pacing.lookahead
         delay = buffer.reach(self.capacity) * source.arrangement.samples_per_item
         reach = ahead + delay if algorithm.buffers else source.length
         return view.paced(lookahead=ahead and min(reach, MOST_LOOKAHEAD))
+
+    def permutes_laps_together(self, run: Run, lap: View) -> bool:
+        """Whether one view can hold all the laps of a cycle; see `Run.shuffle_laps`."""
+        is_naive = self.running(run, lap) is NAIVE and not self.is_done_by_mix(run)
+        return is_naive and run.has_new_orders and lap.length > LAP_TABLE_LIMIT
+
+    def _whole_order(self, run: Run, algorithm: Algorithm, key: int, length: int) -> Order:
+        """The order of a shuffle without lanes. Those of format 3 spare a rank the others' work."""
+        in_cycle = run.seeds.lap or run.shuffle_laps > 1
+        if run.has_new_orders and algorithm is NAIVE and in_cycle and length > LAP_TABLE_LIMIT:
+            return LapPermutations(self.key(run.seeded(lap=0)), length, run.seeds.of_lap)
+        is_long = length > max(self.capacity, buffer.SIMULATION_LIMIT)
+        if run.has_new_orders and algorithm is BUFFER and self.follows_input and is_long:
+            return buffer.GridBufferOrder(key, self.capacity, length)
+        assert algorithm.whole is not None
+        return algorithm.whole(key, self.capacity, length)
 
     def _in_lanes(
         self, source: View, run: Run, algorithm: Algorithm, in_lanes: InLanes, key: int

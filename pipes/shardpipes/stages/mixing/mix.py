@@ -61,7 +61,7 @@ class AnyMix(Join):
         return run.key(self.seed, self.name, sum(isinstance(stage, AnyMix) for stage in walk(self)))
 
     def _interleaving(self, run: Run) -> type[Interleaving]:
-        return Interleaving if run.has_even_mixes else ShortRounds
+        return Interleaving if run.has_new_orders else ShortRounds
 
     def _share(self, run: Run) -> tuple[int, int]:
         """The number of the share that this consumer mixes, and how many shares there are."""
