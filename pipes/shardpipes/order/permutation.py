@@ -12,7 +12,7 @@ from shardpipes.order.routing import divided
 
 # A Feistel network is not uniform on tiny domains, and a table this small costs under 1 ms.
 TABLE_LIMIT = 1 << 16
-# `LapPermutations` is for longer laps than this. A table for each would cost every rank a whole lap.
+# Longer laps get `LapPermutations`, as a table would cost every rank the whole of each lap.
 LAP_TABLE_LIMIT = 1 << 10
 _ROUND_PAIRS = 3
 # Requests that span fewer positions, as those of a mix do, are faster from a table of their lap.
