@@ -5,7 +5,7 @@ orders are functions from an array of output positions to the input positions th
 
 Basics:
 
-- `keys.py` derives random keys and numbers, and `permutation.py` permutes a range.
+- `keys.py` derives random keys and numbers, and `permutation.py` permutes a range or its laps.
 - `routing.py` groups positions by the segment that they fall in.
 
 Shuffles:
