@@ -119,7 +119,7 @@ class GridBufferOrder(BufferOrder):
         rounds, columns, entries = self._drawn(positions)
         filled = rounds - self._waits[entries]
         turns = self._turns.take(columns - self._shift(filled))  # A negative index wraps around.
-        inputs = self._size + filled * self._width + turns
+        inputs: Positions = self._size + filled * self._width + turns
         if (first := np.flatnonzero(filled < 0)).size:
             inputs[first] = self._rows[entries[first]] * self._width + columns[first]
         if (last := np.flatnonzero(positions >= self._swaps)).size:
