@@ -9,6 +9,8 @@ CONSTRAINTS_oldest := sed -n '/^dependencies/,/^all =/p' pyproject.toml \
 	| grep -oE '[[:alnum:]._-]+>=[0-9.]+' | sed 's/>=/==/'
 # TRL needs newer versions than the lower bounds, and no quick test uses it.
 EXCLUDED_oldest := trl
+# The same holds for Ray Train, so Ray is installed without its extras.
+OVERRIDES_oldest := ray
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick versions newest oldest fuzz lint docs bench run-bench
@@ -31,8 +33,10 @@ newest oldest:
 	$(VENV)-$@/bin/pip install --quiet uv
 	$(CONSTRAINTS_$@) > $(VENV)-$@/constraints.txt
 	echo $(EXCLUDED_$@) > $(VENV)-$@/excluded.txt
+	echo $(OVERRIDES_$@) > $(VENV)-$@/overrides.txt
 	$(VENV)-$@/bin/uv pip install --quiet --python $(VENV)-$@/bin/python \
-		--constraints $(VENV)-$@/constraints.txt --excludes $(VENV)-$@/excluded.txt -e '.[dev]'
+		--constraints $(VENV)-$@/constraints.txt --excludes $(VENV)-$@/excluded.txt \
+		--overrides $(VENV)-$@/overrides.txt -e '.[dev]'
 	$(VENV)-$@/bin/pytest -n 2 --dist worksteal --quick -q $(ARGS)
 
 fuzz: $(VENV)/.dev
