@@ -55,8 +55,10 @@ def timed_rounds(
     """The seconds of each contender in each round, after a warm-up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds + 1):
-        # A new order each round, as some contenders leave threads that slow the next one down.
-        for name, contender in random.Random(number).sample(list(contenders.items()), len(times)):
+        # The order changes, as some contenders leave threads that slow the next one down. Every
+        # second round is reversed, so that a drift in the machine's speed favours none of them.
+        order = random.Random(number // 2).sample(list(contenders.items()), len(times))
+        for name, contender in reversed(order) if number % 2 else order:
             gc.collect()
             gc.freeze()  # or one contender's collections would walk the modules of all
             start = clock()
