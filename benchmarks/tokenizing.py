@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -44,12 +45,14 @@ def gpt2() -> Any:
 
 def fastest(tokenizer: Any, texts: list[str]) -> np.ndarray:
     """The texts' tokens end to end, by the fastest calls that the installed version has."""
-    if not IS_COMPILED:
+    if IS_COMPILED:
+        encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
+        arrays = (np.from_dlpack(one.ids_dlpack) for one in encodings)
+    else:
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return np.fromiter(chain.from_iterable([*one.ids, END] for one in encodings), np.int64)
-    encodings, end = tokenizer.encode_batch(texts, add_special_tokens=False), np.array([END])
-    arrays = (np.from_dlpack(one.ids_dlpack) for one in encodings)
-    return np.concatenate([part for array in arrays for part in (array, end)])
+        arrays = (np.frombuffer(array("I", one.ids), np.uintc) for one in encodings)
+    end = np.array([END])
+    return np.concatenate([part for ids in arrays for part in (ids, end)])
 
 
 def in_rows(pieces: Iterable[np.ndarray]) -> Iterator[torch.Tensor]:
