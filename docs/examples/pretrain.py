@@ -70,9 +70,9 @@ def main(args):
             states = {name: part.state_dict() for name, part in parts.items()}
             torch.save(states | {"step": step}, partial := args.output / "partial.pt")
             partial.replace(checkpoint)  # A kill never leaves half a checkpoint.
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(parser.parse_args())
+    dist.barrier()
+    dist.destroy_process_group()  # after the model is freed; before, torch can hang at the end
