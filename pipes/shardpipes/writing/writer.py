@@ -127,7 +127,9 @@ def write(
         is_edited = is_rerun and functions not in stored
         run = _with_job_layout(job, run, plan, names)
         for share in shares:
-            title = f"writing {names}" + f", rank {share.rank}" * (job.ranks > 1)
+            # With its folder, the pattern could push the counts out of the terminal.
+            title = f"writing {str(names).rpartition('/')[2]}"
+            title += f", rank {share.rank}" * (job.ranks > 1)
             # The comparison of samples comes first, as its error can say more. It writes nothing.
             if share.finished or not is_edited:
                 workers = Workers.for_writing(runtime, num_workers)

@@ -67,7 +67,7 @@ def read_json(root: str, name: str, kind: type[T]) -> T:
     try:
         # msgspec's own parser refuses the NaN that Python's writes into statistics.
         return msgspec.convert(json.loads(data), kind)
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise DataError(f"{file} is damaged: {error}") from None
 
 
