@@ -62,6 +62,7 @@ def test_no_start_or_end_token_is_doubled():
     ]
     assert tokenized(["a", "<s>a</s>"], with_start()) == [[END + 1, 97, END]] * 2
     assert tokenized(["abc"], with_start(), max_length=3) == [[END + 1, 97, END]]
+    assert tokenized(["a<eos>bc"], max_length=3) == [[97, END]]
 
 
 def test_the_tokenizers_own_padding_and_truncation_neither_apply_nor_change():

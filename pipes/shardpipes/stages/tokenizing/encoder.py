@@ -167,8 +167,9 @@ class Encoder:
             ids.pop()
         while start and ids and ids[0] in start:
             del ids[0]
-        if max_length is not None:
-            ids = self.truncated(ids, max_length - len(start) - len(end))
+        if max_length is not None and len(ids) > (most := max_length - len(start) - len(end)):
+            # The cut may fall next to a start or end token inside the text.
+            return self._document(self.truncated(ids, most), None)
         ids += end
         return start + ids if start else ids
 
