@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import shardpipes as sp
 from file_helpers import id_of, shards, write_shards
 from helpers import flat, run_ranks
+from servers import http_server
 from shardpipes.datapipes.files.handles import LazyFile
 from shardpipes.datapipes.iter import IterableWrapper
 from shardpipes.formats.files import RecordFiles
@@ -211,6 +212,30 @@ def test_an_archive_resumes_at_every_member(kind):
         assert list(resumed(state, loader(pipe))) == rest
 
 
+@pytest.mark.parametrize("tar_format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_remote_tar_with_long_names_and_folders_resumes_many_times(tmp_path, tar_format):
+    with tarfile.open(tmp_path / "a.tar", "w", format=tar_format) as packed:
+        for n in range(600):
+            folder = tarfile.TarInfo("é" * (1 + n % 3 * 60))
+            folder.type = tarfile.DIRTYPE
+            packed.addfile(folder)
+            member = tarfile.TarInfo(f"{folder.name}/{n}")
+            member.size = n % 4 * 256
+            packed.addfile(member, io.BytesIO(bytes([n % 256]) * member.size))
+    with http_server(tmp_path) as served:
+        members = IterableWrapper([f"{served.url}/a.tar"]).open_files("b").load_from_tar()
+        groups = members.groupby(lambda member: rare_ids(int(Path(member[0]).name)), buffer_size=16)
+        # The members are read only after they have left the buffer.
+        pipe = groups.map(lambda group: [(path, file.read()) for path, file in group])
+        left, current = list(loader(pipe)), loader(pipe)
+        for steps in (50, 0, 2, 30):
+            assert list(islice(current, steps)) == left[:steps]
+            state, left = json.loads(json.dumps(current.state_dict())), left[steps:]
+            assert "jumps" in state["rank_0"]
+            current = resumed(state, loader(pipe))
+        assert list(current) == left
+
+
 LONG_RUNS = {
     "alone": lambda runs: runs(0),
     "in threads": lambda runs: runs(0).map(itself, num_threads=2).prefetch(50),
@@ -260,11 +285,28 @@ def test_held_items_of_one_flatmap_input_share_one_call(name):
         lambda runs: runs(0).local_shuffle(300),
         lambda runs: runs(0).groupby(orphans, buffer_size=30, group_size=2).unbatch(),
         lambda runs: sp.mix([(both := runs(0)).filter(bool), both.map(lambda n: n + LONG)], [1, 1]),
+        lambda runs: sp.mix({"ends": runs(0), "b": runs(LONG)}, {"ends": 9, "b": 1}, stop="all"),
     ],
 )
 def test_an_input_that_goes_back_for_a_jump_is_not_read_many_times_over(chain):
     made, _ = late_resume_of_long_runs(chain)
     assert made < 3
+
+
+@pytest.mark.parametrize(("laps_before", "laps_after", "steps"), [(6, 1, 420), (1, 3, 165)])
+def test_a_named_mix_keeps_its_counts_from_lap_to_lap(laps_before, laps_after, steps):
+    numbers = {"a": range(1, 101), "b": range(101, 401)}
+    inputs = {name: sp.source(numbers[name]).sharding_filter().filter(bool) for name in numbers}
+    # The mix's order depends on those counts, and every jump of a lap lands in the same list.
+    mixed = sp.mix(inputs, {"a": 1, "b": 2.3}, stop="first").batch(1000).flatmap(list)
+    numbered = (mixed.cycle(laps_before) if laps_before > 1 else mixed).enumerate()
+    groups = numbered.groupby(
+        lambda pair: pair[0] * (pair[0] % 97 == 5), buffer_size=50, group_size=4
+    )
+    pipe = groups.cycle(laps_after) if laps_after > 1 else groups
+    state, rest = saved_after(steps, loader(pipe))
+    assert "jumps" in state["rank_0"]
+    assert list(resumed(state, loader(pipe))) == rest
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.graph import walk
+from shardpipes.core.mix_totals import MixTotals
 from shardpipes.core.run import Run
 
 if TYPE_CHECKING:
@@ -22,11 +23,26 @@ class Reopening:
     cursor of `root` must not be read again, and no stage may read ahead in a thread.
     """
 
-    def __init__(self, root: "Stage") -> None:
+    def __init__(self, root: "Stage", run: Run) -> None:
         # How often a stage had to read again what it had passed, as after a buffered shuffle.
         self.restarts = 0
         self._latest: dict[Stage, tuple[Run, Cursor]] = {}  # each as it was opened
-        self._uses = Counter(walk(root))
+        self._root, self._run, self._uses = root, run, Counter(walk(root))
+        # A named mix in a cycle reads these when it begins a lap, and then puts its own there.
+        self._totals = run.mix_totals or MixTotals()
+        self._totals_at_start = self._latest_totals = self._totals.read
+
+    def open(self, state: State) -> Cursor:
+        """Return a cursor of `root` at `state`, in place of the one before. No watcher sees it."""
+        self._latest_totals, self._totals.read = self._totals.read, self._totals_at_start
+        fields = vars(self._run.needing(states=True)) | {"reopening": self, "watcher": None}
+        return self._root.cursor(ReopeningRun(**fields), state)
+
+    def open_last(self, state: State) -> Cursor:
+        """Release the cursors and so their files, and return an ordinary one of `root`."""
+        self._latest.clear()
+        self._totals.read = self._totals_at_start
+        return self._root.cursor(self._run, state)
 
     def cursor(self, stage: "Stage", run: Run, state: State, anew: Callable[[], Cursor]) -> Cursor:
         """Return the stage's cursor at `state`: its latest one moved there, or else `anew()`."""
@@ -36,13 +52,11 @@ class Reopening:
         if earlier and self._uses[stage] > 1:  # Its several cursors can't be told apart.
             self.restarts += 1
         elif earlier and earlier.moved and earlier_run == run and (cursor := earlier.moved(state)):
+            if run.mix_totals:  # The mix before this stage goes on, and so do its totals.
+                run.mix_totals.read = self._latest_totals
             return cursor
         self._latest[stage] = run, (cursor := anew())
         return cursor
-
-    def close(self) -> None:
-        """Release the cursors, and so their files."""
-        self._latest.clear()
 
 
 @dataclass(frozen=True)
@@ -50,13 +64,6 @@ class ReopeningRun(Run):
     """A run whose stages are opened through `reopening`."""
 
     reopening: Reopening = field(compare=False, kw_only=True)
-
-    @classmethod
-    def of(cls, root: "Stage", run: Run) -> "ReopeningRun":
-        """Return a copy of `run` in which to open `root` several times. No watcher sees that."""
-        fields = vars(run.needing(states=True)).copy()
-        fields.update(reopening=Reopening(root), watcher=None)
-        return cls(**fields)
 
 
 def are_equal(first: State, second: State) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State, discard, tally
 from shardpipes.core.graph import sources
 from shardpipes.core.reading import Revisit
-from shardpipes.core.reopening import ReopeningRun
+from shardpipes.core.reopening import Reopening, ReopeningRun
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
@@ -56,16 +56,15 @@ class SparseReplay(Replay):
         jumps = _loaded(saved["jumps"]) if "jumps" in saved else []
         if jumps and isinstance(run, ReopeningRun):
             run.reopening.restarts += 1  # The parent is read from the oldest held item again.
-        reopens = jumps and jumps[0].left_state is None
-        reopening_run = ReopeningRun.of(parent, run) if reopens else None
+        reopening = Reopening(parent, run) if jumps and jumps[0].left_state is None else None
 
         def open_parent(run: Run, upstream: State) -> Cursor:
-            if reopening_run:
-                return parent.cursor(reopening_run, upstream)
+            if reopening:
+                return reopening.open(upstream)
             return parent.cursor(run, _revisit(upstream or 0, jumps) if jumps else upstream)
 
         super().__init__(open_parent, run, state)
-        self._stage, self._run, self._size = parent, run, size
+        self._stage, self._size = parent, size
         self._is_counted, self._spacing = _is_counted(parent), _spacing(parent, size)
         self.interval = 0
         self._held = {name: saved[name] for name in ("read", "listed", "jumps") if name in saved}
@@ -76,9 +75,7 @@ class SparseReplay(Replay):
         # The last stretch goes on after the mark, so the parent's cursor for it is an ordinary one.
         last = jumps[-1].to if jumps else 0
         self._before_last = (
-            self._reopened_stretches(jumps, reopening_run)
-            if reopening_run
-            else self._stretches(jumps)
+            self._reopened_stretches(jumps, reopening) if reopening else self._stretches(jumps)
         )
         self._last_count = saved.get("read", 0) - last
         self.inputs = chain.from_iterable(self._stretches_between(last, None))
@@ -139,7 +136,7 @@ class SparseReplay(Replay):
             self._starts[jump.to], number = jump.state, jump.to
 
     def _reopened_stretches(
-        self, jumps: list[_Jump], run: ReopeningRun
+        self, jumps: list[_Jump], reopening: Reopening
     ) -> Iterator[Iterator[tuple[int, Any]]]:
         """Like `_stretches`, for a parent that must be opened for each jump."""
         number = 0
@@ -147,10 +144,9 @@ class SparseReplay(Replay):
             yield enumerate(islice(self.parent.items, jump.left - number), number)
             self._starts[jump.to], number = jump.state, jump.to
             if jump is jumps[-1]:
-                run.reopening.close()
-                self.parent = self._stage.cursor(self._run, jump.state)
-            elif jump.to - jump.left >= self._spacing * _RESTART_FACTOR**run.reopening.restarts:
-                self.parent = self._stage.cursor(run, jump.state)
+                self.parent = reopening.open_last(jump.state)
+            elif jump.to - jump.left >= self._spacing * _RESTART_FACTOR**reopening.restarts:
+                self.parent = reopening.open(jump.state)
             else:
                 discard(self.parent.items, jump.to - jump.left)
 
