@@ -293,15 +293,17 @@ def test_an_input_that_goes_back_for_a_jump_is_not_read_many_times_over(chain):
     assert made < 3
 
 
-@pytest.mark.parametrize(("laps_before", "laps_after", "steps"), [(6, 1, 420), (1, 3, 165)])
-def test_a_named_mix_keeps_its_counts_from_lap_to_lap(laps_before, laps_after, steps):
+@pytest.mark.parametrize(
+    ("laps_before", "laps_after", "period", "steps"), [(6, 1, 97, 420), (1, 3, 160, 160)]
+)
+def test_a_named_mix_keeps_its_counts_from_lap_to_lap(laps_before, laps_after, period, steps):
     numbers = {"a": range(1, 101), "b": range(101, 401)}
     inputs = {name: sp.source(numbers[name]).sharding_filter().filter(bool) for name in numbers}
     # The mix's order depends on those counts, and every jump of a lap lands in the same list.
     mixed = sp.mix(inputs, {"a": 1, "b": 2.3}, stop="first").batch(1000).flatmap(list)
     numbered = (mixed.cycle(laps_before) if laps_before > 1 else mixed).enumerate()
     groups = numbered.groupby(
-        lambda pair: pair[0] * (pair[0] % 97 == 5), buffer_size=50, group_size=4
+        lambda pair: pair[0] * (pair[0] % period == 5), buffer_size=50, group_size=4
     )
     pipe = groups.cycle(laps_after) if laps_after > 1 else groups
     state, rest = saved_after(steps, loader(pipe))

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shardpipes.core.cursor import Cursor, State
@@ -28,15 +28,16 @@ class Reopening:
         self.restarts = 0
         self._latest: dict[Stage, tuple[Run, Cursor]] = {}  # each as it was opened
         self._root, self._run, self._uses = root, run, Counter(walk(root))
-        # A named mix in a cycle reads these when it begins a lap, and then puts its own there.
+        # A named mix in a cycle begins a lap with the totals that it finds, and replaces them with
+        # its own. So each opening must find the same ones as the first.
         self._totals = run.mix_totals or MixTotals()
         self._totals_at_start = self._latest_totals = self._totals.read
 
     def open(self, state: State) -> Cursor:
         """Return a cursor of `root` at `state`, in place of the one before. No watcher sees it."""
         self._latest_totals, self._totals.read = self._totals.read, self._totals_at_start
-        fields = vars(self._run.needing(states=True)) | {"reopening": self, "watcher": None}
-        return self._root.cursor(ReopeningRun(**fields), state)
+        run = replace(self._run.needing(states=True), reopening=self, watcher=None)
+        return self._root.cursor(run, state)
 
     def open_last(self, state: State) -> Cursor:
         """Release the cursors and so their files, and return an ordinary one of `root`."""
@@ -57,13 +58,6 @@ class Reopening:
             return cursor
         self._latest[stage] = run, (cursor := anew())
         return cursor
-
-
-@dataclass(frozen=True)
-class ReopeningRun(Run):
-    """A run whose stages are opened through `reopening`."""
-
-    reopening: Reopening = field(compare=False, kw_only=True)
 
 
 def are_equal(first: State, second: State) -> bool:

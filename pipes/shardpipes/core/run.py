@@ -12,6 +12,7 @@ from shardpipes.order.steps import Remainder
 
 if TYPE_CHECKING:
     from shardpipes.core.cursor import Cursor, State
+    from shardpipes.core.reopening import Reopening
     from shardpipes.core.stage import Stage
     from shardpipes.core.view import View
 
@@ -155,6 +156,8 @@ class Run:
     too_long: Counter[str] | None = field(default=None, compare=False)
     needs: Needs = field(default_factory=Needs)
     watcher: Watcher | None = field(default=None, compare=False)
+    # Set while a resume opens these stages at several states in a row.
+    reopening: "Reopening | None" = field(default=None, compare=False)
 
     def key(self, seed: int | None, *purpose: int | str) -> int:
         """Return a random key that is the same for all consumers, and new in each epoch and lap.

@@ -9,7 +9,6 @@ from shardpipes.core.cursor import Cursor, State
 from shardpipes.core.draws import narrowed
 from shardpipes.core.reading import Revisit, movable, read_share
 from shardpipes.core.recipes import Recipe
-from shardpipes.core.reopening import ReopeningRun
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, Role, Traits
 from shardpipes.core.view import View
@@ -172,7 +171,7 @@ class Stage:
         A counted stage is read through its view: this worker's share if the stage is sharded, and
         all of it if not. Its state is the number of items taken.
         """
-        if isinstance(run, ReopeningRun):
+        if run.reopening:
             return run.reopening.cursor(self, run, state, lambda: self._new_cursor(run, state))
         return self._new_cursor(run, state)
 
@@ -188,7 +187,7 @@ class Stage:
         if run.laps is not None and view.arrangement.lap_samples:
             count, number = consumer.count, consumer.number
             run.laps.read = lambda: view.lap_of(max(cursor.state() - 1, 0) * count + number)
-        if isinstance(run, ReopeningRun) and not isinstance(state, Revisit):
+        if run.reopening and not isinstance(state, Revisit):
             return movable(cursor, view, run.reopening, in_bulk=bool(self.upstream & READ_IN_BULK))
         return cursor
 

@@ -18,7 +18,7 @@ import numpy as np
 from shardpipes.core.cursor import Cursor, State, discard, tally
 from shardpipes.core.graph import sources
 from shardpipes.core.reading import Revisit
-from shardpipes.core.reopening import Reopening, ReopeningRun
+from shardpipes.core.reopening import Reopening
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import READ_IN_BULK, Behaviour, Effect, SourceTrait
@@ -54,7 +54,7 @@ class SparseReplay(Replay):
     def __init__(self, parent: Stage, run: Run, state: State, size: int) -> None:
         saved = state if isinstance(state, dict) else {}
         jumps = _loaded(saved["jumps"]) if "jumps" in saved else []
-        if jumps and isinstance(run, ReopeningRun):
+        if jumps and run.reopening:
             run.reopening.restarts += 1  # The parent is read from the oldest held item again.
         reopening = Reopening(parent, run) if jumps and jumps[0].left_state is None else None
 

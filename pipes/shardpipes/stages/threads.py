@@ -17,7 +17,6 @@ from shardpipes.core.draws import is_found_to_draw, threads_would_disagree
 from shardpipes.core.graph import splits_itself
 from shardpipes.core.mix_totals import Account
 from shardpipes.core.outer_run import for_thread
-from shardpipes.core.reopening import ReopeningRun
 from shardpipes.core.run import Run
 from shardpipes.core.stage import Stage
 from shardpipes.core.traits import Behaviour, Role, Traits
@@ -48,7 +47,7 @@ def read_ahead_cursor(stage: Stage, run: Run, state: State, transform: Transform
     The cursor must report the state, the sample, a mix's totals and a cycle's lap for the last item
     delivered, not the last item read. So they are recorded as each item is read, and queued.
     """
-    if isinstance(run, ReopeningRun):  # Another cursor takes over the input, so no thread reads it.
+    if run.reopening:  # Another cursor takes over the input, so no thread reads it.
         return stage.parent.cursor(run, state).through(partial(_one_by_one, transform))
     if not (run.needs.states or run.needs.samples):
         return stage.parent.cursor(run, state).through(transform)

@@ -16,7 +16,6 @@ import numpy as np
 
 from shardpipes.core.cursor import NO_SAMPLE, Cursor, Sample, State, tally, unpack
 from shardpipes.core.places import Place
-from shardpipes.core.reopening import ReopeningRun
 from shardpipes.core.run import Consumer, Run
 from shardpipes.core.stage import RECORDS_PER_FILE, Source, Stage
 from shardpipes.core.traits import Behaviour, Role, SourceTrait, Traits
@@ -145,7 +144,7 @@ class UncountedFiles(Files):
             slices = share(self._sizes, key, *consumer)
         reader = ShareReader(self.records(run), slices, position, run.lane_bytes or BLOCK_BYTES)
         windows = self._windows(reader, number, derive(key or 0, *consumer))
-        if not isinstance(run, ReopeningRun):
+        if (reopening := run.reopening) is None:
             return self._cursor(windows, state)
         current: deque[_Window] = deque(maxlen=1)
 
@@ -160,7 +159,7 @@ class UncountedFiles(Files):
             if not current:
                 return None
             if number < current[0].number:
-                run.reopening.restarts += 1
+                reopening.restarts += 1
                 return None
             if number > current[0].number:  # Only a compressed file is read from its start again.
                 share = unpack(position, file=0)[0]
