@@ -1,7 +1,6 @@
 """The laps of a cycle and the buffer of counted data, which a rank computes without the others."""
 
 import json
-import math
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
@@ -14,16 +13,22 @@ from hypothesis import strategies as st
 
 import shardpipes as sp
 from file_helpers import write_shards
-from helpers import flat
+from helpers import flat, run_ranks
 from shardpipes.core.ranks import World
-from shardpipes.datapipes.iter import IterableWrapper
-from shardpipes.order.buffer import SIMULATION_LIMIT, BufferOrder, GridBufferOrder, drain_order
+from shardpipes.order.buffer import (
+    GRID_START,
+    SMALLEST_GRID,
+    BufferOrder,
+    GridBufferOrder,
+    drain_order,
+)
 from shardpipes.order.keys import derive, span
 from shardpipes.order.permutation import LAP_TABLE_LIMIT, TABLE_LIMIT, LapPermutations, Permutation
 from shardpipes.sources.memory import Indexed
 
 LAP = LAP_TABLE_LIMIT + 7
-LONG = SIMULATION_LIMIT + 1
+LONG = GRID_START + 20_000
+BUFFER = SMALLEST_GRID + 21  # Its grid has columns of two heights.
 
 
 def numbers(count=LAP):
@@ -109,23 +114,28 @@ def test_a_record_that_one_request_holds_twice_is_two_objects(tmp_path, kind):
     assert len(set(map(id, rows))) == 2 * LAP
 
 
-@settings(max_examples=40)
-@given(st.integers(0, 99), st.integers(1, 150), st.integers(1, 6000), st.integers(1, 99))
+@settings(max_examples=15)
+@given(st.integers(0, 99), st.integers(1, 1500), st.integers(-9, 20_000), st.integers(1, 99))
 def test_the_grid_gives_what_a_buffer_with_its_slots_gives(key, size, more, stride):
-    total, held = size + more, size // math.isqrt(size) * math.isqrt(size)
-    order, buffer, expected = GridBufferOrder(key, size, total), list(range(held)), []
-    for item, slot in enumerate(order.slots(0, total - held).tolist(), held):
+    total = GRID_START + size + more
+    order, buffer, expected = GridBufferOrder(key, size, total), list(range(size)), []
+    for item, slot in enumerate(order.slots(0, total - size).tolist(), size):
         expected.append(buffer[slot])
         buffer[slot] = item
-    expected += [buffer[slot] for slot in drain_order(key, held)]
+    expected += [buffer[slot] for slot in drain_order(key, size)]
     assert order(span(0, total, stride)).tolist() == expected[::stride]
     assert order(span(0, total)).tolist() == expected
 
 
-@pytest.mark.parametrize("size", [100, 10_000])
+def test_the_grid_uses_the_whole_buffer():
+    slots = GridBufferOrder(1, BUFFER, 10**9).slots(GRID_START, GRID_START + 30 * BUFFER)
+    assert np.array_equal(np.unique(slots), span(0, BUFFER))
+
+
+@pytest.mark.parametrize("size", [BUFFER, 10_000])
 def test_the_grid_mixes_as_well_as_independent_draws(size):
     def measures(kind):
-        positions = span(0, 200_000) + 20 * size
+        positions = span(0, 200_000) + GRID_START + 20 * size
         inputs = kind(1, size, 10**9)(positions)
         steps = np.abs(np.diff(inputs))
         return np.std(inputs - positions), np.median(steps), np.mean(steps < size // 10)
@@ -133,20 +143,36 @@ def test_the_grid_mixes_as_well_as_independent_draws(size):
     assert measures(GridBufferOrder) == pytest.approx(measures(BufferOrder), rel=0.15)
 
 
-def test_a_long_buffer_stays_aligned_with_a_stream():
+@pytest.mark.parametrize("size", [50, BUFFER, 10_000, 10**10])
+def test_a_list_and_a_stream_that_are_iterated_apart_share_a_buffers_order(size):
     counted, stream = numbers(LONG), sp.source(lambda: range(LONG))
-    left, right = counted.shuffle(buffer_size=50), stream.shuffle(buffer_size=50)
-    assert all(x == y for x, y in islice(left.zip(right), 999))
-    keyed = IterableWrapper(left).zip_with_iter(IterableWrapper(right), int, buffer_size=1)
-    assert len(list(islice(keyed, 999))) == 999
+    left, right = (list(pipe.shuffle(buffer_size=size, seed=1)) for pipe in (counted, stream))
+    assert left == right
+    assert sorted(left) == list(range(LONG))
+
+
+@pytest.mark.parametrize("step", [GRID_START // 1000, 80])
+def test_a_stream_resumes_on_the_grid(step):
+    def build():
+        pipe = sp.source(lambda: range(LONG)).shuffle(buffer_size=BUFFER)
+        return sp.DataLoader(pipe, batch_size=1000, collate_fn=list)
+
+    loader, resumed = build(), build()
+    batches = iter(loader)
+    assert len(list(islice(batches, step))) == step
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(batches)
 
 
 def test_older_runs_keep_their_orders():
-    start = span(0, 300)
-    classic = list(islice(sp.source(lambda: range(LONG)).shuffle(buffer_size=50), 300))
-    pipe = numbers(LONG).shuffle(buffer_size=50)
-    assert list(view_of(pipe, 2).take(start)) == classic != list(view_of(pipe).take(start))
-    assert list(view_of(pipe, fixed_orders=True).take(start)) == classic
+    late = span(70_000, 70_004)
+    released = [67881, 70279, 70088, 69385]  # as 0.1.0 gives it
+    pipe = numbers(LONG).shuffle(buffer_size=BUFFER)
+    assert list(view_of(pipe, 2).take(late)) == released != list(view_of(pipe).take(late))
+    assert list(view_of(pipe, fixed_orders=True).take(late)) == released
+    plan = sp.source(lambda: range(LONG)).shuffle(buffer_size=BUFFER)._runtime.plan
+    stream = plan.root.cursor(replace(plan.run(World.current()), order_format=2), None)
+    assert list(islice(stream.items, 70_000, 70_004)) == released
     second_lap = view_of(numbers().shuffle().cycle(), 2).take(span(LAP, LAP + 4))
     assert list(second_lap) == [213, 352, 14, 977]  # as 0.1.0 gives it
 
@@ -154,9 +180,33 @@ def test_older_runs_keep_their_orders():
 PINNED = {
     "laps": lambda: numbers().shuffle().cycle(),
     "long laps": lambda: numbers(TABLE_LIMIT + 1).shuffle().cycle(),
-    "buffer": lambda: numbers(LONG).shuffle(buffer_size=500),
+    "buffer": lambda: numbers(2 * LONG).shuffle(buffer_size=BUFFER),
     "endless buffer": lambda: numbers().cycle().shuffle(),
 }
+
+
+def test_laps_and_buffers_resume_on_other_ranks_and_workers():
+    pipes = [PINNED["laps"](), PINNED["endless buffer"](), CYCLES["mix"]()]
+
+    def loaders(size, workers):
+        shards = (pipe.sharding_filter() for pipe in pipes)
+        return [sp.DataLoader(one, size, num_workers=workers, collate_fn=list) for one in shards]
+
+    def begin(rank):
+        for loader in (started := loaders(600, 0)):
+            loader.skip(53)
+            next(iter(loader))
+        return [loader.state_dict() for loader in started]
+
+    def resume(rank):
+        for loader, state in zip(resumed := loaders(400, 2), states, strict=True):
+            loader.load_state_dict(state)
+        return [flat(list(islice(loader, 3))) for loader in resumed]
+
+    states = run_ranks(2, begin)[1]
+    for pipe, *shares in zip(pipes, *run_ranks(3, resume), strict=True):
+        rest = list(islice(pipe, 54 * 1200, 57 * 1200))
+        assert shares == [rest[rank::3] for rank in range(3)]
 
 
 def loader_of(name):

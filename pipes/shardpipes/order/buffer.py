@@ -4,6 +4,7 @@ Each output is taken from a random slot of the buffer, and the next input fills 
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -11,16 +12,13 @@ from shardpipes.order.keys import Positions, below, derive, span
 from shardpipes.order.permutation import shuffled
 from shardpipes.order.routing import by_segment, divided, inverse
 
-# A counted input that is longer than this gets `GridBufferOrder`. It decides orders.
-SIMULATION_LIMIT = 1 << 16
-# The table of `GridBufferOrder` holds each row this often. It is a prime, so that the table's
-# length seldom divides that of a cycle's lap.
+# These three decide orders. `GridBufferOrder` draws this many slots independently, at first.
+GRID_START = 1 << 16
+# Smaller buffers get no grid, which would mix them less well and slow a stream down.
+SMALLEST_GRID = 1000
+# A grid's tables hold each row about this often. It is a prime, so that their length seldom
+# divides that of a cycle's lap.
 _DRAWS_OF_A_ROW = 127
-
-
-def slots(key: int, size: int, start: int, stop: int) -> Positions:
-    """Return the slot that each output from `start` to `stop` is taken from."""
-    return below(key, span(start, stop), size)
 
 
 def drain_order(key: int, size: int) -> Positions:
@@ -44,7 +42,7 @@ class BufferOrder:
         self._size = min(size, total)
         self._swaps = total - self._size  # the outputs before the input ends
         self._stride = max(self._size, 4096)  # the outputs that are computed at once
-        self._known = (0, span(0, self._size))  # a position, and each slot's input there
+        self._known: tuple[int, Positions] | None = None  # a position, and the slots' inputs there
         self._last: tuple[int, Positions] | None = None
 
     def __call__(self, positions: Positions) -> Positions:
@@ -57,7 +55,7 @@ class BufferOrder:
 
     def slots(self, start: int, stop: int) -> Positions:
         """Return the slot that each output from `start` to `stop` is taken from."""
-        return slots(self._key, self._size, start, stop)
+        return below(self._key, span(start, stop), self._size)
 
     def _outputs(self, start: int) -> Positions:
         """Return the inputs that come out in the stride at `start`, or in the final draining."""
@@ -78,9 +76,8 @@ class BufferOrder:
 
     def _held_at(self, position: int) -> Positions:
         """Return the input in each slot at `position`, by looking back to the slot's last write."""
-        floor, earlier = self._known
-        if floor > position:
-            floor, earlier = 0, span(0, self._size)
+        known = self._known
+        floor, earlier = known if known and known[0] <= position else (0, span(0, self._size))
         held = np.full(self._size, -1, dtype=np.int64)
         stop = position
         while stop > floor and held.min() < 0:
@@ -96,45 +93,88 @@ class BufferOrder:
 class GridBufferOrder(BufferOrder):
     """A buffer shuffle in which an output costs the same, however few of the others are needed.
 
-    The slots form a grid that is about square, and `size` is rounded down to fill it. A round of
-    outputs takes one slot from each column. It visits the columns in a shuffled order, which each
-    round shifts at random. The rows are drawn from one table, which each column reads in a circle
-    from a start of its own. So a second table can say how many rounds ago a slot was last filled.
+    From `GRID_START` on, its slots come from a `_Grid`. They don't depend on `total`, so a stream,
+    whose length is unknown, gets the same order as counted data.
     """
 
-    def __init__(self, key: int, size: int, total: int) -> None:
-        self._width = math.isqrt(size)
-        height = size // self._width
-        super().__init__(key, self._width * height, total)
-        self._columns = shuffled(derive(key, "columns"), self._width)
-        self._turns = inverse(self._columns)
-        period = height * _DRAWS_OF_A_ROW
-        self._starts = below(derive(key, "starts"), span(0, self._width), period)
-        self._rows = shuffled(derive(key, "rows"), period) % height
-        draws_by_row = np.argsort(self._rows, kind="stable").reshape(height, -1)
-        self._waits = np.empty_like(self._rows)
-        self._waits[draws_by_row] = (draws_by_row - np.roll(draws_by_row, 1, axis=1)) % period
+    @cached_property
+    def _grid(self) -> "_Grid":
+        return _Grid(derive(self._key, "grid"), self._size)
+
+    @cached_property
+    def _held_at_grid_start(self) -> Positions:
+        return self._held_at(GRID_START)
 
     def __call__(self, positions: Positions) -> Positions:
-        rounds, columns, entries = self._drawn(positions)
-        filled = rounds - self._waits[entries]
-        turns = self._turns.take(columns - self._shift(filled))  # A negative index wraps around.
-        inputs: Positions = self._size + filled * self._width + turns
-        if (first := np.flatnonzero(filled < 0)).size:
-            inputs[first] = self._rows[entries[first]] * self._width + columns[first]
-        if (last := np.flatnonzero(positions >= self._swaps)).size:
-            inputs[last] = super().__call__(positions[last])
-        return inputs
+        on_grid = (positions >= GRID_START) & (positions < self._swaps)
+        return by_segment(on_grid.astype(np.int64), positions, self._inputs)
 
     def slots(self, start: int, stop: int) -> Positions:
-        _, columns, entries = self._drawn(span(start, stop))
+        if stop <= GRID_START:
+            return super().slots(start, stop)
+        later = self._grid.slots(span(max(start, GRID_START), stop) - GRID_START)
+        return np.append(super().slots(start, GRID_START), later) if start < GRID_START else later
+
+    def _inputs(self, on_grid: int, positions: Positions) -> Positions:
+        if not on_grid:
+            return super().__call__(positions)
+        draws = positions - GRID_START
+        previous = self._grid.previous(draws)
+        inputs: Positions = previous + (GRID_START + self._size)
+        if (first := np.flatnonzero(previous < 0)).size:
+            inputs[first] = self._held_at_grid_start[self._grid.slots(draws[first])]
+        return inputs
+
+
+class _Grid:
+    """Random draws of slots, for which a table says when the same slot was last drawn.
+
+    The slots form a grid that is about square. A round of draws takes one slot from each column.
+    It visits the columns in a shuffled order, which each round shifts at random. The rows come from
+    a table, which each column reads in a circle from a start of its own. The first columns may have
+    one slot more than the others, and read a second table.
+    """
+
+    def __init__(self, key: int, size: int) -> None:
+        self._key, self._width = key, math.isqrt(size)
+        height, taller_columns = divmod(size, self._width)
+        self._period = height * _DRAWS_OF_A_ROW
+        self._columns = shuffled(derive(key, "columns"), self._width)
+        self._turns = inverse(self._columns)
+        self._starts = below(derive(key, "starts"), span(0, self._width), self._period)
+        self._table_starts = (span(0, self._width) < taller_columns) * self._period
+        entries = shuffled(derive(key, "rows"), self._period)
+        tables = (entries % height, entries % (height + 1))
+        self._rows = np.concatenate(tables)
+        self._waits = np.concatenate([_waits(rows) for rows in tables])
+
+    def slots(self, draws: Positions) -> Positions:
+        """Return the slot of each of these draws."""
+        _, columns, entries = self._located(draws)
         return self._rows[entries] * self._width + columns
 
-    def _drawn(self, positions: Positions) -> tuple[Positions, Positions, Positions]:
-        """Return each output's round, its column, and the entry of the table that has its row."""
-        rounds, turns = divided(positions, self._width)
+    def previous(self, draws: Positions) -> Positions:
+        """Return the last earlier draw of the same slot, or a negative number if there is none."""
+        rounds, columns, entries = self._located(draws)
+        rounds -= self._waits[entries]
+        turns = self._turns.take(columns - self._shift(rounds))  # A negative index wraps around.
+        return rounds * self._width + turns
+
+    def _located(self, draws: Positions) -> tuple[Positions, Positions, Positions]:
+        """Return each draw's round, its column, and the entry of the tables that has its row."""
+        rounds, turns = divided(draws, self._width)
         _, columns = divided(self._columns[turns] + self._shift(rounds), self._width)
-        return rounds, columns, divided(self._starts[columns] + rounds, self._rows.size)[1]
+        _, entries = divided(self._starts[columns] + rounds, self._period)
+        return rounds, columns, self._table_starts[columns] + entries
 
     def _shift(self, rounds: Positions) -> Positions:
         return below(self._key, rounds, self._width)
+
+
+def _waits(rows: Positions) -> Positions:
+    """Return how far back each entry's row came last, if `rows` is read in a circle."""
+    twice = np.tile(rows.astype(np.min_scalar_type(rows.max())), 2)
+    by_row = np.argsort(twice, kind="stable")
+    waits = np.empty(twice.size, np.int64)
+    waits[by_row] = np.diff(by_row, prepend=0)
+    return waits[rows.size :]

@@ -33,17 +33,11 @@ def move_work(graph: Stage) -> Stage:
 
 
 def _with_like_shuffles(stage: Stage) -> Stage:
-    """Keep the shuffles before a `zip` or the like from following their inputs, which differ."""
+    """Keep the shuffles before a `zip` from following chunks or a mix, as its inputs differ."""
     followed = {SourceTrait.CHUNKED, Role.NAMED_MIX}
-    has_followed = Behaviour.PAIRS in stage.traits and stage.upstream & followed
-    pairs_streams = len(stage.parents) > 1 and not (stage.counted or stage.effect is Effect.MERGE)
-
-    def alike(one: Stage) -> Stage:
-        if is_shuffle(one) and (has_followed or (one.counted and one.algorithm("auto").buffers)):
-            return replace(one, follows_input=False)
-        return one
-
-    return rewrite(stage, alike) if has_followed or pairs_streams else stage
+    if not (Behaviour.PAIRS in stage.traits and stage.upstream & followed):
+        return stage
+    return rewrite(stage, lambda one: replace(one, follows_input=False) if is_shuffle(one) else one)
 
 
 def _with_equal_shares(root: Stage) -> Stage:

@@ -13,7 +13,8 @@ import numpy as np
 
 from shardpipes.core.cursor import Cursor, State, discard, tally, unpack
 from shardpipes.core.run import Run
-from shardpipes.order.buffer import drain_order, slots
+from shardpipes.order.buffer import BufferOrder, drain_order
+from shardpipes.order.steps import ENDLESS
 from shardpipes.stages.replay import delaying
 
 _FILLING = -1  # the round in which the buffer is first filled
@@ -23,11 +24,17 @@ _DELIVERED = (None, (0, 0))
 
 
 def buffer_shuffled(
-    open_parent: Callable[[Run, State], Cursor], run: Run, state: State, key: int, size: int
+    open_parent: Callable[[Run, State], Cursor],
+    run: Run,
+    state: State,
+    key: int,
+    size: int,
+    kind: type[BufferOrder] = BufferOrder,
 ) -> Cursor:
     """Open the parent, and return a cursor that shuffles it through a buffer of `size` items."""
     upstream, first_round, emitted = unpack(state, input=None, round=_FILLING, emitted=0)
     parent = open_parent(run, upstream)
+    slots = kind(key, size, ENDLESS).slots
     round_size = max(size, 64)
     round_states = {first_round: upstream}
 
@@ -37,7 +44,7 @@ def buffer_shuffled(
         round_number, more = max(first_round, 0), len(buffer) == size
         while more:
             start = round_number * round_size
-            chosen_slots = slots(key, size, start, start + round_size)
+            chosen_slots = slots(start, start + round_size)
             if run.needs.states:
                 round_states[round_number] = parent.state()
                 for stale in range(next(iter(round_states)), written_in_round.min()):

@@ -97,8 +97,8 @@ class Shuffle(AnyShuffle):
     block_size: int | None = None
     lanes: int | None = None
     implied: bool = False  # whether `algo` was inferred from `buffer_size` or `block_size`
-    # Whether the order may depend on the kind of input: an array's chunks, the inputs of a named
-    # mix, or counted data and not a stream. The planner clears it before a `zip`.
+    # Whether a default shuffle may follow an array's chunks, or the inputs of a named mix. The
+    # planner clears it before a `zip`.
     follows_input: bool = True
 
     name = "shuffle"
@@ -223,11 +223,15 @@ class Shuffle(AnyShuffle):
         in_cycle = run.seeds.lap or run.shuffle_laps > 1
         if run.has_new_orders and algorithm is NAIVE and in_cycle and length > LAP_TABLE_LIMIT:
             return LapPermutations(self.key(run.seeded(lap=0)), length, run.seeds.of_lap)
-        is_long = length > max(self.capacity, buffer.SIMULATION_LIMIT)
-        if run.has_new_orders and algorithm is BUFFER and self.follows_input and is_long:
-            return buffer.GridBufferOrder(key, self.capacity, length)
+        if algorithm is BUFFER:
+            return self._buffer_kind(run)(key, self.capacity, length)
         assert algorithm.whole is not None
         return algorithm.whole(key, self.capacity, length)
+
+    def _buffer_kind(self, run: Run) -> type[buffer.BufferOrder]:
+        """The buffer's order. Counted data and a stream share it, so that they stay aligned."""
+        has_grid = run.has_new_orders and self.capacity >= buffer.SMALLEST_GRID
+        return buffer.GridBufferOrder if has_grid else buffer.BufferOrder
 
     def _in_lanes(
         self, source: View, run: Run, algorithm: Algorithm, in_lanes: InLanes, key: int
@@ -266,7 +270,8 @@ class Shuffle(AnyShuffle):
         return view.paced(lookahead=source.pacing.lookahead + reach, request_size=request_size)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        return buffer_shuffled(self.parent.cursor, run, state, self.key(run), self.capacity)
+        key, kind = self.key(run), self._buffer_kind(run)
+        return buffer_shuffled(self.parent.cursor, run, state, key, self.capacity, kind)
 
 
 def _default_block(source: View) -> int:
