@@ -223,15 +223,14 @@ class Shuffle(AnyShuffle):
         in_cycle = run.seeds.lap or run.shuffle_laps > 1
         if run.has_new_orders and algorithm is NAIVE and in_cycle and length > LAP_TABLE_LIMIT:
             return LapPermutations(self.key(run.seeded(lap=0)), length, run.seeds.of_lap)
-        if algorithm is BUFFER:
-            return self._buffer_kind(run)(key, self.capacity, length)
+        if algorithm is BUFFER and self._has_grid(run):
+            return buffer.GridBufferOrder(key, self.capacity, length)
         assert algorithm.whole is not None
         return algorithm.whole(key, self.capacity, length)
 
-    def _buffer_kind(self, run: Run) -> type[buffer.BufferOrder]:
-        """The buffer's order. Counted data and a stream share it, so that they stay aligned."""
-        has_grid = run.has_new_orders and self.capacity >= buffer.SMALLEST_GRID
-        return buffer.GridBufferOrder if has_grid else buffer.BufferOrder
+    def _has_grid(self, run: Run) -> bool:
+        """Whether the buffer has a grid. Counted data and a stream must agree, to stay aligned."""
+        return run.has_new_orders and self.capacity >= buffer.SMALLEST_GRID
 
     def _in_lanes(
         self, source: View, run: Run, algorithm: Algorithm, in_lanes: InLanes, key: int
@@ -270,8 +269,8 @@ class Shuffle(AnyShuffle):
         return view.paced(lookahead=source.pacing.lookahead + reach, request_size=request_size)
 
     def open_cursor(self, run: Run, state: State) -> Cursor:
-        key, kind = self.key(run), self._buffer_kind(run)
-        return buffer_shuffled(self.parent.cursor, run, state, key, self.capacity, kind)
+        kind = buffer.GridBufferOrder if self._has_grid(run) else buffer.BufferOrder
+        return buffer_shuffled(self.parent.cursor, run, state, self.key(run), self.capacity, kind)
 
 
 def _default_block(source: View) -> int:
