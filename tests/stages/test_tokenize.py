@@ -156,9 +156,10 @@ def test_a_call_takes_less_text_where_the_ids_become_lists(monkeypatch):
             list(pipe.pack(16))
         return max(len(call.args[1]) for call in spy.call_args_list)
 
-    monkeypatch.setattr("shardpipes.stages.tokenizing.tokenize._MOST_CHARACTERS", 160)
+    monkeypatch.setattr("shardpipes.stages.tokenizing.tokenize._MOST_BYTES", 160)
     documents, tokens = Encoder.documents, sp.source(["0123456789"] * 100).tokenize(TOKENIZER)
     assert (most_texts(tokens), most_texts(tokens.map(dict))) == (16, 2)
+    assert most_texts(sp.source(["\u4e2d" * 10] * 100).tokenize(TOKENIZER)) == 6
 
 
 def test_a_resume_inside_a_call_for_arrays_gives_the_rest_of_the_rows():

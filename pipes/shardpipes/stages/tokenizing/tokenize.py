@@ -26,7 +26,7 @@ from shardpipes.stages.tokenizing.chats import ChatTemplate, Span
 from shardpipes.stages.tokenizing.encoder import Encoder, digest, encoder_of
 
 # The limits of one call of the tokenizer. They change only the speed and the memory.
-_MOST_TEXTS, _MOST_CHARACTERS = 1024, 1 << 21
+_MOST_TEXTS, _MOST_BYTES = 1024, 1 << 21
 # Ids take about this many times the memory in lists as in arrays, so a call takes fewer of them.
 _COST_OF_LISTS = 8
 
@@ -128,11 +128,12 @@ class Tokenize(OneToOne):
 
         It stops at `size` items, or once their texts fill a call. A chat's ids are never `arrays`.
         """
-        stage, room = self.name, _MOST_CHARACTERS
+        stage, room = self.name, _MOST_BYTES
         for item in items:
             try:
                 entry: Any = self._text_of(item)
-                room -= len(entry.text) * (1 if arrays and entry.turns is None else _COST_OF_LISTS)
+                cost = 1 if arrays and entry.turns is None else _COST_OF_LISTS
+                room -= cost * len(entry.text.encode())  # One character can be several tokens.
                 if entry.turns and self._may_be_cut(entry.text):
                     [entry] = self._outputs([entry])  # It fails if the cut leaves no labels.
             except Exception as error:
