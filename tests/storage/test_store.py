@@ -316,3 +316,17 @@ def test_a_failed_build_leaves_nothing(tmp_path):
     with pytest.raises(KeyError):
         build_once(tmp_path / "index", fail)
     assert [path.suffix for path in tmp_path.iterdir()] in ([], [".lock"])
+
+
+def test_seeks_forward_without_a_cache_do_not_each_restart_a_download(tmp_path):
+    data = random.Random(0).randbytes(16 * SIZE)
+    (tmp_path / "a.bin").write_bytes(data)
+    with http_server(tmp_path, ranges=False) as served:
+        [file] = expand(f"{served.url}/a.bin")
+        served.requests.clear()
+        with Store(cache_limit=0).open(file) as stream:
+            for offset in range(0, len(data), 3 * SIZE):
+                stream.seek(offset)
+                assert stream.read(9) == data[offset : offset + 9]
+        # The first request, the one that finds that ranges are ignored, and the one after it.
+        assert served.count("GET") == 3
