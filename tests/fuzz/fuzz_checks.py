@@ -589,8 +589,10 @@ def cache_is_transparent(case, epochs, _):
     model, bare = case.model, case.but(recipe=case.recipe.without("in_memory_cache"))
     if case.recipe.has("random_split") and not model.counted:
         return False  # A cache may keep the split from the index, which gives other subsets.
+    # Of two shuffles around `sample`, the first is left out unless another stage runs before it.
+    # Any cache in such a pipe might be that stage.
     if case.recipe.has("sample") and case.recipe.code().count(".shuffle(") > 1:
-        return False  # Of two shuffles, the first is left out only if it follows `sample` directly.
+        return False
     # In an uncounted pipe a cache may keep the shuffle or the shard from moving past it.
     in_order = model.counted or (model.consumers == 1 and not model.shuffled and not case.shuffle)
     if not in_order and (

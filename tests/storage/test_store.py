@@ -6,6 +6,7 @@ import sys
 import time
 from types import SimpleNamespace
 
+import fsspec
 import pytest
 from storage_helpers import (
     FORK,
@@ -330,3 +331,15 @@ def test_seeks_forward_without_a_cache_do_not_each_restart_a_download(tmp_path):
                 assert stream.read(9) == data[offset : offset + 9]
         # The first request, the one that finds that ranges are ignored, and the one after it.
         assert served.count("GET") == 3
+
+
+def test_a_seek_without_a_cache_never_joins_two_versions_of_a_file(tmp_path):
+    memory, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}/a.bin"
+    memory.pipe_file(url, b"a" * 16 * SIZE)
+    with Store(cache_limit=0).open(*expand(url)) as stream:
+        assert stream.read(1) == b"a"
+        memory.pipe_file(url, b"b" * 16 * SIZE)
+        stream.seek(-9, os.SEEK_END)
+        with pytest.raises(DataError, match="changed"):
+            stream.read()
+    memory.rm(url)

@@ -7,6 +7,7 @@ from typing import Any
 from shardpipes.storage.files import ByteRange
 from shardpipes.storage.responses import RangeIgnoredError
 from shardpipes.storage.transfer import stream_range
+from shardpipes.storage.urls import is_web
 
 # How far a read may seek backward, and forward, without a new request.
 _MAX_BACKWARD_BYTES = 1 << 16
@@ -51,8 +52,10 @@ class UncachedReader:
         return self._buffer[first : first + max_bytes]
 
     def _stream(self, rest: ByteRange) -> Generator[bytes, None, None]:
+        # Only a web server is tried without `skip`. Other stores check their version if it is set.
+        skip = self._skip and not (self._ranges_work and is_web(rest.file.url))
         try:
-            yield from stream_range(rest, self._options, skip=not self._ranges_work)
+            yield from stream_range(rest, self._options, skip=skip)
         except RangeIgnoredError:  # It comes before the first byte.
             if not self._skip:
                 raise
